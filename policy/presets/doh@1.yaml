@@ -1,0 +1,49 @@
+note: >-
+  Well-known DNS-over-HTTPS and DNS-over-TLS services, which resolve names out of the gateway's
+  sight. It lets nothing out. No such list is complete, so it only narrows a broad allow or audit
+  mode.
+deny:
+  - dns.google
+  - dns64.dns.google
+  - dns.google.com
+  - 8888.google
+  - .cloudflare-dns.com
+  - dns.cloudflare.com
+  - one.one.one.one
+  - dns.quad9.net
+  - dns9.quad9.net
+  - dns10.quad9.net
+  - dns11.quad9.net
+  - dns12.quad9.net
+  - doh.opendns.com
+  - doh.familyshield.opendns.com
+  - dns.adguard-dns.com
+  - family.adguard-dns.com
+  - unfiltered.adguard-dns.com
+  - .dns.nextdns.io
+  - .dns.mullvad.net
+  - doh.cleanbrowsing.org
+  - freedns.controld.com
+  - doh.dns.sb
+  - protective.joindns4.eu
+  - unfiltered.joindns4.eu
+  - wikimedia-dns.org
+  - ordns.he.net
+  - odvr.nic.cz
+  - public.dns.iij.jp
+  - private.canadianshield.cira.ca
+  - sky.rethinkdns.com
+  - max.rethinkdns.com
+  - "*.dnscry.pt"
+  - doh.360.cn
+  - doh.xfinity.com
+  - doh.cox.net
+  - doh-01.spectrum.com
+  - doh-02.spectrum.com
+  - 8.8.8.8
+  - 8.8.4.4
+  - 1.0.0.1
+  - "2606:4700:4700::1111"
+  - 94.140.14.14
+  - 223.5.5.5
+  - 77.88.8.8

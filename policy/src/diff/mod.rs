@@ -1,0 +1,58 @@
+//! What one policy allows and another does not, by meaning.
+//!
+//! Names and addresses fall into classes whose members match the same rules. One member of each
+//! class that a changed rule touches is judged under both policies, so the answer is exact. Where
+//! the classes are too many to visit, the changed rules are reported as undecided.
+
+mod addresses;
+mod change;
+mod findings;
+mod labels;
+mod names;
+mod outbound;
+mod requests;
+mod settings;
+
+use jiff::Timestamp;
+
+pub use self::change::{Access, Change, Example, Route};
+use self::outbound::Comparison;
+use crate::guard::Guard;
+use crate::policy::Policy;
+
+/// The difference between two policies, from some moment on.
+#[derive(Clone, Debug, serde::Serialize)]
+pub struct Diff {
+    /// What only the new policy allows, and whatever could not be decided.
+    pub wider: Vec<Change>,
+    /// What only the old policy allows.
+    pub narrower: Vec<Change>,
+}
+
+impl Diff {
+    /// Compares the policies at `now` and at every later time.
+    pub fn between(old: &Policy, new: &Policy, guard: &Guard, now: Timestamp) -> Self {
+        let gains = |from, to| {
+            let mut changes = settings::gains(from, to);
+            changes.extend(Comparison::gains(from, to, guard, now));
+            changes
+        };
+        let (mut wider, mut narrower) = (gains(old, new), gains(new, old));
+        wider.extend(settings::raised_defaults(old, new));
+        narrower.retain(|change| !settings::is_raised_default(change));
+        Self { wider, narrower }
+    }
+}
+
+/// The steps that a comparison may still take.
+struct Budget(usize);
+
+/// The budget is spent.
+struct Exhausted;
+
+impl Budget {
+    fn spend(&mut self, steps: usize) -> Result<(), Exhausted> {
+        self.0 = self.0.saturating_sub(steps);
+        if self.0 == 0 { Err(Exhausted) } else { Ok(()) }
+    }
+}

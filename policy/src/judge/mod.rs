@@ -1,0 +1,278 @@
+//! Decisions: the guard beats `deny`, `deny` beats `allow`, and the ceiling must consent.
+
+mod ceiling;
+mod request;
+mod ruling;
+mod view;
+
+use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
+
+use jiff::Timestamp;
+
+pub use self::request::{Passage, Refs};
+pub use self::ruling::{Clearance, Permit, Ruling};
+pub(crate) use self::view::View;
+use crate::guard::{self, Class, Guard};
+use crate::ingress::{self, Ingress};
+use crate::limits::Limits;
+use crate::name::Hostname;
+use crate::policy::Policy;
+use crate::ports::Ports;
+use crate::rule::{Rule, Target};
+use crate::verdict::{Mode, Protocol, Reason, Verdict};
+
+/// Everything that a decision depends on.
+///
+/// `Err` always holds a denial; `Ok` an allow or, in audit mode, a would-deny.
+#[derive(Clone, Copy, Debug)]
+pub struct Judge<'a> {
+    /// The sandbox's policy.
+    pub policy: &'a Policy,
+    /// The operator's policy, which must consent as well.
+    pub ceiling: Option<&'a Policy>,
+    /// What no policy opens.
+    pub guard: &'a Guard,
+    /// The time, for rules that expire.
+    pub now: Timestamp,
+}
+
+impl<'a> Judge<'a> {
+    /// May this name be resolved? Only if some port is open for it.
+    pub fn lookup(&self, name: &Hostname) -> Result<Clearance, Ruling> {
+        let own = self.own_view(name)?;
+        own.check_denies(None, Reason::Rule)?;
+        if own.allows.is_empty() && self.policy.mode() == Mode::Enforce {
+            return Err(Ruling::deny(Reason::NoRule, None));
+        }
+        let ceiling = self.ceiling_on(name);
+        // Rules change only at their edges, so these few ports stand for all. The last ones are
+        // the edges of the default protocols and of audit mode.
+        let ports = (own.edges())
+            .chain(ceiling.iter().flat_map(View::edges))
+            .chain(self.ranges_for(&own).flat_map(|rule| rule.ports.ranges()).map(|r| *r.start()))
+            .chain([1, 80, 81, 443, 444]);
+        let mut best = Err(Ruling::deny(Reason::NoRule, None));
+        for (port, spoken) in ports.flat_map(|port| Protocol::ALL.iter().map(move |&p| (port, p))) {
+            match self.rule_on(&own, ceiling.as_ref(), port, spoken) {
+                Ok(ruling) if ruling.verdict == Verdict::Allow => {
+                    return Ok(clearance(self.policy, name, None, ruling, &own));
+                }
+                Ok(ruling) => best = Ok(Ruling { reason: Reason::NoRule, rule: None, ..ruling }),
+                // The refusal to report is that of the first port that would otherwise be open.
+                Err(refusal) => {
+                    let wanted = self.relax(own.admit(port, spoken)).is_ok();
+                    if wanted && matches!(&best, Err(so_far) if so_far.reason == Reason::NoRule) {
+                        best = Err(refusal);
+                    }
+                }
+            }
+        }
+        best.map(|ruling| clearance(self.policy, name, None, ruling, &own))
+    }
+
+    /// May the sandbox be shown this address, in the answer for a name that it may look up?
+    pub fn answer(&self, name: &Hostname, ip: IpAddr) -> Result<(), Ruling> {
+        self.check_resolved(name, &self.own_view(name)?, ip, None).map(drop)
+    }
+
+    /// May the sandbox speak this protocol to this name and port? [`Protocol::Tcp`] stands for
+    /// opaque bytes.
+    pub fn name(&self, name: &Hostname, port: u16, spoken: Protocol) -> Result<Clearance, Ruling> {
+        let own = self.own_view(name)?;
+        let ruling = self.rule_on(&own, self.ceiling_on(name).as_ref(), port, spoken)?;
+        Ok(clearance(self.policy, name, Some((port, spoken)), ruling, &own))
+    }
+
+    /// May this address, which our resolver gave for the cleared name, be dialled?
+    ///
+    /// The name is judged again, so a clearance does not outlive its rule. One from
+    /// [`lookup`](Self::lookup) has no port, and is always refused.
+    pub fn permit(&self, clearance: &Clearance, ip: IpAddr) -> Result<Permit, Ruling> {
+        let Clearance { name, connection, .. } = clearance;
+        let (port, spoken) = connection.ok_or(Ruling::deny(Reason::NoRule, None))?;
+        let own = self.own_view(name)?;
+        let mut ruling = self.rule_on(&own, self.ceiling_on(name).as_ref(), port, spoken)?;
+        if let Some(opener) = self.check_resolved(name, &own, ip, *connection)? {
+            ruling.rule.clone_from(&opener.label);
+        }
+        Ok(Permit { address: SocketAddr::new(ip, port), ruling })
+    }
+
+    /// May the cleared name be dialled at `target`, where the operator offers it as a service?
+    ///
+    /// The target is the operator's own choice, so the guard has no say. With no address to judge,
+    /// a ceiling must consent by name.
+    pub fn service(&self, clearance: &Clearance, target: SocketAddr) -> Result<Permit, Ruling> {
+        let Clearance { name, connection, .. } = clearance;
+        let (port, spoken) = connection.ok_or(Ruling::deny(Reason::NoRule, None))?;
+        let ruling = self.name(name, port, spoken)?.ruling;
+        // Audit mode opens the internet, not the host.
+        if ruling.verdict != Verdict::Allow {
+            return Err(Ruling { verdict: Verdict::Deny, ..ruling });
+        }
+        if self.ceiling_on(name).is_some_and(|ceiling| ceiling.admit(port, spoken).is_err()) {
+            return Err(Ruling::deny(Reason::Ceiling, None));
+        }
+        Ok(Permit { address: target, ruling })
+    }
+
+    /// May this address be dialled under a `cidr` rule? `claimed` is a name that the client sent:
+    /// it proves nothing, so it can only get the connection refused.
+    pub fn address(
+        &self,
+        address: SocketAddr,
+        spoken: Protocol,
+        claimed: Option<&Hostname>,
+    ) -> Result<Permit, Ruling> {
+        let (ip, port) = (address.ip(), address.port());
+        let private = self.is_private(ip)?;
+        let own = View::of_address(self.policy, ip, self.now);
+        if private && own.opener(ip, Some((port, spoken))).is_none() {
+            return Err(Ruling::deny(Reason::PrivateAddress, None));
+        }
+        // Requests are judged only on connections by name, so a name that has such rules needs one.
+        let named = claimed.map(|name| self.own_view(name)).transpose()?;
+        if let Some(named) = &named {
+            named.check_denies(Some(port), Reason::Rule)?;
+            if let Some(rule) = named.filters_on(port).next() {
+                return Err(Ruling::deny(Reason::Restricted, Some(rule)));
+            }
+        }
+        let mut ruling = self.rule_on(&own, None, port, spoken)?;
+        if let Some(rule) = named.and_then(|named| named.holder(port)) {
+            ruling = self.relax(Err(Ruling::deny(Reason::Restricted, Some(rule))))?;
+        }
+        if let Some(ceiling) = claimed.and_then(|name| self.ceiling_on(name)) {
+            ceiling.check_denies(Some(port), Reason::Ceiling)?;
+            if let Some(rule) = ceiling.holder(port).or(ceiling.filters_on(port).next()) {
+                return Err(Ruling::deny(Reason::Ceiling, Some(rule)));
+            }
+        }
+        self.consent_to_address(ip, private, None, Some((port, spoken)))?;
+        Ok(Permit { address: SocketAddr::new(ip, port), ruling })
+    }
+
+    /// Whether a rule may expect TLS or HTTP on this port, so that it is worth waiting for a name.
+    pub fn reads_names(&self, port: u16) -> bool {
+        let expects = |policy: &Policy| policy.openings.named_ports.contains(port);
+        port == 80 || port == 443 || expects(self.policy) || self.ceiling.is_some_and(expects)
+    }
+
+    /// The names, written without a wildcard, that are allowed opaque TCP or UDP on this port.
+    pub fn exact_names(
+        &self,
+        port: u16,
+        protocol: Protocol,
+    ) -> impl Iterator<Item = &'a Hostname> + use<'a> {
+        let judge = *self;
+        self.policy.openings.exact_names(port, protocol).filter(move |name| {
+            judge.name(name, port, protocol).is_ok_and(|ok| ok.ruling.verdict == Verdict::Allow)
+        })
+    }
+
+    /// The policy's limits, capped by the ceiling's.
+    pub fn limits(&self) -> Limits {
+        self.policy.limits().min(self.ceiling.map(Policy::limits).unwrap_or_default())
+    }
+
+    /// The ports on which some UDP might pass, sorted and merged.
+    pub fn udp_ports(&self) -> Vec<RangeInclusive<u16>> {
+        let open = |policy: &Policy| -> Ports {
+            let udp = |rule: &&Rule| rule.protocol == Some(Protocol::Udp) && rule.is_live(self.now);
+            policy.allow.all().iter().filter(udp).flat_map(|rule| rule.ports.ranges()).collect()
+        };
+        let own = match self.policy.mode() {
+            Mode::Enforce => open(self.policy),
+            Mode::Audit => Ports::all(),
+        };
+        own.intersection(&self.ceiling.map_or_else(Ports::all, open)).ranges().collect()
+    }
+
+    /// The ways into the sandbox that the policy and the ceiling both grant.
+    pub fn ingress(&self) -> Vec<Ingress> {
+        match self.ceiling {
+            Some(ceiling) => ingress::intersection(&self.policy.ingress, &ceiling.ingress),
+            None => self.policy.ingress.clone(),
+        }
+    }
+
+    /// The policy's rules for a name that the guard lets by.
+    fn own_view(&self, name: &Hostname) -> Result<View<'a>, Ruling> {
+        match guard::closed_name(name) {
+            Some(reason) => Err(Ruling::deny(reason, None)),
+            None => Ok(View::of_name(self.policy, name, self.now)),
+        }
+    }
+
+    fn rule_on(
+        &self,
+        own: &View,
+        ceiling: Option<&View>,
+        port: u16,
+        spoken: Protocol,
+    ) -> Result<Ruling, Ruling> {
+        // No deny covers port 0, so audit mode must not open it.
+        if port == 0 {
+            return Err(Ruling::deny(Reason::NoRule, None));
+        }
+        own.check_denies(Some(port), Reason::Rule)?;
+        if let Some(rule) = own.bar(port, spoken) {
+            return Err(Ruling::deny(Reason::Restricted, Some(rule)));
+        }
+        let ruling = self.relax(own.admit(port, spoken))?;
+        if let Some(ceiling) = ceiling {
+            self.consent_to_name(own, ceiling, port, spoken)?;
+        }
+        Ok(ruling)
+    }
+
+    /// The one step that audit mode changes.
+    fn relax(&self, admitted: Result<&Rule, Ruling>) -> Result<Ruling, Ruling> {
+        match (admitted, self.policy.mode()) {
+            (Ok(rule), Mode::Enforce | Mode::Audit) => Ok(Ruling::allow(rule)),
+            (Err(miss), Mode::Audit) => Ok(Ruling { verdict: Verdict::WouldDeny, ..miss }),
+            (Err(miss), Mode::Enforce) => Err(miss),
+        }
+    }
+
+    /// Judges an address of `name`. For a private one, gives the rule that asked for it.
+    fn check_resolved(
+        &self,
+        name: &Hostname,
+        own: &View<'a>,
+        ip: IpAddr,
+        connection: Option<(u16, Protocol)>,
+    ) -> Result<Option<&'a Rule>, Ruling> {
+        let private = self.is_private(ip)?;
+        let unasked = Ruling::deny(Reason::PrivateAddress, None);
+        let opener = private.then(|| own.opener(ip, connection).ok_or(unasked)).transpose()?;
+        View::of_address(self.policy, ip, self.now)
+            .check_denies(connection.map(|(port, _)| port), Reason::Rule)?;
+        self.consent_to_address(ip, private, Some(name), connection)?;
+        Ok(opener)
+    }
+
+    /// Refuses what is always closed, and tells private from public.
+    fn is_private(&self, ip: IpAddr) -> Result<bool, Ruling> {
+        match self.guard.class(ip) {
+            Class::Closed(reason) => Err(Ruling::deny(reason, None)),
+            Class::Private => Ok(true),
+            Class::Public => Ok(false),
+        }
+    }
+}
+
+fn clearance(
+    policy: &Policy,
+    name: &Hostname,
+    connection: Option<(u16, Protocol)>,
+    ruling: Ruling,
+    own: &View,
+) -> Clearance {
+    let spells_out =
+        |rule: &&Rule| matches!(&rule.target, Target::Host(host) if *host.base == *name.as_str());
+    let by_wildcard =
+        !own.allows.iter().any(|rule| spells_out(rule) && policy.exempts(rule, &own.allows));
+    Clearance { name: name.clone(), connection, ruling, by_wildcard }
+}

@@ -1,0 +1,148 @@
+//! Decisions on single requests, for the hosts that have `http` or `git` rules.
+
+use super::{Judge, Ruling, View};
+use crate::name::Hostname;
+use crate::policy::Policy;
+use crate::requests::{Glob, Readings, Request, Service, is_push};
+use crate::rule::Rule;
+use crate::verdict::{Mode, Protocol, Reason, Verdict};
+
+/// Leave to forward one request.
+#[derive(Clone, Debug)]
+pub struct Passage {
+    /// An allow, or a would-deny in audit mode.
+    pub ruling: Ruling,
+    /// For a git push, the refs that its commands may name.
+    pub push: Option<Refs>,
+}
+
+/// The refs that one push may create, move or delete.
+#[derive(Clone, Debug)]
+pub struct Refs {
+    /// A ref must match a pattern of each list; beside the list is what happens otherwise.
+    lists: Vec<(Vec<Glob>, Ruling)>,
+}
+
+impl Passage {
+    /// The ruling on the request, supposing that a push names this ref alone.
+    pub(crate) fn for_ref(&self, name: &str) -> Ruling {
+        self.push.as_ref().and_then(|refs| refs.objection(name)).unwrap_or(&self.ruling).clone()
+    }
+}
+
+impl Refs {
+    /// Whether a command for this ref passes, if only by audit mode.
+    pub fn allows(&self, name: &str) -> bool {
+        self.objection(name).is_none_or(|ruling| ruling.verdict != Verdict::Deny)
+    }
+
+    /// The denial or would-deny of a command for this ref, unless the rules list it.
+    pub fn objection(&self, name: &str) -> Option<&Ruling> {
+        let is_listed = |globs: &[Glob]| {
+            !name.contains("..") && globs.iter().any(|glob| glob.matches(name.as_bytes()))
+        };
+        let objections = self.lists.iter().filter(|(globs, _)| !is_listed(globs));
+        objections.map(|(_, ruling)| ruling).min_by_key(|ruling| ruling.verdict != Verdict::Deny)
+    }
+}
+
+impl Judge<'_> {
+    /// Whether an `http` or `git` rule, of the policy or the ceiling, speaks of this name and port.
+    pub fn inspects(&self, name: &Hostname, port: u16) -> bool {
+        let speaks = |policy: &Policy| {
+            policy.inspects_anything() && View::of_name(policy, name, self.now).inspects(port)
+        };
+        speaks(self.policy) || self.ceiling.is_some_and(speaks)
+    }
+
+    /// May this request go to this name? The name and port are judged again first.
+    ///
+    /// Every way of reading the request must be listed, and a deny catches any of them.
+    pub fn request(
+        &self,
+        name: &Hostname,
+        port: u16,
+        spoken: Protocol,
+        request: &Request,
+    ) -> Result<Passage, Ruling> {
+        let (own, ceiling) = (self.own_view(name)?, self.ceiling_on(name));
+        let mut ruling = self.rule_on(&own, ceiling.as_ref(), port, spoken)?;
+        if !own.inspects(port) && !ceiling.as_ref().is_some_and(|view| view.inspects(port)) {
+            return Ok(Passage { ruling, push: None });
+        }
+        let readings = Readings::of(request).ok_or(Reason::MalformedRequest)?;
+        own.check_filters(port, &readings, Reason::Rule)?;
+        let mut lists = Vec::new();
+        if let Some(first) = own.restrictions(port).next() {
+            let git = Service::of(request.method, request.path.as_bytes(), request.query);
+            let is_pushing = git.is_some_and(|(_, service)| service != Service::Fetch);
+            let reason = if is_pushing { Reason::GitRef } else { Reason::UnlistedRequest };
+            let mut unlisted = Ruling::deny(reason, Some(first));
+            if self.policy.mode() == Mode::Audit {
+                unlisted.verdict = Verdict::WouldDeny;
+            }
+            match own.listing(port, spoken, &readings) {
+                Some((rule, refs)) => {
+                    ruling = Ruling::allow(rule);
+                    lists.extend(refs.into_iter().map(|globs| (globs, unlisted.clone())));
+                }
+                None if unlisted.verdict == Verdict::Deny => return Err(unlisted),
+                None => ruling = unlisted,
+            }
+        }
+        if let Some(ceiling) = ceiling {
+            ceiling.check_filters(port, &readings, Reason::Ceiling)?;
+            if let Some(first) = ceiling.restrictions(port).next() {
+                let refusal = || Ruling::deny(Reason::Ceiling, Some(first));
+                let (_, refs) = ceiling.listing(port, spoken, &readings).ok_or_else(refusal)?;
+                lists.extend(refs.into_iter().map(|globs| (globs, refusal())));
+            }
+        }
+        Ok(Passage { ruling, push: (!lists.is_empty()).then_some(Refs { lists }) })
+    }
+}
+
+impl<'a> View<'a> {
+    fn check_filters(&self, port: u16, readings: &Readings, reason: Reason) -> Result<(), Ruling> {
+        let catches = |rule: &&Rule| {
+            readings
+                .iter()
+                .any(|(method, path)| rule.http().iter().any(|it| it.catches(method, path)))
+        };
+        self.filters_on(port)
+            .find(catches)
+            .map_or(Ok(()), |rule| Err(Ruling::deny(reason, Some(rule))))
+    }
+
+    /// If every reading is listed: the rule that lists the first, and the refs of each that is a push.
+    fn listing(
+        &self,
+        port: u16,
+        spoken: Protocol,
+        readings: &Readings,
+    ) -> Option<(&'a Rule, Vec<Vec<Glob>>)> {
+        let rules = || self.restrictions(port).filter(|rule| rule.can_read(port, spoken));
+        let has_git = self.restrictions(port).any(|rule| !rule.git().is_empty());
+        let (mut first, mut refs) = (None, Vec::new());
+        for (method, path) in readings.iter() {
+            let git = Service::of(method, path, readings.query);
+            let offers = |rule: &'a Rule| {
+                let entries = rule.git().iter();
+                entries
+                    .filter(move |it| git.is_some_and(|(repo, service)| it.offers(repo, service)))
+            };
+            // A wide `http` entry must not void the refs that `git` entries list.
+            let is_held = has_git && is_push(method, path);
+            let lists = |rule: &&'a Rule| {
+                offers(rule).next().is_some()
+                    || !is_held && rule.http().iter().any(|it| it.lists(method, path))
+            };
+            let rule = rules().find(lists)?;
+            first.get_or_insert(rule);
+            if is_held {
+                refs.push(rules().flat_map(offers).flat_map(|it| &it.push).cloned().collect());
+            }
+        }
+        Some((first?, refs))
+    }
+}

@@ -1,0 +1,47 @@
+//! Names, the guard, and the policy language with its judge.
+//!
+//! [`Source`]s compile into a [`Policy`]; a [`Judge`] puts it beside the operator's ceiling and the
+//! [`Guard`], and is the only maker of the [`Permit`] that dialling needs.
+//!
+//! Nothing here does I/O or reads a clock: callers bring the bytes and the time.
+
+mod destination;
+mod diff;
+mod errors;
+mod guard;
+mod index;
+mod ingress;
+mod judge;
+mod limits;
+mod lint;
+mod name;
+mod pattern;
+mod policy;
+mod ports;
+mod preset;
+mod read;
+mod requests;
+mod rule;
+mod source;
+mod verdict;
+mod write;
+mod yaml;
+
+pub use destination::{Destination, InvalidDestination, Place};
+pub use diff::{Access, Change, Diff, Example, Route};
+pub use errors::{Errors, Problem};
+pub use guard::Guard;
+pub use ingress::{Ingress, Peer};
+pub use judge::{Clearance, Judge, Passage, Permit, Refs, Ruling};
+pub use limits::{InvalidSize, Limits, parse_size};
+pub use lint::{Miss, Risk, Warning, Warnings, risk};
+pub use name::{Hostname, InvalidHostname, escape};
+pub use pattern::NamePattern;
+pub use policy::Policy;
+pub use preset::{Preset, PresetSummary, Shelf};
+pub use read::{SCHEMA, scheme_defaults};
+pub use requests::Request;
+pub use rule::Origin;
+pub use source::{Source, Test, one_line_rule};
+pub use verdict::{Mode, Protocol, Reason, Verdict};
+pub use yaml::{MAX_FILE_BYTES, from_yaml};

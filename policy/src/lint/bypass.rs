@@ -1,0 +1,51 @@
+//! Allows that lead round a host's `http` or `git` rules.
+
+use super::overlap::Overlaps;
+use super::{Finding, Lint};
+use crate::ports::Ports;
+use crate::rule::{Effect, Rule};
+use crate::verdict::Protocol;
+
+impl Overlaps<'_> {
+    /// How the host of a live rule with `http` or `git` can be reached without them.
+    pub(super) fn bypass(&self, rule: &Rule, effect: Effect) -> Option<Finding> {
+        rule.requests.as_ref()?;
+        let (restricted, plain): (Vec<_>, Vec<_>) =
+            self.near(&self.allow, rule).into_iter().partition(|other| other.requests.is_some());
+        let ports_of =
+            |rules: &[&Rule]| Ports::from_iter(rules.iter().flat_map(|it| it.ports.ranges()));
+        let denied = ports_of(&self.near(&self.deny, rule));
+        // What an allow with such rules keeps other allows from opening.
+        let web = restricted.first().map(|_| 80..=80);
+        let held = Ports::from_iter(ports_of(&restricted).ranges().chain(web));
+        let unread = |other: &Rule| {
+            let open = other.ports.difference(&denied).difference(&held);
+            match effect {
+                Effect::Allow => open.difference(&rule.ports),
+                Effect::Deny => {
+                    let read =
+                        [Protocol::Tls, Protocol::Http].map(|spoken| other.ports_with(spoken));
+                    let read = Ports::from_iter(read.iter().flat_map(Ports::ranges));
+                    open.difference(&rule.barred_ports())
+                        .difference(&read.intersection(&rule.ports))
+                }
+            }
+        };
+        let target = &rule.target;
+        if let Some(other) = plain.iter().find(|other| !unread(other).is_empty()) {
+            let (by, ports) = (self.cite(other, Effect::Allow), unread(other));
+            let message = format!("{by} opens port {ports} of `{target}`, round its request rules");
+            return Some(Lint::Bypass.risk(message, "close that port"));
+        }
+        let end = rule.expires?;
+        let outlives = |other: &&&Rule| {
+            other.expires.is_none_or(|own| own > end)
+                && !other.ports.intersection(&rule.ports).is_empty()
+        };
+        let other =
+            plain.iter().find(outlives).filter(|_| !restricted.iter().any(|it| outlives(&it)))?;
+        let by = self.cite(other, Effect::Allow);
+        let message = format!("once this expires, {by} allows every request to `{target}`");
+        Some(Lint::Bypass.risk(message, "let both expire"))
+    }
+}

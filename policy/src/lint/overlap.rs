@@ -1,0 +1,151 @@
+//! Rules that do nothing: expired, repeated, or shadowed by another.
+
+use std::net::IpAddr;
+
+use jiff::Timestamp;
+
+use super::cover::{holds_ports, refuses, sample, subsumes};
+use super::{Finding, Lint};
+use crate::errors::Flaw;
+use crate::index::RuleSet;
+use crate::name::Hostname;
+use crate::policy::Policy;
+use crate::ports::Ports;
+use crate::rule::{Effect, Rule, Target};
+use crate::verdict::Protocol;
+
+/// The rules that may shadow others, indexed so that each rule meets only a few.
+pub(super) struct Overlaps<'a> {
+    pub(super) allow: RuleSet,
+    pub(super) deny: RuleSet,
+    /// Whether the policy sets `wildcard_names`.
+    counts_names: bool,
+    file: &'a str,
+    now: Timestamp,
+}
+
+impl<'a> Overlaps<'a> {
+    pub(super) fn new(policy: &Policy, file: &'a str, now: Timestamp) -> Self {
+        let rivals = |set: &RuleSet, effect| {
+            let groups = set.all().chunk_by(|a, b| a.target == b.target);
+            let few = groups.flat_map(|rules| rules.iter().take(MAX_RIVALS));
+            RuleSet::new(few.cloned().collect(), effect)
+        };
+        Self {
+            allow: rivals(&policy.allow, Effect::Allow),
+            deny: rivals(&policy.deny, Effect::Deny),
+            counts_names: policy.limits().wildcard_names.is_some(),
+            file,
+            now,
+        }
+    }
+
+    /// Why `rule` does nothing. `previous` sorts just before it, as a repeat would.
+    pub(super) fn check(
+        &self,
+        rule: &Rule,
+        previous: Option<&Rule>,
+        effect: Effect,
+    ) -> Option<Finding> {
+        let own = rule.short_spelling(effect);
+        if let Some(end) = rule.expires.filter(|_| !rule.is_live(self.now)) {
+            let flaw = Flaw::new(format!("`{own}` expired at {end}"));
+            return Some((Lint::Expired, flaw.help("remove it, or give it a later `expires`")));
+        }
+        if effect == Effect::Allow
+            && let Some(deny) = self.refusal(rule)
+        {
+            let deny = self.cite(deny, Effect::Deny);
+            let flaw = Flaw::new(format!("`{own}` never applies: it is denied by {deny}"));
+            return Some((
+                Lint::Shadowed,
+                flaw.help("a deny always wins; narrow it, or remove this"),
+            ));
+        }
+        let peers = if effect == Effect::Allow { &self.allow } else { &self.deny };
+        let mut wider = self.near(peers, rule).into_iter().chain(previous);
+        wider.find_map(|other| self.redundancy(rule, other, effect))
+    }
+
+    /// Of a preset, the file's author answers only for when it ends.
+    pub(super) fn expired_preset(&self, rule: &Rule) -> Option<Finding> {
+        let end = rule.expires.filter(|_| !rule.is_live(self.now))?;
+        let preset = rule.origin.as_ref().filter(|at| *at.file == *self.file)?.preset.as_ref()?;
+        let flaw = Flaw::new(format!("access through the preset `{preset}` expired at {end}"));
+        Some((Lint::Expired, flaw.help("remove it, or give it a later `expires`")))
+    }
+
+    /// Whether one deny takes back all that `rule` allows.
+    pub(super) fn denied(&self, rule: &Rule) -> bool {
+        self.refusal(rule).is_some()
+    }
+
+    pub(super) fn denies_name(&self, name: &Hostname, ports: &Ports) -> bool {
+        self.deny.for_name(name, self.now).iter().any(|deny| holds_ports(&deny.ports, ports))
+    }
+
+    pub(super) fn denies_address(&self, ip: IpAddr, ports: &Ports) -> bool {
+        self.deny.for_address(ip, self.now).iter().any(|deny| holds_ports(&deny.ports, ports))
+    }
+
+    fn refusal(&self, rule: &Rule) -> Option<&Rule> {
+        self.near(&self.deny, rule).into_iter().find(|deny| refuses(deny, rule))
+    }
+
+    fn redundancy(&self, rule: &Rule, other: &Rule, effect: Effect) -> Option<Finding> {
+        let itself = (&other.origin, other.span) == (&rule.origin, rule.span);
+        if itself || !subsumes(other, rule, effect) {
+            return None;
+        }
+        let (lint, verb) = if subsumes(rule, other, effect) {
+            // Of two equals, the first stays.
+            let first = !other.is_from(self.file) || other.span < rule.span;
+            first.then_some((Lint::Duplicate, "repeats"))?
+        } else {
+            // A name that is written out is not counted, and opaque traffic can be tied to it.
+            let opaque = [Protocol::Tcp, Protocol::Udp].map(|spoken| rule.ports_with(spoken));
+            let matters = self.counts_names || opaque.iter().any(|ports| !ports.is_empty());
+            let exempts = matters && effect == Effect::Allow && spells_out(rule, other);
+            (!exempts).then_some((Lint::Shadowed, "is already covered by"))?
+        };
+        let message =
+            format!("`{}` {verb} {}", rule.short_spelling(effect), self.cite(other, effect));
+        let help = match lint {
+            Lint::Duplicate => "remove one of the two",
+            _ => "rules add up, so this narrows nothing; remove it, or narrow the other",
+        };
+        Some((lint, Flaw::new(message).help(help)))
+    }
+
+    /// The rules of `set` that match one destination of `rule`.
+    pub(super) fn near<'s>(&self, set: &'s RuleSet, rule: &Rule) -> Vec<&'s Rule> {
+        match &rule.target {
+            Target::Cidr(net) => set.for_address(net.network(), self.now).to_vec(),
+            Target::Host(pattern) => {
+                sample(pattern).map_or_else(Vec::new, |name| set.for_name(&name, self.now).to_vec())
+            }
+        }
+    }
+
+    pub(super) fn cite(&self, rule: &Rule, effect: Effect) -> String {
+        let spelling = rule.short_spelling(effect);
+        match &rule.origin {
+            Some(at) if rule.is_from(self.file) => format!("`{spelling}` on line {}", at.line),
+            Some(at) => format!("`{spelling}` at {at}"),
+            None => format!("`{spelling}`"),
+        }
+    }
+}
+
+/// Whether `rule` writes out a name that `other` reaches only by wildcard.
+fn spells_out(rule: &Rule, other: &Rule) -> bool {
+    let written = |rule: &Rule| match &rule.target {
+        Target::Host(host) => host.exact(),
+        Target::Cidr(_) => None,
+    };
+    written(rule).is_some_and(|name| Some(name) != written(other))
+}
+
+/// The rules of one target that others are compared with. A generated file may give one host
+/// thousands, and comparing them all would take quadratic time.
+const MAX_RIVALS: usize = 16;

@@ -1,0 +1,238 @@
+//! A compiled policy: its layers merged, indexed and hashed.
+
+use std::borrow::Cow;
+use std::fmt::Write;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use sha2::{Digest, Sha256};
+
+use crate::errors::Errors;
+use crate::index::{Openings, RuleSet};
+use crate::ingress::{self, Ingress, Peer};
+use crate::judge::Ruling;
+use crate::limits::Limits;
+use crate::ports::Ports;
+use crate::read::Layer;
+use crate::rule::{Effect, Origin, Rule, Target};
+use crate::source::Source;
+use crate::verdict::{Mode, Protocol};
+
+/// Everything that some sources say together. The default denies all.
+///
+/// It serialises as normalised rules, so that the process that enforces it reads no YAML.
+#[derive(Clone, Debug)]
+pub struct Policy {
+    pub(crate) allow: RuleSet,
+    /// The denies of whole connections.
+    pub(crate) deny: RuleSet,
+    /// The denies that have `http`.
+    pub(crate) filters: RuleSet,
+    pub(crate) openings: Openings,
+    pub(crate) ingress: Vec<Ingress>,
+    mode: Mode,
+    inspects: bool,
+    limits: Limits,
+    /// Sorted.
+    expiries: Vec<Timestamp>,
+    hash: Arc<str>,
+}
+
+impl Policy {
+    /// Adds the sources up, or reports the errors of all of them.
+    pub fn compile(sources: &[Source]) -> Result<Self, Errors> {
+        let mut sum = Layer::default();
+        let mut errors = None;
+        for source in sources {
+            match source.read() {
+                Ok(layer) => sum.add(layer),
+                Err(more) => errors = Some(Errors::join(errors, more)),
+            }
+        }
+        errors.map_or_else(|| Ok(Self::new(sum)), Err)
+    }
+
+    /// `sha256:…` of the normalised rules: order, spelling, repeats, comments, reasons and the
+    /// division into files do not change it.
+    pub fn hash(&self) -> &Arc<str> {
+        &self.hash
+    }
+
+    /// Audit only if some layer says so and none says enforce.
+    pub fn mode(&self) -> Mode {
+        self.mode
+    }
+
+    /// The lowest of each limit among the layers.
+    pub fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    /// The first time after `now` at which a rule stops applying.
+    pub fn next_expiry(&self, now: Timestamp) -> Option<Timestamp> {
+        self.expiries.get(self.expiries.partition_point(|&expiry| expiry <= now)).copied()
+    }
+
+    /// The number of rules in `allow` and in `deny`.
+    pub fn rule_counts(&self) -> (usize, usize) {
+        (self.allow.all().len(), self.deny.all().len() + self.filters.all().len())
+    }
+
+    /// Whether any rule has `http` or `git`.
+    pub fn inspects_anything(&self) -> bool {
+        self.inspects
+    }
+
+    /// Where the rule of a ruling was written, if this very policy has it. This is a scan, and
+    /// origins do not survive serialising.
+    pub fn origin(&self, ruling: &Ruling) -> Option<&Origin> {
+        let label = ruling.rule.as_ref()?;
+        // Rules may share a label's text, but each has its own copy.
+        let decided = |rule: &&Rule| rule.label.as_ref().is_some_and(|own| Arc::ptr_eq(own, label));
+        self.allow.all().iter().chain(self.denies()).find(decided)?.origin.as_ref()
+    }
+
+    /// Every rule of `deny`, with `http` or without.
+    pub(crate) fn denies(&self) -> impl Iterator<Item = &Rule> {
+        self.deny.all().iter().chain(self.filters.all())
+    }
+
+    fn new(layer: Layer) -> Self {
+        let mut expiries: Vec<_> = layer.allow.iter().filter_map(|rule| rule.expires).collect();
+        expiries.sort_unstable();
+        let allow = RuleSet::new(layer.allow, Effect::Allow);
+        let mut deny = layer.deny;
+        let filters: Vec<_> = deny.extract_if(.., |rule| rule.requests.is_some()).collect();
+        let mut policy = Self {
+            openings: Openings::new(allow.all(), &filters),
+            inspects: allow.all().iter().chain(&filters).any(|rule| rule.requests.is_some()),
+            allow,
+            deny: RuleSet::new(deny, Effect::Deny),
+            filters: RuleSet::new(filters, Effect::Deny),
+            ingress: ingress::normalise(layer.ingress),
+            mode: layer.mode.unwrap_or(Mode::Enforce),
+            limits: layer.limits,
+            expiries,
+            hash: Arc::default(),
+        };
+        let digest = Sha256::digest(policy.meaning());
+        policy.hash = format!("sha256:{}", hex::encode(digest)).into();
+        policy
+    }
+
+    /// Whether an allow that writes its name out thereby keeps it from counting as reached through
+    /// a wildcard. The judge and the hash both ask, so that one hash has one meaning.
+    pub(crate) fn exempts(&self, rule: &Rule, matches: &[&Rule]) -> bool {
+        matches.len() == 1 || self.limits.wildcard_names.is_some() || !rule.only_repeats(matches)
+    }
+
+    /// Whether the policy would judge just the same without these allows of one target.
+    fn adds_nothing(&self, rules: &[Rule]) -> bool {
+        let Target::Host(pattern) = &rules[0].target else { return false };
+        pattern.exact().is_some_and(|name| {
+            let matches = self.allow.for_name(&name, Timestamp::MIN);
+            rules.iter().all(|rule| !self.exempts(rule, &matches))
+        })
+    }
+
+    /// The text that is hashed. Records hold the hash, so what it says of a policy must not change.
+    fn meaning(&self) -> String {
+        let mut text = format!("version {VERSION}\nmode {}\n", self.mode);
+        let alike = |a: &Rule, b: &Rule| {
+            (&a.target, a.depth, &a.private, a.expires, &a.id, &a.requests)
+                == (&b.target, b.depth, &b.private, b.expires, &b.id, &b.requests)
+        };
+        for rules in self.allow.all().chunk_by(alike).filter(|rules| !self.adds_nothing(rules)) {
+            describe(&mut text, "allow", &rules[0]);
+            for &protocol in Protocol::ALL {
+                let each = |rule: &Rule| rule.ports_with(protocol);
+                let ports = match rules {
+                    [only] => each(only),
+                    _ => {
+                        rules.iter().flat_map(|rule| Vec::from_iter(each(rule).ranges())).collect()
+                    }
+                };
+                if !ports.is_empty() {
+                    let _ = writeln!(text, " {} {ports}", protocol.as_str());
+                }
+            }
+        }
+        for rules in self.deny.all().chunk_by(alike).chain(self.filters.all().chunk_by(alike)) {
+            describe(&mut text, "deny", &rules[0]);
+            let ports: Ports = rules.iter().flat_map(|rule| rule.ports.ranges()).collect();
+            let _ = writeln!(text, " ports {ports}");
+            // A deny with `http` also refuses opaque traffic on the ports that it names.
+            let named = rules.iter().filter(|rule| rule.requests.is_some());
+            let named: Ports =
+                named.flat_map(|rule| Vec::from_iter(rule.barred_ports().ranges())).collect();
+            text.extend((!named.is_empty()).then(|| format!(" barred {named}\n")));
+        }
+        for Ingress { from, ports } in &self.ingress {
+            let _ = match from {
+                Peer::Host => writeln!(text, "ingress host {}-{}", ports.start(), ports.end()),
+                Peer::Net(net) => writeln!(text, "ingress {net} {}-{}", ports.start(), ports.end()),
+            };
+        }
+        let limits = self.limits.by_key();
+        text.extend(limits.iter().filter_map(|&(key, n)| Some(format!("limit {key} {}\n", n?))));
+        text
+    }
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self::new(Layer::default())
+    }
+}
+
+/// Writes what alike rules share.
+fn describe(text: &mut String, list: &str, rule: &Rule) {
+    let _ = writeln!(text, "{list} {}", rule.target);
+    text.extend(rule.depth.map(|depth| format!(" depth {depth}\n")));
+    text.extend(rule.private.iter().map(|net| format!(" private {net}\n")));
+    text.extend(rule.expires.map(|expires| format!(" expires {expires}\n")));
+    text.extend(rule.id.as_ref().map(|id| format!(" id {id}\n")));
+    text.extend(rule.requests.iter().flat_map(|it| it.keys()).map(|key| format!(" {key}\n")));
+}
+
+/// The serialised form.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Normalised<'a> {
+    version: u32,
+    mode: Mode,
+    allow: Cow<'a, [Rule]>,
+    deny: Cow<'a, [Rule]>,
+    ingress: Cow<'a, [Ingress]>,
+    limits: Limits,
+}
+
+impl Serialize for Policy {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let normalised = Normalised {
+            version: VERSION,
+            mode: self.mode,
+            allow: self.allow.all().into(),
+            deny: self.denies().cloned().collect(),
+            ingress: Cow::Borrowed(&self.ingress),
+            limits: self.limits,
+        };
+        normalised.serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Policy {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let Normalised { version, mode, allow, deny, ingress, limits } =
+            Normalised::deserialize(deserializer)?;
+        if version != VERSION {
+            return Err(de::Error::custom(format!("unknown policy version {version}")));
+        }
+        let (allow, deny, ingress) = (allow.into_owned(), deny.into_owned(), ingress.into_owned());
+        Ok(Self::new(Layer { mode: Some(mode), allow, deny, ingress, limits, tests: Vec::new() }))
+    }
+}
+
+/// The version of the language, and of the serialised form.
+pub(crate) const VERSION: u32 = 1;

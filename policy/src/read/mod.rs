@@ -1,0 +1,141 @@
+//! From text to rules, going on after an error so that all are reported at once.
+
+mod entry;
+mod fields;
+pub(crate) mod preset;
+mod requests;
+mod rule;
+mod test;
+mod values;
+
+pub use self::entry::scheme_defaults;
+pub(crate) use self::entry::unmistakable;
+pub use self::fields::SCHEMA;
+use self::fields::{Fields, INGRESS, LIMITS, POLICY, PRESET, RULE};
+use self::preset::{Expander, Find, Mention};
+use crate::errors::{Errors, Flaw, Report};
+use crate::ingress::{Ingress, Peer};
+use crate::limits::Limits;
+use crate::rule::{Effect, Rule};
+use crate::source::Test;
+use crate::verdict::Mode;
+use crate::yaml::{self, Node, Value};
+
+/// What one source says, or several added up.
+#[derive(Default)]
+pub(crate) struct Layer {
+    pub(crate) mode: Option<Mode>,
+    pub(crate) allow: Vec<Rule>,
+    pub(crate) deny: Vec<Rule>,
+    pub(crate) ingress: Vec<Ingress>,
+    pub(crate) limits: Limits,
+    /// They speak of their own file, so they do not add up.
+    pub(crate) tests: Vec<Test>,
+}
+
+impl Layer {
+    pub(crate) fn add(&mut self, other: Self) {
+        if self.mode != Some(Mode::Enforce) {
+            self.mode = other.mode.or(self.mode);
+        }
+        self.allow.extend(other.allow);
+        self.deny.extend(other.deny);
+        self.ingress.extend(other.ingress);
+        self.limits = self.limits.min(other.limits);
+    }
+}
+
+/// Reads a policy file.
+pub(crate) fn file(name: &str, text: &str, find: Find) -> Result<Layer, Errors> {
+    yaml::read(name, text, |root, report| {
+        let fields = Fields::of(root, &POLICY, report);
+        fields.value("version", report, values::version);
+        let mut expander = Expander::new(name, find);
+        let mut rules = |key, effect| {
+            let mut rules = Vec::new();
+            fields.list(key).for_each(|node| expander.read(node, effect, report, &mut rules));
+            rules
+        };
+        Layer {
+            allow: rules("allow", Effect::Allow),
+            deny: rules("deny", Effect::Deny),
+            mode: fields
+                .value("mode", report, |text| values::word("mode", Mode::ALL, Mode::as_str, text)),
+            ingress: fields.list("ingress").flat_map(|node| ingress(node, report)).collect(),
+            limits: fields.pair("limits").map(|(_, node)| limits(node, report)).unwrap_or_default(),
+            tests: fields.list("tests").filter_map(|node| test::read(node, report)).collect(),
+        }
+    })
+}
+
+/// Reads one entry from a flag.
+pub(crate) fn line(
+    name: &str,
+    text: &str,
+    effect: Effect,
+    find: Find,
+) -> Result<Vec<Rule>, Errors> {
+    let (mut report, mut rules) = (Report::new(name, text), Vec::new());
+    if let Some(node) = flag(&mut report) {
+        Expander::new(name, find).read(&node, effect, &mut report, &mut rules);
+    }
+    report.finish(rules)
+}
+
+/// The normal spelling of an allow from a flag.
+pub(crate) fn spelling(name: &str, text: &str) -> Result<String, Errors> {
+    let mut report = Report::new(name, text);
+    let spelling = flag(&mut report).and_then(|node| {
+        if preset::is_mention(&node) {
+            Mention::read(&node, Effect::Allow, &mut report).as_ref().map(Mention::spelling)
+        } else {
+            rule::read(&node, Effect::Allow, &name.into(), &mut report).as_ref().map(Rule::spelling)
+        }
+    });
+    report.finish(spelling.unwrap_or_default())
+}
+
+/// The entry in a flag: a word, which needs no quotes, or a YAML map on one line.
+fn flag<'a>(report: &mut Report<'a>) -> Option<Node<'a>> {
+    let text = report.text;
+    let first_key = text.split_once(": ").map(|(key, _)| key.trim());
+    let is_yaml = text.trim_start().starts_with(['{', '"', '\''])
+        || first_key.is_some_and(|key| RULE.keys.contains(&key) || PRESET.keys.contains(&key));
+    let node = if is_yaml {
+        yaml::parse(report)
+    } else {
+        Node { value: Value::Text(text.into()), span: 0..text.len(), line: 1 }
+    };
+    Some(node).filter(|node| !matches!(node.value, Value::Null))
+}
+
+fn ingress(node: &Node, report: &mut Report) -> Vec<Ingress> {
+    let fields = Fields::of(node, &INGRESS, report);
+    let peers = fields.values("from", report, |text| match text {
+        "host" => Ok(Peer::Host),
+        _ if text.contains(['.', ':']) => values::range(text).map(Peer::Net),
+        _ => Err(Flaw::new(format!("unknown peer `{text}`")).help("write `host`, or a range")),
+    });
+    let Some((peers, ports)) = peers.zip(rule::ports(&fields, report)) else {
+        if !fields.flawed {
+            report.add(node.span.clone(), Flaw::new("an ingress rule needs `from` and `ports`"));
+        }
+        return Vec::new();
+    };
+    let ways_in = |from| ports.ranges().map(move |ports| Ingress { from, ports });
+    peers.into_iter().flat_map(ways_in).collect()
+}
+
+fn limits(node: &Node, report: &mut Report) -> Limits {
+    let fields = Fields::of(node, &LIMITS, report);
+    Limits {
+        connections: fields.value("connections", report, values::count),
+        connections_per_second: fields.value("connections_per_second", report, |text| {
+            values::count(text).and_then(values::rate)
+        }),
+        upload: fields.value("upload", report, values::size),
+        download: fields.value("download", report, values::size),
+        bandwidth: fields.value("bandwidth", report, values::bandwidth),
+        wildcard_names: fields.value("wildcard_names", report, values::count),
+    }
+}

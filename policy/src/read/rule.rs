@@ -1,0 +1,136 @@
+//! One entry of `allow` or `deny`, as a word or as a map.
+
+use std::sync::Arc;
+
+use super::entry::Entry;
+use super::fields::{Fields, RULE};
+use super::{requests, values};
+use crate::errors::{Flaw, Report};
+use crate::pattern::Reach;
+use crate::ports::Ports;
+use crate::rule::{Effect, Origin, Rule, Target};
+use crate::verdict::Protocol;
+use crate::yaml::{Node, Value};
+
+/// The rule, or `None` once something has been reported.
+pub(super) fn read(
+    node: &Node,
+    effect: Effect,
+    file: &Arc<str>,
+    report: &mut Report,
+) -> Option<Rule> {
+    let (rule, reason) = if let Some(text) = node.as_text() {
+        let rule = Entry::parse(text, effect).and_then(|entry| entry.into_rule(effect));
+        (Rule { span: (node.span.start, node.span.end), ..report.check(&node.span, rule)? }, None)
+    } else {
+        report.check(&node.span, refuse_split_word(node))?;
+        let fields = Fields::of(node, &RULE, report);
+        let reason = fields.value("reason", report, values::reason);
+        (from_map(node, &fields, effect, report)?, reason)
+    };
+    Some(Rule {
+        origin: Some(Origin { file: file.clone(), line: node.line, reason, preset: None }),
+        ..rule
+    })
+}
+
+pub(super) fn ports(fields: &Fields, report: &mut Report) -> Option<Ports> {
+    let parts = fields.values("ports", report, str::parse::<Ports>)?;
+    Some(parts.iter().flat_map(Ports::ranges).collect())
+}
+
+fn from_map(node: &Node, fields: &Fields, effect: Effect, report: &mut Report) -> Option<Rule> {
+    let host = fields.value("host", report, |text| Entry::parse(text, effect));
+    let cidr = fields.value("cidr", report, |text| match Entry::parse(text, effect)? {
+        Entry { target: Target::Host(_), .. } => {
+            Err(Flaw::new(format!("`{text}` is not a range")).help("a name goes under `host`"))
+        }
+        entry => Ok(entry),
+    });
+    let ports = ports(fields, report);
+    let protocol = fields.value("protocol", report, |text| {
+        values::word("protocol", Protocol::ALL, Protocol::as_str, text)
+    });
+    let mut private = fields.values("private", report, values::private_range).unwrap_or_default();
+    let depth = fields.value("depth", report, values::depth);
+    let expires = fields.value("expires", report, values::expiry);
+    let id = fields.value("id", report, values::id);
+    let requests = requests::read(fields, report).map(Arc::new);
+
+    let Some((_, target)) = fields.pair("host").or(fields.pair("cidr")) else {
+        if !fields.flawed {
+            let flaw = Flaw::new("a rule needs `host` or `cidr`");
+            report.add(node.span.clone(), flaw.help("if this continues a rule, remove its dash"));
+        }
+        return None;
+    };
+    let entry = host.or(cidr)?;
+    for (key, message) in conflicts(fields, &entry, protocol, effect) {
+        if let Some((key, _)) = fields.pair(key) {
+            report.add(key.span.clone(), Flaw::new(message));
+        }
+    }
+    let protocol = protocol.or(entry.protocol);
+    let only_tls = requests.is_some() && effect == Effect::Allow && protocol.is_none();
+    let ports = ports.or(entry.ports).or_else(|| only_tls.then(|| Ports::of(&[443])));
+    let entry = Entry { ports, protocol, ..entry };
+    // A misspelt `ports` has been reported; that it is then missing is no news.
+    if fields.flawed {
+        return None;
+    }
+    let rule = report.check(&target.span, entry.into_rule(effect))?;
+    private.sort_unstable();
+    private.dedup();
+    let span = (target.span.start, target.span.end);
+    Some(Rule { depth, private, expires, id, requests, span, ..rule })
+}
+
+/// The keys that this rule must not have, each with the reason.
+fn conflicts(
+    fields: &Fields,
+    entry: &Entry,
+    protocol: Option<Protocol>,
+    effect: Effect,
+) -> impl Iterator<Item = (&'static str, &'static str)> {
+    let deny = effect == Effect::Deny;
+    let by_address = matches!(entry.target, Target::Cidr(_));
+    let starred = matches!(&entry.target, Target::Host(host) if host.reach == Reach::Below);
+    let other_scheme = entry.protocol.is_some_and(|scheme| Some(scheme) != protocol);
+    let opaque = matches!(protocol.or(entry.protocol), Some(Protocol::Tcp | Protocol::Udp));
+    [
+        (fields.pair("host").is_some(), "cidr", "a rule has `host` or `cidr`, not both"),
+        (entry.ports.is_some(), "ports", "the port is already given with the host"),
+        (other_scheme, "protocol", "the URL's scheme gives another protocol"),
+        (!starred, "depth", "`depth` limits a leading `*.`, and this rule has none"),
+        (deny, "expires", DENY_CANNOT_EXPIRE),
+        (deny, "protocol", "a deny covers every protocol"),
+        (deny, "private", "`private` opens addresses, so it belongs in `allow`"),
+        (by_address, "private", "`private` is for names; a private `cidr` opens itself"),
+        (by_address, "http", "`http` needs a `host`: a range has no name to inspect"),
+        (by_address, "git", "`git` needs a `host`: a range has no name to inspect"),
+        (opaque, "http", "`http` needs the protocol `tls` or `http`"),
+        (opaque, "git", "`git` needs the protocol `tls` or `http`"),
+        (deny, "git", "`git` belongs in `allow`; deny a repository's path with `http`"),
+    ]
+    .into_iter()
+    .filter_map(|(applies, key, message)| applies.then_some((key, message)))
+}
+
+/// YAML reads `example.com: 22`, and `example.com:` too, as a map.
+fn refuse_split_word(node: &Node) -> Result<(), Flaw> {
+    let Value::Map(pairs) = &node.value else {
+        return Err(Flaw::new("expected a rule, but this is a list")
+            .help("remove the extra dash or brackets; an IPv6 address needs quotes"));
+    };
+    let [(key, value)] = &pairs[..] else { return Ok(()) };
+    match (key.as_text().filter(|host| host.contains('.')), value.as_text()) {
+        (Some(host), Some(port)) => Err(Flaw::new("a space after the colon makes this a key")
+            .help(format!("write {host}:{port}"))),
+        (Some(host), None) => Err(Flaw::new("a name cannot be a key")
+            .help(format!("write `host: {host}`, with the other keys below it"))),
+        (None, _) => Ok(()),
+    }
+}
+
+pub(super) const DENY_CANNOT_EXPIRE: &str =
+    "a deny cannot expire, since that would open access unattended";

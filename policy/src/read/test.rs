@@ -1,0 +1,43 @@
+//! One entry of `tests`.
+
+use super::fields::{Fields, TEST};
+use super::values;
+use crate::destination::{Destination, Place};
+use crate::errors::{Flaw, Report};
+use crate::requests::{self, GitEntry};
+use crate::source::Test;
+use crate::verdict::{Protocol, Verdict};
+use crate::yaml::Node;
+
+/// The test, or `None` once something has been reported.
+pub(super) fn read(node: &Node, report: &mut Report) -> Option<Test> {
+    let fields = Fields::of(node, &TEST, report);
+    let parse =
+        |text: &str| text.parse::<Destination>().map_err(|error| Flaw::new(error.to_string()));
+    let allow = fields.value("allow", report, parse).map(|to| (Verdict::Allow, to));
+    let deny = fields.value("deny", report, parse).map(|to| (Verdict::Deny, to));
+    let protocol = fields.value("protocol", report, |text| {
+        values::word("protocol", Protocol::ALL, Protocol::as_str, text)
+    });
+    let resolves_to =
+        fields.value("resolves_to", report, |text| match allow.as_ref().or(deny.as_ref()) {
+            Some((_, Destination { place: Place::Address(_), .. })) => {
+                Err(Flaw::new("`resolves_to` is for a name, and this test is of an address"))
+            }
+            _ => text.parse().map_err(|_| Flaw::new(format!("`{text}` is not an address"))),
+        });
+    let method = fields.value("method", report, requests::method);
+    let push = fields.value("push", report, |text| match method {
+        Some(_) => Err(Flaw::new("a test has `method` or `push`, not both")),
+        None => GitEntry::reference(text).map(|_| text.to_owned()),
+    });
+    let reason = fields.value("reason", report, values::reason);
+    if fields.pair("allow").is_some() == fields.pair("deny").is_some() && !fields.flawed {
+        let flaw = Flaw::new("a test has one `allow` or one `deny`");
+        report.add(node.span.clone(), flaw.help("start each test with a dash"));
+    }
+    let (expected, destination) = allow.or(deny)?;
+    let destination =
+        Destination { protocol: protocol.or(destination.protocol), method, push, ..destination };
+    Some(Test { line: node.line, expected, destination, resolves_to, reason })
+}

@@ -1,0 +1,178 @@
+//! The layers of a policy as they were given: files, flags and grants.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::destination::Destination;
+use crate::errors::{Errors, Flaw};
+use crate::preset::{Preset, Shelf};
+use crate::read::preset::Find;
+use crate::read::{self, Layer};
+use crate::rule::{Effect, Rule};
+use crate::verdict::{Mode, Verdict};
+use crate::yaml;
+
+/// One layer of a policy, not yet checked.
+///
+/// Its JSON is one of `{"file": {"name": …, "text": …}}`, `{"allow": RULE}`, `{"deny": RULE}`,
+/// `{"mode": MODE}` and `{"grant": {"rule": RULE, "until": TIME}}`, with a second key
+/// `presets` if it has been given any.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Source {
+    #[serde(flatten)]
+    kind: Kind,
+    /// The presets that it names, so that a stored source means the same whatever becomes of them.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    presets: BTreeMap<String, Preset>,
+    /// Why the others could not be had. Compiling reports it, along with every other error.
+    #[serde(skip)]
+    unavailable: BTreeMap<String, Flaw>,
+}
+
+/// An entry of a file's `tests`.
+#[derive(Clone, Debug)]
+pub struct Test {
+    /// Its first line, counted from 1.
+    pub line: usize,
+    /// Allow or deny.
+    pub expected: Verdict,
+    /// What it asks about.
+    pub destination: Destination,
+    /// The address that the name is supposed to have.
+    pub resolves_to: Option<IpAddr>,
+    /// The author's `reason`.
+    pub reason: Option<Arc<str>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase", deny_unknown_fields)]
+enum Kind {
+    File { name: String, text: String },
+    Allow(String),
+    Deny(String),
+    Mode(Mode),
+    Grant { rule: String, until: Timestamp },
+}
+
+impl Source {
+    /// A YAML or JSON file, in UTF-8 or UTF-16. Errors will call it `name`.
+    pub fn file(name: &str, bytes: &[u8]) -> Result<Self, Errors> {
+        Ok(Self::of(Kind::File { name: name.to_owned(), text: yaml::decode(name, bytes)? }))
+    }
+
+    /// One entry of `allow`.
+    pub fn allow(rule: &str) -> Self {
+        Self::of(Kind::Allow(rule.to_owned()))
+    }
+
+    /// One entry of `deny`.
+    pub fn deny(rule: &str) -> Self {
+        Self::of(Kind::Deny(rule.to_owned()))
+    }
+
+    /// A layer that says only `mode`.
+    pub fn mode(mode: Mode) -> Self {
+        Self::of(Kind::Mode(mode))
+    }
+
+    /// One entry of `allow` that expires at `until`.
+    pub fn grant(rule: &str, until: Timestamp) -> Self {
+        Self::of(Kind::Grant { rule: rule.to_owned(), until })
+    }
+
+    /// What errors call it: the file's name, or the flag.
+    pub fn name(&self) -> &str {
+        match &self.kind {
+            Kind::File { name, .. } => name,
+            Kind::Allow(_) => "--allow",
+            Kind::Deny(_) => "--deny",
+            Kind::Mode(_) => "--mode",
+            Kind::Grant { .. } => "grant",
+        }
+    }
+
+    /// The content, if it is a file.
+    pub fn text(&self) -> Option<&str> {
+        match &self.kind {
+            Kind::File { text, .. } => Some(text),
+            Kind::Allow(_) | Kind::Deny(_) | Kind::Mode(_) | Kind::Grant { .. } => None,
+        }
+    }
+
+    /// Whether it is a file with nothing but comments and white space, as a truncated one may be.
+    pub fn is_blank(&self) -> bool {
+        matches!(&self.kind, Kind::File { text, .. } if yaml::is_blank(text))
+    }
+
+    /// Takes in the presets that it names: as one of `kept` has them, or else as they are now,
+    /// built in or on the shelf. A source that is not given its presets knows the built-in ones.
+    #[must_use]
+    pub fn with_presets(self, shelf: &dyn Shelf, kept: &[Self]) -> Self {
+        // Most large files name none, and are spared a second reading.
+        if self.text().is_some_and(|text| !text.contains("preset") && !text.contains('\\')) {
+            return self;
+        }
+        let (mut presets, mut unavailable) = (BTreeMap::new(), BTreeMap::new());
+        let _errors_wait_for_compiling = self.read_with(&mut |name| {
+            let kept = kept.iter().find_map(|source| source.presets.get(name).cloned());
+            (kept.map_or_else(|| Preset::find(name, Some(shelf)), Ok))
+                .inspect(|preset| drop(presets.insert(name.into(), preset.clone())))
+                .inspect_err(|flaw| drop(unavailable.insert(name.into(), flaw.clone())))
+        });
+        Self { presets, unavailable, ..self }
+    }
+
+    /// Whether it has been given a preset.
+    pub fn has_presets(&self) -> bool {
+        !self.presets.is_empty()
+    }
+
+    /// Its `tests`, which are no part of what a policy means.
+    pub fn tests(&self) -> Result<Vec<Test>, Errors> {
+        Ok(self.read()?.tests)
+    }
+
+    pub(crate) fn read(&self) -> Result<Layer, Errors> {
+        self.read_with(&mut |name| match (self.presets.get(name), self.unavailable.get(name)) {
+            (Some(preset), _) => Ok(preset.clone()),
+            (None, Some(flaw)) => Err(flaw.clone()),
+            (None, None) => Preset::find(name, None),
+        })
+    }
+
+    fn of(kind: Kind) -> Self {
+        Self { kind, presets: BTreeMap::new(), unavailable: BTreeMap::new() }
+    }
+
+    fn read_with(&self, find: Find) -> Result<Layer, Errors> {
+        let mut layer = Layer::default();
+        match &self.kind {
+            Kind::File { name, text } => layer = read::file(name, text, find)?,
+            Kind::Allow(rule) => {
+                layer.allow.extend(read::line(self.name(), rule, Effect::Allow, find)?)
+            }
+            Kind::Deny(rule) => {
+                layer.deny.extend(read::line(self.name(), rule, Effect::Deny, find)?)
+            }
+            Kind::Mode(mode) => layer.mode = Some(*mode),
+            Kind::Grant { rule, until } => {
+                layer.allow.extend(
+                    read::line(self.name(), rule, Effect::Allow, find)?.into_iter().map(|rule| {
+                        Rule { expires: rule.expires.into_iter().chain([*until]).min(), ..rule }
+                    }),
+                );
+            }
+        }
+        Ok(layer)
+    }
+}
+
+/// The normal spelling of a one-line allow, by which two spellings of it can be compared.
+/// A preset is not looked for.
+pub fn one_line_rule(rule: &str) -> Result<String, Errors> {
+    read::spelling("rule", rule)
+}

@@ -1,0 +1,112 @@
+use outgate_policy::{Policy, Preset, Protocol, Shelf, Source, one_line_rule};
+
+use crate::{Court, compile, host, policy};
+
+struct Own<'a>(&'a [(&'a str, &'a str)]);
+
+impl Shelf for Own<'_> {
+    fn names(&self) -> Result<Vec<String>, String> {
+        Ok(self.0.iter().map(|(name, _)| name.to_string()).collect())
+    }
+
+    fn read(&self, name: &str) -> Result<Preset, String> {
+        let (_, text) = self.0.iter().find(|(own, _)| *own == name).unwrap();
+        Ok(Preset::new(name, &format!("{name}.yaml"), text.as_bytes()).unwrap())
+    }
+}
+
+fn source(yaml: &str, own: &[(&str, &str)]) -> Source {
+    Source::file("test.yaml", yaml.as_bytes()).unwrap().with_presets(&Own(own), &[])
+}
+
+#[test]
+fn a_released_version_never_changes() {
+    let line = |preset: Preset| {
+        let summary = preset.summary().unwrap();
+        assert!(!summary.note.is_empty());
+        let list = if summary.deny_only { "deny" } else { "allow" };
+        format!(
+            "{} {}\n",
+            preset.name(),
+            policy(&format!("{list}: preset:{}", preset.name())).hash()
+        )
+    };
+    let now = String::from_iter(Preset::built_in().map(line));
+    assert_eq!(now, include_str!("../fixtures/presets.txt"), "add a version, and a line for it");
+}
+
+#[test]
+fn the_hash_is_that_of_the_expansion() {
+    for entry in ["preset:openai", "{preset: OpenAI}", "{preset: openai@1, reason: Ours}"] {
+        assert_eq!(
+            policy(&format!("allow: [{entry}]")).hash(),
+            policy("allow: api.openai.com").hash()
+        );
+    }
+    assert_eq!(policy("deny: preset:openai").hash(), policy("deny: api.openai.com").hash());
+    assert_eq!(
+        policy("allow: {preset: openai, expires: 2027-03-31}").hash(),
+        policy("allow: {host: api.openai.com, expires: 2027-03-31}").hash()
+    );
+    assert_eq!(one_line_rule("preset: GitHub").unwrap(), "preset:github");
+}
+
+#[test]
+fn a_ruling_leads_to_the_line_and_the_preset() {
+    let court = Court::new("allow: '*'\ndeny:\n  - preset: doh");
+    assert_eq!(court.lookup("a.test"), "allow");
+    let denial = court.judge().name(&host("dns.google"), 443, Protocol::Tls).unwrap_err();
+    assert_eq!(court.policy.origin(&denial).unwrap().to_string(), "test.yaml:3 (preset doh@1)");
+}
+
+#[test]
+fn a_bare_name_is_the_highest_version_and_a_stored_source_keeps_it() {
+    let own = [("corp@10", "allow: ten.test:22"), ("corp@9", "allow: nine.test")];
+    for (yaml, same) in [
+        ("allow: preset:corp", "allow: ten.test:22"),
+        ("allow: preset:corp@9", "allow: nine.test"),
+        ("deny: preset:corp", "deny: ten.test"),
+    ] {
+        let stored = serde_json::to_string(&source(yaml, &own)).unwrap();
+        let restored = Policy::compile(&[serde_json::from_str(&stored).unwrap()]).unwrap();
+        assert_eq!(restored.hash(), policy(same).hash(), "{yaml}");
+    }
+}
+
+#[test]
+fn the_stored_form_does_not_change() {
+    let stored = r#"{"allow":"preset:corp","presets":{"corp":{"name":"corp@2","file":"corp@2.yaml","text":"allow: a.test"}}}"#;
+    let given =
+        Source::allow("preset:corp").with_presets(&Own(&[("corp@2", "allow: a.test")]), &[]);
+    assert_eq!(serde_json::to_string(&given).unwrap(), stored);
+    assert_eq!(serde_json::from_str::<Source>(stored).unwrap(), given);
+}
+
+#[test]
+fn a_preset_that_cannot_be_used_is_refused_where_it_is_named() {
+    let own = [
+        ("typo", "note: x\nalow: a.test"),
+        ("empty", ""),
+        ("nested", "allow: preset:github"),
+        ("both", "allow: a.test\ndeny: b.test"),
+        ("quay", "allow: a.test"),
+    ];
+    for (entry, words) in [
+        ("preset: githbu", "did you mean `github`"),
+        ("preset: github@9", "its versions are: github@1"),
+        ("preset: ../secret", "not the name of a preset"),
+        ("preset: doh", "move it under `deny`"),
+        ("{preset: github, ports: 22}", "cannot be set on a preset"),
+        ("presets: github", "did you mean `preset`"),
+        ("preset: typo", "typo.yaml:2: unknown key `alow`"),
+        ("preset: empty", "needs rules"),
+        ("preset: nested", "cannot name another"),
+        ("preset: both", "not both"),
+        ("preset: quay", "has a built-in name"),
+    ] {
+        let errors = Policy::compile(&[source(&format!("allow:\n  - {entry}"), &own)]).unwrap_err();
+        let shown = errors.to_string();
+        assert!(shown.contains("test.yaml:2:") && shown.contains(words), "{shown}");
+    }
+    assert!(compile("deny: {preset: doh, expires: 2027-03-31}").is_err());
+}
