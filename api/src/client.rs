@@ -1,0 +1,241 @@
+//! A client of the control API.
+
+use std::io;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use http_body_util::{BodyExt, Full};
+use hyper::body::{Bytes, Incoming};
+use hyper::header::{CONTENT_TYPE, HOST};
+use hyper::{Method, Request};
+use hyper_util::rt::TokioIo;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::control::{
+    Attachment, Bundle, Command, Gateway, Layer, NewGrant, NewPolicy, Problem, Reloaded, Sandbox,
+};
+use crate::kubernetes::Offer;
+use crate::record::Record;
+
+/// Each call makes a connection of its own, so a client outlives a restart of the daemon.
+#[derive(Clone)]
+pub struct Client(Arc<dyn Fn() -> Result<UnixStream, Error> + Send + Sync>);
+
+/// Why a call failed.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// Nothing listens on the socket.
+    #[error("no daemon is listening on {}; start one with `outgate daemon`", .0.display())]
+    NoDaemon(PathBuf),
+    /// The socket is there, but not for us.
+    #[error("cannot connect to {}; it is for root, and for the daemon's `group`", .0.display())]
+    Connect(PathBuf, #[source] io::Error),
+    /// The gateway said no.
+    #[error(transparent)]
+    Refused(Problem),
+    /// The conversation broke down.
+    #[error("cannot talk to the gateway")]
+    Broken(#[source] Box<dyn std::error::Error + Send + Sync>),
+}
+
+impl Client {
+    /// For the daemon that listens on `socket`.
+    pub fn new(socket: PathBuf) -> Self {
+        Self::with(move || {
+            UnixStream::connect(&socket).map_err(|error| match error.kind() {
+                io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
+                    Error::NoDaemon(socket.clone())
+                }
+                _ => Error::Connect(socket.clone(), error),
+            })
+        })
+    }
+
+    /// For a gateway that `connect` reaches.
+    pub fn with(connect: impl Fn() -> Result<UnixStream, Error> + Send + Sync + 'static) -> Self {
+        Self(Arc::new(connect))
+    }
+
+    /// The gateway's options.
+    pub async fn gateway(&self) -> Result<Gateway, Error> {
+        self.call(Method::GET, "/v1/gateway", NO_BODY).await
+    }
+
+    /// Fails unless allowed traffic can pass.
+    pub async fn ready(&self) -> Result<(), Error> {
+        self.send(Method::GET, "/readyz", NO_BODY).await.map(drop)
+    }
+
+    /// What the pods of a Kubernetes namespace may have.
+    pub async fn offer(&self, namespace: &str) -> Result<Offer, Error> {
+        let path = format!("/v1/kubernetes/namespaces/{}", encode(namespace));
+        self.call(Method::GET, &path, NO_BODY).await
+    }
+
+    /// The certificates of the gateway's CA.
+    pub async fn ca(&self) -> Result<Bundle, Error> {
+        self.call(Method::GET, "/v1/ca", NO_BODY).await
+    }
+
+    /// The same, if any of this sandbox's TLS is inspected.
+    pub async fn ca_for(&self, name: &str) -> Result<Option<Bundle>, Error> {
+        self.call(Method::GET, &path(name, "/ca"), NO_BODY).await
+    }
+
+    /// Returns once enforcement is on.
+    pub async fn attach(&self, name: &str, attachment: &Attachment) -> Result<Sandbox, Error> {
+        self.call(Method::PUT, &path(name, ""), Some(attachment)).await
+    }
+
+    /// Gives the sandbox as it was, if there was one. Its interface stays closed unless `open`.
+    pub async fn detach(&self, name: &str, open: bool) -> Result<Option<Sandbox>, Error> {
+        self.call(Method::DELETE, &path(name, &format!("?open={open}")), NO_BODY).await
+    }
+
+    /// One sandbox.
+    pub async fn sandbox(&self, name: &str) -> Result<Sandbox, Error> {
+        self.call(Method::GET, &path(name, ""), NO_BODY).await
+    }
+
+    /// All sandboxes, by name.
+    pub async fn sandboxes(&self) -> Result<Vec<Sandbox>, Error> {
+        self.call(Method::GET, "/v1/sandboxes", NO_BODY).await
+    }
+
+    /// Replaces a sandbox's policy.
+    pub async fn set_policy(&self, name: &str, policy: Vec<Layer>) -> Result<Sandbox, Error> {
+        self.call(Method::PUT, &path(name, "/policy"), Some(&NewPolicy { policy })).await
+    }
+
+    /// Allows a rule for a while.
+    pub async fn grant(&self, name: &str, grant: &NewGrant) -> Result<Sandbox, Error> {
+        self.call(Method::POST, &path(name, "/grants"), Some(grant)).await
+    }
+
+    /// Withdraws a grant.
+    pub async fn revoke(&self, name: &str, rule: &str) -> Result<Sandbox, Error> {
+        self.call(Method::DELETE, &path(name, &format!("/grants?rule={}", encode(rule))), NO_BODY)
+            .await
+    }
+
+    /// Begins or ends a sandbox's quarantine.
+    pub async fn quarantine(&self, name: &str, on: bool) -> Result<Sandbox, Error> {
+        self.call(
+            if on { Method::PUT } else { Method::DELETE },
+            &path(name, "/quarantine"),
+            NO_BODY,
+        )
+        .await
+    }
+
+    /// Begins or ends the quarantine of every sandbox that is attached now.
+    pub async fn quarantine_all(&self, on: bool) -> Result<Vec<Sandbox>, Error> {
+        self.call(if on { Method::PUT } else { Method::DELETE }, "/v1/quarantine", NO_BODY).await
+    }
+
+    /// Reads the ceiling and all policy files again.
+    pub async fn reload(&self) -> Result<Reloaded, Error> {
+        self.call(Method::POST, "/v1/reload", NO_BODY).await
+    }
+
+    /// Records that a command started or ended.
+    pub async fn report(&self, name: &str, command: &Command) -> Result<(), Error> {
+        self.call(Method::POST, &path(name, "/commands"), Some(command)).await
+    }
+
+    /// A sandbox's denials, from when this returns until it is detached.
+    pub async fn denials(&self, name: &str) -> Result<Events, Error> {
+        self.follow(name, true).await
+    }
+
+    /// All of a sandbox's records, from when this returns.
+    pub async fn events(&self, name: &str) -> Result<Events, Error> {
+        self.follow(name, false).await
+    }
+
+    /// A new connection to the API, for a caller that speaks HTTP itself.
+    pub fn connect(&self) -> Result<UnixStream, Error> {
+        (self.0)()
+    }
+
+    async fn follow(&self, name: &str, denied: bool) -> Result<Events, Error> {
+        let path = format!("/v1/events?denied={denied}&sandbox={}", encode(name));
+        Ok(Events { body: self.send(Method::GET, &path, NO_BODY).await?, unread: Vec::new() })
+    }
+
+    async fn call<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        path: &str,
+        body: Option<&impl Serialize>,
+    ) -> Result<T, Error> {
+        read(self.send(method, path, body).await?).await
+    }
+
+    async fn send(
+        &self,
+        method: Method,
+        path: &str,
+        body: Option<&impl Serialize>,
+    ) -> Result<Incoming, Error> {
+        let body = body.map(serde_json::to_vec).transpose().map_err(broken)?.unwrap_or_default();
+        let request = Request::builder().method(method).uri(path);
+        let request = request.header(HOST, "outgate").header(CONTENT_TYPE, "application/json");
+        let request = request.body(Full::<Bytes>::from(body)).map_err(broken)?;
+
+        let stream = self.connect()?;
+        stream.set_nonblocking(true).map_err(broken)?;
+        let stream = TokioIo::new(tokio::net::UnixStream::from_std(stream).map_err(broken)?);
+        let (mut sender, connection) =
+            hyper::client::conn::http1::handshake(stream).await.map_err(broken)?;
+        tokio::spawn(connection);
+        let response = sender.send_request(request).await.map_err(broken)?;
+        if response.status().is_success() {
+            return Ok(response.into_body());
+        }
+        Err(Error::Refused(read(response.into_body()).await?))
+    }
+}
+
+/// A stream of server-sent records.
+pub struct Events {
+    body: Incoming,
+    unread: Vec<u8>,
+}
+
+impl Events {
+    /// The next record, or `None` when the stream has ended or broken. Cancel-safe.
+    pub async fn next(&mut self) -> Option<Record> {
+        loop {
+            while let Some(end) = self.unread.iter().position(|&byte| byte == b'\n') {
+                let line: Vec<_> = self.unread.drain(..=end).collect();
+                if let Some(Ok(record)) = line.strip_prefix(b"data:").map(serde_json::from_slice) {
+                    return Some(record);
+                }
+            }
+            self.unread.extend(self.body.frame().await?.ok()?.into_data().unwrap_or_default());
+        }
+    }
+}
+
+/// An empty body reads as `null`.
+async fn read<T: DeserializeOwned>(body: Incoming) -> Result<T, Error> {
+    let bytes = body.collect().await.map_err(broken)?.to_bytes();
+    serde_json::from_slice(if bytes.is_empty() { b"null" } else { &bytes }).map_err(broken)
+}
+
+fn path(name: &str, rest: &str) -> String {
+    format!("/v1/sandboxes/{}{rest}", encode(name))
+}
+
+fn encode(text: &str) -> String {
+    form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>().replace('+', "%20")
+}
+
+fn broken(error: impl std::error::Error + Send + Sync + 'static) -> Error {
+    Error::Broken(error.into())
+}
+
+const NO_BODY: Option<&()> = None;

@@ -1,0 +1,257 @@
+//! The bodies of the control API, which `/v1/openapi.json` describes.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+
+use ipnet::IpNet;
+use jiff::Timestamp;
+use outgate_policy::Mode;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::kubernetes::Pod;
+use crate::record::Labels;
+use crate::secret::{Secret, Status};
+pub use crate::worker::{Service, Usage};
+
+/// The name of the API's socket in the runtime folder.
+pub const SOCKET: &str = "control.sock";
+
+/// Which interface to guard, and how.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Attachment {
+    /// The host's end of the sandbox's veth, or its tap.
+    pub interface: String,
+    /// The network namespace that holds the interface, unless it is the daemon's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>, example = "/run/netns/vm-17")]
+    pub netns: Option<PathBuf>,
+    /// The layers of its policy, which add up. With none, everything is denied.
+    #[serde(default)]
+    pub policy: Vec<Layer>,
+    /// Copied into each of its records.
+    #[serde(default)]
+    #[schema(value_type = std::collections::BTreeMap<String, String>)]
+    pub labels: Labels,
+    /// TCP services of the host that it reaches directly, from its real address.
+    #[serde(default)]
+    #[schema(value_type = Vec<String>, example = json!(["10.0.0.1:8080"]))]
+    pub passthrough: Vec<SocketAddr>,
+    /// Its own addresses, for inbound and passthrough flows. By default a veth's are read from its
+    /// other end; failing that, the first that it uses are taken.
+    #[serde(default)]
+    #[schema(value_type = Vec<String>)]
+    pub addresses: Vec<IpAddr>,
+    /// The credentials that its requests may use. They allow nothing by themselves.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub secrets: Vec<Secret>,
+    /// Present if it is a Kubernetes pod.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pod: Option<Pod>,
+}
+
+/// One layer of a policy.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Layer {
+    /// `NAME.yaml` in the daemon's policy folder, followed as it changes.
+    Name(String),
+    /// A file by its absolute path, followed as it changes. Only root may name one.
+    #[schema(value_type = String)]
+    File(PathBuf),
+    /// The content of a policy file.
+    Text(String),
+    /// One entry of `allow`.
+    Allow(String),
+    /// One entry of `deny`.
+    Deny(String),
+    /// `enforce` or `audit`.
+    #[schema(value_type = String)]
+    Mode(Mode),
+}
+
+/// A sandbox's new policy. Its grants stay.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewPolicy {
+    /// The layers, which add up.
+    pub policy: Vec<Layer>,
+}
+
+/// A rule to allow for a while. Granting it again sets a new end.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewGrant {
+    /// One entry of `allow`.
+    #[schema(example = "pkg.example.net")]
+    pub rule: String,
+    /// For how long.
+    pub seconds: f64,
+}
+
+/// A rule that is allowed for a while.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Grant {
+    /// In its normal spelling.
+    pub rule: String,
+    /// When it ends.
+    #[schema(value_type = String, format = DateTime)]
+    pub expires: Timestamp,
+}
+
+/// A command that started in a sandbox, or ended, to be recorded beside its connections.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Command {
+    /// The program, without its arguments.
+    pub command: String,
+    /// Its number among the commands of a lasting sandbox.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub step: Option<u64>,
+    /// Present once it has ended.
+    #[serde(default)]
+    pub exit_status: Option<u8>,
+    /// How long it ran.
+    #[serde(default)]
+    pub duration_ms: Option<u64>,
+    /// Why it failed, if that was the runner's doing.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub detail: Option<String>,
+}
+
+/// An attached sandbox.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Sandbox {
+    /// Its name.
+    pub name: String,
+    /// New for each attachment; the `sandbox_id` of its records.
+    pub id: String,
+    /// When it was attached.
+    #[schema(value_type = String, format = DateTime)]
+    pub attached: Timestamp,
+    /// The guarded interface, by the name that it was attached under.
+    pub interface: String,
+    /// The namespace that holds the interface.
+    #[schema(value_type = Option<String>)]
+    pub netns: Option<PathBuf>,
+    /// Its labels.
+    #[schema(value_type = std::collections::BTreeMap<String, String>)]
+    pub labels: Labels,
+    /// The hash of the policy in force, grants included.
+    pub policy: String,
+    /// Where each layer of the policy came from.
+    pub layers: Vec<String>,
+    /// Why its files, as they now are, were not taken. The policy in force is then an older one.
+    pub policy_error: Option<String>,
+    /// `enforce` or `audit`.
+    #[schema(value_type = String)]
+    pub mode: Mode,
+    /// Its grants.
+    pub grants: Vec<Grant>,
+    /// Nothing passes.
+    pub quarantined: bool,
+    /// The services that it reaches directly.
+    #[schema(value_type = Vec<String>)]
+    pub passthrough: Vec<SocketAddr>,
+    /// Its addresses, as far as they are known.
+    #[schema(value_type = Vec<String>)]
+    pub addresses: Vec<IpAddr>,
+    /// Its secrets, without their values.
+    #[serde(default)]
+    pub secrets: Vec<Status>,
+    /// What it has used of the proxy. Only in the answer to a GET.
+    pub usage: Option<Usage>,
+}
+
+/// What a reload did.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+pub struct Reloaded {
+    /// The sandboxes whose policy changed.
+    pub changed: Vec<String>,
+    /// The ceiling changed.
+    pub ceiling_changed: bool,
+}
+
+/// The certificates that an inspected sandbox must trust.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Bundle {
+    /// All of them, in PEM.
+    pub pem: String,
+    /// Each of them, in the same order.
+    pub certificates: Vec<Certificate>,
+}
+
+/// One certificate of a [`Bundle`].
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Certificate {
+    /// Its name.
+    pub subject: String,
+    /// Its fingerprint, in hexadecimal.
+    pub sha256: String,
+    /// The end of its validity.
+    #[schema(value_type = String, format = DateTime)]
+    pub expires: Timestamp,
+    /// The gateway signs with this one's key.
+    pub signs: bool,
+}
+
+/// The options that a gateway runs with.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Gateway {
+    /// Outgate's version.
+    pub version: String,
+    /// The `node` of its records.
+    pub node: String,
+    /// Where its journal is.
+    #[schema(value_type = String)]
+    pub state_dir: PathBuf,
+    /// Where the operator's own presets are.
+    #[serde(default)]
+    #[schema(value_type = String)]
+    pub preset_dir: PathBuf,
+    /// Its upstream DNS servers.
+    #[schema(value_type = Vec<String>)]
+    pub resolvers: Vec<SocketAddr>,
+    /// The ranges that it treats as public.
+    #[schema(value_type = Vec<String>)]
+    pub public_ranges: Vec<IpNet>,
+    /// The URL of its upstream proxy, without credentials.
+    #[serde(default)]
+    pub upstream_proxy: Option<String>,
+    /// That proxy is asked for names, not addresses.
+    #[serde(default)]
+    pub upstream_proxy_by_name: bool,
+    /// The ranges that do not go through that proxy.
+    #[serde(default)]
+    #[schema(value_type = Vec<String>)]
+    pub upstream_proxy_bypass: Vec<IpNet>,
+    /// The services that it offers.
+    #[schema(value_type = Vec<String>)]
+    pub services: Vec<Service>,
+    /// The hash of its ceiling.
+    pub ceiling: Option<String>,
+    /// One hash of the policy folder and the ceiling as they are in force, which `outgate policy hash`
+    /// gives for the files.
+    #[serde(default)]
+    pub policies: Option<String>,
+    /// The file of its CA's certificates, if the operator supplies them.
+    #[serde(default)]
+    #[schema(value_type = Option<String>)]
+    pub ca_cert: Option<PathBuf>,
+    /// The file of the authorities that may vouch for origins, beside the system's.
+    #[serde(default)]
+    #[schema(value_type = Option<String>)]
+    pub upstream_ca: Option<PathBuf>,
+}
+
+/// The body of every answer from 400 up.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema, thiserror::Error)]
+#[error("{error}")]
+pub struct Problem {
+    /// What is wrong. It begins with the field, if one is at fault.
+    pub error: String,
+    /// The field of the request that is at fault.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub field: Option<String>,
+}

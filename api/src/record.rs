@@ -1,0 +1,251 @@
+//! The audit record, version 1. `docs/audit.md` describes every field.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use jiff::Timestamp;
+pub use outgate_policy::{Reason, Verdict};
+use serde::{Deserialize, Serialize};
+
+/// The value of `v` in the records that this release writes.
+pub const VERSION: u32 = 1;
+
+/// An operator's labels on a sandbox.
+pub type Labels = BTreeMap<String, String>;
+
+/// One line of the journal: an [`Entry`] and its place in a stream.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    /// The format's version.
+    pub v: u32,
+    /// When the recorder took the entry.
+    pub time: Timestamp,
+    /// The machine.
+    pub node: String,
+    /// One recorder's lifetime.
+    pub stream: String,
+    /// The position in the stream, without holes.
+    pub seq: u64,
+    /// What happened.
+    #[serde(flatten)]
+    pub entry: Entry,
+    /// The SHA-256 of the line before.
+    pub prev: String,
+}
+
+/// Declares [`Entry`], whose fields are all optional and left out of the JSON when absent.
+macro_rules! entry {
+    ($($(#[$doc:meta])+ $field:ident: $type:ty,)+) => {
+        /// What the worker or the supervisor reports.
+        #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+        pub struct Entry {
+            /// The kind of entry.
+            pub event: Event,
+            $($(#[$doc])+
+            #[serde(default, skip_serializing_if = "Option::is_none")]
+            pub $field: Option<$type>,)+
+        }
+
+        impl Entry {
+            /// An entry with no other field.
+            pub fn new(event: Event) -> Self {
+                Self { event, $($field: None,)+ }
+            }
+
+            /// Appends its JSON without the braces. It is what `Serialize` gives, but faster.
+            pub fn write_fields(&self, out: &mut Vec<u8>) -> serde_json::Result<()> {
+                out.extend_from_slice(br#""event":"#);
+                serde_json::to_writer(&mut *out, &self.event)?;
+                $(if let Some(value) = &self.$field {
+                    out.extend_from_slice(concat!(",\"", stringify!($field), "\":").as_bytes());
+                    serde_json::to_writer(&mut *out, value)?;
+                })+
+                Ok(())
+            }
+        }
+    };
+}
+
+entry! {
+    /// Joins the `connect`, `request` and `close` records of one connection.
+    flow: Arc<str>,
+    /// Who opened the flow.
+    direction: Direction,
+    /// The sandbox's name.
+    sandbox: Arc<str>,
+    /// New for each attachment.
+    sandbox_id: Arc<str>,
+    /// The sandbox's labels.
+    labels: Arc<Labels>,
+    /// The decision.
+    verdict: Verdict,
+    /// Why it fell so.
+    reason: Reason,
+    /// The deciding rule: its `id`, or else its one-line form.
+    rule: Arc<str>,
+    /// The hash of the policy that judged.
+    policy: Arc<str>,
+    /// `dns`, `tls`, `http`, `tcp`, `udp` or `icmp`; in `packet` records also `ip:N` or `ether:0xNNNN`.
+    protocol: Arc<str>,
+    /// The name, normalised; a malformed one has its odd bytes written as `\xNN`.
+    host: String,
+    /// The address that was dialled, or else the one that the sandbox aimed at.
+    address: IpAddr,
+    /// The destination port.
+    port: u16,
+    /// The address that the sandbox aimed at, when another was dialled.
+    original_address: IpAddr,
+    /// The ClientHello carried an ECH extension, real or GREASE.
+    ech: bool,
+    /// The DNS query type.
+    query_type: String,
+    /// The DNS response code.
+    rcode: String,
+    /// The DNS answers that the sandbox was shown.
+    answers: Vec<String>,
+    /// The DNS answers that the guard or a `deny` withheld.
+    withheld: Vec<IpAddr>,
+    /// The HTTP method.
+    method: String,
+    /// The HTTP path, without its query.
+    path: String,
+    /// The HTTP status that the sandbox received.
+    status: u16,
+    /// The names of the secrets that the request carried, between commas.
+    secret: String,
+    /// Bytes from the sandbox.
+    bytes_out: u64,
+    /// Bytes to the sandbox.
+    bytes_in: u64,
+    /// How long the flow or the command lasted.
+    duration_ms: u64,
+    /// How the flow ended.
+    ended: Ending,
+    /// Our end of the upstream socket.
+    upstream_local: SocketAddr,
+    /// The far end of the upstream socket.
+    upstream_remote: SocketAddr,
+    /// What happened to the sandbox, the policy or the command.
+    action: Action,
+    /// The guarded interface.
+    interface: String,
+    /// Who asked for the change.
+    uid: u32,
+    /// The program that was started, without its arguments, which may hold secrets.
+    command: String,
+    /// The command's number in a lasting sandbox, which pairs its start with its end.
+    step: u64,
+    /// The command's exit status, as a shell reports it.
+    exit_status: u8,
+    /// A sentence for people: the cause of a failure or the content of a change.
+    detail: String,
+    /// How many events this record stands for, when it is more than itself.
+    count: u64,
+}
+
+/// What every record of a sandbox says about it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Identity {
+    /// Its name.
+    pub name: Arc<str>,
+    /// New for each attachment.
+    pub id: Arc<str>,
+    /// The operator's labels.
+    pub labels: Arc<Labels>,
+}
+
+impl Identity {
+    /// An entry about this sandbox.
+    pub fn entry(&self, event: Event) -> Entry {
+        Entry {
+            sandbox: Some(Arc::clone(&self.name)),
+            sandbox_id: Some(Arc::clone(&self.id)),
+            labels: (!self.labels.is_empty()).then(|| Arc::clone(&self.labels)),
+            ..Entry::new(event)
+        }
+    }
+}
+
+/// The kinds of record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Event {
+    /// A DNS query and its answers.
+    Dns,
+    /// A connection was judged.
+    Connect,
+    /// An allowed connection ended.
+    Close,
+    /// A request, plain or inspected, was judged.
+    Request,
+    /// The kernel refused a packet.
+    Packet,
+    /// A sandbox came or went.
+    Sandbox,
+    /// A policy changed.
+    Policy,
+    /// The runner started a command, or it ended.
+    Command,
+    /// Denials that were counted instead of being recorded singly.
+    Gap,
+}
+
+/// Who opened a flow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Direction {
+    /// The sandbox.
+    Out,
+    /// Someone outside.
+    In,
+}
+
+/// How a flow ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Ending {
+    /// Both sides finished cleanly.
+    Closed,
+    /// One side reset the connection, or it broke.
+    Reset,
+    /// No address of the destination could be reached.
+    Unreachable,
+    /// We ended it because it is no longer allowed; `reason` says why.
+    Revoked,
+    /// We ended it: the sandbox went, or the gateway stopped.
+    Aborted,
+}
+
+/// What a `sandbox`, `policy` or `command` record reports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Action {
+    /// Enforcement began.
+    Attach,
+    /// The sandbox is gone; its last record.
+    Detach,
+    /// A restarted daemon took the sandbox over.
+    Restore,
+    /// The sandbox's policy, labels or holes changed, or the ceiling did.
+    Update,
+    /// A changed file was not taken, and the old policy stays.
+    Reject,
+    /// A rule was granted for a while.
+    Grant,
+    /// A grant was withdrawn.
+    Revoke,
+    /// A rule or a grant ran out.
+    Expire,
+    /// The sandbox was cut off.
+    Quarantine,
+    /// Its quarantine ended.
+    Release,
+    /// Another program had got in front of ours on the interface, or its container had been
+    /// connected to a second, unguarded network.
+    Tamper,
+    /// The command is about to start.
+    Start,
+    /// The command ended.
+    Exit,
+}

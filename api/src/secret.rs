@@ -1,0 +1,169 @@
+//! Secrets: credentials that the gateway puts into a sandbox's requests, so that it never holds them.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use outgate_policy::Hostname;
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serialize};
+use utoipa::ToSchema;
+
+/// A secret for one sandbox and one host. A `name` without a `host` takes the secrets of that name
+/// in the daemon's config; with a `host`, give one of `value`, `file` and `command`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Secret {
+    /// Its name in records, spelled like an environment variable.
+    #[schema(example = "MODEL_KEY")]
+    pub name: String,
+    /// The only host that receives it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>, example = "api.example.com")]
+    pub host: Option<Hostname>,
+    /// The value itself. It is never shown or saved, so a restarted daemon needs it again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>, write_only)]
+    pub value: Option<Value>,
+    /// The absolute path of a file that holds it, followed as it changes. Only root may name one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>)]
+    pub file: Option<PathBuf>,
+    /// A program that prints it, and the program's arguments. Only root may name one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub command: Option<Vec<String>>,
+    /// For how many seconds the command's output is good.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lifetime: Option<f64>,
+    /// What the sandbox sends in its place. By default `outgate-NAME-placeholder`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub placeholder: Option<String>,
+    /// Refuse requests to the host that carry some other credential.
+    #[serde(default)]
+    pub exclusive: bool,
+}
+
+/// What the API shows of a sandbox's secret.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[schema(as = SecretStatus)]
+pub struct Status {
+    /// Its name in records.
+    pub name: String,
+    /// The only host that receives it.
+    #[schema(value_type = String)]
+    pub host: Hostname,
+    /// What the sandbox sends in its place.
+    pub placeholder: String,
+    /// Requests to the host that carry some other credential are refused.
+    pub exclusive: bool,
+    /// Why it has no value now. Requests that need it are then refused.
+    pub error: Option<String>,
+}
+
+/// What the worker is told of a sandbox's secret.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Terms {
+    /// Its name in records.
+    pub name: Arc<str>,
+    /// The only host that receives it.
+    pub host: Hostname,
+    /// What the sandbox sends in its place.
+    pub placeholder: Arc<str>,
+    /// Requests to the host that carry some other credential are refused.
+    pub exclusive: bool,
+    /// Without one, requests that carry the placeholder are refused.
+    pub value: Option<Value>,
+    /// The value before, which may still be good, and so is still kept out of responses.
+    pub retired: Option<Value>,
+}
+
+/// Text that fits in a header. It has no `Display`, and its `Debug` shows nothing.
+#[derive(Clone, PartialEq, Eq, Hash, Serialize)]
+#[serde(transparent)]
+pub struct Value(Arc<str>);
+
+/// Why some bytes cannot be a [`Value`]. It never quotes them.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum InvalidValue {
+    /// It would be found all over the responses.
+    #[error("the value is empty, or shorter than {} bytes", Value::MIN_BYTES)]
+    Short,
+    /// No server takes such a header.
+    #[error("the value is longer than {} bytes", Value::MAX_BYTES)]
+    Long,
+    /// It could end a header early.
+    #[error("the value is not one line of text")]
+    NotALine,
+}
+
+impl Secret {
+    /// The placeholder of a secret that chooses none. The end keeps one from beginning another.
+    pub fn usual_placeholder(name: &str) -> String {
+        format!("outgate-{name}-placeholder")
+    }
+
+    /// Whether `name` is spelled like an environment variable.
+    pub fn is_name(name: &str) -> bool {
+        name.len() <= MAX_NAME_BYTES
+            && name.starts_with(|c: char| !c.is_ascii_digit())
+            && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+    }
+}
+
+impl Value {
+    /// Above any token, and at what servers take for all headers together.
+    pub const MAX_BYTES: usize = 16 << 10;
+    const MIN_BYTES: usize = 4;
+
+    /// Drops white space at the ends, such as the newline of a file.
+    pub fn new(bytes: &[u8]) -> Result<Self, InvalidValue> {
+        let bytes = bytes.trim_ascii();
+        match str::from_utf8(bytes) {
+            _ if bytes.len() < Self::MIN_BYTES => Err(InvalidValue::Short),
+            _ if bytes.len() > Self::MAX_BYTES => Err(InvalidValue::Long),
+            Ok(text) if !text.contains(char::is_control) => Ok(Self(text.into())),
+            Ok(_) | Err(_) => Err(InvalidValue::NotALine),
+        }
+    }
+
+    /// The only way to the bytes.
+    pub fn expose(&self) -> &[u8] {
+        self.0.as_bytes()
+    }
+}
+
+impl fmt::Debug for Value {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Value(..)")
+    }
+}
+
+impl<'de> Deserialize<'de> for Value {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        // serde's own complaint would quote a number.
+        let text =
+            String::deserialize(deserializer).map_err(|_| Error::custom("expected a string"))?;
+        Self::new(text.as_bytes()).map_err(Error::custom)
+    }
+}
+
+const MAX_NAME_BYTES: usize = 128;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_value_is_one_line_and_is_never_quoted() {
+        assert_eq!(Value::new(b" hunter2\r\n").unwrap().expose(), b"hunter2");
+        assert_eq!(Value::new(b"hunter2\r\nHost: x"), Err(InvalidValue::NotALine));
+        assert_eq!(Value::new(b"\n"), Err(InvalidValue::Short));
+        assert_eq!(Value::new(&[b'x'; Value::MAX_BYTES + 1]), Err(InvalidValue::Long));
+
+        let parse = serde_json::from_str::<Secret>;
+        let shown = format!("{:?}", parse(r#"{"name": "K", "value": "hunter2"}"#).unwrap());
+        assert!(!shown.contains("hunter2"), "{shown}");
+        let error = parse(r#"{"name": "K", "value": 7654321}"#).unwrap_err().to_string();
+        assert!(!error.contains("7654321"), "{error}");
+    }
+}

@@ -1,0 +1,174 @@
+//! What the worker is told, and what it answers.
+//!
+//! The supervisor speaks [`ToWorker`] over a [channel](crate::channel). Each message gets one
+//! [`FromWorker`], in order, and only once its change is in force for open connections too.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::str::FromStr;
+use std::sync::Arc;
+
+use outgate_policy::{Guard, Hostname, Policy};
+use serde::{Deserialize, Serialize};
+
+use crate::chain::UpstreamProxy;
+use crate::record::Identity;
+
+/// From the supervisor.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ToWorker {
+    /// The state of the host: sent first, and again when it changes.
+    Host(Host),
+    /// A policy that later messages name by its hash.
+    Policy(Arc<Policy>),
+    /// The hashes of policies that no later message will name.
+    Forget(Vec<Arc<str>>),
+    /// The hash of the ceiling.
+    Ceiling(Option<Arc<str>>),
+    /// Adds a sandbox, with its ledger as the one descriptor; or without one, changes it.
+    Sandbox(Sandbox),
+    /// Ends these sandboxes' connections, and forgets them once their records are written.
+    Remove(Vec<Alias>),
+    /// Starts a thread. The descriptors are its socket to the recorder, then for each address
+    /// family a TCP listener, the DNS and UDP sockets, and a raw socket.
+    Thread,
+    /// With a socket to a new recorder for each thread.
+    Recorder,
+    /// With a socket to the [authority](crate::authority). What an earlier one gave is forgotten.
+    Authority,
+    /// Refuses new connections from now on.
+    Drain,
+    /// Asks only for the acknowledgement.
+    Ping,
+    /// Asks for [`FromWorker::Metrics`].
+    Metrics,
+    /// Asks for [`FromWorker::Usage`].
+    Usage,
+}
+
+/// To the supervisor.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum FromWorker {
+    /// The change is in force.
+    Done,
+    /// In Prometheus's text format.
+    Metrics(String),
+    /// Of each sandbox.
+    Usage(HashMap<Alias, Usage>),
+}
+
+/// What the worker needs to know of the machine.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Host {
+    /// What no policy opens.
+    pub guard: Guard,
+    /// IPv6 can be dialled.
+    pub ipv6: bool,
+    /// What outbound TCP is chained through.
+    pub upstream_proxy: Option<UpstreamProxy>,
+    /// The upstream DNS servers.
+    pub resolvers: Vec<SocketAddr>,
+    /// What the operator offers under a name.
+    pub services: Vec<Service>,
+}
+
+/// One sandbox's terms.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Sandbox {
+    /// Where its packets come from.
+    pub alias: Alias,
+    /// What its records say.
+    pub identity: Identity,
+    /// The hash of its policy.
+    pub policy: Arc<str>,
+    /// Everything is denied.
+    pub quarantined: bool,
+    /// What its requests may use.
+    pub secrets: Vec<crate::secret::Terms>,
+}
+
+/// The block of source addresses that the datapath gives one sandbox.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Alias(u32);
+
+impl Alias {
+    /// The block that holds `source`: its last 32 bits, but for the last four, in either family.
+    pub fn of(source: IpAddr) -> Self {
+        let low = match source {
+            IpAddr::V4(v4) => v4.octets(),
+            IpAddr::V6(v6) => {
+                let [.., a, b, c, d] = v6.octets();
+                [a, b, c, d]
+            }
+        };
+        Self(u32::from_be_bytes(low) >> 4)
+    }
+}
+
+/// What a sandbox has used of the proxy.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
+pub struct Usage {
+    /// Open now.
+    pub connections: u64,
+    /// Sent, in all.
+    pub bytes_out: u64,
+    /// Received, in all.
+    pub bytes_in: u64,
+}
+
+/// A service of the host, offered under a name: `NAME:PORT=ADDR:PORT`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Service {
+    /// The name that a policy may allow.
+    pub name: Hostname,
+    /// The port that the sandbox connects to.
+    pub port: u16,
+    /// What we dial.
+    pub target: SocketAddr,
+}
+
+/// Why some text is not a [`Service`].
+#[derive(Debug, thiserror::Error)]
+#[error("{0}; write NAME:PORT=ADDR:PORT, as in cache.example.com:80=127.0.0.1:3142")]
+pub struct InvalidService(String);
+
+impl FromStr for Service {
+    type Err = InvalidService;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let invalid = |part: &str, what| InvalidService(format!("{part:?} is not {what}"));
+        let (offered, target) = text.split_once('=').ok_or_else(|| invalid(text, "a service"))?;
+        let (name, port) = offered.split_once(':').ok_or_else(|| invalid(offered, "NAME:PORT"))?;
+        Ok(Self {
+            name: name.parse().map_err(|_| invalid(name, "a hostname"))?,
+            port: port
+                .parse()
+                .ok()
+                .filter(|&port| port != 0)
+                .ok_or_else(|| invalid(port, "a port"))?,
+            target: target.parse().map_err(|_| invalid(target, "ADDR:PORT"))?,
+        })
+    }
+}
+
+impl fmt::Display for Service {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}={}", self.name, self.port, self.target)
+    }
+}
+
+impl TryFrom<String> for Service {
+    type Error = InvalidService;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.parse()
+    }
+}
+
+impl From<Service> for String {
+    fn from(service: Service) -> Self {
+        service.to_string()
+    }
+}
