@@ -1,0 +1,146 @@
+//! The worker's cgroup, of version 2, right below the supervisor's own.
+//!
+//! It has no controller of its own, so the worker is accounted and limited as before, and whatever
+//! removes the supervisor's cgroup removes it too.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::panic::resume_unwind;
+use std::thread::{self, JoinHandle};
+
+use rustix::fs::{AtFlags, Dir, FlockOperation, Mode, OFlags, flock, mkdirat, openat, unlinkat};
+use rustix::io::Errno;
+use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
+use rustix::rand::{GetRandomFlags, getrandom};
+use rustix::thread::UnshareFlags;
+
+use crate::error::{Error, Step};
+
+/// A cgroup in the making. Moving a process waits for every core to pass a quiet point, which the
+/// caller can spend on other work.
+pub struct Enclosure(io::Result<JoinHandle<Result<Cgroup, Error>>>);
+
+impl Enclosure {
+    /// Starts to make a cgroup, and to move the process `pid` into it.
+    pub fn begin(pid: Option<u32>) -> Self {
+        Self(thread::Builder::new().spawn(move || {
+            let cgroup = Cgroup::create()?;
+            pid.map_or(Ok(()), |pid| cgroup.admit(pid)).map(|()| cgroup)
+        }))
+    }
+
+    pub(crate) fn finish(self) -> Result<Cgroup, Error> {
+        self.0.step("start a thread")?.join().unwrap_or_else(|panic| resume_unwind(panic))
+    }
+}
+
+/// Dropping it removes the cgroup if that is empty. Otherwise the next one sweeps it up.
+pub(crate) struct Cgroup {
+    parent: OwnedFd,
+    name: String,
+    /// Its lock says that the owner lives.
+    folder: OwnedFd,
+}
+
+impl Cgroup {
+    /// Leaves the calling thread in another cgroup namespace.
+    fn create() -> Result<Self, Error> {
+        let parent = mount_own().step("mount our cgroup, of version 2")?;
+        sweep(&parent).step("list our cgroup")?;
+        let (name, folder) = claim(&parent).step("make a cgroup below our own")?;
+        let cgroup = Self { parent, name, folder };
+        cgroup.check_type().step("use a cgroup below our own").map(|()| cgroup)
+    }
+
+    /// Sockets that the process has already stay outside.
+    pub(crate) fn admit(&self, pid: u32) -> Result<(), Error> {
+        write(&self.folder, "cgroup.procs", &pid.to_string()).step("move the worker to its cgroup")
+    }
+
+    fn check_type(&self) -> io::Result<()> {
+        let mut kind = String::new();
+        File::from(open(&self.folder, "cgroup.type", OFlags::RDONLY)?).read_to_string(&mut kind)?;
+        match kind.trim() {
+            "domain" => Ok(()),
+            other => Err(io::Error::other(format!("its type is {other:?}"))),
+        }
+    }
+}
+
+impl AsFd for Cgroup {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.folder.as_fd()
+    }
+}
+
+impl Drop for Cgroup {
+    fn drop(&mut self) {
+        let _ = unlinkat(&self.parent, &self.name, AtFlags::REMOVEDIR);
+    }
+}
+
+/// Opens our own cgroup through a mount that is attached nowhere, so that it does not matter where
+/// the host has mounted the hierarchy, or whether it is read-only there.
+fn mount_own() -> io::Result<OwnedFd> {
+    // The namespace makes our cgroup the mount's root. From the host's own, mounting would also
+    // reset the options of the whole hierarchy, such as `nsdelegate`.
+    #[allow(unsafe_code)]
+    // SAFETY: only the descriptor table is unsafe to unshare, and we leave it shared.
+    unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWCGROUP) }?;
+    let context = fsopen("cgroup2", FsOpenFlags::FSOPEN_CLOEXEC)?;
+    fsconfig_create(&context)?;
+    let mount = fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?;
+    Ok(open(&mount, ".", OFlags::DIRECTORY)?)
+}
+
+/// Removes what killed supervisors left. A worker that has outlived its own is ended, and its
+/// cgroup left for the next sweep.
+fn sweep(parent: &OwnedFd) -> io::Result<()> {
+    for entry in Dir::read_from(parent)? {
+        let entry = entry?;
+        if let Ok(name) = entry.file_name().to_str()
+            && name.starts_with(PREFIX)
+            && let Ok(folder) = lock(parent, name)
+            && unlinkat(parent, name, AtFlags::REMOVEDIR) == Err(Errno::BUSY)
+        {
+            let _ = write(&folder, "cgroup.kill", "1");
+        }
+    }
+    Ok(())
+}
+
+fn claim(parent: &OwnedFd) -> io::Result<(String, OwnedFd)> {
+    for _ in 0..CLAIM_ATTEMPTS {
+        let mut id = [0; 8];
+        getrandom(&mut id, GetRandomFlags::empty())?;
+        let name = format!("{PREFIX}{:016x}", u64::from_le_bytes(id));
+        // Nobody else may open it, and so hold its lock.
+        mkdirat(parent, &name, Mode::from_raw_mode(0o711))?;
+        let exists = || rustix::fs::statat(parent, &name, AtFlags::empty());
+        match lock(parent, &name).and_then(|folder| exists().map(|_| folder)) {
+            Ok(folder) => return Ok((name, folder)),
+            // Another supervisor's sweep came before our lock.
+            Err(Errno::NOENT | Errno::NODEV | Errno::WOULDBLOCK) => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
+    Err(io::Error::other("something keeps removing it"))
+}
+
+fn lock(parent: &OwnedFd, name: &str) -> rustix::io::Result<OwnedFd> {
+    let folder = open(parent, name, OFlags::DIRECTORY)?;
+    flock(&folder, FlockOperation::NonBlockingLockExclusive).map(|()| folder)
+}
+
+fn write(folder: &OwnedFd, name: &str, text: &str) -> io::Result<()> {
+    File::from(open(folder, name, OFlags::WRONLY)?).write_all(text.as_bytes())
+}
+
+fn open(folder: &OwnedFd, name: &str, flags: OFlags) -> rustix::io::Result<OwnedFd> {
+    openat(folder, name, flags | OFlags::CLOEXEC, Mode::empty())
+}
+
+const PREFIX: &str = "outgate-worker-";
+/// Each is lost only to a sweep within the same few microseconds.
+const CLAIM_ATTEMPTS: u32 = 64;

@@ -1,0 +1,158 @@
+//! What the programs report: refused packets, and the beginning and end of direct flows.
+
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use crate::datapath::SandboxId;
+use crate::layout;
+
+/// Something that happened to a sandbox in the kernel.
+#[derive(Debug, PartialEq)]
+pub enum Event {
+    /// A packet was refused.
+    Refused(Refused),
+    /// This many more were refused, too fast to be reported singly.
+    Unreported(Refusal, u64),
+    /// A direct flow began.
+    Opened(Flow),
+    /// A direct flow is over.
+    Closed(Flow, FlowTotals),
+}
+
+/// A refused packet.
+#[derive(Debug, PartialEq)]
+pub struct Refused {
+    /// Why.
+    pub refusal: Refusal,
+    /// It was on its way to the sandbox.
+    pub inbound: bool,
+    /// The IP protocol, or without a `peer` the EtherType.
+    pub protocol: u16,
+    /// The address at the other end from the sandbox, if the packet was IP.
+    pub peer: Option<IpAddr>,
+    /// The destination port, if it had one.
+    pub port: Option<u16>,
+}
+
+/// A TCP connection that passes the proxy by: inbound, or to a passthrough.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Flow {
+    /// The sandbox's end.
+    pub own: SocketAddr,
+    /// The other end.
+    pub peer: SocketAddr,
+    /// The peer opened it.
+    pub inbound: bool,
+}
+
+/// How a direct flow went.
+#[derive(Debug, PartialEq)]
+pub struct FlowTotals {
+    /// Payload from the sandbox, retransmissions included.
+    pub bytes_out: u64,
+    /// Payload to the sandbox, likewise.
+    pub bytes_in: u64,
+    /// From its first packet to its last.
+    pub duration: Duration,
+    /// How it ended.
+    pub end: FlowEnd,
+}
+
+/// How a direct flow ended.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum FlowEnd {
+    /// Both sides sent a FIN.
+    Finished,
+    /// One sent a reset.
+    Reset,
+    /// The SYN was never answered.
+    Unanswered,
+    /// We forgot it: it was idle for too long, or is no longer allowed.
+    Cut,
+}
+
+macro_rules! refusals {
+    ($($name:ident: $doc:literal,)+) => {
+        /// Why the kernel refused a packet, in the order of `enum refusal`.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Refusal {
+            $(#[doc = $doc] $name,)+
+        }
+
+        impl Refusal {
+            pub(crate) const ALL: &[Self] = &[$(Self::$name),+];
+        }
+    };
+}
+
+refusals! {
+    Udp: "UDP to a port that no rule opens.",
+    Icmp: "ICMP.",
+    IpProtocol: "Neither TCP, UDP nor ICMP.",
+    EtherType: "Neither IP nor ARP.",
+    Vlan: "It had a VLAN tag.",
+    Fragment: "An IP fragment.",
+    IpOptions: "It had IP options or an extension header.",
+    Malformed: "Its headers were cut short or impossible.",
+    Multicast: "To a multicast or broadcast address.",
+    Reserved: "To an address that is never routed.",
+    NoIpv6: "An IPv6 connection from a host without IPv6.",
+    Inbound: "Towards the sandbox, with no rule or flow.",
+    ProxyInbound: "Towards the sandbox, from our own proxy.",
+    ForeignSource: "On a direct flow, from an address or MAC that is not the sandbox's.",
+    Quarantine: "The sandbox is in quarantine.",
+    ConnectionRate: "Too many SYNs.",
+    QueryRate: "Too many DNS queries.",
+    DatagramRate: "Too many UDP datagrams.",
+    FlowLimit: "Too many direct flows.",
+    Unrecorded: "A direct flow that could not have been recorded.",
+}
+
+/// Passes on what one entry of the ring says.
+pub(crate) fn decode(raw: &layout::Event, out: &mut Vec<(SandboxId, Event)>) {
+    let id = SandboxId(raw.key.id);
+    let inbound = raw.inbound != 0;
+    let refusal = usize::from(raw.refusal).checked_sub(1).and_then(|n| Refusal::ALL.get(n));
+    let Some(&refusal) = refusal else {
+        if raw.replaced.opened != 0 {
+            out.push((id, closed(&raw.key, &raw.replaced)));
+        }
+        out.push((id, Event::Opened(flow(&raw.key, inbound))));
+        return;
+    };
+    let peer = (raw.key.peer.0 != [0; 16]).then(|| raw.key.peer.into());
+    let port = Some(if inbound { raw.key.own_port } else { raw.key.peer_port }).filter(|&p| p != 0);
+    let refused = Refused { refusal, inbound, protocol: raw.protocol, peer, port };
+    out.push((id, Event::Refused(refused)));
+}
+
+pub(crate) fn closed(key: &layout::FlowKey, entry: &layout::Flow) -> Event {
+    let totals = FlowTotals {
+        bytes_out: entry.bytes_out,
+        bytes_in: entry.bytes_in,
+        duration: Duration::from_nanos(entry.seen.saturating_sub(entry.opened)),
+        end: end_of(entry),
+    };
+    Event::Closed(flow(key, u32::from(entry.kinds) != layout::TO_SERVICE), totals)
+}
+
+/// How the flow would have ended, were it over now.
+pub(crate) fn end_of(entry: &layout::Flow) -> FlowEnd {
+    if entry.flags & layout::FLOW_FINISHED == layout::FLOW_FINISHED {
+        FlowEnd::Finished
+    } else if entry.flags & layout::FLOW_RESET != 0 {
+        FlowEnd::Reset
+    } else if entry.flags & layout::FLOW_ANSWERED == 0 {
+        FlowEnd::Unanswered
+    } else {
+        FlowEnd::Cut
+    }
+}
+
+fn flow(key: &layout::FlowKey, inbound: bool) -> Flow {
+    Flow {
+        own: SocketAddr::new(key.own.into(), key.own_port),
+        peer: SocketAddr::new(key.peer.into(), key.peer_port),
+        inbound,
+    }
+}

@@ -1,0 +1,198 @@
+//! The gateway: its namespace, its programs and the interfaces that they guard.
+
+use std::collections::{BTreeMap, HashMap};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use rustix::event::epoll;
+
+use crate::datapath::{Datapath, SandboxId};
+use crate::error::{Error, Step};
+use crate::event::Event;
+use crate::interface::Interface;
+use crate::latch::{self, HOOKS};
+use crate::layout;
+use crate::listeners::{self, Listeners};
+use crate::namespace::Namespace;
+use crate::routes::Routes;
+use crate::settings::Settings;
+use crate::site::{self, Site};
+
+/// Dropping it, like dying, closes every sandbox.
+pub struct Gateway {
+    pub(crate) datapath: Datapath,
+    pub(crate) namespace: Namespace,
+    pub(crate) routes: Routes,
+    /// By the id of their namespace.
+    pub(crate) sites: HashMap<u64, Site>,
+    /// An epoll set of the sites' monitors.
+    pub(crate) monitors: OwnedFd,
+    pub(crate) guarded: BTreeMap<SandboxId, Guarded>,
+    next_id: SandboxId,
+}
+
+pub(crate) struct Guarded {
+    pub(crate) interface: Interface,
+    /// The program ids of its latches, in the order of `HOOKS`.
+    pub(crate) latches: [u32; 2],
+    /// Absent while it is closed.
+    pub(crate) settings: Option<Settings>,
+    pub(crate) flows_retired: u32,
+    /// The part of the kernel's `unreported` counters that we have since reported.
+    pub(crate) reported: Vec<u64>,
+}
+
+impl Gateway {
+    /// Makes a gateway for at most `capacity` sandboxes.
+    pub fn new(capacity: u32) -> Result<Self, Error> {
+        let namespace = Namespace::new()?;
+        // Now, so that a daemon never looks ready where it could guard nothing.
+        namespace.enter(latch::check_kernel)?;
+        let routes = Routes::new(&namespace)?;
+        let mut datapath = Datapath::load(capacity)?;
+        datapath.steer(namespace.as_fd())?;
+        Ok(Self {
+            datapath,
+            namespace,
+            routes,
+            sites: HashMap::new(),
+            monitors: epoll::create(epoll::CreateFlags::CLOEXEC).step("create an epoll set")?,
+            guarded: BTreeMap::new(),
+            next_id: SandboxId::FIRST,
+        })
+    }
+
+    /// Opens the sockets that all traffic arrives on: for each thread, a set for each family.
+    pub fn listen(&mut self, threads: usize) -> Result<Vec<Vec<Listeners>>, Error> {
+        self.namespace.enter(|| listeners::open(threads, &mut self.datapath.listeners))
+    }
+
+    /// Closes `interface` and gives it a new identity, taking it over from any earlier process
+    /// without a gap. It stays closed until it is configured, and for good if this fails part-way.
+    pub fn latch(&mut self, mut interface: Interface) -> Result<SandboxId, Error> {
+        while self.guarded.contains_key(&self.next_id) {
+            self.next_id = self.next_id.next();
+        }
+        let id = self.next_id;
+        self.next_id = id.next();
+        let latches = self.fasten(&interface, id)?;
+
+        let key = interface.namespace.id;
+        if let Some(site) = self.sites.get_mut(&key) {
+            interface.namespace = Arc::clone(&site.namespace);
+            site.path.clone_from(&interface.path);
+        } else {
+            let site = Site::new(&interface, id, &self.routes, &self.datapath)?;
+            let data = epoll::EventData::new_u64(key);
+            epoll::add(&self.monitors, &site.monitor, data, epoll::EventFlags::IN)
+                .step("watch the namespace")?;
+            self.sites.insert(key, site);
+        }
+        let guarded =
+            Guarded { interface, latches, settings: None, flows_retired: 0, reported: Vec::new() };
+        self.guarded.insert(id, guarded);
+        Ok(id)
+    }
+
+    /// Closes an interface that is not a sandbox's, until it is latched or opened.
+    pub fn block(&self, interface: &Interface) -> Result<(), Error> {
+        self.fasten(interface, SandboxId::NOBODY).map(drop)
+    }
+
+    /// Puts `settings` in force, for every packet from now on. If that fails, the sandbox is closed.
+    pub fn configure(&mut self, id: SandboxId, settings: Settings) -> Result<(), Error> {
+        let Some(guarded) = self.guarded.get_mut(&id) else { return Ok(()) };
+        if guarded.settings.as_ref() == Some(&settings) {
+            return Ok(());
+        }
+        let checked = settings.check();
+        let is_opening = guarded.settings.replace(settings).is_none();
+        let configured = checked.and_then(|()| {
+            if is_opening {
+                self.datapath.states.insert(id.0, layout::State::NEW, 0).step("add the sandbox")?;
+                self.route(id)?;
+            }
+            self.write(id)
+        });
+        if let (Err(_), Some(guarded)) = (&configured, self.guarded.get_mut(&id)) {
+            (guarded.settings, guarded.flows_retired, guarded.reported) = Default::default();
+            let _ = self.datapath.sandboxes.remove(&id.0);
+        }
+        configured
+    }
+
+    /// The sandbox whose latches are on `interface`, if any.
+    pub fn holder(&self, interface: &Interface) -> Option<SandboxId> {
+        let same = |guarded: &Guarded| guarded.interface.key() == interface.key();
+        self.guarded.iter().find(|(_, guarded)| same(guarded)).map(|(&id, _)| id)
+    }
+
+    /// Forgets a sandbox, which leaves its interface closed. Returns the interface and the
+    /// sandbox's last events.
+    pub fn remove(&mut self, id: SandboxId) -> Option<(Interface, Vec<Event>)> {
+        // Neither map has an entry for a sandbox that was never configured.
+        let _ = self.datapath.sandboxes.remove(&id.0);
+        let mut events = self.unreported(id);
+        let _ = self.datapath.states.remove(&id.0);
+        let guarded = self.guarded.remove(&id)?;
+        if let Some(site) = self.sites.get(&guarded.interface.namespace.id) {
+            self.routes.remove_sandbox(id, site.gateway_end);
+        }
+        if guarded.settings.is_some_and(|settings| !settings.rules.is_empty()) {
+            events.extend(self.sweep_flows(Some(id)).into_iter().map(|(_, event)| event));
+        }
+        Some((guarded.interface, events))
+    }
+
+    /// Readable when [`Self::events`] has something.
+    pub fn events_fd(&self) -> BorrowedFd<'_> {
+        self.datapath.ring()
+    }
+
+    /// Takes a batch of the events that are waiting.
+    pub fn events(&mut self) -> Vec<(SandboxId, Event)> {
+        self.datapath.events()
+    }
+
+    /// Removes the trunk in our own namespace now, where dropping leaves that to the kernel.
+    pub fn remove_trunks(&mut self) {
+        for (_, site) in self.sites.extract_if(|_, site| site.path.is_none()) {
+            site::remove_trunk(&self.routes.netlink, site.gateway_end);
+        }
+    }
+
+    pub(crate) fn fasten(&self, interface: &Interface, id: SandboxId) -> Result<[u32; 2], Error> {
+        let fasten = |hook| latch::fasten(interface.link.index, hook, id, self.datapath.entries());
+        let [ingress, egress] = HOOKS;
+        interface.namespace.enter(|| Ok([fasten(ingress)?, fasten(egress)?]))
+    }
+
+    pub(crate) fn route(&self, id: SandboxId) -> Result<(), Error> {
+        let Some((guarded, site)) = self.find(id) else { return Ok(()) };
+        let mtu = guarded.interface.link.mtu;
+        self.routes.add_sandbox(id, site.gateway_end, mtu).step("route the sandbox's aliases")
+    }
+
+    /// Writes a sandbox's entry, unless it is closed.
+    pub(crate) fn write(&mut self, id: SandboxId) -> Result<(), Error> {
+        let Some((guarded, site)) = self.find(id) else { return Ok(()) };
+        let Some(settings) = &guarded.settings else { return Ok(()) };
+        let link = &guarded.interface.link;
+        let mut entry = layout::Sandbox {
+            id: id.0,
+            ifindex: link.index,
+            trunk: site.trunk,
+            flags: if link.peer_namespace.is_some() { layout::HAS_PEER } else { 0 },
+            flows_retired: guarded.flows_retired,
+            mac: link.mac,
+            ..layout::Sandbox::default()
+        };
+        settings.encode(&mut entry);
+        self.datapath.sandboxes.insert(id.0, entry, 0).step("configure the sandbox")
+    }
+
+    fn find(&self, id: SandboxId) -> Option<(&Guarded, &Site)> {
+        let guarded = self.guarded.get(&id)?;
+        Some((guarded, self.sites.get(&guarded.interface.namespace.id)?))
+    }
+}

@@ -1,0 +1,129 @@
+//! The latch: the few instructions that sit on each hook of a guarded interface.
+//!
+//! A latch stamps the packet with its sandbox's id and jumps to the datapath through a program
+//! array; if the jump fails, it drops the packet. That makes three things structural:
+//!
+//! - The device owns its latches, so they stay whatever happens to our processes.
+//! - The kernel empties a program array when its last descriptor closes, so the supervisor's death
+//!   closes every sandbox.
+//! - The identity travels with the device. A new one that takes its name or index inherits nothing.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+
+use crate::datapath::SandboxId;
+use crate::error::{Error, Step};
+use crate::sys::{self, Hook, Instruction, Position};
+
+pub(crate) const HOOKS: [Hook; 2] = [Hook::Ingress, Hook::Egress];
+
+/// Fails on a kernel whose hooks cannot hold a latch.
+pub(crate) fn check_kernel() -> Result<(), Error> {
+    const LOOPBACK: u32 = 1;
+    sys::query(LOOPBACK, Hook::Ingress).map(drop).map_err(explain)
+}
+
+/// Puts a new latch first on the hook and returns its program id. Works in this thread's namespace.
+pub(crate) fn fasten(
+    ifindex: u32,
+    hook: Hook,
+    id: SandboxId,
+    entries: BorrowedFd,
+) -> Result<u32, Error> {
+    let latch = sys::load_classifier(NAME, &code(hook, id, entries)).step("load the latch")?;
+    put_first(ifindex, hook, latch.as_fd())?;
+    Ok(sys::identify(latch.as_fd()).step("identify the latch")?.0)
+}
+
+/// Puts `program` first on the hook and removes earlier latches, leaving no moment without one.
+pub(crate) fn put_first(ifindex: u32, hook: Hook, program: BorrowedFd) -> Result<(), Error> {
+    let chain = sys::query(ifindex, hook).map_err(explain)?;
+    let mut earlier = latches(ifindex, hook)?;
+    let leader = earlier.first().filter(|(id, _)| chain.programs.first() == Some(id));
+    let position = leader.map_or(Position::First, |(_, fd)| Position::InPlaceOf(fd.as_fd()));
+    sys::attach(ifindex, hook, program, position, chain.revision).map_err(explain)?;
+    if leader.is_some() {
+        earlier.remove(0);
+    }
+    remove(ifindex, hook, &earlier)
+}
+
+/// Removes every latch from the interface, which opens it.
+pub(crate) fn unfasten(ifindex: u32) -> Result<(), Error> {
+    HOOKS.into_iter().try_for_each(|hook| remove(ifindex, hook, &latches(ifindex, hook)?))
+}
+
+pub(crate) fn is_fastened(ifindex: u32) -> Result<bool, Error> {
+    Ok(!latches(ifindex, Hook::Ingress)?.is_empty())
+}
+
+/// The name of a program on the interface that is not a latch, if there is one.
+pub(crate) fn foreign_program(ifindex: u32) -> Result<Option<String>, Error> {
+    for hook in HOOKS {
+        for id in sys::query(ifindex, hook).map_err(explain)?.programs {
+            let fd = sys::open_program(id).step("open an attached program")?;
+            let (_, name) = sys::identify(fd.as_fd()).step("identify an attached program")?;
+            if name != NAME {
+                return Ok(Some(name));
+            }
+        }
+    }
+    Ok(None)
+}
+
+fn remove(ifindex: u32, hook: Hook, latches: &[(u32, OwnedFd)]) -> Result<(), Error> {
+    latches.iter().try_for_each(|(_, fd)| sys::detach(ifindex, hook, fd.as_fd())).step("detach")
+}
+
+/// The latches on a hook, whichever process left them, in order.
+fn latches(ifindex: u32, hook: Hook) -> Result<Vec<(u32, OwnedFd)>, Error> {
+    let mut found = Vec::new();
+    for id in sys::query(ifindex, hook).map_err(explain)?.programs {
+        let fd = sys::open_program(id).step("open an attached program")?;
+        if sys::identify(fd.as_fd()).step("identify an attached program")?.1 == NAME {
+            found.push((id, fd));
+        }
+    }
+    Ok(found)
+}
+
+fn explain(error: io::Error) -> Error {
+    match error.raw_os_error() {
+        Some(libc::EINVAL) => Error::NoTcx(error),
+        _ => Error::Step { step: "attach the filter".into(), source: error.into() },
+    }
+}
+
+fn code(hook: Hook, id: SandboxId, entries: BorrowedFd) -> [Instruction; 8] {
+    const CB_OFFSET: i16 = 48;
+    const MAP_FD: u8 = 1;
+    const TAIL_CALL: i32 = 12;
+    const DROP: i32 = 2;
+    let op = |code, to: u8, from: u8, offset, immediate| Instruction {
+        code,
+        registers: from << 4 | to,
+        offset,
+        immediate,
+    };
+    [
+        op(0xb4, 2, 0, 0, id.0.cast_signed()),       // w2 = id
+        op(0x63, 1, 2, CB_OFFSET, 0),                // skb->cb[0] = w2
+        op(0x18, 2, MAP_FD, 0, entries.as_raw_fd()), // r2 = entries
+        op(0x00, 0, 0, 0, 0),                        //   (its upper half)
+        op(0xb7, 3, 0, 0, entry(hook).into()),       // r3 = the hook's entry
+        op(0x85, 0, 0, 0, TAIL_CALL),                // bpf_tail_call(skb, r2, r3)
+        op(0xb7, 0, 0, 0, DROP),                     // r0 = DROP
+        op(0x95, 0, 0, 0, 0),                        // return r0
+    ]
+}
+
+/// Where in the program array a hook's program is.
+pub(crate) fn entry(hook: Hook) -> u8 {
+    match hook {
+        Hook::Ingress => 0,
+        Hook::Egress => 1,
+    }
+}
+
+/// How a later process recognises a latch.
+const NAME: &str = "outgate_latch";

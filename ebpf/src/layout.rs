@@ -1,0 +1,136 @@
+//! The types of `bpf/maps.h`, which documents them.
+#![allow(unsafe_code)]
+
+use std::net::{IpAddr, Ipv6Addr};
+
+use crate::event::Refusal;
+
+pub(crate) const MAX_RULES: usize = 32;
+pub(crate) const MAX_UDP_RANGES: usize = 8;
+pub(crate) const MAX_ADDRESSES: usize = 4;
+/// `NOT_REFUSED` and each refusal.
+const REFUSAL_COUNT: usize = 1 + Refusal::ALL.len();
+
+pub(crate) const FROM_IPV4: u32 = 1;
+pub(crate) const FROM_IPV6: u32 = 2;
+pub(crate) const FROM_HOST: u32 = 4;
+pub(crate) const TO_SERVICE: u32 = 8;
+
+pub(crate) const HAS_PEER: u32 = 1;
+pub(crate) const QUARANTINED: u32 = 2;
+pub(crate) const NO_IPV6: u32 = 4;
+pub(crate) const UNRECORDED: u32 = 8;
+
+pub(crate) const FLOW_ANSWERED: u32 = 1;
+pub(crate) const FLOW_FINISHED: u32 = 2 | 4;
+pub(crate) const FLOW_RESET: u32 = 8;
+
+#[derive(Clone, Copy, Default)]
+#[repr(C, align(4))]
+pub(crate) struct Address(pub(crate) [u8; 16]);
+
+impl From<IpAddr> for Address {
+    fn from(address: IpAddr) -> Self {
+        match address {
+            IpAddr::V4(v4) => Self(v4.to_ipv6_mapped().octets()),
+            IpAddr::V6(v6) => Self(v6.octets()),
+        }
+    }
+}
+
+impl From<Address> for IpAddr {
+    fn from(address: Address) -> Self {
+        Ipv6Addr::from(address.0).to_canonical()
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(crate) struct Rule {
+    pub(crate) network: Address,
+    pub(crate) mask: Address,
+    pub(crate) ports: [u16; 2],
+    pub(crate) kind: u32,
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(crate) struct Sandbox {
+    pub(crate) id: u32,
+    pub(crate) ifindex: u32,
+    pub(crate) trunk: u32,
+    pub(crate) flags: u32,
+    pub(crate) worker_uid: u32,
+    pub(crate) connections_per_second: u32,
+    pub(crate) flows_retired: u32,
+    pub(crate) rule_count: u32,
+    pub(crate) mac: [u8; 6],
+    pub(crate) padding: u16,
+    pub(crate) udp: [[u16; 2]; MAX_UDP_RANGES],
+    pub(crate) addresses: [Address; MAX_ADDRESSES],
+    pub(crate) rules: [Rule; MAX_RULES],
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct State {
+    pub(crate) unreported: [u64; REFUSAL_COUNT],
+    private: [u64; 66],
+}
+
+impl State {
+    pub(crate) const NEW: Self = Self { unreported: [0; REFUSAL_COUNT], private: [0; 66] };
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct FlowKey {
+    pub(crate) id: u32,
+    pub(crate) own: Address,
+    pub(crate) peer: Address,
+    pub(crate) own_port: u16,
+    pub(crate) peer_port: u16,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Flow {
+    pub(crate) bytes_out: u64,
+    pub(crate) bytes_in: u64,
+    pub(crate) opened: u64,
+    pub(crate) seen: u64,
+    pub(crate) flags: u32,
+    pub(crate) kinds: u16,
+    peer_mac: [u8; 6],
+    padding: u32,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Event {
+    pub(crate) replaced: Flow,
+    pub(crate) key: FlowKey,
+    padding: u32,
+    pub(crate) refusal: u8,
+    pub(crate) inbound: u8,
+    pub(crate) protocol: u16,
+}
+
+impl Event {
+    pub(crate) fn read(bytes: &[u8]) -> Option<Self> {
+        let bytes: [u8; size_of::<Self>()] = bytes.try_into().ok()?;
+        // SAFETY: the sizes are equal, and `Event` is `Pod`.
+        Some(unsafe { std::mem::transmute::<[u8; size_of::<Self>()], Self>(bytes) })
+    }
+}
+
+macro_rules! shared {
+    ($($type:ty = $size:literal),+) => {$(
+        // SAFETY: repr(C) with integer fields only, and their sizes sum to the size asserted below,
+        // so there is no padding and any bytes form a valid value.
+        unsafe impl aya::Pod for $type {}
+        const _: () = assert!(size_of::<$type>() == $size);
+    )+};
+}
+
+shared!(Sandbox = 1416, State = 696, FlowKey = 40, Flow = 48, Event = 96);

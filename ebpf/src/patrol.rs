@@ -1,0 +1,232 @@
+//! Keeping the gateway true: interfaces change and vanish, others attach programs, and the
+//! kernel's counters and flows need collecting.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::fs;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::time::Duration;
+
+use rtnetlink::LinkUnspec;
+use rustix::event::{Timespec, epoll};
+use rustix::time::{ClockId, clock_gettime};
+use tracing::warn;
+
+use crate::datapath::SandboxId;
+use crate::error::{Error, Step};
+use crate::event::{self, Event, FlowEnd, Refusal};
+use crate::gateway::{Gateway, Guarded};
+use crate::interface::Link;
+use crate::latch::HOOKS;
+use crate::netlink::Netlink;
+use crate::site::{self, Site};
+use crate::sys;
+
+/// Something amiss with a guarded interface.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Finding {
+    /// It is gone, or its namespace is, or nothing of ours is left on it. Remove the sandbox.
+    Vanished,
+    /// A program had got in front of ours, and ours is first again.
+    Restored,
+    /// Ours could not be put first again, so the link was taken down. Remove the sandbox.
+    TakenDown,
+}
+
+impl Gateway {
+    /// Readable when [`Self::follow_links`] has work.
+    pub fn links_fd(&self) -> BorrowedFd<'_> {
+        self.monitors.as_fd()
+    }
+
+    /// Catches up with the interfaces that changed or went.
+    pub fn follow_links(&mut self) -> Vec<(SandboxId, Finding)> {
+        let mut ready = Vec::with_capacity(self.sites.len().max(1));
+        let buffer = rustix::buffer::spare_capacity(&mut ready);
+        let _ = epoll::wait(&self.monitors, buffer, Some(&Timespec::default()));
+        let mut changed = Vec::new();
+        for key in ready.iter().map(|event| event.data.u64()) {
+            let Some(site) = self.sites.get(&key) else { continue };
+            let indexes = site.monitor.drain();
+            let is_changed = |guarded: &Guarded| {
+                let (namespace, index) = guarded.interface.key();
+                namespace == key && indexes.as_ref().is_none_or(|all| all.contains(&index))
+            };
+            changed.extend(self.guarded.iter().filter(|(_, g)| is_changed(g)).map(|(&id, _)| id));
+        }
+        changed.into_iter().filter_map(|id| Some((id, self.inspect(id)?))).collect()
+    }
+
+    /// Checks that our programs run first on every interface, since the kernel sends no news of
+    /// that, and lets go of namespaces that only we keep alive. To be called about once a second.
+    pub fn patrol(&mut self) -> Vec<(SandboxId, Finding)> {
+        self.remove_idle_trunks();
+        let abandoned = self.abandoned_sites();
+        let mut by_site = HashMap::<_, Vec<_>>::new();
+        for (&id, guarded) in &self.guarded {
+            by_site.entry(guarded.interface.namespace.id).or_default().push((id, guarded));
+        }
+        let (mut findings, mut suspects) = (Vec::new(), Vec::new());
+        for (key, members) in by_site {
+            if abandoned.contains(&key) {
+                findings.extend(members.iter().map(|&(id, _)| (id, Finding::Vanished)));
+            } else if let Some(site) = self.sites.get(&key) {
+                let displaced = members.iter().filter(|(_, g)| positions(g) != [Some(0); 2]);
+                let displaced =
+                    site.namespace.enter(|| Ok(displaced.map(|&(id, _)| id).collect::<Vec<_>>()));
+                suspects.extend(displaced.unwrap_or_default());
+            }
+        }
+        findings.extend(suspects.into_iter().filter_map(|id| Some((id, self.inspect(id)?))));
+        findings
+    }
+
+    /// Collects what the ring does not carry: counted refusals, and direct flows that are over.
+    pub fn collect(&mut self) -> Vec<(SandboxId, Event)> {
+        let mut events = self.sweep_flows(None);
+        for id in self.guarded.keys().copied().collect::<Vec<_>>() {
+            events.extend(self.unreported(id).into_iter().map(|event| (id, event)));
+        }
+        events
+    }
+
+    /// Looks closely at one interface, and mends what can be mended.
+    pub fn inspect(&mut self, id: SandboxId) -> Option<Finding> {
+        let guarded = self.guarded.get(&id)?;
+        let interface = &guarded.interface;
+        let netlink = Netlink::open(&interface.namespace).ok()?;
+        let link = match netlink.link(LinkUnspec::new_with_index(interface.link.index).build()) {
+            Ok(link) => Link::from(link),
+            Err(error) => {
+                return (error.raw_os_error() == Some(libc::ENODEV)).then_some(Finding::Vanished);
+            }
+        };
+        let positions = interface.namespace.enter(|| Ok(positions(guarded))).ok()?;
+        if positions == [None; 2] {
+            // Either a new device has the index, or ours was stripped. What looks like ours is
+            // closed, and in neither case does the old policy carry over.
+            let alike = link.name == interface.link.name || link.mac == interface.link.mac;
+            if alike && self.block(interface).is_err() {
+                let _ = netlink.set_up(link.index, false);
+            }
+            return Some(Finding::Vanished);
+        }
+        let displaced = positions != [Some(0); 2];
+        match self.mend(id, link, displaced) {
+            Ok(()) => displaced.then_some(Finding::Restored),
+            Err(error) => {
+                warn!(error = &error as &dyn std::error::Error, "cannot keep an interface guarded");
+                let _ = netlink.set_up(self.guarded.get(&id)?.interface.link.index, false);
+                Some(Finding::TakenDown)
+            }
+        }
+    }
+
+    fn mend(&mut self, id: SandboxId, link: Link, displaced: bool) -> Result<(), Error> {
+        let refastened = match self.guarded.get(&id) {
+            Some(guarded) if displaced => Some(self.fasten(&guarded.interface, id)?),
+            _ => None,
+        };
+        let Some(guarded) = self.guarded.get_mut(&id) else { return Ok(()) };
+        guarded.latches = refastened.unwrap_or(guarded.latches);
+        if guarded.interface.link == link {
+            return Ok(());
+        }
+        guarded.interface.link = link;
+        self.route(id)?;
+        self.write(id)
+    }
+
+    pub(crate) fn unreported(&mut self, id: SandboxId) -> Vec<Event> {
+        let (Some(guarded), Ok(state)) =
+            (self.guarded.get_mut(&id), self.datapath.states.get(&id.0, 0))
+        else {
+            return Vec::new();
+        };
+        guarded.reported.resize(Refusal::ALL.len(), 0);
+        let counters = state.unreported.into_iter().skip(1).zip(&mut guarded.reported);
+        let news = counters.map(|(total, reported)| total - std::mem::replace(reported, total));
+        let news = Refusal::ALL.iter().zip(news).filter(|&(_, count)| count > 0);
+        news.map(|(&refusal, count)| Event::Unreported(refusal, count)).collect()
+    }
+
+    /// Takes the flows that are over out of the table: of one sandbox, or of all.
+    pub(crate) fn sweep_flows(&mut self, only: Option<SandboxId>) -> Vec<(SandboxId, Event)> {
+        let now = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
+        let flows: Vec<_> = self.datapath.flows.iter().filter_map(Result::ok).collect();
+        let mut events = Vec::new();
+        for (key, flow) in flows {
+            let id = SandboxId(key.id);
+            let guarded = self.guarded.get_mut(&id);
+            let settings = guarded.as_ref().and_then(|guarded| guarded.settings.as_ref());
+            let idle = now.saturating_sub(Duration::from_nanos(flow.seen));
+            let alive = settings.is_some_and(|settings| settings.covers(&key, &flow))
+                && idle < patience(event::end_of(&flow));
+            if alive || only.is_some_and(|only| only != id) {
+                continue;
+            }
+            if self.datapath.flows.remove(&key).is_ok() {
+                guarded.into_iter().for_each(|g| g.flows_retired = g.flows_retired.wrapping_add(1));
+                events.push((id, event::closed(&key, &flow)));
+            }
+        }
+        for id in events.iter().map(|&(id, _)| id).collect::<BTreeSet<_>>() {
+            // On failure the sandbox has less room for flows until its next write.
+            let _ = self.write(id);
+        }
+        events
+    }
+
+    /// Our own descriptor would keep a namespace, and a tap in it, alive for ever.
+    fn abandoned_sites(&self) -> HashSet<u64> {
+        let names = |path: &Path, id| fs::metadata(path).is_ok_and(|found| found.ino() == id);
+        let is_unnamed =
+            |site: &&Site| site.path.as_ref().is_some_and(|path| !names(path, site.namespace.id));
+        let mut unnamed: HashSet<_> =
+            self.sites.values().filter(is_unnamed).map(|site| site.namespace.id).collect();
+        if !unnamed.is_empty() {
+            for process in fs::read_dir("/proc").into_iter().flatten().flatten() {
+                if let Ok(namespace) = fs::metadata(process.path().join("ns/net")) {
+                    unnamed.remove(&namespace.ino());
+                }
+            }
+        }
+        unnamed
+    }
+
+    fn remove_idle_trunks(&mut self) {
+        let used: HashSet<_> = self.guarded.values().map(|g| g.interface.namespace.id).collect();
+        let idle = self.sites.extract_if(|key, _| !used.contains(key));
+        let trunks: Vec<_> = idle.map(|(_, site)| site.gateway_end).collect();
+        if trunks.is_empty() {
+            return;
+        }
+        let remove = Netlink::open(&self.namespace).and_then(|netlink| {
+            let work = move || trunks.into_iter().for_each(|end| site::remove_trunk(&netlink, end));
+            std::thread::Builder::new().spawn(work).step("start a thread")
+        });
+        if let Err(error) = remove {
+            warn!(error = &error as &dyn std::error::Error, "cannot remove idle trunks");
+        }
+    }
+}
+
+/// Where each of the interface's latches stands on its hook. To be called in its namespace.
+fn positions(guarded: &Guarded) -> [Option<usize>; 2] {
+    let position = |side: usize| {
+        let chain = sys::query(guarded.interface.link.index, HOOKS[side]).ok()?;
+        chain.programs.iter().position(|&id| id == guarded.latches[side])
+    };
+    [position(0), position(1)]
+}
+
+/// How long a flow may be silent.
+fn patience(end: FlowEnd) -> Duration {
+    match end {
+        // For the last acknowledgement.
+        FlowEnd::Finished | FlowEnd::Reset => Duration::from_millis(500),
+        FlowEnd::Unanswered => Duration::from_secs(30),
+        FlowEnd::Cut => Duration::from_secs(24 * 60 * 60),
+    }
+}

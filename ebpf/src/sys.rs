@@ -1,0 +1,223 @@
+//! The `bpf(2)` commands that aya has no call for: loading bare instructions, and attachments
+//! that belong to the device or the cgroup instead of to a link.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+
+/// One of an interface's two TCX hooks, as the kernel numbers them.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Hook {
+    Ingress = 46,
+    Egress = 47,
+}
+
+/// One of a cgroup's hooks on its sockets, as the kernel numbers them.
+#[derive(Clone, Copy)]
+pub(crate) enum SocketHook {
+    Connect4 = 10,
+    Connect6 = 11,
+    Sendmsg4 = 14,
+    Sendmsg6 = 15,
+}
+
+/// The programs on a hook, in the order that they run.
+pub(crate) struct Chain {
+    pub(crate) programs: Vec<u32>,
+    /// Changes to the chain can be made conditional on this.
+    pub(crate) revision: u64,
+}
+
+/// Where in a chain a program goes.
+pub(crate) enum Position<'a> {
+    First,
+    InPlaceOf(BorrowedFd<'a>),
+}
+
+/// `struct bpf_insn`.
+#[repr(C)]
+pub(crate) struct Instruction {
+    pub(crate) code: u8,
+    pub(crate) registers: u8,
+    pub(crate) offset: i16,
+    pub(crate) immediate: i32,
+}
+
+/// Loads a `sched_cls` program. `name` must be shorter than 16 bytes.
+pub(crate) fn load_classifier(name: &str, code: &[Instruction]) -> io::Result<OwnedFd> {
+    #[derive(Default)]
+    #[repr(C)]
+    struct Load {
+        program_type: u32,
+        count: u32,
+        instructions: u64,
+        license: u64,
+        log_and_flags: [u32; 6],
+        name: [u8; 16],
+    }
+    let mut load = Load {
+        program_type: PROG_TYPE_SCHED_CLS,
+        count: u32::try_from(code.len()).map_err(io::Error::other)?,
+        instructions: code.as_ptr() as u64,
+        license: c"MIT OR Apache-2.0".as_ptr() as u64,
+        ..Load::default()
+    };
+    load.name.iter_mut().zip(name.bytes()).for_each(|(slot, byte)| *slot = byte);
+    // SAFETY: the layout is the command's, and both pointers are to memory that outlives the call.
+    let fd = unsafe { bpf(PROG_LOAD, &mut load) }?;
+    // SAFETY: the command returned a new descriptor, which nothing else owns.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+}
+
+/// A loaded program's id, by which [`query`] knows it, and its name.
+pub(crate) fn identify(program: BorrowedFd) -> io::Result<(u32, String)> {
+    #[derive(Default)]
+    #[repr(C)]
+    struct Info {
+        program_type: u32,
+        id: u32,
+        unused: [u64; 7],
+        name: [u8; 16],
+    }
+    #[repr(C)]
+    struct Get {
+        fd: i32,
+        size: u32,
+        info: u64,
+    }
+    let mut info = Info::default();
+    let size = u32::try_from(size_of::<Info>()).map_err(io::Error::other)?;
+    let mut get = Get { fd: program.as_raw_fd(), size, info: (&raw mut info) as u64 };
+    // SAFETY: the layouts are the command's; the kernel writes at most `size` bytes to `info`, whose
+    // own pointers are null.
+    unsafe { bpf(OBJ_GET_INFO_BY_FD, &mut get) }?;
+    Ok((info.id, String::from_utf8_lossy(&info.name).trim_end_matches('\0').to_owned()))
+}
+
+pub(crate) fn open_program(id: u32) -> io::Result<OwnedFd> {
+    // SAFETY: the command's attributes begin with the id, and hold no pointer.
+    let fd = unsafe { bpf(PROG_GET_FD_BY_ID, &mut [id]) }?;
+    // SAFETY: the command returned a new descriptor, which nothing else owns.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+}
+
+/// Reads a hook of an interface in this thread's namespace.
+pub(crate) fn query(ifindex: u32, hook: Hook) -> io::Result<Chain> {
+    #[derive(Default)]
+    #[repr(C)]
+    struct Query {
+        ifindex: u32,
+        hook: u32,
+        flags: [u32; 2],
+        programs: u64,
+        count: u32,
+        unused: [u32; 7],
+        revision: u64,
+    }
+    let mut programs = [0u32; MAX_CHAIN as usize];
+    let mut query = Query {
+        ifindex,
+        hook: hook as u32,
+        programs: programs.as_mut_ptr() as u64,
+        count: MAX_CHAIN,
+        ..Query::default()
+    };
+    // SAFETY: the layout is the command's, and `programs` has room for `count` ids.
+    unsafe { bpf(PROG_QUERY, &mut query) }?;
+    let programs = programs.into_iter().take(query.count as usize).collect();
+    Ok(Chain { programs, revision: query.revision })
+}
+
+/// Attaches `program`, unless the chain has changed since `revision`.
+pub(crate) fn attach(
+    ifindex: u32,
+    hook: Hook,
+    program: BorrowedFd,
+    position: Position,
+    revision: u64,
+) -> io::Result<()> {
+    let (flags, replaced) = match position {
+        Position::First => (F_BEFORE, 0),
+        Position::InPlaceOf(old) => (F_REPLACE, old.as_raw_fd()),
+    };
+    let change = Change { flags, replaced, revision, ..Change::of(ifindex, hook, program) };
+    change.apply(PROG_ATTACH)
+}
+
+pub(crate) fn detach(ifindex: u32, hook: Hook, program: BorrowedFd) -> io::Result<()> {
+    Change::of(ifindex, hook, program).apply(PROG_DETACH)
+}
+
+/// Attaches `program`, beside those that the cgroup inherits.
+pub(crate) fn attach_to_cgroup(
+    cgroup: BorrowedFd,
+    hook: SocketHook,
+    program: BorrowedFd,
+) -> io::Result<()> {
+    Change { flags: F_ALLOW_MULTI, ..Change::of_cgroup(cgroup, hook, program) }.apply(PROG_ATTACH)
+}
+
+pub(crate) fn detach_from_cgroup(
+    cgroup: BorrowedFd,
+    hook: SocketHook,
+    program: BorrowedFd,
+) -> io::Result<()> {
+    Change::of_cgroup(cgroup, hook, program).apply(PROG_DETACH)
+}
+
+/// The attributes of `BPF_PROG_ATTACH` and `BPF_PROG_DETACH`.
+#[derive(Default)]
+#[repr(C)]
+struct Change {
+    /// An interface's index, or a cgroup's descriptor.
+    target: u32,
+    program: i32,
+    hook: u32,
+    flags: u32,
+    replaced: i32,
+    relative: u32,
+    revision: u64,
+}
+
+impl Change {
+    fn of(ifindex: u32, hook: Hook, program: BorrowedFd) -> Self {
+        Self { target: ifindex, program: program.as_raw_fd(), hook: hook as u32, ..Self::default() }
+    }
+
+    fn of_cgroup(cgroup: BorrowedFd, hook: SocketHook, program: BorrowedFd) -> Self {
+        let target = cgroup.as_raw_fd().cast_unsigned();
+        Self { target, program: program.as_raw_fd(), hook: hook as u32, ..Self::default() }
+    }
+
+    fn apply(mut self, command: u32) -> io::Result<()> {
+        // SAFETY: the layout is that of both commands, and it holds no pointer.
+        unsafe { bpf(command, &mut self) }.map(drop)
+    }
+}
+
+/// # Safety
+///
+/// `attributes` must be a prefix of the command's `bpf_attr`, and any pointer in it valid for what
+/// the command does with it.
+unsafe fn bpf<T>(command: u32, attributes: &mut T) -> io::Result<i32> {
+    // SAFETY: the caller vouches for the content, and the size is that of the borrowed value.
+    let result =
+        unsafe { libc::syscall(libc::SYS_bpf, command, &raw mut *attributes, size_of::<T>()) };
+    if result < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    i32::try_from(result).map_err(io::Error::other)
+}
+
+const PROG_LOAD: u32 = 5;
+const PROG_ATTACH: u32 = 8;
+const PROG_DETACH: u32 = 9;
+const PROG_GET_FD_BY_ID: u32 = 13;
+const OBJ_GET_INFO_BY_FD: u32 = 15;
+const PROG_QUERY: u32 = 16;
+const PROG_TYPE_SCHED_CLS: u32 = 3;
+const F_ALLOW_MULTI: u32 = 1 << 1;
+const F_REPLACE: u32 = 1 << 2;
+const F_BEFORE: u32 = 1 << 3;
+/// The kernel's own limit on the programs of one hook.
+const MAX_CHAIN: u32 = 64;

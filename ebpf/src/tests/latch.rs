@@ -1,0 +1,187 @@
+//! The latch, on real interfaces in namespaces that lead nowhere.
+
+use std::net::{IpAddr, UdpSocket};
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use aya::programs::SchedClassifier;
+use rtnetlink::AddressMessageBuilder;
+use rtnetlink::packet_route::RouteNetlinkMessage as Message;
+
+use super::frames::{SYN, V4};
+use super::rig::{self, Fate, usual};
+use crate::latch::HOOKS;
+use crate::namespace::Namespace;
+use crate::netlink::Netlink;
+use crate::sys::{self, Hook, Instruction, Position};
+use crate::{Error, Finding, Gateway, Interface, SandboxId, Wire};
+
+pub(super) const PATIENCE: Duration = Duration::from_secs(30);
+const LATCH: &str = "outgate_latch";
+
+fn interface(wire: &Wire) -> Interface {
+    Interface::find(Some(&wire.outside()), Wire::INTERFACE).unwrap()
+}
+
+pub(super) fn guard(wire: &Wire) -> (Gateway, SandboxId) {
+    let mut gateway = Gateway::new(2).unwrap();
+    let id = gateway.latch(interface(wire)).unwrap();
+    gateway.configure(id, usual()).unwrap();
+    (gateway, id)
+}
+
+fn chain(wire: &Wire, hook: Hook) -> sys::Chain {
+    let Interface { namespace, link, .. } = interface(wire);
+    namespace.enter(|| Ok(sys::query(link.index, hook).unwrap())).unwrap()
+}
+
+/// The names of the programs on each hook, in order.
+fn names(wire: &Wire) -> [Vec<String>; 2] {
+    let name = |id| sys::identify(sys::open_program(id).unwrap().as_fd()).unwrap().1;
+    HOOKS.map(|hook| chain(wire, hook).programs.into_iter().map(name).collect())
+}
+
+/// Puts a program that accepts everything first on the hook.
+fn intrude(wire: &Wire, hook: Hook) {
+    let op = |code| Instruction { code, registers: 0, offset: 0, immediate: 0 };
+    let program: OwnedFd = sys::load_classifier("foreign", &[op(0xb7), op(0x95)]).unwrap();
+    let (Interface { namespace, link, .. }, revision) =
+        (interface(wire), chain(wire, hook).revision);
+    let attach = || sys::attach(link.index, hook, program.as_fd(), Position::First, revision);
+    namespace.enter(|| Ok(attach())).unwrap().unwrap();
+}
+
+/// What the latch on the way out of the sandbox does with a SYN.
+fn try_latch(wire: &Wire) -> Fate {
+    let id = chain(wire, Hook::Ingress).programs[0];
+    let info = aya::programs::loaded_programs().flatten().find(|info| info.id() == id).unwrap();
+    let mut latch = SchedClassifier::from_program_info(info, LATCH.into()).unwrap();
+    rig::run(&mut latch, SandboxId::NOBODY, 0, &V4.tcp(443, SYN).frame()).unwrap()
+}
+
+/// A connected socket on each end of the wire, inside first.
+fn sockets(wire: &Wire) -> [UdpSocket; 2] {
+    let Interface { namespace: outside, link, .. } = interface(wire);
+    let IpAddr::V4(router) = Wire::RESOLVER else { panic!("the router has an IPv4 address") };
+    let address = AddressMessageBuilder::<std::net::Ipv4Addr>::new().address(router, 29);
+    let address = Message::NewAddress(address.index(link.index).build());
+    Netlink::open(&outside).unwrap().put(address).unwrap();
+    let bind = |namespace: &Namespace| {
+        let socket = namespace.enter(|| Ok(UdpSocket::bind("0.0.0.0:9"))).unwrap().unwrap();
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket
+    };
+    let (inner, outer) = (bind(&Namespace::open(&wire.inside()).unwrap()), bind(&outside));
+    inner.connect((router, 9)).unwrap();
+    inner.send(b"hello").unwrap();
+    outer.connect(outer.recv_from(&mut [0; 8]).unwrap().1).unwrap();
+    [inner, outer]
+}
+
+#[test]
+fn the_kernel_accepts_the_programs() {
+    crate::probe().unwrap();
+}
+
+#[test]
+fn the_latch_goes_first_and_a_successor_replaces_it() {
+    let wire = Wire::new().unwrap();
+    HOOKS.into_iter().for_each(|hook| intrude(&wire, hook));
+    let (first, _) = guard(&wire);
+    assert_eq!(names(&wire), [[LATCH, "foreign"]; 2]);
+
+    let (second, id) = guard(&wire);
+    drop(first);
+    assert_eq!(names(&wire), [[LATCH, "foreign"]; 2]);
+    assert_eq!(HOOKS.map(|hook| chain(&wire, hook).programs[0]), second.guarded[&id].latches);
+    assert!(matches!(try_latch(&wire), Fate::Redirected(_)));
+
+    interface(&wire).open().unwrap();
+    assert_eq!(names(&wire), [["foreign"]; 2]);
+}
+
+#[test]
+fn a_program_put_in_front_is_overtaken() {
+    let wire = Wire::new().unwrap();
+    let (mut gateway, id) = guard(&wire);
+    for hook in HOOKS {
+        assert_eq!(gateway.patrol(), []);
+        intrude(&wire, hook);
+        assert_eq!(gateway.patrol(), [(id, Finding::Restored)]);
+    }
+    assert_eq!(names(&wire), [[LATCH, "foreign"]; 2]);
+    assert!(matches!(try_latch(&wire), Fate::Redirected(_)));
+}
+
+#[test]
+fn a_stripped_interface_is_closed_again() {
+    let wire = Wire::new().unwrap();
+    let (mut gateway, id) = guard(&wire);
+    interface(&wire).open().unwrap();
+    assert_eq!(gateway.patrol(), [(id, Finding::Vanished)]);
+    assert_eq!(names(&wire), [[LATCH]; 2]);
+    assert_eq!(try_latch(&wire), Fate::Dropped);
+}
+
+#[test]
+fn a_sandbox_is_closed_until_configured_and_once_removed() {
+    let wire = Wire::new().unwrap();
+    let mut gateway = Gateway::new(1).unwrap();
+    let id = gateway.latch(interface(&wire)).unwrap();
+    assert_eq!(try_latch(&wire), Fate::Dropped);
+    gateway.configure(id, usual()).unwrap();
+    let aliased = V4.tcp(443, SYN).source(id.alias().into());
+    assert_eq!(try_latch(&wire), aliased.redirected());
+    gateway.remove(id).unwrap();
+    assert_eq!(try_latch(&wire), Fate::Dropped);
+}
+
+#[test]
+fn the_latch_outlives_the_gateway_and_drops_until_it_is_opened() {
+    let wire = Wire::new().unwrap();
+    let sockets = sockets(&wire);
+    let (gateway, _) = guard(&wire);
+    assert!(matches!(try_latch(&wire), Fate::Redirected(_)));
+
+    drop(gateway);
+    // The kernel empties the program array from a work queue.
+    let deadline = Instant::now() + PATIENCE;
+    while try_latch(&wire) != Fate::Dropped {
+        assert!(Instant::now() < deadline, "the latch still leads to the datapath");
+        std::thread::yield_now();
+    }
+    for socket in &sockets {
+        socket.send(b"closed").unwrap();
+    }
+    interface(&wire).open().unwrap();
+    for (from, to) in [(0, 1), (1, 0)] {
+        sockets[from].send(b"open").unwrap();
+        let mut first = [0; 4];
+        sockets[to].recv(&mut first).unwrap();
+        assert_eq!(&first, b"open");
+    }
+}
+
+#[test]
+fn only_veths_and_taps_can_be_guarded() {
+    let namespace = Namespace::new().unwrap();
+    let device = |name: &str, layer| {
+        let mut configuration = tun::Configuration::default();
+        configuration.tun_name(name).layer(layer);
+        namespace.enter(|| Ok(tun::create(&configuration))).unwrap().unwrap()
+    };
+    let _devices = [device("tun0", tun::Layer::L3), device("tap0", tun::Layer::L2)];
+    let bridge = Message::NewLink(rtnetlink::LinkBridge::new("br0").build());
+    Netlink::open(&namespace).unwrap().put(bridge).unwrap();
+
+    let find = |name| Interface::find(Some(&namespace.path()), name);
+    for (name, why) in [("tun0", "a tun device"), ("br0", "a bridge"), ("lo", "loopback")] {
+        let error = find(name).unwrap_err();
+        assert!(
+            matches!(&error, Error::Unguardable { reason, .. } if reason.contains(why)),
+            "{error}"
+        );
+    }
+    assert!(matches!(find("absent"), Err(Error::NoInterface(_))));
+    Gateway::new(1).unwrap().latch(find("tap0").unwrap()).unwrap();
+}
