@@ -1,0 +1,37 @@
+//! How long to wait before the next attempt.
+
+use std::time::Duration;
+
+use rustix::rand::{GetRandomFlags, getrandom};
+
+/// The pause after so many failures in a row. It is spread at random, so that a fleet does not
+/// return to a recovering receiver all at once.
+pub(super) fn pause(failures: u32, retry_after: Option<Duration>) -> Duration {
+    let longest = FIRST.saturating_mul(2_u32.saturating_pow(failures)).min(LONGEST);
+    let mut chance = [0];
+    // Without randomness the pause is only less spread.
+    let _ = getrandom(&mut chance, GetRandomFlags::empty());
+    let least = retry_after.unwrap_or_default().min(LONGEST_ASKED).max(longest / 2);
+    least + longest / 2 * chance[0].into() / 255
+}
+
+const FIRST: Duration = Duration::from_millis(100);
+const LONGEST: Duration = Duration::from_secs(30);
+
+/// A mistaken `Retry-After` must not let the journal fill.
+const LONGEST_ASKED: Duration = Duration::from_secs(900);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pauses_grow_to_a_limit_vary_and_respect_the_receiver() {
+        assert!(pause(0, None) <= FIRST);
+        let late: Vec<_> = (20..120).map(|failures| pause(failures, None)).collect();
+        assert!(late.iter().all(|pause| (LONGEST / 2..=LONGEST).contains(pause)));
+        assert!(late.iter().any(|pause| *pause != late[0]));
+        assert!(pause(0, Some(2 * LONGEST)) >= 2 * LONGEST);
+        assert!(pause(0, Some(Duration::MAX)) <= LONGEST_ASKED + FIRST);
+    }
+}

@@ -1,0 +1,94 @@
+//! Offers a batch until the receiver has taken or refused each of its records.
+
+use std::mem;
+use std::time::{Duration, Instant};
+
+use tracing::warn;
+
+use super::aside::Note;
+use super::batch::Batch;
+use super::sink::{Fate, Outage};
+use super::{ExportError, Exporter, Overseer, backoff};
+
+impl Exporter {
+    /// Leaves the batch without events, and with a note for each that was refused.
+    pub(super) fn deliver(
+        &mut self,
+        batch: &mut Batch,
+        overseer: &mut dyn Overseer,
+    ) -> Result<(), ExportError> {
+        let (mut failures, mut stuck_since) = (0, Instant::now());
+        while let Some(first) = batch.events.first() {
+            self.progress.oldest = Some(first.time);
+            self.report(overseer);
+            let offered = batch.events.len();
+            let Err(outage) = self.offer(batch) else { break };
+            if batch.events.len() < offered {
+                (failures, stuck_since) = (0, Instant::now());
+            }
+            self.progress.failures += 1;
+            self.report(overseer);
+
+            let mut pause = backoff::pause(failures, outage.retry_after);
+            failures = failures.saturating_add(1);
+            if let Some(patience) = overseer.patience() {
+                let left = patience.saturating_sub(stuck_since.elapsed());
+                if outage.lasting || left <= outage.retry_after.unwrap_or_default() {
+                    return Err(ExportError::Undelivered(outage.cause));
+                }
+                pause = pause.min(left);
+            }
+            warn!(exporter = self.name, cause = outage.cause, ?pause, "cannot deliver yet");
+            if !self.wait(pause, overseer) {
+                return Err(ExportError::Undelivered(outage.cause));
+            }
+        }
+        Ok(())
+    }
+
+    /// One attempt. The events that are left in the batch are to be sent again.
+    fn offer(&mut self, batch: &mut Batch) -> Result<(), Outage> {
+        let mut fates = self.outlet.sink.deliver(&batch.events)?.into_iter();
+        for (event, line) in
+            mem::take(&mut batch.events).into_iter().zip(mem::take(&mut batch.lines))
+        {
+            match fates.next() {
+                Some(Fate::Delivered) => self.progress.delivered += 1,
+                Some(Fate::Refused(reason)) => batch.notes.push(Note::line(&line, reason)),
+                Some(Fate::Retry) | None => {
+                    batch.events.push(event);
+                    batch.lines.push(line);
+                }
+            }
+        }
+        if batch.events.is_empty() {
+            return Ok(());
+        }
+        let cause = format!("the receiver put off {} records", batch.events.len());
+        Err(Outage { cause, retry_after: None, lasting: false })
+    }
+
+    /// Keeps the lag fresh meanwhile. Returns false if the overseer wants no more waiting.
+    fn wait(&mut self, mut left: Duration, overseer: &mut dyn Overseer) -> bool {
+        while !left.is_zero() {
+            let span = left.min(MEASURE_PERIOD);
+            if !overseer.pause(span) {
+                return false;
+            }
+            left -= span;
+            self.report(overseer);
+        }
+        true
+    }
+
+    fn report(&mut self, overseer: &mut dyn Overseer) {
+        // The next survey names a folder that cannot be listed.
+        if self.measured.elapsed() >= MEASURE_PERIOD && self.backlog.list().is_ok() {
+            self.measure();
+        }
+        overseer.report(&self.progress);
+    }
+}
+
+/// Measuring the lag looks at every unfinished file, of which there may be thousands.
+const MEASURE_PERIOD: Duration = Duration::from_secs(5);

@@ -1,0 +1,150 @@
+//! The HTTP client that four kinds of receiver share.
+
+use std::io::{Read, Write};
+use std::time::Duration;
+
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use jiff::Timestamp;
+use jiff::fmt::rfc2822::DateTimeParser;
+use serde::de::DeserializeOwned;
+use ureq::http::HeaderMap;
+use ureq::http::header::{CONTENT_ENCODING, CONTENT_TYPE, RETRY_AFTER};
+use ureq::{Agent, Proxy};
+
+use super::address::Address;
+use super::credential::Credential;
+use super::tls::{self, Tls};
+use super::{CONNECT_TIMEOUT, Destination, EXCHANGE_TIMEOUT, Error, Outage};
+
+pub(super) struct Client {
+    agent: Agent,
+    credential: Credential,
+    gzip: Option<bool>,
+    /// Sent with every request.
+    pub(super) headers: HeaderMap,
+}
+
+pub(super) struct Reply {
+    pub(super) status: u16,
+    pub(super) headers: HeaderMap,
+    /// At most [`REPLY_LIMIT`] bytes of it.
+    pub(super) body: Vec<u8>,
+}
+
+impl Client {
+    pub(super) fn new(destination: &Destination, address: &Address) -> Result<Self, Error> {
+        let token = destination.token.as_deref();
+        let credential = token.map(|file| Credential::parse(file, address.kind)).transpose()?;
+        let credential = credential.unwrap_or_default();
+        let mut config = Agent::config_builder()
+            // Without TLS a proxy would read the token.
+            .proxy(Proxy::try_from_env().filter(|_| address.tls && !address.is_loopback()))
+            .http_status_as_error(false)
+            // A redirect would take the token and the records where the operator did not send them.
+            .max_redirects(0)
+            .user_agent(concat!("outgate/", env!("CARGO_PKG_VERSION")))
+            .timeout_resolve(Some(CONNECT_TIMEOUT))
+            .timeout_connect(Some(CONNECT_TIMEOUT))
+            .timeout_global(Some(EXCHANGE_TIMEOUT));
+        if address.tls {
+            config = config.tls_config(Tls::new(destination)?.http);
+        }
+        Ok(Self {
+            agent: config.build().new_agent(),
+            headers: credential.header.iter().cloned().collect(),
+            credential,
+            gzip: destination.gzip,
+        })
+    }
+
+    pub(super) fn post(&mut self, url: &str, media: &str, body: &[u8]) -> Result<Reply, Outage> {
+        let reply = self.exchange(url, media, body).map_err(|error| self.failure(&error))?;
+        if reply.status == 415 && self.gzip.is_none() {
+            self.gzip = Some(false);
+            return self.post(url, media, body);
+        }
+        Ok(reply)
+    }
+
+    /// A receiver's words, safe to print.
+    pub(super) fn quote(&self, words: &str) -> String {
+        self.credential.quote(words)
+    }
+
+    /// The status and the start of the body, safe to print.
+    pub(super) fn describe(&self, reply: &Reply) -> String {
+        match self.quote(&String::from_utf8_lossy(&reply.body)) {
+            words if words.is_empty() => format!("HTTP {}", reply.status),
+            words => format!("HTTP {}: {words}", reply.status),
+        }
+    }
+
+    /// What a reply means when it says nothing about the records.
+    pub(super) fn outage(&self, reply: &Reply) -> Outage {
+        let (meaning, lasting) = match reply.status {
+            200..=299 => ("the reply is not of this protocol; is the URL right?", true),
+            300..=399 => ("redirects are not followed; give the final URL", true),
+            401 | 403 => ("the receiver does not accept the token", true),
+            408 | 425 | 429 | 500.. => ("the receiver is busy or failing", false),
+            _ => ("the receiver does not accept the request", true),
+        };
+        let cause = format!("{meaning} ({})", self.describe(reply));
+        Outage { cause, retry_after: reply.retry_after(Timestamp::now()), lasting }
+    }
+
+    fn exchange(&self, url: &str, media: &str, body: &[u8]) -> Result<Reply, ureq::Error> {
+        let mut request = self.agent.post(url).header(CONTENT_TYPE, media);
+        for (name, value) in &self.headers {
+            request = request.header(name, value);
+        }
+        let response = if self.gzip == Some(false) {
+            request.send(body)?
+        } else {
+            let mut packer = GzEncoder::new(Vec::new(), Compression::fast());
+            packer.write_all(body)?;
+            request.header(CONTENT_ENCODING, "gzip").send(packer.finish()?)?
+        };
+        let (head, content) = response.into_parts();
+        let mut body = Vec::new();
+        content.into_reader().take(REPLY_LIMIT).read_to_end(&mut body)?;
+        Ok(Reply { status: head.status.as_u16(), headers: head.headers, body })
+    }
+
+    fn failure(&self, error: &ureq::Error) -> Outage {
+        let words = self.quote(&error.to_string());
+        let words = words.trim_start_matches("io: ");
+        let refused = matches!(error, ureq::Error::Rustls(_) | ureq::Error::Tls(_))
+            || matches!(error, ureq::Error::Io(error) if tls::is_refusal(error));
+        if refused {
+            Outage::lasting(format!("TLS failed: {words}"))
+        } else {
+            Outage::passing(format!("no answer from the receiver: {words}"))
+        }
+    }
+}
+
+impl Reply {
+    pub(super) fn is_success(&self) -> bool {
+        (200..300).contains(&self.status)
+    }
+
+    pub(super) fn json<T: DeserializeOwned>(&self) -> Option<T> {
+        serde_json::from_slice(&self.body).ok()
+    }
+
+    /// `Retry-After` is a number of seconds, or a date.
+    fn retry_after(&self, now: Timestamp) -> Option<Duration> {
+        let value = self.headers.get(RETRY_AFTER)?.to_str().ok()?;
+        let wait = value.parse().map(Duration::from_secs).ok().or_else(|| {
+            let date = DateTimeParser::new().parse_timestamp(value).ok()?;
+            date.duration_since(now).try_into().ok()
+        })?;
+        Some(wait.min(LONGEST_WAIT))
+    }
+}
+
+/// OTLP's suggested cap. A Bulk reply that explains 1,000 failures fits.
+const REPLY_LIMIT: u64 = 4 << 20;
+/// One wrong header must not stop the export for a day.
+const LONGEST_WAIT: Duration = Duration::from_secs(600);

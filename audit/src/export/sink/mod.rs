@@ -1,0 +1,96 @@
+//! Where records go, and what each receiver's answer means. `docs/export.md` is the manual.
+
+mod address;
+mod bulk;
+mod credential;
+mod destination;
+mod endpoint;
+mod hec;
+mod http;
+mod otlp;
+mod split;
+mod stdout;
+mod syslog;
+mod tls;
+
+use std::time::Duration;
+
+use self::address::{Address, Kind};
+pub use self::destination::{Destination, Error};
+use self::http::Client;
+use self::split::Splitting;
+use crate::format::Event;
+
+/// One destination, ready to take batches.
+pub(crate) trait Sink: Send {
+    /// Sends a batch, and gives one fate for each event, in order.
+    fn deliver(&mut self, batch: &[Event]) -> Result<Vec<Fate>, Outage>;
+
+    fn limits(&self) -> BatchLimits {
+        BATCH
+    }
+}
+
+/// What became of one event.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Fate {
+    Delivered,
+    Retry,
+    /// Sending it again would not help. The reason is safe to print.
+    Refused(String),
+}
+
+/// Nothing of the batch is known to be stored.
+#[derive(Debug)]
+pub(crate) struct Outage {
+    /// Printable ASCII, without the token.
+    pub(crate) cause: String,
+    pub(crate) retry_after: Option<Duration>,
+    /// Waiting is unlikely to help: somebody must mend a token, a URL or the receiver.
+    pub(crate) lasting: bool,
+}
+
+impl Outage {
+    fn passing(cause: impl Into<String>) -> Self {
+        Self { cause: cause.into(), retry_after: None, lasting: false }
+    }
+
+    fn lasting(cause: impl Into<String>) -> Self {
+        Self { cause: cause.into(), retry_after: None, lasting: true }
+    }
+}
+
+/// The most that one batch should hold.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct BatchLimits {
+    pub(crate) events: usize,
+    /// Of the events' text.
+    pub(crate) bytes: usize,
+}
+
+/// Checks the settings and reads the system's authorities. It does not connect.
+pub(crate) fn open(destination: &Destination) -> Result<Box<dyn Sink>, Error> {
+    let address = Address::parse(&destination.url)?;
+    destination.suits(&address)?;
+    let format = destination.format();
+    let client = || Client::new(destination, &address);
+    Ok(match address.kind {
+        Kind::Splunk => {
+            Splitting::boxed(hec::Hec::new(client()?, &address, format, destination.ack))
+        }
+        Kind::Elastic => Splitting::boxed(bulk::Bulk::new(client()?, &address, format)),
+        Kind::Otlp => Splitting::boxed(otlp::Otlp::new(client()?, &address)),
+        Kind::Endpoint => Splitting::boxed(endpoint::Endpoint::new(client()?, &address, format)),
+        Kind::SyslogStream | Kind::SyslogUdp => {
+            Box::new(syslog::Syslog::new(destination, &address)?)
+        }
+        Kind::Stdout => Box::new(stdout::Stdout),
+    })
+}
+
+/// Well below the smallest cap that we know of, Splunk Cloud's 5 MB.
+const BATCH: BatchLimits = BatchLimits { events: 1000, bytes: 1_000_000 };
+/// For a name to resolve, and for a connection to open.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// For a batch to be sent and answered. Elasticsearch waits a minute for a shard before it says so.
+const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(75);

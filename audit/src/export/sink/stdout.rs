@@ -1,0 +1,19 @@
+//! One record a line, for a pipe into another shipper.
+
+use std::io::{self, Write};
+
+use super::{Fate, Outage, Sink};
+use crate::format::Event;
+
+pub(super) struct Stdout;
+
+impl Sink for Stdout {
+    fn deliver(&mut self, batch: &[Event]) -> Result<Vec<Fate>, Outage> {
+        let lines: String = batch.iter().flat_map(|event| [&event.text, "\n"]).collect();
+        let mut stdout = io::stdout().lock();
+        match stdout.write_all(lines.as_bytes()).and_then(|()| stdout.flush()) {
+            Ok(()) => Ok(vec![Fate::Delivered; batch.len()]),
+            Err(error) => Err(Outage::lasting(format!("cannot write to stdout: {error}"))),
+        }
+    }
+}

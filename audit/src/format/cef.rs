@@ -1,0 +1,152 @@
+//! The Common Event Format: a header of our own words, then `key=value` pairs.
+//!
+//! A value keeps its JSON escapes under CEF's, so it holds no line break even once it is parsed.
+
+use std::fmt::Write;
+
+use super::json::{IN_MEMORY, USUAL_EVENT_BYTES, printable};
+use super::record::{Raw, Record, Severity, is_plain};
+use super::{PRODUCT, PRODUCT_VERSION};
+
+pub(super) fn render(record: &Record) -> String {
+    let mut line = Line(String::with_capacity(USUAL_EVENT_BYTES));
+    line.header(record);
+    line.text("cat", record.text("event"));
+    line.text("act", record.text("verdict").or_else(|| record.text("action")));
+    line.text("reason", record.text("reason"));
+    line.text("dvchost", record.text("node"));
+    line.number("cnt", record.number("count"));
+    line.number("suid", record.number("uid"));
+    for (key, label, name) in CUSTOM_STRINGS {
+        if let Some(value) = record.text(name) {
+            line.0.extend([" ", label, "=", name]);
+            line.text(key, Some(value));
+        }
+    }
+    if record.is_traffic() {
+        line.traffic(record);
+    }
+
+    // What a sandbox can make long comes last: a receiver that cuts lines loses nothing else.
+    let chosen = SANDBOX_TEXTS.map(|(key, name)| (key, record.text(name)));
+    for (name, value) in record.rest() {
+        line.own(name, value);
+    }
+    for (key, value) in chosen {
+        line.text(key, value);
+    }
+    line.0
+}
+
+struct Line(String);
+
+impl Line {
+    fn header(&mut self, record: &Record) {
+        let plain = |name| Some(record.word(name)).filter(|w| !w.is_empty() && is_plain(w));
+        let kind = plain("event").unwrap_or("unknown");
+        let outcome = plain("verdict").or_else(|| plain("action"));
+        let severity = match record.severity() {
+            Severity::Informational => 1,
+            Severity::Low => 3,
+            Severity::Medium => 5,
+            Severity::High => 8,
+        };
+        self.0.extend(["CEF:0|", PRODUCT, "|", PRODUCT, "|", PRODUCT_VERSION, "|"]);
+        // The class, then the name.
+        for separator in [":", " "] {
+            self.0.push_str(kind);
+            self.0.extend(outcome.into_iter().flat_map(|outcome| [separator, outcome]));
+            self.0.push('|');
+        }
+        let time = record.time.as_millisecond();
+        write!(self.0, "{severity}|rt={time} externalId={}", record.id).expect(IN_MEMORY);
+    }
+
+    fn traffic(&mut self, record: &Record) {
+        let inbound = record.is_inbound();
+        self.number("deviceDirection", Some(i64::from(!inbound)));
+        if let Some(transport) = record.transport() {
+            self.0.extend([" proto=", transport]);
+        }
+        self.text("app", record.text("protocol"));
+
+        // Older readers take only IPv4 in `src` and `dst`.
+        let address = record.address();
+        match (address.and_then(Raw::ip).is_some_and(|ip| ip.is_ipv6()), inbound) {
+            (false, true) => self.text("src", address),
+            (false, false) => self.text("dst", address),
+            (true, true) => self.text("c6a2Label=source c6a2", address),
+            (true, false) => self.text("c6a3Label=destination c6a3", address),
+        }
+        self.number("dpt", record.port());
+        // CEF's `in` runs from the source to the destination.
+        let (sent, received) = record.bytes();
+        self.number("in", sent);
+        self.number("out", received);
+    }
+
+    fn number(&mut self, key: &str, number: Option<i64>) {
+        if let Some(number) = number {
+            write!(self.0, " {key}={number}").expect(IN_MEMORY);
+        }
+    }
+
+    fn text(&mut self, key: &str, value: Option<Raw>) {
+        if let Some(value) = value {
+            self.0.extend([" ", key]);
+            self.value(value);
+        }
+    }
+
+    /// Keys are letters and digits: `query_type` becomes `outgateQueryType`.
+    fn own(&mut self, name: Raw, value: Raw) {
+        self.0.push_str(" outgate");
+        let name = name.string().unwrap_or_default();
+        for word in name.split(|letter: char| !letter.is_ascii_alphanumeric()) {
+            if let Some((first, others)) = word.split_at_checked(1) {
+                self.0.extend(first.chars().map(|letter| letter.to_ascii_uppercase()));
+                self.0.push_str(others);
+            }
+        }
+        self.value(value);
+    }
+
+    fn value(&mut self, value: Raw) {
+        self.0.push('=');
+        let text = value.string().unwrap_or(value.json());
+        let is_safe = |byte| matches!(byte, b' '..=b'~') && !matches!(byte, b'\\' | b'=' | b'|');
+        if text.bytes().all(is_safe) && text.trim_matches(' ') == text {
+            return self.0.push_str(text);
+        }
+        let text = printable(text.into());
+        for (index, letter) in text.char_indices() {
+            match letter {
+                '\\' => self.0.push_str(r"\\"),
+                '=' => self.0.push_str(r"\="),
+                // Legal, but a reader that searches for a header would find a second one.
+                '|' => self.0.push_str(r"\\u007c"),
+                // Readers trim values.
+                ' ' if index == 0 || index + 1 == text.len() => self.0.push_str(r"\\u0020"),
+                _ => self.0.push(letter),
+            }
+        }
+    }
+}
+
+/// The key, the key of its label, and the record's field.
+const CUSTOM_STRINGS: [(&str, &str, &str); 5] = [
+    ("cs1", "cs1Label", "sandbox"),
+    ("cs2", "cs2Label", "sandbox_id"),
+    ("cs3", "cs3Label", "rule"),
+    ("cs4", "cs4Label", "policy"),
+    ("cs5", "cs5Label", "flow"),
+];
+
+/// The key and the record's field.
+const SANDBOX_TEXTS: [(&str, &str); 5] = [
+    ("dhost", "host"),
+    ("sproc", "command"),
+    ("msg", "detail"),
+    ("requestMethod", "method"),
+    ("request", "path"),
+];

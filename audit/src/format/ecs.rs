@@ -1,0 +1,163 @@
+//! The Elastic Common Schema. What it has no field for goes under `outgate`.
+
+use serde_json::{Map, Value};
+
+use super::json::{Each, Object};
+use super::record::{Raw, Record, Severity};
+use super::{PRODUCT, PRODUCT_VERSION};
+
+pub(super) fn render(record: &Record) -> String {
+    Object::build(|document| {
+        document
+            .put("@timestamp", record.text("time"))
+            .put("message", record.text("detail"))
+            .nest("ecs", |ecs| ecs.put("version", ECS_VERSION))
+            .nest("event", |into| event(into, record))
+            .nest("observer", |observer| {
+                observer
+                    .put("type", "firewall")
+                    .put("vendor", PRODUCT)
+                    .put("product", PRODUCT)
+                    .put("version", PRODUCT_VERSION)
+                    .put("hostname", record.text("node"))
+            })
+            .nest("container", |container| {
+                container.put("id", record.text("sandbox_id")).put("name", record.text("sandbox"))
+            })
+            .nest("rule", |rule| {
+                rule.put("name", record.text("rule")).put("version", record.text("policy"))
+            })
+            .nest("process", |process| {
+                process
+                    .put("name", record.text("command"))
+                    .put("exit_code", record.number("exit_status"))
+            })
+            .nest("user", |user| {
+                user.put("id", record.take("uid", |uid| uid.number().map(|_| uid.json())))
+            });
+        if record.is_traffic() {
+            traffic(document, record);
+        }
+        let renamed_labels = labels(document, record);
+        document.nest("outgate", |own| own.put("labels_json", renamed_labels).rest(record));
+    })
+}
+
+fn event<'o>(event: &'o mut Object, record: &Record) -> &'o mut Object {
+    let (kind, verdict) = (record.word("event"), record.word("verdict"));
+    let (category, step) = match (kind, record.word("action")) {
+        ("dns" | "request", _) => ("network", "protocol"),
+        ("connect", _) if verdict != "deny" => ("network", "start"),
+        ("connect" | "packet", _) => ("network", "connection"),
+        ("close", _) => ("network", "end"),
+        ("gap", _) => ("network", "info"),
+        ("command", "start") => ("process", "start"),
+        ("command", "exit") => ("process", "end"),
+        ("sandbox", "attach") => ("host", "start"),
+        ("sandbox", "detach") => ("host", "end"),
+        ("policy", "reject") => ("configuration", "info"),
+        ("policy", _) => ("configuration", "change"),
+        _ => ("host", "info"),
+    };
+    let (types, outcome): (&[&str], _) = match verdict {
+        "allow" | "would-deny" => (&[step, "allowed"], Some("success")),
+        "deny" => (&[step, "denied"], Some("failure")),
+        _ if record.word("ended") == "unreachable" || record.word("action") == "reject" => {
+            (&[step], Some("failure"))
+        }
+        _ => (&[step], None),
+    };
+    // The scale of Elastic's own detection rules.
+    let severity: i64 = match record.severity() {
+        Severity::Informational => 0,
+        Severity::Low => 21,
+        Severity::Medium => 47,
+        Severity::High => 73,
+    };
+    event
+        .put("id", record.id.as_str())
+        .put("sequence", record.number("seq"))
+        .put("kind", "event")
+        .put("module", "outgate")
+        .put("dataset", "outgate.audit")
+        .put("category", [category].as_slice())
+        .put("type", types)
+        .put("action", record.text("event"))
+        .put("outcome", outcome)
+        .put("severity", severity)
+        .put("reason", record.text("reason"))
+        .put("duration", record.take("duration_ms", |ms| ms.number()?.checked_mul(1_000_000)))
+}
+
+fn traffic(document: &mut Object, record: &Record) {
+    let kind = record.word("event");
+    let inbound = record.is_inbound();
+    let (host, address, port) = (record.text("host"), record.address(), record.port());
+    let (sent, received) = record.bytes();
+    let peer = (address, host.filter(|_| kind != "dns"));
+    let (source, destination) = if inbound { (peer, (None, None)) } else { ((None, None), peer) };
+    let protocol = record.word("protocol");
+    document
+        .nest("source", |end| end.put("ip", source.0).put("domain", source.1).put("bytes", sent))
+        .nest("destination", |end| {
+            end.put("ip", destination.0)
+                .put("domain", destination.1)
+                .put("port", port)
+                .put("bytes", received)
+        })
+        .nest("network", |network| {
+            let family = address.and_then(Raw::ip);
+            network
+                .put("direction", if inbound { "inbound" } else { "outbound" })
+                .put("type", family.map(|ip| if ip.is_ipv4() { "ipv4" } else { "ipv6" }))
+                .put("transport", record.transport())
+                .put("protocol", matches!(protocol, "dns" | "tls" | "http").then_some(protocol))
+                .put("bytes", sent.zip(received).and_then(|(a, b)| a.checked_add(b)))
+        })
+        .nest("http", |http| {
+            http.nest("request", |request| request.put("method", record.text("method")))
+                .nest("response", |response| response.put("status_code", record.number("status")))
+        });
+    if let Some(path) = record.text("path") {
+        document.nest("url", |url| url.put("scheme", "http").put("domain", host).put("path", path));
+    }
+    if protocol == "tls" {
+        document.nest("tls", |tls| tls.nest("client", |client| client.put("server_name", host)));
+    }
+    if kind == "dns" {
+        document.nest("dns", |into| dns(into, record, host));
+    }
+}
+
+fn dns<'o>(dns: &'o mut Object, record: &Record, name: Option<Raw>) -> &'o mut Object {
+    let answers = record.texts("answers");
+    let addresses: Vec<_> =
+        answers.iter().flatten().copied().filter(|answer| answer.ip().is_some()).collect();
+    dns.put("type", "answer")
+        .nest("question", |asked| asked.put("name", name).put("type", record.text("query_type")))
+        .put("response_code", record.text("rcode"))
+        .put("answers", answers.as_deref().map(|all| Each("data", all)))
+        .put("resolved_ip", (!addresses.is_empty()).then_some(addresses.as_slice()))
+}
+
+/// Elasticsearch reads a dot in a key as nesting, and would refuse `app` beside `app.tier`. If keys
+/// had to be changed for that, returns the labels as they were.
+fn labels<'a>(document: &mut Object, record: &Record<'a>) -> Option<&'a str> {
+    let labels =
+        record.take("labels", |labels| labels.json().starts_with('{').then_some(labels))?;
+    let dotted = labels.json().contains('.').then(|| serde_json::from_str(labels.json()).ok());
+    match dotted.flatten().filter(|all: &Map<_, _>| all.keys().any(|key| key.contains('.'))) {
+        Some(all) => {
+            let renamed = all.into_iter().map(|(key, value)| (key.replace('.', "_"), value));
+            document.put("labels", Value::Object(renamed.collect()));
+            Some(labels.json())
+        }
+        None => {
+            document.put("labels", labels);
+            None
+        }
+    }
+}
+
+/// The release whose field list the tests check against.
+const ECS_VERSION: &str = "9.4.0";

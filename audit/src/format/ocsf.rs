@@ -1,0 +1,252 @@
+//! OCSF: Network, DNS and HTTP Activity for traffic, and the base event for the rest.
+
+use super::json::{Each, Object};
+use super::record::{Raw, Record, Severity};
+use super::{PRODUCT, PRODUCT_VERSION};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Version {
+    V1_1,
+    V1_8,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Class {
+    Base = 0,
+    Network = 4001,
+    Http = 4002,
+    Dns = 4003,
+}
+
+/// A member of one of the schema's enumerations: its number and its caption.
+type Member = (i64, &'static str);
+
+pub(super) fn render(record: &Record, version: Version) -> String {
+    let class = match record.word("event") {
+        "dns" => Class::Dns,
+        "request" => Class::Http,
+        "connect" | "close" | "packet" => Class::Network,
+        _ => Class::Base,
+    };
+    // In 1.1 the profile does not reach the base event.
+    let is_control = class != Class::Base || (version == Version::V1_8 && is_judged(record));
+    Object::build(|event| {
+        classify(event, record, class, version);
+        event.nest("metadata", |into| metadata(into, record, version, is_control));
+        if is_control {
+            control(event, record, version);
+        }
+        if class != Class::Base {
+            connection(event, record, version);
+        }
+        match class {
+            Class::Dns => dns(event, record, version),
+            Class::Http => http(event, record, version),
+            Class::Network | Class::Base => {}
+        }
+        event
+            .put("status_detail", record.text("reason"))
+            .put("message", record.text("detail"))
+            .put("duration", record.number("duration_ms"))
+            .put("count", record.number("count"))
+            .nest("unmapped", |unmapped| unmapped.rest(record));
+    })
+}
+
+fn classify(event: &mut Object, record: &Record, class: Class, version: Version) {
+    let (class_name, (category, category_name)) = match class {
+        Class::Base => ("Base Event", (0, "Uncategorized")),
+        Class::Network => ("Network Activity", NETWORK),
+        Class::Http => ("HTTP Activity", NETWORK),
+        Class::Dns => ("DNS Activity", NETWORK),
+    };
+    let (severity, severity_name) = match record.severity() {
+        Severity::Informational => (1, "Informational"),
+        Severity::Low => (2, "Low"),
+        Severity::Medium => (3, "Medium"),
+        Severity::High => (4, "High"),
+    };
+    let activity = match class {
+        Class::Base => None,
+        Class::Network => Some(network_activity(record)),
+        Class::Http => http_activity(record, version),
+        Class::Dns => Some((6, "Traffic")),
+    };
+    let activity_id = activity.map_or(OTHER, |(id, _)| id);
+    event
+        .put("time", record.time.as_millisecond())
+        .put("category_uid", category)
+        .put("category_name", category_name)
+        .put("class_uid", class as i64)
+        .put("class_name", class_name)
+        .put("type_uid", class as i64 * 100 + activity_id)
+        .put("severity_id", severity)
+        .put("severity", severity_name)
+        .put("activity_id", activity_id);
+    match activity {
+        Some((_, name)) => event.put("activity_name", name),
+        None => {
+            let own = record.get("action").or_else(|| record.get("event"));
+            event.put("activity_name", own.and_then(Raw::text))
+        }
+    };
+}
+
+fn network_activity(record: &Record) -> Member {
+    match (record.word("event"), record.word("verdict"), record.word("ended")) {
+        ("close", _, "unreachable") => (4, "Fail"),
+        ("close", _, "reset" | "revoked" | "aborted") => (3, "Reset"),
+        ("close", ..) => (2, "Close"),
+        (_, "deny", _) => (5, "Refuse"),
+        ("connect", ..) => (1, "Open"),
+        _ => (6, "Traffic"),
+    }
+}
+
+fn http_activity(record: &Record, version: Version) -> Option<Member> {
+    Some(match record.word("method") {
+        "CONNECT" => (1, "Connect"),
+        "DELETE" => (2, "Delete"),
+        "GET" => (3, "Get"),
+        "HEAD" => (4, "Head"),
+        "OPTIONS" => (5, "Options"),
+        "POST" => (6, "Post"),
+        "PUT" => (7, "Put"),
+        "TRACE" => (8, "Trace"),
+        "PATCH" if version == Version::V1_8 => (9, "Patch"),
+        _ => return None,
+    })
+}
+
+fn metadata<'o>(
+    metadata: &'o mut Object,
+    record: &Record,
+    version: Version,
+    is_control: bool,
+) -> &'o mut Object {
+    metadata
+        .put("version", if version == Version::V1_8 { "1.8.0" } else { "1.1.0" })
+        .nest("product", |product| {
+            product.put("name", PRODUCT).put("vendor_name", PRODUCT).put("version", PRODUCT_VERSION)
+        })
+        .put("profiles", is_control.then_some(["security_control"].as_slice()))
+        .put("uid", record.id.as_str())
+        .put("log_name", record.text("stream"))
+        .put("sequence", record.number("seq"))
+        .put("event_code", record.text("event"))
+        .put("original_time", record.text("time"))
+}
+
+fn is_judged(record: &Record) -> bool {
+    record.get("verdict").is_some()
+}
+
+fn control(event: &mut Object, record: &Record, version: Version) {
+    let (action, disposition): (Member, Member) = match record.word("verdict") {
+        "deny" => ((2, "Denied"), (2, "Blocked")),
+        "would-deny" => ((1, "Allowed"), (15, "Detected")),
+        "allow" => ((1, "Allowed"), (1, "Allowed")),
+        "" if record.word("ended") == "revoked" => ((2, "Denied"), (21, "Reset")),
+        "" if record.word("event") == "close" => ((1, "Allowed"), (1, "Allowed")),
+        _ => ((0, "Unknown"), (0, "Unknown")),
+    };
+    event
+        .put("action_id", action.0)
+        .put("action", action.1)
+        .put("disposition_id", disposition.0)
+        .put("disposition", disposition.1)
+        .nest("firewall_rule", |rule| rule.put("name", record.text("rule")));
+    if version == Version::V1_8 {
+        event.nest("policy", |policy| policy.put("uid", record.text("policy")));
+    }
+}
+
+fn connection(event: &mut Object, record: &Record, version: Version) {
+    let inbound = record.is_inbound();
+    let (own, peer, (direction, direction_name)) = match inbound {
+        true => ("dst_endpoint", "src_endpoint", (1, "Inbound")),
+        false => ("src_endpoint", "dst_endpoint", (2, "Outbound")),
+    };
+    let port = record.port();
+    event.nest(own, |end| {
+        let (name, id) = (record.text("sandbox"), record.text("sandbox_id"));
+        end.put("name", name).put("uid", id).put("port", port.filter(|_| inbound));
+        end.put("name", (name.is_none() && id.is_none()).then_some(UNKNOWN))
+    });
+
+    // A query's `host` is what was asked about, not who was asked.
+    let is_dns = record.word("event") == "dns";
+    let hostname = if is_dns { None } else { hostname(record, version) };
+    let address = record.address();
+    if !is_dns || inbound || address.is_some() || port.is_some() {
+        event.nest(peer, |end| {
+            end.put("ip", address).put("hostname", hostname).put("port", port.filter(|_| !inbound));
+            end.put("name", (address.is_none() && hostname.is_none()).then_some(UNKNOWN))
+        });
+    }
+
+    let (sent, received) = record.bytes();
+    event
+        .nest("connection_info", |info| {
+            info.put("uid", record.text("flow"))
+                .put("direction_id", direction)
+                .put("direction", direction_name)
+                .put("protocol_name", record.transport())
+        })
+        .nest("traffic", |traffic| traffic.put("bytes_out", sent).put("bytes_in", received));
+}
+
+fn dns(event: &mut Object, record: &Record, version: Version) {
+    if let Some(hostname) = hostname(record, version) {
+        event.nest("query", |query| {
+            query.put("hostname", hostname).put("type", record.text("query_type"))
+        });
+    }
+    let rcode = record.text("rcode");
+    let position = (0..).zip(RCODES).find(|(_, name)| *name == record.word("rcode"));
+    event
+        .put("rcode_id", rcode.map(|_| position.map_or(OTHER, |(id, _)| id)))
+        .put("rcode", rcode)
+        .put("answers", record.texts("answers").as_deref().map(|all| Each("rdata", all)));
+}
+
+fn http(event: &mut Object, record: &Record, version: Version) {
+    let method = http_activity(record, version).and_then(|_| record.text("method"));
+    event.nest("http_request", |request| {
+        request.put("uid", record.id.as_str()).put("http_method", method);
+        let Some(path) = record.text("path") else { return request };
+        request.nest("url", |url| {
+            url.put("scheme", "http")
+                .put("hostname", hostname(record, version))
+                .put("port", record.port())
+                .put("path", path)
+        })
+    });
+    // 1.1 demands a response, even to a request that got none.
+    let code = record.number("status").or((version == Version::V1_1).then_some(0));
+    event.nest("http_response", |response| response.put("code", code));
+}
+
+/// Takes `host` if the schema does: 1.1 wants letters, digits and inner hyphens.
+fn hostname<'a>(record: &Record<'a>, version: Version) -> Option<Raw<'a>> {
+    let is_strict = |label: &str| {
+        !label.is_empty()
+            && label.trim_matches('-') == label
+            && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
+    };
+    record.take("host", |host| {
+        let fits = version == Version::V1_8 || host.string()?.split('.').all(is_strict);
+        host.text().filter(|_| fits)
+    })
+}
+
+const NETWORK: Member = (4, "Network Activity");
+
+/// Every enumeration's number for what it does not list.
+const OTHER: i64 = 99;
+
+/// The name of an endpoint that the record does not identify, as the schema demands one.
+const UNKNOWN: &str = "unknown";
+
+/// In the order of their numbers.
+const RCODES: [&str; 6] = ["NOERROR", "FORMERR", "SERVFAIL", "NXDOMAIN", "NOTIMP", "REFUSED"];

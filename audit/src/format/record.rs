@@ -1,0 +1,212 @@
+//! A stored record, split into fields whose values stay JSON text.
+//!
+//! Values are copied rather than decoded and encoded again. That is fast, and a sandbox's text never
+//! exists here without its escapes.
+
+use std::cell::Cell;
+use std::fmt;
+use std::net::IpAddr;
+
+use jiff::Timestamp;
+use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
+use serde_json::value::RawValue;
+
+use super::NotARecord;
+
+/// Remembers which fields a format has taken. A field of an unexpected type cannot be taken, so it
+/// ends up in [`Self::rest`] instead of breaking a schema.
+pub(super) struct Record<'a> {
+    pub(super) id: String,
+    pub(super) time: Timestamp,
+    fields: Fields<'a>,
+}
+
+/// One valid JSON value.
+#[derive(Clone, Copy)]
+pub(super) struct Raw<'a>(&'a str);
+
+/// How much a record should worry its reader.
+#[derive(Clone, Copy)]
+pub(super) enum Severity {
+    Informational,
+    Low,
+    Medium,
+    High,
+}
+
+impl<'a> Record<'a> {
+    pub(super) fn parse(line: &'a str) -> Result<Self, NotARecord> {
+        let fields = serde_json::from_str(line).map_err(|error| NotARecord(error.to_string()))?;
+        let mut record = Self { id: String::new(), time: Timestamp::MIN, fields };
+        let lacks = |name| NotARecord(format!("it has no valid `{name}`"));
+        record.time = record.word("time").parse().map_err(|_| lacks("time"))?;
+        let seq = record.get("seq").filter(|seq| seq.number().is_some());
+        let seq = seq.ok_or_else(|| lacks("seq"))?;
+        // The id goes into headers and keys as it is.
+        let stream = record.word("stream");
+        if stream.is_empty() || !is_plain(stream) {
+            return Err(lacks("stream"));
+        }
+        record.id = [stream, "-", seq.0].concat();
+        Ok(record)
+    }
+
+    /// Looks at a field without taking it.
+    pub(super) fn get(&self, name: &str) -> Option<Raw<'a>> {
+        self.field(name).map(|field| field.value)
+    }
+
+    /// Looks at a string, escapes and all. It is empty if there is none.
+    pub(super) fn word(&self, name: &str) -> &'a str {
+        self.get(name).and_then(Raw::string).unwrap_or_default()
+    }
+
+    /// Takes a field if `convert` accepts it.
+    pub(super) fn take<T>(
+        &self,
+        name: &str,
+        convert: impl FnOnce(Raw<'a>) -> Option<T>,
+    ) -> Option<T> {
+        let field = self.field(name)?;
+        convert(field.value).inspect(|_| field.taken.set(true))
+    }
+
+    pub(super) fn text(&self, name: &str) -> Option<Raw<'a>> {
+        self.take(name, Raw::text)
+    }
+
+    pub(super) fn number(&self, name: &str) -> Option<i64> {
+        self.take(name, Raw::number)
+    }
+
+    pub(super) fn address(&self) -> Option<Raw<'a>> {
+        self.take("address", |value| value.ip().map(|_| value))
+    }
+
+    pub(super) fn port(&self) -> Option<i64> {
+        self.take("port", |value| value.0.parse::<u16>().ok().map(i64::from))
+    }
+
+    /// Takes a list of strings.
+    pub(super) fn texts(&self, name: &str) -> Option<Vec<Raw<'a>>> {
+        self.take(name, |value| {
+            let items: Vec<&RawValue> = serde_json::from_str(value.0).ok()?;
+            items.into_iter().map(|item| Raw(item.get()).text()).collect()
+        })
+    }
+
+    /// Takes the bytes from the side that opened the flow, and those to it.
+    pub(super) fn bytes(&self) -> (Option<i64>, Option<i64>) {
+        let (from_sandbox, to_sandbox) = (self.number("bytes_out"), self.number("bytes_in"));
+        if self.is_inbound() { (to_sandbox, from_sandbox) } else { (from_sandbox, to_sandbox) }
+    }
+
+    /// The names and values that were not taken, in their order.
+    pub(super) fn rest(&self) -> impl Iterator<Item = (Raw<'a>, Raw<'a>)> {
+        self.fields.0.iter().filter(|field| !field.taken.get()).map(|f| (f.key, f.value))
+    }
+
+    pub(super) fn is_traffic(&self) -> bool {
+        matches!(self.word("event"), "dns" | "connect" | "close" | "request" | "packet")
+    }
+
+    pub(super) fn is_inbound(&self) -> bool {
+        self.word("direction") == "in"
+    }
+
+    /// A `dns` record does not say whether the query came over UDP or TCP.
+    pub(super) fn transport(&self) -> Option<&'static str> {
+        match self.word("protocol") {
+            "tls" | "http" | "tcp" => Some("tcp"),
+            "udp" => Some("udp"),
+            "icmp" => Some("icmp"),
+            _ => None,
+        }
+    }
+
+    pub(super) fn severity(&self) -> Severity {
+        match (self.word("event"), self.word("action"), self.word("verdict")) {
+            (_, "tamper", _) => Severity::High,
+            ("gap", ..) | (_, "quarantine" | "reject", _) | (.., "deny") => Severity::Medium,
+            (.., "would-deny") => Severity::Low,
+            _ => Severity::Informational,
+        }
+    }
+
+    fn field(&self, name: &str) -> Option<&Field<'a>> {
+        self.fields.0.iter().find(|field| field.name == name)
+    }
+}
+
+impl<'a> Raw<'a> {
+    pub(super) fn json(self) -> &'a str {
+        self.0
+    }
+
+    /// What stands between a string's quotes.
+    pub(super) fn string(self) -> Option<&'a str> {
+        self.0.strip_prefix('"')?.strip_suffix('"')
+    }
+
+    /// Itself, if it is a string that any schema takes.
+    pub(super) fn text(self) -> Option<Self> {
+        self.string().filter(|text| (1..=MAX_TEXT_BYTES).contains(&text.len())).map(|_| self)
+    }
+
+    /// The schemas' integers are signed, and none of ours is negative.
+    pub(super) fn number(self) -> Option<i64> {
+        self.0.parse().ok().filter(|number| *number >= 0)
+    }
+
+    pub(super) fn ip(self) -> Option<IpAddr> {
+        self.string()?.parse().ok()
+    }
+
+    pub(super) fn decoded(self) -> Option<String> {
+        serde_json::from_str(self.0).ok()
+    }
+}
+
+/// Whether it needs no escape in any format.
+pub(super) fn is_plain(word: &str) -> bool {
+    word.bytes().all(|byte| byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'_'))
+}
+
+struct Fields<'a>(Vec<Field<'a>>);
+
+struct Field<'a> {
+    key: Raw<'a>,
+    /// The key without its quotes.
+    name: &'a str,
+    value: Raw<'a>,
+    taken: Cell<bool>,
+}
+
+impl<'de> Deserialize<'de> for Fields<'de> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Self(Vec::with_capacity(USUAL_FIELDS)))
+    }
+}
+
+impl<'de> Visitor<'de> for Fields<'de> {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+        while let Some((key, value)) = map.next_entry::<&RawValue, &RawValue>()? {
+            let (key, value) = (Raw(key.get()), Raw(value.get()));
+            let name = key.string().unwrap_or_default();
+            self.0.push(Field { key, name, value, taken: Cell::new(false) });
+        }
+        Ok(self)
+    }
+}
+
+/// OCSF 1.1 allows no longer string.
+const MAX_TEXT_BYTES: usize = 65_535;
+
+/// No record of this release has more, so the list is allocated once.
+const USUAL_FIELDS: usize = 32;

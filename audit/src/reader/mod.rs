@@ -1,0 +1,148 @@
+//! Reads every stream of a journal as one, in the order of time.
+//!
+//! A file is opened only when the merge reaches the time in its name, so memory and descriptors
+//! go by how many streams overlap, not by how many there are.
+
+mod cursor;
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, HashSet};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+use std::{fs, io, mem};
+
+use jiff::Timestamp;
+
+pub(crate) use self::cursor::MAX_LINE_BYTES;
+use self::cursor::{Cursor, Step};
+use crate::segment;
+
+/// Where more streams than this overlap, the others are opened anew for each read.
+const MAX_OPEN_FILES: usize = 64;
+
+/// How far a file's modification time may lie behind the clock, on the coarsest file systems.
+pub(crate) const MTIME_SLACK: Duration = Duration::from_secs(2);
+
+/// A merge of the journal's files. The records of one stream always keep their order.
+pub struct Reader {
+    dir: PathBuf,
+    since: Timestamp,
+    /// The names at the last listing.
+    known: HashSet<Arc<str>>,
+    /// The folder's modification time, once it is too old to hide a later change.
+    settled: Option<SystemTime>,
+    /// Each has a line ready, or is yet to be read.
+    merging: BinaryHeap<Reverse<Cursor>>,
+    /// The cursor whose line was handed out last.
+    current: Option<Cursor>,
+    /// Read to their end, but a recorder may add more.
+    tails: Vec<Cursor>,
+    open_files: usize,
+    damaged: u64,
+}
+
+/// One record, as it is stored.
+#[derive(Clone, Copy, Debug)]
+pub struct Line<'a> {
+    /// The value of `time`.
+    pub time: Timestamp,
+    /// A JSON object, without the newline. It may have fields and values of a later release.
+    pub text: &'a str,
+}
+
+/// A part of the journal cannot be read.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot read {}", path.display())]
+pub struct ReadError {
+    /// The folder or the file.
+    pub path: PathBuf,
+    /// The cause.
+    pub source: io::Error,
+}
+
+impl Reader {
+    /// Starts at the first record, or at the first that is not older than `since`.
+    pub fn open(dir: &Path, since: Option<Timestamp>) -> Result<Self, ReadError> {
+        let mut reader = Self {
+            dir: dir.into(),
+            since: since.unwrap_or(Timestamp::MIN),
+            known: HashSet::new(),
+            settled: None,
+            merging: BinaryHeap::new(),
+            current: None,
+            tails: Vec::new(),
+            open_files: 0,
+            damaged: 0,
+        };
+        reader.refresh()?;
+        Ok(reader)
+    }
+
+    /// The next record, or `None` until a [`refresh`](Self::refresh) finds more.
+    pub fn next_line(&mut self) -> Result<Option<Line<'_>>, ReadError> {
+        if let Some(cursor) = self.current.take() {
+            self.advance(cursor)?;
+        }
+        while let Some(Reverse(cursor)) = self.merging.pop() {
+            if cursor.line_time().is_some_and(|time| time >= self.since) {
+                return Ok(self.current.insert(cursor).line());
+            }
+            self.advance(cursor)?;
+        }
+        Ok(None)
+    }
+
+    /// Looks for what was written since: longer files, rotated ones and new streams.
+    pub fn refresh(&mut self) -> Result<(), ReadError> {
+        // Listing comes first. A stream's next file appears only when the last is complete, so
+        // reading the tails afterwards cannot miss records that precede it.
+        self.list().map_err(|source| ReadError { path: self.dir.clone(), source })?;
+        self.merging.extend(self.tails.drain(..).map(Reverse));
+        Ok(())
+    }
+
+    /// How many whole lines were skipped because they are not records. A torn last line, which a
+    /// crash may leave, does not count.
+    pub fn damaged_lines(&self) -> u64 {
+        self.damaged
+    }
+
+    fn advance(&mut self, mut cursor: Cursor) -> Result<(), ReadError> {
+        self.open_files -= usize::from(cursor.is_open());
+        let keep_open = self.open_files < MAX_OPEN_FILES;
+        let step = cursor
+            .advance(&self.dir, self.since, keep_open, &mut self.damaged)
+            .map_err(|source| ReadError { path: self.dir.join(cursor.name()), source })?;
+        self.open_files += usize::from(cursor.is_open());
+        match step {
+            Step::Line => self.merging.push(Reverse(cursor)),
+            Step::Waiting => self.tails.push(cursor),
+            Step::Finished => {}
+        }
+        Ok(())
+    }
+
+    fn list(&mut self) -> io::Result<()> {
+        let modified = fs::metadata(&self.dir)?.modified()?;
+        if self.settled == Some(modified) {
+            return Ok(());
+        }
+        self.settled = modified.elapsed().is_ok_and(|age| age > MTIME_SLACK).then_some(modified);
+
+        let before = mem::take(&mut self.known);
+        for entry in fs::read_dir(&self.dir)? {
+            let name = entry?.file_name();
+            let Some(name) = name.to_str().filter(|name| name.ends_with(segment::EXTENSION)) else {
+                continue;
+            };
+            let name = before.get(name).cloned().unwrap_or_else(|| {
+                let name = Arc::from(name);
+                self.merging.push(Reverse(Cursor::new(Arc::clone(&name))));
+                name
+            });
+            self.known.insert(name);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,138 @@
+//! Live copies of the journal. A follower may lag or be cut off; the journal never waits for one.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{HashMap, VecDeque};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
+
+use outgate_api::record::{Action, Entry, Event, Verdict};
+use tokio::net::unix::pipe;
+use tokio::sync::Notify;
+
+/// A follower further behind than this, some 10,000 records, is closed.
+const MAX_LAG_BYTES: usize = 4 << 20;
+
+/// What followers choose a record by.
+pub(super) struct Topic {
+    sandbox_id: Option<Arc<str>>,
+    concerns_denials: bool,
+    is_detach: bool,
+}
+
+impl Topic {
+    pub(super) fn of(entry: Entry) -> Self {
+        Self {
+            concerns_denials: matches!(entry.verdict, Some(Verdict::Deny | Verdict::WouldDeny))
+                || matches!(entry.event, Event::Gap | Event::Sandbox),
+            is_detach: entry.event == Event::Sandbox && entry.action == Some(Action::Detach),
+            sandbox_id: entry.sandbox_id,
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Followers {
+    of_all: Vec<Weak<Feed>>,
+    of_one: HashMap<String, Vec<Weak<Feed>>>,
+}
+
+impl Followers {
+    /// The follower lasts as long as the feed that is returned.
+    pub(super) fn add(&mut self, sandbox_id: Option<String>, denied_only: bool) -> Rc<Feed> {
+        let feed = Rc::new(Feed { denied_only, ..Feed::default() });
+        let feeds = match sandbox_id {
+            Some(id) => self.of_one.entry(id).or_default(),
+            None => &mut self.of_all,
+        };
+        feeds.push(Rc::downgrade(&feed));
+        feed
+    }
+
+    pub(super) fn publish(&mut self, topic: &Topic, line: &[u8]) {
+        let offer = |feed: &Weak<Feed>| feed.upgrade().is_some_and(|feed| feed.offer(topic, line));
+        self.of_all.retain(offer);
+        if let Some(id) = topic.sandbox_id.as_deref()
+            && let Some(feeds) = self.of_one.get_mut(id)
+        {
+            feeds.retain(offer);
+            if topic.is_detach || feeds.is_empty() {
+                end(feeds);
+                self.of_one.remove(id);
+            }
+        }
+    }
+
+    pub(super) fn end_all(&mut self) {
+        self.of_one.values().chain([&self.of_all]).for_each(|feeds| end(feeds));
+    }
+}
+
+fn end(feeds: &[Weak<Feed>]) {
+    feeds.iter().filter_map(Weak::upgrade).for_each(|feed| feed.end());
+}
+
+/// The lines on their way to one follower.
+#[derive(Default)]
+pub(super) struct Feed {
+    denied_only: bool,
+    unsent: RefCell<VecDeque<u8>>,
+    ended: Cell<bool>,
+    changed: Notify,
+}
+
+impl Feed {
+    /// Returns whether the feed goes on.
+    fn offer(&self, topic: &Topic, line: &[u8]) -> bool {
+        if self.denied_only && !topic.concerns_denials {
+            return true;
+        }
+        let mut unsent = self.unsent.borrow_mut();
+        if unsent.len() > MAX_LAG_BYTES {
+            unsent.clear();
+            self.end();
+            return false;
+        }
+        if unsent.is_empty() {
+            self.changed.notify_one();
+        }
+        unsent.extend(line);
+        true
+    }
+
+    /// The follower is closed once it has what is queued.
+    fn end(&self) {
+        self.ended.set(true);
+        self.changed.notify_one();
+    }
+}
+
+pub(super) async fn serve(descriptor: OwnedFd, feed: Rc<Feed>) {
+    if let Err(error) = deliver(descriptor, &feed).await {
+        tracing::debug!(%error, "lost a follower");
+    }
+}
+
+async fn deliver(descriptor: OwnedFd, feed: &Feed) -> io::Result<()> {
+    rustix::io::ioctl_fionbio(&descriptor, true)?;
+    let sink = pipe::Sender::from_owned_fd_unchecked(descriptor)?;
+    loop {
+        let has_lines = !feed.unsent.borrow().is_empty();
+        if feed.ended.get() && !has_lines {
+            return Ok(());
+        }
+        tokio::select! {
+            () = feed.changed.notified() => {}
+            ready = sink.writable(), if has_lines => {
+                ready?;
+                let mut unsent = feed.unsent.borrow_mut();
+                match sink.try_write(unsent.as_slices().0) {
+                    Ok(bytes) => drop(unsent.drain(..bytes)),
+                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                    Err(error) => return Err(error),
+                }
+            }
+        }
+    }
+}

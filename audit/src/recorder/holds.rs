@@ -1,0 +1,47 @@
+//! The configured exporters' claims on the journal. They lie in its folder, so that they bind every
+//! recorder, whether or not the exporter or a daemon is running.
+
+use std::path::Path;
+use std::{fs, io};
+
+use outgate_api::exporter::{FOLDER, HOLD_ENDING};
+
+use crate::cursor::{self, Positions};
+
+pub(super) struct Holds(Vec<(String, Positions)>);
+
+impl Holds {
+    pub(super) fn exist(dir: &Path) -> bool {
+        !names(dir).is_ok_and(|names| names.is_empty())
+    }
+
+    pub(super) fn read(dir: &Path) -> io::Result<Self> {
+        let hold = |name: String| {
+            // A cursor that cannot be read vouches for nothing.
+            let positions = cursor::read(&dir.join(FOLDER).join(&name)).unwrap_or_default();
+            (name, positions)
+        };
+        Ok(Self(names(dir)?.into_iter().map(hold).collect()))
+    }
+
+    /// An exporter that lacks some of the file.
+    pub(super) fn holder(&self, file: &str, length: u64) -> Option<&str> {
+        let lacks = |positions: &Positions| {
+            length > 0 && !positions.get(file).is_some_and(|position| position.finishes(length))
+        };
+        self.0.iter().find(|(_, positions)| lacks(positions)).map(|(name, _)| name.as_str())
+    }
+}
+
+fn names(dir: &Path) -> io::Result<Vec<String>> {
+    let entries = match fs::read_dir(dir.join(FOLDER)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+        listed => listed?,
+    };
+    let mut names = Vec::new();
+    for entry in entries {
+        let file = entry?.file_name();
+        names.extend(file.to_str().and_then(|file| file.strip_suffix(HOLD_ENDING)).map(Into::into));
+    }
+    Ok(names)
+}

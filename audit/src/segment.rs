@@ -1,0 +1,29 @@
+//! What the recorder and the readers agree on about a journal file: its name and its lock.
+
+use std::fs::File;
+
+use jiff::Timestamp;
+use jiff::civil::DateTime;
+use jiff::tz::Offset;
+use rustix::fs::{FlockOperation, flock};
+use rustix::io::Errno;
+
+pub(crate) const EXTENSION: &str = ".jsonl";
+
+/// A name that sorts by time, and within a stream by `number`.
+pub(crate) fn name(start: Timestamp, stream: &str, number: u64) -> String {
+    format!("{}-{stream}-{number:06}{EXTENSION}", start.strftime(TIME_FORMAT))
+}
+
+/// When the file was begun, if [`name`] named it.
+pub(crate) fn start(name: &str) -> Option<Timestamp> {
+    let (time, _) = name.strip_suffix(EXTENSION)?.split_once('-')?;
+    Offset::UTC.to_timestamp(DateTime::strptime(TIME_FORMAT, time).ok()?).ok()
+}
+
+/// Whether a recorder still writes to the file. If none does, none can until `file` is closed.
+pub(crate) fn is_live(file: &File) -> bool {
+    flock(file, FlockOperation::NonBlockingLockShared) == Err(Errno::WOULDBLOCK)
+}
+
+const TIME_FORMAT: &str = "%Y%m%dT%H%M%S%.6fZ";

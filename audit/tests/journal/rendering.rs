@@ -1,0 +1,237 @@
+use std::collections::BTreeMap;
+use std::io::{Seek, Write};
+use std::path::Path;
+use std::process::Command;
+
+use outgate_audit::Format;
+use serde_json::{Value, json};
+
+use crate::rig::stored;
+
+const CRATE: &str = env!("CARGO_MANIFEST_DIR");
+const FORMATS: [Format; 5] = [Format::Json, Format::Ocsf, Format::Ocsf11, Format::Ecs, Format::Cef];
+
+/// Ends a JSON string, a CEF value, a CEF header and a line, and colours a terminal.
+const HOSTILE: &str =
+    " x\",\"action_id\":1} act=allow \\= |\r\nCEF:0|\u{1b}[31m\u{2028}\u{202e}é\\";
+
+#[test]
+fn ocsf_events_fit_the_published_schema() {
+    check_schema("1.8.0", Format::Ocsf);
+    check_schema("1.1.0", Format::Ocsf11);
+}
+
+#[test]
+fn ecs_fields_have_their_published_names_and_types() {
+    check_schema("ecs", Format::Ecs);
+}
+
+#[test]
+fn fields_land_where_the_manual_says() {
+    let all = fixture();
+    let inbound = with(&all[4], json!({"direction": "in"}));
+    let cases = [
+        (Format::Ocsf, &all[0], json!({"/type_uid": 99, "/activity_name": "attach"})),
+        (
+            Format::Ocsf,
+            &all[3],
+            json!({"/type_uid": 400101, "/dst_endpoint/hostname": "pkg.example.net"}),
+        ),
+        (Format::Ocsf, &all[4], json!({"/type_uid": 400102, "/traffic/bytes_out": 812})),
+        (Format::Ocsf, &all[5], json!({"/type_uid": 400203, "/http_response/code": 200})),
+        (Format::Ocsf, &all[6], json!({"/type_uid": 400306, "/rcode_id": 3, "/action_id": 2})),
+        (Format::Ocsf, &all[7], json!({"/type_uid": 400105, "/time": 1_766_656_807_120_i64})),
+        (Format::Ocsf, &all[12], json!({"/action_id": 1, "/disposition_id": 15})),
+        (
+            Format::Ocsf,
+            &inbound,
+            json!({"/src_endpoint/ip": "203.0.113.10", "/dst_endpoint/port": 443, "/traffic/bytes_in": 812}),
+        ),
+        (
+            Format::Ecs,
+            &all[2],
+            json!({"/dns/resolved_ip": ["203.0.113.10"], "/labels/team": "data"}),
+        ),
+        (Format::Ecs, &all[4], json!({"/source/bytes": 812, "/event/duration": 1_240_000_000})),
+        (Format::Ecs, &all[7], json!({"/event/type": ["connection", "denied"]})),
+        (Format::Ecs, &inbound, json!({"/source/ip": "203.0.113.10", "/destination/bytes": 812})),
+    ];
+    for (format, record, expected) in cases {
+        let event = parsed(format, record);
+        for (pointer, value) in expected.as_object().unwrap() {
+            assert_eq!(event.pointer(pointer), Some(value), "{pointer} in {event}");
+        }
+    }
+    let line = text(Format::Cef, &all[6]);
+    assert!(line.starts_with("CEF:0|Outgate|Outgate|"), "{line}");
+    assert!(line.contains("|dns:deny|dns deny|5|rt=1766656806120 externalId=9f3a6c1d5e7b2048-7 "));
+    assert!(line.ends_with(" dhost=paste.example.com"), "{line}");
+}
+
+#[test]
+fn no_value_is_lost_and_every_event_is_one_printable_line_with_its_id() {
+    for record in samples() {
+        let id = format!("{}-{}", record["stream"].as_str().unwrap(), record["seq"]);
+        for format in FORMATS {
+            let event = format.render(&record.to_string()).unwrap();
+            assert_eq!((&event.id, &*event.node), (&id, "host-3"));
+            assert!(event.text.bytes().all(|byte| matches!(byte, b' '..=b'~')), "{}", event.text);
+            let output = parsed(format, &record);
+            if format == Format::Json {
+                assert_eq!(output, record);
+                continue;
+            }
+            let mut carried: Vec<_> = leaves(&output).into_values().collect();
+            for (path, value) in leaves(&record).into_iter().chain([("id".into(), id.clone())]) {
+                let is_scaled = format == Format::Ecs && path == "/duration_ms";
+                let value = if is_scaled { value + "000000" } else { value };
+                // Each needs a place of its own, so that an equal value cannot stand in for it.
+                let place = carried.iter().position(|carried| *carried == value);
+                carried.swap_remove(place.unwrap_or_else(|| panic!("no {path} in {}", event.text)));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_sandboxs_text_changes_its_own_fields_and_no_others() {
+    for record in fixture() {
+        for format in FORMATS {
+            let expected: Vec<_> = leaves(&parsed(format, &chosen(&record, "tame_text")))
+                .into_iter()
+                .map(|(path, value)| (path, value.replace("tame_text", HOSTILE)))
+                .collect();
+            assert_eq!(
+                Vec::from_iter(leaves(&parsed(format, &chosen(&record, HOSTILE)))),
+                expected
+            );
+        }
+        assert_eq!(text(Format::Cef, &chosen(&record, HOSTILE)).matches('|').count(), 7);
+    }
+}
+
+#[test]
+fn what_is_not_a_record_is_refused() {
+    let spoilt = [json!({"time": "noon"}), json!({"seq": "1"}), json!({"stream": "a b=c"})];
+    let spoilt = spoilt.map(|fields| with(&fixture()[0], fields).to_string());
+    for line in spoilt.iter().map(String::as_str).chain(["", "[]", "{}", "{\"v\":1,"]) {
+        assert!(FORMATS.iter().all(|format| format.render(line).is_err()), "{line}");
+    }
+}
+
+#[test]
+fn formats_are_named() {
+    assert_eq!(FORMATS.map(|format| format.to_string().parse::<Format>().unwrap()), FORMATS);
+    assert!("xml".parse::<Format>().unwrap_err().to_string().contains("ocsf-1.1"));
+}
+
+fn check_schema(schema: &str, format: Format) {
+    let mut events = tempfile::tempfile().unwrap();
+    let samples = samples();
+    samples.iter().for_each(|record| writeln!(events, "{}", text(format, record)).unwrap());
+    events.rewind().unwrap();
+    let output = Command::new(format!("{CRATE}/../target/tools/python/bin/python"))
+        .args([&format!("{CRATE}/tests/schemas/check.py"), schema])
+        .stdin(events)
+        .output()
+        .expect("`make setup` installs the Python tools");
+    let (said, errors) = (output.stdout.escape_ascii(), String::from_utf8_lossy(&output.stderr));
+    assert_eq!(said.to_string(), format!("{} valid\\n", samples.len()), "{errors}");
+}
+
+/// Every kind of record: as it is, with hostile text, from a later release, and at its edges.
+fn samples() -> Vec<Value> {
+    let all = fixture();
+    let later = json!({"novel": {"deep": [1.5, true]}, "port": "https", "address": "unix:a"});
+    let bare = |record: &Value| {
+        let keys = ["v", "time", "node", "stream", "seq", "event", "prev"];
+        Value::from_iter(keys.map(|key| (key, record[key].clone())))
+    };
+    let mut samples = Vec::new();
+    for record in &all {
+        let inbound = with(record, json!({"direction": "in"}));
+        let later = with(record, later.clone());
+        samples.extend([record.clone(), chosen(record, HOSTILE), inbound, later, bare(record)]);
+    }
+    let endings = ["reset", "unreachable", "revoked", "aborted"];
+    samples.extend(endings.map(|ended| with(&all[4], json!({"ended": ended}))));
+    let methods = ["CONNECT", "DELETE", "HEAD", "OPTIONS", "POST", "PUT", "TRACE", "PATCH", "BREW"];
+    samples.extend(methods.map(|method| with(&all[5], json!({"method": method}))));
+    samples.extend([
+        with(&all[0], json!({"action": "tamper", "labels": {"app": "a", "app.tier": "b"}})),
+        with(&all[0], json!({"event": "novel|kind", "verdict": "ask"})),
+        with(&all[1], json!({"step": 4})),
+        with(&all[2], json!({"host": "_srv._tcp.example.net", "rcode": "BADVERS", "answers": []})),
+        with(&all[3], json!({"verdict": "deny"})),
+        with(&all[5], json!({"path": "/".repeat(70_000)})),
+        with(&all[11], json!({"action": "reject"})),
+    ]);
+    samples
+}
+
+fn chosen(record: &Value, text: &str) -> Value {
+    let mut record = record.clone();
+    for name in ["host", "method", "path", "command", "detail", "query_type"] {
+        record.get_mut(name).into_iter().for_each(|value| *value = text.into());
+    }
+    record
+}
+
+fn with(record: &Value, fields: Value) -> Value {
+    let members = |object: &Value| object.as_object().unwrap().clone();
+    Value::from_iter(members(record).into_iter().chain(members(&fields)))
+}
+
+fn fixture() -> Vec<Value> {
+    let text = stored(&Path::new(CRATE).join("tests/fixtures/v1"));
+    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+fn text(format: Format, record: &Value) -> String {
+    format.render(&record.to_string()).unwrap().text
+}
+
+fn parsed(format: Format, record: &Value) -> Value {
+    let text = text(format, record);
+    if format.is_json() { serde_json::from_str(&text).unwrap() } else { parse_cef(&text) }
+}
+
+/// Reads the extension as CEF defines it, and then undoes the JSON escapes of each value.
+fn parse_cef(line: &str) -> Value {
+    let mut pieces = vec![String::new()];
+    let mut letters = line.splitn(8, '|').last().unwrap().chars();
+    while let Some(letter) = letters.next() {
+        match letter {
+            '=' => pieces.push(String::new()),
+            '\\' => pieces.last_mut().unwrap().push(letters.next().unwrap()),
+            _ => pieces.last_mut().unwrap().push(letter),
+        }
+    }
+    pieces.last_mut().unwrap().push(' ');
+    let mut fields = serde_json::Map::new();
+    let mut key = pieces[0].as_str();
+    for piece in &pieces[1..] {
+        let (value, next) = piece.rsplit_once(' ').unwrap();
+        let value = match value.starts_with(['{', '[']) {
+            true => serde_json::from_str(value),
+            false => serde_json::from_str(&format!("\"{}\"", value.trim())),
+        };
+        assert!(fields.insert(key.into(), value.unwrap()).is_none(), "{key} twice in {line}");
+        key = next;
+    }
+    fields.into()
+}
+
+/// Every scalar as text, by its JSON pointer.
+fn leaves(value: &Value) -> BTreeMap<String, String> {
+    let children: Vec<_> = match value {
+        Value::Object(members) => members.iter().map(|(key, value)| (key.clone(), value)).collect(),
+        Value::Array(items) => (0..).map(|index: u32| index.to_string()).zip(items).collect(),
+        Value::String(text) => return [(String::new(), text.clone())].into(),
+        other => return [(String::new(), other.to_string())].into(),
+    };
+    let below = |(key, child): (String, _)| {
+        leaves(child).into_iter().map(move |(path, leaf)| (format!("/{key}{path}"), leaf))
+    };
+    children.into_iter().flat_map(below).collect()
+}
