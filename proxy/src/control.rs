@@ -1,0 +1,151 @@
+//! The worker's main thread, which carries out the supervisor's messages one at a time.
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use outgate_api::channel;
+use outgate_api::journal::Journal;
+use outgate_api::worker::{self, Alias, FromWorker, ToWorker};
+use outgate_policy::Policy;
+use tracing::error;
+
+use crate::identity::Authority;
+use crate::sandbox::{Charter, Sandbox};
+use crate::shard;
+use crate::world::World;
+
+/// Why the worker cannot go on.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// A resource is missing.
+    #[error("cannot {0}")]
+    Start(&'static str, #[source] io::Error),
+    /// The line to the supervisor broke.
+    #[error("cannot talk to the supervisor")]
+    Channel(#[from] channel::Error),
+    /// A message made no sense.
+    #[error("the supervisor sent {0}")]
+    Protocol(&'static str),
+}
+
+/// Works until `control` closes. The caller must then exit, which resets every connection.
+///
+/// `descriptors` is the process's limit on open files.
+pub fn serve(control: OwnedFd, descriptors: usize) -> Result<(), Error> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    runtime.map_err(|error| Error::Start("start a runtime", error))?.block_on(async {
+        let (mut replies, mut messages) = channel::open(control, MAX_MESSAGE_BYTES)
+            .map_err(|error| Error::Start("open the control socket", error))?;
+        let world = World::new(descriptors).map_err(|error| Error::Start("set up", error))?;
+        let mut worker =
+            Worker { world: Arc::new(world), policies: HashMap::new(), journals: Vec::new() };
+        while let Some((message, descriptors)) = messages.recv().await? {
+            replies.send(&worker.obey(message, descriptors).await?, &[]).await?;
+        }
+        Ok(())
+    })
+}
+
+struct Worker {
+    world: Arc<World>,
+    /// By hash, so that a thousand sandboxes with one policy hold it once.
+    policies: HashMap<Arc<str>, Arc<Policy>>,
+    /// One for each thread.
+    journals: Vec<Journal>,
+}
+
+impl Worker {
+    async fn obey(
+        &mut self,
+        message: ToWorker,
+        mut fds: Vec<OwnedFd>,
+    ) -> Result<FromWorker, Error> {
+        match message {
+            ToWorker::Host(host) => {
+                self.world.set_host(host).map_err(|error| Error::Start("set up DNS", error))?;
+            }
+            ToWorker::Policy(policy) => {
+                self.policies.insert(Arc::clone(policy.hash()), policy);
+            }
+            ToWorker::Forget(hashes) => self.policies.retain(|hash, _| !hashes.contains(hash)),
+            ToWorker::Ceiling(hash) => {
+                self.world.ceiling.store(hash.map(|hash| self.policy(&hash)).transpose()?);
+                let sandboxes = self.world.sandboxes.load_full();
+                join_all(sandboxes.values().map(|sandbox| sandbox.judge_again(&self.world))).await;
+            }
+            ToWorker::Sandbox(terms) => self.put(terms, fds.pop()).await?,
+            ToWorker::Remove(aliases) => self.remove(&aliases).await,
+            ToWorker::Thread => {
+                self.journals.push(shard::spawn(Arc::clone(&self.world), fds).await?)
+            }
+            ToWorker::Recorder => {
+                self.journals.iter().zip(fds).for_each(|(journal, socket)| journal.connect(socket));
+            }
+            ToWorker::Authority => {
+                let socket = fds.pop().ok_or(Error::Protocol("no socket to its CA"))?;
+                let authority = Authority::connect(socket)
+                    .map_err(|error| Error::Start("open the socket to the CA", error))?;
+                self.world.authority.store(Some(Arc::new(authority)));
+            }
+            ToWorker::Drain => self.world.stopping.store(true, Ordering::Relaxed),
+            ToWorker::Ping => {}
+            ToWorker::Metrics => {
+                return Ok(FromWorker::Metrics(self.world.metrics.render(&self.world)));
+            }
+            ToWorker::Usage => {
+                let sandboxes = self.world.sandboxes.load();
+                let usage = sandboxes.iter().map(|(&alias, sandbox)| (alias, sandbox.usage()));
+                return Ok(FromWorker::Usage(usage.collect()));
+            }
+        }
+        Ok(FromWorker::Done)
+    }
+
+    async fn put(&mut self, terms: worker::Sandbox, ledger: Option<OwnedFd>) -> Result<(), Error> {
+        let worker::Sandbox { alias, identity, policy, quarantined, secrets } = terms;
+        let charter = Charter { identity, policy: self.policy(&policy)?, quarantined, secrets };
+        if let Some(ledger) = ledger {
+            let name = Arc::clone(&charter.identity.name);
+            match Sandbox::new(charter, ledger.into()) {
+                Ok(sandbox) => {
+                    drop(self.world.edit_sandboxes(|all| all.insert(alias, Arc::new(sandbox))))
+                }
+                // What it has spent is unknown, so it gets nothing; the others need not suffer.
+                Err(error) => {
+                    error!(sandbox = &*name, %error, "cannot read its ledger; it stays closed")
+                }
+            }
+        } else if let Some(sandbox) = self.world.sandboxes.load_full().get(&alias) {
+            sandbox.charter.store(Arc::new(charter));
+            sandbox.judge_again(&self.world).await;
+        }
+        Ok(())
+    }
+
+    async fn remove(&mut self, aliases: &[Alias]) {
+        let gone: Vec<_> = self.world.edit_sandboxes(|sandboxes| {
+            aliases.iter().filter_map(|alias| sandboxes.remove(alias)).collect()
+        });
+        join_all(gone.iter().map(|sandbox| sandbox.close())).await;
+        if let Some(journal) = self.journals.first() {
+            gone.iter().for_each(|sandbox| sandbox.denials.flush(sandbox, journal));
+        }
+        // Their last records should come before the supervisor's. If the recorder is slow, they
+        // stay queued and come later.
+        let flushed = join_all(self.journals.iter().map(Journal::flush));
+        let _ = tokio::time::timeout(FLUSH_PATIENCE, flushed).await;
+    }
+
+    fn policy(&self, hash: &str) -> Result<Arc<Policy>, Error> {
+        self.policies.get(hash).cloned().ok_or(Error::Protocol("the hash of an unknown policy"))
+    }
+}
+
+/// Above the largest policy.
+const MAX_MESSAGE_BYTES: usize = 1 << 30;
+const FLUSH_PATIENCE: Duration = Duration::from_millis(500);

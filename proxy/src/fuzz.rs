@@ -1,0 +1,71 @@
+//! The worker's parsers as functions of bytes, for `fuzz/`.
+
+use std::convert::Infallible;
+
+use futures_util::stream;
+use http_body_util::{BodyExt, StreamBody};
+use hyper::Request;
+use hyper::body::{Bytes, Frame};
+use hyper::header::{CONTENT_ENCODING, HeaderValue};
+use outgate_policy::{Protocol, Reason};
+
+pub use crate::dns::fuzz::reply;
+pub use crate::tcp::fuzz::follow;
+use crate::tcp::sniff::{Greeting, Named, Sniffer};
+
+/// The host that was named, or the reason and the escaped text if what was named is invalid.
+pub type Naming = Result<Option<String>, (Reason, Option<String>)>;
+
+/// What the sniffer makes of a stream that comes in segments of this size, once it has decided.
+pub fn sniff(stream: &[u8], segment: usize) -> Option<(Protocol, Naming)> {
+    let mut sniffer = Sniffer::default();
+    let greeting = stream.chunks(segment).find_map(|segment| {
+        sniffer.push(segment);
+        sniffer.greeting()
+    })?;
+    Some(match greeting {
+        Greeting::Tls { name, .. } => (Protocol::Tls, naming(name)),
+        Greeting::Http(name) => (Protocol::Http, naming(name)),
+        Greeting::Opaque => (Protocol::Tcp, Ok(None)),
+    })
+}
+
+/// Whom a request on port 80 names. It is left as the origin would get it.
+pub fn vet(request: &mut Request<()>) -> Naming {
+    naming(crate::http::request::vet(request, "http", 80))
+}
+
+/// What the origin gets of a push that comes in chunks of this size; or else the record's detail
+/// and the client's answer.
+pub async fn push(
+    body: &[u8],
+    chunk: usize,
+    is_gzip: bool,
+    allows: fn(&str) -> bool,
+) -> Result<Bytes, (String, Bytes)> {
+    let frame = |chunk| Ok::<_, Infallible>(Frame::data(Bytes::copy_from_slice(chunk)));
+    let mut request = Request::new(StreamBody::new(stream::iter(body.chunks(chunk).map(frame))));
+    if is_gzip {
+        request.headers_mut().insert(CONTENT_ENCODING, HeaderValue::from_static("gzip"));
+    }
+    match crate::git::screen_push(request, allows).await {
+        Ok(passed) => {
+            let Ok(body) = passed.collect().await;
+            Ok(body.to_bytes())
+        }
+        Err(refused) => {
+            let detail = refused.detail.clone();
+            let Ok(answer) = refused.respond().await.collect().await;
+            Err((detail, answer.to_bytes()))
+        }
+    }
+}
+
+fn naming(named: Named) -> Naming {
+    match named {
+        Named::Host(name) => Ok(Some(name.to_string())),
+        Named::Address(address) => Ok(Some(address.to_string())),
+        Named::Nobody => Ok(None),
+        Named::Invalid(reason, text) => Err((reason, text)),
+    }
+}

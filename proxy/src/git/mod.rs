@@ -1,0 +1,120 @@
+//! A git push over HTTP, judged by its own list of commands.
+//!
+//! The list comes first in the body, and is held back until all of it has passed. The pack behind
+//! it streams. A refused fetch needs nothing from here: git prints the text of a plain 403.
+
+mod commands;
+mod opening;
+mod report;
+
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use http_body_util::{BodyExt, Full};
+use hyper::body::{Body, Bytes, Frame, SizeHint};
+use hyper::{Request, Response};
+use outgate_policy::{Reason, escape};
+use tokio::time::timeout;
+
+use self::commands::{Command, Commands, Flaw};
+use self::opening::Opening;
+
+/// Passes a `git-receive-pack` request on, byte for byte, if `allows` takes each ref that it names.
+pub(crate) async fn screen_push<B: Body<Data = Bytes> + Unpin>(
+    request: Request<B>,
+    allows: impl Fn(&str) -> bool,
+) -> Result<Request<Screened<B>>, Box<Refused<B>>> {
+    let (head, mut rest) = request.into_parts();
+    let mut commands = Commands::default();
+    let read = async { Opening::new(&head.headers)?.read(&mut rest, &mut commands).await };
+    let read = timeout(LIST_DEADLINE, read).await.unwrap_or(Err(Flaw::Late));
+    let objections: Vec<_> = commands.list.iter().map(|it| objection(it, &allows)).collect();
+    let first =
+        commands.list.iter().zip(&objections).find_map(|(it, why)| Some((&it.name, (*why)?)));
+    let (reason, detail) = match (read, first) {
+        (Ok(held), None) => return Ok(Request::from_parts(head, Screened { held, rest })),
+        (Ok(_), Some((name, why))) => {
+            let shown = name.as_bytes().get(..MAX_RECORDED_NAME).unwrap_or(name.as_bytes());
+            (Reason::GitRef, format!("{}: {why}", escape(shown)))
+        }
+        (Err(flaw), _) => (Reason::MalformedRequest, flaw.to_string()),
+    };
+    let response = report::refusal(&commands, &objections, &detail);
+    Err(Box::new(Refused { reason, detail, response, rest }))
+}
+
+/// A push of which nothing went upstream.
+pub(crate) struct Refused<B> {
+    pub(crate) reason: Reason,
+    /// For the record: the first ref that was refused, or what was not understood.
+    pub(crate) detail: String,
+    response: Response<Full<Bytes>>,
+    rest: B,
+}
+
+impl<B: Body<Data = Bytes> + Unpin> Refused<B> {
+    /// The answer that git prints. It reads none before it has sent its pack, so that is read and
+    /// dropped first.
+    pub(crate) async fn respond(mut self) -> Response<Full<Bytes>> {
+        let drain = async { while let Some(Ok(_)) = self.rest.frame().await {} };
+        let _ = timeout(DRAIN_DEADLINE, drain).await;
+        self.response
+    }
+}
+
+/// The body of a push that passed: what was held back, and then the rest as it comes.
+pub(crate) struct Screened<B> {
+    held: Bytes,
+    rest: B,
+}
+
+impl<B: Body<Data = Bytes> + Unpin> Body for Screened<B> {
+    type Data = Bytes;
+    type Error = B::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+    ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
+        if self.held.is_empty() {
+            return Pin::new(&mut self.rest).poll_frame(context);
+        }
+        Poll::Ready(Some(Ok(Frame::data(std::mem::take(&mut self.held)))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.held.is_empty() && self.rest.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        let (held, rest) = (self.held.len() as u64, self.rest.size_hint());
+        let mut hint = SizeHint::new();
+        hint.set_lower(rest.lower().saturating_add(held));
+        if let Some(upper) = rest.upper() {
+            hint.set_upper(upper.saturating_add(held));
+        }
+        hint
+    }
+}
+
+fn objection(command: &Command, allows: impl Fn(&str) -> bool) -> Option<&'static str> {
+    if !allows(&command.name) {
+        Some("no rule allows a push to this ref")
+    } else if command.deletes {
+        Some("a push may not delete a ref")
+    } else {
+        None
+    }
+}
+
+/// An unfinished list holds memory. git knows all of it before it starts the request, but sends it
+/// only with the first megabyte of a pack, which a large repository takes a while to make.
+const LIST_DEADLINE: Duration = Duration::from_secs(120);
+/// A client that is still sending after this may miss the explanation; it is refused all the same.
+const DRAIN_DEADLINE: Duration = Duration::from_secs(120);
+/// The sandbox chooses the name, and must not choose the size of a record.
+const MAX_RECORDED_NAME: usize = 256;
+
+#[cfg(test)]
+mod tests;

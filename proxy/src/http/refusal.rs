@@ -1,0 +1,57 @@
+//! The responses that we give in the origin's place. Each closes the connection.
+
+use http_body_util::Full;
+use hyper::body::Bytes;
+use hyper::header::{CACHE_CONTROL, CONNECTION, CONTENT_TYPE, HeaderValue, X_CONTENT_TYPE_OPTIONS};
+use hyper::{Response, StatusCode};
+use outgate_api::denial::Denial;
+use outgate_api::record::Entry;
+use outgate_policy::Reason;
+
+/// Says what was denied, why, and what would allow it.
+pub(super) fn denied(entry: &Entry) -> Response<Full<Bytes>> {
+    respond(status(entry), text(entry))
+}
+
+pub(super) fn bad_gateway(cause: &str) -> Response<Full<Bytes>> {
+    respond(StatusCode::BAD_GATEWAY, format!("outgate: allowed, but the origin failed: {cause}\n"))
+}
+
+/// [`denied`], for a connection that hyper does not serve.
+pub(crate) fn refusal_bytes(entry: &Entry) -> Vec<u8> {
+    let (status, text) = (status(entry), text(entry));
+    let headers: String =
+        HEADERS.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
+    format!("HTTP/1.1 {status}\r\n{headers}content-length: {}\r\n\r\n{text}", text.len()).into()
+}
+
+fn status(entry: &Entry) -> StatusCode {
+    match entry.reason {
+        Some(Reason::MalformedRequest) => StatusCode::BAD_REQUEST,
+        Some(Reason::JournalUnavailable | Reason::QueryLimit | Reason::SecretUnavailable) => {
+            StatusCode::SERVICE_UNAVAILABLE
+        }
+        Some(_) | None => StatusCode::FORBIDDEN,
+    }
+}
+
+fn text(entry: &Entry) -> String {
+    format!("outgate: {}\n", Denial(entry))
+}
+
+fn respond(status: StatusCode, text: String) -> Response<Full<Bytes>> {
+    let mut response = Response::new(Full::from(text));
+    *response.status_mut() = status;
+    response
+        .headers_mut()
+        .extend(HEADERS.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    response
+}
+
+/// The text quotes what the client sent, so no browser may take it for a page.
+const HEADERS: [(hyper::header::HeaderName, &str); 4] = [
+    (CONTENT_TYPE, "text/plain; charset=utf-8"),
+    (X_CONTENT_TYPE_OPTIONS, "nosniff"),
+    (CACHE_CONTROL, "no-store"),
+    (CONNECTION, "close"),
+];

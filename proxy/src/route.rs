@@ -1,0 +1,185 @@
+//! Which rule a connection goes by: one for a name, or one for the address that it aimed at.
+
+use std::net::{IpAddr, SocketAddr};
+
+use futures_util::future::join_all;
+use outgate_api::record::{Entry, Event};
+use outgate_policy::{Clearance, Hostname, Judge, Permit, Protocol, Reason, Ruling, Verdict};
+
+use crate::dns;
+use crate::flow::Flow;
+
+#[derive(Clone)]
+pub(crate) enum Route {
+    /// To any address that our resolver gives for the name.
+    Name { name: Hostname, clearance: Clearance },
+    /// To where the operator offers the name.
+    Service { name: Hostname, clearance: Clearance, target: SocketAddr },
+    /// To the address that the sandbox aimed at, whatever name it claims.
+    Address { spoken: Protocol, claimed: Option<Hostname>, ruling: Ruling },
+}
+
+/// A route and one address on it: all that is needed to judge a connection.
+pub(crate) struct Claim {
+    pub(crate) route: Route,
+    pub(crate) address: SocketAddr,
+}
+
+impl Claim {
+    pub(crate) fn permit(&self, judge: &Judge) -> Result<Permit, Ruling> {
+        match &self.route {
+            Route::Name { clearance, .. } => judge.permit(clearance, self.address.ip()),
+            Route::Service { clearance, target, .. } => judge.service(clearance, *target),
+            Route::Address { spoken, claimed, .. } => {
+                judge.address(self.address, *spoken, claimed.as_ref())
+            }
+        }
+    }
+}
+
+impl Route {
+    /// For a client that spoke TLS or HTTP, and may have sent a name.
+    pub(crate) fn declared(
+        flow: &Flow,
+        name: Option<&Hostname>,
+        spoken: Protocol,
+    ) -> Result<Self, Ruling> {
+        let Some(name) = name else {
+            return Self::by_address(flow, spoken, None);
+        };
+        let by_name = Self::by_name(flow, name, spoken);
+        if is_allowed(&by_name) && is_pinned(flow, name) {
+            return by_name?.counted(flow);
+        }
+        let by_address = Self::by_address(flow, spoken, Some(name));
+        if is_allowed(&by_address) { by_address } else { by_name?.counted(flow) }
+    }
+
+    /// For a client that has sent no name, by the names that its address was looked up for.
+    /// `pinned` is those names; a denial comes with the one that it is about.
+    pub(crate) fn inferred(
+        flow: &Flow,
+        pinned: &[Hostname],
+        spoken: Protocol,
+    ) -> Result<Self, (Ruling, Option<Hostname>)> {
+        let mut by_names = pinned.iter().map(|name| Self::by_name(flow, name, spoken));
+        let latest = by_names.next();
+        if let Some(Ok(route)) = latest.clone().into_iter().chain(by_names).find(is_allowed) {
+            return Ok(route);
+        }
+        let by_address = Self::by_address(flow, spoken, None);
+        match latest {
+            Some(by_name) if !is_allowed(&by_address) => {
+                by_name.map_err(|ruling| (ruling, pinned.first().cloned()))
+            }
+            Some(_) | None => by_address.map_err(|ruling| (ruling, None)),
+        }
+    }
+
+    /// Like [`Self::inferred`], but an address that we never gave out (a resumed snapshot has them)
+    /// is first compared with fresh lookups of the exact names allowed on its port.
+    pub(crate) async fn recovered(
+        flow: &Flow,
+        spoken: Protocol,
+    ) -> Result<Self, (Ruling, Option<Hostname>)> {
+        let pinned = names_of_destination(flow);
+        let route = Self::inferred(flow, &pinned, spoken);
+        if route.as_ref().is_ok_and(Self::is_allowed) {
+            return route;
+        }
+        let address = flow.destination;
+        let names = flow.judge(|judge| {
+            let names = judge.exact_names(address.port(), spoken).take(MAX_FRESH_LOOKUPS);
+            Ok(names.filter(|name| judge.answer(name, address.ip()).is_ok()).cloned().collect())
+        });
+        let names: Vec<Hostname> = names.unwrap_or_default();
+        let owns = async |name| is_owner(flow, name, address.ip()).await.then_some(name);
+        match Box::pin(join_all(names.iter().map(owns))).await.into_iter().flatten().next() {
+            Some(name) => Self::inferred(flow, std::slice::from_ref(name), spoken),
+            None => route,
+        }
+    }
+
+    pub(crate) fn ruling(&self) -> &Ruling {
+        match self {
+            Self::Name { clearance, .. } | Self::Service { clearance, .. } => clearance.ruling(),
+            Self::Address { ruling, .. } => ruling,
+        }
+    }
+
+    /// Whether a rule allows it, as opposed to audit mode letting it pass.
+    pub(crate) fn is_allowed(&self) -> bool {
+        self.ruling().verdict == Verdict::Allow
+    }
+
+    pub(crate) fn name(&self) -> Option<&Hostname> {
+        match self {
+            Self::Name { name, .. } | Self::Service { name, .. } => Some(name),
+            Self::Address { claimed, .. } => claimed.as_ref(),
+        }
+    }
+
+    fn by_name(flow: &Flow, name: &Hostname, spoken: Protocol) -> Result<Self, Ruling> {
+        let port = flow.destination.port();
+        let clearance = flow.judge(|judge| judge.name(name, port, spoken))?;
+        let name = name.clone();
+        if flow.world().service_address(&name).is_none() {
+            return Ok(Self::Name { name, clearance });
+        }
+        let target = flow.world().service_target(&name, port).ok_or(Reason::NoRule)?;
+        Ok(Self::Service { name, clearance, target })
+    }
+
+    pub(crate) fn by_address(
+        flow: &Flow,
+        spoken: Protocol,
+        claimed: Option<&Hostname>,
+    ) -> Result<Self, Ruling> {
+        let permit = flow.judge(|judge| judge.address(flow.destination, spoken, claimed))?;
+        Ok(Self::Address { spoken, claimed: claimed.cloned(), ruling: permit.ruling().clone() })
+    }
+
+    fn counted(self, flow: &Flow) -> Result<Self, Ruling> {
+        // The name may carry data and is about to be looked up, whatever becomes of the connection.
+        if let Self::Name { name, clearance } = &self
+            && flow.sandbox.count_name(flow.world(), name, clearance)?
+        {
+            flow.shard.record(&Entry {
+                protocol: Some("dns".into()),
+                host: Some(name.to_string()),
+                detail: Some("looked up for a client that had not asked".into()),
+                ..flow.sandbox.entry(Event::Dns, clearance.ruling())
+            });
+        }
+        Ok(self)
+    }
+}
+
+/// The names that the sandbox was given the flow's destination for, the latest first.
+pub(crate) fn names_of_destination(flow: &Flow) -> Vec<Hostname> {
+    let address = flow.destination.ip();
+    flow.world()
+        .service_at(address)
+        .map_or_else(|| flow.sandbox.names_for(address), |name| vec![name])
+}
+
+pub(crate) fn is_pinned(flow: &Flow, name: &Hostname) -> bool {
+    names_of_destination(flow).contains(name)
+}
+
+/// Whether our resolver gives `address` for an allowed name now. If so, it is pinned.
+pub(crate) async fn is_owner(flow: &Flow, name: &Hostname, address: IpAddr) -> bool {
+    let answer = dns::addresses(&flow.shard, &flow.sandbox, name, address.is_ipv6()).await;
+    let owns = answer.is_ok_and(|addresses| addresses.contains(&address));
+    if owns {
+        flow.sandbox.pin(name, address);
+    }
+    owns
+}
+
+fn is_allowed(route: &Result<Route, Ruling>) -> bool {
+    route.as_ref().is_ok_and(Route::is_allowed)
+}
+
+/// One connection to an unknown address may cost this many lookups, nearly all from the cache.
+const MAX_FRESH_LOOKUPS: usize = 32;

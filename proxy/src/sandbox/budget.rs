@@ -1,0 +1,140 @@
+//! What a sandbox has spent: bytes each way, and names under wildcards.
+
+use std::collections::HashSet;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+
+use outgate_policy::{Hostname, Limits, Reason};
+use sha2::{Digest, Sha256};
+use tokio::time::Instant;
+
+use super::ledger::Ledger;
+use super::lock;
+use crate::pace::Pace;
+
+/// A direction, as the sandbox sees it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Way {
+    Out,
+    In,
+}
+
+impl Way {
+    /// This way's half of an out-and-in pair.
+    pub(crate) fn of<T>(self, [out, into]: [T; 2]) -> T {
+        match self {
+            Self::Out => out,
+            Self::In => into,
+        }
+    }
+}
+
+pub(crate) struct Budget {
+    ledger: Arc<Ledger>,
+    spent: [AtomicU64; 2],
+    /// Their sum, as the ledger has it.
+    saved: AtomicU64,
+    /// Shared by both ways. Its lock also keeps an older total from overwriting a newer one.
+    bandwidth: Mutex<Pace>,
+    names: Mutex<HashSet<u64>>,
+}
+
+impl Budget {
+    pub(super) fn new(ledger: Arc<Ledger>, spent: [u64; 2], names: HashSet<u64>) -> Self {
+        Self {
+            ledger,
+            spent: spent.map(AtomicU64::new),
+            saved: total(spent).into(),
+            bandwidth: Mutex::default(),
+            names: Mutex::new(names),
+        }
+    }
+
+    pub(crate) fn spent(&self) -> [u64; 2] {
+        self.spent.each_ref().map(|spent| spent.load(Ordering::Relaxed))
+    }
+
+    /// Fails if either way has nothing left, so that a new connection would be of no use.
+    pub(crate) fn check(&self, limits: &Limits) -> Result<(), Reason> {
+        let spent = |&way: &Way| self.remaining(way, limits) == 0;
+        [Way::Out, Way::In].iter().find(|way| spent(way)).map_or(Ok(()), |&way| Err(overdrawn(way)))
+    }
+
+    /// The most to read at once: what is left, and a twentieth of a second of the bandwidth.
+    /// It is never zero, since only a read can tell the end of a stream from one byte too many.
+    pub(crate) fn allowance(&self, way: Way, limits: &Limits) -> usize {
+        let slice = limits.bandwidth.map_or(u64::MAX, |bandwidth| bandwidth / 20);
+        self.remaining(way, limits).min(slice).max(1).try_into().unwrap_or(usize::MAX)
+    }
+
+    /// Pays for bytes before they are sent on. With a bandwidth, says when their turn comes.
+    pub(crate) fn spend(
+        &self,
+        way: Way,
+        bytes: u64,
+        limits: &Limits,
+    ) -> Result<Option<Instant>, Reason> {
+        let limit = way.of([limits.upload, limits.download]);
+        let add = |spent: u64| spent.checked_add(bytes).filter(|&sum| sum <= limit.unwrap_or(sum));
+        let spent = way.of(self.spent.each_ref());
+        spent
+            .fetch_update(Ordering::Relaxed, Ordering::Relaxed, add)
+            .map_err(|_| overdrawn(way))?;
+        if limit.is_some() {
+            self.save();
+        }
+        Ok(limits.bandwidth.and_then(|rate| {
+            let now = Instant::now();
+            Some(lock(&self.bandwidth).borrow(bytes, rate, now)).filter(|&turn| turn > now)
+        }))
+    }
+
+    /// Writes the totals to the ledger. Under a limit every payment does.
+    pub(super) fn save(&self) {
+        let _in_order = lock(&self.bandwidth);
+        let spent = self.spent();
+        self.saved.store(total(spent), Ordering::Relaxed);
+        self.ledger.write_spent(spent);
+    }
+
+    /// For a flow's end. Bytes that no limit counts are not worth a write for each small flow.
+    pub(crate) fn save_if_stale(&self) {
+        if total(self.spent()).abs_diff(self.saved.load(Ordering::Relaxed)) >= UNSAVED_BYTES {
+            self.save();
+        }
+    }
+
+    /// Says whether the name is new.
+    pub(super) fn count_name(&self, name: &Hostname, limits: &Limits) -> Result<bool, Reason> {
+        let digest = Sha256::digest(name.as_str());
+        let digest = u64::from_le_bytes(digest.first_chunk().copied().unwrap_or_default());
+        let limit = limits.wildcard_names.unwrap_or(Limits::DEFAULT_NAMES).min(MAX_NAMES) as usize;
+        let mut names = lock(&self.names);
+        if names.contains(&digest) {
+            return Ok(false);
+        }
+        if names.len() >= limit {
+            return Err(Reason::NameLimit);
+        }
+        self.ledger.write_name(names.len(), digest);
+        Ok(names.insert(digest))
+    }
+
+    fn remaining(&self, way: Way, limits: &Limits) -> u64 {
+        let limit = way.of([limits.upload, limits.download]);
+        limit.map_or(u64::MAX, |limit| limit.saturating_sub(way.of(self.spent())))
+    }
+}
+
+fn total([out, into]: [u64; 2]) -> u64 {
+    out.saturating_add(into)
+}
+
+fn overdrawn(way: Way) -> Reason {
+    way.of([Reason::UploadLimit, Reason::DownloadLimit])
+}
+
+/// How much of its ended flows a sandbox without a limit may have forgotten by a crash.
+const UNSAVED_BYTES: u64 = 256 << 10;
+/// Bounds the set's memory, whatever a policy says.
+const MAX_NAMES: u32 = 1_000_000;

@@ -1,0 +1,86 @@
+//! Keeps a flood of denials from flooding the journal, without losing count of any.
+//!
+//! Within an allowance each is a record of its own. Past it, alike ones are folded into one record
+//! with a `count` each second, and when there are too many kinds, into a `gap` for each reason.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use outgate_api::journal::Journal;
+use outgate_api::record::{Entry, Event};
+use outgate_policy::Reason;
+use tokio::time::Instant;
+
+use super::{Sandbox, lock};
+use crate::pace::Pace;
+
+#[derive(Default)]
+pub(crate) struct Denials(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    allowance: Pace,
+    folded: Vec<Entry>,
+    gaps: BTreeMap<Reason, u64>,
+    flush_due: bool,
+}
+
+impl Denials {
+    pub(crate) fn record(&self, sandbox: &Arc<Sandbox>, journal: &Journal, entry: Entry) {
+        let mut state = lock(&self.0);
+        if journal.is_available() && state.allowance.admit(PER_SECOND, BURST, Instant::now()) {
+            return journal.append(&entry);
+        }
+        state.fold(entry);
+        if !std::mem::replace(&mut state.flush_due, true) {
+            let (sandbox, journal) = (Arc::downgrade(sandbox), journal.clone());
+            tokio::spawn(async move {
+                tokio::time::sleep(FOLD_FOR).await;
+                // Counts take no room while they wait, where queued records would.
+                while !journal.is_available() && sandbox.strong_count() > 0 {
+                    tokio::time::sleep(FOLD_FOR).await;
+                }
+                if let Some(sandbox) = sandbox.upgrade() {
+                    sandbox.denials.flush(&sandbox, &journal);
+                }
+            });
+        }
+    }
+
+    /// Writes out the counts so far.
+    pub(crate) fn flush(&self, sandbox: &Sandbox, journal: &Journal) {
+        let mut state = lock(&self.0);
+        state.flush_due = false;
+        std::mem::take(&mut state.folded).iter().for_each(|entry| journal.append(entry));
+        for (reason, count) in std::mem::take(&mut state.gaps) {
+            journal
+                .append(&Entry { count: Some(count), ..sandbox.entry(Event::Gap, &reason.into()) });
+        }
+    }
+}
+
+impl State {
+    fn fold(&mut self, mut entry: Entry) {
+        // These tell apart denials that are otherwise alike.
+        (entry.flow, entry.method, entry.path) = (None, None, None);
+        let alike = |other: &&mut Entry| {
+            (other.event, other.reason, other.port, other.address)
+                == (entry.event, entry.reason, entry.port, entry.address)
+                && (&other.host, &other.protocol) == (&entry.host, &entry.protocol)
+                && (&other.query_type, &other.policy) == (&entry.query_type, &entry.policy)
+        };
+        if let Some(other) = self.folded.iter_mut().find(alike) {
+            other.count = Some(other.count.unwrap_or(1) + 1);
+        } else if self.folded.len() < MAX_KINDS {
+            self.folded.push(entry);
+        } else {
+            *self.gaps.entry(entry.reason.unwrap_or(Reason::NoRule)).or_default() += 1;
+        }
+    }
+}
+
+const BURST: u32 = 256;
+const PER_SECOND: u32 = 16;
+const MAX_KINDS: usize = 16;
+const FOLD_FOR: Duration = Duration::from_secs(1);

@@ -1,0 +1,238 @@
+//! All that the worker holds for one sandbox. Each part is bounded, and has a lock of its own that
+//! no other sandbox touches.
+
+mod budget;
+mod denials;
+mod flows;
+mod ledger;
+mod pins;
+
+use std::fs::File;
+use std::io;
+use std::net::IpAddr;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use jiff::Timestamp;
+use outgate_api::record::{Entry, Event, Identity};
+use outgate_api::worker::Usage;
+use outgate_policy::{Clearance, Hostname, Judge, Limits, Policy, Reason, Ruling, Verdict};
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep};
+
+use self::budget::Budget;
+pub(crate) use self::budget::Way;
+use self::denials::Denials;
+use self::flows::Flows;
+pub(crate) use self::flows::{Cut, Ticket};
+use self::ledger::Ledger;
+use self::pins::Pins;
+use crate::identity::Leaves;
+use crate::pace::Pace;
+use crate::world::World;
+
+pub(crate) struct Sandbox {
+    pub(crate) charter: ArcSwap<Charter>,
+    pub(crate) flows: Flows,
+    pub(crate) budget: Budget,
+    pub(crate) denials: Denials,
+    pub(crate) leaves: Leaves,
+    /// Connections that have not yet named their destination.
+    pub(crate) unnamed: Quota,
+    /// Pushes whose list of refs is being read.
+    pub(crate) pushes: Quota,
+    /// Queries that await the upstream resolver.
+    pub(crate) lookups: Quota,
+    /// Tells them to give up.
+    pub(crate) recall: Notify,
+    /// Pipes that hold its data.
+    pub(crate) pipes: Quota,
+    tcp_queries: Mutex<Pace>,
+    pins: Mutex<Pins>,
+    ledger: Arc<Ledger>,
+}
+
+/// What the supervisor has decided for a sandbox.
+pub(crate) struct Charter {
+    pub(crate) identity: Identity,
+    pub(crate) policy: Arc<Policy>,
+    pub(crate) quarantined: bool,
+    pub(crate) secrets: Vec<outgate_api::secret::Terms>,
+}
+
+impl Sandbox {
+    /// Picks up from whatever an earlier worker wrote to the ledger.
+    pub(crate) fn new(charter: Charter, ledger: File) -> io::Result<Self> {
+        let (ledger, saved) = Ledger::open(ledger)?;
+        let ledger = Arc::new(ledger);
+        let mut pins = Pins::default();
+        for (serial, name, address) in saved.pins {
+            pins.restore(serial, &name, address);
+        }
+        Ok(Self {
+            charter: ArcSwap::from_pointee(charter),
+            flows: Flows::default(),
+            budget: Budget::new(Arc::clone(&ledger), saved.spent, saved.names),
+            denials: Denials::default(),
+            leaves: Leaves::default(),
+            unnamed: Quota::new(MAX_UNNAMED),
+            pushes: Quota::new(MAX_PUSHES),
+            lookups: Quota::new(MAX_LOOKUPS),
+            recall: Notify::new(),
+            pipes: Quota::new(MAX_PIPES),
+            tcp_queries: Mutex::default(),
+            pins: Mutex::new(pins),
+            ledger,
+        })
+    }
+
+    /// Asks the judge, under the terms of this moment.
+    pub(crate) fn judge<T>(
+        &self,
+        world: &World,
+        ask: impl FnOnce(&Judge) -> Result<T, Ruling>,
+    ) -> Result<T, Ruling> {
+        let (charter, host, ceiling) =
+            (self.charter.load(), world.host.load(), world.ceiling.load());
+        if charter.quarantined {
+            return Err(Reason::Quarantine.into());
+        }
+        let (policy, guard) = (&charter.policy, &host.guard);
+        ask(&Judge { policy, ceiling: ceiling.as_deref(), guard, now: Timestamp::now() })
+    }
+
+    pub(crate) fn limits(&self, world: &World) -> Limits {
+        let ceiling = world.ceiling.load().as_deref().map(Policy::limits);
+        self.charter.load().policy.limits().min(ceiling.unwrap_or_default())
+    }
+
+    /// Counts a name that only a wildcard allows, before anything about it goes upstream. Says
+    /// whether it is such a name, and new.
+    pub(crate) fn count_name(
+        &self,
+        world: &World,
+        name: &Hostname,
+        clearance: &Clearance,
+    ) -> Result<bool, Ruling> {
+        let counts = clearance.by_wildcard() && clearance.ruling().verdict == Verdict::Allow;
+        Ok(counts && self.budget.count_name(name, &self.limits(world))?)
+    }
+
+    pub(crate) fn admit_tcp_query(&self) -> bool {
+        lock(&self.tcp_queries).admit(
+            TCP_QUERIES_PER_SECOND,
+            TCP_QUERIES_PER_SECOND,
+            Instant::now(),
+        )
+    }
+
+    /// An entry for a ruling on this sandbox.
+    pub(crate) fn entry(&self, event: Event, ruling: &Ruling) -> Entry {
+        let charter = self.charter.load();
+        Entry {
+            verdict: Some(ruling.verdict),
+            reason: Some(ruling.reason),
+            rule: ruling.rule.clone(),
+            policy: Some(Arc::clone(charter.policy.hash())),
+            ..charter.identity.entry(event)
+        }
+    }
+
+    /// Remembers that the sandbox was given `address` for `name`.
+    pub(crate) fn pin(&self, name: &Hostname, address: IpAddr) {
+        if let Some(serial) = lock(&self.pins).insert(name, address) {
+            self.ledger.write_pin(serial, name, address);
+        }
+    }
+
+    /// The names that the sandbox was given `address` for, the latest first.
+    pub(crate) fn names_for(&self, address: IpAddr) -> Vec<Hostname> {
+        lock(&self.pins).names_for(address)
+    }
+
+    /// Returns once every flow that the present terms do not allow has been reset.
+    pub(crate) async fn judge_again(&self, world: &World) {
+        let verdict = |ticket: &Ticket| {
+            let (claim, scrutiny) = (ticket.claim(), ticket.scrutiny());
+            let check = |judge: &Judge| {
+                if let Some(claim) = claim.as_ref() {
+                    drop(claim.permit(judge)?);
+                    scrutiny.check_claim(self, judge, claim)?;
+                }
+                scrutiny.check_requests(judge)
+            };
+            self.judge(world, check).err().map(Cut::Revoked)
+        };
+        if self.charter.load().quarantined {
+            self.recall_lookups().await;
+        }
+        self.flows.cut(verdict).await;
+    }
+
+    /// Returns once every flow has been reset. No new one is admitted.
+    pub(crate) async fn close(&self) {
+        self.flows.close();
+        self.recall_lookups().await;
+        self.flows.cut(|_| Some(Cut::Aborted)).await;
+        self.budget.save();
+    }
+
+    pub(crate) fn usage(&self) -> Usage {
+        let [bytes_out, bytes_in] = self.budget.spent();
+        Usage { connections: self.flows.count() as u64, bytes_out, bytes_in }
+    }
+
+    /// A query that has gone upstream must get its record before its asker is cut off.
+    async fn recall_lookups(&self) {
+        for _ in (0..RECALLS).take_while(|_| self.lookups.used.load(Ordering::Relaxed) > 0) {
+            self.recall.notify_waiters();
+            sleep(Duration::from_millis(1)).await;
+        }
+    }
+}
+
+/// A count of things that a sandbox holds, with a limit.
+pub(crate) struct Quota {
+    used: AtomicUsize,
+    limit: usize,
+}
+
+/// One unit of a [`Quota`], given back when dropped.
+pub(crate) struct Share<'a>(&'a Quota);
+
+impl Quota {
+    fn new(limit: usize) -> Self {
+        Self { used: AtomicUsize::new(0), limit }
+    }
+
+    pub(crate) fn take(&self) -> Option<Share<'_>> {
+        let within = self.used.fetch_add(1, Ordering::Relaxed) < self.limit;
+        Some(Share(self)).filter(|_| within)
+    }
+}
+
+impl Drop for Share<'_> {
+    fn drop(&mut self) {
+        self.0.used.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+/// No critical section here can leave its data half-changed.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Each may hold a hello's worth of memory for the length of the deadline.
+const MAX_UNNAMED: usize = 1024;
+/// Each may hold an inflated list, which flow control no longer bounds.
+const MAX_PUSHES: usize = 32;
+/// As many as the datapath lets through over UDP.
+const TCP_QUERIES_PER_SECOND: u32 = 2000;
+/// Each holds a socket until the resolver answers.
+const MAX_LOOKUPS: usize = 128;
+/// A millisecond apart. One is enough unless a thread is busy.
+const RECALLS: usize = 100;
+/// Pipe memory is limited by uid. Past this, a sandbox's streams are copied instead.
+const MAX_PIPES: usize = 16;

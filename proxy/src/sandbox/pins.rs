@@ -1,0 +1,99 @@
+//! Pins: the addresses that our resolver gave a sandbox, and for which names.
+//!
+//! They have no expiry, since clients use addresses long after their TTL. The oldest make room.
+
+use std::collections::{HashMap, VecDeque};
+use std::net::IpAddr;
+
+use outgate_policy::Hostname;
+
+#[derive(Default)]
+pub(super) struct Pins {
+    /// Each address's names with their serial numbers, the oldest first.
+    names: HashMap<IpAddr, Vec<(u64, Hostname)>>,
+    /// Every serial number that may still be in use, in order.
+    order: VecDeque<(u64, IpAddr)>,
+}
+
+impl Pins {
+    /// Returns the pin's serial number, unless it is there already and far from being evicted.
+    pub(super) fn insert(&mut self, name: &Hostname, address: IpAddr) -> Option<u64> {
+        let next = self.order.back().map_or(1, |(serial, _)| serial + 1);
+        let is_fresh =
+            |(serial, pinned): &(u64, Hostname)| pinned == name && next - serial < MAX_PINS / 2;
+        if self.names.get(&address).is_some_and(|names| names.iter().any(is_fresh)) {
+            return None;
+        }
+        self.restore(next, name, address);
+        Some(next)
+    }
+
+    /// Adds a pin whose serial number is above all others.
+    pub(super) fn restore(&mut self, serial: u64, name: &Hostname, address: IpAddr) {
+        while let Some((old, address)) =
+            self.order.pop_front_if(|(old, _)| serial - *old >= MAX_PINS)
+        {
+            let names = self.names.entry(address).or_default();
+            names.retain(|(serial, _)| *serial != old);
+            if names.is_empty() {
+                self.names.remove(&address);
+            }
+        }
+        self.order.push_back((serial, address));
+        let names = self.names.entry(address).or_insert_with(|| Vec::with_capacity(1));
+        names.retain(|(_, pinned)| pinned != name);
+        if names.len() == MAX_NAMES_EACH {
+            names.remove(0);
+        }
+        names.push((serial, name.clone()));
+    }
+
+    /// The latest first.
+    pub(super) fn names_for(&self, address: IpAddr) -> Vec<Hostname> {
+        self.names.get(&address).into_iter().flatten().rev().map(|(_, name)| name.clone()).collect()
+    }
+}
+
+pub(super) const MAX_PINS: u64 = 4096;
+/// A connection may have to judge each name of its address.
+const MAX_NAMES_EACH: usize = 32;
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+
+    use super::*;
+
+    fn name(text: &str) -> Hostname {
+        text.parse().unwrap()
+    }
+
+    fn address(number: u32) -> IpAddr {
+        Ipv4Addr::from(0x0a00_0000 + number).into()
+    }
+
+    #[test]
+    fn rotation_evicts_the_oldest_but_not_a_name_still_looked_up() {
+        let mut pins = Pins::default();
+        for number in 1..100_000 {
+            pins.insert(&name("rotating.test"), address(number));
+            if number % 1000 == 1 {
+                pins.insert(&name("steady.test"), address(0));
+            }
+            assert_eq!(pins.names_for(address(0)).len(), 1);
+        }
+        assert!(pins.names.len() <= 4096 && pins.order.len() <= 4096);
+        assert_eq!(pins.names_for(address(1)), []);
+        assert_eq!(pins.names_for(address(96_000)), [name("rotating.test")]);
+    }
+
+    #[test]
+    fn one_address_keeps_its_latest_names() {
+        let mut pins = Pins::default();
+        for number in 0..100 {
+            pins.insert(&name(&format!("n{number}.test")), address(0));
+        }
+        let names = pins.names_for(address(0));
+        assert_eq!((names.len(), &names[0]), (MAX_NAMES_EACH, &name("n99.test")));
+    }
+}
