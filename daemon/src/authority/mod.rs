@@ -1,0 +1,150 @@
+//! The certificate authority that inspected sandboxes trust, and the roots that origins are held to.
+//!
+//! Its key never leaves this process. It has a lock of its own and not the supervisor's, so the
+//! worker's petitions are answered while a change waits for that very worker.
+
+mod files;
+mod signer;
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use outgate_api::authority::{Answer, Petition};
+use outgate_api::channel;
+use outgate_api::control::Bundle;
+use rustls::pki_types::CertificateDer;
+use time::OffsetDateTime;
+use tokio::task::spawn_blocking;
+use tracing::error;
+
+use self::signer::Signer;
+use crate::config::Config;
+use crate::error::{Error, chain};
+
+pub(crate) struct Authority {
+    source: Source,
+    lifetime: Duration,
+    upstream_ca: Option<PathBuf>,
+    held: Mutex<Held>,
+}
+
+enum Source {
+    /// The operator's files.
+    Supplied {
+        certificates: PathBuf,
+        key: PathBuf,
+    },
+    /// A folder that we fill on first use.
+    Kept(PathBuf),
+    Memory,
+}
+
+#[derive(Default)]
+struct Held {
+    /// Absent until it is needed, unless it is the operator's.
+    signer: Option<Arc<Signer>>,
+    upstream_roots: Vec<CertificateDer<'static>>,
+}
+
+impl Authority {
+    /// Reads only the files that the operator has named, so that a mistake shows at once.
+    pub(crate) fn new(config: &Config, is_daemon: bool) -> Result<Arc<Self>, Error> {
+        let source = match (config.ca_cert.clone(), config.ca_key.clone()) {
+            (Some(certificates), Some(key)) => Source::Supplied { certificates, key },
+            (None, None) if is_daemon => Source::Kept(config.state_dir.join("ca")),
+            (None, None) => Source::Memory,
+            (Some(_), None) | (None, Some(_)) => {
+                return Err(Error::Config("give both --ca-cert and --ca-key, or neither".into()));
+            }
+        };
+        let (lifetime, upstream_ca) = (config.ca_lifetime, config.upstream_ca.clone());
+        let authority = Self { source, lifetime, upstream_ca, held: Mutex::default() };
+        authority.reload()?;
+        Ok(Arc::new(authority))
+    }
+
+    /// Reads its files again. If one is bad, nothing changes.
+    pub(crate) fn reload(&self) -> Result<(), Error> {
+        let mut held = self.held();
+        let upstream_roots = self.upstream_ca.as_deref().map(files::roots).transpose()?;
+        match (&self.source, &held.signer) {
+            (Source::Memory, _) | (Source::Kept(_), None) => {}
+            (Source::Supplied { .. }, _) | (Source::Kept(_), Some(_)) => {
+                held.signer = Some(self.load()?);
+            }
+        }
+        held.upstream_roots = upstream_roots.unwrap_or_default();
+        Ok(())
+    }
+
+    /// What a sandbox must trust.
+    pub(crate) fn bundle(&self) -> Result<Bundle, Error> {
+        Ok(self.signer()?.bundle().clone())
+    }
+
+    /// A socket for the worker, on which petitions are answered until it is closed.
+    pub(crate) fn listen(self: &Arc<Self>) -> io::Result<OwnedFd> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let (mut answers, mut petitions) = channel::open(ours.into(), MAX_PETITION_BYTES)?;
+        let authority = Arc::clone(self);
+        tokio::spawn(async move {
+            // One at a time, so that even a worker gone bad takes one core at most.
+            while let Ok(Some((petition, _))) = petitions.recv().await {
+                let authority = Arc::clone(&authority);
+                let answer = spawn_blocking(move || authority.answer(petition));
+                let Ok(answer) = answer.await else { break };
+                let Ok(()) = answers.send(&answer, &[]).await else { break };
+            }
+        });
+        Ok(theirs.into())
+    }
+
+    fn answer(&self, petition: Petition) -> Answer {
+        match petition {
+            Petition::Leaf { name, key } => {
+                let signer = self.signer().map_err(|error| {
+                    // The cause names paths of the host.
+                    error!(error = chain(&error), "inspected hosts are refused");
+                    "the gateway cannot load its CA"
+                })?;
+                signer.sign(&name, &key, OffsetDateTime::now_utc())
+            }
+            Petition::Roots => {
+                let mut roots = rustls_native_certs::load_native_certs().certs;
+                roots.extend_from_slice(&self.held().upstream_roots);
+                if roots.is_empty() {
+                    return Err("the gateway's host has no CA roots, and no --upstream-ca".into());
+                }
+                Ok(roots.iter().map(|root| root.to_vec()).collect())
+            }
+        }
+    }
+
+    fn signer(&self) -> Result<Arc<Signer>, Error> {
+        let mut held = self.held();
+        let signer = held.signer.clone().map_or_else(|| self.load(), Ok)?;
+        Ok(Arc::clone(held.signer.insert(signer)))
+    }
+
+    fn load(&self) -> Result<Arc<Signer>, Error> {
+        let signer = match &self.source {
+            Source::Supplied { certificates, key } => files::signer(certificates, key),
+            Source::Kept(folder) => files::kept(folder, self.lifetime),
+            Source::Memory => signer::generate(self.lifetime).and_then(|(certificate, key)| {
+                Signer::new(&[certificate.into()], key).map_err(Error::Config)
+            }),
+        };
+        signer.map(Arc::new)
+    }
+
+    fn held(&self) -> MutexGuard<'_, Held> {
+        self.held.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// A name and a key.
+const MAX_PETITION_BYTES: usize = 1024;

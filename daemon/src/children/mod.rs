@@ -1,0 +1,35 @@
+//! The child processes, as the supervisor starts and sees them.
+
+mod confine;
+mod process;
+mod pulse;
+mod recorder;
+mod syscalls;
+mod worker;
+
+pub use self::confine::confine;
+pub(crate) use self::confine::raise_descriptor_limit;
+pub(crate) use self::process::{Launch, Process};
+pub(crate) use self::recorder::{JournalStatus, Recorder, prepare_journal};
+pub(crate) use self::worker::Worker;
+
+/// Which child a process is.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Role<'a> {
+    /// The proxy.
+    Worker,
+    /// The journal's writer.
+    Recorder,
+    /// The exporter of this name.
+    Exporter(&'a str),
+}
+
+impl Role<'_> {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Worker => "worker",
+            Self::Recorder => "recorder",
+            Self::Exporter(_) => "exporter",
+        }
+    }
+}

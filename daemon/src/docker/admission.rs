@@ -1,0 +1,60 @@
+//! Which containers may join, and what their records say of them.
+
+use outgate_api::record::Labels;
+
+use super::dns::{self, Dns};
+use super::engine::Info;
+use super::networks::Id;
+use crate::error::Refusal;
+
+/// A container that asks to join, as Docker's API or its files describe it.
+pub(super) struct Applicant {
+    pub(super) id: Id,
+    pub(super) name: String,
+    pub(super) image: String,
+    pub(super) labels: Labels,
+    /// By name, and whether each is guarded.
+    pub(super) networks: Vec<(String, bool)>,
+    pub(super) is_running: bool,
+    pub(super) engine: Info,
+}
+
+pub(super) fn admit(applicant: &Applicant) -> Result<Dns, Refusal> {
+    if let Some((name, _)) = applicant.networks.iter().find(|(_, is_guarded)| !is_guarded) {
+        let problem = format!("{name:?} is a second, unguarded way out");
+        return Err(Refusal::invalid("--network", problem));
+    }
+    let flags = super::disk::host_config(&applicant.engine, &applicant.id)?;
+    if flags.publish_all_ports || flags.port_bindings.iter().any(|ports| !ports.is_empty()) {
+        return Err(Refusal::invalid("-p", "ports cannot be published on a guarded network"));
+    }
+    dns::arrange(applicant, &flags)
+}
+
+/// An image's author chooses labels too, so they get a prefix and never displace the operator's.
+pub(super) fn labels(container: &Applicant, mut labels: Labels) -> Labels {
+    let clip = |text: &str| text[..text.floor_char_boundary(MAX_VALUE_BYTES)].to_owned();
+    labels.insert("container".into(), clip(&container.name));
+    labels.insert("image".into(), clip(&container.image));
+    labels.insert(CONTAINER_ID.into(), container.id.as_str().into());
+    let (mut room, mut omitted) = (MAX_LABEL_BYTES, 0_usize);
+    for (key, value) in &container.labels {
+        let (key, value) = (format!("docker.label.{key}"), clip(value));
+        if let Some(left) = room.checked_sub(key.len() + value.len()) {
+            room = left;
+            labels.entry(key).or_insert(value);
+        } else {
+            omitted += 1;
+        }
+    }
+    if omitted > 0 {
+        labels.insert("docker.labels_omitted".into(), omitted.to_string());
+    }
+    labels
+}
+
+/// The label by which a container's sandboxes are found.
+pub(super) const CONTAINER_ID: &str = "docker.id";
+// Labels are copied into every record.
+const MAX_VALUE_BYTES: usize = 256;
+const MAX_LABEL_BYTES: usize = 2048;

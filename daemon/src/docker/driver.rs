@@ -1,0 +1,234 @@
+//! A container's way onto a network and off it. Each endpoint is a sandbox on a veth of its own.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ipnet::IpNet;
+use outgate_api::control::Attachment;
+use outgate_ebpf::Pair;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::sync::Mutex;
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
+use tracing::{debug, error, info};
+
+use super::admission::{self, Applicant, CONTAINER_ID};
+use super::disk;
+use super::dns::Dns;
+use super::engine::Engine;
+use super::networks::{Id, Network, Networks, NewNetwork};
+use crate::error::{Refusal, Step, chain};
+use crate::handle::Handle;
+
+pub(super) struct Driver {
+    handle: Handle,
+    engine: Engine,
+    networks: Networks,
+    /// The addresses of endpoints that have yet to join.
+    addresses: Mutex<HashMap<Id, Vec<IpAddr>>>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct OldNetwork {
+    #[serde(rename = "NetworkID")]
+    id: Id,
+}
+
+#[derive(Deserialize)]
+pub(super) struct Endpoint {
+    #[serde(rename = "NetworkID")]
+    network: Id,
+    #[serde(rename = "EndpointID")]
+    id: Id,
+    #[serde(default, rename = "Interface")]
+    interface: Value,
+    #[serde(default, rename = "SandboxKey")]
+    sandbox_key: PathBuf,
+}
+
+impl Driver {
+    pub(super) fn new(handle: Handle, engine: Engine, networks: Networks) -> Self {
+        Self { handle, engine, networks, addresses: Mutex::default() }
+    }
+
+    pub(super) async fn create_network(&self, request: NewNetwork) -> Result<(), Refusal> {
+        let network = Network::new(&request)?;
+        let layers = network.layers();
+        self.handle.run(|mut s| async move { s.check_layers(&layers) }).await?;
+        self.networks.save(&request.id, &network)
+    }
+
+    pub(super) fn delete_network(&self, network: &OldNetwork) -> Result<(), Refusal> {
+        self.networks.remove(&network.id)
+    }
+
+    pub(super) async fn create_endpoint(&self, endpoint: Endpoint) {
+        let address = |key| endpoint.interface[key].as_str()?.parse().ok();
+        let ranges = ["Address", "AddressIPv6"].into_iter().filter_map(address);
+        let addresses = ranges.map(|range: IpNet| range.addr()).collect();
+        self.addresses.lock().await.insert(endpoint.id, addresses);
+    }
+
+    /// Docker learns the veth's name from the answer, and so cannot use it before it is guarded.
+    pub(super) async fn join(&self, endpoint: Endpoint) -> Result<Value, Refusal> {
+        let addresses = self.addresses.lock().await.remove(&endpoint.id).unwrap_or_default();
+        let mut network = self.networks.load(&endpoint.network)?;
+        let container = self.identify(&endpoint, &mut network).await?;
+        let (admitted, pair) = (admission::admit(&container), endpoint.pair());
+        let gateways = network.gateways.clone();
+        let attachment = Attachment {
+            interface: pair.outer.clone(),
+            policy: network.layers(),
+            labels: admission::labels(&container, network.labels),
+            addresses,
+            ..Attachment::default()
+        };
+        let name: String = container.name.chars().take(MAX_NAME_CHARS).collect();
+        let attach = |mut supervisor: crate::handle::Locked| async move {
+            let dns = admitted.inspect_err(|refusal| {
+                supervisor.record_refused(&name, attachment.labels.clone(), refusal);
+            })?;
+            pair.create()?;
+            let is_taken = supervisor.find(|facts| facts.name == name).is_some();
+            let name = if is_taken { format!("{name}.{}", pair.outer) } else { name };
+            supervisor.attach(&name, attachment, ROOT).await?;
+            Ok(joined(&pair, &gateways, dns))
+        };
+        self.handle.change(attach).await
+    }
+
+    /// A dockerd that is starting accepts connections to its API, and answers none until its
+    /// containers have joined. So its files are read too if the API is slow.
+    async fn identify(
+        &self,
+        endpoint: &Endpoint,
+        network: &mut Network,
+    ) -> Result<Applicant, Refusal> {
+        let mut asking = pin!(self.engine.applicant(&endpoint.network, &endpoint.id));
+        let early = timeout(API_HEAD_START, &mut asking).await;
+        if !matches!(early, Ok(Ok(_)))
+            && let Some(applicant) = self.identify_on_disk(endpoint, network).await
+        {
+            return Ok(applicant);
+        }
+        let applicant = match early {
+            Ok(answer) => answer?,
+            Err(_) => asking.await?,
+        };
+        if network.engine.as_ref() != Some(&applicant.engine) {
+            network.engine = Some(applicant.engine.clone());
+            self.networks.save(&endpoint.network, network)?;
+        }
+        Ok(applicant)
+    }
+
+    async fn identify_on_disk(&self, endpoint: &Endpoint, network: &Network) -> Option<Applicant> {
+        let (engine, ours) = (network.engine.clone()?, self.networks.clone());
+        let key = endpoint.sandbox_key.clone();
+        let read = move || {
+            // A read may cross a write of Docker's, for another container that is starting.
+            let attempt = || disk::applicant(engine.clone(), &key, &ours);
+            (1..DISK_ATTEMPTS).fold(attempt(), |outcome, _| outcome.or_else(|_| attempt()))
+        };
+        let outcome = spawn_blocking(read).await.ok()?;
+        outcome.inspect_err(|it| info!(cause = chain(it), "a join depends on Docker's API")).ok()
+    }
+
+    pub(super) async fn leave(&self, endpoint: &Endpoint) -> Result<(), Refusal> {
+        let outer = endpoint.pair().outer;
+        let detach = |mut supervisor: crate::handle::Locked| async move {
+            match supervisor.find(|facts| facts.attachment.interface == outer) {
+                Some(name) => supervisor.detach(&name, false, ROOT).await.map(drop),
+                None => Ok(()),
+            }
+        };
+        self.handle.change(detach).await
+    }
+
+    pub(super) async fn delete_endpoint(&self, endpoint: Endpoint) -> Result<(), Refusal> {
+        self.addresses.lock().await.remove(&endpoint.id);
+        let deleted = spawn_blocking(move || endpoint.pair().delete()).await;
+        Ok(deleted.map_err(io::Error::other).step("delete the veth")??)
+    }
+
+    /// Docker does not ask us before it connects a running container to another network.
+    pub(super) async fn patrol(self: Arc<Self>) {
+        loop {
+            if !self.networks.is_empty()
+                && let Err(refusal) = self.disconnect_unguarded().await
+            {
+                debug!(%refusal, "cannot look for unguarded networks");
+            }
+            tokio::time::sleep(PATROL).await;
+        }
+    }
+
+    async fn disconnect_unguarded(&self) -> Result<(), Refusal> {
+        let (containers, all) = (self.engine.running().await?, self.engine.networks().await?);
+        for container in &containers {
+            let networks = container.networks(&all).filter_map(|(_, network)| network);
+            let (ours, others): (Vec<_>, Vec<_>) = networks.partition(|it| it.is_guarded());
+            for other in others.iter().filter(|_| !ours.is_empty()) {
+                let outcome = match self.engine.disconnect(&other.id, &container.id).await {
+                    Ok(()) => "disconnected".into(),
+                    Err(error) => chain(&error),
+                };
+                let detail = format!("it was on the unguarded network {:?}; {outcome}", other.name);
+                error!(container = container.name(), detail, "a container had a second way out");
+                let id = container.id.as_str().to_owned();
+                let record = |supervisor: crate::handle::Locked| async move {
+                    supervisor.record_bypass(CONTAINER_ID, &id, &detail);
+                    Ok(())
+                };
+                self.handle.change(record).await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The answer to a join.
+fn joined(pair: &Pair, gateways: &[IpAddr], dns: Dns) -> Value {
+    let mut reply = json!({
+        "InterfaceName": { "SrcName": pair.inner, "DstPrefix": "eth" },
+        "DisableGatewayService": true,
+    });
+    let mut routes = Vec::new();
+    for gateway in gateways {
+        let (key, halves) = match gateway {
+            IpAddr::V4(_) => ("Gateway", ["0.0.0.0/1", "128.0.0.0/1"]),
+            IpAddr::V6(_) => ("GatewayIPv6", ["::/1", "8000::/1"]),
+        };
+        match dns {
+            Dns::Forwarded => reply[key] = json!(gateway),
+            Dns::Direct => {
+                routes
+                    .extend(halves.map(|half| json!({ "Destination": half, "NextHop": gateway })));
+            }
+        }
+    }
+    reply["StaticRoutes"] = routes.into();
+    reply
+}
+
+impl Endpoint {
+    /// The names follow from the id, so a restarted daemon needs no record of them.
+    fn pair(&self) -> Pair {
+        let id: String = self.id.as_str().chars().take(12).collect();
+        Pair { outer: format!("ogd{id}"), inner: format!("ogc{id}") }
+    }
+}
+
+/// Only root can use the driver's socket.
+const ROOT: u32 = 0;
+/// Leaves room for a suffix in a sandbox's name.
+const MAX_NAME_CHARS: usize = 100;
+const API_HEAD_START: Duration = Duration::from_millis(500);
+const DISK_ATTEMPTS: usize = 3;
+const PATROL: Duration = Duration::from_secs(1);

@@ -1,0 +1,146 @@
+//! The daemon's exporters: a confined child for each, kept running apart from everything that
+//! traffic waits on.
+
+mod folders;
+mod metrics;
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use outgate_api::exporter::{Progress, Spec};
+use prometheus::Registry;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
+use tokio::net::unix::OwnedReadHalf;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, timeout};
+use tracing::error;
+
+pub(crate) use self::folders::place_holds;
+use self::metrics::Series;
+use crate::children::{Launch, Process, Role};
+use crate::config::Config;
+use crate::error::{Error, Step};
+
+/// Dropping it kills them.
+#[derive(Default)]
+pub(crate) struct Exporters {
+    series: Vec<Arc<Series>>,
+    tasks: JoinSet<()>,
+    stopping: watch::Sender<bool>,
+}
+
+impl Exporters {
+    pub(crate) fn start(config: &Config, registry: &Registry) -> Result<Self, Error> {
+        let mut exporters = Self::default();
+        let journal = config.state_dir.join("audit");
+        for spec in &config.exporters {
+            folders::admit(&journal, &spec.name, config.exporter_uid)
+                .step(format!("open the journal to the exporter {}", spec.name))?;
+            let series = Series::new(registry, &spec.name).map_err(io::Error::other);
+            let series = Arc::new(series.step("register metrics")?);
+            exporters.series.push(Arc::clone(&series));
+            let keeper = Keeper {
+                spec: spec.clone(),
+                journal: journal.clone(),
+                uid: config.exporter_uid,
+                json_logs: config.json_logs,
+                series,
+            };
+            exporters.tasks.spawn(keeper.keep_running(exporters.stopping.subscribe()));
+        }
+        Ok(exporters)
+    }
+
+    pub(crate) fn refresh_metrics(&self) {
+        self.series.iter().for_each(|series| series.refresh(Timestamp::now()));
+    }
+
+    /// Gives them a moment to deliver the last records. The rest waits for the next daemon.
+    pub(crate) async fn stop(&mut self) {
+        self.stopping.send_replace(true);
+        while self.tasks.join_next().await.is_some() {}
+    }
+}
+
+struct Keeper {
+    spec: Spec,
+    journal: PathBuf,
+    uid: u32,
+    json_logs: bool,
+    series: Arc<Series>,
+}
+
+impl Keeper {
+    async fn keep_running(self, mut stopping: watch::Receiver<bool>) {
+        let mut pause = FIRST_PAUSE;
+        loop {
+            let started = Instant::now();
+            if let Err(error) = self.run_once(&mut stopping).await {
+                error!(exporter = self.spec.name, %error, "cannot run an exporter");
+            }
+            if started.elapsed() > LONGEST_PAUSE {
+                pause = FIRST_PAUSE;
+            }
+            tokio::select! {
+                biased;
+                () = told(&mut stopping) => return,
+                () = sleep(pause) => self.series.count_death(Timestamp::now()),
+            }
+            pause = LONGEST_PAUSE.min(2 * pause);
+        }
+    }
+
+    async fn run_once(&self, stopping: &mut watch::Receiver<bool>) -> io::Result<()> {
+        let launch = Launch { uid: self.uid, json_logs: self.json_logs, alarm: &Arc::default() };
+        let role = Role::Exporter(&self.spec.name);
+        let (mut process, socket) = Process::spawn(role, &self.journal, &launch)?;
+        rustix::io::ioctl_fionbio(&socket, true)?;
+        let (reports, mut orders) = UnixStream::from_std(socket.into())?.into_split();
+        orders.write_all(format!("{}\n", serde_json::to_string(&self.spec)?).as_bytes()).await?;
+        let deadline = async {
+            told(stopping).await;
+            drop(orders);
+            sleep(FINISH_DEADLINE).await;
+        };
+        tokio::select! {
+            // Waiting lets it say why it ends.
+            () = self.listen(reports) => drop(timeout(FINISH_DEADLINE, process.exited()).await),
+            () = deadline => {}
+        }
+        process.kill().await;
+        Ok(())
+    }
+
+    /// Returns when the child has gone, or talks nonsense.
+    async fn listen(&self, reports: OwnedReadHalf) {
+        let (mut reports, mut line) = (BufReader::new(reports), String::new());
+        let mut before = Progress::default();
+        while (&mut reports).take(MAX_REPORT_BYTES).read_line(&mut line).await.is_ok()
+            && let Ok(now) = serde_json::from_str(&line)
+        {
+            self.series.update(&before, &now);
+            before = now;
+            line.clear();
+        }
+    }
+}
+
+async fn told(stopping: &mut watch::Receiver<bool>) {
+    // A sender that is gone means the same.
+    let _ = stopping.wait_for(|&stopping| stopping).await;
+}
+
+/// Between one process and the next; it doubles while they die young.
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+
+/// A receiver that is down must not hold up a restart, during which sandboxes are closed.
+const FINISH_DEADLINE: Duration = Duration::from_secs(2);
+
+/// A report is six numbers.
+const MAX_REPORT_BYTES: u64 = 1024;

@@ -1,0 +1,21 @@
+//! The route by which the CNI plugin learns what a pod may have.
+
+use axum::Json;
+use axum::extract::State;
+use outgate_api::kubernetes::Offer;
+
+use super::problem::{Name, NoQuery, Rejection};
+use crate::handle::Handle;
+
+/// Show the policies that a Kubernetes namespace is offered
+///
+/// A namespace that the config does not match is offered none, and its pods get an empty policy.
+#[utoipa::path(get, path = "/v1/kubernetes/namespaces/{name}", params(("name" = String, Path)),
+    responses((status = 200, body = Offer)))]
+pub(super) async fn offer(
+    State(handle): State<Handle>,
+    Name(namespace): Name,
+    _: NoQuery,
+) -> Result<Json<Offer>, Rejection> {
+    Ok(Json(handle.run(|s| async move { Ok(s.offer(&namespace)) }).await?))
+}

@@ -1,0 +1,101 @@
+//! The supervisor's metrics. The worker renders its own.
+
+use outgate_api::record::Reason;
+use prometheus::{
+    Histogram, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Registry, TextEncoder,
+    exponential_buckets, register_histogram_with_registry, register_int_counter_vec_with_registry,
+    register_int_counter_with_registry, register_int_gauge_vec_with_registry,
+    register_int_gauge_with_registry,
+};
+
+pub(crate) struct Metrics {
+    pub(crate) registry: Registry,
+    kernel_drops: IntCounterVec,
+    pub(crate) direct_flows: IntCounterVec,
+    pub(crate) restarts: IntCounterVec,
+    pub(crate) attach_seconds: Histogram,
+    pub(crate) tamperings: IntCounter,
+    pub(crate) worker_fenced: IntGauge,
+    pub(crate) sandboxes: IntGaugeVec,
+    pub(crate) policies: IntGaugeVec,
+    pub(crate) rejected_policies: IntGauge,
+    pub(crate) journal_writable: IntGauge,
+    pub(crate) journal_bytes: IntGauge,
+    pub(crate) journal_records: IntCounter,
+}
+
+impl Metrics {
+    pub(crate) fn new() -> prometheus::Result<Self> {
+        let registry = Registry::new_custom(Some("outgate".into()), None)?;
+        let counters = |name: &str, help: &str, label, values: &[&str]| {
+            let counters = register_int_counter_vec_with_registry!(name, help, &[label], registry)?;
+            // A series that appears only with its first event defeats `increase`.
+            values.iter().for_each(|value| counters.with_label_values(&[value]).reset());
+            prometheus::Result::Ok(counters)
+        };
+        let gauges = |name: &str, help: &str, label| {
+            register_int_gauge_vec_with_registry!(name, help, &[label], registry)
+        };
+        let gauge =
+            |name: &str, help: &str| register_int_gauge_with_registry!(name, help, registry);
+        let counter =
+            |name: &str, help: &str| register_int_counter_with_registry!(name, help, registry);
+
+        gauges("build_info", "Always 1.", "version")?
+            .with_label_values(&[env!("CARGO_PKG_VERSION")])
+            .set(1);
+        Ok(Self {
+            kernel_drops: counters(
+                "kernel_drops_total",
+                "Packets refused in the kernel.",
+                "reason",
+                &[],
+            )?,
+            direct_flows: counters(
+                "direct_flows_total",
+                "Inbound and passthrough flows.",
+                "direction",
+                &["in", "out"],
+            )?,
+            restarts: counters(
+                "restarts_total",
+                "Child processes replaced.",
+                "process",
+                &["worker", "recorder"],
+            )?,
+            attach_seconds: register_histogram_with_registry!(
+                "attach_seconds",
+                "Time to attach a sandbox.",
+                exponential_buckets(0.000_5, 2.0, 12)?,
+                registry
+            )?,
+            tamperings: counter("tamperings_total", "Times another program got in front of ours.")?,
+            worker_fenced: gauge("worker_fenced", "1 if the kernel bounds what the worker dials.")?,
+            sandboxes: gauges("sandboxes", "Attached sandboxes.", "state")?,
+            policies: gauges(
+                "policies_info",
+                "The policy folder and the ceiling in force.",
+                "hash",
+            )?,
+            rejected_policies: gauge(
+                "rejected_policies",
+                "Sandboxes, and the ceiling, whose files were not taken.",
+            )?,
+            journal_writable: gauge("journal_writable", "1 while the journal can be written.")?,
+            journal_bytes: gauge("journal_bytes", "The size of the journal.")?,
+            journal_records: counter(
+                "journal_records_total",
+                "Records written by the present recorder.",
+            )?,
+            registry,
+        })
+    }
+
+    pub(crate) fn count_drops(&self, reason: Reason, count: u64) {
+        self.kernel_drops.with_label_values(&[reason.as_str()]).inc_by(count);
+    }
+
+    pub(crate) fn render(&self) -> String {
+        TextEncoder::new().encode_to_string(&self.registry.gather()).unwrap_or_default()
+    }
+}

@@ -1,0 +1,138 @@
+//! Policy files, which others rewrite while we read them.
+
+use std::collections::{HashMap, HashSet};
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use outgate_policy::MAX_FILE_BYTES;
+
+use super::EXTENSIONS;
+
+/// Reads a whole file, unless someone has it open for writing: the first half of a policy may well
+/// be a valid one, without its denials.
+pub(crate) fn read(path: &Path) -> io::Result<Vec<u8>> {
+    let file = open(path)?;
+    if !file.metadata()?.is_file() {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    if is_being_written(&file) {
+        return Err(io::Error::other("it is still being written"));
+    }
+    let mut bytes = Vec::new();
+    // One more than fits, for the parser to refuse.
+    file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+/// The YAML and JSON files of a folder, which need not exist, each with its name less the extension.
+pub(super) fn named_in(folder: &Path) -> io::Result<Vec<(String, PathBuf)>> {
+    let list = || fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect();
+    let paths: io::Result<Vec<PathBuf>> = list();
+    let paths = match paths {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+        other => other?,
+    };
+    let named = |path: PathBuf| {
+        let (name, extension) = path.file_name()?.to_str()?.rsplit_once('.')?;
+        let counts = EXTENSIONS.contains(&extension) && !name.starts_with('.');
+        counts.then(|| (name.to_owned(), path.clone()))
+    };
+    Ok(paths.into_iter().filter_map(named).collect())
+}
+
+/// Asks for a read lease, which the kernel refuses while the file has a writer. While we hold it, a
+/// new writer waits. File systems that have no leases say no.
+#[allow(unsafe_code)]
+fn is_being_written(file: &File) -> bool {
+    const F_SETSIG: libc::c_int = 10;
+    // SAFETY: neither command takes a pointer, and the descriptor is open.
+    let leased = unsafe {
+        // That writer would otherwise send us SIGIO, which kills; SIGURG is ignored.
+        libc::fcntl(file.as_raw_fd(), F_SETSIG, libc::SIGURG) == 0
+            && libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, libc::F_RDLCK) == 0
+    };
+    let is_local =
+        || rustix::fs::fstatfs(file).is_ok_and(|fs| fs.f_type != rustix::fs::NFS_SUPER_MAGIC);
+    !leased && io::Error::last_os_error().kind() == io::ErrorKind::WouldBlock && is_local()
+}
+
+/// Notices changed files by looking at what their paths lead to, which treats writing in place,
+/// renaming over and swapping a symlink all alike.
+#[derive(Default)]
+pub(crate) struct Watch(HashMap<PathBuf, Seen>);
+
+struct Seen {
+    stamp: Option<Stamp>,
+    /// The stamp has been reported.
+    reported: bool,
+}
+
+/// The device, the inode, the size and the time of the last change.
+type Stamp = (u64, u64, u64, i64, i64);
+
+impl Watch {
+    /// Those of `paths` that are new or have changed, have stayed the same since the last look, and
+    /// have no writer.
+    pub(crate) fn settled(&mut self, paths: HashSet<PathBuf>) -> HashSet<PathBuf> {
+        self.0.retain(|path, _| paths.contains(path));
+        let mut has_settled = |path: &PathBuf| {
+            let stamp = fs::metadata(path)
+                .ok()
+                .map(|m| (m.dev(), m.ino(), m.size(), m.ctime(), m.ctime_nsec()));
+            let Some(seen) = self.0.get_mut(path).filter(|seen| seen.stamp == stamp) else {
+                self.0.insert(path.clone(), Seen { stamp, reported: false });
+                return false;
+            };
+            // A want of descriptors is no fault of the file's, which is read once that is over.
+            let is_busy = || match open(path) {
+                Ok(file) => is_being_written(&file),
+                Err(error) => matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)),
+            };
+            let is_news = !seen.reported && !is_busy();
+            seen.reported |= is_news;
+            is_news
+        };
+        paths.into_iter().filter(|path| has_settled(path)).collect()
+    }
+}
+
+fn open(path: &Path) -> io::Result<File> {
+    // Without the flag, a FIFO would hang us.
+    File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    #[test]
+    fn a_file_is_news_once_and_only_after_its_writer_has_gone() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("policy.yaml");
+        let mut watch = Watch::default();
+        let mut looks = |count| {
+            (0..count).map(|_| watch.settled([path.clone()].into()).len()).collect::<Vec<_>>()
+        };
+
+        let mut writer = File::create(&path).unwrap();
+        writer.write_all(b"allow: [a.test]\n").unwrap();
+        assert_eq!(looks(3), [0, 0, 0]);
+        assert_eq!(read(&path).unwrap_err().to_string(), "it is still being written");
+
+        drop(writer);
+        // A program that another test is starting may have inherited it for a moment.
+        for _ in (0..60_000).take_while(|_| read(&path).is_err()) {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+        assert_eq!(looks(2), [1, 0]);
+        assert_eq!(read(&path).unwrap(), b"allow: [a.test]\n");
+
+        fs::remove_file(&path).unwrap();
+        assert_eq!(looks(3), [0, 1, 0]);
+    }
+}

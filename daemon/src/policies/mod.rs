@@ -1,0 +1,184 @@
+//! From a sandbox's layers to a compiled policy.
+
+mod catalogue;
+pub(crate) mod file;
+mod presets;
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
+
+use outgate_api::control::{Grant, Layer};
+use outgate_policy::{Policy, Source};
+use sha2::{Digest, Sha256};
+
+pub(crate) use self::catalogue::Catalogue;
+pub use self::catalogue::hash_policies;
+pub(crate) use self::file::Watch;
+pub use self::presets::PresetFolder;
+use crate::sandbox::Facts;
+
+/// A policy, and the very text that it came from.
+pub(crate) struct Compiled {
+    pub(crate) sources: Vec<Source>,
+    pub(crate) policy: Arc<Policy>,
+    /// What it is saved as. Policies of one hash share a file, unless they keep presets.
+    pub(crate) key: String,
+}
+
+impl Compiled {
+    pub(crate) fn has_presets(&self) -> bool {
+        self.sources.iter().any(Source::has_presets)
+    }
+}
+
+/// Whether a reload reads again the presets that a policy already has.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Presets {
+    Keep,
+    Refresh,
+}
+
+/// Errors are text for people, with file, line and column.
+pub(crate) struct Library {
+    folder: PathBuf,
+    presets: PresetFolder,
+    /// Those in use, so that a thousand sandboxes with one policy compile and hold it once.
+    compiled: Vec<Weak<Compiled>>,
+}
+
+impl Library {
+    pub(crate) fn new(folder: PathBuf, presets: PathBuf) -> Self {
+        Self { folder, presets: PresetFolder(presets), compiled: Vec::new() }
+    }
+
+    /// Reads and compiles the layers as they are now.
+    pub(crate) fn load(&mut self, layers: &[Layer]) -> Result<Arc<Compiled>, String> {
+        self.load_keeping(layers, &[])
+    }
+
+    /// Like [`Self::load`], for layers that gave `old` before.
+    pub(crate) fn reload(
+        &mut self,
+        layers: &[Layer],
+        old: &Compiled,
+        presets: Presets,
+    ) -> Result<Arc<Compiled>, String> {
+        let kept = if presets == Presets::Keep { &old.sources[..] } else { &[] };
+        let new = self.load_keeping(layers, kept)?;
+        // Emptying a file is the first step of rewriting it, and would drop its denials.
+        match new
+            .sources
+            .iter()
+            .zip(&old.sources)
+            .find(|(new, old)| new.is_blank() && !old.is_blank())
+        {
+            Some((file, _)) => {
+                Err(format!("{} is empty; to deny everything, write `allow: []`", file.name()))
+            }
+            None => Ok(new),
+        }
+    }
+
+    /// A new grant with its preset as that is now, if it names one.
+    pub(crate) fn preset_grant(&self, grant: &Grant) -> Option<Source> {
+        let source = Source::grant(&grant.rule, grant.expires);
+        Some(source.clone().with_presets(&self.presets, &[])).filter(|given| *given != source)
+    }
+
+    pub(crate) fn with_grants(
+        &mut self,
+        base: &Arc<Compiled>,
+        facts: &Facts,
+    ) -> Result<Arc<Compiled>, String> {
+        if facts.grants.is_empty() {
+            return Ok(Arc::clone(base));
+        }
+        let grants = facts.grants.iter().map(|grant| {
+            let saved = facts.preset_grants.get(&grant.rule).cloned();
+            saved.unwrap_or_else(|| Source::grant(&grant.rule, grant.expires))
+        });
+        self.compile(base.sources.iter().cloned().chain(grants).collect())
+    }
+
+    pub(crate) fn compile(&mut self, sources: Vec<Source>) -> Result<Arc<Compiled>, String> {
+        self.compiled.retain(|compiled| compiled.strong_count() > 0);
+        if let Some(same) =
+            self.compiled.iter().filter_map(Weak::upgrade).find(|c| c.sources == sources)
+        {
+            return Ok(same);
+        }
+        let policy = Arc::new(Policy::compile(&sources).map_err(|errors| errors.to_string())?);
+        let key = if sources.iter().any(Source::has_presets) {
+            hex::encode(Sha256::digest(
+                serde_json::to_vec(&sources).map_err(|error| error.to_string())?,
+            ))
+        } else {
+            policy.hash().trim_start_matches("sha256:").to_owned()
+        };
+        let compiled = Arc::new(Compiled { sources, policy, key });
+        self.compiled.push(Arc::downgrade(&compiled));
+        Ok(compiled)
+    }
+
+    /// The file behind a layer, if it has one.
+    pub(crate) fn path(&self, layer: &Layer) -> Option<PathBuf> {
+        match layer {
+            Layer::Name(name) => {
+                let [usual, others @ ..] =
+                    EXTENSIONS.map(|end| self.folder.join(format!("{name}.{end}")));
+                let other = if usual.exists() {
+                    None
+                } else {
+                    others.into_iter().find(|path| path.exists())
+                };
+                Some(other.unwrap_or(usual))
+            }
+            Layer::File(path) => Some(path.clone()),
+            Layer::Text(_) | Layer::Allow(_) | Layer::Deny(_) | Layer::Mode(_) => None,
+        }
+    }
+
+    fn load_keeping(&mut self, layers: &[Layer], kept: &[Source]) -> Result<Arc<Compiled>, String> {
+        let read = |layer| Ok(self.read(layer)?.with_presets(&self.presets, kept));
+        let sources = layers.iter().map(read).collect::<Result<_, String>>()?;
+        self.compile(sources)
+    }
+
+    fn read(&self, layer: &Layer) -> Result<Source, String> {
+        match layer {
+            Layer::Name(name) if name.contains('/') || name.starts_with('.') => {
+                Err(format!("{name:?} is not the name of a policy in {}", self.folder.display()))
+            }
+            Layer::File(path) if path.is_relative() => {
+                Err(format!("{} is not an absolute path", path.display()))
+            }
+            Layer::Name(_) | Layer::File(_) => read_file(&self.path(layer).unwrap_or_default()),
+            Layer::Text(text) => {
+                Source::file("text", text.as_bytes()).map_err(|errors| errors.to_string())
+            }
+            Layer::Allow(rule) => Ok(Source::allow(rule)),
+            Layer::Deny(rule) => Ok(Source::deny(rule)),
+            Layer::Mode(mode) => Ok(Source::mode(*mode)),
+        }
+    }
+}
+
+fn read_file(path: &Path) -> Result<Source, String> {
+    let name = path.display().to_string();
+    let bytes = file::read(path).map_err(|error| format!("cannot read {name}: {error}"))?;
+    Source::file(&name, &bytes).map_err(|errors| errors.to_string())
+}
+
+/// Where a layer came from, for people.
+pub(crate) fn describe(layer: &Layer) -> String {
+    match layer {
+        Layer::Name(name) => name.clone(),
+        Layer::File(path) => path.display().to_string(),
+        Layer::Text(_) => "(text)".into(),
+        Layer::Allow(rule) => format!("--allow {rule}"),
+        Layer::Deny(rule) => format!("--deny {rule}"),
+        Layer::Mode(mode) => format!("--mode {mode}"),
+    }
+}
+
+const EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];

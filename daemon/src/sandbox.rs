@@ -1,0 +1,126 @@
+//! An attached sandbox, as the supervisor knows it.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use outgate_api::control::{self, Attachment, Grant, Usage};
+use outgate_api::record::{Action, Entry, Event, Identity};
+use outgate_api::worker::{self, Alias};
+use outgate_ebpf::SandboxId;
+use outgate_policy::Source;
+use serde::{Deserialize, Serialize};
+
+use crate::policies::{self, Compiled};
+use crate::secrets::Keyring;
+
+pub(crate) struct Sandbox {
+    pub(crate) facts: Facts,
+    pub(crate) slot: SandboxId,
+    /// Its layers, when they were last good.
+    pub(crate) base: Arc<Compiled>,
+    /// Those and its grants.
+    pub(crate) effective: Arc<Compiled>,
+    /// Why its files were not taken at the last reload.
+    pub(crate) policy_error: Option<String>,
+    /// When a rule or a grant next runs out.
+    pub(crate) expiry: Option<Timestamp>,
+    pub(crate) ledger: File,
+    pub(crate) keyring: Keyring,
+    /// Its saved state is behind.
+    pub(crate) unsaved: bool,
+}
+
+/// The part of a sandbox that outlives the daemon, beside its policy and its ledger.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Facts {
+    pub(crate) name: String,
+    pub(crate) id: String,
+    pub(crate) attached: Timestamp,
+    /// The namespace's inode and the interface's index.
+    pub(crate) key: (u64, u32),
+    /// Without the values of its secrets.
+    pub(crate) attachment: Attachment,
+    /// Those given, or else those that a veth had when it was attached.
+    pub(crate) addresses: Vec<IpAddr>,
+    pub(crate) grants: Vec<Grant>,
+    /// The grants that name a preset, by rule, each with the preset as it was when granted.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) preset_grants: BTreeMap<String, Source>,
+    pub(crate) quarantined: bool,
+}
+
+impl Facts {
+    pub(crate) fn identity(&self) -> Identity {
+        let labels = Arc::new(self.attachment.labels.clone());
+        Identity { name: self.name.as_str().into(), id: self.id.as_str().into(), labels }
+    }
+}
+
+impl Sandbox {
+    pub(crate) fn alias(&self) -> Alias {
+        Alias::of(self.slot.alias().into())
+    }
+
+    /// What the worker is told.
+    pub(crate) fn terms(&self) -> worker::Sandbox {
+        worker::Sandbox {
+            alias: self.alias(),
+            identity: self.facts.identity(),
+            policy: Arc::clone(self.effective.policy.hash()),
+            quarantined: self.facts.quarantined,
+            secrets: self.keyring.terms(),
+        }
+    }
+
+    /// An entry about this sandbox under its present policy.
+    pub(crate) fn entry(&self, event: Event) -> Entry {
+        Entry {
+            policy: Some(Arc::clone(self.effective.policy.hash())),
+            ..self.facts.identity().entry(event)
+        }
+    }
+
+    /// The record of a change to it. Without a `uid`, nobody asked: time passed or a file changed.
+    pub(crate) fn change(&self, action: Action, uid: Option<u32>, detail: Option<String>) -> Entry {
+        let is_lifecycle =
+            matches!(action, Action::Attach | Action::Restore | Action::Detach | Action::Tamper);
+        Entry {
+            action: Some(action),
+            interface: is_lifecycle.then(|| self.facts.attachment.interface.clone()),
+            uid,
+            detail,
+            ..self.entry(if is_lifecycle { Event::Sandbox } else { Event::Policy })
+        }
+    }
+
+    pub(crate) fn layers(&self) -> Vec<String> {
+        self.facts.attachment.policy.iter().map(policies::describe).collect()
+    }
+
+    /// What the API shows.
+    pub(crate) fn describe(&self, usage: Option<Usage>) -> control::Sandbox {
+        let Facts { name, id, attached, attachment, addresses, grants, quarantined, .. } =
+            self.facts.clone();
+        control::Sandbox {
+            name,
+            id,
+            attached,
+            interface: attachment.interface,
+            netns: attachment.netns,
+            labels: attachment.labels,
+            policy: self.effective.policy.hash().to_string(),
+            layers: self.layers(),
+            policy_error: self.policy_error.clone(),
+            mode: self.effective.policy.mode(),
+            grants,
+            quarantined,
+            passthrough: attachment.passthrough,
+            addresses,
+            secrets: self.keyring.describe(),
+            usage,
+        }
+    }
+}

@@ -1,0 +1,258 @@
+//! The secrets of sandboxes: who may ask for which, and what the worker is told of them.
+//!
+//! Values live in memory alone. What is saved of a sandbox is its request without them.
+
+mod feed;
+mod source;
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+
+use outgate_api::secret::{Secret, Status, Terms};
+use outgate_policy::Hostname;
+
+use self::feed::Feed;
+use self::source::Source;
+use crate::error::{Error, Refusal};
+
+/// A secret in the daemon's config, which sandboxes are given by name.
+#[derive(Clone, Debug)]
+pub struct ConfiguredSecret {
+    /// Its host and source.
+    pub secret: Secret,
+    /// The variable of our environment that is its source, if none in `secret` is.
+    pub env: Option<String>,
+}
+
+pub(crate) struct Vault {
+    configured: Vec<Declared>,
+    /// So that a thousand sandboxes with one command run it once.
+    feeds: HashMap<Source, Weak<Feed>>,
+}
+
+/// The secrets of one sandbox.
+#[derive(Default)]
+pub(crate) struct Keyring {
+    keys: Vec<(Declared, Arc<Feed>)>,
+    /// As of the last [`Self::refresh`].
+    terms: Vec<Terms>,
+}
+
+/// A secret whose form has been checked.
+#[derive(Clone, PartialEq)]
+struct Declared {
+    name: Arc<str>,
+    host: Hostname,
+    placeholder: Arc<str>,
+    exclusive: bool,
+    source: Source,
+}
+
+impl Vault {
+    pub(crate) fn new(config: &[ConfiguredSecret]) -> Result<Self, Error> {
+        let declare = |(it, place): (&ConfiguredSecret, usize)| {
+            let declared = Declared::new(&it.secret, it.env.as_deref()).and_then(|declared| {
+                let is_lost = declared.source == Source::Lost;
+                if is_lost { Err("give `env`, `file` or `command`".into()) } else { Ok(declared) }
+            });
+            declared.map_err(|why| Error::Config(format!("item {place} of `secrets`: {why}")))
+        };
+        let configured = config.iter().zip(1..).map(declare).collect::<Result<_, _>>()?;
+        Ok(Self { configured, feeds: HashMap::new() })
+    }
+
+    /// Starts to fetch the secrets that `uid` asks for. It waits for none.
+    pub(crate) fn open(&mut self, secrets: &[Secret], uid: u32) -> Result<Keyring, Refusal> {
+        // We read and run them as root.
+        if uid != 0 && secrets.iter().any(|it| it.file.is_some() || it.command.is_some()) {
+            let why = "only root may name a file or a command; send a value, or a configured name";
+            return Err(Refusal::Forbidden("secrets", why.into()));
+        }
+        if secrets.len() > MAX_SECRETS {
+            return Err(Refusal::invalid("secrets", format!("at most {MAX_SECRETS} can be given")));
+        }
+        let mut all: Vec<Declared> = Vec::new();
+        for (place, secret) in secrets.iter().enumerate() {
+            let invalid = |why| Refusal::invalid(&format!("secrets[{place}]"), why);
+            for new in self.resolve(secret).map_err(invalid)? {
+                if let Some(old) = all.iter().find(|old| old.collides_with(&new)) {
+                    let both = format!("{} and {} for {}", old.name, new.name, new.host);
+                    return Err(invalid(format!(
+                        "{both} have one name, or placeholders that overlap"
+                    )));
+                }
+                all.push(new);
+            }
+        }
+        self.feeds.retain(|_, feed| feed.strong_count() > 0);
+        let keys = all.into_iter().map(|key| (self.feed(&key), key)).map(|(feed, key)| (key, feed));
+        let mut keyring = Keyring { keys: keys.collect(), terms: Vec::new() };
+        keyring.refresh();
+        Ok(keyring)
+    }
+
+    fn resolve(&self, secret: &Secret) -> Result<Vec<Declared>, String> {
+        if secret.host.is_some() {
+            return Ok(vec![Declared::new(secret, None)?]);
+        }
+        if Source::of(secret, None)? != Source::Lost {
+            return Err("`host` is missing".into());
+        }
+        let named = self.configured.iter().filter(|it| *it.name == secret.name);
+        let placeholder = secret.placeholder.as_deref().map(check_placeholder).transpose()?;
+        let adapt = |it: &Declared| Declared {
+            placeholder: Arc::clone(placeholder.as_ref().unwrap_or(&it.placeholder)),
+            exclusive: it.exclusive || secret.exclusive,
+            ..it.clone()
+        };
+        let found: Vec<_> = named.map(adapt).collect();
+        if found.is_empty() {
+            // The name is not quoted, in case a value was put in its place.
+            return Err("it has no host, and the config has no secret of that name".into());
+        }
+        Ok(found)
+    }
+
+    fn feed(&mut self, key: &Declared) -> Arc<Feed> {
+        self.feeds.get(&key.source).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let feed = Arc::new(Feed::start(&key.name, key.source.clone()));
+            self.feeds.insert(key.source.clone(), Arc::downgrade(&feed));
+            feed
+        })
+    }
+}
+
+impl Keyring {
+    /// Waits until each source has been tried once. Never call it under the supervisor's lock.
+    pub(crate) async fn settled(&self) {
+        for (_, feed) in &self.keys {
+            feed.settled().await;
+        }
+    }
+
+    /// Refuses a secret that has no value now.
+    pub(crate) fn check(&self) -> Result<(), Refusal> {
+        let problem = |it: Status| Some(format!("{} has no value: {}", it.name, it.error?));
+        match self.describe().into_iter().find_map(problem) {
+            Some(problem) => Err(Refusal::invalid("secrets", problem)),
+            None => Ok(()),
+        }
+    }
+
+    /// Takes the place of `old`, and says whether that changes anything.
+    pub(crate) fn succeed(&mut self, old: &Self) -> bool {
+        self.terms.clone_from(&old.terms);
+        self.refresh();
+        !self.keys.iter().map(|(key, _)| key).eq(old.keys.iter().map(|(key, _)| key))
+    }
+
+    /// Takes up the values of this moment, and says whether the worker must be told.
+    pub(crate) fn refresh(&mut self) -> bool {
+        let current = |(key, feed): &(Declared, Arc<Feed>)| {
+            let Declared { name, host, placeholder, exclusive, .. } = key.clone();
+            let value = feed.value().ok();
+            let old = self.terms.iter().find(|old| old.name == name && old.host == host);
+            let retired = old.and_then(|old| {
+                old.value.clone().filter(|_| old.value != value).or_else(|| old.retired.clone())
+            });
+            Terms { name, host, placeholder, exclusive, value, retired }
+        };
+        let terms: Vec<_> = self.keys.iter().map(current).collect();
+        std::mem::replace(&mut self.terms, terms) != self.terms
+    }
+
+    /// What the worker is told.
+    pub(crate) fn terms(&self) -> Vec<Terms> {
+        self.terms.clone()
+    }
+
+    /// What the API shows.
+    pub(crate) fn describe(&self) -> Vec<Status> {
+        let describe = |(key, feed): &(Declared, Arc<Feed>)| Status {
+            name: key.name.to_string(),
+            host: key.host.clone(),
+            placeholder: key.placeholder.to_string(),
+            exclusive: key.exclusive,
+            error: feed.value().err(),
+        };
+        self.keys.iter().map(describe).collect()
+    }
+
+    /// What a record says.
+    pub(crate) fn summary(&self) -> String {
+        let each: Vec<_> =
+            self.keys.iter().map(|(it, _)| format!("{}@{}", it.name, it.host)).collect();
+        format!("secrets: {}", if each.is_empty() { "none".into() } else { each.join(", ") })
+    }
+}
+
+impl Declared {
+    fn new(secret: &Secret, env: Option<&str>) -> Result<Self, String> {
+        if !Secret::is_name(&secret.name) {
+            return Err("`name` must be letters, digits and `_`, like a variable's".into());
+        }
+        let placeholder =
+            secret.placeholder.clone().unwrap_or_else(|| Secret::usual_placeholder(&secret.name));
+        if secret.value.as_ref().is_some_and(|value| value.expose() == placeholder.as_bytes()) {
+            return Err("the placeholder is the value".into());
+        }
+        Ok(Self {
+            name: secret.name.as_str().into(),
+            host: secret.host.clone().ok_or("`host` is missing")?,
+            placeholder: check_placeholder(&placeholder)?,
+            exclusive: secret.exclusive,
+            source: Source::of(secret, env)?,
+        })
+    }
+
+    fn collides_with(&self, other: &Self) -> bool {
+        let (ours, theirs) = (&*self.placeholder, &*other.placeholder);
+        self.host == other.host
+            && (self.name == other.name || ours.contains(theirs) || theirs.contains(ours))
+    }
+}
+
+/// It must survive in a header, in a URL and as half of Basic credentials, and not occur by chance.
+fn check_placeholder(text: &str) -> Result<Arc<str>, String> {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
+    if PLACEHOLDER_BYTES.contains(&text.len()) && text.chars().all(is_plain) {
+        return Ok(text.into());
+    }
+    let (least, most) = PLACEHOLDER_BYTES.into_inner();
+    Err(format!("`placeholder` must be {least} to {most} letters, digits, `.`, `_` and `-`"))
+}
+
+/// Each is looked for in every request to its host.
+const MAX_SECRETS: usize = 64;
+const PLACEHOLDER_BYTES: std::ops::RangeInclusive<usize> =
+    8..=outgate_api::secret::Value::MAX_BYTES;
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn secret(fields: serde_json::Value) -> Secret {
+        serde_json::from_value(fields).unwrap()
+    }
+
+    #[tokio::test]
+    async fn others_than_root_get_files_only_by_name_and_for_the_configured_host() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, "hunter2\n").unwrap();
+        let by_file = secret(json!({"name": "K", "host": "a.test", "file": file.path()}));
+        let by_command =
+            secret(json!({"name": "K", "host": "a.test", "command": ["true"], "lifetime": 9}));
+        let configured = ConfiguredSecret { secret: by_file.clone(), env: None };
+        let mut vault = Vault::new(&[configured]).unwrap();
+        for asked in [by_file, by_command] {
+            assert!(matches!(vault.open(&[asked], 1000), Err(Refusal::Forbidden(..))));
+        }
+        let named = vault.open(&[secret(json!({"name": "K"}))], 1000).unwrap();
+        named.settled().await;
+        named.check().unwrap();
+        let moved = vault.open(&[secret(json!({"name": "K", "host": "b.test"}))], 1000).unwrap();
+        assert!(moved.check().is_err());
+    }
+}
