@@ -1,0 +1,50 @@
+//! What a runtime must do: boot our init somewhere, and hand back one byte stream to it.
+
+use std::os::unix::net::UnixStream;
+use std::pin::Pin;
+use std::time::Duration;
+
+use crate::container::Container;
+use crate::process::Init;
+use crate::slot::Slot;
+use crate::vm::{Firecracker, Qemu};
+use crate::{Error, Network, Runtime, Spec};
+
+/// What a driver's `async` methods return.
+pub(crate) type Step<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
+
+/// A runtime with one sandbox. Any step may be cancelled; dropping it must leave nothing behind.
+pub(crate) trait Driver: Send + Sync {
+    /// Starts the runtime, and gives the stream on which the init will speak first.
+    fn start<'a>(&'a mut self, network: &'a Network) -> Step<'a, Result<UnixStream, Error>>;
+
+    /// How long it may take from [`start`](Self::start) to the init's first word.
+    fn start_deadline(&self) -> Duration;
+
+    /// Runs once the init is up, before any command of the user's.
+    fn after_boot<'a>(&'a mut self, init: &'a Init) -> Step<'a, Result<(), Error>>;
+
+    /// Runs after the last command of the user's, if the init is still there.
+    fn before_stop<'a>(&'a mut self, _init: &'a Init) -> Step<'a, Result<(), Error>> {
+        Box::pin(async { Ok(()) })
+    }
+
+    /// An error that says `what` happened, with the runtime's last words or the console's end.
+    fn failure(&self, what: &'static str) -> Error;
+
+    /// How many processes the host has killed for want of memory. A guest counts its own.
+    fn memory_kills(&self) -> u64;
+
+    /// Ends the runtime, whose stream has closed, and tells whether SIGKILL had ended it before.
+    /// It may be called again, or without a start.
+    fn stop(&mut self) -> Step<'_, bool>;
+}
+
+/// Does all that needs no network. It blocks, and may overlap the gateway's start.
+pub(crate) fn prepare(spec: &Spec, slot: Slot) -> Result<Box<dyn Driver>, Error> {
+    match spec.runtime {
+        Runtime::Container | Runtime::Gvisor(_) => Ok(Box::new(Container::prepare(spec, slot)?)),
+        Runtime::Firecracker => Firecracker::prepare(spec, slot),
+        Runtime::Qemu => Qemu::prepare(spec, slot),
+    }
+}

@@ -1,0 +1,52 @@
+//! How a command ended.
+
+use std::io;
+use std::path::Path;
+
+use crate::Error;
+use crate::error::During;
+use crate::protocol::Report;
+
+/// How a command ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    /// It exited with this status. 126 and 127 also mean that it could not be started, and its
+    /// stderr has then been told why.
+    Code(u8),
+    /// This signal ended it.
+    Signal(u8),
+    /// It ran past [`Spec::timeout`](crate::Spec::timeout).
+    TimedOut,
+    /// The kernel killed it at [`Spec::memory`](crate::Spec::memory).
+    OutOfMemory,
+}
+
+impl Exit {
+    /// What a shell reports for a command that SIGKILL ended.
+    pub(crate) const KILLED: u8 = 128 + 9;
+
+    /// What the init's report on a command in `workdir` means.
+    pub(crate) fn of(report: Report, workdir: &Path) -> Result<Self, Error> {
+        let failure = |errno: u8| Err(io::Error::from_raw_os_error(errno.into()));
+        match report {
+            Report::Exited(code) => Ok(Self::Code(code)),
+            Report::Killed(signal) => Ok(Self::Signal(signal)),
+            Report::Starved => Ok(Self::OutOfMemory),
+            Report::Expired => Ok(Self::TimedOut),
+            Report::NoWorkdir(errno) => {
+                failure(errno).during(format_args!("enter {} in the sandbox", workdir.display()))
+            }
+            Report::NoStdio(errno) => failure(errno).during("make the command's pipes or terminal"),
+        }
+    }
+
+    /// The status that a shell and `timeout` would give.
+    pub fn status(self) -> u8 {
+        match self {
+            Self::Code(code) => code,
+            Self::Signal(signal) => signal.saturating_add(128),
+            Self::TimedOut => 124,
+            Self::OutOfMemory => Self::KILLED,
+        }
+    }
+}

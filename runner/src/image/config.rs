@@ -1,0 +1,146 @@
+//! What an image says about how to run it.
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use serde::Deserialize;
+
+use super::Image;
+use super::digest::Digest;
+use super::error::{During, Result, invalid};
+use super::manifest::{Platform, slurp};
+use super::root::Root;
+use crate::{Spec, User};
+
+/// An image's configuration. Builders write `null` for what is not set.
+#[derive(Deserialize)]
+pub(super) struct Config {
+    #[serde(flatten)]
+    pub(super) platform: Platform,
+    pub(super) rootfs: Layers,
+    config: Option<Process>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct Layers {
+    /// The digest of each layer once it is decompressed.
+    pub(super) diff_ids: Option<Vec<Digest>>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(super) struct Process {
+    env: Option<Vec<String>>,
+    entrypoint: Option<Vec<String>>,
+    cmd: Option<Vec<String>>,
+    working_dir: Option<String>,
+    user: Option<String>,
+}
+
+impl Config {
+    pub(super) fn process(&self) -> Process {
+        self.config.clone().unwrap_or_default()
+    }
+}
+
+impl Process {
+    pub(super) fn workdir(&self) -> Option<&Path> {
+        self.working_dir.as_deref().filter(|path| !path.is_empty()).map(Path::new)
+    }
+}
+
+impl Image {
+    /// Makes this the root of `spec`, with its working directory, and its variables below those of
+    /// `spec`. The image cannot be pruned while `spec` lives.
+    pub fn apply(&self, spec: &mut Spec) {
+        spec.env.splice(..0, self.variables());
+        if let Some(workdir) = self.process.workdir() {
+            spec.workdir = Path::new("/").join(workdir);
+        }
+        spec.rootfs = Some(self.root());
+        spec.image = Some(self.clone());
+    }
+
+    pub(crate) fn variables(&self) -> impl Iterator<Item = (OsString, OsString)> {
+        let variables = self.process.env.iter().flatten().filter_map(|it| it.split_once('='));
+        variables.map(|(name, value)| (name.into(), value.into()))
+    }
+
+    /// The entrypoint, followed by `given` or else by the image's own arguments. As in Docker,
+    /// another `entrypoint` drops those arguments, and an empty one stands for none.
+    pub fn command(&self, entrypoint: Option<OsString>, given: Vec<OsString>) -> Vec<OsString> {
+        let words = |list: &Option<Vec<String>>| list.iter().flatten().map(Into::into).collect();
+        let (mut command, arguments): (Vec<OsString>, _) = match entrypoint {
+            Some(program) => (vec![program], given),
+            None if given.is_empty() => (words(&self.process.entrypoint), words(&self.process.cmd)),
+            None => (words(&self.process.entrypoint), given),
+        };
+        if command == [""] {
+            command.clear();
+        }
+        [command, arguments].concat()
+    }
+
+    /// Who the image wants to run as, with the ids of `default` in place of root's.
+    pub fn user(&self, default: User) -> Result<User> {
+        let root = Root::open(&self.root()).during("open the image's root")?;
+        let table = |path| {
+            let bytes = root.file(Path::new(path)).ok().and_then(|file| slurp(file, path).ok());
+            String::from_utf8_lossy(&bytes.unwrap_or_default()).into_owned()
+        };
+        let wanted = self.process.user.as_deref().unwrap_or_default();
+        find_user(wanted, &table("/etc/passwd"), &table("/etc/group"), default).ok_or_else(|| {
+            invalid(format_args!(
+                "the image's user {wanted:?} is not in its /etc/passwd and /etc/group; pass --user"
+            ))
+        })
+    }
+}
+
+fn find_user(wanted: &str, passwd: &str, groups: &str, default: User) -> Option<User> {
+    let (user, group) = wanted.split_once(':').unwrap_or((wanted, ""));
+    let id = |table, name| match name {
+        "" | "root" => Some(0),
+        _ => name.parse().ok().or_else(|| look_up(table, 0, name, 2)),
+    };
+    let uid = id(passwd, user)?;
+    let gid = match group {
+        "" => look_up(passwd, 0, user, 3).or(look_up(passwd, 2, user, 3)).unwrap_or(0),
+        _ => id(groups, group)?,
+    };
+    let unless_root = |id, default| if id == 0 { default } else { id };
+    Some(User { uid: unless_root(uid, default.uid), gid: unless_root(gid, default.gid) })
+}
+
+/// The number in column `wanted` of the first row that has `key` in `column`.
+fn look_up(table: &str, column: usize, key: &str, wanted: usize) -> Option<u32> {
+    let row = table.lines().find(|row| row.split(':').nth(column) == Some(key))?;
+    row.split(':').nth(wanted)?.parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn users_are_found_by_name_or_number_and_are_never_root() {
+        let find = |wanted| {
+            let passwd = "admin:x:0:0::/:\napp:x:10:20::/:\n";
+            find_user(wanted, passwd, "staff:x:50:\n", User { uid: 7, gid: 8 })
+                .map(|user| user.to_string())
+        };
+        for (wanted, found) in [
+            ("", "7:8"),
+            ("root", "7:8"),
+            ("admin", "7:8"),
+            ("app", "10:20"),
+            ("10", "10:20"),
+            ("11", "11:8"),
+            ("app:staff", "10:50"),
+            ("app:0", "10:8"),
+        ] {
+            assert_eq!(find(wanted).as_deref(), Some(found), "{wanted}");
+        }
+        assert_eq!((find("ghost"), find("app:ghosts")), (None, None));
+    }
+}

@@ -1,0 +1,26 @@
+//! Container images: from a registry, a layout or an archive to a cached folder that can be a root.
+//!
+//! An image is hostile input. Its id is the digest of its configuration, which lists the digest of
+//! every layer's contents; all are checked, so whoever supplies an id supplies the same files.
+
+mod cache;
+mod compression;
+mod config;
+mod credentials;
+mod digest;
+mod error;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
+mod layer;
+mod local;
+mod manifest;
+mod pull;
+mod reference;
+mod registry;
+mod root;
+mod transport;
+
+pub use cache::{Cache, Image, Summary};
+pub use error::Error;
+pub use pull::{Progress, Pull};
+pub use reference::Reference;

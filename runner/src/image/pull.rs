@@ -1,0 +1,160 @@
+//! From a reference to an image in the cache.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, BufReader, Read, Seek};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use super::compression::decompress;
+use super::config::Config;
+use super::digest::Hashing;
+use super::error::{During, Result, invalid};
+use super::layer::{self, Budget};
+use super::local::Local;
+use super::manifest::{Descriptor, Manifest, Source, checked, parse};
+use super::reference::Place;
+use super::registry::Registry;
+use super::root::Root;
+use super::{Cache, Image, Reference};
+
+/// How to fetch an image.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Pull {
+    /// Ask the registry even if the reference is cached.
+    pub refresh: bool,
+    /// Speak HTTP to the registry, not HTTPS.
+    pub plain_http: bool,
+    /// PEM files with authorities to trust besides the system's.
+    pub authorities: Vec<PathBuf>,
+    /// The most bytes in all layers together, both before and after they are decompressed.
+    pub max_size: u64,
+}
+
+/// How far a pull has come, in bytes of the layers as they are stored.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Progress {
+    /// How many have arrived.
+    pub fetched: u64,
+    /// How many have been unpacked.
+    pub unpacked: u64,
+    /// How many there are.
+    pub total: u64,
+}
+
+impl Default for Pull {
+    fn default() -> Self {
+        Self { refresh: false, plain_http: false, authorities: Vec::new(), max_size: MAX_SIZE }
+    }
+}
+
+impl Cache {
+    /// The image that `reference` names, fetched if need be. A path is looked at every time.
+    pub fn pull(
+        &self,
+        reference: &Reference,
+        how: &Pull,
+        report: &mut dyn FnMut(Progress),
+    ) -> Result<Image> {
+        let name = reference.to_string();
+        let (manifest, mut source): (_, Box<dyn Source>) = match &reference.0 {
+            Place::Remote(remote) => {
+                if !how.refresh
+                    && let Some(image) = self.find(&name)?
+                {
+                    return Ok(image);
+                }
+                let mut registry = Registry::new(remote, how)?;
+                (registry.resolve()?, Box::new(registry))
+            }
+            Place::Local { path, name, .. } => {
+                let mut local = Local::open(path, &self.folder, how.max_size)?;
+                (local.resolve(name.as_deref())?, Box::new(local))
+            }
+        };
+        let image = self.obtain(&manifest.config, |root| {
+            let (source, progress) = (&mut *source, Progress::default());
+            Job { source, scratch: &self.folder, progress, report }.fill(root, &manifest, how)
+        })?;
+        self.remember(&name, &image).map(|()| image)
+    }
+}
+
+struct Job<'a> {
+    source: &'a mut dyn Source,
+    scratch: &'a Path,
+    progress: Progress,
+    report: &'a mut dyn FnMut(Progress),
+}
+
+impl Job<'_> {
+    fn fill(&mut self, root: &Path, manifest: &Manifest, how: &Pull) -> Result<(Vec<u8>, u64)> {
+        let text = self.source.blob(&manifest.config)?;
+        let text = checked(text, &manifest.config, "the configuration")?;
+        let config: Config = parse(&text, "image's configuration")?;
+        config.platform.require_ours()?;
+        let contents = config.rootfs.diff_ids.as_deref().unwrap_or_default();
+        if contents.len() != manifest.layers.len() {
+            return Err(invalid("the manifest and the configuration list different layers"));
+        }
+        if contents.len() > MAX_LAYERS {
+            return Err(invalid(format_args!("it has over {MAX_LAYERS} layers")));
+        }
+        self.progress.total = manifest.layers.iter().fold(0, |sum, it| it.size.saturating_add(sum));
+        Budget::new(how.max_size).spend(self.progress.total).during("fetch the layers")?;
+
+        let root = fs::set_permissions(root, Permissions::from_mode(0o755))
+            .and_then(|()| Root::open(root))
+            .during("make the image's root")?;
+        let budget = Budget::new(how.max_size);
+        for (number, (layer, contents)) in (1..).zip(manifest.layers.iter().zip(contents)) {
+            let what = format!("layer {number}");
+            let step = format_args!("unpack {what}");
+            let stored = Watched(self.fetch(layer, &what)?, |count| {
+                self.progress.unpacked += count;
+                (self.report)(self.progress);
+            });
+            let mut tar = Hashing::new(decompress(stored).during(step)?);
+            layer::apply(&root, &mut tar, &budget).during(step)?;
+            contents.check(&tar.finish(), &what)?;
+        }
+        if let Some(workdir) = config.process().workdir() {
+            layer::confine(workdir)
+                .and_then(|path| root.make_folders(&path, |_, _, _| Ok(())))
+                .during("make the image's working directory")?;
+        }
+        Ok((text, budget.used()))
+    }
+
+    /// Copies a layer to a nameless file, so that no parser sees it before its digest is checked.
+    fn fetch(&mut self, layer: &Descriptor, what: &str) -> Result<File> {
+        let step = format_args!("fetch {what}");
+        let mut file = tempfile::tempfile_in(self.scratch).during(step)?;
+        let mut blob = Hashing::new(Watched(self.source.blob(&layer.digest)?, |count| {
+            self.progress.fetched += count;
+            (self.report)(self.progress);
+        }));
+        let mut limited = BufReader::with_capacity(BUFFER, (&mut blob).take(layer.size));
+        io::copy(&mut limited, &mut file).and_then(|_| file.rewind()).during(step)?;
+        if !layer.unchecked {
+            layer.digest.check(&blob.finish(), what)?;
+        }
+        Ok(file)
+    }
+}
+
+/// A reader that tells how many bytes pass.
+struct Watched<R, F: FnMut(u64)>(R, F);
+
+impl<R: Read, F: FnMut(u64)> Read for Watched<R, F> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer).inspect(|count| (self.1)(*count as u64))
+    }
+}
+
+/// Room for the large images of machine learning, and less than most disks.
+const MAX_SIZE: u64 = 32 << 30;
+/// Twice what Docker can mount.
+const MAX_LAYERS: usize = 256;
+/// Large enough that system calls do not show.
+const BUFFER: usize = 128 << 10;

@@ -1,0 +1,139 @@
+//! Commands in a sandbox, as seen from outside.
+
+use std::ffi::OsString;
+use std::future::pending;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep_until, timeout};
+
+use crate::mux::{Channel, Link, Messages, Sink, Source};
+use crate::protocol::{Kind, Launch, Order, Report, STDERR, STDIN, STDOUT};
+
+/// How long a command that timed out has between SIGTERM and SIGKILL, and then to be reported.
+pub(crate) const GRACE: Duration = Duration::from_secs(2);
+
+/// Whoever starts commands for us: a sandbox's init, or the process that keeps one.
+#[derive(Clone)]
+pub(crate) struct Init {
+    link: Link,
+    /// The sandbox's environment and user.
+    defaults: Launch,
+}
+
+impl Init {
+    pub(crate) fn new(link: Link, defaults: Launch) -> Self {
+        Self { link, defaults }
+    }
+
+    /// A launch of `command` in `/`, with the sandbox's environment and user.
+    pub(crate) fn launch(&self, command: impl IntoIterator<Item = impl Into<OsString>>) -> Launch {
+        let command = command.into_iter().map(Into::into).collect();
+        Launch { command, workdir: "/".into(), ..self.defaults.clone() }
+    }
+
+    pub(crate) fn spawn(&self, launch: &Launch) -> Process {
+        let (channel, messages) = self.link.channel();
+        channel.send(Kind::Launch, &launch.encode());
+        Process {
+            stdin: channel.sink(STDIN),
+            stdout: channel.source(STDOUT),
+            stderr: channel.source(STDERR),
+            control: Control { channel, messages },
+        }
+    }
+
+    /// Puts the init, and so every later command, under these seccomp programs.
+    pub(crate) fn confine(&self, filters: &[Vec<u8>]) {
+        let (channel, _) = self.link.channel();
+        filters.iter().for_each(|filter| channel.send(Kind::Confine, filter));
+    }
+
+    /// Closes the stream, which ends the sandbox and wakes all who wait on it.
+    pub(crate) fn hang_up(&self) {
+        self.link.hang_up();
+    }
+
+    /// Waits until the stream has closed.
+    pub(crate) async fn gone(&self) {
+        self.link.closed().await;
+    }
+}
+
+/// A command that has been asked for.
+pub(crate) struct Process {
+    pub(crate) stdin: Sink,
+    pub(crate) stdout: Source,
+    pub(crate) stderr: Source,
+    pub(crate) control: Control,
+}
+
+/// The way to a command's end. Dropping it kills the command's process group, if it still runs.
+pub(crate) struct Control {
+    channel: Channel,
+    messages: Messages,
+}
+
+impl Control {
+    /// How the command ended, or nothing if the init is gone or talks nonsense.
+    pub(crate) async fn wait(&mut self) -> Option<Report> {
+        self.messages.recv().await.and_then(report)
+    }
+
+    /// The same, outside the async runtime.
+    pub(crate) fn blocking_wait(&mut self) -> Option<Report> {
+        self.messages.blocking_recv().and_then(report)
+    }
+
+    /// A function that gives the command an order, and never waits.
+    pub(crate) fn orders(&self) -> impl Fn(Order) + use<> {
+        let channel = self.channel.clone();
+        move |order| channel.send(Kind::Order, &order.encode())
+    }
+
+    /// Waits for the command's end, and brings it about at `deadline` or when `attendant` ends.
+    pub(crate) async fn supervise(
+        mut self,
+        attendant: impl Future<Output = ()>,
+        deadline: Option<Instant>,
+    ) -> Option<Report> {
+        let order = self.orders();
+        let verdict = tokio::select! {
+            biased;
+            report = self.wait() => return report,
+            () = attendant => Report::Killed(9),
+            () = reach(deadline) => {
+                order(Order::Expire);
+                if timeout(GRACE, self.wait()).await.is_ok() {
+                    return Some(Report::Expired);
+                }
+                Report::Expired
+            }
+        };
+        order(Order::KILL);
+        // Its last output comes before the report.
+        let _ = timeout(GRACE, self.wait()).await;
+        Some(verdict)
+    }
+}
+
+impl Drop for Control {
+    fn drop(&mut self) {
+        self.orders()(Order::KILL);
+    }
+}
+
+fn report((kind, body): (Kind, Vec<u8>)) -> Option<Report> {
+    Report::decode(&body).filter(|_| kind == Kind::Report)
+}
+
+/// When `limit`, counted from now, is over.
+pub(crate) fn deadline(limit: Option<Duration>) -> Option<Instant> {
+    Instant::now().checked_add(limit?)
+}
+
+pub(crate) async fn reach(deadline: Option<Instant>) {
+    match deadline {
+        Some(deadline) => sleep_until(deadline).await,
+        None => pending().await,
+    }
+}

@@ -1,0 +1,150 @@
+//! The sandbox's `/etc`: who and where it is, and what the host's programs need in order to work.
+
+use std::fs::{self, FileType};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{MetadataExt, symlink};
+use std::path::{Path, PathBuf};
+
+use memchr::memmem;
+
+use super::ROOT;
+use super::tree::{Tree, clone_mount};
+use crate::error::During;
+use crate::spec::HOME;
+use crate::{Error, Spec, User};
+
+/// What is copied from the host's `/etc`, in the layouts of Debian, Fedora and Arch. Settings that
+/// often hold credentials (`gitconfig`, `npmrc`, `pip.conf`, Maven's `settings.xml`) are left out.
+#[rustfmt::skip]
+const COPIED: &[&str] = &[
+    // The C library and the system's identity.
+    "debian_version", "ld.so.cache", "ld.so.conf", "ld.so.conf.d", "locale.alias", "localtime",
+    "os-release", "protocols", "services", "timezone",
+    // CA roots and TLS settings.
+    "ca-certificates/extracted", "crypto-policies/back-ends", "gnutls/config",
+    "pki/ca-trust/extracted", "pki/java", "pki/tls/cert.pem", "pki/tls/certs", "pki/tls/openssl.cnf",
+    "pki/tls/openssl.d", "ssl/ca-bundle.pem", "ssl/cert.pem", "ssl/certs", "ssl/openssl.cnf",
+    // Tools.
+    "fonts/fonts.conf", "inputrc", "magic", "maven/logging", "maven/m2.conf", "mime.types", "terminfo",
+];
+/// Folders whose names carry a version, such as `python3.11` and `java-17-openjdk`.
+const COPIED_BY_PREFIX: [&str; 2] = ["java", "python3"];
+/// Hundreds of links and nothing else, so it is mounted, which is faster.
+pub(super) const ALTERNATIVES: &str = "/etc/alternatives";
+
+/// Fills the default root's `/etc` from the host's, and gives any mount to make read-only.
+pub(super) fn borrow_from_host(root: &Tree) -> Result<Option<OwnedFd>, Error> {
+    for path in borrowed().during("list /etc")? {
+        if let (Ok(metadata), Some(parent)) = (path.symlink_metadata(), path.parent()) {
+            fs::create_dir_all(inside(parent))
+                .and_then(|()| copy(&path, &inside(&path), metadata.file_type()))
+                .during(format_args!("copy {} into the sandbox", path.display()))?;
+        }
+    }
+
+    root.write("/etc/nsswitch.conf", b"passwd: files\ngroup: files\nhosts: files dns\n")
+        .and_then(|()| symlink("../proc/self/mounts", inside("/etc/mtab".as_ref())))
+        .during("write the sandbox's /etc")?;
+    let show = || clone_mount(ALTERNATIVES, false).and_then(|it| root.mount(it, ALTERNATIVES));
+    Path::new(ALTERNATIVES).is_dir().then(show).transpose().during("mount /etc/alternatives")
+}
+
+/// The paths that are copied from the host, if it has them.
+pub(super) fn borrowed() -> io::Result<Vec<PathBuf>> {
+    let versioned = fs::read_dir("/etc")?.flatten().filter(|entry| {
+        let name = entry.file_name();
+        COPIED_BY_PREFIX.iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
+    });
+    let listed = COPIED.iter().map(|name| Path::new("/etc").join(name));
+    Ok(listed.chain(versioned.map(|entry| entry.path())).collect())
+}
+
+/// Writes the sandbox's [`identity`].
+pub(super) fn identify(root: &Tree, spec: &Spec) -> io::Result<()> {
+    let files = identity(spec, |path| root.read(path));
+    files.iter().try_for_each(|(path, text)| root.write(path, text.as_bytes()))
+}
+
+/// The files that hold the sandbox's name, and its user and group beside those that `read` finds.
+pub(super) fn identity(
+    spec: &Spec,
+    read: impl Fn(&str) -> Option<String>,
+) -> [(&'static str, String); 4] {
+    let (name, User { uid, gid }) = (&spec.hostname, spec.user);
+    let hosts = format!("127.0.0.1 localhost\n::1 localhost ip6-localhost\n127.0.1.1 {name}\n");
+    let users = "root:x:0:0:root:/:/bin/false\nnobody:x:65534:65534:nobody:/:/bin/false\n";
+    let user = format!("sandbox:x:{uid}:{gid}:sandbox:{HOME}:/bin/sh");
+    let (groups, group) = ("root:x:0:\nnogroup:x:65534:\n", format!("sandbox:x:{gid}:"));
+    [
+        ("/etc/hosts", hosts),
+        ("/etc/hostname", format!("{name}\n")),
+        ("/etc/passwd", enrol(read("/etc/passwd").as_deref().unwrap_or(users), uid, &user)),
+        ("/etc/group", enrol(read("/etc/group").as_deref().unwrap_or(groups), gid, &group)),
+    ]
+}
+
+/// Adds `entry` to `table`, unless `id` is in it.
+fn enrol(table: &str, id: u32, entry: &str) -> String {
+    let id = id.to_string();
+    let known = table.lines().any(|line| line.split(':').nth(2) == Some(&id));
+    table.lines().chain((!known).then_some(entry)).flat_map(|line| [line, "\n"]).collect()
+}
+
+/// Copies links, and the files and folders that everyone may read, but no private key.
+fn copy(from: &Path, to: &Path, kind: FileType) -> io::Result<()> {
+    let is_public = || from.metadata().map(|metadata| metadata.mode() & 0o004 != 0);
+    let copied = (|| {
+        if kind.is_symlink() {
+            symlink(fs::read_link(from)?, to)?;
+        } else if kind.is_dir() && is_public()? {
+            fs::create_dir(to)?;
+            for entry in fs::read_dir(from)? {
+                let entry = entry?;
+                copy(&entry.path(), &to.join(entry.file_name()), entry.file_type()?)?;
+            }
+        } else if kind.is_file() && is_public()? {
+            let contents = fs::read(from)?;
+            if memmem::find(&contents, b"PRIVATE KEY-----").is_none() {
+                fs::write(to, contents)?;
+            }
+        }
+        io::Result::Ok(())
+    })();
+    // A package manager may be replacing it.
+    copied
+        .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}
+
+/// Where a path of the default root is. Only we have written there, so plain paths are safe.
+fn inside(path: &Path) -> PathBuf {
+    Path::new(ROOT).join(path.strip_prefix("/").unwrap_or(path))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::PermissionsExt;
+
+    use super::*;
+
+    #[test]
+    fn keys_and_private_files_are_not_copied() {
+        let folder = tempfile::tempdir().unwrap();
+        let (from, to) = (folder.path().join("from"), folder.path().join("to"));
+        fs::create_dir(&from).unwrap();
+        fs::set_permissions(&from, fs::Permissions::from_mode(0o755)).unwrap();
+        for (name, mode, text) in [
+            ("root.pem", 0o644, "-----BEGIN CERTIFICATE-----"),
+            ("server.pem", 0o644, "-----BEGIN CERTIFICATE-----\n-----BEGIN EC PRIVATE KEY-----"),
+            ("password", 0o640, "secret"),
+        ] {
+            fs::write(from.join(name), text).unwrap();
+            fs::set_permissions(from.join(name), fs::Permissions::from_mode(mode)).unwrap();
+        }
+
+        copy(&from, &to, from.metadata().unwrap().file_type()).unwrap();
+
+        let copied: Vec<_> = fs::read_dir(to).unwrap().map(|it| it.unwrap().file_name()).collect();
+        assert_eq!(copied, ["root.pem"]);
+    }
+}

@@ -1,0 +1,101 @@
+//! Finding and starting runc or runsc, and making sense of their complaints.
+
+use std::env;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+
+use rustix::fs::{Access, access};
+use tokio::process::{Child, Command};
+
+use crate::protocol::STREAM_FD;
+use crate::root::Bundle;
+use crate::slot::Slot;
+use crate::{Error, Spec, gvisor, sys};
+
+/// Where runc's stderr goes, in the bundle.
+const LOG: &str = "runc.log";
+
+/// Looks for runc on `PATH`.
+pub fn find_runc() -> Result<PathBuf, Error> {
+    find_on_path("runc").ok_or(Error::NoRunc)
+}
+
+pub(crate) fn find_on_path(name: &str) -> Option<PathBuf> {
+    let path = env::var_os("PATH").unwrap_or_else(|| "/usr/sbin:/usr/bin:/sbin:/bin".into());
+    env::split_paths(&path)
+        // We are root: never run what happens to lie in the current folder.
+        .filter(|folder| folder.is_absolute())
+        .map(|folder| folder.join(name))
+        .find(|program| program.is_file() && access(program, Access::EXEC_OK).is_ok())
+}
+
+/// Starts the container. `stream` becomes the init's [`STREAM_FD`].
+///
+/// runc stays in the foreground, so that it removes the cgroup even when we have been killed.
+pub(crate) fn spawn(
+    program: &Path,
+    spec: &Spec,
+    slot: &Slot,
+    bundle: &Bundle,
+    stream: OwnedFd,
+) -> io::Result<Child> {
+    let mut command = Command::new(program);
+    command.arg("--root").arg(slot.path().join("state")).args(["--log-format", "json"]);
+    match spec.gvisor() {
+        Some(network) => {
+            command.args(gvisor::flags(spec, network));
+            command.args(["run", "--pass-fd", &format!("{STREAM_FD}:{STREAM_FD}")])
+        }
+        None => command.args(["run", "--preserve-fds", "1"]),
+    };
+    command.arg("--bundle").arg(slot.path()).arg(slot.name());
+    // Given NOTIFY_SOCKET or LISTEN_FDS, runc would hand the host's sockets to the container.
+    command.env_clear().envs(env::var_os("PATH").map(|path| ("PATH", path)));
+    command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(bundle.create(LOG)?);
+    sys::start_apart(command.as_std_mut(), bundle.namespace()?, &[stream], STREAM_FD)?;
+    command.spawn()
+}
+
+/// An error that says `what` happened to the container, with runc's last word on it.
+pub(crate) fn failure(what: &'static str, spec: &Spec, bundle: &Bundle) -> Error {
+    let said = last_word(&bundle.read(LOG).unwrap_or_default());
+    match spec.gvisor() {
+        Some(_) if gvisor::refused_own_stack(&said) => Error::OwnStackRefused,
+        Some(_) => Error::Container { what, program: "runsc", said },
+        None => Error::Container { what, program: "runc", said },
+    }
+}
+
+fn last_word(log: &str) -> String {
+    let message = |line: &str| {
+        let entry: serde_json::Value = serde_json::from_str(line).ok()?;
+        Some(entry.get("msg")?.as_str()?.to_owned())
+    };
+    let Some(line) = log.lines().rfind(|line| !line.trim().is_empty()) else {
+        return "nothing".to_owned();
+    };
+    let said = message(line).unwrap_or_else(|| line.to_owned());
+    let preambles = [
+        "runc run failed: ",
+        "unable to start container process: ",
+        "error during container init: ",
+    ];
+    let cause = preambles.iter().fold(said.as_str(), |said, text| said.trim_start_matches(text));
+    cause.replace(char::is_control, " ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::last_word;
+
+    #[test]
+    fn the_cause_is_taken_from_the_last_line() {
+        let log =
+            "{\"msg\":\"a warning\"}\n{\"msg\":\"runc run failed: no \\u001b[1m such thing\"}\n";
+        assert_eq!(last_word(log), "no  [1m such thing");
+        assert_eq!(last_word("plain words\n\n"), "plain words");
+        assert_eq!(last_word(""), "nothing");
+    }
+}

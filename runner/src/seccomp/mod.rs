@@ -1,0 +1,160 @@
+//! The sandbox's seccomp profile.
+//!
+//! It is compiled here and installed by the init, which costs far less than having runc compile one.
+//! A call that is not on the allowlist fails with `ENOSYS`, so that libraries fall back as on an old
+//! kernel (`clone3`, `openat2`, io_uring). A second filter refuses dangerous uses with `EPERM`.
+
+mod allowed;
+
+use std::collections::BTreeMap;
+
+use seccompiler::SeccompCmpOp::{self, Eq, MaskedEq, Ne};
+use seccompiler::{
+    BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCondition, SeccompFilter,
+    SeccompRule, sock_filter,
+};
+
+/// For each call, the uses that match; none listed means all.
+type Rules = BTreeMap<i64, Vec<SeccompRule>>;
+
+/// Calls that no kernel lacks, so that "not permitted" is the answer people can make sense of.
+const FORBIDDEN: [i64; 12] = [
+    libc::SYS_add_key,
+    libc::SYS_bpf,
+    libc::SYS_chroot,
+    libc::SYS_keyctl,
+    libc::SYS_mount,
+    libc::SYS_perf_event_open,
+    libc::SYS_pivot_root,
+    libc::SYS_request_key,
+    libc::SYS_setns,
+    libc::SYS_umount2,
+    libc::SYS_unshare,
+    libc::SYS_userfaultfd,
+];
+
+/// The calls that set a mode, with the positions of their open flags, if any, and of the mode.
+const SETTING_MODES: &[(i64, Option<u8>, u8)] = &[
+    (libc::SYS_fchmod, None, 1),
+    (libc::SYS_fchmodat, None, 2),
+    (allowed::SYS_FCHMODAT2, None, 2),
+    (libc::SYS_mknodat, None, 2),
+    (libc::SYS_openat, Some(2), 3),
+    #[cfg(target_arch = "x86_64")]
+    (libc::SYS_chmod, None, 1),
+    #[cfg(target_arch = "x86_64")]
+    (libc::SYS_creat, None, 1),
+    #[cfg(target_arch = "x86_64")]
+    (libc::SYS_mknod, None, 1),
+    #[cfg(target_arch = "x86_64")]
+    (libc::SYS_open, Some(1), 2),
+];
+
+/// The programs, in the order in which to install them: where both refuse, the later one answers.
+pub(crate) fn filters() -> Result<Vec<Vec<u8>>, BackendError> {
+    let refuse = SeccompAction::Errno(libc::EPERM.cast_unsigned());
+    let architecture = std::env::consts::ARCH.try_into()?;
+    // This one also kills a program of another architecture, whose calls have other numbers.
+    let refusals = SeccompFilter::new(refusals()?, SeccompAction::Allow, refuse, architecture)?;
+    Ok([allowlist(), refusals.try_into()?].iter().map(encode).collect())
+}
+
+/// Tests runs of consecutive numbers. seccompiler would test each, in a program eight times as long
+/// that the kernel takes milliseconds to install.
+fn allowlist() -> BpfProgram {
+    const LOAD_NUMBER: u16 = 0x20;
+    const IF_ABOVE: u16 = 0x25;
+    const IF_AT_LEAST: u16 = 0x35;
+    const RETURN: u16 = 0x06;
+    let step = |code, k, jt, jf| sock_filter { code, jt, jf, k };
+    let unknown = || step(RETURN, libc::SECCOMP_RET_ERRNO | libc::ENOSYS.cast_unsigned(), 0, 0);
+
+    let mut calls: Vec<u32> = allowed::calls().filter_map(|call| call.try_into().ok()).collect();
+    calls.sort_unstable();
+    let mut program = vec![step(LOAD_NUMBER, 0, 0, 0)];
+    for run in calls.chunk_by(|one, next| one + 1 == *next) {
+        program.extend([
+            step(IF_ABOVE, run[run.len() - 1], 3, 0),
+            step(IF_AT_LEAST, run[0], 0, 1),
+            step(RETURN, libc::SECCOMP_RET_ALLOW, 0, 0),
+            unknown(),
+        ]);
+    }
+    program.push(unknown());
+    program
+}
+
+fn refusals() -> Result<Rules, BackendError> {
+    let mut rules: Rules = FORBIDDEN.into_iter().map(|call| (call, Vec::new())).collect();
+    let mut refuse = |call, conditions: &[Condition]| {
+        let conditions = conditions.iter().cloned().map(|(argument, operator, value)| {
+            SeccompCondition::new(argument, SeccompCmpArgLen::Dword, operator, value)
+        });
+        let rule = SeccompRule::new(conditions.collect::<Result<_, _>>()?)?;
+        rules.entry(call).or_default().push(rule);
+        Ok::<_, BackendError>(())
+    };
+
+    // Every other namespace takes a capability, which only this one would give.
+    refuse(libc::SYS_clone, &[has(0, libc::CLONE_NEWUSER)])?;
+
+    // Other families go round the guarded interface (vsock) or add kernel code to attack.
+    let families = [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK];
+    refuse(libc::SYS_socket, &families.map(|family| is_not(0, family)))?;
+    refuse(libc::SYS_socketpair, &[is_not(0, libc::AF_UNIX)])?;
+    let netlink = [libc::NETLINK_ROUTE, libc::NETLINK_SOCK_DIAG].map(|kind| is_not(2, kind));
+    refuse(libc::SYS_socket, &[&[is(0, libc::AF_NETLINK)], netlink.as_slice()].concat())?;
+
+    // These type into a terminal.
+    for request in [libc::TIOCSTI, libc::TIOCLINUX] {
+        refuse(libc::SYS_ioctl, &[is(1, request)])?;
+    }
+
+    // Files in a writable mount are stored as their owner's, who may be root. None may come to run
+    // with that owner's rights on the host.
+    for &(call, flags, mode) in SETTING_MODES {
+        for bit in [libc::S_ISUID, libc::S_ISGID] {
+            match flags {
+                None => refuse(call, &[has(mode, bit)])?,
+                // The mode of an open that creates nothing is whatever the register held.
+                Some(flags) => {
+                    refuse(call, &[has(flags, libc::O_CREAT), has(mode, bit)])?;
+                    refuse(call, &[has(flags, libc::O_TMPFILE), has(mode, bit)])?;
+                }
+            }
+        }
+    }
+    Ok(rules)
+}
+
+/// The position of an argument, and what to compare its low 32 bits with.
+type Condition = (u8, SeccompCmpOp, u64);
+
+fn is(argument: u8, value: impl Into<i128>) -> Condition {
+    (argument, Eq, low_bits(value))
+}
+
+fn is_not(argument: u8, value: impl Into<i128>) -> Condition {
+    (argument, Ne, low_bits(value))
+}
+
+fn has(argument: u8, bits: impl Into<i128>) -> Condition {
+    let bits = low_bits(bits);
+    (argument, MaskedEq(bits), bits)
+}
+
+/// The C library's constants come in several integer types.
+fn low_bits(value: impl Into<i128>) -> u64 {
+    let [a, b, c, d, ..] = value.into().to_le_bytes();
+    u32::from_le_bytes([a, b, c, d]).into()
+}
+
+fn encode(program: &BpfProgram) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(size_of_val(program.as_slice()));
+    for instruction in program {
+        bytes.extend(instruction.code.to_ne_bytes());
+        bytes.extend([instruction.jt, instruction.jf]);
+        bytes.extend(instruction.k.to_ne_bytes());
+    }
+    bytes
+}

@@ -1,0 +1,91 @@
+//! A run's claim in the runtime folder, and the sweeping up after runs that died.
+//!
+//! A slot is an empty folder, named like the run's cgroup and locked while the run lives. The bundle
+//! is mounted on it in a private namespace, so the folder and the cgroup are all that can be left.
+
+use std::fs::{self, DirBuilder, File};
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use rustix::rand::{GetRandomFlags, getrandom};
+
+use crate::cgroup::Cgroup;
+
+const FOLDER: &str = "sandboxes";
+/// Marks the folders and cgroups that are ours to remove.
+const PREFIX: &str = "outgate-";
+
+/// Kills and removes what dead runs have left in `runtime_dir`. Every new sandbox does so too.
+pub fn sweep(runtime_dir: &Path) -> io::Result<()> {
+    let parent = runtime_dir.join(FOLDER);
+    for entry in fs::read_dir(&parent)? {
+        if let Some(name) = entry?.file_name().to_str().filter(|name| name.starts_with(PREFIX)) {
+            drop(Slot::lock(&parent, name.to_owned()));
+        }
+    }
+    Ok(())
+}
+
+/// A locked folder. Dropping it kills and removes the cgroup of its name, then the folder.
+pub(crate) struct Slot {
+    name: String,
+    path: PathBuf,
+    _lock: File,
+}
+
+impl Slot {
+    /// Sweeps up after dead runs and takes a new slot.
+    pub(crate) fn claim(runtime_dir: &Path) -> io::Result<Self> {
+        let parent = runtime_dir.join(FOLDER);
+        fs::create_dir_all(runtime_dir)?;
+        DirBuilder::new().recursive(true).mode(0o700).create(&parent)?;
+        let parent = parent.canonicalize()?;
+
+        sweep(runtime_dir)?;
+        loop {
+            let mut id = [0; 8];
+            getrandom(&mut id, GetRandomFlags::empty())?;
+            let name = format!("{PREFIX}{:016x}", u64::from_ne_bytes(id));
+            fs::create_dir(parent.join(&name))?;
+            // Until it is locked, another run may take the new folder for a dead one.
+            if let Some(slot) = Self::lock(&parent, name)? {
+                return Ok(slot);
+            }
+        }
+    }
+
+    /// Takes an existing slot, unless someone else holds it or has just removed it.
+    fn lock(parent: &Path, name: String) -> io::Result<Option<Self>> {
+        let path = parent.join(&name);
+        let folder = match File::open(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            opened => opened?,
+        };
+        match folder.try_lock() {
+            Ok(()) => Ok(path.exists().then(|| Self { name, path, _lock: folder })),
+            Err(fs::TryLockError::WouldBlock) => Ok(None),
+            Err(fs::TryLockError::Error(error)) => Err(error),
+        }
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub(crate) fn cgroup(&self) -> Cgroup<'_> {
+        Cgroup(&self.name)
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        // On any failure the folder stays, and tells the next run to try again. It is not empty if
+        // a sweep removed it while an orphaned runc was starting, which then made it anew.
+        let _ = self.cgroup().remove().and_then(|()| fs::remove_dir_all(&self.path));
+    }
+}

@@ -1,0 +1,260 @@
+//! What to run, and within which limits.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::fmt;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+use std::time::Duration;
+
+use crate::image::Image;
+use crate::{Error, GvisorNetwork, gvisor, trust};
+
+/// The sandbox's private, writable home.
+pub(crate) const HOME: &str = "/home/sandbox";
+
+/// What a command on a terminal is told that it is on.
+pub(crate) const TERM: &str = "xterm-256color";
+
+/// A description of a sandbox. Start from [`Spec::new`], which holds the defaults.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Spec {
+    /// The program and its arguments.
+    pub command: Vec<OsString>,
+    /// What isolates it.
+    pub runtime: Runtime,
+    /// A folder to use as the root, in place of the host's `/usr`. It is never written to.
+    pub rootfs: Option<PathBuf>,
+    /// The image that `rootfs` belongs to, if any. [`Image::apply`] sets both.
+    pub image: Option<Image>,
+    /// Files and folders of the host to show inside.
+    pub mounts: Vec<Mount>,
+    /// Where the command starts.
+    pub workdir: PathBuf,
+    /// Who the command runs as. Only in a microVM may that be root.
+    pub user: User,
+    /// Whose files the sandbox sees as its own in `mounts`, and who owns those it creates.
+    pub owner: User,
+    /// Variables that add to or replace the default ones.
+    pub env: Vec<(OsString, OsString)>,
+    /// Certificates in PEM that its TLS clients trust, beside the root's own.
+    pub trust: Option<String>,
+    /// The most memory, in bytes. Files in `/tmp`, the home and `/dev/shm` count.
+    pub memory: u64,
+    /// The most processor time, in cores.
+    pub cpus: f64,
+    /// The most processes and threads, the init among them.
+    pub pids: u32,
+    /// How long the command may run.
+    pub timeout: Option<Duration>,
+    /// Whether the command gets a terminal.
+    pub tty: bool,
+    /// The sandbox's name for itself.
+    pub hostname: String,
+    /// A microVM's kernel, in place of the one that `make setup` provides.
+    pub kernel: Option<PathBuf>,
+    /// The size of a microVM's writable layer, in bytes, in place of 4 GiB.
+    pub disk: Option<u64>,
+    /// How long a microVM may take to boot, in place of two minutes.
+    pub boot_timeout: Option<Duration>,
+    /// Where a microVM's disks are kept.
+    pub state_dir: PathBuf,
+}
+
+/// What stands between a sandbox and the host's kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Runtime {
+    /// Namespaces and seccomp, on runc.
+    Container,
+    /// gVisor's kernel, on runsc.
+    Gvisor(GvisorNetwork),
+    /// A microVM under QEMU.
+    Qemu,
+    /// The same microVM under Firecracker.
+    Firecracker,
+}
+
+impl Runtime {
+    /// Whether the sandbox is a virtual machine, whose network is a tap.
+    pub fn is_vm(self) -> bool {
+        matches!(self, Self::Qemu | Self::Firecracker)
+    }
+}
+
+/// A file or folder of the host that shows in the sandbox.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Mount {
+    /// Where it is on the host.
+    pub source: PathBuf,
+    /// Where it shows in the sandbox.
+    pub destination: PathBuf,
+    /// Whether the sandbox may change it.
+    pub writable: bool,
+}
+
+/// A user and a group, by number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct User {
+    /// The user's id.
+    pub uid: u32,
+    /// The group's id.
+    pub gid: u32,
+}
+
+impl Spec {
+    /// A sandbox for `command` with every default, owned by the person who started this process.
+    pub fn new(command: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
+        Self {
+            command: command.into_iter().map(Into::into).collect(),
+            runtime: Runtime::Container,
+            rootfs: None,
+            image: None,
+            mounts: Vec::new(),
+            workdir: HOME.into(),
+            user: DEFAULT_USER,
+            owner: User::invoking(),
+            env: Vec::new(),
+            trust: None,
+            memory: 2 << 30,
+            cpus: 2.0,
+            pids: 1024,
+            timeout: None,
+            tty: false,
+            hostname: "sandbox".to_owned(),
+            kernel: None,
+            disk: None,
+            boot_timeout: None,
+            state_dir: "/var/lib/outgate".into(),
+        }
+    }
+
+    /// The command's whole environment.
+    pub(crate) fn environment(&self) -> Vec<(OsString, OsString)> {
+        let defaults = [
+            ("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"),
+            ("HOME", HOME),
+            ("LANG", "C.UTF-8"),
+        ];
+        let terminal = self.tty.then_some(("TERM", TERM));
+        let ours = defaults.into_iter().chain(terminal).map(|(k, v)| (k.into(), v.into()));
+        let mut all: BTreeMap<_, _> = ours.chain(self.image_env().iter().cloned()).collect();
+        if self.trust.is_some() {
+            trust::set_variables(&mut all);
+        }
+        all.extend(self.env.iter().skip(self.image_env().len()).cloned());
+        all.into_iter().collect()
+    }
+
+    /// The first part of `env`, which the image has set. The rest is the user's.
+    pub(crate) fn image_env(&self) -> &[(OsString, OsString)] {
+        let images = self.image.iter().flat_map(Image::variables);
+        &self.env[..images.zip(&self.env).take_while(|(its, ours)| its == *ours).count()]
+    }
+
+    /// The network stack, if the runtime is gVisor.
+    pub(crate) fn gvisor(&self) -> Option<GvisorNetwork> {
+        if let Runtime::Gvisor(network) = self.runtime { Some(network) } else { None }
+    }
+
+    pub(crate) fn validate(&self) -> Result<(), Error> {
+        require(
+            !self.user.is_privileged() || self.runtime.is_vm(),
+            "a sandbox cannot run as user or group 0, which is the host's root; choose another id",
+        )?;
+        require(
+            self.runtime.is_vm()
+                || (self.kernel.is_none() && self.disk.is_none() && self.boot_timeout.is_none()),
+            "--kernel, --disk and --boot-timeout are only for microVMs; add --runtime qemu",
+        )?;
+        require(
+            self.disk.is_none_or(|size| (MIN_DISK..=MAX_DISK).contains(&size)),
+            "the disk must be at least 16 MiB and at most 8 TiB",
+        )?;
+        for User { uid, gid } in [self.user, self.owner] {
+            require(uid.max(gid) <= MAX_ID, format_args!("an id cannot be above {MAX_ID}"))?;
+        }
+        require(self.memory >= MIN_MEMORY, "the memory limit must be at least 8 MiB")?;
+        require(
+            self.memory >= gvisor::MIN_MEMORY || self.gvisor().is_none(),
+            "under gVisor the memory limit must be at least 64 MiB",
+        )?;
+        require(self.memory <= MAX_MEMORY, "the memory limit must be at most 1024 TiB")?;
+        require((0.01..=4096.0).contains(&self.cpus), "the CPU limit must be from 0.01 to 4096")?;
+        require(
+            (2..=MAX_PIDS).contains(&self.pids),
+            format_args!("the process limit must be from 2 (the init counts) to {MAX_PIDS}"),
+        )?;
+        require(self.timeout != Some(Duration::ZERO), "the timeout must be longer than zero")?;
+        require(
+            self.workdir.is_absolute(),
+            format_args!("the working directory {:?} must be an absolute path", self.workdir),
+        )?;
+        require(
+            (1..=64).contains(&self.hostname.len())
+                && self.hostname.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.".contains(&b)),
+            format_args!("the hostname {:?} must be 1 to 64 of A-Z a-z 0-9 - _ .", self.hostname),
+        )?;
+        for (name, _) in &self.env {
+            require(
+                !name.is_empty() && !name.as_bytes().contains(&b'='),
+                format_args!("{name:?} cannot be the name of a variable"),
+            )?;
+        }
+        self.mounts.iter().try_for_each(|mount| self.validate_destination(&mount.destination))
+    }
+
+    fn validate_destination(&self, path: &Path) -> Result<(), Error> {
+        require(
+            path.is_absolute() && !path.components().any(|part| part == Component::ParentDir),
+            format_args!("the mount point {path:?} must be an absolute path without `..`"),
+        )?;
+        require(
+            path.parent().is_some()
+                && !["/proc", "/sys", "/dev"].iter().any(|p| path.starts_with(p)),
+            format_args!("cannot mount on {path:?}: /, /proc, /sys and /dev are the sandbox's own"),
+        )?;
+        require(
+            self.mounts.iter().filter(|mount| mount.destination == path).count() == 1,
+            format_args!("more than one mount is on {path:?}"),
+        )
+    }
+}
+
+impl User {
+    pub(crate) fn is_privileged(self) -> bool {
+        self.uid == 0 || self.gid == 0
+    }
+
+    /// The person behind this process: the one who called sudo, or else its real user.
+    pub(crate) fn invoking() -> Self {
+        let from_sudo = |name| std::env::var(name).ok()?.parse().ok();
+        Self {
+            uid: from_sudo("SUDO_UID").unwrap_or_else(|| rustix::process::getuid().as_raw()),
+            gid: from_sudo("SUDO_GID").unwrap_or_else(|| rustix::process::getgid().as_raw()),
+        }
+    }
+}
+
+impl fmt::Display for User {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.uid, self.gid)
+    }
+}
+
+fn require(holds: bool, complaint: impl ToString) -> Result<(), Error> {
+    if holds { Ok(()) } else { Err(Error::Invalid(complaint.to_string())) }
+}
+
+/// The sandbox's ids are the host's too, so the default is one that distributions give to no one.
+const DEFAULT_USER: User = User { uid: 65532, gid: 65532 };
+/// runc refuses ids that do not fit a signed 32-bit number.
+const MAX_ID: u32 = i32::MAX.cast_unsigned();
+/// runc's own start-up is charged to the sandbox.
+const MIN_MEMORY: u64 = 8 << 20;
+/// What an ext4 without 64-bit block numbers holds with ease.
+const MAX_DISK: u64 = 8 << 40;
+const MIN_DISK: u64 = 16 << 20;
+const MAX_MEMORY: u64 = 1 << 50;
+/// The kernel's `PID_MAX_LIMIT`.
+pub(crate) const MAX_PIDS: u32 = 1 << 22;

@@ -1,0 +1,30 @@
+//! The archive format of an initramfs, "newc".
+
+/// An archive in the making. All that it holds belongs to root.
+#[derive(Clone, Default)]
+pub(super) struct Archive(Vec<u8>);
+
+impl Archive {
+    pub(super) fn folder(&mut self, path: &str) {
+        self.add(path, libc::S_IFDIR | 0o755, b"");
+    }
+
+    pub(super) fn file(&mut self, path: &str, contents: &[u8]) {
+        self.add(path, libc::S_IFREG | 0o555, contents);
+    }
+
+    pub(super) fn finish(mut self) -> Vec<u8> {
+        self.add("TRAILER!!!", 0, b"");
+        self.0
+    }
+
+    fn add(&mut self, path: &str, mode: u32, contents: &[u8]) {
+        // Inode, mode, owner, group, links, time, size, four device numbers, name size, checksum.
+        let fields = [0, mode as usize, 0, 0, 1, 0, contents.len(), 0, 0, 0, 0, path.len() + 1, 0];
+        let fields = fields.map(|field| format!("{field:08x}")).concat();
+        for part in [format!("070701{fields}{path}\0").as_bytes(), contents] {
+            self.0.extend_from_slice(part);
+            self.0.resize(self.0.len().next_multiple_of(4), 0);
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! The parts of a guest, which are the same under every VMM.
+
+use std::fs::File;
+use std::num::NonZero;
+use std::path::Path;
+use std::time::SystemTime;
+
+use super::cache::Cache;
+use super::cpio::Archive;
+use super::kernel::{Kernel, find_kernel};
+use super::plan::{self, Link, Plan};
+use super::{disk, modules, tool};
+use crate::error::During;
+use crate::slot::Slot;
+use crate::spec::HOME;
+use crate::{Error, Mount, Network, Spec, root, trust};
+
+/// The kernel's arguments that suit every VMM.
+pub(super) const COMMAND_LINE: &str = "console=ttyS0 quiet panic=-1 random.trust_cpu=on \
+    cryptomgr.notests i8042.noaux i8042.nokbd rdinit=/init";
+/// Locally administered. Guests share no link, so they can share an address.
+pub(super) const MAC: &str = "02:00:00:00:00:02";
+
+/// All that a VMM needs to boot one sandbox.
+pub(super) struct Guest {
+    pub(super) kernel: Kernel,
+    /// The first drive, read-only.
+    pub(super) root: File,
+    /// The second drive.
+    pub(super) scratch: File,
+    pub(super) cpus: u32,
+    pub(super) memory_mib: u64,
+    pub(super) cache: Cache,
+    /// The initramfs, but for what is known only at the start.
+    archive: Archive,
+    plan: Plan,
+}
+
+impl Guest {
+    /// Finds, or makes and caches, the parts. It blocks.
+    pub(super) fn prepare(spec: &Spec, slot: &Slot, link: Link) -> Result<Self, Error> {
+        if !cfg!(target_arch = "x86_64") {
+            return Err(Error::Invalid("microVMs need an x86-64 host".to_owned()));
+        }
+        let kernel = find_kernel(spec.kernel.as_deref())?;
+        let cache = Cache::open(&spec.state_dir)?;
+        let kernel = Kernel::open(kernel, &cache)?;
+        // An image's disk is kept with the image, and so is pruned with it.
+        let own = spec.image.as_ref().map(|image| Cache::open(image.folder())).transpose()?;
+        let root = disk::root(spec.rootfs.as_deref(), own.as_ref().unwrap_or(&cache), slot.path())?;
+
+        let mut archive = Archive::default();
+        archive.file("/init", root::INIT_PROGRAM);
+        archive.folder(plan::MODULES);
+        let modules = modules::gather(&kernel.path, &kernel.release, link)?;
+        for (place, (name, contents)) in modules.iter().enumerate() {
+            archive.file(&format!("{}/{place:02}-{name}", plan::MODULES), contents);
+        }
+        archive.folder(plan::ETC);
+        for (path, contents) in root::identity(spec).during("read the root's /etc")? {
+            archive.file(path, contents.as_bytes());
+        }
+        let trusted = trust::files(spec).during("read the root's certificates")?;
+        trust::folders(&trusted).iter().for_each(|path| archive.folder(path));
+        trusted.iter().for_each(|(path, contents)| archive.file(path, contents));
+
+        Ok(Self {
+            scratch: disk::scratch(spec.disk.unwrap_or(DEFAULT_DISK), &cache)?,
+            cpus: processors(spec.cpus),
+            // The kernel's table of pages takes a 64th of them.
+            memory_mib: (spec.memory + spec.memory / 32 + KERNEL_MEMORY).div_ceil(1 << 20),
+            plan: plan(spec, link),
+            kernel,
+            root,
+            cache,
+            archive,
+        })
+    }
+
+    /// The initramfs. It holds the time, so make it just before the boot.
+    pub(super) fn initramfs(&self, network: &Network) -> Result<File, Error> {
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let time = now.as_micros().try_into().unwrap_or_default();
+        let mut archive = self.archive.clone();
+        archive.file(plan::PLAN, &Plan { time, ..self.plan.clone() }.encode());
+        archive.file("/etc/resolv.conf", root::resolv_conf(network.resolver).as_bytes());
+        tool::in_memory(&archive.finish()).during("make the initramfs")
+    }
+}
+
+fn plan(spec: &Spec, link: Link) -> Plan {
+    let mount_points = spec.mounts.iter().map(|Mount { source, destination, .. }| {
+        if source.is_dir() { destination.join("") } else { destination.components().collect() }
+    });
+    let mut owned: Vec<_> = mount_points.chain([Path::new(HOME).join("")]).collect();
+    owned.sort();
+    Plan {
+        link,
+        hostname: spec.hostname.clone(),
+        uid: spec.user.uid,
+        gid: spec.user.gid,
+        memory: spec.memory,
+        pids: spec.pids,
+        time: 0,
+        owned,
+    }
+}
+
+/// Enough processors to use `share` of the host's, and no more than it has.
+fn processors(share: f64) -> u32 {
+    let present = std::thread::available_parallelism().map_or(1, NonZero::get);
+    (1..=MAX_CPUS)
+        .take(present)
+        .take_while(|count| f64::from(count - 1) < share)
+        .last()
+        .unwrap_or(1)
+}
+
+/// The file is sparse: the host gives only what the guest writes.
+const DEFAULT_DISK: u64 = 4 << 30;
+/// What the guest has beyond the limit of its commands.
+const KERNEL_MEMORY: u64 = 128 << 20;
+/// The most that Firecracker takes.
+const MAX_CPUS: u32 = 32;

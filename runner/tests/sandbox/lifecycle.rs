@@ -1,0 +1,180 @@
+//! Exit statuses, signals, failures, and what is left afterwards.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::process::Stdio;
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::harness::{Drive, Host, Running, cgroups, eventually, names_in};
+
+/// Says `ready` only once the shell, which has signal handlers of its own, is gone.
+const WAIT: &str = "echo ready >line; exec tail -f line";
+
+#[test]
+fn the_status_is_a_shells() {
+    let host = Host::new();
+    for status in [0, 1, 42, 125, 255] {
+        assert_eq!(host.shell("", &format!("exit {status}")).exits(status).1, "");
+    }
+    host.shell("", "kill -SEGV $$").exits(139);
+    host.command("", &["no-such-program"]).complains(127, "no-such-program: command not found");
+    host.command("", &["/etc/passwd"]).complains(126, "Permission denied");
+    host.command("", &["/usr"]).exits(126);
+}
+
+#[test]
+fn signals_reach_handlers_and_end_commands_without_one() {
+    use Signal as S;
+
+    let host = Host::new();
+    for signal in [S::HUP, S::INT, S::QUIT, S::TERM, S::USR1, S::USR2, S::WINCH] {
+        let number = signal.as_raw();
+        let script = format!("trap 'exit 9' {number}; echo ready; while :; do sleep 0.01; done");
+        let mut handling = host.shell("", &script).start();
+        handling.signal(signal);
+        assert_eq!(handling.status(), Some(9), "{signal:?}");
+        if signal != S::WINCH {
+            let mut plain = host.shell("", WAIT).start();
+            plain.signal(signal);
+            assert_eq!(plain.status(), Some(128 + number), "{signal:?}");
+        }
+    }
+}
+
+#[test]
+fn nohup_is_honoured() {
+    let host = Host::new();
+    let mut running = host.shell_after("trap '' HUP", "", WAIT).start();
+    running.signal(Signal::HUP);
+    running.signal(Signal::TERM);
+    assert_eq!(running.status(), Some(143));
+}
+
+#[test]
+fn orphans_are_reaped_and_do_not_outlive_the_command() {
+    let script = "pid=$(sh -c 'true & echo $!'); while test -e /proc/$pid; do sleep 0.01; done; \
+                  setsid sleep 999 &";
+    Host::new().shell("millis=60000", script).exits(0);
+}
+
+#[test]
+fn failures_name_their_cause() {
+    let host = Host::new();
+    for (options, complaint) in [
+        ("workdir=/nowhere", "cannot enter /nowhere in the sandbox: No such file"),
+        ("workdir=here", "absolute path"),
+        ("rootfs=missing", "cannot use missing as the root: No such file"),
+        ("ro=missing:/work", "cannot mount missing: No such file"),
+        ("ro=.:/etc/passwd", "Not a directory"),
+        ("ro=.:/proc/x", "the sandbox's own"),
+        ("ro=.:/a/../proc", "without `..`"),
+        ("ro=.:/a rw=.:/a/", "more than one mount"),
+        ("mib=1", "at least 8 MiB"),
+        ("cpus=NaN", "CPU limit"),
+        ("pids=0", "process limit"),
+    ] {
+        host.shell(options, "true").complains(125, complaint);
+        assert!(host.slots().is_empty(), "{options}");
+    }
+    let without_runc = ["env", "PATH=/nowhere"];
+    host.command_under(&without_runc, "", &["true"]).complains(125, "apt-get install runc");
+    host.shell_after("mount -t tmpfs t /sys/fs/cgroup", "", "true").complains(125, "controller");
+    let mut not_a_namespace = host.shell("", "echo started");
+    let (stdout, stderr) = not_a_namespace.env("DRIVER_NAMESPACE", "/dev/null").exits(125);
+    assert!(stdout.is_empty() && stderr.contains("did not start; runc said"), "{stderr}");
+}
+
+#[test]
+fn a_finished_run_leaves_nothing() {
+    let host = Host::new();
+    let mut running = host.shell("", "echo ready; cat").stdin(Stdio::piped()).start();
+    let [name] = host.slots().try_into().unwrap();
+    assert!(!cgroups(&name).is_empty());
+    drop(running.0.stdin.take());
+    assert_eq!(running.status(), Some(0));
+    assert!(cgroups(&name).is_empty() && host.slots().is_empty());
+}
+
+#[test]
+fn the_sandbox_dies_with_us_and_the_next_run_sweeps_up() {
+    for runc_dies_too in [false, true] {
+        let host = Host::new();
+        let mut running = host.shell("", &format!("setsid sleep 999 & {WAIT}")).start();
+        let [name] = host.slots().try_into().unwrap();
+        let members = fs::read_to_string(cgroups(&name)[0].join("cgroup.procs")).unwrap();
+        assert_eq!(members.lines().count(), 3);
+
+        if runc_dies_too {
+            kill_process(runc_of(&running), Signal::KILL).unwrap();
+        }
+        running.signal(Signal::KILL);
+        running.status();
+        eventually("the sandbox is dead", || !members.lines().any(is_alive));
+        assert_eq!(host.slots(), std::slice::from_ref(&name));
+        assert!(!runc_dies_too || !cgroups(&name).is_empty());
+
+        host.shell("", "true").exits(0);
+        assert!(cgroups(&name).is_empty() && host.slots().is_empty());
+    }
+}
+
+#[test]
+fn a_kill_during_the_start_leaves_nothing() {
+    let host = Host::new();
+    let mut names = Vec::new();
+    for millis in (0..60).step_by(3) {
+        let running = Running(host.shell("", WAIT).spawn().unwrap());
+        eventually("a slot is claimed", || host.slots().iter().any(|name| !names.contains(name)));
+        names.extend(host.slots());
+        // Any moment must do; the pause only spreads the moments over the start.
+        std::thread::sleep(std::time::Duration::from_millis(millis));
+        drop(running);
+    }
+    let mentions_a_slot = |pid: &String| {
+        let line = fs::read_to_string(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+        names.iter().any(|name| line.contains(name))
+    };
+    eventually("every runc has left", || !names_in(Path::new("/proc")).iter().any(mentions_a_slot));
+    eventually("a run has swept up", || {
+        host.shell("", "true").exits(0);
+        host.slots().is_empty()
+    });
+    assert!(names.iter().all(|name| cgroups(name).is_empty()));
+}
+
+#[test]
+fn concurrent_runs_never_sweep_each_other() {
+    let host = Host::new();
+    let mut patient = host.shell("", WAIT).start();
+    std::thread::scope(|scope| {
+        for _ in 0..8 {
+            scope.spawn(|| assert_eq!(host.shell("", "echo done").prints(), "done\n"));
+        }
+    });
+    assert_eq!(host.slots().len(), 1);
+    patient.signal(Signal::TERM);
+    assert_eq!(patient.status(), Some(143));
+}
+
+#[test]
+fn a_strict_umask_changes_nothing_inside() {
+    let host = Host::new();
+    let script = "cat /etc/passwd /etc/resolv.conf >/dev/null && umask";
+    assert_eq!(host.shell_after("umask 077", "", script).prints(), "0022\n");
+    assert_eq!(host.path("run/sandboxes").metadata().unwrap().permissions().mode() & 0o777, 0o700);
+}
+
+fn runc_of(driver: &Running) -> Pid {
+    let is_child = |pid: &String| {
+        let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+        status.contains(&format!("\nPPid:\t{}\n", driver.0.id()))
+    };
+    let pid = names_in(Path::new("/proc")).into_iter().find(is_child).unwrap();
+    Pid::from_raw(pid.parse().unwrap()).unwrap()
+}
+
+fn is_alive(pid: &str) -> bool {
+    fs::read_to_string(format!("/proc/{pid}/status")).is_ok_and(|it| !it.contains("(zombie)"))
+}
