@@ -1,0 +1,14 @@
+# `kubernetes` is followed as it changes. The other keys need a restart:
+#     kubectl -n outgate rollout restart daemonset/outgate
+version: 1
+ceiling: /etc/outgate/config/ceiling.yaml
+metrics: 0.0.0.0:9464
+log_format: json
+
+kubernetes:
+  # Never guarded. Cluster DNS must be among them, since it is the daemon's own resolver.
+  exempt: [kube-system, outgate]
+  # The first policy is the default; a pod's `outgate/policy` annotation chooses among them.
+  # A pod of any other namespace reaches nothing.
+  namespaces:
+    agents: [agent]

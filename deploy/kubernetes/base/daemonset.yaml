@@ -1,0 +1,143 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: outgate
+  labels:
+    app.kubernetes.io/name: outgate
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: outgate
+  updateStrategy:
+    type: RollingUpdate
+    # A node has one daemon at a time, and its pods are closed between two.
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+  minReadySeconds: 5
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: outgate
+      annotations:
+        kubectl.kubernetes.io/default-container: daemon
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "9464"
+    spec:
+      # The pods' veths end in the node's namespace. Such a pod also starts without any CNI plugin.
+      hostNetwork: true
+      dnsPolicy: ClusterFirstWithHostNet
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      priorityClassName: system-node-critical
+      nodeSelector:
+        kubernetes.io/os: linux
+      tolerations:
+        - operator: Exists
+      terminationGracePeriodSeconds: 30
+      securityContext:
+        runAsUser: 0
+        seccompProfile: {type: RuntimeDefault}
+        # The runtimes' own profiles forbid the host paths, and the sysctls of the gateway's namespace.
+        appArmorProfile: {type: Unconfined}
+        seLinuxOptions: {type: spc_t}
+
+      containers:
+        - name: daemon
+          image: outgate
+          args: [daemon]
+          env:
+            - {name: OUTGATE_CONFIG, value: /etc/outgate/config/config.yaml}
+            - {name: OUTGATE_DOCKER, value: "off"}
+            - name: OUTGATE_NODE
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+          ports:
+            - {name: metrics, containerPort: 9464}
+          startupProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 2
+            failureThreshold: 90
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          resources:
+            requests: {cpu: 100m, memory: 128Mi}
+            # The worker takes a thread for each of these cores. Socket buffers count as memory.
+            limits: {cpu: "2", memory: 1Gi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+              add:
+                # The datapath and its namespace, and the worker's cgroup.
+                - BPF
+                - PERFMON
+                - SYS_ADMIN
+                - NET_ADMIN
+                - NET_RAW
+                - NET_BIND_SERVICE
+                # The children's users.
+                - SETUID
+                - SETGID
+                - SETPCAP
+                - KILL
+                # The journal, which belongs to one of them.
+                - CHOWN
+                - FOWNER
+                - FSETID
+                - DAC_OVERRIDE
+          volumeMounts:
+            - {name: config, mountPath: /etc/outgate/config, readOnly: true}
+            - {name: policies, mountPath: /etc/outgate/policies, readOnly: true}
+            - {name: state, mountPath: /var/lib/outgate}
+            - {name: runtime, mountPath: /run/outgate}
+            - name: netns
+              mountPath: /var/run/netns
+              mountPropagation: HostToContainer
+
+        # It removes nothing as it stops, so that no pod starts open during an upgrade.
+        - name: installer
+          image: outgate
+          args: [cni, install, --watch]
+          env:
+            - {name: OUTGATE_CONFIG, value: /etc/outgate/config/config.yaml}
+          readinessProbe:
+            exec:
+              command: [outgate, cni, install, --check]
+            periodSeconds: 5
+            timeoutSeconds: 5
+          resources:
+            requests: {cpu: 5m, memory: 16Mi}
+            limits: {cpu: 500m, memory: 128Mi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+              # Some distributions give the CNI folders to another user.
+              add: [DAC_OVERRIDE]
+          volumeMounts:
+            - {name: config, mountPath: /etc/outgate/config, readOnly: true}
+            - {name: cni-bin, mountPath: /opt/cni/bin}
+            - {name: cni-conf, mountPath: /etc/cni/net.d}
+
+      volumes:
+        - name: config
+          configMap: {name: outgate-config}
+        - name: policies
+          configMap: {name: outgate-policies}
+        - name: state
+          hostPath: {path: /var/lib/outgate, type: DirectoryOrCreate}
+        - name: runtime
+          hostPath: {path: /run/outgate, type: DirectoryOrCreate}
+        - name: netns
+          hostPath: {path: /run/netns, type: DirectoryOrCreate}
+        - name: cni-bin
+          hostPath: {path: /opt/cni/bin, type: DirectoryOrCreate}
+        - name: cni-conf
+          hostPath: {path: /etc/cni/net.d, type: DirectoryOrCreate}

@@ -1,0 +1,8 @@
+version: 1
+allow:
+  - api.example.com
+  - host: tools.agents.svc.cluster.local
+    private: [10.96.0.0/12]
+tests:
+  - allow: https://api.example.com/
+  - deny: https://paste.example.com/

@@ -1,0 +1,16 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: outgate
+  namespace: outgate
+spec:
+  template:
+    spec:
+      containers:
+        - name: installer
+          args: [cni, uninstall, --open, --watch]
+          readinessProbe:
+            exec:
+              command: [outgate, cni, uninstall, --open, --check]
+          volumeMounts:
+            - {name: runtime, mountPath: /run/outgate}

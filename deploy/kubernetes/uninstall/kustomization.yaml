@@ -1,0 +1,9 @@
+# Takes the plugin off every node, so that new pods start unguarded. The daemons go on guarding the
+# pods that they have, which are left closed once the DaemonSet is deleted.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+
+resources: [../base]
+
+patches:
+  - path: installer.yaml

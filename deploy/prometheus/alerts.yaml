@@ -1,0 +1,94 @@
+# Alerts for Outgate's daemon. Scrape its --metrics address in a job named `outgate`.
+groups:
+  - name: outgate
+    rules:
+      - alert: OutgateDown
+        expr: up{job="outgate"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer"
+          description: Without the daemon its sandboxes have no network. Read its log.
+      - alert: OutgateJournalUnwritable
+        expr: outgate_journal_writable == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot write its journal"
+          description: New connections are refused. Check the disk, and whether an exporter lags.
+      - alert: OutgateTampering
+        expr: increase(outgate_tamperings_total[15m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "A program got in front of the filter on {{ $labels.instance }}"
+          description: The journal's tamper records name the sandbox.
+      - alert: OutgateWorkerUnfenced
+        expr: outgate_worker_fenced == 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The worker on {{ $labels.instance }} has no fence"
+          description: The daemon's log says why, as it starts.
+      - alert: OutgateRestarting
+        expr: increase(outgate_restarts_total[15m]) > 2
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.process }} keeps dying on {{ $labels.instance }}"
+          description: Read the daemon's log.
+      - alert: OutgatePolicyRejected
+        expr: outgate_rejected_policies > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} runs an older policy than its files"
+          description: "`outgate reload` says why."
+      - alert: OutgateMetadataProbed
+        # A reason's series begins with its first event, which `increase` alone would miss.
+        expr: |
+          sum by (job, instance) (
+            increase(outgate_verdicts_total{reason="metadata"}[15m]) > 0
+            or (outgate_verdicts_total{reason="metadata"} > 0
+                unless outgate_verdicts_total{reason="metadata"} offset 15m)
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: "A sandbox on {{ $labels.instance }} tried a metadata endpoint"
+          description: "It was refused. `outgate log --denied --since 15m` names the sandbox."
+      - alert: OutgateDenialFlood
+        expr: sum by (job, instance) (rate(outgate_verdicts_total{verdict="deny"}[5m])) > 10
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} denies more than 10 attempts a second"
+          description: "`outgate top --denied` shows who, and what."
+      - alert: OutgateJournalSlow
+        expr: histogram_quantile(0.99, rate(outgate_commit_seconds_bucket[5m])) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Connections on {{ $labels.instance }} wait for the journal"
+          description: Check the disk under the state folder.
+      - alert: OutgateExportLagging
+        expr: outgate_export_lag_seconds > 300
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Exporter {{ $labels.exporter }} on {{ $labels.instance }} is behind"
+          description: Once its backlog fills the journal, new connections are refused.
+      - alert: OutgateExportRestarting
+        expr: increase(outgate_export_restarts_total[15m]) > 2
+        labels: {severity: warning}
+        annotations:
+          summary: "Exporter {{ $labels.exporter }} keeps dying on {{ $labels.instance }}"
+          description: Read the daemon's log.
+      - alert: OutgateExportRefused
+        expr: increase(outgate_export_refused_total[1h]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The receiver of {{ $labels.exporter }} refused records from {{ $labels.instance }}"
+          description: They are set aside in a file, each with the receiver's reason.
+      - alert: OutgateExportMissing
+        expr: increase(outgate_export_missing_total[1h]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "Records left {{ $labels.instance }} before {{ $labels.exporter }} read them"
+          description: "`outgate log verify` names the place."
