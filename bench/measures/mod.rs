@@ -1,0 +1,48 @@
+//! The measures. Each makes its own labs, checks that its work was done, and returns its rows.
+
+mod clients;
+mod connect;
+mod dns;
+mod exec;
+mod fleet;
+mod growth;
+mod idle;
+mod journal;
+mod latency;
+mod policy;
+mod relay;
+mod requests;
+mod revoke;
+mod runtimes;
+mod scale;
+mod start;
+
+use anyhow::Result;
+
+use crate::rig::Setup;
+use crate::table::Row;
+
+type Measure = fn(&Setup) -> Result<Vec<Row>>;
+
+/// In the order they run. `fleet` and `scale` stay last: the kernel is slow to remove their links afterwards.
+pub(crate) const ALL: &[(&str, Measure)] = &[
+    ("connect", connect::measure),
+    ("relay", relay::measure),
+    ("latency", latency::measure),
+    ("clients", clients::measure),
+    ("http", requests::plain),
+    ("inspect", requests::inspected),
+    ("dns", dns::measure),
+    ("idle", idle::measure),
+    ("policy", policy::measure),
+    ("start", start::measure),
+    ("runtimes", runtimes::measure),
+    ("exec", exec::measure),
+    ("revoke", revoke::measure),
+    ("journal", journal::record),
+    ("export", journal::export),
+    ("query", journal::query),
+    ("growth", growth::measure),
+    ("fleet", fleet::measure),
+    ("scale", scale::measure),
+];

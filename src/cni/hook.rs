@@ -1,0 +1,102 @@
+//! `outgate oci-hook`: the same guard for engines without CNI, such as Podman 5.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, bail};
+use outgate_api::client::Client;
+use outgate_api::control::{Attachment, Layer};
+use outgate_api::kubernetes::{ANNOTATION, Offer};
+use outgate_api::record::Labels;
+use outgate_ebpf::{Container, HostEnd};
+use serde::Deserialize;
+
+use super::failure::{Code, Failure};
+use super::plugin::read_object;
+use super::sandboxes::{self, DELETION_PATIENCE, PATIENCE, within};
+use crate::options::Options;
+use crate::text::escaped;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// A policy in the daemon's folder. The first is the default, and the container's annotation
+    /// outgate/policy may choose another [default: an empty policy]
+    #[arg(long, value_name = "NAME")]
+    offer: Vec<String>,
+}
+
+/// The container's state, as the runtime writes it to a hook.
+#[derive(Deserialize)]
+struct State {
+    id: String,
+    status: String,
+    pid: Option<u32>,
+    annotations: Option<BTreeMap<String, String>>,
+}
+
+pub(crate) fn run(args: Args, options: &Options) -> anyhow::Result<ExitCode> {
+    let state: State = serde_json::from_value(read_object()?.into())
+        .context("stdin is not the state of an OCI container")?;
+    let (client, offer) = (options.client(), Offer { exempt: false, policies: args.offer });
+    match state.status.as_str() {
+        "creating" | "created" => {
+            within(PATIENCE, async move || guard(&client, &state, &offer).await)?
+        }
+        "stopped" => {
+            let detach = async move || sandboxes::detach(&client, &state.labels()).await;
+            if let Err(failure) = within(DELETION_PATIENCE, detach) {
+                let cause = escaped(&failure.message);
+                anstream::eprintln!("outgate: {cause}; any sandbox will go with its interface");
+            }
+        }
+        other => {
+            bail!("the container is {other:?}; the hook's stages are createRuntime and poststop")
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+impl State {
+    fn labels(&self) -> Labels {
+        [("oci.container".into(), self.id.clone())].into()
+    }
+}
+
+/// Attaches every way out of the container.
+async fn guard(client: &Client, state: &State, offer: &Offer) -> Result<(), Failure> {
+    let asked = state.annotations.as_ref().and_then(|all| all.get(ANNOTATION));
+    let policy = offer.choose(asked.map(String::as_str))?;
+    let pid =
+        state.pid.ok_or_else(|| Code::Decoding.because("the container's state has no pid"))?;
+    let netns = PathBuf::from(format!("/proc/{pid}/ns/net"));
+    let exits = Container::open(&netns)?.exits()?;
+    if exits.is_empty() {
+        return Err(Code::Unguardable.because(
+            "the container has no interface yet, and one that came later would be unguarded, \
+             as it does under Podman's --userns",
+        ));
+    }
+    let attached = client.sandboxes().await?;
+    for exit in exits {
+        let HostEnd { name: interface, is_latched } = exit.host_end?;
+        // The containers of a pod share one network, which the first has attached.
+        let holder = attached.iter().find(|it| it.netns.is_none() && it.interface == interface);
+        if let Some(holder) = holder.filter(|_| is_latched) {
+            if asked.is_some_and(|asked| holder.layers != [asked.as_str()]) {
+                return Err(Code::Refused.because(format!(
+                    "the container shares the network of {}, whose policy {ANNOTATION} cannot change",
+                    holder.name
+                )));
+            }
+            continue;
+        }
+        let mut labels = state.labels();
+        labels.insert("oci.ifname".into(), exit.name);
+        let name = sandboxes::name(state.id.get(..12).unwrap_or(&state.id), &labels);
+        let policy = policy.iter().cloned().map(Layer::Name).collect();
+        let attachment = Attachment { interface, policy, labels, ..Attachment::default() };
+        sandboxes::attach(client, &netns, &name, &attachment).await?;
+    }
+    Ok(())
+}

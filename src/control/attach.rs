@@ -1,0 +1,121 @@
+//! `outgate attach` and `outgate policy set`, which both name policies to the daemon.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::{self, Path, PathBuf};
+
+use anyhow::Context;
+use outgate_api::client::Client;
+use outgate_api::control::{Attachment, Layer};
+use outgate_api::record::Labels;
+
+use super::Output;
+use crate::options::parse_label;
+use crate::policy::{self, Rules};
+use crate::secrets::SecretArgs;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The sandbox's name in the log
+    #[arg(long)]
+    name: String,
+    /// The host's end of its veth, or its tap
+    #[arg(long, value_name = "IF")]
+    interface: String,
+    /// The network namespace that holds the interface [default: the daemon's]
+    #[arg(long, value_name = "PATH")]
+    netns: Option<PathBuf>,
+    /// A policy file, or the name of one in the daemon's --policy-dir; several add up
+    #[arg(long, value_name = "FILE|NAME")]
+    policy: Vec<PathBuf>,
+    #[command(flatten)]
+    rules: Rules,
+    #[command(flatten)]
+    labels: LabelArgs,
+    #[command(flatten)]
+    secrets: SecretArgs,
+    /// A TCP service of the host that the sandbox reaches directly, from its real address
+    #[arg(long, value_name = "ADDR:PORT")]
+    passthrough: Vec<SocketAddr>,
+    /// The sandbox's own address, for inbound and passthrough flows [default: found out]
+    #[arg(long, value_name = "ADDR")]
+    address: Vec<IpAddr>,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct SetPolicy {
+    pub(super) name: String,
+    /// Policy files, or names of ones in the daemon's --policy-dir; they add up
+    #[arg(required = true, value_name = "FILE|NAME")]
+    policy: Vec<PathBuf>,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct LabelArgs {
+    /// Copy this into each of the sandbox's records
+    #[arg(long, value_name = "K=V", value_parser = parse_label)]
+    label: Vec<(String, String)>,
+}
+
+impl Args {
+    pub(super) async fn perform(self, client: &Client) -> anyhow::Result<()> {
+        let attachment = Attachment {
+            interface: self.interface,
+            netns: self.netns.map(path::absolute).transpose().context("--netns")?,
+            policy: layers(&self.policy)?.into_iter().chain(self.rules.layers()).collect(),
+            labels: self.labels.into(),
+            passthrough: self.passthrough,
+            addresses: self.address,
+            secrets: self.secrets.read()?,
+            pod: None,
+        };
+        let sandbox = client.attach(&self.name, &attachment).await?;
+        let warning = if attachment.policy.is_empty() {
+            ", with no policy: everything is denied"
+        } else {
+            ""
+        };
+        let mut text = format!("{} is guarded on {}{warning}", sandbox.name, sandbox.interface);
+        for secret in &sandbox.secrets {
+            text +=
+                &format!("\nfor {}, give it {}={}", secret.host, secret.name, secret.placeholder);
+        }
+        self.output.show(&sandbox, text)
+    }
+}
+
+impl SetPolicy {
+    pub(super) async fn perform(self, client: &Client) -> anyhow::Result<()> {
+        let sandbox = client.set_policy(&self.name, layers(&self.policy)?).await?;
+        self.output.show(&sandbox, format!("{} now runs {}", sandbox.name, sandbox.policy))
+    }
+}
+
+impl From<LabelArgs> for Labels {
+    fn from(args: LabelArgs) -> Self {
+        args.label.into_iter().collect()
+    }
+}
+
+fn layers(policies: &[PathBuf]) -> anyhow::Result<Vec<Layer>> {
+    policies.iter().map(|policy| layer(policy)).collect()
+}
+
+/// What looks like a path is one, whether or not it exists: a stray file in the working folder must
+/// not stand in for a named policy. The daemon reads it, so that it closes the interface on an error.
+fn layer(policy: &Path) -> anyhow::Result<Layer> {
+    let has_extension =
+        policy.extension().is_some_and(|end| ["yaml", "yml", "json"].iter().any(|it| end == *it));
+    if let Some(name) = policy.to_str().filter(|text| !text.contains('/') && !has_extension) {
+        return Ok(Layer::Name(name.into()));
+    }
+    let is_stream = policy.starts_with("/dev")
+        || policy.metadata().is_ok_and(|it| !it.is_file() && !it.is_dir());
+    if rustix::process::geteuid().is_root() && !is_stream {
+        return Ok(Layer::File(path::absolute(policy)?));
+    }
+    Ok(policy::text_layer(&policy::read(policy)?))
+}

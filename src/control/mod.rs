@@ -1,0 +1,234 @@
+//! The commands that talk to the daemon.
+
+mod attach;
+mod ps;
+
+use std::io::Write;
+use std::path::Path;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::ensure;
+use outgate_api::client::{self, Client};
+use outgate_api::control::{NewGrant, Reloaded, Sandbox};
+use outgate_policy::one_line_rule;
+use serde::Serialize;
+
+pub(crate) use self::attach::{LabelArgs, SetPolicy};
+use crate::lasting;
+use crate::options::{Options, parse_duration};
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// Guard a veth or tap; returns once enforcement is on
+    Attach(attach::Args),
+    /// Stop guarding a sandbox; its interface stays blocked
+    Detach {
+        name: String,
+        /// Remove Outgate's programs, so that the interface passes everything
+        #[arg(long)]
+        open: bool,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// List the daemon's sandboxes, and the lasting ones
+    Ps(Output),
+    /// Read the ceiling, every policy file and the CA's files again
+    Reload(Output),
+    /// Print the certificates that an inspected sandbox must trust, in PEM
+    Ca(Output),
+    /// Cut a sandbox off, open connections included
+    Quarantine(Whom),
+    /// End a quarantine
+    Release(Whom),
+    /// Allow a destination for a while
+    Grant {
+        name: String,
+        /// Such as api.example.com or git.example.com:22
+        rule: String,
+        /// For how long, such as 10m
+        #[arg(long = "for", value_name = "DURATION", value_parser = parse_duration)]
+        duration: Duration,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Withdraw a grant, and reset the connections that relied on it
+    Revoke {
+        name: String,
+        rule: String,
+        #[command(flatten)]
+        output: Output,
+    },
+    #[command(skip)]
+    SetPolicy(SetPolicy),
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Output {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Whom {
+    #[arg(required_unless_present = "all")]
+    name: Option<String>,
+    /// Every sandbox that is attached now
+    #[arg(long, conflicts_with = "name")]
+    all: bool,
+    #[command(flatten)]
+    output: Output,
+}
+
+/// Detaching twice is no error, but whoever asks for an open interface must not think it is.
+#[derive(Debug)]
+struct NothingOpened(String);
+
+impl std::fmt::Display for NothingOpened {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let remedy = "to open a blocked interface, attach it again and detach it with --open";
+        write!(out, "{:?} is not attached, so nothing was opened; {remedy}", self.0)
+    }
+}
+
+impl std::error::Error for NothingOpened {}
+
+/// Exits 1 if the daemon refuses or cannot be reached.
+pub(crate) fn run(command: Command, options: &Options) -> anyhow::Result<ExitCode> {
+    let runtime_dir = &options.listen.runtime_dir;
+    let keeper = command.sandbox().and_then(|name| lasting::gateway_of(runtime_dir, name));
+    let client = keeper.unwrap_or_else(|| options.client());
+    match crate::block_on(perform(command, &client, runtime_dir)) {
+        Ok(()) => Ok(ExitCode::SUCCESS),
+        Err(error) if error.is::<client::Error>() || error.is::<NothingOpened>() => {
+            Ok(crate::conclude(Err(error), 1))
+        }
+        Err(error) => Err(error),
+    }
+}
+
+async fn perform(command: Command, client: &Client, runtime_dir: &Path) -> anyhow::Result<()> {
+    match command {
+        Command::Attach(args) => args.perform(client).await,
+        Command::SetPolicy(args) => args.perform(client).await,
+        Command::Detach { name, open, output } => {
+            let sandbox = client.detach(&name, open).await?;
+            if open && sandbox.is_none() {
+                return Err(NothingOpened(name).into());
+            }
+            let state = if open { "open" } else { "blocked" };
+            let done = |it: &Sandbox| format!("{name} is detached; {} is {state}", it.interface);
+            output.show(&sandbox, sandbox.as_ref().map_or(format!("{name} was not attached"), done))
+        }
+        Command::Ps(output) => {
+            let sandboxes = everywhere(client, runtime_dir, Client::sandboxes).await?;
+            output.show(&sandboxes, ps::table(&sandboxes, jiff::Timestamp::now()))
+        }
+        Command::Reload(output) => {
+            let reloaded = client.reload().await?;
+            output.show(&reloaded, describe(&reloaded))
+        }
+        Command::Ca(output) => {
+            let bundle = client.ca().await?;
+            output.show(&bundle, bundle.pem.trim_end().into())
+        }
+        Command::Quarantine(whom) => whom.quarantine(client, runtime_dir, true).await,
+        Command::Release(whom) => whom.quarantine(client, runtime_dir, false).await,
+        Command::Grant { name, rule, duration, output } => {
+            let grant = NewGrant { rule: one_line_rule(&rule)?, seconds: duration.as_secs_f64() };
+            let sandbox = client.grant(&name, &grant).await?;
+            let made = sandbox.grants.iter().filter(|it| it.rule == grant.rule);
+            let text =
+                made.map(|it| format!("{name} is granted {} until {:.0}", it.rule, it.expires));
+            output.show(&sandbox, text.collect())
+        }
+        Command::Revoke { name, rule, output } => {
+            let rule = one_line_rule(&rule)?;
+            let sandbox = revoke(client, &name, &rule).await?;
+            output.show(&sandbox, format!("{name} is no longer granted {rule}"))
+        }
+    }
+}
+
+/// Asks the daemon, and the gateway of each lasting sandbox that was made without one.
+pub(crate) async fn everywhere(
+    daemon: &Client,
+    runtime_dir: &Path,
+    ask: impl AsyncFn(&Client) -> Result<Vec<Sandbox>, client::Error>,
+) -> Result<Vec<Sandbox>, client::Error> {
+    let private = lasting::private_gateways(runtime_dir);
+    let mut answers = match ask(daemon).await {
+        Err(client::Error::NoDaemon(_)) if !private.is_empty() => Vec::new(),
+        answer => vec![answer],
+    };
+    // One that fails does not keep the rest from being asked.
+    for gateway in &private {
+        answers.push(ask(gateway).await);
+    }
+    let mut sandboxes = answers.into_iter().collect::<Result<Vec<_>, _>>()?.concat();
+    sandboxes.sort_by(|one, other| one.name.cmp(&other.name));
+    Ok(sandboxes)
+}
+
+impl Command {
+    /// The sandbox to change, which a keeper's own gateway may guard in place of the daemon.
+    fn sandbox(&self) -> Option<&str> {
+        match self {
+            Self::Detach { name, .. } | Self::Grant { name, .. } | Self::Revoke { name, .. } => {
+                Some(name)
+            }
+            Self::Quarantine(whom) | Self::Release(whom) => whom.name.as_deref(),
+            Self::SetPolicy(args) => Some(&args.name),
+            Self::Attach(_) | Self::Ps(_) | Self::Reload(_) | Self::Ca(_) => None,
+        }
+    }
+}
+
+/// The API's revocation is idempotent, but a person who mistypes must not think that it worked.
+async fn revoke(client: &Client, name: &str, rule: &str) -> anyhow::Result<Sandbox> {
+    let grants: Vec<_> = client.sandbox(name).await?.grants.into_iter().map(|it| it.rule).collect();
+    let others = if grants.is_empty() { "none".into() } else { grants.join(", ") };
+    ensure!(
+        grants.iter().any(|granted| granted == rule),
+        "{name} has no grant of {rule} (its grants: {others}); `outgate policy set` changes its policy"
+    );
+    Ok(client.revoke(name, rule).await?)
+}
+
+impl Whom {
+    async fn quarantine(self, client: &Client, runtime_dir: &Path, on: bool) -> anyhow::Result<()> {
+        let state = if on { "quarantined" } else { "released" };
+        match self.name {
+            Some(name) => {
+                self.output.show(&client.quarantine(&name, on).await?, format!("{name} is {state}"))
+            }
+            None => {
+                let change = async |gateway: &Client| gateway.quarantine_all(on).await;
+                let all = everywhere(client, runtime_dir, change).await?;
+                self.output.show(&all, format!("{state}: all {} attached", all.len()))
+            }
+        }
+    }
+}
+
+impl Output {
+    fn show(&self, value: &impl Serialize, text: String) -> anyhow::Result<()> {
+        let text = if self.json { serde_json::to_string(value)? } else { text };
+        match writeln!(anstream::stdout(), "{text}") {
+            Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+}
+
+fn describe(reloaded: &Reloaded) -> String {
+    let ceiling = reloaded.ceiling_changed.then_some("the ceiling");
+    let changed: Vec<_> =
+        ceiling.into_iter().chain(reloaded.changed.iter().map(String::as_str)).collect();
+    if changed.is_empty() {
+        "nothing changed".into()
+    } else {
+        format!("changed: {}", changed.join(", "))
+    }
+}

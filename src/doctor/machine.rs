@@ -1,0 +1,156 @@
+//! What every sandbox needs of the machine, whatever its runtime.
+
+use std::fs;
+use std::net::SocketAddr;
+use std::path::Path;
+
+use landlock::{AccessFs, CompatLevel, Compatible, Ruleset, RulesetAttr};
+use rustix::fs::{Access, AtFlags, CWD, accessat};
+use rustix::thread::CapabilitySet;
+
+use super::Finding;
+
+pub(super) fn kernel(release: &str) -> Finding {
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|it| it.parse::<u32>().ok());
+    let (major, minor) = OLDEST_KERNEL;
+    if numbers.next().flatten().zip(numbers.next().flatten()) >= Some(OLDEST_KERNEL) {
+        Finding::ok(format!("Linux {release}"))
+    } else {
+        Finding::failure(
+            format!("Linux {release} is too old"),
+            format!("boot Linux {major}.{minor} or later (Debian 13, Ubuntu 24.04, or a backport)"),
+        )
+    }
+}
+
+pub(super) fn privileges() -> Finding {
+    let user = rustix::process::geteuid();
+    if !user.is_root() {
+        return Finding::failure(format!("user {user} is not root"), "run outgate with sudo");
+    }
+    let held = rustix::thread::capabilities(None).map_or(CapabilitySet::empty(), |it| it.effective);
+    let missing = CAPABILITIES.difference(held);
+    let missing: Vec<_> = missing.iter_names().map(|(name, _)| format!("CAP_{name}")).collect();
+    if missing.is_empty() {
+        Finding::ok("root")
+    } else {
+        Finding::failure(
+            format!("root, but without {}", missing.join(", ")),
+            "grant them to the service, or start the container with --privileged",
+        )
+    }
+}
+
+pub(super) fn namespaces(kind: &str) -> Finding {
+    let setting = format!("max_{kind}_namespaces");
+    match fs::read_to_string(format!("/proc/sys/user/{setting}")).as_deref().map(str::trim) {
+        Ok("0") => Finding::failure("switched off", format!("sysctl -w user.{setting}=16384")),
+        Ok(limit) if Path::new("/proc/self/ns").join(kind).exists() => {
+            Finding::ok(format!("up to {limit}"))
+        }
+        _ => Finding::failure(
+            "not in this kernel",
+            format!("boot a kernel with CONFIG_{}_NS", kind.to_uppercase()),
+        ),
+    }
+}
+
+pub(super) fn datapath() -> Finding {
+    match outgate_ebpf::probe() {
+        Ok(()) => Finding::ok("the eBPF programs load and attach"),
+        Err(error) => Finding::failure(
+            format!("{:#}", anyhow::Error::new(error)),
+            "boot a kernel with CONFIG_BPF_SYSCALL, CONFIG_NET_XGRESS and CONFIG_VETH, and let no \
+             seccomp profile or security module deny bpf(2)",
+        ),
+    }
+}
+
+pub(super) fn fence() -> Finding {
+    match outgate_ebpf::probe_fence() {
+        Ok(()) => Finding::ok("the kernel bounds what the proxy dials"),
+        Err(error) => Finding::failure(
+            format!("{:#}", anyhow::Error::new(error)),
+            "boot a kernel with CONFIG_CGROUP_BPF, and let Outgate make a cgroup namespace, call \
+             fsopen(2) and make a cgroup below its own",
+        ),
+    }
+}
+
+pub(super) fn landlock() -> Finding {
+    let strict = Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
+    match strict.handle_access(AccessFs::Execute).and_then(Ruleset::create) {
+        Ok(_) => Finding::ok("enabled"),
+        Err(_) => {
+            Finding::failure("not enabled", "add landlock to lsm= on the kernel's command line")
+        }
+    }
+}
+
+pub(super) fn cgroups() -> Finding {
+    match outgate_runner::check_cgroups() {
+        Ok(()) => Finding::ok("memory, cpu and pids"),
+        Err(error) => Finding::advised(&error),
+    }
+}
+
+/// A folder that is not there yet is fine if it can be made.
+pub(super) fn folder(path: &Path, flag: &str) -> Finding {
+    let nearest = path.ancestors().find(|it| it.symlink_metadata().is_ok()).unwrap_or(".".as_ref());
+    let problem = if !nearest.is_dir() {
+        "is not a folder"
+    } else if accessat(CWD, nearest, Access::WRITE_OK | Access::EXEC_OK, AtFlags::EACCESS).is_err()
+    {
+        "is not writable"
+    } else if nearest == path {
+        return Finding::ok(path.display());
+    } else {
+        return Finding::ok(format!("{}, made on first use", path.display()));
+    };
+    Finding::failure(
+        format!("{} {problem}", nearest.display()),
+        format!("make {} a writable folder, or choose another with {flag}", path.display()),
+    )
+}
+
+pub(super) fn resolver(given: &[SocketAddr]) -> Finding {
+    let list = |servers: &[SocketAddr]| {
+        servers.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
+    };
+    if !given.is_empty() {
+        return Finding::ok(list(given));
+    }
+    match outgate_daemon::system_resolvers() {
+        Ok(servers) => Finding::ok(format!("{} (/etc/resolv.conf)", list(&servers))),
+        Err(_) => Finding::failure(
+            "/etc/resolv.conf names no server",
+            "add a nameserver line, or pass --resolver",
+        ),
+    }
+}
+
+/// The first with TCX, which lets a filter outlive the process that attached it.
+const OLDEST_KERNEL: (u32, u32) = (6, 6);
+
+/// What the datapath, the change of user and runc take, and a container's root often lacks.
+const CAPABILITIES: CapabilitySet = CapabilitySet::SYS_ADMIN
+    .union(CapabilitySet::NET_ADMIN)
+    .union(CapabilitySet::CHOWN)
+    .union(CapabilitySet::SETUID)
+    .union(CapabilitySet::SETGID)
+    .union(CapabilitySet::SETPCAP);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn kernels_are_compared_by_number() {
+        for release in ["6.6.0", "6.12.9+deb13-amd64", "10.0-rc1"] {
+            assert!(!kernel(release).failed(), "{release}");
+        }
+        for release in ["6.5.13", "5.15.0-91-generic", "odd"] {
+            assert!(kernel(release).failed(), "{release}");
+        }
+    }
+}

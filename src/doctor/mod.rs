@@ -1,0 +1,157 @@
+//! `outgate doctor`: whether this machine can run Outgate, and how to mend it. It sends no packet
+//! and leaves nothing behind.
+
+mod machine;
+mod runtimes;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use anstyle::{AnsiColor, Style};
+use anyhow::Context;
+use serde::Serialize;
+
+use self::machine::{
+    cgroups, datapath, fence, folder, kernel, landlock, namespaces, privileges, resolver,
+};
+use crate::options::Options;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Report {
+    ready: bool,
+    checks: Vec<Check>,
+}
+
+#[derive(Serialize)]
+struct Check {
+    name: &'static str,
+    #[serde(flatten)]
+    finding: Finding,
+}
+
+#[derive(Serialize)]
+#[serde(tag = "status", rename_all = "lowercase")]
+enum Finding {
+    Ok {
+        detail: String,
+    },
+    /// Outgate runs, but with less.
+    Warning {
+        detail: String,
+        fix: String,
+    },
+    Failed {
+        detail: String,
+        fix: String,
+    },
+    /// It could only repeat an earlier failure.
+    Skipped {
+        detail: String,
+    },
+}
+
+pub(crate) fn run(args: Args, options: &Options) -> anyhow::Result<ExitCode> {
+    let checks = examine(options);
+    let report = Report { ready: !checks.iter().any(|check| check.finding.failed()), checks };
+    let mut out = anstream::stdout().lock();
+    if args.json {
+        writeln!(out, "{}", serde_json::to_string(&report)?)
+    } else {
+        print(&report, &mut out)
+    }
+    .context("cannot print the report")?;
+    Ok(if report.ready { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn examine(options: &Options) -> Vec<Check> {
+    let kernel = kernel(&rustix::system::uname().release().to_string_lossy());
+    let (privileges, cgroups, runc) = (privileges(), cgroups(), runtimes::runc());
+    let network = namespaces("net");
+    let datapath = unless_failed([&kernel, &privileges, &network], datapath);
+    let fence = unless_failed([&kernel, &privileges, &network], fence);
+    let root = unless_failed([&privileges, &cgroups, &runc], runtimes::sandbox_root);
+    let checks = [
+        ("kernel", kernel),
+        ("privileges", privileges),
+        ("network-namespaces", network),
+        ("user-namespaces", namespaces("user").only_for("writable mounts")),
+        ("datapath", datapath),
+        ("fence", fence.only_for("keeping a subverted proxy from metadata addresses")),
+        ("landlock", landlock().only_for("keeping the proxy away from files")),
+        ("cgroups", cgroups),
+        ("runc", runc),
+        ("runsc", runtimes::runsc().only_for("--runtime gvisor")),
+        ("qemu", runtimes::qemu().only_for("--runtime qemu")),
+        ("firecracker", runtimes::firecracker().only_for("--runtime firecracker")),
+        ("guest-kernel", runtimes::guest_kernel().only_for("microVMs")),
+        ("kvm", runtimes::kvm().only_for("Firecracker, and QEMU at full speed")),
+        ("sandbox-root", root),
+        ("state-dir", folder(&options.gateway.state_dir, "--state-dir")),
+        ("runtime-dir", folder(&options.listen.runtime_dir, "--runtime-dir")),
+        ("resolver", resolver(&options.gateway.resolvers)),
+    ];
+    checks.map(|(name, finding)| Check { name, finding }).into()
+}
+
+fn print(report: &Report, out: &mut impl Write) -> std::io::Result<()> {
+    for Check { name, finding } in &report.checks {
+        let (word, colour, detail, fix) = match finding {
+            Finding::Ok { detail } => ("ok", AnsiColor::Green, detail, None),
+            Finding::Warning { detail, fix } => ("warning", AnsiColor::Yellow, detail, Some(fix)),
+            Finding::Failed { detail, fix } => ("failed", AnsiColor::Red, detail, Some(fix)),
+            Finding::Skipped { detail } => ("skipped", AnsiColor::BrightBlack, detail, None),
+        };
+        let style = Style::new().bold().fg_color(Some(colour.into()));
+        writeln!(out, "{style}{word:8}{style:#} {name:19} {detail}")?;
+        if let Some(fix) = fix {
+            writeln!(out, "{:28} fix: {fix}", "")?;
+        }
+    }
+    writeln!(out, "\nThis machine is {}ready.", if report.ready { "" } else { "not " })
+}
+
+impl Finding {
+    fn ok(detail: impl ToString) -> Self {
+        Self::Ok { detail: detail.to_string() }
+    }
+
+    fn failure(detail: impl ToString, fix: impl ToString) -> Self {
+        Self::Failed { detail: detail.to_string(), fix: fix.to_string() }
+    }
+
+    /// The runner's errors read "cause; advice".
+    fn advised(error: &outgate_runner::Error) -> Self {
+        let message = error.to_string();
+        let (detail, fix) = message.split_once("; ").unwrap_or((&message, "see docs/runtimes.md"));
+        Self::failure(detail, fix)
+    }
+
+    fn failed(&self) -> bool {
+        matches!(self, Self::Failed { .. })
+    }
+
+    /// Turns a failure into a warning that names what is lost.
+    fn only_for(self, purpose: &str) -> Self {
+        match self {
+            Self::Failed { detail, fix } => {
+                Self::Warning { detail: format!("{detail}; needed only for {purpose}"), fix }
+            }
+            other => other,
+        }
+    }
+}
+
+fn unless_failed(needs: [&Finding; 3], check: fn() -> Finding) -> Finding {
+    if needs.iter().any(|finding| finding.failed()) {
+        Finding::Skipped { detail: "not tried until the failures above are mended".to_owned() }
+    } else {
+        check()
+    }
+}

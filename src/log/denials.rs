@@ -1,0 +1,65 @@
+//! Denials, with alike ones taken together and the rule that would allow each.
+
+use jiff::Timestamp;
+use outgate_api::denial::Denial;
+use outgate_api::record::{Entry, Event, Reason};
+use outgate_audit::Line;
+use serde::Serialize;
+
+use super::seen::Seen;
+use super::summary::Few;
+use super::tally::{Counts, Tally, shown};
+
+#[derive(Default)]
+pub(crate) struct Denials(pub(crate) Tally<Kind>);
+
+/// One kind of denial, in printable ASCII.
+#[derive(Serialize)]
+pub(crate) struct Kind {
+    pub(crate) target: String,
+    pub(crate) reason: String,
+    /// The reason, for people.
+    pub(crate) why: String,
+    /// The one-line rule that would allow it, if a rule can.
+    pub(crate) allow_with: Option<String>,
+    pub(crate) sandboxes: Few,
+    pub(crate) last: Timestamp,
+}
+
+impl Denials {
+    pub(crate) fn add(&mut self, line: Line<'_>, seen: &Seen<'_>) {
+        if !seen.is_denial() {
+            return;
+        }
+        let Seen { reason, protocol, rule, port, .. } = seen;
+        let key = format!("{reason} {protocol} {port:?} {} {rule}", seen.destination());
+        let kind = self.0.add(&key, Counts::of(seen), || Kind::of(line, seen));
+        kind.sandboxes.note(&seen.sandbox);
+        kind.last = kind.last.max(line.time);
+    }
+}
+
+impl Kind {
+    fn of(line: Line<'_>, seen: &Seen<'_>) -> Self {
+        // A later release's reason is no `Entry` of ours, and is shown as it is spelled.
+        let entry = serde_json::from_str::<Entry>(line.text).ok();
+        let target = match &entry {
+            Some(entry) if entry.event == Event::Gap => "(not recorded singly)".into(),
+            Some(entry) => Denial(entry).target(),
+            None => seen.destination().into(),
+        };
+        let why = match entry.as_ref().and_then(|entry| entry.reason) {
+            Some(Reason::Rule) => format!("the rule {} denies it", seen.rule),
+            Some(reason) => reason.message().into(),
+            None => seen.reason.to_string(),
+        };
+        Self {
+            target: shown(&target),
+            reason: shown(&seen.reason),
+            why: shown(&why),
+            allow_with: entry.and_then(|entry| Denial(&entry).remedy()),
+            sandboxes: Few::default(),
+            last: line.time,
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! `outgate policy explain`: the gateway's own judge, asked about one destination.
+
+use std::io::Write;
+use std::net::IpAddr;
+use std::process::ExitCode;
+
+use anstyle::{AnsiColor, Style};
+use anyhow::ensure;
+use jiff::Timestamp;
+use outgate_api::denial::Denial;
+use outgate_api::record::{Entry, Event};
+use outgate_policy::{Destination, Miss, Place, Ruling, Source};
+use outgate_policy::{Errors, Guard, Hostname, Judge, Origin, Policy, Protocol, Reason, Verdict};
+use serde::Serialize;
+
+use super::Layers;
+use super::layers::one_of;
+use crate::options::Options;
+use crate::text::escaped;
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    #[command(flatten)]
+    layers: Layers,
+    /// What the client speaks [default: the URL's scheme, or what the rule expects over TCP]
+    #[arg(long, value_parser = one_of(Protocol::ALL, Protocol::as_str, Protocol::message))]
+    protocol: Option<Protocol>,
+    /// The method of the request, for a host that has `http` rules [default: GET]
+    #[arg(long, value_parser = method)]
+    method: Option<String>,
+    /// Suppose that git pushes this ref to the repository at the URL
+    #[arg(long, value_name = "REF", conflicts_with = "method", value_parser = reference)]
+    push: Option<String>,
+    /// Suppose that the name resolves to this address
+    #[arg(long, value_name = "ADDR")]
+    resolves_to: Option<IpAddr>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    /// A host, host:port, address or URL; the port defaults to 443
+    target: Destination,
+}
+
+/// The answer, under the names that the audit record uses.
+#[derive(Serialize)]
+struct Explanation<'a> {
+    verdict: Verdict,
+    reason: Reason,
+    message: &'static str,
+    rule: Option<&'a str>,
+    origin: Option<&'a Origin>,
+    /// If no rule decided, the allow that came closest.
+    nearest: Option<Miss<'a>>,
+    policy: &'a str,
+    protocol: Protocol,
+    host: Option<&'a Hostname>,
+    address: Option<IpAddr>,
+    port: u16,
+    /// Whether `http` or `git` rules judge each request.
+    inspected: bool,
+    method: Option<String>,
+    path: Option<String>,
+}
+
+pub(super) fn run(args: &Args, options: &Options) -> anyhow::Result<ExitCode> {
+    let (host, address) = match &args.target.place {
+        Place::Name(name) => (Some(name), args.resolves_to),
+        Place::Address(ip) => (None, Some(*ip)),
+    };
+    ensure!(host.is_some() || args.resolves_to.is_none(), "--resolves-to needs a name as target");
+    let ceiling = options.gateway.ceiling.as_ref().map(super::read).transpose()?;
+    let (policy, ceiling) = match compile(&args.layers.sources()?, ceiling) {
+        Ok(compiled) => compiled,
+        Err(errors) => {
+            writeln!(anstream::stderr(), "{}", errors.coloured())?;
+            return Ok(ExitCode::from(2));
+        }
+    };
+    let guard = Guard::new(options.gateway.public_ranges.clone());
+    let judge =
+        Judge { policy: &policy, ceiling: ceiling.as_ref(), guard: &guard, now: Timestamp::now() };
+
+    let asked = Destination {
+        protocol: args.protocol.or(args.target.protocol),
+        method: args.method.clone(),
+        push: args.push.clone(),
+        ..args.target.clone()
+    };
+    let (method, path) = asked.request(judge).unzip();
+    let (protocol, ruling) = asked.put_to(judge, args.resolves_to);
+    let author = if ruling.reason == Reason::Ceiling { judge.ceiling } else { Some(&policy) };
+    let explanation = Explanation {
+        verdict: ruling.verdict,
+        reason: ruling.reason,
+        message: ruling.reason.message(),
+        rule: ruling.rule.as_deref(),
+        origin: author.and_then(|author| author.origin(&ruling)),
+        nearest: author
+            .and_then(|author| nearest(author, &ruling, &args.target, protocol, judge.now)),
+        policy: policy.hash(),
+        protocol,
+        host,
+        address,
+        port: args.target.port,
+        inspected: host.is_some_and(|name| judge.inspects(name, args.target.port)),
+        method,
+        path,
+    };
+    if args.json {
+        writeln!(anstream::stdout(), "{}", serde_json::to_string(&explanation)?)?;
+    } else {
+        explanation.print(&args.target)?;
+    }
+    Ok(if ruling.verdict == Verdict::Deny { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+fn method(text: &str) -> Result<String, &'static str> {
+    let is_word = !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphabetic());
+    is_word.then(|| text.to_owned()).ok_or("a method is one word, such as POST")
+}
+
+fn reference(text: &str) -> Result<String, &'static str> {
+    text.starts_with("refs/").then(|| text.to_owned()).ok_or("write it in full, as refs/heads/main")
+}
+
+fn compile(layers: &[Source], ceiling: Option<Source>) -> Result<(Policy, Option<Policy>), Errors> {
+    Ok((Policy::compile(layers)?, ceiling.map(|source| Policy::compile(&[source])).transpose()?))
+}
+
+/// The nearest miss, for the rulings that another allow would have changed.
+fn nearest<'a>(
+    policy: &'a Policy,
+    ruling: &Ruling,
+    target: &Destination,
+    spoken: Protocol,
+    now: Timestamp,
+) -> Option<Miss<'a>> {
+    match (&target.place, ruling.reason) {
+        _ if ruling.rule.is_some() => None,
+        (Place::Name(name), Reason::NoRule | Reason::Ceiling) => {
+            policy.nearest_to_name(name, target.port, spoken, now)
+        }
+        (Place::Address(ip), Reason::NoRule | Reason::Ceiling | Reason::PrivateAddress) => {
+            policy.nearest_to_address(*ip, target.port, spoken, now)
+        }
+        _ => None,
+    }
+}
+
+impl Explanation<'_> {
+    fn print(&self, target: &Destination) -> std::io::Result<()> {
+        let Self { verdict, reason, message, protocol, .. } = self;
+        let colour = match verdict {
+            Verdict::Allow => AnsiColor::Green,
+            Verdict::WouldDeny => AnsiColor::Yellow,
+            Verdict::Deny => AnsiColor::Red,
+        };
+        let style = Style::new().bold().fg_color(Some(colour.into()));
+        let mut out = anstream::stdout().lock();
+        writeln!(out, "{style}{verdict}{style:#} {target} ({protocol}): {message} [{reason}]")?;
+        if let Some((method, path)) = self.method.as_ref().zip(self.path.as_ref()) {
+            writeln!(out, "  for:  {method} {}", escaped(path))?;
+        } else if self.inspected && *verdict != Verdict::Deny {
+            writeln!(out, "  note: each request is judged too; ask about a URL with a path")?;
+        }
+        if let Some(rule) = self.rule {
+            writeln!(out, "  rule: {rule}")?;
+        }
+        if let Some(Miss { rule, message, .. }) = &self.nearest {
+            writeln!(out, "  near: {rule} {message}")?;
+        }
+        let origin = self.origin.or(self.nearest.as_ref().and_then(|miss| miss.origin));
+        if let Some(origin @ Origin { reason, .. }) = origin {
+            writeln!(out, "  from: {origin}")?;
+            reason.iter().try_for_each(|reason| writeln!(out, "  why:  {reason}"))?;
+        }
+        if *reason == Reason::NoRule {
+            match protocol {
+                _ if *protocol == Protocol::usual_on(self.port) => {
+                    writeln!(out, "  to allow it: --allow '{target}'")?;
+                }
+                _ => writeln!(out, "  to allow it: --allow '{protocol}://{target}'")?,
+            }
+        }
+        self.listing().iter().try_for_each(|rule| writeln!(out, "  to allow it: --allow '{rule}'"))
+    }
+
+    /// The rule that would list the request, if that is what it lacks.
+    fn listing(&self) -> Option<String> {
+        let entry = Entry {
+            reason: Some(self.reason).filter(|&reason| reason == Reason::UnlistedRequest),
+            protocol: Some(self.protocol.as_str().into()),
+            host: self.host.map(Hostname::to_string),
+            port: Some(self.port),
+            method: self.method.clone(),
+            path: self.path.clone(),
+            ..Entry::new(Event::Request)
+        };
+        Denial(&entry).remedy()
+    }
+}

@@ -1,0 +1,151 @@
+//! Sets of destinations, and how two of them relate. Every doubt is settled towards allowing less.
+
+use std::fmt;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use outgate_policy::Hostname;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Place {
+    Anywhere,
+    /// A name, whose labels may hold `*`, and what may stand in front of it.
+    Names(String, Reach),
+    Range(IpNet),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Reach {
+    Itself,
+    OneBelow,
+    Below,
+    ItselfAndBelow,
+}
+
+impl Place {
+    /// Every name, but no address that is dialled without one.
+    pub(super) fn every_name() -> Self {
+        Self::Names("*".into(), Reach::ItselfAndBelow)
+    }
+
+    /// A range, or one address.
+    pub(super) fn range(text: &str) -> Option<Self> {
+        let net = text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from)).ok()?;
+        Some(Self::Range(net.trunc()))
+    }
+
+    /// A name without wildcards.
+    pub(super) fn name(text: &str, reach: Reach) -> Option<Self> {
+        Some(Self::Names(text.parse::<Hostname>().ok()?.to_string(), reach))
+    }
+
+    /// A name in which `*` matches within a label.
+    pub(super) fn glob(text: &str, reach: Reach) -> Option<Self> {
+        Hostname::from_wire(text.replace('*', "x").as_bytes()).ok()?;
+        Some(Self::Names(text.trim_end_matches('.').to_ascii_lowercase(), reach))
+    }
+
+    /// An address, a name, or `*.` and a name, which reaches as far as `starred`.
+    pub(super) fn host(text: &str, starred: Reach) -> Option<Self> {
+        match text.strip_prefix("*.") {
+            Some(base) => Self::name(base, starred),
+            None if text.parse::<IpAddr>().is_ok() => Self::range(text),
+            None => Self::name(text, Reach::Itself),
+        }
+    }
+
+    /// Whether all of `other` is surely in here.
+    pub(super) fn covers(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Anywhere, _) => true,
+            (Self::Range(a), Self::Range(b)) => a.contains(b),
+            (Self::Names(a, a_reach), Self::Names(b, b_reach)) => {
+                let label = |(a, b): (&str, &str)| a == b || a == "*" || fits(a, b) == Some(true);
+                a.rsplit('.').zip(b.rsplit('.')).all(label) && {
+                    let (outer, inner) = (a_reach.labels(a), b_reach.labels(b));
+                    depth(a) <= depth(b) && outer.0 <= inner.0 && inner.1 <= outer.1
+                }
+            }
+            _ => false,
+        }
+    }
+
+    /// Whether they may share a destination. Any name may resolve into any range.
+    pub(super) fn touches(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Range(a), Self::Range(b)) => a.contains(b) || b.contains(a),
+            (Self::Names(a, a_reach), Self::Names(b, b_reach)) => {
+                let label = |(a, b): (&str, &str)| fits(a, b).or(fits(b, a)).unwrap_or(true);
+                a.rsplit('.').zip(b.rsplit('.')).all(label) && {
+                    let (a, b) = (a_reach.labels(a), b_reach.labels(b));
+                    a.0 <= b.1 && b.0 <= a.1
+                }
+            }
+            _ => true,
+        }
+    }
+
+    /// What they share. Where no rule can say that, an allow gets nothing and a deny gets `other`.
+    pub(super) fn and(&self, other: &Self, allow: bool) -> Option<Self> {
+        if other.covers(self) {
+            return Some(self.clone());
+        }
+        (self.covers(other) || !allow && self.touches(other)).then(|| other.clone())
+    }
+
+    /// A range less the ranges among `holes`, in as few pieces as it takes.
+    pub(super) fn without(&self, holes: &[Self]) -> Vec<Self> {
+        let Self::Range(net) = self else { return vec![self.clone()] };
+        let is_hole = |hole: &&Self| matches!(hole, Self::Range(_)) && hole.touches(self);
+        let holes: Vec<_> = holes.iter().filter(is_hole).cloned().collect();
+        if holes.is_empty() {
+            return vec![self.clone()];
+        }
+        if holes.iter().any(|hole| hole.covers(self)) {
+            return Vec::new();
+        }
+        let halves = net.subnets(net.prefix_len() + 1).into_iter().flatten();
+        halves.flat_map(|half| Self::Range(half).without(&holes)).collect()
+    }
+}
+
+impl Reach {
+    /// The fewest and the most labels of a name that matches.
+    fn labels(self, base: &str) -> (usize, usize) {
+        let own = depth(base);
+        match self {
+            Self::Itself => (own, own),
+            Self::OneBelow => (own + 1, own + 1),
+            Self::Below => (own + 1, usize::MAX),
+            Self::ItselfAndBelow => (own, usize::MAX),
+        }
+    }
+}
+
+/// As a policy spells it, less `depth`.
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Anywhere => f.write_str("*"),
+            Self::Names(base, Reach::ItselfAndBelow) if base == "*" => f.write_str("*"),
+            Self::Names(base, Reach::Itself) => f.write_str(base),
+            Self::Names(base, Reach::OneBelow | Reach::Below) => write!(f, "*.{base}"),
+            Self::Names(base, Reach::ItselfAndBelow) => write!(f, ".{base}"),
+            Self::Range(net) => net.fmt(f),
+        }
+    }
+}
+
+fn depth(name: &str) -> usize {
+    name.split('.').count()
+}
+
+/// Whether a plain label matches a glob of at most one `*`; `None` for anything harder.
+fn fits(glob: &str, label: &str) -> Option<bool> {
+    match glob.split_once('*') {
+        _ if label.contains('*') => None,
+        None => Some(glob == label),
+        Some((_, end)) if end.contains('*') => None,
+        Some((start, end)) => Some(label.strip_prefix(start).is_some_and(|r| r.ends_with(end))),
+    }
+}

@@ -1,0 +1,67 @@
+//! The survey as a policy, with what it could not find said at the end.
+
+use outgate_policy::risk;
+use serde_json::{Value, json};
+
+use super::endpoint::Host;
+use super::survey::{Sighting, Survey};
+use crate::policy::draft::{Draft, Entry};
+
+/// The policy, and the fields that `--json` adds to it.
+pub(super) fn of(survey: &Survey) -> (Draft, Value) {
+    let mut draft = Draft { header: vec![HEADER.to_owned()], ..Draft::default() };
+    let mut skipped: Vec<_> = survey.skipped.iter().cloned().collect();
+    let mut found = Vec::new();
+    for (endpoint, sightings) in &survey.found {
+        let entry = Entry::new(endpoint.to_string());
+        if let Some(why) = entry.refusal_as_allow() {
+            skipped.extend(sightings.first().map(|first| (first.source.clone(), why)));
+            continue;
+        }
+        let warning = warning(&endpoint.host);
+        let shown = sightings.iter().take(MAX_SHOWN).map(describe);
+        let more = (sightings.len() > MAX_SHOWN).then(|| "and in other places".to_owned());
+        let review = warning.iter().map(|warning| format!("REVIEW: {warning}"));
+        draft.allow.push(shown.chain(more).chain(review).fold(entry, Entry::comment));
+        found.push(json!({ "rule": endpoint.to_string(), "from": sightings, "warning": warning }));
+    }
+
+    let unnamed = survey.unnamed();
+    draft.footer.push(LEARN.to_owned());
+    draft.footer.extend(unnamed.iter().map(|(tool, source)| {
+        format!("  - the registry of {tool}: {source} needs one, but no file names it")
+    }));
+    draft.footer.extend(CLOSING.map(str::to_owned));
+    if !skipped.is_empty() {
+        draft.footer.extend([String::new(), "Left out:".to_owned()]);
+        draft.footer.extend(skipped.iter().map(|(source, why)| format!("  - {source}: {why}")));
+    }
+
+    let unnamed: Vec<_> =
+        unnamed.iter().map(|(tool, source)| json!({ "tool": tool, "source": source })).collect();
+    let skipped: Vec<_> =
+        skipped.iter().map(|(source, why)| json!({ "source": source, "why": why })).collect();
+    (draft, json!({ "found": found, "unnamed": unnamed, "skipped": skipped }))
+}
+
+fn describe(Sighting { tool, what, source }: &Sighting) -> String {
+    format!("{tool} {what}, in {source}")
+}
+
+fn warning(host: &Host) -> Option<String> {
+    match host {
+        Host::Name(name) => risk(name).map(|risk| format!("{name} {}", risk.message())),
+        Host::Address(_) => Some("a rule by address opens it even on a private network".to_owned()),
+    }
+}
+
+const HEADER: &str = "From `outgate policy init`. The project chose these hosts: review each one.";
+const LEARN: &str = "Only a learning run (`outgate run --learn FILE -- COMMAND`) can find:";
+const CLOSING: [&str; 4] = [
+    "  - CDNs, and other hosts that these redirect to",
+    "  - whatever install scripts, builds and tests fetch",
+    "",
+    "A name that resolves to a private address also needs `private: [RANGE]` in its rule.",
+];
+/// Keeps the rules in sight; `--json` has more.
+const MAX_SHOWN: usize = 4;

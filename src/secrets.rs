@@ -1,0 +1,113 @@
+//! `--secret`, for `run`, `create` and `attach`. No message quotes what may be a value.
+
+use std::env;
+use std::ffi::{CString, OsString};
+use std::os::unix::ffi::OsStrExt;
+
+use anyhow::{Context, ensure};
+use outgate_api::secret::{Secret, Value};
+use outgate_runner::Spec;
+
+#[derive(clap::Args)]
+pub(crate) struct SecretArgs {
+    /// Keep VAR of this environment from the sandbox, and put it in its requests to HOST where they
+    /// carry its placeholder; a name alone is a secret of the config
+    #[arg(long, value_name = "VAR@HOST")]
+    secret: Vec<String>,
+    /// Refuse requests to a secret's host that carry some other credential
+    #[arg(long, requires = "secret")]
+    exclusive_secrets: bool,
+}
+
+impl SecretArgs {
+    /// The secrets, with their values.
+    pub(crate) fn read(&self) -> anyhow::Result<Vec<Secret>> {
+        self.secret.iter().map(|text| read(text, self.exclusive_secrets)).collect()
+    }
+
+    /// Reads the values, and takes them out of our environment so that no child inherits them.
+    /// Call it before this process has a second thread.
+    pub(crate) fn take(self) -> anyhow::Result<Vec<Secret>> {
+        let secrets = self.read()?;
+        for secret in secrets.iter().filter(|secret| secret.value.is_some()) {
+            erase_variable(&secret.name)?;
+        }
+        Ok(secrets)
+    }
+
+    /// Refuses an `--env` for a variable that is a secret.
+    pub(crate) fn check_against(&self, env: &[OsString]) -> anyhow::Result<()> {
+        for text in env.iter().map(|text| text.to_string_lossy()) {
+            let name = text.split('=').next();
+            ensure!(
+                self.secret.iter().all(|secret| secret.split('@').next() != name),
+                "--env and --secret both name {}; --secret alone sets it, to a placeholder",
+                name.unwrap_or_default()
+            );
+        }
+        Ok(())
+    }
+}
+
+/// Sets each secret's variable in the sandbox to a placeholder.
+pub(crate) fn stand_in(secrets: &mut [Secret], spec: &mut Spec) {
+    let placeholders: Vec<_> = secrets.iter().map(|it| placeholder(&it.name, secrets)).collect();
+    for (secret, placeholder) in secrets.iter_mut().zip(placeholders) {
+        spec.env.retain(|(name, _)| *name != *secret.name);
+        let mut texts = spec.command.iter().chain(spec.env.iter().map(|(_, text)| text));
+        let holds = |text: &OsString, value: &[u8]| {
+            text.as_bytes().windows(value.len()).any(|window| window == value)
+        };
+        if secret.value.as_ref().is_some_and(|value| texts.any(|it| holds(it, value.expose()))) {
+            anstream::eprintln!(
+                "outgate: warning: the command or an --env gives the sandbox the value of {0}; \
+                 quote '${0}' so that your shell leaves it alone",
+                secret.name
+            );
+        }
+        spec.env.push((secret.name.clone().into(), placeholder.clone().into()));
+        secret.placeholder = Some(placeholder);
+    }
+}
+
+/// It is as long as the value where it can be, so that responses keep their `Content-Length`.
+fn placeholder(name: &str, secrets: &[Secret]) -> String {
+    let value = secrets.iter().filter(|it| it.name == name).find_map(|it| it.value.as_ref());
+    let width = value.map_or(0, |value| value.expose().len());
+    format!("{:0<width$}", Secret::usual_placeholder(name))
+}
+
+fn read(text: &str, exclusive: bool) -> anyhow::Result<Secret> {
+    let (name, host) = text.split_once('@').map_or((text, None), |(name, host)| (name, Some(host)));
+    let is_a_value = env::var_os(name).is_none() && env::vars_os().any(|(_, value)| value == name);
+    ensure!(
+        Secret::is_name(name) && !is_a_value,
+        "--secret takes VAR@HOST, with the name of a variable and never its value"
+    );
+    let secret = Secret { name: name.into(), exclusive, ..Secret::default() };
+    let Some(host) = host else { return Ok(secret) };
+    let host = host.parse().with_context(|| {
+        format!("--secret {name}: HOST is one exact name, with no scheme, port or wildcard")
+    })?;
+    let value = env::var_os(name).with_context(|| {
+        format!("--secret {name}: it is not set here (sudo drops most variables)")
+    })?;
+    let value = Value::new(value.as_bytes()).with_context(|| format!("--secret {name}"))?;
+    Ok(Secret { host: Some(host), value: Some(value), ..secret })
+}
+
+/// To unset a variable would leave its text where `/proc/PID/environ` and `ps e` find it.
+#[allow(unsafe_code)]
+fn erase_variable(name: &str) -> anyhow::Result<()> {
+    let c_name = CString::new(name)?;
+    // SAFETY: no other thread exists to use the environment. `getenv` gives null, or a string that
+    // ends in a zero, on the writable stack where the kernel put it.
+    unsafe {
+        let text = libc::getenv(c_name.as_ptr());
+        env::remove_var(name);
+        if !text.is_null() {
+            text.write_bytes(0, libc::strlen(text));
+        }
+    }
+    Ok(())
+}

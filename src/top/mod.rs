@@ -1,0 +1,104 @@
+//! `outgate top`: what sandboxes are doing now.
+//!
+//! It follows the journal, which the daemon and private runs all write. Gateways that can be asked
+//! add what no record says: idle sandboxes, and the bytes of connections that are still open.
+
+mod board;
+mod meter;
+mod screen;
+mod view;
+
+use std::io::{self, IsTerminal};
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use jiff::{SignedDuration, Timestamp};
+use outgate_api::client::Client;
+use outgate_audit::Reader;
+
+use self::board::Board;
+use self::view::View;
+use crate::control::everywhere;
+use crate::log::{Filter, advise, print_whole};
+use crate::options::Options;
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "Counts start 15 minutes ago, unless --since says otherwise. With --until, \
+                        or without a terminal, it prints one view and exits."
+)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    filter: Filter,
+    /// Print one view as a JSON object, and exit
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) fn run(Args { mut filter, json }: Args, options: &Options) -> anyhow::Result<ExitCode> {
+    let end = filter.until.unwrap_or_else(Timestamp::now);
+    let since = *filter.since.get_or_insert(end.checked_sub(LOOK_BACK).unwrap_or(Timestamp::MIN));
+    let is_live =
+        !json && filter.until.is_none() && screen::is_possible() && io::stdout().is_terminal();
+    let mut watch =
+        Watch { reader: filter.open(options)?, filter, options, board: Board::default(), since };
+    crate::block_on(async {
+        if is_live {
+            return screen::run(&mut watch).await;
+        }
+        // Until the time of asking, or a busy journal would never let the view be printed.
+        while watch.read()?.is_some_and(|reached| reached <= end) {}
+        watch.ask_gateways().await;
+        let view = watch.view(end);
+        print_whole(&if json { serde_json::to_string(&view)? + "\n" } else { view.text() })
+    })
+}
+
+struct Watch<'a> {
+    reader: Reader,
+    filter: Filter,
+    options: &'a Options,
+    board: Board,
+    since: Timestamp,
+}
+
+impl Watch<'_> {
+    /// Reads for a moment. If there is more to read, returns the time that it has reached.
+    fn read(&mut self) -> anyhow::Result<Option<Timestamp>> {
+        let started = Instant::now();
+        while let Some(line) = self.reader.next_line().map_err(advise)? {
+            if let Some(seen) = self.filter.select(line) {
+                self.board.add(line, &seen);
+            }
+            if started.elapsed() > READ_FOR {
+                return Ok(Some(line.time));
+            }
+        }
+        self.reader.refresh().map_err(advise)?;
+        Ok(None)
+    }
+
+    /// Their figures are of all traffic and of the present, so a filtered view does without. So
+    /// does one whose user may read the journal but not the control socket.
+    async fn ask_gateways(&mut self) {
+        if self.filter.is_only_time() && self.filter.until.is_none() {
+            let (daemon, runtime_dir) = (self.options.client(), &self.options.listen.runtime_dir);
+            let asked = everywhere(&daemon, runtime_dir, Client::sandboxes);
+            let answer = tokio::time::timeout(ASK_FOR, asked).await.ok().and_then(Result::ok);
+            self.board.update(&answer.unwrap_or_default(), Timestamp::now());
+        }
+    }
+
+    fn view(&self, now: Timestamp) -> View<'_> {
+        View::of(&self.board, self.since, now, self.reader.damaged_lines())
+    }
+}
+
+/// Long enough to show the run that just failed, short enough to start at once.
+const LOOK_BACK: SignedDuration = SignedDuration::from_mins(15);
+
+/// Keys are answered between reads.
+const READ_FOR: Duration = Duration::from_millis(200);
+
+/// A stuck daemon must not freeze the screen.
+const ASK_FOR: Duration = Duration::from_secs(2);

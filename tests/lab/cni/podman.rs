@@ -1,0 +1,166 @@
+//! Real Podman and runc, with the plugin and with the hook.
+
+use std::io::{BufRead, BufReader};
+use std::os::unix::fs::symlink;
+use std::process::Child;
+
+use super::*;
+
+#[test]
+fn behind_bridge_and_ptp_a_container_is_guarded_from_its_first_packet() -> Result<()> {
+    let lab = lab()?;
+    let (_good, bad, podman) = (lab.site(GOOD)?, lab.site(BAD)?, Podman::new(&lab, "cni")?);
+    let mut daemon = node(&lab, &[])?;
+    let network = |kind: &str, keys: Value| {
+        let ours = merged(json!({"type": "outgate", "runtimeDir": lab.path("run")}), &keys);
+        let plugins = [main_entry(&lab, kind, false), ours];
+        let list = json!({"cniVersion": "1.0.0", "name": "agents", "plugins": plugins});
+        fs::write(lab.path("networks/agents.conflist"), list.to_string())
+    };
+    let script = fetching(bad.address());
+    for kind in ["ptp", "bridge"] {
+        network(kind, json!({"policy": "agent"}))?;
+        let flags = format!("--name {kind} --dns-search agents.svc.cluster.test --dns-opt ndots:5");
+        assert_eq!(podman.run(&flags, &script)?, greeting(GOOD));
+    }
+    let record = lab.journal().wait_for(&json!({"event": "connect", "host": GOOD}))?;
+    assert_eq!(record["labels"]["container"], "ptp");
+    lab.journal().wait_for(&json!({"host": format!("{GOOD}.agents.svc.cluster.test")}))?;
+    assert!(lab.resolver().names_asked().iter().all(|name| !name.contains("svc")));
+    wait_until("no sandbox", || attached(&lab, "container").is_ok_and(|all| all.is_empty()))?;
+
+    // Podman gives a container's name as its namespace.
+    network("bridge", json!({"exemptNamespaces": ["infra"]}))?;
+    assert_eq!(podman.run("--name infra", &format!("{script} || echo denied"))?, "denied\n");
+
+    daemon.process().signal(rustix::process::Signal::KILL)?;
+    daemon.wait()?;
+    assert_contains(&podman.refusal("", &script)?, "no daemon");
+    assert!(bad.visits().is_empty());
+    Ok(())
+}
+
+#[test]
+fn under_netavark_the_hook_guards_a_container_or_keeps_it_from_starting() -> Result<()> {
+    let lab = lab()?;
+    let (_good, bad) = (lab.site(GOOD)?, lab.site(BAD)?);
+    let podman = Podman::new(&lab, "netavark")?;
+    let mut hook: Value =
+        serde_json::from_str(include_str!("../../../deploy/podman/outgate.json"))?;
+    hook["hook"]["path"] = "/run/plugins/outgate".into();
+    hook["hook"]["env"] = json!([
+        format!("OUTGATE_RUNTIME_DIR={}", lab.path("run").display()),
+        format!("OUTGATE_CONFIG={}", lab.path("config.yaml").display()),
+    ]);
+    fs::write(lab.path("hooks/outgate.json"), hook.to_string())?;
+    podman.command("network create --disable-dns --subnet 10.210.0.0/24 agents").read()?;
+    let script = fetching(bad.address());
+    assert_contains(&podman.refusal("", &script)?, "no daemon");
+
+    let _daemon = node(&lab, &[])?;
+    assert_eq!(podman.run("", &script)?, greeting(GOOD));
+    lab.journal().wait_for(&json!({"action": "detach"}))?;
+    for (flags, cause) in [
+        ("--annotation outgate/policy=wide", "the choices are: agent"),
+        ("--network host", "the host's own"),
+        ("--network none", "no interface yet"),
+    ] {
+        assert_contains(&podman.refusal(flags, "")?, cause);
+    }
+    assert!(bad.visits().is_empty());
+    Ok(())
+}
+
+/// Tries `bad` before anything else, then prints [`GOOD`]'s page.
+fn fetching(bad: IpAddr) -> String {
+    format!("busybox wget -qO- http://{bad}/; busybox wget -qO- http://{GOOD}/")
+}
+
+/// Podman in the lab's host, with mounts of its own over all that it would leave on the machine.
+struct Podman<'a> {
+    lab: &'a Lab,
+    /// Holds the mount namespace until its stdin closes.
+    holder: Child,
+}
+
+impl<'a> Podman<'a> {
+    fn new(lab: &'a Lab, backend: &str) -> Result<Self> {
+        for folder in ["networks", "hooks", "rootfs/bin"] {
+            fs::create_dir_all(lab.path(folder))?;
+        }
+        programs::copy(lab, "/bin/busybox", lab.path("rootfs/bin/busybox"))
+            .context("run `make setup`")?;
+        symlink("busybox", lab.path("rootfs/bin/sh"))?;
+        let [networks, hooks] = ["networks", "hooks"].map(|folder| lab.path(folder));
+        let config = format!(
+            "[network]\nnetwork_backend = {backend:?}\nnetwork_config_dir = {networks:?}\n\
+             cni_plugin_dirs = ['/run/tools/cni/plugins', '/run/plugins']\n\
+             [engine]\nruntime = 'runc'\ncgroup_manager = 'cgroupfs'\nevents_logger = 'none'\n\
+             conmon_path = ['/run/tools/cni/bin/conmon']\nhelper_binaries_dir = ['/run/tools/cni/bin']\n\
+             hooks_dir = [{hooks:?}]\n"
+        );
+        fs::write(lab.path("containers.conf"), config)?;
+        let mut holder = (lab.host().command("unshare"))
+            .args(["--mount", "--propagation", "private", "sh", "-ec", MOUNTS, TOOLS, OUTGATE])
+            .with(|it| it.stdin(Stdio::piped()).stderr(Stdio::inherit()))
+            .spawn()?;
+        let mut line = String::new();
+        BufReader::new(holder.stdout.take().context("no stdout")?).read_line(&mut line)?;
+        let podman = Self { lab, holder };
+        assert_eq!(line, "ready\n", "run `make setup`");
+        Ok(podman)
+    }
+
+    fn command(&self, line: &str) -> outgate_lab::Command {
+        (self.lab.host().command("nsenter"))
+            .arg(format!("--mount=/proc/{}/ns/mnt", self.holder.id()))
+            .args(["timeout", "120", "podman", "--storage-driver=vfs"])
+            .args(line.split_whitespace())
+            .env(
+                "PATH",
+                "/run/tools/cni/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
+            )
+            .env("CONTAINERS_CONF", self.lab.path("containers.conf"))
+    }
+
+    fn container(&self, flags: &str, script: &str) -> outgate_lab::Command {
+        // Naming the resolver keeps the machine's own out of the container.
+        let usual = format!("--network agents --dns {}", Lab::RESOLVER);
+        let network = if flags.contains("--network") { "" } else { &usual };
+        self.command(&format!("run {RUN_FLAGS} {network} {flags} --rootfs"))
+            .arg(self.lab.path("rootfs"))
+            .args(["/bin/sh", "-c", script])
+    }
+
+    fn run(&self, flags: &str, script: &str) -> Result<String> {
+        Ok(self.container(flags, script).read()?)
+    }
+
+    /// Why the container did not start.
+    fn refusal(&self, flags: &str, script: &str) -> Result<String> {
+        let output = self.container(flags, &format!("echo started; {script}")).output()?;
+        assert!(!output.status.success() && output.stdout.is_empty(), "{output:?}");
+        Ok(String::from_utf8(output.stderr)?)
+    }
+}
+
+impl Drop for Podman<'_> {
+    fn drop(&mut self) {
+        let _ = self.holder.wait();
+    }
+}
+
+/// Podman's own limits can be above the machine's, and it would hand on the machine's proxy.
+const RUN_FLAGS: &str = "--rm --cgroups=no-conmon --cgroup-parent=/ --http-proxy=false \
+    --log-driver=k8s-file --ulimit nofile=1024:1024 --ulimit nproc=1024:1024";
+
+const MOUNTS: &str = r#"
+mount -t tmpfs tmpfs /run
+mkdir /run/tools /run/plugins
+touch /run/plugins/outgate
+mount --bind "$0/.." /run/tools
+mount --bind "$1" /run/plugins/outgate
+for folder in /var/lib /var/cache /dev/shm; do mount -t tmpfs tmpfs $folder; done
+echo ready
+exec cat
+"#;

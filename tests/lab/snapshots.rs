@@ -1,0 +1,62 @@
+//! What scripts and clients depend on, kept in files so that a change shows in review.
+
+use std::path::Path;
+use std::{env, fs};
+
+use crate::support::*;
+
+#[test]
+fn the_help_of_every_command_is_as_it_was() -> Result<()> {
+    let mut text = String::new();
+    describe(&lab()?, "outgate", &mut text)?;
+    assert_contains(&text, "$ outgate policy explain --help");
+    compare("tests/snapshots/help.txt", &text)
+}
+
+#[test]
+fn the_description_of_the_api_is_as_it_was() -> Result<()> {
+    let lab = lab()?;
+    let body = lab.daemon(&[])?.call("GET", "/v1/openapi.json", "")?.body;
+    let mut description: serde_json::Value = serde_json::from_slice(&body)?;
+    description.sort_all_objects();
+    compare("tests/snapshots/openapi.json", &format!("{description:#}\n"))
+}
+
+/// The schema is written by hand, so its source is its snapshot.
+#[test]
+fn the_policy_schema_is_as_it_was() -> Result<()> {
+    compare("policy/schema.json", &lab()?.outgate().args(["policy", "schema"]).read()?)
+}
+
+/// Appends the help of a command and of all those below it.
+fn describe(lab: &Lab, line: &str, text: &mut String) -> Result<()> {
+    // The help shows the values of our variables.
+    let command = lab.outgate().with(|command| command.env_clear());
+    let help = command.args(line.split(' ').skip(1)).arg("--help").read()?;
+    text.push_str(&format!("$ {line} --help\n"));
+    text.extend(help.lines().flat_map(|line| [line.trim_end(), "\n"]));
+    text.push('\n');
+
+    let list = help.lines().skip_while(|line| *line != "Commands:").skip(1);
+    let names = list.map_while(|line| line.split_whitespace().next());
+    names
+        .filter(|name| *name != "help")
+        .try_for_each(|name| describe(lab, &format!("{line} {name}"), text))
+}
+
+fn compare(name: &str, now: &str) -> Result<()> {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(name);
+    let kept = fs::read_to_string(&path).with_context(|| format!("cannot read {name}"))?;
+    if kept == now {
+        return Ok(());
+    }
+    if env::var_os("RENEW_SNAPSHOTS").is_some() {
+        return Ok(fs::write(path, now)?);
+    }
+    let same = kept.lines().zip(now.lines()).take_while(|(kept, now)| kept == now).count();
+    let [kept, now] = [&kept, now].map(|text| text.lines().nth(same).unwrap_or("(the end)"));
+    anyhow::bail!(
+        "{name}:{} differs; if that is meant, run `make snapshots`\n-{kept}\n+{now}",
+        same + 1
+    )
+}

@@ -1,0 +1,87 @@
+//! `outgate policy`, as a script would use it. Nothing here sends a packet.
+#![allow(clippy::unwrap_used, reason = "helpers of tests")]
+
+mod check;
+mod diff;
+mod examples;
+mod explain;
+mod history;
+mod import;
+mod init;
+mod language;
+mod lints;
+mod requests;
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use tempfile::TempDir;
+
+/// A scratch folder to run the program in.
+struct Folder(TempDir);
+
+struct Output {
+    status: i32,
+    stdout: String,
+    stderr: String,
+}
+
+impl Folder {
+    /// A folder that holds these files, each given by its path and its text.
+    fn with(files: &[(&str, &str)]) -> Self {
+        let folder = Self(tempfile::tempdir().unwrap());
+        for (name, text) in files {
+            folder.write(name, text);
+        }
+        folder
+    }
+
+    fn path(&self) -> &Path {
+        self.0.path()
+    }
+
+    fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        let path = self.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, contents).unwrap();
+    }
+
+    /// `outgate policy` with an empty environment and these arguments, split at spaces.
+    fn command(&self, args: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_outgate"));
+        command.env_clear().current_dir(self.path()).arg("policy").args(args.split(' '));
+        command
+    }
+
+    fn policy(&self, args: &str) -> Output {
+        Output::of(&mut self.command(args))
+    }
+}
+
+impl Output {
+    fn of(command: &mut Command) -> Self {
+        let output = command.output().unwrap();
+        Self {
+            status: output.status.code().unwrap(),
+            stdout: String::from_utf8(output.stdout).unwrap(),
+            stderr: String::from_utf8(output.stderr).unwrap(),
+        }
+    }
+}
+
+/// Runs `outgate policy` in a folder that holds [`FILES`].
+fn policy(args: &str) -> Output {
+    Folder::with(&FILES).policy(args)
+}
+
+const FILES: [(&str, &str); 3] = [
+    (
+        "agent.yaml",
+        "allow:\n  - '*.example.com'\n  - id: db\n    host: db.test\n    ports: [5432]\n    \
+         private: [10.20.0.0/16]\n    reason: Migrations\n  - 10.30.0.0/24:8080\n  \
+         - tls://mq.test:5671\n  - udp://time.test:123\ndeny: [ads.example.com]\n",
+    ),
+    ("ceiling.yaml", "allow: [.example.com]\ndeny: [paste.example.com]\n"),
+    ("broken.yaml", "allow:\n  - '*example.com'\ndney: []\n"),
+];
