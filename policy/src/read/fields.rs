@@ -118,6 +118,24 @@ impl<'n, 'a> Fields<'n, 'a> {
         entries.into_iter().flatten().filter(|entry| !matches!(entry.value, Value::Null))
     }
 
+    /// The entries of `allow` or `deny`. A lone `-a.test.` could be a name, but is far more likely
+    /// a list that lacks its space, and a deny would then miss its host.
+    pub(super) fn rules(
+        &self,
+        key: &str,
+        report: &mut Report,
+    ) -> impl Iterator<Item = &'n Node<'a>> + use<'n, 'a> {
+        let mut entries = self.list(key);
+        if let Some((_, node)) = self.pair(key)
+            && let Some(name) = node.as_text().and_then(|text| text.strip_prefix('-'))
+        {
+            let flaw = Flaw::new("a list needs a space after its dash");
+            report.add(node.span.clone(), flaw.help(format!("write `- {}`", name.trim())));
+            entries.next();
+        }
+        entries
+    }
+
     /// The single value of a key; `None` if it is absent or has been reported.
     pub(super) fn value<T>(
         &self,

@@ -53,7 +53,9 @@ pub(crate) fn file(name: &str, text: &str, find: Find) -> Result<Layer, Errors> 
         let mut expander = Expander::new(name, find);
         let mut rules = |key, effect| {
             let mut rules = Vec::new();
-            fields.list(key).for_each(|node| expander.read(node, effect, report, &mut rules));
+            for node in fields.rules(key, report) {
+                expander.read(node, effect, report, &mut rules);
+            }
             rules
         };
         Layer {

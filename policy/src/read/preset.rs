@@ -154,14 +154,14 @@ pub(crate) fn contents(preset: &Preset) -> Result<Contents, Errors> {
             report
                 .add(root.span.clone(), Flaw::new("a preset needs rules, under `allow` or `deny`"));
         }
-        let file = preset.file.as_str().into();
+        let (file, entries) = (preset.file.as_str().into(), fields.rules(key, report));
         let read = |node: &Node| {
             if is_mention(node) {
                 return report.check(&node.span, Err(Flaw::new("a preset cannot name another")));
             }
             rule::read(node, effect, &file, report)
         };
-        let rules = fields.list(key).filter_map(read).collect();
+        let rules = entries.filter_map(read).collect();
         Contents { name: preset.name.as_str().into(), note, effect, rules }
     })
 }

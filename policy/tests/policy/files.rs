@@ -26,6 +26,7 @@ fn every_difference_in_meaning_changes_the_hash() {
         "mode: audit",
         "deny: a.test",
         "deny: a.test:443",
+        "deny: [-a.test.]",
         "allow: a.test",
         "allow: .a.test",
         "allow: '*.a.test'",

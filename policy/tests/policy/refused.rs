@@ -106,6 +106,7 @@ fn a_bad_file_is_pointed_at() {
         ("allow:\n\t- a.test", (2, 1), "a tab is used to indent"),
         ("allow:\n  - a.test\n\t- b.test", (3, 1), "a tab is used to indent"),
         ("allow:\n  -a.test", (2, 3), "write `- a.test`"),
+        ("deny:\n  -a.test.", (2, 3), "write `- a.test.`"),
         ("allow: [a.test", (1, 8), "invalid YAML"),
         ("- a.test", (1, 1), "allow: [example.com]"),
         ("allow: a.test\n\0\0\0", (2, 1), "NUL"),
