@@ -202,6 +202,7 @@ struct Kept<'a> {
 
 impl<'a> Kept<'a> {
     fn create(lab: &'a Lab, flags: &str) -> Result<Self> {
+        share_vm_cache(lab)?;
         assert_eq!(cli(lab, format!("create --name a --ttl 10m {flags}").trim())?, "a\n");
         let peer = socket_peercred(UnixStream::connect(lab.path("run/lasting/a/socket"))?)?;
         Ok(Self { lab, keeper: Process(peer.pid.as_raw_pid().cast_unsigned()) })
