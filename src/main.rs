@@ -57,7 +57,7 @@ enum Command {
     Log(log::Args),
     /// Watch sandboxes, destinations, rates and denials live
     Top(top::Args),
-    /// Check that this machine can run Outgate, and say how to mend it
+    /// Check that this machine can run Outgate, and say how to fix it
     Doctor(doctor::Args),
     /// Watch a sandbox meet the firewall, in a sealed network
     Demo(demo::Args),

@@ -1,14 +1,14 @@
 //! What the worker asks of the supervisor's certificate authority.
 //!
 //! It has a [channel](crate::channel) of its own, so that neither side waits for it while a change
-//! is put in force. Each [`Petition`] gets one [`Answer`], in order.
+//! is put in force. Each [`SigningRequest`] gets one [`Answer`], in order.
 
 use outgate_policy::Hostname;
 use serde::{Deserialize, Serialize};
 
 /// From the worker.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Petition {
+pub enum SigningRequest {
     /// Asks for a server's chain, the leaf first.
     Leaf {
         /// The one name that it is good for.

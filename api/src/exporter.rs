@@ -11,7 +11,7 @@ use crate::tls::Fingerprint;
 pub const FOLDER: &str = ".export";
 
 /// While `NAME` with this ending is in [`FOLDER`], recorders keep what that exporter lacks.
-pub const HOLD_ENDING: &str = ".hold";
+pub const LEASE_ENDING: &str = ".hold";
 
 /// One exporter. Secrets are named by their files and never travel.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

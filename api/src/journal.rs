@@ -45,7 +45,7 @@ impl Journal {
     #[expect(clippy::new_without_default, reason = "it spawns a task")]
     pub fn new() -> Self {
         let shared = Shared::default();
-        tokio::spawn(Courier { shared: shared.clone(), gathering: false }.run());
+        tokio::spawn(FlushTask { shared: shared.clone(), gathering: false }.run());
         Self(Arc::new(Handle(shared)))
     }
 
@@ -54,7 +54,7 @@ impl Journal {
         let mut state = self.state();
         state.next_socket = Some(socket);
         state.refused = false;
-        state.wake_courier();
+        state.wake_flush_task();
     }
 
     /// Queues an entry without waiting. If the backlog is full it is counted in a later `gap` record.
@@ -63,7 +63,7 @@ impl Journal {
         let was_sent = state.backlog.unsent().is_empty();
         state.backlog.push_or_count(entry);
         if was_sent || state.is_due() {
-            state.wake_courier();
+            state.wake_flush_task();
         }
     }
 
@@ -116,7 +116,7 @@ async fn outcome(
     }
 }
 
-/// Tells the courier when the last clone of the journal is gone.
+/// Tells the flush task when the last clone of the journal is gone.
 #[derive(Debug)]
 struct Handle(Shared);
 
@@ -124,7 +124,7 @@ impl Drop for Handle {
     fn drop(&mut self) {
         let mut state = self.0.lock();
         state.abandoned = true;
-        state.wake_courier();
+        state.wake_flush_task();
     }
 }
 
@@ -144,14 +144,14 @@ struct State {
     waiters: VecDeque<Waiter>,
     link: Option<Link>,
     next_socket: Option<OwnedFd>,
-    courier: Option<Waker>,
-    /// The courier will wake by the first waiter's deadline.
+    flush_task: Option<Waker>,
+    /// The flush task will wake by the first waiter's deadline.
     is_timed: bool,
     /// The recorder said that it cannot write.
     refused: bool,
     /// No handle is left.
     abandoned: bool,
-    /// The courier's runtime is gone.
+    /// The flush task's runtime is gone.
     stopped: bool,
 }
 
@@ -175,10 +175,10 @@ impl State {
         let (written, receiver) = oneshot::channel();
         let deadline = Instant::now() + COMMIT_DEADLINE;
         self.waiters.push_back(Waiter { position: self.backlog.queued(), deadline, written });
-        // Not left to the courier, so that the recorder works while the caller dials.
+        // Not left to the flush task, so that the recorder works while the caller dials.
         let sent = self.link.as_mut().is_some_and(|link| link.send(&mut self.backlog).is_ok());
         if !sent || !self.is_timed {
-            self.wake_courier();
+            self.wake_flush_task();
         }
         Ok(receiver)
     }
@@ -209,21 +209,21 @@ impl State {
         }
     }
 
-    fn wake_courier(&mut self) {
-        if let Some(courier) = self.courier.take() {
-            courier.wake();
+    fn wake_flush_task(&mut self) {
+        if let Some(flush_task) = self.flush_task.take() {
+            flush_task.wake();
         }
     }
 }
 
 /// The task that carries the backlog to the recorder.
-struct Courier {
+struct FlushTask {
     shared: Shared,
     /// Its pause for company is running.
     gathering: bool,
 }
 
-impl Courier {
+impl FlushTask {
     async fn run(mut self) {
         let mut timer = pin!(tokio::time::sleep(Duration::ZERO));
         let mut pause = pin!(tokio::time::sleep(Duration::ZERO));
@@ -280,12 +280,12 @@ impl Courier {
         if state.abandoned && (state.backlog.is_empty() || state.link.is_none()) {
             return Poll::Ready(());
         }
-        state.courier = Some(context.waker().clone());
+        state.flush_task = Some(context.waker().clone());
         Poll::Pending
     }
 }
 
-impl Drop for Courier {
+impl Drop for FlushTask {
     fn drop(&mut self) {
         let mut state = self.shared.lock();
         state.stopped = true;

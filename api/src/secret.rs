@@ -66,7 +66,7 @@ pub struct Status {
 
 /// What the worker is told of a sandbox's secret.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Terms {
+pub struct SecretConfig {
     /// Its name in records.
     pub name: Arc<str>,
     /// The only host that receives it.

@@ -28,7 +28,7 @@ pub enum ToWorker {
     Forget(Vec<Arc<str>>),
     /// The hash of the ceiling.
     Ceiling(Option<Arc<str>>),
-    /// Adds a sandbox, with its ledger as the one descriptor; or without one, changes it.
+    /// Adds a sandbox, with its state file as the one descriptor; or without one, changes it.
     Sandbox(Sandbox),
     /// Ends these sandboxes' connections, and forgets them once their records are written.
     Remove(Vec<Alias>),
@@ -98,7 +98,7 @@ pub struct Sandbox {
     /// It ends with one command, so a grant is no use to whoever reads its denials.
     pub one_command: bool,
     /// What its requests may use.
-    pub secrets: Vec<crate::secret::Terms>,
+    pub secrets: Vec<crate::secret::SecretConfig>,
 }
 
 /// The block of source addresses that the datapath gives one sandbox.

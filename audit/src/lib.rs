@@ -8,7 +8,7 @@ mod recorder;
 mod segment;
 mod verify;
 
-pub use export::{Destination, DestinationError, ExportError, Exporter, Outlet, Overseer};
+pub use export::{Destination, DestinationError, ExportError, Exporter, Outlet, ProgressHandler};
 pub use format::{Event, Format, NotARecord, UnknownFormat};
 pub use reader::{Line, ReadError, Reader};
 #[cfg(feature = "fuzz")]

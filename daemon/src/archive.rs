@@ -38,7 +38,7 @@ impl Archive {
         }
     }
 
-    /// Stores a policy unless it is there. A failure is left for [`Self::tend`] to mend, because a
+    /// Stores a policy unless it is there. A failure is left for [`Self::tend`] to fix, because a
     /// full disk must not hold up a revocation.
     pub(crate) fn keep(&mut self, policy: &Policy) {
         if self.kept.contains(policy.hash()) {

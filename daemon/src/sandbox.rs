@@ -27,13 +27,13 @@ pub(crate) struct Sandbox {
     pub(crate) policy_error: Option<String>,
     /// When a rule or a grant next runs out.
     pub(crate) expiry: Option<Timestamp>,
-    pub(crate) ledger: File,
+    pub(crate) state_file: File,
     pub(crate) keyring: Keyring,
     /// Its saved state is behind.
     pub(crate) unsaved: bool,
 }
 
-/// The part of a sandbox that outlives the daemon, beside its policy and its ledger.
+/// The part of a sandbox that outlives the daemon, beside its policy and its state file.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Facts {
     pub(crate) name: String,

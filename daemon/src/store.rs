@@ -1,7 +1,7 @@
 //! A daemon's saved state, from which its successor takes the sandboxes over. Format version 1:
 //!
 //! - `sandboxes/ID.json`: a sandbox's facts, and the hash of its policy;
-//! - `sandboxes/ID.ledger`: the worker's own file for it;
+//! - `sandboxes/ID.state_file`: the worker's own file for it;
 //! - `sandboxes/HASH.policy`: the text of a policy, with its presets, as it was when last good.
 //!
 //! Files are replaced by renaming, and never synced: no sandbox outlives the machine's boot.
@@ -86,7 +86,7 @@ impl Store {
         write().inspect_err(|_| drop(fs::remove_file(&path)))
     }
 
-    pub(crate) fn ledger(&self, id: &str) -> io::Result<File> {
+    pub(crate) fn state_file(&self, id: &str) -> io::Result<File> {
         File::options()
             .read(true)
             .write(true)

@@ -1,11 +1,11 @@
 // The datapath. No packet of a sandbox reaches the host's network, direct flows aside: it is handed
 // to the gateway namespace, answered here, or dropped.
 //
-// `from_sandbox` and `to_sandbox` are reached through the latch on each interface (`src/latch.rs`),
-// which leaves the sandbox's id in `cb[0]`.
+// `from_sandbox` and `to_sandbox` are reached through the entry program on each interface
+// (`src/entry.rs`), which leaves the sandbox's id in `cb[0]`.
 
 #include "alias.h"
-#include "fence.h"
+#include "connect_filter.h"
 #include "neighbour.h"
 
 // The proxy's UDP sockets are shared, so no sandbox may fill them.
@@ -57,7 +57,7 @@ INLINE int to_gateway(struct __sk_buff *skb, const struct sandbox *sandbox, stru
     if (rewrite(skb, packet, SOURCE, &source))
         return DROP;
     bpf_skb_change_type(skb, PACKET_TO_HOST);
-    return bpf_redirect_peer(sandbox->trunk, 0);
+    return bpf_redirect_peer(sandbox->gateway_veth, 0);
 }
 
 SEC("classifier")
@@ -109,8 +109,8 @@ int to_sandbox(struct __sk_buff *skb) {
     struct state *state = bpf_map_lookup_elem(&states, &id);
     if (!sandbox || !state)
         return DROP;
-    // Only our own redirects come from the trunk, or back from the interface itself.
-    if (skb->ingress_ifindex == sandbox->trunk || skb->ingress_ifindex == sandbox->ifindex)
+    // Only our own redirects come from the gateway veth, or back from the interface itself.
+    if (skb->ingress_ifindex == sandbox->gateway_veth || skb->ingress_ifindex == sandbox->ifindex)
         return CONTINUE;
 
     struct packet packet = {};
@@ -140,7 +140,7 @@ INLINE long rewrite_quoted(struct __sk_buff *skb, const struct packet *error,
         return -1;
     if (error->v6)
         return bpf_l4_csum_replace(skb, checksum_offset(error), 0, change, 0);
-    // Mending the quoted header's own checksum leaves the outer sum as it was.
+    // Fixing the quoted header's own checksum leaves the outer sum as it was.
     offset = transport_offset(error) + ICMP_SIZE + offsetof(struct iphdr, check);
     return bpf_l3_csum_replace(skb, offset, 0, change, 0);
 }
@@ -165,7 +165,7 @@ INLINE long rewrite_fragment(struct __sk_buff *skb, const struct packet *packet,
                                BPF_F_PSEUDO_HDR | BPF_F_MARK_MANGLED_0);
 }
 
-// On the ingress of each trunk: the proxy's replies.
+// On the ingress of each gateway veth: the proxy's replies.
 SEC("classifier")
 int from_gateway(struct __sk_buff *skb) {
     struct packet packet = {};
@@ -177,8 +177,8 @@ int from_gateway(struct __sk_buff *skb) {
     struct address expected = alias(id, slot, packet.v6);
     const struct sandbox *sandbox = bpf_map_lookup_elem(&sandboxes, &id);
     const struct state *state = bpf_map_lookup_elem(&states, &id);
-    // An ifindex means something only in the namespace of the sandbox's own trunk.
-    if (!sandbox || !state || sandbox->trunk != skb->ifindex ||
+    // An ifindex means something only in the namespace of the sandbox's own gateway veth.
+    if (!sandbox || !state || sandbox->gateway_veth != skb->ifindex ||
         !same_address(&expected, &packet.destination))
         return DROP;
     if (sandbox->flags & QUARANTINED &&

@@ -61,7 +61,7 @@ enum sandbox_flag {
 
 // Written by the supervisor alone.
 struct sandbox {
-    u32 id, ifindex, trunk, flags;
+    u32 id, ifindex, gateway_veth, flags;
     u32 worker_uid;
     u32 connections_per_second;
     // How many of `state.flows_opened` the supervisor has swept away.

@@ -184,7 +184,7 @@ INLINE long store_address(struct __sk_buff *skb, u32 offset, bool v6, const stru
               : bpf_skb_store_bytes(skb, offset, &to->word[3], 4, 0);
 }
 
-// Replaces one end's address and mends the checksums that cover it. Returns 0 on success.
+// Replaces one end's address and fixes the checksums that cover it. Returns 0 on success.
 GLOBAL int rewrite(struct __sk_buff *skb, const struct packet *packet, enum end end,
                    const struct address *to) {
     REQUIRE(packet && to, -1);

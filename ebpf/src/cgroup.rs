@@ -19,9 +19,9 @@ use crate::error::{Error, Step};
 
 /// A cgroup in the making. Moving a process waits for every core to pass a quiet point, which the
 /// caller can spend on other work.
-pub struct Enclosure(io::Result<JoinHandle<Result<Cgroup, Error>>>);
+pub struct PendingCgroup(io::Result<JoinHandle<Result<Cgroup, Error>>>);
 
-impl Enclosure {
+impl PendingCgroup {
     /// Starts to make a cgroup, and to move the process `pid` into it.
     pub fn begin(pid: Option<u32>) -> Self {
         Self(thread::Builder::new().spawn(move || {

@@ -9,9 +9,9 @@ use rtnetlink::packet_route::link::{InfoKind, LinkAttribute, LinkFlags, LinkInfo
 use rtnetlink::packet_route::nsid::{NsidAttribute, NsidMessage};
 use rtnetlink::packet_route::tc::{TcAttribute, TcHandle, TcMessage};
 
+use crate::entry;
 use crate::error::{Error, Step};
 use crate::interface::{Interface, Link};
-use crate::latch;
 use crate::namespace::Namespace;
 use crate::netlink::Netlink;
 
@@ -33,8 +33,8 @@ pub struct Exit {
 pub struct HostEnd {
     /// Its name on the host.
     pub name: String,
-    /// It has a latch, whoever attached that.
-    pub is_latched: bool,
+    /// It has an entry program, whoever attached that.
+    pub has_entry_program: bool,
 }
 
 impl Container {
@@ -82,14 +82,14 @@ impl Container {
             return Err(refuse("its other end is not in the host's namespace".into()));
         }
         Interface::find(None, &outer.name)?;
-        let rival = match latch::foreign_program(outer.index)? {
+        let rival = match entry::foreign_program(outer.index)? {
             Some(name) => Some(format!("the program {name:?}")),
             None => has_bpf_filter(&host, outer.index)?.then(|| "a tc filter".into()),
         };
         if let Some(rival) = rival {
             return Err(refuse(format!("another eBPF datapath has {rival} on {}", outer.name)));
         }
-        Ok(HostEnd { is_latched: latch::is_fastened(outer.index)?, name: outer.name })
+        Ok(HostEnd { has_entry_program: entry::is_attached(outer.index)?, name: outer.name })
     }
 
     /// The host's number for this namespace.

@@ -12,14 +12,14 @@ use aya::{Ebpf, EbpfLoader};
 use crate::error::{Error, Step};
 use crate::event::{self, Event};
 use crate::sys::Hook;
-use crate::{latch, layout};
+use crate::{entry, layout};
 
 /// One attachment, to the programs. Ids rise, so a late packet never meets a new owner.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SandboxId(pub(crate) u32);
 
 impl SandboxId {
-    /// Never a sandbox's: a latch with this id drops everything.
+    /// Never a sandbox's: an entry program with this id drops everything.
     pub(crate) const NOBODY: Self = Self(0);
     /// The aliases below this one hold the gateway's next hop.
     pub(crate) const FIRST: Self = Self(1);
@@ -47,7 +47,7 @@ pub(crate) struct Datapath {
     pub(crate) flows: HashMap<MapData, layout::FlowKey, layout::Flow>,
     pub(crate) listeners: SockMap<MapData>,
     pub(crate) from_gateway: ProgramFd,
-    /// A descriptor of the program array. While it is open, and no longer, latches find their way.
+    /// A descriptor of the program array. While it is open, and no longer, entry programs find their way.
     entries: OwnedFd,
     events: RingBuf<MapData>,
 }
@@ -74,7 +74,7 @@ impl Datapath {
         let mut array = ProgramArray::try_from(Map::ProgramArray(array)).step("open a map")?;
         for (hook, name) in [(Hook::Ingress, "from_sandbox"), (Hook::Egress, "to_sandbox")] {
             let program = classifier(&mut programs, name)?;
-            array.set(latch::entry(hook).into(), &program, 0).step("fill the program array")?;
+            array.set(entry::entry(hook).into(), &program, 0).step("fill the program array")?;
         }
         Ok(Self {
             from_gateway: classifier(&mut programs, "from_gateway")?,

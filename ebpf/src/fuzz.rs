@@ -8,8 +8,8 @@ use crate::{Error, Event, SandboxId, Settings, layout};
 
 /// The interface that a frame entered by, if the host made it.
 pub const HOST: u32 = 0;
-/// The same for the gateway. A test run is on the loopback device, so that plays the trunk.
-pub const TRUNK: u32 = 1;
+/// The same for the gateway. A test run is on the loopback device, so that plays the gateway veth.
+pub const GATEWAY_VETH: u32 = 1;
 /// The sandbox's own interface.
 pub const LINK: u32 = 7;
 /// Any other.
@@ -44,8 +44,13 @@ impl Programs {
         for key in Vec::from_iter(flows.keys()) {
             key.and_then(|key| flows.remove(&key)).step("forget a flow")?;
         }
-        let mut entry =
-            layout::Sandbox { id, ifindex: LINK, trunk: TRUNK, mac, ..Default::default() };
+        let mut entry = layout::Sandbox {
+            id,
+            ifindex: LINK,
+            gateway_veth: GATEWAY_VETH,
+            mac,
+            ..Default::default()
+        };
         settings.encode(&mut entry);
         sandboxes.insert(id, entry, 0).step("configure the sandbox")?;
         states.insert(id, layout::State::NEW, 0).step("clear the sandbox's state")

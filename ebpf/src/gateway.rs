@@ -7,10 +7,10 @@ use std::sync::Arc;
 use rustix::event::epoll;
 
 use crate::datapath::{Datapath, SandboxId};
+use crate::entry::{self, HOOKS};
 use crate::error::{Error, Step};
 use crate::event::Event;
 use crate::interface::Interface;
-use crate::latch::{self, HOOKS};
 use crate::layout;
 use crate::listeners::{self, Listeners};
 use crate::namespace::Namespace;
@@ -33,8 +33,8 @@ pub struct Gateway {
 
 pub(crate) struct Guarded {
     pub(crate) interface: Interface,
-    /// The program ids of its latches, in the order of `HOOKS`.
-    pub(crate) latches: [u32; 2],
+    /// The program ids of its entry programs, in the order of `HOOKS`.
+    pub(crate) entry_programs: [u32; 2],
     /// Absent while it is closed.
     pub(crate) settings: Option<Settings>,
     pub(crate) flows_retired: u32,
@@ -47,7 +47,7 @@ impl Gateway {
     pub fn new(capacity: u32) -> Result<Self, Error> {
         let namespace = Namespace::new()?;
         // Now, so that a daemon never looks ready where it could guard nothing.
-        namespace.enter(latch::check_kernel)?;
+        namespace.enter(entry::check_kernel)?;
         let routes = Routes::new(&namespace)?;
         let mut datapath = Datapath::load(capacity)?;
         datapath.steer(namespace.as_fd())?;
@@ -69,13 +69,13 @@ impl Gateway {
 
     /// Closes `interface` and gives it a new identity, taking it over from any earlier process
     /// without a gap. It stays closed until it is configured, and for good if this fails part-way.
-    pub fn latch(&mut self, mut interface: Interface) -> Result<SandboxId, Error> {
+    pub fn attach(&mut self, mut interface: Interface) -> Result<SandboxId, Error> {
         while self.guarded.contains_key(&self.next_id) {
             self.next_id = self.next_id.next();
         }
         let id = self.next_id;
         self.next_id = id.next();
-        let latches = self.fasten(&interface, id)?;
+        let entry_programs = self.attach_entry_programs(&interface, id)?;
 
         let key = interface.namespace.id;
         if let Some(site) = self.sites.get_mut(&key) {
@@ -88,15 +88,20 @@ impl Gateway {
                 .step("watch the namespace")?;
             self.sites.insert(key, site);
         }
-        let guarded =
-            Guarded { interface, latches, settings: None, flows_retired: 0, reported: Vec::new() };
+        let guarded = Guarded {
+            interface,
+            entry_programs,
+            settings: None,
+            flows_retired: 0,
+            reported: Vec::new(),
+        };
         self.guarded.insert(id, guarded);
         Ok(id)
     }
 
-    /// Closes an interface that is not a sandbox's, until it is latched or opened.
+    /// Closes an interface that is not a sandbox's, until it is guarded or opened.
     pub fn block(&self, interface: &Interface) -> Result<(), Error> {
-        self.fasten(interface, SandboxId::NOBODY).map(drop)
+        self.attach_entry_programs(interface, SandboxId::NOBODY).map(drop)
     }
 
     /// Puts `settings` in force, for every packet from now on. If that fails, the sandbox is closed.
@@ -121,7 +126,7 @@ impl Gateway {
         configured
     }
 
-    /// The sandbox whose latches are on `interface`, if any.
+    /// The sandbox whose entry programs are on `interface`, if any.
     pub fn holder(&self, interface: &Interface) -> Option<SandboxId> {
         let same = |guarded: &Guarded| guarded.interface.key() == interface.key();
         self.guarded.iter().find(|(_, guarded)| same(guarded)).map(|(&id, _)| id)
@@ -154,17 +159,21 @@ impl Gateway {
         self.datapath.events()
     }
 
-    /// Removes the trunk in our own namespace now, where dropping leaves that to the kernel.
-    pub fn remove_trunks(&mut self) {
+    /// Removes the gateway veth in our own namespace now, where dropping leaves that to the kernel.
+    pub fn remove_gateway_veths(&mut self) {
         for (_, site) in self.sites.extract_if(|_, site| site.path.is_none()) {
-            site::remove_trunk(&self.routes.netlink, site.gateway_end);
+            site::remove_gateway_veth(&self.routes.netlink, site.gateway_end);
         }
     }
 
-    pub(crate) fn fasten(&self, interface: &Interface, id: SandboxId) -> Result<[u32; 2], Error> {
-        let fasten = |hook| latch::fasten(interface.link.index, hook, id, self.datapath.entries());
+    pub(crate) fn attach_entry_programs(
+        &self,
+        interface: &Interface,
+        id: SandboxId,
+    ) -> Result<[u32; 2], Error> {
+        let attach = |hook| entry::attach(interface.link.index, hook, id, self.datapath.entries());
         let [ingress, egress] = HOOKS;
-        interface.namespace.enter(|| Ok([fasten(ingress)?, fasten(egress)?]))
+        interface.namespace.enter(|| Ok([attach(ingress)?, attach(egress)?]))
     }
 
     pub(crate) fn route(&self, id: SandboxId) -> Result<(), Error> {
@@ -181,7 +190,7 @@ impl Gateway {
         let mut entry = layout::Sandbox {
             id: id.0,
             ifindex: link.index,
-            trunk: site.trunk,
+            gateway_veth: site.gateway_veth,
             flags: if link.peer_namespace.is_some() { layout::HAS_PEER } else { 0 },
             flows_retired: guarded.flows_retired,
             mac: link.mac,

@@ -10,8 +10,8 @@ use rtnetlink::packet_route::link::{
     InfoKind, LinkAttribute, LinkInfo, LinkLayerType, LinkMessage, LinkXdp, XdpAttached,
 };
 
+use crate::entry;
 use crate::error::{Error, Step};
-use crate::latch;
 use crate::namespace::Namespace;
 use crate::netlink::Netlink;
 
@@ -58,14 +58,14 @@ impl Interface {
         Ok(Self { namespace: Arc::new(namespace), path, link: Link::from(message) })
     }
 
-    /// Finds the interface that had this [key](Self::key), if it still has a latch. One that has
+    /// Finds the interface that had this [key](Self::key), if it still has an entry program. One that has
     /// merely taken its place has none.
-    pub fn find_latched(path: Option<&Path>, key: (u64, u32)) -> Option<Self> {
+    pub fn find_guarded(path: Option<&Path>, key: (u64, u32)) -> Option<Self> {
         let namespace = path.map_or_else(Namespace::current, Namespace::open).ok()?;
         let link = Netlink::open(&namespace).ok()?.link(LinkUnspec::new_with_index(key.1).build());
         let interface = Self::find(path, &Link::from(link.ok()?).name).ok()?;
-        let is_latched = namespace.enter(|| latch::is_fastened(key.1)).ok()?;
-        (interface.key() == key && is_latched).then_some(interface)
+        let has_entry_program = namespace.enter(|| entry::is_attached(key.1)).ok()?;
+        (interface.key() == key && has_entry_program).then_some(interface)
     }
 
     /// Tells this interface from any other that exists now.
@@ -88,7 +88,7 @@ impl Interface {
 
     /// Removes Outgate's programs, whoever attached them, which leaves the interface unguarded.
     pub fn open(&self) -> Result<(), Error> {
-        self.namespace.enter(|| latch::unfasten(self.link.index))
+        self.namespace.enter(|| entry::detach_all(self.link.index))
     }
 }
 

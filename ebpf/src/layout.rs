@@ -58,7 +58,7 @@ pub(crate) struct Rule {
 pub(crate) struct Sandbox {
     pub(crate) id: u32,
     pub(crate) ifindex: u32,
-    pub(crate) trunk: u32,
+    pub(crate) gateway_veth: u32,
     pub(crate) flags: u32,
     pub(crate) worker_uid: u32,
     pub(crate) connections_per_second: u32,

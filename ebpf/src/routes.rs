@@ -47,30 +47,30 @@ impl Routes {
         Ok(routes)
     }
 
-    /// Gives a trunk the one neighbour that all its aliases are routed through. Otherwise each alias
+    /// Gives a gateway veth the one neighbour that all its aliases are routed through. Otherwise each alias
     /// would take an entry of the neighbour table, which the whole machine shares.
-    pub(crate) fn add_trunk(&self, trunk: u32) -> io::Result<()> {
-        let on_link = v4(NEXT_HOP_V4, 32).scope(RouteScope::Link).output_interface(trunk);
-        self.netlink.put(Message::NewRoute(on_link.priority(trunk).build()))?;
-        self.netlink.put(neighbour(trunk, NEXT_HOP_V4.into()))?;
+    pub(crate) fn add_gateway_veth(&self, gateway_veth: u32) -> io::Result<()> {
+        let on_link = v4(NEXT_HOP_V4, 32).scope(RouteScope::Link).output_interface(gateway_veth);
+        self.netlink.put(Message::NewRoute(on_link.priority(gateway_veth).build()))?;
+        self.netlink.put(neighbour(gateway_veth, NEXT_HOP_V4.into()))?;
         if self.ipv6 {
-            self.netlink.put(neighbour(trunk, NEXT_HOP_V6.into()))?;
+            self.netlink.put(neighbour(gateway_veth, NEXT_HOP_V6.into()))?;
         }
         Ok(())
     }
 
-    /// Routes a sandbox's aliases to its trunk. The MTU keeps our segments within its link's.
-    pub(crate) fn add_sandbox(&self, id: SandboxId, trunk: u32, mtu: u32) -> io::Result<()> {
-        let [v4, v6] = aliases(id, trunk).map(|mut route| {
+    /// Routes a sandbox's aliases to its gateway veth. The MTU keeps our segments within its link's.
+    pub(crate) fn add_sandbox(&self, id: SandboxId, gateway_veth: u32, mtu: u32) -> io::Result<()> {
+        let [v4, v6] = aliases(id, gateway_veth).map(|mut route| {
             route.attributes.push(RouteAttribute::Metrics(vec![RouteMetric::Mtu(mtu)]));
             route
         });
         self.put(v4, v6)
     }
 
-    pub(crate) fn remove_sandbox(&self, id: SandboxId, trunk: u32) {
-        for route in aliases(id, trunk) {
-            // It may never have been added, or have gone with its trunk.
+    pub(crate) fn remove_sandbox(&self, id: SandboxId, gateway_veth: u32) {
+        for route in aliases(id, gateway_veth) {
+            // It may never have been added, or have gone with its gateway veth.
             let _ = self.netlink.change(Message::DelRoute(route));
         }
     }
@@ -84,10 +84,10 @@ impl Routes {
     }
 }
 
-fn aliases(id: SandboxId, trunk: u32) -> [RouteMessage; 2] {
+fn aliases(id: SandboxId, gateway_veth: u32) -> [RouteMessage; 2] {
     [
-        v4(id.alias(), 28).gateway(NEXT_HOP_V4).output_interface(trunk).build(),
-        v6(id.alias_v6(), 124).gateway(NEXT_HOP_V6).output_interface(trunk).build(),
+        v4(id.alias(), 28).gateway(NEXT_HOP_V4).output_interface(gateway_veth).build(),
+        v6(id.alias_v6(), 124).gateway(NEXT_HOP_V6).output_interface(gateway_veth).build(),
     ]
 }
 
@@ -99,16 +99,16 @@ fn v6(to: Ipv6Addr, prefix: u8) -> RouteMessageBuilder<Ipv6Addr> {
     RouteMessageBuilder::<Ipv6Addr>::new().destination_prefix(to, prefix)
 }
 
-fn neighbour(trunk: u32, address: IpAddr) -> Message {
+fn neighbour(gateway_veth: u32, address: IpAddr) -> Message {
     let mut message = NeighbourMessage::default();
     let (family, address) = match address {
         IpAddr::V4(v4) => (AddressFamily::Inet, NeighbourAddress::Inet(v4)),
         IpAddr::V6(v6) => (AddressFamily::Inet6, NeighbourAddress::Inet6(v6)),
     };
     message.header.family = family;
-    message.header.ifindex = trunk;
+    message.header.ifindex = gateway_veth;
     message.header.state = NeighbourState::Permanent;
-    // Any MAC will do: the trunk's program replaces it.
+    // Any MAC will do: the gateway veth's program replaces it.
     let mac = NeighbourAttribute::LinkLayerAddress(vec![2, 0, 0, 0, 0, 1]);
     message.attributes = vec![NeighbourAttribute::Destination(address), mac];
     Message::NewNeighbour(message)

@@ -1,5 +1,5 @@
 //! A namespace that holds guarded interfaces. A redirect cannot leave its namespace, so each has a
-//! trunk: a veth whose other end is in the gateway.
+//! gateway veth: a veth whose other end is in the gateway.
 
 use std::os::fd::AsFd;
 use std::path::PathBuf;
@@ -10,9 +10,9 @@ use rtnetlink::packet_route::RouteNetlinkMessage as Message;
 use rtnetlink::packet_route::link::{AfSpecInet6, AfSpecUnspec, In6AddrGenMode, LinkAttribute};
 
 use crate::datapath::{Datapath, SandboxId};
+use crate::entry;
 use crate::error::{Error, Step};
 use crate::interface::{Interface, Link};
-use crate::latch;
 use crate::namespace::{self, Namespace};
 use crate::netlink::{Monitor, Netlink};
 use crate::routes::Routes;
@@ -23,14 +23,14 @@ pub(crate) struct Site {
     /// The name that it was last reached by, unless it is our own.
     pub(crate) path: Option<PathBuf>,
     pub(crate) monitor: Monitor,
-    /// The trunk's index here.
-    pub(crate) trunk: u32,
-    /// The trunk's index in the gateway.
+    /// The gateway veth's index here.
+    pub(crate) gateway_veth: u32,
+    /// The gateway veth's index in the gateway.
     pub(crate) gateway_end: u32,
 }
 
 impl Site {
-    /// Lays a trunk to the namespace of `interface`. `serial` makes its name unique in the gateway.
+    /// Lays a gateway veth to the namespace of `interface`. `serial` makes its name unique in the gateway.
     pub(crate) fn new(
         interface: &Interface,
         serial: SandboxId,
@@ -40,15 +40,15 @@ impl Site {
         let namespace = Arc::clone(&interface.namespace);
         let monitor = Monitor::open(&namespace, libc::RTMGRP_LINK)?;
         let name = format!("trunk{}", serial.0);
-        let link = routes.netlink.add_veth(&name, "outgate%d", &namespace, TRUNK_MTU);
-        let link = Link::from(link.step("create the trunk")?);
-        let trunk = link.peer.unwrap_or_default();
+        let link = routes.netlink.add_veth(&name, "outgate%d", &namespace, GATEWAY_VETH_MTU);
+        let link = Link::from(link.step("create the gateway veth")?);
+        let gateway_veth = link.peer.unwrap_or_default();
         let path = interface.path.clone();
-        let site = Self { namespace, path, monitor, trunk, gateway_end: link.index };
+        let site = Self { namespace, path, monitor, gateway_veth, gateway_end: link.index };
         match site.connect(routes, datapath) {
             Ok(()) => Ok(site),
             Err(error) => {
-                remove_trunk(&routes.netlink, site.gateway_end);
+                remove_gateway_veth(&routes.netlink, site.gateway_end);
                 Err(error)
             }
         }
@@ -56,9 +56,9 @@ impl Site {
 
     fn connect(&self, routes: &Routes, datapath: &Datapath) -> Result<(), Error> {
         self.namespace.enter(|| {
-            latch::put_first(self.trunk, Hook::Ingress, datapath.from_gateway.as_fd())?;
+            entry::put_first(self.gateway_veth, Hook::Ingress, datapath.from_gateway.as_fd())?;
             // Our redirects skip this hook. Nothing else may reach the gateway and pose as an alias.
-            latch::fasten(self.trunk, Hook::Egress, SandboxId::NOBODY, datapath.entries())
+            entry::attach(self.gateway_veth, Hook::Egress, SandboxId::NOBODY, datapath.entries())
         })?;
         let here = Netlink::open(&self.namespace)?;
         let bring_up = || {
@@ -66,23 +66,24 @@ impl Site {
                 // A link-local address would bring routes into a namespace that is not ours.
                 let none = AfSpecInet6::AddrGenMode(In6AddrGenMode::None);
                 let none = LinkAttribute::AfSpecUnspec(vec![AfSpecUnspec::Inet6(vec![none])]);
-                let link = LinkUnspec::new_with_index(self.trunk).append_extra_attribute(none);
+                let link =
+                    LinkUnspec::new_with_index(self.gateway_veth).append_extra_attribute(none);
                 here.change(Message::SetLink(link.build()))?;
             }
-            here.set_up(self.trunk, true)?;
+            here.set_up(self.gateway_veth, true)?;
             // The end that transmits comes up last: with a carrier, its queue starts at once.
             routes.netlink.set_up(self.gateway_end, true)?;
-            routes.add_trunk(self.gateway_end)
+            routes.add_gateway_veth(self.gateway_end)
         };
-        bring_up().step("bring the trunk up")
+        bring_up().step("bring the gateway veth up")
     }
 }
 
 /// Takes tens of milliseconds, and holds up link changes in every namespace meanwhile.
-pub(crate) fn remove_trunk(gateway: &Netlink, gateway_end: u32) {
+pub(crate) fn remove_gateway_veth(gateway: &Netlink, gateway_end: u32) {
     // It is gone already if its other namespace is.
     let _ = gateway.change(Message::DelLink(LinkUnspec::new_with_index(gateway_end).build()));
 }
 
 /// The largest there is; each sandbox's route has its own link's.
-const TRUNK_MTU: u32 = 65_535;
+const GATEWAY_VETH_MTU: u32 = 65_535;

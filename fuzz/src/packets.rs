@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use etherparse::{PacketBuilder, TcpHeader};
-use outgate_ebpf::fuzz::{Fate, HOST, LINK, NEIGHBOUR, Programs, TRUNK};
+use outgate_ebpf::fuzz::{Fate, GATEWAY_VETH, HOST, LINK, NEIGHBOUR, Programs};
 use outgate_ebpf::{Event, Rule, Settings};
 
 use crate::{Target, prefixed, take};
@@ -50,7 +50,7 @@ fn check(input: &[u8]) -> Option<()> {
             note(flags, origin, Frame(frame), &fate, &events);
             match origin {
                 LINK => assert_contained(Frame(frame), &fate, settings),
-                TRUNK => assert_returned(&fate),
+                GATEWAY_VETH => assert_returned(&fate),
                 _ => assert_shielded(Frame(frame), &fate, origin, settings),
             }
             passed = passed.or((fate != Fate::Dropped).then_some(()));
@@ -265,7 +265,7 @@ const WAYS: [(&str, u32); 4] = [
     ("from_sandbox", LINK),
     ("to_sandbox", HOST),
     ("to_sandbox", NEIGHBOUR),
-    ("from_gateway", TRUNK),
+    ("from_gateway", GATEWAY_VETH),
 ];
 const OWN_MAC: [u8; 6] = [2, 0, 0, 0, 0, 0xa];
 const LINK_MAC: [u8; 6] = [2, 0, 0, 0, 0, 0xb];

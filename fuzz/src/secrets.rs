@@ -7,7 +7,7 @@ use flate2::read::MultiGzDecoder;
 use flate2::write::DeflateEncoder;
 use hyper::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
 use hyper::{HeaderMap, Request, Response, StatusCode};
-use outgate_api::secret::{Terms, Value};
+use outgate_api::secret::{SecretConfig, Value};
 use outgate_proxy::fuzz::exchange;
 use percent_encoding::percent_decode;
 
@@ -62,8 +62,8 @@ fn assert_masked(text: &[u8]) {
     }
 }
 
-fn secret() -> Terms {
-    Terms {
+fn secret() -> SecretConfig {
+    SecretConfig {
         name: "KEY".into(),
         host: "api.example.test".parse().expect("it is a name"),
         placeholder: "stand-in".into(),

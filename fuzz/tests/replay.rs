@@ -5,7 +5,7 @@ use std::thread;
 use outgate_fuzz::{TARGETS, Target};
 
 #[test]
-fn every_seed_is_accepted_and_every_finding_stays_mended() {
+fn every_seed_is_accepted_and_every_finding_stays_fixed() {
     // Isolation lasts as long as its thread, whose name tells which target failed.
     let start = |target: &'static Target| {
         let thread = thread::Builder::new().name(target.name.into());

@@ -27,7 +27,7 @@ pub struct Problem {
     pub column: usize,
     /// What is wrong.
     pub message: String,
-    /// How to mend it.
+    /// How to fix it.
     pub help: Option<String>,
     /// The line, and the part of it to underline; `None` if the line is too long to show.
     #[serde(skip)]

@@ -34,7 +34,7 @@ pub use diff::{Access, Change, Diff, Example, Route};
 pub use errors::{Errors, Problem};
 pub use guard::Guard;
 pub use ingress::{Ingress, Peer};
-pub use judge::{Judge, Lookup, NameDecision, Passage, Permit, Question, Refs, Ruling};
+pub use judge::{Decision, Judge, Lookup, NameDecision, Permit, Question, Refs, RequestDecision};
 pub use limits::{InvalidSize, Limits, parse_size};
 pub use lint::{Miss, Risk, Warning, Warnings, risk};
 pub use name::{Hostname, InvalidHostname, escape};

@@ -11,7 +11,7 @@ use sha2::{Digest, Sha256};
 use crate::errors::Errors;
 use crate::index::{Openings, RuleSet};
 use crate::ingress::{self, Ingress, Peer};
-use crate::judge::Ruling;
+use crate::judge::Decision;
 use crate::limits::Limits;
 use crate::ports::Ports;
 use crate::read::Layer;
@@ -84,10 +84,10 @@ impl Policy {
         self.inspects
     }
 
-    /// Where the rule of a ruling was written, if this very policy has it. This is a scan, and
+    /// Where the rule of a decision was written, if this very policy has it. This is a scan, and
     /// origins do not survive serialising.
-    pub fn origin(&self, ruling: &Ruling) -> Option<&Origin> {
-        let label = ruling.rule.as_ref()?;
+    pub fn origin(&self, decision: &Decision) -> Option<&Origin> {
+        let label = decision.rule.as_ref()?;
         // Rules may share a label's text, but each has its own copy.
         let decided = |rule: &&Rule| rule.label.as_ref().is_some_and(|own| Arc::ptr_eq(own, label));
         self.allow.all().iter().chain(self.denies()).find(decided)?.origin.as_ref()

@@ -17,7 +17,7 @@ use tracing::error;
 use crate::identity::Authority;
 use crate::sandbox::{Sandbox, SandboxConfig};
 use crate::shard;
-use crate::world::World;
+use crate::shared::SharedState;
 
 /// Why the worker cannot go on.
 #[derive(Debug, thiserror::Error)]
@@ -41,9 +41,10 @@ pub fn serve(control: OwnedFd, descriptors: usize) -> Result<(), Error> {
     runtime.map_err(|error| Error::Start("start a runtime", error))?.block_on(async {
         let (mut replies, mut messages) = channel::open(control, MAX_MESSAGE_BYTES)
             .map_err(|error| Error::Start("open the control socket", error))?;
-        let world = World::new(descriptors).map_err(|error| Error::Start("set up", error))?;
+        let shared =
+            SharedState::new(descriptors).map_err(|error| Error::Start("set up", error))?;
         let mut worker =
-            Worker { world: Arc::new(world), policies: HashMap::new(), journals: Vec::new() };
+            Worker { shared: Arc::new(shared), policies: HashMap::new(), journals: Vec::new() };
         while let Some((message, descriptors)) = messages.recv().await? {
             replies.send(&worker.obey(message, descriptors).await?, &[]).await?;
         }
@@ -52,7 +53,7 @@ pub fn serve(control: OwnedFd, descriptors: usize) -> Result<(), Error> {
 }
 
 struct Worker {
-    world: Arc<World>,
+    shared: Arc<SharedState>,
     /// By hash, so that a thousand sandboxes with one policy hold it once.
     policies: HashMap<Arc<str>, Arc<Policy>>,
     /// One for each thread.
@@ -66,21 +67,21 @@ impl Worker {
         mut fds: Vec<OwnedFd>,
     ) -> Result<FromWorker, Error> {
         match message {
-            ToWorker::Host(host) => self.world.set_host(host),
-            ToWorker::Names(names) => self.world.set_names(names),
+            ToWorker::Host(host) => self.shared.set_host(host),
+            ToWorker::Names(names) => self.shared.set_names(names),
             ToWorker::Policy(policy) => {
                 self.policies.insert(Arc::clone(policy.hash()), policy);
             }
             ToWorker::Forget(hashes) => self.policies.retain(|hash, _| !hashes.contains(hash)),
             ToWorker::Ceiling(hash) => {
-                self.world.ceiling.store(hash.map(|hash| self.policy(&hash)).transpose()?);
-                let sandboxes = self.world.sandboxes.load_full();
-                join_all(sandboxes.values().map(|sandbox| sandbox.judge_again(&self.world))).await;
+                self.shared.ceiling.store(hash.map(|hash| self.policy(&hash)).transpose()?);
+                let sandboxes = self.shared.sandboxes.load_full();
+                join_all(sandboxes.values().map(|sandbox| sandbox.judge_again(&self.shared))).await;
             }
             ToWorker::Sandbox(terms) => self.put(terms, fds.pop()).await?,
             ToWorker::Remove(aliases) => self.remove(&aliases).await,
             ToWorker::Thread => {
-                self.journals.push(shard::spawn(Arc::clone(&self.world), fds).await?)
+                self.journals.push(shard::spawn(Arc::clone(&self.shared), fds).await?)
             }
             ToWorker::Recorder => {
                 self.journals.iter().zip(fds).for_each(|(journal, socket)| journal.connect(socket));
@@ -89,15 +90,15 @@ impl Worker {
                 let socket = fds.pop().ok_or(Error::Protocol("no socket to its CA"))?;
                 let authority = Authority::connect(socket)
                     .map_err(|error| Error::Start("open the socket to the CA", error))?;
-                self.world.authority.store(Some(Arc::new(authority)));
+                self.shared.authority.store(Some(Arc::new(authority)));
             }
-            ToWorker::Drain => self.world.stopping.store(true, Ordering::Relaxed),
+            ToWorker::Drain => self.shared.stopping.store(true, Ordering::Relaxed),
             ToWorker::Ping => {}
             ToWorker::Metrics => {
-                return Ok(FromWorker::Metrics(self.world.metrics.render(&self.world)));
+                return Ok(FromWorker::Metrics(self.shared.metrics.render(&self.shared)));
             }
             ToWorker::Usage => {
-                let sandboxes = self.world.sandboxes.load();
+                let sandboxes = self.shared.sandboxes.load();
                 let usage = sandboxes.iter().map(|(&alias, sandbox)| (alias, sandbox.usage()));
                 return Ok(FromWorker::Usage(usage.collect()));
             }
@@ -105,30 +106,34 @@ impl Worker {
         Ok(FromWorker::Done)
     }
 
-    async fn put(&mut self, terms: worker::Sandbox, ledger: Option<OwnedFd>) -> Result<(), Error> {
+    async fn put(
+        &mut self,
+        terms: worker::Sandbox,
+        state_file: Option<OwnedFd>,
+    ) -> Result<(), Error> {
         let worker::Sandbox { alias, identity, policy, quarantined, one_command, secrets } = terms;
         let policy = self.policy(&policy)?;
         let config = SandboxConfig { identity, policy, quarantined, one_command, secrets };
-        if let Some(ledger) = ledger {
+        if let Some(state_file) = state_file {
             let name = Arc::clone(&config.identity.name);
-            match Sandbox::new(config, ledger.into()) {
+            match Sandbox::new(config, state_file.into()) {
                 Ok(sandbox) => {
-                    drop(self.world.edit_sandboxes(|all| all.insert(alias, Arc::new(sandbox))))
+                    drop(self.shared.edit_sandboxes(|all| all.insert(alias, Arc::new(sandbox))))
                 }
                 // What it has spent is unknown, so it gets nothing; the others need not suffer.
                 Err(error) => {
-                    error!(sandbox = &*name, %error, "cannot read its ledger; it stays closed")
+                    error!(sandbox = &*name, %error, "cannot read its state file; it stays closed")
                 }
             }
-        } else if let Some(sandbox) = self.world.sandboxes.load_full().get(&alias) {
+        } else if let Some(sandbox) = self.shared.sandboxes.load_full().get(&alias) {
             sandbox.config.store(Arc::new(config));
-            sandbox.judge_again(&self.world).await;
+            sandbox.judge_again(&self.shared).await;
         }
         Ok(())
     }
 
     async fn remove(&mut self, aliases: &[Alias]) {
-        let gone: Vec<_> = self.world.edit_sandboxes(|sandboxes| {
+        let gone: Vec<_> = self.shared.edit_sandboxes(|sandboxes| {
             aliases.iter().filter_map(|alias| sandboxes.remove(alias)).collect()
         });
         join_all(gone.iter().map(|sandbox| sandbox.close())).await;

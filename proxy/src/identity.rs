@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
-use outgate_api::authority::{Answer, Petition};
+use outgate_api::authority::{Answer, SigningRequest};
 use outgate_api::channel;
 use outgate_api::tls::Verifier;
 use outgate_policy::Hostname;
@@ -23,20 +23,20 @@ use tokio::time::{Instant, timeout};
 
 use crate::pace::Pace;
 use crate::sandbox::Sandbox;
-use crate::world::World;
+use crate::shared::SharedState;
 
 /// What to show `sandbox` in the place of `name`'s own certificate. Cancel-safe.
 pub(crate) async fn certified_key(
-    world: &World,
+    shared: &SharedState,
     sandbox: &Sandbox,
     name: &Hostname,
 ) -> Result<Arc<CertifiedKey>, String> {
-    sandbox.leaves.get(&world.authority()?, name, Timestamp::now()).await
+    sandbox.leaves.get(&shared.authority()?, name, Timestamp::now()).await
 }
 
 /// The line to the supervisor's authority. A reload replaces it, which outdates all that it gave.
 pub(crate) struct Authority {
-    petitions: mpsc::Sender<(Petition, oneshot::Sender<Answer>)>,
+    requests: mpsc::Sender<(SigningRequest, oneshot::Sender<Answer>)>,
     key: OnceCell<(Vec<u8>, Arc<dyn SigningKey>)>,
     roots: OnceCell<Arc<Verifier>>,
 }
@@ -45,36 +45,37 @@ impl Authority {
     /// Speaks over `socket` from a task of the current runtime.
     pub(crate) fn connect(socket: OwnedFd) -> io::Result<Self> {
         let (mut sender, mut answers) = channel::open(socket, MAX_ANSWER_BYTES)?;
-        let (petitions, mut queue) = mpsc::channel::<(_, oneshot::Sender<_>)>(MAX_QUEUED);
+        let (requests, mut queue) = mpsc::channel::<(_, oneshot::Sender<_>)>(MAX_QUEUED);
         tokio::spawn(async move {
-            while let Some((petition, asker)) = queue.recv().await {
+            while let Some((request, asker)) = queue.recv().await {
                 if asker.is_closed() {
                     continue;
                 }
-                let Ok(()) = sender.send(&petition, &[]).await else { break };
+                let Ok(()) = sender.send(&request, &[]).await else { break };
                 let Ok(Some((answer, _))) = answers.recv().await else { break };
                 let _ = asker.send(answer);
             }
         });
-        Ok(Self { petitions, key: OnceCell::new(), roots: OnceCell::new() })
+        Ok(Self { requests, key: OnceCell::new(), roots: OnceCell::new() })
     }
 
     /// The system's roots and `--upstream-ca`.
     pub(crate) async fn roots(&self) -> Result<Arc<Verifier>, String> {
-        let fetch = async || self.ask(Petition::Roots).await.map(Verifier::new).map(Arc::new);
+        let fetch = async || self.ask(SigningRequest::Roots).await.map(Verifier::new).map(Arc::new);
         self.roots.get_or_try_init(fetch).await.cloned()
     }
 
     async fn sign(&self, name: &Hostname) -> Result<CertifiedKey, String> {
         let (public, private) = self.key.get_or_try_init(async || new_key()).await?;
-        let chain = self.ask(Petition::Leaf { name: name.clone(), key: public.clone() }).await?;
+        let chain =
+            self.ask(SigningRequest::Leaf { name: name.clone(), key: public.clone() }).await?;
         Ok(CertifiedKey::new(chain, Arc::clone(private)))
     }
 
-    async fn ask(&self, petition: Petition) -> Result<Vec<CertificateDer<'static>>, String> {
+    async fn ask(&self, request: SigningRequest) -> Result<Vec<CertificateDer<'static>>, String> {
         let (asker, answer) = oneshot::channel();
         let exchange = async {
-            self.petitions.send((petition, asker)).await.ok()?;
+            self.requests.send((request, asker)).await.ok()?;
             answer.await.ok()
         };
         let answer = timeout(DEADLINE, exchange).await.ok().flatten();
@@ -87,7 +88,7 @@ impl Authority {
 #[derive(Default)]
 pub(crate) struct Leaves {
     kept: Mutex<HashMap<Hostname, Leaf>>,
-    /// Held while one is signed, so that a sandbox waits behind its own petitions, and a burst of
+    /// Held while one is signed, so that a sandbox waits behind its own signing requests, and a burst of
     /// connections to one name costs one signature.
     turn: tokio::sync::Mutex<Pace>,
 }
@@ -180,12 +181,12 @@ mod tests {
     /// An authority, and a count of what it has signed.
     fn counting() -> (Arc<Authority>, Arc<AtomicUsize>) {
         let (ours, theirs) = UnixStream::pair().unwrap();
-        let (mut answers, mut petitions) =
-            channel::open::<Answer, Petition>(theirs.into(), 4096).unwrap();
+        let (mut answers, mut requests) =
+            channel::open::<Answer, SigningRequest>(theirs.into(), 4096).unwrap();
         let count = Arc::new(AtomicUsize::new(0));
         let signed = Arc::clone(&count);
         tokio::spawn(async move {
-            while let Ok(Some(_)) = petitions.recv().await {
+            while let Ok(Some(_)) = requests.recv().await {
                 signed.fetch_add(1, Ordering::Relaxed);
                 answers.send(&Ok(vec![vec![0]]), &[]).await.unwrap();
             }

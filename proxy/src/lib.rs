@@ -1,7 +1,7 @@
 //! The unprivileged worker: DNS, TLS, HTTP and the relay.
 //!
 //! The main thread obeys the supervisor (`control`). Each other thread is a `shard` with its own
-//! sockets, pipes and line to the recorder; threads share only the `world` and each `sandbox`.
+//! sockets, pipes and line to the recorder; threads share only the `shared` and each `sandbox`.
 //! A connection is a `flow` from its first moment, finds a `route`, and is `dial`led and `relay`ed.
 #![warn(clippy::indexing_slicing)]
 
@@ -16,16 +16,16 @@ mod git;
 mod http;
 mod identity;
 mod inspect;
+mod inspection;
 mod metrics;
 mod pace;
 mod relay;
 mod route;
 mod sandbox;
-mod scrutiny;
 mod secrets;
 mod shard;
+mod shared;
 mod tcp;
 mod udp;
-mod world;
 
 pub use control::{Error, serve};

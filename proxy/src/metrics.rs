@@ -11,7 +11,7 @@ use prometheus::{
     exponential_buckets,
 };
 
-use crate::world::World;
+use crate::shared::SharedState;
 
 pub(crate) struct Metrics {
     registry: Registry,
@@ -54,8 +54,8 @@ impl Metrics {
         })
     }
 
-    pub(crate) fn render(&self, world: &World) -> String {
-        let open = world.open_flows.load(Ordering::Relaxed);
+    pub(crate) fn render(&self, shared: &SharedState) -> String {
+        let open = shared.open_flows.load(Ordering::Relaxed);
         self.connections.set(open.try_into().unwrap_or(i64::MAX));
         TextEncoder::new().encode_to_string(&self.registry.gather()).unwrap_or_default()
     }

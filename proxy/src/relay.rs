@@ -2,7 +2,7 @@
 //!
 //! An idle connection holds no buffer: one is borrowed only while data is in flight.
 
-mod vessel;
+mod buffer;
 
 use std::cell::Cell;
 use std::io;
@@ -19,8 +19,8 @@ use tokio::io::Interest;
 use tokio::net::TcpStream;
 use tokio::time::{sleep_until, timeout};
 
-pub(crate) use self::vessel::Vessels;
-use self::vessel::{BUFFER_BYTES, Vessel};
+pub(crate) use self::buffer::BufferPool;
+use self::buffer::{BUFFER_BYTES, Buffer};
 use crate::flow::Flow;
 use crate::sandbox::Way;
 
@@ -130,46 +130,46 @@ async fn pump(
 ) -> Result<(), Fault> {
     // A short exchange is cheaper to copy than to splice.
     let (mut is_bulk, mut moved) = (false, 0_usize);
-    let (vessels, is_tls) = (&flow.shard.vessels, flow.protocol() == Protocol::Tls);
+    let (buffers, is_tls) = (&flow.shard.buffers, flow.protocol() == Protocol::Tls);
     let (mut end, mut next_turn) = (None, TURN_BYTES);
     while end.is_none() {
         let ready = from.ready(Interest::READABLE).await.map_err(Fault::Source)?;
         let share = is_bulk.then(|| flow.sandbox.pipes.take()).flatten();
-        let pipe = share.as_ref().and_then(|_| vessels.pipe());
-        let (mut vessel, most) = (pipe.unwrap_or_else(|| vessels.buffer()), flow.allowance(way));
-        let fill = || match vessel.fill(from, most) {
+        let pipe = share.as_ref().and_then(|_| buffers.pipe());
+        let (mut buffer, most) = (pipe.unwrap_or_else(|| buffers.buffer()), flow.allowance(way));
+        let fill = || match buffer.fill(from, most) {
             // `splice` cannot pass an urgent byte, and shows it as the end or, which no TLS stream
             // need outlive, as no data.
-            filled if vessel.is_pipe() && is_doubtful(&filled, is_tls) => {
-                vessels.give_back(std::mem::replace(&mut vessel, vessels.buffer()));
-                vessel.fill(from, most)
+            filled if buffer.is_pipe() && is_doubtful(&filled, is_tls) => {
+                buffers.give_back(std::mem::replace(&mut buffer, buffers.buffer()));
+                buffer.fill(from, most)
             }
             filled => filled,
         };
         end = end_of(from.try_io(Interest::READABLE, fill));
-        if vessel.len() > 0 && vessel.room(most) > 0 && !vessel.is_pipe() {
+        if buffer.len() > 0 && buffer.room(most) > 0 && !buffer.is_pipe() {
             if ready.is_read_closed() {
-                end = end_of(vessel.fill(from, most));
+                end = end_of(buffer.fill(from, most));
             } else if is_tls {
                 note_emptied(from);
             }
         }
 
-        let size = vessel.len();
-        let is_overheard = !is_bulk && overhear(vessel.copied());
+        let size = buffer.len();
+        let is_overheard = !is_bulk && overhear(buffer.copied());
         moved = moved.saturating_add(size);
         let before_fin = matches!(end, Some(Ok(()))) && moved < BUFFER_BYTES;
         let mut was_held = false;
         if size > 0 {
             pause(flow.spend(way, size).map_err(Fault::Source)?).await;
             let before_fin = || before_fin && other_way.get() != OtherWay::Broken;
-            was_held = empty(&mut vessel, to, before_fin).await.map_err(Fault::Sink)?;
+            was_held = empty(&mut buffer, to, before_fin).await.map_err(Fault::Sink)?;
         }
-        vessels.give_back(vessel);
+        buffers.give_back(buffer);
         drop(share);
         is_bulk |= size >= BULK_BYTES && !is_overheard;
         if was_held && end.is_none() {
-            // A slow reader is better waited for with no vessel in hand.
+            // A slow reader is better waited for with no buffer in hand.
             await_room(to).await;
         } else if moved >= next_turn {
             next_turn = moved.saturating_add(TURN_BYTES);
@@ -194,15 +194,15 @@ async fn pump(
 
 /// Says whether it took more than one write.
 async fn empty(
-    vessel: &mut Vessel,
+    buffer: &mut Buffer,
     to: &TcpStream,
     before_fin: impl Fn() -> bool,
 ) -> io::Result<bool> {
     let mut writes = 0;
-    while vessel.len() > 0 {
+    while buffer.len() > 0 {
         let write = || {
             writes += 1;
-            vessel.empty(to, before_fin())
+            buffer.empty(to, before_fin())
         };
         to.async_io(Interest::WRITABLE, write).await?;
     }

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use futures_util::future::join_all;
 use outgate_api::record::{Entry, Event};
-use outgate_policy::{Hostname, Judge, NameDecision, Permit, Protocol, Reason, Ruling, Verdict};
+use outgate_policy::{Decision, Hostname, Judge, NameDecision, Permit, Protocol, Reason, Verdict};
 
 use crate::dns;
 use crate::flow::Flow;
@@ -16,17 +16,17 @@ pub(crate) enum Route {
     /// To where the operator offers the name.
     Service { name: Hostname, decision: NameDecision, target: SocketAddr },
     /// To the address that the sandbox aimed at, whatever name it claims.
-    Address { spoken: Protocol, claimed: Option<Hostname>, ruling: Ruling },
+    Address { spoken: Protocol, claimed: Option<Hostname>, decision: Decision },
 }
 
 /// A route and one address on it: all that is needed to judge a connection.
-pub(crate) struct Claim {
+pub(crate) struct Destination {
     pub(crate) route: Route,
     pub(crate) address: SocketAddr,
 }
 
-impl Claim {
-    pub(crate) fn permit(&self, judge: &Judge) -> Result<Permit, Ruling> {
+impl Destination {
+    pub(crate) fn permit(&self, judge: &Judge) -> Result<Permit, Decision> {
         match &self.route {
             Route::Name { decision, .. } => judge.permit(decision, self.address.ip()),
             Route::Service { decision, target, .. } => judge.service(decision, *target),
@@ -43,7 +43,7 @@ impl Route {
         flow: &Flow,
         name: Option<&Hostname>,
         spoken: Protocol,
-    ) -> Result<Self, Ruling> {
+    ) -> Result<Self, Decision> {
         let Some(name) = name else {
             return Self::by_address(flow, spoken, None);
         };
@@ -61,7 +61,7 @@ impl Route {
         flow: &Flow,
         pinned: &[Hostname],
         spoken: Protocol,
-    ) -> Result<Self, (Ruling, Option<Hostname>)> {
+    ) -> Result<Self, (Decision, Option<Hostname>)> {
         let mut by_names = pinned.iter().map(|name| Self::by_name(flow, name, spoken));
         let latest = by_names.next();
         if let Some(Ok(route)) = latest.clone().into_iter().chain(by_names).find(is_allowed) {
@@ -70,9 +70,9 @@ impl Route {
         let by_address = Self::by_address(flow, spoken, None);
         match latest {
             Some(by_name) if !is_allowed(&by_address) => {
-                by_name.map_err(|ruling| (ruling, pinned.first().cloned()))
+                by_name.map_err(|decision| (decision, pinned.first().cloned()))
             }
-            Some(_) | None => by_address.map_err(|ruling| (ruling, None)),
+            Some(_) | None => by_address.map_err(|decision| (decision, None)),
         }
     }
 
@@ -81,7 +81,7 @@ impl Route {
     pub(crate) async fn recovered(
         flow: &Flow,
         spoken: Protocol,
-    ) -> Result<Self, (Ruling, Option<Hostname>)> {
+    ) -> Result<Self, (Decision, Option<Hostname>)> {
         let pinned = names_of_destination(flow);
         let route = Self::inferred(flow, &pinned, spoken);
         if route.as_ref().is_ok_and(Self::is_allowed) {
@@ -100,16 +100,16 @@ impl Route {
         }
     }
 
-    pub(crate) fn ruling(&self) -> &Ruling {
+    pub(crate) fn decision(&self) -> &Decision {
         match self {
-            Self::Name { decision, .. } | Self::Service { decision, .. } => decision.ruling(),
-            Self::Address { ruling, .. } => ruling,
+            Self::Name { decision, .. } | Self::Service { decision, .. } => decision.decision(),
+            Self::Address { decision, .. } => decision,
         }
     }
 
     /// Whether a rule allows it, as opposed to audit mode letting it pass.
     pub(crate) fn is_allowed(&self) -> bool {
-        self.ruling().verdict == Verdict::Allow
+        self.decision().verdict == Verdict::Allow
     }
 
     pub(crate) fn name(&self) -> Option<&Hostname> {
@@ -119,14 +119,14 @@ impl Route {
         }
     }
 
-    fn by_name(flow: &Flow, name: &Hostname, spoken: Protocol) -> Result<Self, Ruling> {
+    fn by_name(flow: &Flow, name: &Hostname, spoken: Protocol) -> Result<Self, Decision> {
         let port = flow.destination.port();
         let decision = flow.judge(|judge| judge.name(name, port, spoken))?;
         let name = name.clone();
-        if flow.world().service_address(&name).is_none() {
+        if flow.shared().service_address(&name).is_none() {
             return Ok(Self::Name { name, decision });
         }
-        let target = flow.world().service_target(&name, port).ok_or(Reason::NoRule)?;
+        let target = flow.shared().service_target(&name, port).ok_or(Reason::NoRule)?;
         Ok(Self::Service { name, decision, target })
     }
 
@@ -134,21 +134,21 @@ impl Route {
         flow: &Flow,
         spoken: Protocol,
         claimed: Option<&Hostname>,
-    ) -> Result<Self, Ruling> {
+    ) -> Result<Self, Decision> {
         let permit = flow.judge(|judge| judge.address(flow.destination, spoken, claimed))?;
-        Ok(Self::Address { spoken, claimed: claimed.cloned(), ruling: permit.ruling().clone() })
+        Ok(Self::Address { spoken, claimed: claimed.cloned(), decision: permit.decision().clone() })
     }
 
-    fn counted(self, flow: &Flow) -> Result<Self, Ruling> {
+    fn counted(self, flow: &Flow) -> Result<Self, Decision> {
         // The name may carry data and is about to be looked up, whatever becomes of the connection.
         if let Self::Name { name, decision } = &self
-            && flow.sandbox.count_name(flow.world(), name, decision)?
+            && flow.sandbox.count_name(flow.shared(), name, decision)?
         {
             flow.shard.record(&Entry {
                 protocol: Some("dns".into()),
                 host: Some(name.to_string()),
                 detail: Some("looked up for a client that had not asked".into()),
-                ..flow.sandbox.entry(Event::Dns, decision.ruling())
+                ..flow.sandbox.entry(Event::Dns, decision.decision())
             });
         }
         Ok(self)
@@ -158,7 +158,7 @@ impl Route {
 /// The names that the sandbox was given the flow's destination for, the latest first.
 pub(crate) fn names_of_destination(flow: &Flow) -> Vec<Hostname> {
     let address = flow.destination.ip();
-    flow.world()
+    flow.shared()
         .service_at(address)
         .map_or_else(|| flow.sandbox.names_for(address), |name| vec![name])
 }
@@ -177,7 +177,7 @@ pub(crate) async fn is_owner(flow: &Flow, name: &Hostname, address: IpAddr) -> b
     owns
 }
 
-fn is_allowed(route: &Result<Route, Ruling>) -> bool {
+fn is_allowed(route: &Result<Route, Decision>) -> bool {
     route.as_ref().is_ok_and(Route::is_allowed)
 }
 

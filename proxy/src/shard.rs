@@ -18,27 +18,30 @@ use tokio::task::spawn_local;
 use crate::control::Error;
 use crate::datagrams::Datagrams;
 use crate::metrics::Verdicts;
-use crate::relay::Vessels;
+use crate::relay::BufferPool;
 use crate::sandbox::Sandbox;
-use crate::world::World;
+use crate::shared::SharedState;
 use crate::{dns, tcp, udp};
 
 pub(crate) struct Shard {
-    pub(crate) world: Arc<World>,
+    pub(crate) shared: Arc<SharedState>,
     pub(crate) journal: Journal,
-    pub(crate) vessels: Vessels,
+    pub(crate) buffers: BufferPool,
     verdicts: Verdicts,
     /// Starts at random, so that flows of different threads and runs do not share ids.
     next_flow: Cell<u64>,
 }
 
 /// Starts a thread on the descriptors of `ToWorker::Thread`, and returns its journal.
-pub(crate) async fn spawn(world: Arc<World>, descriptors: Vec<OwnedFd>) -> Result<Journal, Error> {
+pub(crate) async fn spawn(
+    shared: Arc<SharedState>,
+    descriptors: Vec<OwnedFd>,
+) -> Result<Journal, Error> {
     let (report, started) = oneshot::channel();
     let work = move || {
         let mut runtime = tokio::runtime::Builder::new_current_thread();
         runtime.enable_all().build_local(LocalOptions::default())?.block_on(async {
-            let _ = report.send(Shard::start(world, descriptors));
+            let _ = report.send(Shard::start(shared, descriptors));
             std::future::pending::<io::Result<()>>().await
         })
     };
@@ -48,12 +51,12 @@ pub(crate) async fn spawn(world: Arc<World>, descriptors: Vec<OwnedFd>) -> Resul
 }
 
 impl Shard {
-    fn start(world: Arc<World>, descriptors: Vec<OwnedFd>) -> io::Result<Journal> {
+    fn start(shared: Arc<SharedState>, descriptors: Vec<OwnedFd>) -> io::Result<Journal> {
         let mut descriptors = descriptors.into_iter();
         let mut next = || descriptors.next();
         let journal = Journal::new();
         journal.connect(next().ok_or(io::ErrorKind::InvalidInput)?);
-        let shard = Rc::new(Self::new(world, journal.clone())?);
+        let shard = Rc::new(Self::new(shared, journal.clone())?);
         while let (Some(tcp), Some(dns), Some(udp), Some(raw)) = (next(), next(), next(), next()) {
             let raw = Rc::new(raw);
             spawn_local(tcp::listen(Rc::clone(&shard), TcpListener::from_std(tcp.into())?));
@@ -63,14 +66,14 @@ impl Shard {
         Ok(journal)
     }
 
-    pub(crate) fn new(world: Arc<World>, journal: Journal) -> io::Result<Self> {
+    pub(crate) fn new(shared: Arc<SharedState>, journal: Journal) -> io::Result<Self> {
         let mut seed = [0; 8];
         getrandom(&mut seed, GetRandomFlags::empty())?;
         let next_flow = Cell::new(u64::from_ne_bytes(seed));
         Ok(Self {
-            world,
+            shared,
             journal,
-            vessels: Vessels::default(),
+            buffers: BufferPool::default(),
             verdicts: Verdicts::default(),
             next_flow,
         })
@@ -82,7 +85,7 @@ impl Shard {
 
     /// Counts an entry's verdict in the metrics.
     pub(crate) fn count(&self, entry: &Entry) {
-        self.verdicts.count(&self.world.metrics, entry);
+        self.verdicts.count(&self.shared.metrics, entry);
     }
 
     /// Records something that was let through, without waiting.
@@ -94,6 +97,6 @@ impl Shard {
     /// Records a denial, singly or in a count.
     pub(crate) fn record_denial(&self, sandbox: &Arc<Sandbox>, entry: Entry) {
         self.count(&entry);
-        sandbox.denials.record(sandbox, &self.world, &self.journal, entry);
+        sandbox.denials.record(sandbox, &self.shared, &self.journal, entry);
     }
 }

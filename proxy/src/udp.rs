@@ -29,7 +29,7 @@ pub(crate) async fn listen(shard: Rc<Shard>, sandboxes: Datagrams) {
     loop {
         let (ends, payload) = sandboxes.receive(&mut buffer).await;
         if !queues.borrow().contains_key(&ends) {
-            let sandbox = shard.world.sandbox(ends.source.ip());
+            let sandbox = shard.shared.sandbox(ends.source.ip());
             let flow = sandbox
                 .and_then(|sandbox| Flow::admit(&shard, sandbox, ends.destination, Protocol::Udp));
             let Some(flow) = flow else {
@@ -60,14 +60,14 @@ async fn serve(flow: &Flow, sandboxes: &Datagrams, ends: Ends, queued: mpsc::Rec
     flow.set_subject(Subject { host: host.map(ToString::to_string), ..flow.subject() });
     let origin = match route {
         Ok(route) => dial::associate(flow, &route).await,
-        Err((ruling, _)) => Err(Failure::Denied(ruling)),
+        Err((decision, _)) => Err(Failure::Denied(decision)),
     };
     match origin {
         Ok(origin) => match exchange(flow, sandboxes, ends, &origin, queued).await {
             Ok(()) => return flow.finish(Ending::Closed, None),
             Err(error) => flow.finish(Ending::Reset, Some(error.kind().to_string())),
         },
-        Err(Failure::Denied(ruling)) => flow.deny(&ruling),
+        Err(Failure::Denied(decision)) => flow.deny(&decision),
         Err(Failure::Unreachable(_)) => {}
     }
     sandboxes.refuse(ends);

@@ -66,10 +66,10 @@ pub(super) async fn check(entry: Entry) -> Result<(), Failure> {
     }
     let end = host_end(&Container::open(&netns)?, &endpoint.ifname)?;
     let found = sandboxes::find(&entry.client()?, &endpoint.labels(&entry.network()?)).await?;
-    if end.is_latched && found.iter().any(|sandbox| sandbox.interface == end.name) {
+    if end.has_entry_program && found.iter().any(|sandbox| sandbox.interface == end.name) {
         return Ok(());
     }
-    let state = if end.is_latched { "closed" } else { "open" };
+    let state = if end.has_entry_program { "closed" } else { "open" };
     Err(Code::NotGuarded.because(format!("{} is not attached, and is {state}", end.name)))
 }
 
@@ -128,7 +128,7 @@ fn host_end(container: &Container, ifname: &str) -> Result<HostEnd, Failure> {
         return Err(Code::Unguardable.because(message));
     };
     let own = own.host_end?;
-    match others.iter().find(|exit| !exit.host_end.as_ref().is_ok_and(|end| end.is_latched)) {
+    match others.iter().find(|exit| !exit.host_end.as_ref().is_ok_and(|end| end.has_entry_program)) {
         Some(open) => Err(Code::Unguardable.because(format!(
             "the container also has {}, which is not guarded; chain this plugin in each of its networks",
             open.name

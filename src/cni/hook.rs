@@ -105,10 +105,10 @@ async fn guard(client: &Client, state: &State, offer: &Offer) -> Result<(), Fail
     }
     let attached = client.sandboxes().await?;
     for exit in exits {
-        let HostEnd { name: interface, is_latched } = exit.host_end?;
+        let HostEnd { name: interface, has_entry_program } = exit.host_end?;
         // The containers of a pod share one network, which the first has attached.
         let holder = attached.iter().find(|it| it.netns.is_none() && it.interface == interface);
-        if let Some(holder) = holder.filter(|_| is_latched) {
+        if let Some(holder) = holder.filter(|_| has_entry_program) {
             if asked.is_some_and(|asked| holder.layers != [asked.as_str()]) {
                 return Err(Code::Refused.because(format!(
                     "the container shares the network of {}, whose policy {ANNOTATION} cannot change",

@@ -24,7 +24,7 @@ pub(super) async fn attach(
     // The daemon knows the interface only by its name, which another namespace may have too.
     let exits = Container::open(netns)?.exits()?;
     let mut ends = exits.into_iter().filter_map(|exit| exit.host_end.ok());
-    if ends.any(|end| end.name == attachment.interface && end.is_latched) {
+    if ends.any(|end| end.name == attachment.interface && end.has_entry_program) {
         return Ok(());
     }
     client.detach(name, false).await?;

@@ -1,4 +1,4 @@
-//! `outgate doctor`: whether this machine can run Outgate, and how to mend it. It sends no packet
+//! `outgate doctor`: whether this machine can run Outgate, and how to fix it. It sends no packet
 //! and leaves nothing behind.
 
 mod machine;
@@ -159,7 +159,7 @@ impl Finding {
 
 fn unless_failed(needs: [&Finding; 3], check: fn() -> Finding) -> Finding {
     if needs.iter().any(|finding| finding.failed()) {
-        Finding::Skipped { detail: "not tried until the failures above are mended".to_owned() }
+        Finding::Skipped { detail: "not tried until the failures above are fixed".to_owned() }
     } else {
         check()
     }

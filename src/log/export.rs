@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
 use outgate_api::exporter::{FOLDER, Progress, Spec};
-use outgate_audit::{Destination, ExportError, Exporter, Outlet, Overseer};
+use outgate_audit::{Destination, ExportError, Exporter, Outlet, ProgressHandler};
 use outgate_daemon::{Role, confine};
 use rustix::event::{PollFd, PollFlags};
 use serde_json::json;
@@ -45,7 +45,7 @@ pub(crate) fn run(args: Args, options: &Options) -> anyhow::Result<ExitCode> {
     let cursors = args.cursor_dir.unwrap_or_else(|| journal.join(FOLDER));
     let exporter =
         Exporter::open(&journal, &cursors, &spec.name, outlet(&spec)?).map_err(explain)?;
-    let (aside, to_stdout) = (exporter.aside_file(), spec.to == "-");
+    let (aside, to_stdout) = (exporter.dead_letter_file(), spec.to == "-");
     // A pipe that has closed will not open again.
     let patience =
         if to_stdout { Some(Duration::ZERO) } else { (!args.follow).then_some(args.patience) };
@@ -111,7 +111,7 @@ struct Command {
     progress: Progress,
 }
 
-impl Overseer for Command {
+impl ProgressHandler for Command {
     fn report(&mut self, progress: &Progress) {
         self.progress = *progress;
     }
@@ -134,7 +134,7 @@ struct Supervisor {
     told: Option<Progress>,
 }
 
-impl Overseer for Supervisor {
+impl ProgressHandler for Supervisor {
     fn report(&mut self, progress: &Progress) {
         let is_news = self.told.replace(*progress) != Some(*progress);
         if is_news && self.socket.write_all(format!("{}\n", json!(progress)).as_bytes()).is_err() {

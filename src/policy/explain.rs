@@ -8,7 +8,7 @@ use anstyle::{AnsiColor, Style};
 use anyhow::ensure;
 use jiff::Timestamp;
 use outgate_api::denial::is_for_want_of_a_rule;
-use outgate_policy::{Attempt, Destination, Miss, Place, Request, Ruling, Source};
+use outgate_policy::{Attempt, Decision, Destination, Miss, Place, Request, Source};
 use outgate_policy::{Errors, Guard, Hostname, Judge, Origin, Policy, Protocol, Reason, Verdict};
 use serde::Serialize;
 
@@ -91,18 +91,18 @@ pub(super) fn run(args: &Args, options: &Options) -> anyhow::Result<ExitCode> {
         ..args.target.clone()
     };
     let (method, path) = asked.request(judge).unzip();
-    let (protocol, ruling) = asked.put_to(judge, args.resolves_to);
-    let author = if ruling.reason == Reason::Ceiling { judge.ceiling } else { Some(&policy) };
-    let is_curable = is_for_want_of_a_rule(ruling.reason);
+    let (protocol, decision) = asked.put_to(judge, args.resolves_to);
+    let author = if decision.reason == Reason::Ceiling { judge.ceiling } else { Some(&policy) };
+    let is_curable = is_for_want_of_a_rule(decision.reason);
     let remedy = if is_curable { remedy(judge, &asked, protocol, address) } else { Err(None) };
     let explanation = Explanation {
-        verdict: ruling.verdict,
-        reason: ruling.reason,
-        message: ruling.reason.message(),
-        rule: ruling.rule.as_deref(),
-        origin: author.and_then(|author| author.origin(&ruling)),
+        verdict: decision.verdict,
+        reason: decision.reason,
+        message: decision.reason.message(),
+        rule: decision.rule.as_deref(),
+        origin: author.and_then(|author| author.origin(&decision)),
         nearest: author
-            .and_then(|author| nearest(author, &ruling, &args.target, protocol, judge.now)),
+            .and_then(|author| nearest(author, &decision, &args.target, protocol, judge.now)),
         policy: policy.hash(),
         protocol,
         host,
@@ -119,7 +119,7 @@ pub(super) fn run(args: &Args, options: &Options) -> anyhow::Result<ExitCode> {
     } else {
         explanation.print(&args.target)?;
     }
-    Ok(if ruling.verdict == Verdict::Deny { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+    Ok(if decision.verdict == Verdict::Deny { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
 fn method(text: &str) -> Result<String, &'static str> {
@@ -156,16 +156,16 @@ fn remedy(
     })
 }
 
-/// The nearest miss, for the rulings that another allow would have changed.
+/// The nearest miss, for the decisions that another allow would have changed.
 fn nearest<'a>(
     policy: &'a Policy,
-    ruling: &Ruling,
+    decision: &Decision,
     target: &Destination,
     spoken: Protocol,
     now: Timestamp,
 ) -> Option<Miss<'a>> {
-    match (&target.place, ruling.reason) {
-        _ if ruling.rule.is_some() => None,
+    match (&target.place, decision.reason) {
+        _ if decision.rule.is_some() => None,
         (Place::Name(name), Reason::NoRule | Reason::Ceiling) => {
             policy.nearest_to_name(name, target.port, spoken, now)
         }

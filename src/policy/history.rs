@@ -125,7 +125,7 @@ impl Hindsight {
         }
         match self.judge(record) {
             Some(judge) => !(judge.name(name, attempt.address.port(), attempt.protocol))
-                .is_ok_and(|it| it.ruling().verdict == Verdict::Allow),
+                .is_ok_and(|it| it.decision().verdict == Verdict::Allow),
             None => record.entry.rule.as_deref().is_some_and(spells_a_range),
         }
     }
@@ -136,7 +136,7 @@ impl Hindsight {
         match (record.entry.verdict, &attempt.name) {
             (Some(Verdict::WouldDeny), _) => record.entry.reason == Some(Reason::NoRule),
             (Some(Verdict::Allow), name) => self.judge(record).is_some_and(|judge| {
-                let is_shut = |it: outgate_policy::Ruling| it.reason == Reason::PrivateAddress;
+                let is_shut = |it: outgate_policy::Decision| it.reason == Reason::PrivateAddress;
                 judge.address(attempt.address, attempt.protocol, None).is_err_and(is_shut)
                     && name
                         .iter()

@@ -91,9 +91,9 @@ fn outcomes(path: &Path, ceiling: Option<&Policy>, guard: &Guard) -> anyhow::Res
 
 impl Outcome {
     fn of(test: &Test, judge: Judge) -> Self {
-        let (protocol, ruling) = test.destination.put_to(judge, test.resolves_to);
+        let (protocol, decision) = test.destination.put_to(judge, test.resolves_to);
         let author =
-            if ruling.reason == Reason::Ceiling { judge.ceiling } else { Some(judge.policy) };
+            if decision.reason == Reason::Ceiling { judge.ceiling } else { Some(judge.policy) };
         Self {
             line: test.line,
             target: match test.destination.request(judge) {
@@ -103,11 +103,11 @@ impl Outcome {
             protocol,
             expected: test.expected,
             // What audit mode would deny does get out, so it must not satisfy a `deny`.
-            ok: (ruling.verdict == Verdict::Deny) == (test.expected == Verdict::Deny),
-            verdict: ruling.verdict,
-            reason: ruling.reason,
-            rule: ruling.rule.as_deref().map(Into::into),
-            origin: author.and_then(|author| author.origin(&ruling)).cloned(),
+            ok: (decision.verdict == Verdict::Deny) == (test.expected == Verdict::Deny),
+            verdict: decision.verdict,
+            reason: decision.reason,
+            rule: decision.rule.as_deref().map(Into::into),
+            origin: author.and_then(|author| author.origin(&decision)).cloned(),
             note: test.reason.as_deref().map(Into::into),
         }
     }

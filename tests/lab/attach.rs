@@ -193,7 +193,7 @@ fn a_vanished_interface_or_namespace_is_noticed_and_cleaned_up() -> Result<()> {
         lab.journal().wait_for(&json!({"sandbox": name, "action": "detach"}))?;
     }
     assert_eq!(cli_json(&lab, "ps")?, json!([]));
-    wait_until("the trunk go", || lab.host().index("outgate0").is_err())?;
+    wait_until("the gateway veth go", || lab.host().index("outgate0").is_err())?;
     Ok(wait_until("the daemon let go of the namespace", || inmate.index("eth0").is_err())?)
 }
 

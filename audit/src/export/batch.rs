@@ -4,8 +4,8 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Take};
 use std::path::Path;
 
-use super::aside::Note;
 use super::backlog::Reached;
+use super::dead_letters::Note;
 use super::sink::BatchLimits;
 use crate::cursor::Position;
 use crate::format::{Event, Format};
@@ -36,7 +36,7 @@ impl Batch {
         self.events.len() + self.notes.len() >= limits.events || self.bytes >= limits.bytes
     }
 
-    fn set_aside(&mut self, line: &[u8], reason: &str) {
+    fn add_dead_letters(&mut self, line: &[u8], reason: &str) {
         self.bytes += line.len();
         self.notes.push(Note::line(line, reason));
     }
@@ -95,16 +95,16 @@ impl Tail {
                     batch.events.push(event);
                     batch.lines.push(line);
                 }
-                None => batch.set_aside(&line, "the line is not a record"),
+                None => batch.add_dead_letters(&line, "the line is not a record"),
             }
         } else if length == MAX_LINE_BYTES {
             length += self.bytes.skip_until(b'\n')?;
-            batch.set_aside(&line, "the line is too long for a record; this is its start");
+            batch.add_dead_letters(&line, "the line is too long for a record; this is its start");
         } else if length == 0 || self.is_live {
             // A recorder finishes half a line, or cuts it off.
             return Ok(false);
         } else {
-            batch.set_aside(&line, "the line was torn by a crash");
+            batch.add_dead_letters(&line, "the line was torn by a crash");
         }
         self.position.offset += length as u64;
         Ok(true)

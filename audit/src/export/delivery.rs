@@ -6,42 +6,42 @@ use std::time::{Duration, Instant};
 use outgate_api::backoff;
 use tracing::warn;
 
-use super::aside::Note;
 use super::batch::Batch;
+use super::dead_letters::Note;
 use super::sink::{Fate, Outage};
-use super::{ExportError, Exporter, Overseer};
+use super::{ExportError, Exporter, ProgressHandler};
 
 impl Exporter {
     /// Leaves the batch without events, and with a note for each that was refused.
     pub(super) fn deliver(
         &mut self,
         batch: &mut Batch,
-        overseer: &mut dyn Overseer,
+        handler: &mut dyn ProgressHandler,
     ) -> Result<(), ExportError> {
         let (mut failures, mut stuck_since) = (0, Instant::now());
         while let Some(first) = batch.events.first() {
             self.progress.oldest = Some(first.time);
-            self.report(overseer);
+            self.report(handler);
             let offered = batch.events.len();
             let Err(outage) = self.offer(batch) else { break };
             if batch.events.len() < offered {
                 (failures, stuck_since) = (0, Instant::now());
             }
             self.progress.failures += 1;
-            self.report(overseer);
+            self.report(handler);
 
             let mut pause = backoff::pause(failures, outage.retry_after);
             failures = failures.saturating_add(1);
-            if let Some(patience) = overseer.patience() {
+            if let Some(patience) = handler.patience() {
                 let left = patience.saturating_sub(stuck_since.elapsed());
-                if outage.lasting || left <= outage.retry_after.unwrap_or_default() {
+                if outage.is_permanent || left <= outage.retry_after.unwrap_or_default() {
                     return Err(ExportError::Undelivered(outage.cause));
                 }
                 pause = pause.min(left);
             }
             let pause_ms = pause.as_millis();
             warn!(exporter = self.name, cause = outage.cause, pause_ms, "cannot deliver yet");
-            if !self.wait(pause, overseer) {
+            if !self.wait(pause, handler) {
                 return Err(ExportError::Undelivered(outage.cause));
             }
         }
@@ -67,28 +67,28 @@ impl Exporter {
             return Ok(());
         }
         let cause = format!("the receiver put off {} records", batch.events.len());
-        Err(Outage { cause, retry_after: None, lasting: false })
+        Err(Outage { cause, retry_after: None, is_permanent: false })
     }
 
-    /// Keeps the lag fresh meanwhile. Returns false if the overseer wants no more waiting.
-    fn wait(&mut self, mut left: Duration, overseer: &mut dyn Overseer) -> bool {
+    /// Keeps the lag fresh meanwhile. Returns false if the handler wants no more waiting.
+    fn wait(&mut self, mut left: Duration, handler: &mut dyn ProgressHandler) -> bool {
         while !left.is_zero() {
             let span = left.min(MEASURE_PERIOD);
-            if !overseer.pause(span) {
+            if !handler.pause(span) {
                 return false;
             }
             left -= span;
-            self.report(overseer);
+            self.report(handler);
         }
         true
     }
 
-    fn report(&mut self, overseer: &mut dyn Overseer) {
+    fn report(&mut self, handler: &mut dyn ProgressHandler) {
         // The next survey names a folder that cannot be listed.
         if self.measured.elapsed() >= MEASURE_PERIOD && self.backlog.list().is_ok() {
             self.measure();
         }
-        overseer.report(&self.progress);
+        handler.report(&self.progress);
     }
 }
 

@@ -3,9 +3,9 @@
 //! The cursor passes a line only when the receiver has taken it or it is set aside on disk, so an
 //! exporter may be killed at any moment. `docs/export.md` has the promises.
 
-mod aside;
 mod backlog;
 mod batch;
+mod dead_letters;
 mod delivery;
 mod sink;
 
@@ -21,9 +21,9 @@ use rustix::io::Errno;
 use sha2::{Digest, Sha256};
 use tracing::warn;
 
-use self::aside::{Note, Subject};
 use self::backlog::{Backlog, Reached};
 use self::batch::{Batch, Tail};
+use self::dead_letters::{Note, Subject};
 use self::sink::Sink;
 pub use self::sink::{Destination, Error as DestinationError};
 use crate::ReadError;
@@ -53,7 +53,7 @@ pub struct Exporter {
 }
 
 /// Whoever runs an exporter.
-pub trait Overseer {
+pub trait ProgressHandler {
     /// Hears of each batch, and of each failure.
     fn report(&mut self, progress: &Progress);
     /// Waits for so long, unless it returns false, which asks the exporter to finish.
@@ -126,25 +126,29 @@ impl Exporter {
         })
     }
 
-    /// Delivers what the journal holds. With `follow` it goes on until the overseer asks it to
+    /// Delivers what the journal holds. With `follow` it goes on until the handler asks it to
     /// finish, and then delivers the rest.
-    pub fn run(mut self, follow: bool, overseer: &mut dyn Overseer) -> Result<(), ExportError> {
+    pub fn run(
+        mut self,
+        follow: bool,
+        handler: &mut dyn ProgressHandler,
+    ) -> Result<(), ExportError> {
         let mut goes_on = follow;
         loop {
-            self.catch_up(overseer)?;
+            self.catch_up(handler)?;
             if !goes_on {
                 return self.cursor.sync().map_err(|error| self.unusable(cursor::FILE, error));
             }
-            goes_on = overseer.pause(FOLLOW_PAUSE);
+            goes_on = handler.pause(FOLLOW_PAUSE);
         }
     }
 
     /// The file in which refused lines and holes are noted.
-    pub fn aside_file(&self) -> PathBuf {
-        self.folder.join(aside::FILE)
+    pub fn dead_letter_file(&self) -> PathBuf {
+        self.folder.join(dead_letters::FILE)
     }
 
-    fn catch_up(&mut self, overseer: &mut dyn Overseer) -> Result<(), ExportError> {
+    fn catch_up(&mut self, handler: &mut dyn ProgressHandler) -> Result<(), ExportError> {
         // Listing comes first. A stream's next file appears only when the last is complete, so
         // reading in order afterwards cannot skip records.
         self.survey()?;
@@ -159,13 +163,13 @@ impl Exporter {
             };
             let (format, limits) = (self.outlet.format, self.outlet.sink.limits());
             while tail.fill(&mut batch, format, &limits, &mut self.reached).map_err(unreadable)? {
-                self.settle(mem::take(&mut batch), overseer)?;
+                self.settle(mem::take(&mut batch), handler)?;
             }
         }
-        self.settle(batch, overseer)?;
+        self.settle(batch, handler)?;
         self.progress.oldest = None;
         self.measure();
-        overseer.report(&self.progress);
+        handler.report(&self.progress);
         Ok(())
     }
 
@@ -186,7 +190,7 @@ impl Exporter {
                 .filter(|it| self.reached.get(&it.stream) == Some(&it.seq))
                 .map(|it| Note::hole(&it.stream, it.seq.saturating_add(1), None))
                 .collect();
-        self.set_aside(&cut_short)?;
+        self.add_dead_letters(&cut_short)?;
         self.cursor.forget(&pruned).map_err(|error| self.unusable(cursor::FILE, error))?;
         self.reached = backlog::reached(self.cursor.positions());
         Ok(())
@@ -197,12 +201,16 @@ impl Exporter {
         self.measured = Instant::now();
     }
 
-    fn settle(&mut self, mut batch: Batch, overseer: &mut dyn Overseer) -> Result<(), ExportError> {
+    fn settle(
+        &mut self,
+        mut batch: Batch,
+        handler: &mut dyn ProgressHandler,
+    ) -> Result<(), ExportError> {
         if batch.moves.is_empty() {
             return Ok(());
         }
-        self.deliver(&mut batch, overseer)?;
-        self.set_aside(&batch.notes)?;
+        self.deliver(&mut batch, handler)?;
+        self.add_dead_letters(&batch.notes)?;
         self.cursor.advance(batch.moves).map_err(|error| self.unusable(cursor::FILE, error))?;
         if self.synced.elapsed() >= SYNC_PERIOD {
             self.cursor.sync().map_err(|error| self.unusable(cursor::FILE, error))?;
@@ -211,13 +219,15 @@ impl Exporter {
         Ok(())
     }
 
-    fn set_aside(&mut self, notes: &[Note]) -> Result<(), ExportError> {
+    fn add_dead_letters(&mut self, notes: &[Note]) -> Result<(), ExportError> {
         if notes.is_empty() {
             return Ok(());
         }
-        let (exporter, file) = (self.name.as_str(), self.aside_file());
+        let (exporter, file) = (self.name.as_str(), self.dead_letter_file());
         let file = file.display();
-        if aside::keep(&self.folder, notes).map_err(|error| self.unusable(aside::FILE, error))? {
+        if dead_letters::keep(&self.folder, notes)
+            .map_err(|error| self.unusable(dead_letters::FILE, error))?
+        {
             warn!(exporter, %file, "the oldest lines that were set aside are deleted for room");
         }
         let (mut count, mut reason) = (0, "");

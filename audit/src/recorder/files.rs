@@ -11,8 +11,8 @@ use outgate_api::recorder::FILE_MODE;
 use rustix::fs::{FlockOperation, flock};
 
 use super::Error;
-use super::keeper::Keeper;
 use super::retention::Budget;
+use super::sync_thread::SyncThread;
 use crate::segment;
 
 pub(super) struct Files {
@@ -23,7 +23,7 @@ pub(super) struct Files {
     latest: Timestamp,
     number: u64,
     current: Segment,
-    keeper: Keeper,
+    sync_thread: SyncThread,
 }
 
 impl Files {
@@ -32,9 +32,9 @@ impl Files {
         let current = Segment::create(dir.join(segment::name(latest, &stream, 1)))
             .map_err(|source| Error::Create { dir: dir.into(), source })?;
         let budget = Budget(max_bytes);
-        let keeper = Keeper::start(dir, budget).map_err(Error::Start)?;
+        let sync_thread = SyncThread::start(dir, budget).map_err(Error::Start)?;
         let segment_bytes = budget.segment_bytes();
-        Ok(Self { dir: dir.into(), stream, segment_bytes, latest, number: 1, current, keeper })
+        Ok(Self { dir: dir.into(), stream, segment_bytes, latest, number: 1, current, sync_thread })
     }
 
     pub(super) fn set_time(&mut self, now: Timestamp) {
@@ -43,11 +43,11 @@ impl Files {
 
     /// Writes one or more of the whole `lines`, and returns how many bytes that was.
     pub(super) fn append(&mut self, lines: &[u8]) -> io::Result<usize> {
-        if let Some(error) = self.keeper.take_failure() {
+        if let Some(error) = self.sync_thread.take_failure() {
             self.current.spoilt = true;
             return Err(error);
         }
-        self.keeper.check_room()?;
+        self.sync_thread.check_room()?;
         let first = memchr::memchr(b'\n', lines).map_or(lines.len(), |end| end + 1);
         if self.current.spoilt || (self.current.length > 0 && first > self.room()) {
             self.rotate()?;
@@ -55,12 +55,12 @@ impl Files {
         let fitting = whole_lines(&lines[..self.room().clamp(first, lines.len())]);
         let is_new = self.current.length == 0;
         let written = self.current.append(fitting)?;
-        self.keeper.wrote(&self.current.file, written as u64, is_new);
+        self.sync_thread.wrote(&self.current.file, written as u64, is_new);
         Ok(written)
     }
 
     pub(super) fn folder_bytes(&self) -> u64 {
-        self.keeper.folder_bytes()
+        self.sync_thread.folder_bytes()
     }
 
     fn room(&self) -> usize {
@@ -128,7 +128,7 @@ impl Drop for Segment {
         if self.length == 0 {
             let _ = fs::remove_file(&self.path);
         }
-        // The keeper may hold the file open a while longer.
+        // The sync thread may hold the file open a while longer.
         let _ = flock(&self.file, FlockOperation::Unlock);
     }
 }

@@ -5,10 +5,10 @@ mod files;
 mod follower;
 #[cfg(feature = "fuzz")]
 pub mod fuzz;
-mod holds;
-mod keeper;
+mod leases;
 mod retention;
 mod stream;
+mod sync_thread;
 mod writer;
 
 use std::cell::RefCell;

@@ -14,7 +14,7 @@ use rustix::fs::{FlockOperation, flock};
 use serde::{Deserialize, Serialize};
 
 use super::files::create;
-use super::holds::Holds;
+use super::leases::Leases;
 use crate::segment;
 
 /// Files are charged in whole blocks, as the disk does; this also bounds their number.
@@ -91,7 +91,7 @@ impl Retention {
     pub(super) fn refusal(&self) -> Option<String> {
         self.filled_by.as_ref().map(|name| {
             format!(
-                "it is full of records that the exporter {name} has not delivered; mend the \
+                "it is full of records that the exporter {name} has not delivered; fix the \
                  exporter, raise journal_size, or remove the exporter from the config"
             )
         })
@@ -134,13 +134,13 @@ impl Retention {
             self.filled_by = None;
             return Ok(total);
         }
-        let (holds, mut holder) = (Holds::read(&self.dir)?, None);
+        let (leases, mut holder) = (Leases::read(&self.dir)?, None);
         files.sort_unstable();
         for file in files {
             if total <= self.budget.low_water() {
                 break;
             }
-            match remove_unless_needed(&self.dir, &file.name, &holds) {
+            match remove_unless_needed(&self.dir, &file.name, &leases) {
                 Ok(Pruning::Removed) => total -= file.bytes,
                 Ok(Pruning::Live) => {}
                 Ok(Pruning::HeldFor(name)) => holder = holder.or(Some(name)),
@@ -184,14 +184,14 @@ enum Pruning<'a> {
     HeldFor(&'a str),
 }
 
-fn remove_unless_needed<'a>(dir: &Path, name: &str, holds: &'a Holds) -> io::Result<Pruning<'a>> {
+fn remove_unless_needed<'a>(dir: &Path, name: &str, leases: &'a Leases) -> io::Result<Pruning<'a>> {
     let path = dir.join(name);
     // It stays open, and so locked, until it is gone.
     let file = File::open(&path)?;
     if segment::is_live(&file) {
         return Ok(Pruning::Live);
     }
-    match holds.holder(name, file.metadata()?.len()) {
+    match leases.holder(name, file.metadata()?.len()) {
         Some(exporter) => Ok(Pruning::HeldFor(exporter)),
         None => fs::remove_file(path).map(|()| Pruning::Removed),
     }

@@ -1,7 +1,7 @@
 //! The certificate authority that inspected sandboxes trust, and the roots that origins are held to.
 //!
 //! Its key never leaves this process. It has a lock of its own and not the supervisor's, so the
-//! worker's petitions are answered while a change waits for that very worker.
+//! worker's signing requests are answered while a change waits for that very worker.
 
 mod files;
 mod signer;
@@ -13,7 +13,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use outgate_api::authority::{Answer, Petition};
+use outgate_api::authority::{Answer, SigningRequest};
 use outgate_api::channel;
 use outgate_api::control::Bundle;
 use rustls::pki_types::CertificateDer;
@@ -86,16 +86,16 @@ impl Authority {
         Ok(self.signer()?.bundle().clone())
     }
 
-    /// A socket for the worker, on which petitions are answered until it is closed.
+    /// A socket for the worker, on which signing requests are answered until it is closed.
     pub(crate) fn listen(self: &Arc<Self>) -> io::Result<OwnedFd> {
         let (ours, theirs) = UnixStream::pair()?;
-        let (mut answers, mut petitions) = channel::open(ours.into(), MAX_PETITION_BYTES)?;
+        let (mut answers, mut requests) = channel::open(ours.into(), MAX_REQUEST_BYTES)?;
         let authority = Arc::clone(self);
         tokio::spawn(async move {
             // One at a time, so that even a worker gone bad takes one core at most.
-            while let Ok(Some((petition, _))) = petitions.recv().await {
+            while let Ok(Some((request, _))) = requests.recv().await {
                 let authority = Arc::clone(&authority);
-                let answer = spawn_blocking(move || authority.answer(petition));
+                let answer = spawn_blocking(move || authority.answer(request));
                 let Ok(answer) = answer.await else { break };
                 let Ok(()) = answers.send(&answer, &[]).await else { break };
             }
@@ -103,9 +103,9 @@ impl Authority {
         Ok(theirs.into())
     }
 
-    fn answer(&self, petition: Petition) -> Answer {
-        match petition {
-            Petition::Leaf { name, key } => {
+    fn answer(&self, request: SigningRequest) -> Answer {
+        match request {
+            SigningRequest::Leaf { name, key } => {
                 let signer = self.signer().map_err(|error| {
                     // The cause names paths of the host.
                     error!(error = chain(&error), "inspected hosts are refused");
@@ -113,7 +113,7 @@ impl Authority {
                 })?;
                 signer.sign(&name, &key, OffsetDateTime::now_utc())
             }
-            Petition::Roots => {
+            SigningRequest::Roots => {
                 let mut roots = rustls_native_certs::load_native_certs().certs;
                 roots.extend_from_slice(&self.held().upstream_roots);
                 if roots.is_empty() {
@@ -147,4 +147,4 @@ impl Authority {
 }
 
 /// A name and a key.
-const MAX_PETITION_BYTES: usize = 1024;
+const MAX_REQUEST_BYTES: usize = 1024;

@@ -1,8 +1,8 @@
 //! The child processes, as the supervisor starts and sees them.
 
 mod confine;
+mod heartbeat;
 mod process;
-mod pulse;
 mod recorder;
 mod syscalls;
 mod worker;

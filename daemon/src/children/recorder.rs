@@ -14,8 +14,8 @@ use outgate_api::recorder::{FromRecorder, ToRecorder};
 use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 
+use super::heartbeat::Heartbeat;
 use super::process::Process;
-use super::pulse::Pulse;
 use super::{Launch, Role};
 use crate::config::Config;
 
@@ -25,7 +25,7 @@ pub(crate) struct Recorder {
     /// `Ready`, and then each `Following`.
     acknowledgements: mpsc::Receiver<()>,
     status: watch::Receiver<JournalStatus>,
-    pub(crate) pulse: Pulse,
+    pub(crate) heartbeat: Heartbeat,
 }
 
 /// What the recorder last said of the journal.
@@ -47,8 +47,8 @@ impl Recorder {
         let (acknowledge, acknowledgements) = mpsc::channel(1);
         let (publish, status) = watch::channel(JournalStatus::default());
         let alarm = Arc::clone(launch.alarm);
-        let pulse = Pulse::default();
-        let heard = pulse.clone();
+        let heartbeat = Heartbeat::default();
+        let heard = heartbeat.clone();
         tokio::spawn(async move {
             while let Ok(Some((reply, _))) = replies.recv().await {
                 match reply {
@@ -62,7 +62,7 @@ impl Recorder {
                 }
             }
         });
-        Ok(Self { process, messages, acknowledgements, status, pulse })
+        Ok(Self { process, messages, acknowledgements, status, heartbeat })
     }
 
     /// Returns once the first file is open.
@@ -98,7 +98,7 @@ impl Recorder {
     /// Asks for fresh figures, and settles for the last ones if none come.
     pub(crate) async fn refresh(&mut self) -> JournalStatus {
         // Questions that nobody reads would fill the socket.
-        if self.pulse.is_faint() {
+        if self.heartbeat.is_faint() {
             return self.status();
         }
         self.status.mark_unchanged();
@@ -111,7 +111,7 @@ impl Recorder {
 
     /// Asks for a sign of life, without waiting for it.
     pub(crate) async fn probe(&mut self) {
-        if self.pulse.probe() {
+        if self.heartbeat.probe() {
             let _ = timeout(STATUS_PATIENCE, self.messages.send(&ToRecorder::Status, &[])).await;
         }
     }

@@ -13,8 +13,8 @@ use outgate_api::worker::{FromWorker, ToWorker};
 use outgate_policy::Policy;
 use tokio::time::timeout;
 
+use super::heartbeat::Heartbeat;
 use super::process::Process;
-use super::pulse::Pulse;
 use super::{Launch, Role};
 
 pub(crate) struct Worker {
@@ -25,15 +25,15 @@ pub(crate) struct Worker {
     policies: HashSet<Arc<str>>,
     /// A new process may take a while to be scheduled and paged in.
     started: bool,
-    pub(crate) pulse: Pulse,
+    pub(crate) heartbeat: Heartbeat,
 }
 
 impl Worker {
     pub(crate) fn spawn(launch: &Launch) -> io::Result<Self> {
         let (process, socket) = Process::spawn(Role::Worker, Path::new("/"), launch)?;
         let (messages, replies) = channel::open(socket, MAX_REPLY_BYTES)?;
-        let (policies, pulse) = Default::default();
-        Ok(Self { process, messages, replies, policies, started: false, pulse })
+        let (policies, heartbeat) = Default::default();
+        Ok(Self { process, messages, replies, policies, started: false, heartbeat })
     }
 
     /// After an error the worker's state is unknown, and it must be killed.
@@ -46,9 +46,9 @@ impl Worker {
             || matches!(message, ToWorker::Policy(_) | ToWorker::Names(_));
         let exchange = async {
             // The answer to a probe must not pass for this message's.
-            if self.pulse.owes_answer() {
+            if self.heartbeat.owes_answer() {
                 self.replies.recv().await?;
-                self.pulse.answered();
+                self.heartbeat.answered();
             }
             self.messages.send(message, descriptors).await?;
             self.replies.recv().await
@@ -64,17 +64,17 @@ impl Worker {
     /// Asks for a sign of life without waiting for it, which would hold up a quarantine. After an
     /// error the worker must be killed.
     pub(crate) async fn probe(&mut self) -> io::Result<()> {
-        if self.pulse.owes_answer()
+        if self.heartbeat.owes_answer()
             && let Some(reply) = self.replies.recv().now_or_never()
         {
             reply.map_err(io::Error::other)?.ok_or(io::Error::other("it has exited"))?;
-            self.pulse.answered();
+            self.heartbeat.answered();
         }
-        if self.pulse.probe() {
+        if self.heartbeat.probe() {
             let ping = self.messages.send(&ToWorker::Ping, &[]);
             timeout(DEADLINE, ping).await?.map_err(io::Error::other)?;
         }
-        if self.pulse.is_lost() { Err(io::Error::other("it does not answer")) } else { Ok(()) }
+        if self.heartbeat.is_lost() { Err(io::Error::other("it does not answer")) } else { Ok(()) }
     }
 
     /// Sends a policy, unless the worker has it.

@@ -8,7 +8,7 @@ use super::networks::Id;
 use crate::error::Refusal;
 
 /// A container that asks to join, as Docker's API or its files describe it.
-pub(super) struct Applicant {
+pub(super) struct JoiningContainer {
     pub(super) id: Id,
     pub(super) name: String,
     pub(super) image: String,
@@ -19,20 +19,20 @@ pub(super) struct Applicant {
     pub(super) engine: Info,
 }
 
-pub(super) fn admit(applicant: &Applicant) -> Result<Dns, Refusal> {
-    if let Some((name, _)) = applicant.networks.iter().find(|(_, is_guarded)| !is_guarded) {
+pub(super) fn admit(joining: &JoiningContainer) -> Result<Dns, Refusal> {
+    if let Some((name, _)) = joining.networks.iter().find(|(_, is_guarded)| !is_guarded) {
         let problem = format!("{name:?} is a second, unguarded way out");
         return Err(Refusal::invalid("--network", problem));
     }
-    let flags = super::disk::host_config(&applicant.engine, &applicant.id)?;
+    let flags = super::disk::host_config(&joining.engine, &joining.id)?;
     if flags.publish_all_ports || flags.port_bindings.iter().any(|ports| !ports.is_empty()) {
         return Err(Refusal::invalid("-p", "ports cannot be published on a guarded network"));
     }
-    dns::arrange(applicant, &flags)
+    dns::arrange(joining, &flags)
 }
 
 /// An image's author chooses labels too, so they get a prefix and never displace the operator's.
-pub(super) fn labels(container: &Applicant, mut labels: Labels) -> Labels {
+pub(super) fn labels(container: &JoiningContainer, mut labels: Labels) -> Labels {
     let clip = |text: &str| text[..text.floor_char_boundary(MAX_VALUE_BYTES)].to_owned();
     labels.insert("container".into(), clip(&container.name));
     labels.insert("image".into(), clip(&container.image));

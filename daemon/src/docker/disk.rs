@@ -9,7 +9,7 @@ use outgate_api::record::Labels;
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
-use super::admission::Applicant;
+use super::admission::JoiningContainer;
 use super::dns::ResolvConf;
 use super::engine::Info;
 use super::networks::{Id, Networks};
@@ -69,11 +69,11 @@ pub(super) fn resolv_conf(engine: &Info, container: &Id) -> ResolvConf {
 }
 
 /// The starting container whose namespace is `sandbox_key`. `engine` is as it was last seen.
-pub(super) fn applicant(
+pub(super) fn joining(
     mut engine: Info,
     sandbox_key: &Path,
     ours: &Networks,
-) -> Result<Applicant, Error> {
+) -> Result<JoiningContainer, Error> {
     let store = engine.docker_root_dir.join("network/files/local-kv.db");
     let bytes = fs::read(&store).step(format!("read {}", store.display()))?;
     let id = owner(&bytes, sandbox_key).ok_or(io::ErrorKind::NotFound).step(IDENTIFY)?;
@@ -86,7 +86,7 @@ pub(super) fn applicant(
         engine.server_version.clear();
     }
     let networks = saved.network_settings.networks.into_iter();
-    Ok(Applicant {
+    Ok(JoiningContainer {
         id,
         name: saved.name.trim_start_matches('/').into(),
         image: saved.config.image,

@@ -6,7 +6,7 @@ use std::io::{self, Read};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 
-use super::admission::Applicant;
+use super::admission::JoiningContainer;
 use super::disk::{self, HostConfig};
 use crate::config::system_resolvers;
 use crate::error::Refusal;
@@ -23,13 +23,13 @@ pub(super) enum Dns {
 /// The file that Docker mounts in a container, which can write to it while it runs.
 pub(super) struct ResolvConf(pub(super) PathBuf);
 
-pub(super) fn arrange(applicant: &Applicant, flags: &HostConfig) -> Result<Dns, Refusal> {
+pub(super) fn arrange(joining: &JoiningContainer, flags: &HostConfig) -> Result<Dns, Refusal> {
     if flags.dns.iter().any(|servers| !servers.is_empty()) {
         return Ok(Dns::Forwarded);
     }
-    let file = disk::resolv_conf(&applicant.engine, &applicant.id);
+    let file = disk::resolv_conf(&joining.engine, &joining.id);
     let inherited: Vec<_> = system_resolvers().iter().flatten().map(SocketAddr::ip).collect();
-    let written = if applicant.is_running { Vec::new() } else { file.servers() };
+    let written = if joining.is_running { Vec::new() } else { file.servers() };
     let refuse = |why: &str| {
         let problem = format!(
             "Docker would forward this container's queries from the host, past the policy{why}; \
@@ -37,13 +37,11 @@ pub(super) fn arrange(applicant: &Applicant, flags: &HostConfig) -> Result<Dns, 
         );
         Refusal::invalid("DNS", problem)
     };
-    match choose(&applicant.engine.server_version, &inherited, &written) {
+    match choose(&joining.engine.server_version, &inherited, &written) {
         None => Err(refuse("")),
         Some(Dns::Forwarded) => Ok(Dns::Forwarded),
         // The routes of the two would collide.
-        Some(Dns::Direct) if applicant.networks.len() > 1 => {
-            Err(refuse(", as it has two networks"))
-        }
+        Some(Dns::Direct) if joining.networks.len() > 1 => Err(refuse(", as it has two networks")),
         Some(Dns::Direct) => match file.point_at_us() {
             Ok(()) => Ok(Dns::Direct),
             Err(error) => Err(refuse(&format!(", as {} is unwritable: {error}", file.0.display()))),

@@ -18,7 +18,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 use tracing::{debug, error, info};
 
-use super::admission::{self, Applicant, CONTAINER_ID};
+use super::admission::{self, CONTAINER_ID, JoiningContainer};
 use super::disk;
 use super::dns::Dns;
 use super::engine::Engine;
@@ -109,31 +109,35 @@ impl Driver {
         &self,
         endpoint: &Endpoint,
         network: &mut Network,
-    ) -> Result<Applicant, Refusal> {
-        let mut asking = pin!(self.engine.applicant(&endpoint.network, &endpoint.id));
+    ) -> Result<JoiningContainer, Refusal> {
+        let mut asking = pin!(self.engine.joining(&endpoint.network, &endpoint.id));
         let early = timeout(API_HEAD_START, &mut asking).await;
         if !matches!(early, Ok(Ok(_)))
-            && let Some(applicant) = self.identify_on_disk(endpoint, network).await
+            && let Some(joining) = self.identify_on_disk(endpoint, network).await
         {
-            return Ok(applicant);
+            return Ok(joining);
         }
-        let applicant = match early {
+        let joining = match early {
             Ok(answer) => answer?,
             Err(_) => asking.await?,
         };
-        if network.engine.as_ref() != Some(&applicant.engine) {
-            network.engine = Some(applicant.engine.clone());
+        if network.engine.as_ref() != Some(&joining.engine) {
+            network.engine = Some(joining.engine.clone());
             self.networks.save(&endpoint.network, network)?;
         }
-        Ok(applicant)
+        Ok(joining)
     }
 
-    async fn identify_on_disk(&self, endpoint: &Endpoint, network: &Network) -> Option<Applicant> {
+    async fn identify_on_disk(
+        &self,
+        endpoint: &Endpoint,
+        network: &Network,
+    ) -> Option<JoiningContainer> {
         let (engine, ours) = (network.engine.clone()?, self.networks.clone());
         let key = endpoint.sandbox_key.clone();
         let read = move || {
             // A read may cross a write of Docker's, for another container that is starting.
-            let attempt = || disk::applicant(engine.clone(), &key, &ours);
+            let attempt = || disk::joining(engine.clone(), &key, &ours);
             (1..DISK_ATTEMPTS).fold(attempt(), |outcome, _| outcome.or_else(|_| attempt()))
         };
         let outcome = spawn_blocking(read).await.ok()?;

@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use tokio::net::UnixStream;
 use tokio::time::timeout;
 
-use super::admission::Applicant;
+use super::admission::JoiningContainer;
 use super::networks::Id;
 use crate::error::{Error, Step};
 
@@ -66,7 +66,11 @@ pub(super) struct Info {
 }
 
 impl Engine {
-    pub(super) async fn applicant(&self, network: &Id, endpoint: &Id) -> Result<Applicant, Error> {
+    pub(super) async fn joining(
+        &self,
+        network: &Id,
+        endpoint: &Id,
+    ) -> Result<JoiningContainer, Error> {
         let (container, engine, all) = tokio::try_join!(
             self.owner(network, endpoint),
             self.call("/info", None),
@@ -75,7 +79,7 @@ impl Engine {
         let networks = (container.networks(&all))
             .map(|(name, it)| (name.into(), it.is_some_and(Network::is_guarded)))
             .collect();
-        Ok(Applicant {
+        Ok(JoiningContainer {
             name: container.name().into(),
             is_running: !["created", "exited", "restarting"].contains(&container.state.as_str()),
             id: container.id,

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown};
 use std::path::Path;
 
-use outgate_api::exporter::{FOLDER, HOLD_ENDING};
+use outgate_api::exporter::{FOLDER, LEASE_ENDING};
 use tracing::info;
 
 use crate::children::prepare_journal;
@@ -16,7 +16,7 @@ use crate::config::Config;
 ///
 /// A hold names the config that asked for it. A private gateway releases only its own config's, or
 /// one run with other options would undo the daemon's promise.
-pub(crate) fn place_holds(config: &Config, is_daemon: bool) -> io::Result<()> {
+pub(crate) fn place_leases(config: &Config, is_daemon: bool) -> io::Result<()> {
     let journal = config.state_dir.join("audit");
     let (folder, origin) = (journal.join(FOLDER), config.file.as_os_str().as_bytes());
     if !config.exporters.is_empty() {
@@ -26,14 +26,14 @@ pub(crate) fn place_holds(config: &Config, is_daemon: bool) -> io::Result<()> {
         return Ok(());
     }
     for spec in &config.exporters {
-        let hold = folder.join(format!("{}{HOLD_ENDING}", spec.name));
+        let hold = folder.join(format!("{}{LEASE_ENDING}", spec.name));
         if !hold.exists() || (is_daemon && fs::read(&hold)? != origin) {
             fs::write(hold, origin)?;
         }
     }
     for entry in fs::read_dir(&folder)? {
         let entry = entry?;
-        if let Some(name) = entry.file_name().to_str().and_then(|it| it.strip_suffix(HOLD_ENDING))
+        if let Some(name) = entry.file_name().to_str().and_then(|it| it.strip_suffix(LEASE_ENDING))
             && config.exporters.iter().all(|spec| spec.name != name)
             && (is_daemon || fs::read(entry.path()).is_ok_and(|theirs| theirs == origin))
         {

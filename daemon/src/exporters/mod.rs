@@ -20,7 +20,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::error;
 
-pub(crate) use self::folders::place_holds;
+pub(crate) use self::folders::place_leases;
 use self::metrics::Series;
 use crate::children::{Launch, Process, Role};
 use crate::config::Config;

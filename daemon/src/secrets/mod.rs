@@ -8,7 +8,7 @@ mod source;
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
-use outgate_api::secret::{Secret, Status, Terms};
+use outgate_api::secret::{Secret, SecretConfig, Status};
 use outgate_policy::Hostname;
 
 use self::feed::Feed;
@@ -35,7 +35,7 @@ pub(crate) struct Vault {
 pub(crate) struct Keyring {
     keys: Vec<(Declared, Arc<Feed>)>,
     /// As of the last [`Self::refresh`].
-    terms: Vec<Terms>,
+    terms: Vec<SecretConfig>,
 }
 
 /// A secret whose form has been checked.
@@ -171,14 +171,14 @@ impl Keyring {
             let retired = old.and_then(|old| {
                 old.value.clone().filter(|_| old.value != value).or_else(|| old.retired.clone())
             });
-            Terms { name, host, placeholder, exclusive: key.is_exclusive(), value, retired }
+            SecretConfig { name, host, placeholder, exclusive: key.is_exclusive(), value, retired }
         };
         let terms: Vec<_> = self.keys.iter().map(current).collect();
         std::mem::replace(&mut self.terms, terms) != self.terms
     }
 
     /// What the worker is told.
-    pub(crate) fn terms(&self) -> Vec<Terms> {
+    pub(crate) fn terms(&self) -> Vec<SecretConfig> {
         self.terms.clone()
     }
 

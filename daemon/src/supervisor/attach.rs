@@ -93,14 +93,14 @@ impl Supervisor {
         Some((sandbox, interface))
     }
 
-    /// Latches the sandboxes that an earlier daemon saved, each in one atomic swap. They stay closed
+    /// Entry programs the sandboxes that an earlier daemon saved, each in one atomic swap. They stay closed
     /// until the worker knows them.
     pub(super) async fn take_over(&mut self) {
         for Survivor { facts, sources, same_boot } in
             self.store.iter().flat_map(|store| store.load()).collect::<Vec<_>>()
         {
             let netns = facts.attachment.netns.as_deref();
-            let interface = same_boot.then(|| Interface::find_latched(netns, facts.key)).flatten();
+            let interface = same_boot.then(|| Interface::find_guarded(netns, facts.key)).flatten();
             let Some(interface) =
                 interface.filter(|interface| self.gateway.holder(interface).is_none())
             else {
@@ -221,7 +221,7 @@ impl Supervisor {
         opened
     }
 
-    /// Latches the interface and enters the sandbox, still closed.
+    /// Entry programs the interface and enters the sandbox, still closed.
     fn admit(
         &mut self,
         facts: Facts,
@@ -230,14 +230,14 @@ impl Supervisor {
         keyring: Keyring,
     ) -> Result<&Sandbox, Refusal> {
         let effective = self.prepare(&facts, &base)?;
-        let ledger = match &self.store {
-            Some(store) => store.ledger(&facts.id),
+        let state_file = match &self.store {
+            Some(store) => store.state_file(&facts.id),
             None => memfd_create("ledger", MemfdFlags::CLOEXEC).map(File::from).map_err(Into::into),
         };
-        let ledger = ledger.step("create the sandbox's ledger")?;
+        let state_file = state_file.step("create the sandbox's state file")?;
         let slot = self
             .gateway
-            .latch(interface)
+            .attach(interface)
             .inspect_err(|_| self.store.iter().for_each(|store| store.remove(&facts.id)))?;
         let name = facts.name.clone();
         let expiry = super::change::next_expiry(&facts, &effective);
@@ -249,7 +249,7 @@ impl Supervisor {
             effective,
             policy_error: None,
             expiry,
-            ledger,
+            state_file,
             keyring,
             unsaved: false,
         };

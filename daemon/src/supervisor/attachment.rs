@@ -58,17 +58,17 @@ fn check_passthrough(service: SocketAddr) -> Result<(), Refusal> {
         guard: &Guard::default(),
         now: Timestamp::now(),
     };
-    let problem = match judge.address(service, Protocol::Tcp, None).map_err(|ruling| ruling.reason)
-    {
-        _ if service.port() == 0 => "it has no port",
-        Err(
-            reason @ (Reason::Metadata
-            | Reason::Loopback
-            | Reason::Multicast
-            | Reason::ReservedAddress),
-        ) => reason.message(),
-        Ok(_) | Err(_) => return Ok(()),
-    };
+    let problem =
+        match judge.address(service, Protocol::Tcp, None).map_err(|decision| decision.reason) {
+            _ if service.port() == 0 => "it has no port",
+            Err(
+                reason @ (Reason::Metadata
+                | Reason::Loopback
+                | Reason::Multicast
+                | Reason::ReservedAddress),
+            ) => reason.message(),
+            Ok(_) | Err(_) => return Ok(()),
+        };
     Err(Refusal::invalid("passthrough", format!("{service} cannot be passed through: {problem}")))
 }
 

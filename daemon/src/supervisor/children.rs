@@ -52,7 +52,7 @@ impl Supervisor {
             recorder.probe().await;
         }
         // Nothing is lost with it: writers send what it did not acknowledge to its successor.
-        if self.recorder.take_if(|recorder| recorder.pulse.is_lost()).is_some() {
+        if self.recorder.take_if(|recorder| recorder.heartbeat.is_lost()).is_some() {
             warn!("replacing the recorder, which does not answer");
             self.alarm.notify_one();
         }
@@ -66,7 +66,7 @@ impl Supervisor {
         let Some(recorder) = &self.recorder else {
             return Some("the recorder is not running".into());
         };
-        if recorder.pulse.is_faint() {
+        if recorder.heartbeat.is_faint() {
             return Some("the recorder does not answer".into());
         }
         let behind =
@@ -103,7 +103,7 @@ impl Supervisor {
             worker.tell(&ToWorker::Authority, &[self.authority.listen()?.as_fd()]).await?;
             send_ceiling(&mut worker, ceiling.as_ref()).await?;
             for sandbox in self.sandboxes.values() {
-                send_sandbox(&mut worker, sandbox, &[sandbox.ledger.as_fd()]).await?;
+                send_sandbox(&mut worker, sandbox, &[sandbox.state_file.as_fd()]).await?;
             }
             let recorder =
                 self.recorder.as_mut().ok_or(io::Error::other("there is no recorder"))?;
@@ -131,7 +131,7 @@ impl Supervisor {
         let (Some(worker), Some(sandbox)) = (&mut self.worker, self.sandboxes.get(name)) else {
             return;
         };
-        let told = send_sandbox(worker, sandbox, &[sandbox.ledger.as_fd()]).await;
+        let told = send_sandbox(worker, sandbox, &[sandbox.state_file.as_fd()]).await;
         self.settle(told).await;
     }
 
@@ -242,10 +242,10 @@ pub(super) fn spawn_recorder(config: &Config, alarm: &Arc<Notify>) -> Result<Rec
 async fn send_sandbox(
     worker: &mut Worker,
     sandbox: &Sandbox,
-    ledger: &[BorrowedFd<'_>],
+    state_file: &[BorrowedFd<'_>],
 ) -> io::Result<()> {
     worker.teach(&sandbox.effective.policy).await?;
-    worker.tell(&ToWorker::Sandbox(sandbox.terms()), ledger).await.map(drop)
+    worker.tell(&ToWorker::Sandbox(sandbox.terms()), state_file).await.map(drop)
 }
 
 async fn send_ceiling(

@@ -2,13 +2,13 @@
 
 use outgate_api::chain::ProxyHost;
 use outgate_api::worker::Host;
-use outgate_ebpf::{Bounds, Enclosure, Fence, Gateway};
+use outgate_ebpf::{ConnectFilter, FilterRules, Gateway, PendingCgroup};
 use tracing::warn;
 
 use crate::error::chain;
 
 /// The fence stands behind the worker's own guard, so a host that cannot have one is still served.
-pub(super) fn raise(gateway: &mut Gateway, enclosure: Enclosure) -> Option<Fence> {
+pub(super) fn raise(gateway: &mut Gateway, pending_cgroup: PendingCgroup) -> Option<ConnectFilter> {
     let complain = |error: &outgate_ebpf::Error| {
         warn!(
             error = chain(error),
@@ -16,11 +16,11 @@ pub(super) fn raise(gateway: &mut Gateway, enclosure: Enclosure) -> Option<Fence
              addresses; see `outgate doctor`"
         );
     };
-    Fence::raise(gateway, enclosure).inspect_err(complain).ok()
+    ConnectFilter::attach(gateway, pending_cgroup).inspect_err(complain).ok()
 }
 
-pub(super) fn bounds(host: &Host) -> Bounds {
-    let mut bounds = Bounds::new(host.guard.outline());
+pub(super) fn bounds(host: &Host) -> FilterRules {
+    let mut bounds = FilterRules::new(host.guard.outline());
     for resolver in &host.resolvers {
         bounds.open_udp(resolver.ip(), resolver.port());
         bounds.open_tcp(resolver.ip(), resolver.port());

@@ -30,7 +30,7 @@ impl Supervisor {
     }
 
     pub(super) async fn patrol_kernel(&mut self) {
-        let findings = self.gateway.patrol();
+        let findings = self.gateway.check_attachments();
         self.act_on(findings).await;
         // A flow's beginning must be recorded before its end.
         self.record_kernel_events();

@@ -22,7 +22,7 @@ use jiff::Timestamp;
 use outgate_api::journal::Journal;
 use outgate_api::record::Action;
 use outgate_api::worker::ToWorker;
-use outgate_ebpf::{Enclosure, Fence, Flow, Gateway, Host, Listeners, SandboxId};
+use outgate_ebpf::{ConnectFilter, Flow, Gateway, Host, Listeners, PendingCgroup, SandboxId};
 use outgate_policy::Policy;
 use serde_json::json;
 use tokio::sync::Notify;
@@ -34,7 +34,7 @@ use crate::authority::Authority;
 use crate::children::{Recorder, Worker};
 use crate::config::Config;
 use crate::error::{Error, Refusal, Step, chain};
-use crate::exporters::{Exporters, place_holds};
+use crate::exporters::{Exporters, place_leases};
 use crate::host_names::HostNamesWatch;
 use crate::metrics::Metrics;
 use crate::policies::{Catalogue, Library, Watch};
@@ -50,7 +50,7 @@ pub(crate) struct Supervisor {
     /// Absent while it cannot be started, when nothing passes.
     worker: Option<Worker>,
     /// Absent on a host that cannot have one.
-    fence: Option<Fence>,
+    fence: Option<ConnectFilter>,
     /// The kernel did not take its latest bounds.
     fence_lags: bool,
     recorder: Option<Recorder>,
@@ -106,16 +106,16 @@ impl Supervisor {
         let authority = Authority::new(&config, store.is_some())?;
         let upstream_proxy = config.current_upstream_proxy()?;
         // Before the recorder starts, and prunes.
-        place_holds(&config, store.is_some()).step("hold the journal for its exporters")?;
+        place_leases(&config, store.is_some()).step("hold the journal for its exporters")?;
         // The children load while the kernel verifies our programs.
         let alarm = Arc::new(Notify::new());
         let (recorder, worker) =
             (children::spawn_recorder(&config, &alarm)?, children::spawn_worker(&config, &alarm)?);
-        let enclosure = Enclosure::begin(Some(worker.id()));
+        let pending_cgroup = PendingCgroup::begin(Some(worker.id()));
         let mut gateway = Gateway::new(config.max_sandboxes)?;
         let mut supervisor = Self {
             listeners: gateway.listen(config.threads)?,
-            fence: fence::raise(&mut gateway, enclosure),
+            fence: fence::raise(&mut gateway, pending_cgroup),
             fence_lags: false,
             archive: Archive::new(&config.state_dir),
             authority,
@@ -185,7 +185,7 @@ impl Supervisor {
             let _ = self.journal.flush().await;
             recorder.stop().await;
         }
-        self.gateway.remove_trunks();
+        self.gateway.remove_gateway_veths();
         self.exporters.stop().await;
     }
 

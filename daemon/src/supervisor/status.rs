@@ -61,7 +61,9 @@ impl Supervisor {
             .journal_problem()
             .map(|problem| format!("the journal cannot be written: {problem}"));
         journal.or_else(|| match self.worker.as_ref().filter(|worker| worker.is_alive()) {
-            Some(worker) => worker.pulse.is_faint().then(|| "the worker does not answer".into()),
+            Some(worker) => {
+                worker.heartbeat.is_faint().then(|| "the worker does not answer".into())
+            }
             None => Some("the worker is not running".into()),
         })
     }

@@ -114,13 +114,13 @@ fn an_unknown_id_moves_nothing() {
             let syn = family.tcp(443, SYN);
             assert_eq!(rig.send(&syn.frame()), Fate::Dropped);
             assert_eq!(rig.send(&question((OWN_MAC, family.own), family.peer)), Fate::Dropped);
-            assert_eq!(rig.receive(TRUNK, &syn.reversed().frame()), Fate::Dropped);
+            assert_eq!(rig.receive(GATEWAY_VETH, &syn.reversed().frame()), Fate::Dropped);
         }
     }
 }
 
 #[test]
-fn the_gateway_reaches_only_aliases_in_use_on_its_trunk() {
+fn the_gateway_reaches_only_aliases_in_use_on_its_veth() {
     let mut rig = Rig::new(&usual());
     for family in FAMILIES {
         rig.send(&family.tcp(443, SYN).frame());
@@ -143,7 +143,7 @@ fn the_gateway_reaches_only_aliases_in_use_on_its_trunk() {
     }
     let good = reply(alias(SANDBOX, V4, 0));
     assert_ne!(rig.reply(&good), Fate::Dropped);
-    rig.edit(|sandbox| sandbox.trunk += 1);
+    rig.edit(|sandbox| sandbox.gateway_veth += 1);
     assert_eq!(rig.reply(&good), Fate::Dropped);
 }
 
@@ -151,7 +151,7 @@ fn the_gateway_reaches_only_aliases_in_use_on_its_trunk() {
 fn our_own_redirects_pass_the_hook_towards_the_sandbox() {
     let mut rig = Rig::new(&usual());
     let reply = V4.udp(53).reversed();
-    assert_eq!(rig.receive(TRUNK, &reply.frame()), reply.continued());
+    assert_eq!(rig.receive(GATEWAY_VETH, &reply.frame()), reply.continued());
     assert_eq!(rig.receive(LINK, &reply.frame()), reply.continued());
     assert_eq!(rig.receive(NEIGHBOUR, &reply.frame()), Fate::Dropped);
     assert_eq!(rig.receive(HOST, &reply.frame()), Fate::Dropped);

@@ -170,7 +170,7 @@ impl Packet {
         frame
     }
 
-    /// The frame with `bytes` written at `offset`, and no checksum mended.
+    /// The frame with `bytes` written at `offset`, and no checksum fixed.
     pub(super) fn patched(&self, offset: usize, bytes: &[u8]) -> Vec<u8> {
         let mut frame = self.frame();
         frame[offset..][..bytes.len()].copy_from_slice(bytes);

@@ -1,12 +1,12 @@
-//! The programs, fed through `BPF_PROG_TEST_RUN`, which sends nothing; and the latch, on
+//! The programs, fed through `BPF_PROG_TEST_RUN`, which sends nothing; and the entry program, on
 //! interfaces in throwaway namespaces.
 
 mod agreement;
 mod aliases;
 mod direct;
+mod entry;
 mod frames;
 mod hostile;
-mod latch;
 mod limits;
 mod neighbours;
 mod refusals;

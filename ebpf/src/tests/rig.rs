@@ -6,7 +6,7 @@ use aya::programs::ProgramError;
 
 use super::frames::{Family, LINK_MAC, Packet};
 use crate::datapath::{self, Datapath};
-pub(super) use crate::fuzz::{Fate, HOST, LINK, NEIGHBOUR, TRUNK, run};
+pub(super) use crate::fuzz::{Fate, GATEWAY_VETH, HOST, LINK, NEIGHBOUR, run};
 use crate::{Event, Refusal, SandboxId, Settings, layout};
 
 pub(super) const SANDBOX: SandboxId = SandboxId(0x12_3456);
@@ -58,8 +58,13 @@ impl Rig {
 
     pub(super) fn configure(&mut self, settings: &Settings) {
         let (id, mac) = (self.id.0, LINK_MAC);
-        let mut entry =
-            layout::Sandbox { id, ifindex: LINK, trunk: TRUNK, mac, ..Default::default() };
+        let mut entry = layout::Sandbox {
+            id,
+            ifindex: LINK,
+            gateway_veth: GATEWAY_VETH,
+            mac,
+            ..Default::default()
+        };
         settings.encode(&mut entry);
         self.datapath.sandboxes.insert(id, entry, 0).unwrap();
     }
@@ -82,7 +87,7 @@ impl Rig {
 
     /// The gateway sends a frame.
     pub(super) fn reply(&mut self, frame: &[u8]) -> Fate {
-        self.run("from_gateway", TRUNK, frame).unwrap()
+        self.run("from_gateway", GATEWAY_VETH, frame).unwrap()
     }
 
     pub(super) fn run(

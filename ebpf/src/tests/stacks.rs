@@ -4,8 +4,8 @@
 use std::io::{ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
 
+use super::entry::{PATIENCE, guard};
 use super::frames::{FAMILIES, Family, V4};
-use super::latch::{PATIENCE, guard};
 use super::rig::{alias, usual};
 use crate::namespace::Namespace;
 use crate::{Event, Refusal, Settings, Wire};

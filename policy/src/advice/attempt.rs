@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 
-use crate::judge::{Judge, Ruling};
+use crate::judge::{Decision, Judge};
 use crate::name::Hostname;
 use crate::requests::{Request, Service};
 use crate::verdict::{Protocol, Reason};
@@ -79,8 +79,8 @@ impl Attempt<'_> {
     }
 
     /// Goes through the steps of the gateway. One address that passes is enough.
-    pub(super) fn put_to(&self, judge: &Judge) -> Result<(), Ruling> {
-        let any_address = |check: &dyn Fn(IpAddr) -> Result<(), Ruling>| {
+    pub(super) fn put_to(&self, judge: &Judge) -> Result<(), Decision> {
+        let any_address = |check: &dyn Fn(IpAddr) -> Result<(), Decision>| {
             self.addresses.iter().map(|&ip| check(ip)).reduce(Result::or).unwrap_or(Ok(()))
         };
         match (self.name, self.connection) {

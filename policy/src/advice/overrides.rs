@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::net::SocketAddr;
 
 use super::Attempt;
-use crate::judge::{Judge, Ruling, View};
+use crate::judge::{Decision, Judge, View};
 use crate::lint::sample;
 use crate::name::Hostname;
 use crate::policy::Policy;
@@ -36,20 +36,20 @@ impl Judge<'_> {
                     for rule in alone.allow.for_address(net.addr(), self.now) {
                         found.extend(ports(rule, probe).filter_map(|port| {
                             let address = SocketAddr::new(net.addr(), port);
-                            let ruling =
+                            let decision =
                                 self.address(address, rule.protocol_on(port), None).err()?;
-                            Some(refusal(&address.to_string(), ruling))
+                            Some(refusal(&address.to_string(), decision))
                         }));
                     }
                 }
             }
         }
         let mut seen = HashSet::new();
-        found.retain(|(ruling, _)| seen.insert((ruling.reason, ruling.rule.clone())));
+        found.retain(|(decision, _)| seen.insert((decision.reason, decision.rule.clone())));
         found.into_iter().take(MAX_SENTENCES).map(|(_, sentence)| sentence).collect()
     }
 
-    fn on_name(&self, rule: &Rule, name: &Hostname, port: u16) -> Vec<(Ruling, String)> {
+    fn on_name(&self, rule: &Rule, name: &Hostname, port: u16) -> Vec<(Decision, String)> {
         let (target, spoken) = (format!("{name}:{port}"), rule.protocol_on(port));
         let addresses: Vec<_> = rule.private.iter().map(ipnet::IpNet::addr).collect();
         let connection = Attempt {
@@ -59,8 +59,8 @@ impl Judge<'_> {
             connection: Some((port, readable(rule, spoken))),
             ..Attempt::default()
         };
-        if let Err(ruling) = connection.put_to(self) {
-            return vec![refusal(&target, ruling)];
+        if let Err(decision) = connection.put_to(self) {
+            return vec![refusal(&target, decision)];
         }
 
         let own = View::of_name(self.policy, name, self.now);
@@ -69,9 +69,9 @@ impl Judge<'_> {
         if rule.requests.is_some() {
             for (method, path, refs) in requests(rule) {
                 let request = Request { method: &method, path: &path, query: None, overrides: &[] };
-                let ruling = Attempt { request: Some(&request), refs: &refs, ..connection };
-                let ruling = ruling.put_to(self).err();
-                found.extend(ruling.map(|it| refusal(&format!("{method} {target}{path}"), it)));
+                let decision = Attempt { request: Some(&request), refs: &refs, ..connection };
+                let decision = decision.put_to(self).err();
+                found.extend(decision.map(|it| refusal(&format!("{method} {target}{path}"), it)));
             }
             let (listing, open): (Vec<&Rule>, Vec<_>) =
                 own.allows.iter().partition(|it| it.requests.is_some());
@@ -88,8 +88,8 @@ impl Judge<'_> {
             found.push((Reason::Restricted.into(), format!("{target} {sentence}")));
         }
         for deny in own.filters_on(port) {
-            let ruling = Ruling { rule: deny.label.clone(), ..Reason::Rule.into() };
-            found.push(refusal(&format!("some of the requests to {target}"), ruling));
+            let decision = Decision { rule: deny.label.clone(), ..Reason::Rule.into() };
+            found.push(refusal(&format!("some of the requests to {target}"), decision));
         }
         if ceiling.is_some_and(|it| it.restrictions(port).chain(it.filters_on(port)).count() > 0) {
             let sentence = format!("the operator's ceiling allows only some requests to {target}");
@@ -135,12 +135,12 @@ fn requests(rule: &Rule) -> Vec<(String, String, Vec<String>)> {
     requests
 }
 
-fn refusal(what: &str, ruling: Ruling) -> (Ruling, String) {
-    let sentence = match (ruling.reason, &ruling.rule) {
+fn refusal(what: &str, decision: Decision) -> (Decision, String) {
+    let sentence = match (decision.reason, &decision.rule) {
         (Reason::Rule, Some(rule)) => format!("the deny rule {rule} still refuses {what}"),
         (reason, _) => format!("{what} is still refused: {}", reason.message()),
     };
-    (ruling, sentence)
+    (decision, sentence)
 }
 
 /// A wide grant may cover any number of denies.

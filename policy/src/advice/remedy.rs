@@ -18,7 +18,7 @@ impl Judge<'_> {
         let with = |more: Vec<Rule>| {
             let allow = allow.iter().cloned().chain(more).collect();
             let policy = Policy::new(Layer { allow, deny: deny.clone(), ..Layer::default() });
-            attempt.put_to(&Judge { policy: &policy, ..*self }).map_err(|ruling| ruling.reason)
+            attempt.put_to(&Judge { policy: &policy, ..*self }).map_err(|decision| decision.reason)
         };
         if with(Vec::new()).is_ok() {
             return Err(None);

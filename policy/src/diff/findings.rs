@@ -11,7 +11,7 @@ use super::outbound::Place;
 use super::requests::Probe;
 use super::{Access, Change, Example, Route};
 use crate::guard::{self, Class, Guard};
-use crate::judge::{Judge, Ruling};
+use crate::judge::{Decision, Judge};
 use crate::name::Hostname;
 use crate::pattern::Reach;
 use crate::policy::Policy;
@@ -129,10 +129,10 @@ impl<'a> Findings<'a> {
         let (name, port) = (Hostname::from_wire(name.as_bytes()).ok(), *finding.ports.start());
         let leniency = |judge: Judge, Probe { method, path, push }: &Probe| {
             let request = Request { method, path, query: None, overrides: &[] };
-            let passage =
+            let request_decision =
                 Judge { now: time, ..judge }.request(name.as_ref()?, port, protocol, &request);
-            let ruling = passage.ok()?.for_ref(push.as_deref().unwrap_or(UNLISTED_REF));
-            (ruling.verdict != Verdict::Deny).then_some(ruling.verdict == Verdict::Allow)
+            let decision = request_decision.ok()?.for_ref(push.as_deref().unwrap_or(UNLISTED_REF));
+            (decision.verdict != Verdict::Deny).then_some(decision.verdict == Verdict::Allow)
         };
         let gained = probes.iter().find(|it| leniency(self.loose, it) > leniency(self.strict, it));
         let group = self.groups.entry((rule, effect == Effect::Deny, route, time)).or_default();
@@ -228,15 +228,15 @@ impl<'a> Findings<'a> {
         let &Example { ref name, address, port, protocol } = example;
         let leniency = |judge: Judge| {
             let judge = Judge { now, ..judge };
-            let verdict = |ruling: &Ruling| ruling.verdict;
+            let verdict = |decision: &Decision| decision.verdict;
             let verdict = match (name, address) {
-                (Some(name), None) => verdict(judge.name(name, port, protocol).ok()?.ruling()),
+                (Some(name), None) => verdict(judge.name(name, port, protocol).ok()?.decision()),
                 (Some(name), Some(ip)) if route != Route::Claimed => verdict(
-                    judge.permit(&judge.name(name, port, protocol).ok()?, ip).ok()?.ruling(),
+                    judge.permit(&judge.name(name, port, protocol).ok()?, ip).ok()?.decision(),
                 ),
                 (claimed, ip) => {
                     let address = SocketAddr::new(ip?, port);
-                    verdict(judge.address(address, protocol, claimed.as_ref()).ok()?.ruling())
+                    verdict(judge.address(address, protocol, claimed.as_ref()).ok()?.decision())
                 }
             };
             Some(verdict == Verdict::Allow)

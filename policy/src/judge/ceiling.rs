@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use super::view::View;
-use super::{Judge, Ruling};
+use super::{Decision, Judge};
 use crate::guard;
 use crate::name::Hostname;
 use crate::rule::{Rule, Target};
@@ -23,10 +23,10 @@ impl<'a> Judge<'a> {
         ceiling: &View,
         port: u16,
         spoken: Protocol,
-    ) -> Result<(), Ruling> {
+    ) -> Result<(), Decision> {
         ceiling.check_denies(Some(port), Reason::Ceiling)?;
         if let Some(rule) = ceiling.bar(port, spoken) {
-            return Err(Ruling::deny(Reason::Ceiling, Some(rule)));
+            return Err(Decision::deny(Reason::Ceiling, Some(rule)));
         }
         let fits = |rule: &Rule| {
             rule.covers(port, spoken) && [spoken, Protocol::Tcp].contains(&rule.protocol_on(port))
@@ -59,7 +59,7 @@ impl<'a> Judge<'a> {
         private: bool,
         resolved: Option<&Hostname>,
         connection: Option<(u16, Protocol)>,
-    ) -> Result<(), Ruling> {
+    ) -> Result<(), Decision> {
         let Some(ceiling) = self.ceiling else { return Ok(()) };
         let by_range = View::of_address(ceiling, ip, self.now);
         by_range.check_denies(connection.map(|(port, _)| port), Reason::Ceiling)?;
@@ -79,6 +79,6 @@ impl<'a> Judge<'a> {
     }
 }
 
-fn refusal() -> Ruling {
-    Ruling::deny(Reason::Ceiling, None)
+fn refusal() -> Decision {
+    Decision::deny(Reason::Ceiling, None)
 }

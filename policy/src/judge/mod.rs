@@ -1,9 +1,9 @@
 //! Decisions: the guard beats `deny`, `deny` beats `allow`, and the ceiling must consent.
 
 mod ceiling;
+mod decision;
 mod query;
 mod request;
-mod ruling;
 mod view;
 
 use std::net::{IpAddr, SocketAddr};
@@ -11,9 +11,9 @@ use std::ops::RangeInclusive;
 
 use jiff::Timestamp;
 
+pub use self::decision::{Decision, NameDecision, Permit};
 pub use self::query::{Lookup, Question};
-pub use self::request::{Passage, Refs};
-pub use self::ruling::{NameDecision, Permit, Ruling};
+pub use self::request::{Refs, RequestDecision};
 pub(crate) use self::view::View;
 use crate::guard::{self, Class, Guard};
 use crate::ingress::{self, Ingress};
@@ -41,11 +41,11 @@ pub struct Judge<'a> {
 
 impl<'a> Judge<'a> {
     /// May this name be resolved? Only if some port is open for it.
-    pub fn lookup(&self, name: &Hostname) -> Result<NameDecision, Ruling> {
+    pub fn lookup(&self, name: &Hostname) -> Result<NameDecision, Decision> {
         let own = self.own_view(name)?;
         own.check_denies(None, Reason::Rule)?;
         if own.allows.is_empty() && self.policy.mode() == Mode::Enforce {
-            return Err(Ruling::deny(Reason::NoRule, None));
+            return Err(Decision::deny(Reason::NoRule, None));
         }
         let ceiling = self.ceiling_on(name);
         // Rules change only at their edges, so these few ports stand for all. The last ones are
@@ -54,13 +54,15 @@ impl<'a> Judge<'a> {
             .chain(ceiling.iter().flat_map(View::edges))
             .chain(self.ranges_for(&own).flat_map(|rule| rule.ports.ranges()).map(|r| *r.start()))
             .chain([1, 80, 81, 443, 444]);
-        let mut best = Err(Ruling::deny(Reason::NoRule, None));
+        let mut best = Err(Decision::deny(Reason::NoRule, None));
         for (port, spoken) in ports.flat_map(|port| Protocol::ALL.iter().map(move |&p| (port, p))) {
             match self.rule_on(&own, ceiling.as_ref(), port, spoken) {
-                Ok(ruling) if ruling.verdict == Verdict::Allow => {
-                    return Ok(decision(self.policy, name, None, ruling, &own));
+                Ok(decision) if decision.verdict == Verdict::Allow => {
+                    return Ok(name_decision(self.policy, name, None, decision, &own));
                 }
-                Ok(ruling) => best = Ok(Ruling { reason: Reason::NoRule, rule: None, ..ruling }),
+                Ok(decision) => {
+                    best = Ok(Decision { reason: Reason::NoRule, rule: None, ..decision })
+                }
                 // The refusal to report is that of the first port that would otherwise be open.
                 Err(refusal) => {
                     let wanted = self.relax(own.admit(port, spoken)).is_ok();
@@ -70,11 +72,11 @@ impl<'a> Judge<'a> {
                 }
             }
         }
-        best.map(|ruling| decision(self.policy, name, None, ruling, &own))
+        best.map(|decision| name_decision(self.policy, name, None, decision, &own))
     }
 
     /// May the sandbox be shown this address, in the answer for a name that it may look up?
-    pub fn answer(&self, name: &Hostname, ip: IpAddr) -> Result<(), Ruling> {
+    pub fn answer(&self, name: &Hostname, ip: IpAddr) -> Result<(), Decision> {
         self.check_resolved(name, &self.own_view(name)?, ip, None).map(drop)
     }
 
@@ -85,43 +87,43 @@ impl<'a> Judge<'a> {
         name: &Hostname,
         port: u16,
         spoken: Protocol,
-    ) -> Result<NameDecision, Ruling> {
+    ) -> Result<NameDecision, Decision> {
         let own = self.own_view(name)?;
-        let ruling = self.rule_on(&own, self.ceiling_on(name).as_ref(), port, spoken)?;
-        Ok(decision(self.policy, name, Some((port, spoken)), ruling, &own))
+        let decision = self.rule_on(&own, self.ceiling_on(name).as_ref(), port, spoken)?;
+        Ok(name_decision(self.policy, name, Some((port, spoken)), decision, &own))
     }
 
-    /// May this address, which our resolver gave for the cleared name, be dialled?
+    /// May this address, which our resolver gave for the allowed name, be dialled?
     ///
     /// The name is judged again, so a decision does not outlive its rule. One from
     /// [`lookup`](Self::lookup) has no port, and is always refused.
-    pub fn permit(&self, decision: &NameDecision, ip: IpAddr) -> Result<Permit, Ruling> {
+    pub fn permit(&self, decision: &NameDecision, ip: IpAddr) -> Result<Permit, Decision> {
         let NameDecision { name, connection, .. } = decision;
-        let (port, spoken) = connection.ok_or(Ruling::deny(Reason::NoRule, None))?;
+        let (port, spoken) = connection.ok_or(Decision::deny(Reason::NoRule, None))?;
         let own = self.own_view(name)?;
-        let mut ruling = self.rule_on(&own, self.ceiling_on(name).as_ref(), port, spoken)?;
+        let mut decision = self.rule_on(&own, self.ceiling_on(name).as_ref(), port, spoken)?;
         if let Some(opener) = self.check_resolved(name, &own, ip, *connection)? {
-            ruling.rule.clone_from(&opener.label);
+            decision.rule.clone_from(&opener.label);
         }
-        Ok(Permit { address: SocketAddr::new(ip, port), ruling })
+        Ok(Permit { address: SocketAddr::new(ip, port), decision })
     }
 
     /// May the cleared name be dialled at `target`, where the operator offers it as a service?
     ///
     /// The target is the operator's own choice, so the guard has no say. With no address to judge,
     /// a ceiling must consent by name.
-    pub fn service(&self, decision: &NameDecision, target: SocketAddr) -> Result<Permit, Ruling> {
+    pub fn service(&self, decision: &NameDecision, target: SocketAddr) -> Result<Permit, Decision> {
         let NameDecision { name, connection, .. } = decision;
-        let (port, spoken) = connection.ok_or(Ruling::deny(Reason::NoRule, None))?;
-        let ruling = self.name(name, port, spoken)?.ruling;
+        let (port, spoken) = connection.ok_or(Decision::deny(Reason::NoRule, None))?;
+        let decision = self.name(name, port, spoken)?.decision;
         // Audit mode opens the internet, not the host.
-        if ruling.verdict != Verdict::Allow {
-            return Err(Ruling { verdict: Verdict::Deny, ..ruling });
+        if decision.verdict != Verdict::Allow {
+            return Err(Decision { verdict: Verdict::Deny, ..decision });
         }
         if self.ceiling_on(name).is_some_and(|ceiling| ceiling.admit(port, spoken).is_err()) {
-            return Err(Ruling::deny(Reason::Ceiling, None));
+            return Err(Decision::deny(Reason::Ceiling, None));
         }
-        Ok(Permit { address: target, ruling })
+        Ok(Permit { address: target, decision })
     }
 
     /// May this address be dialled under a `cidr` rule? `claimed` is a name that the client sent:
@@ -131,33 +133,33 @@ impl<'a> Judge<'a> {
         address: SocketAddr,
         spoken: Protocol,
         claimed: Option<&Hostname>,
-    ) -> Result<Permit, Ruling> {
+    ) -> Result<Permit, Decision> {
         let (ip, port) = (address.ip(), address.port());
         let private = self.is_private(ip)?;
         let own = View::of_address(self.policy, ip, self.now);
         if private && own.opener(ip, Some((port, spoken))).is_none() {
-            return Err(Ruling::deny(Reason::PrivateAddress, None));
+            return Err(Decision::deny(Reason::PrivateAddress, None));
         }
         // Requests are judged only on connections by name, so a name that has such rules needs one.
         let named = claimed.map(|name| self.own_view(name)).transpose()?;
         if let Some(named) = &named {
             named.check_denies(Some(port), Reason::Rule)?;
             if let Some(rule) = named.filters_on(port).next() {
-                return Err(Ruling::deny(Reason::Restricted, Some(rule)));
+                return Err(Decision::deny(Reason::Restricted, Some(rule)));
             }
         }
-        let mut ruling = self.rule_on(&own, None, port, spoken)?;
+        let mut decision = self.rule_on(&own, None, port, spoken)?;
         if let Some(rule) = named.and_then(|named| named.holder(port)) {
-            ruling = self.relax(Err(Ruling::deny(Reason::Restricted, Some(rule))))?;
+            decision = self.relax(Err(Decision::deny(Reason::Restricted, Some(rule))))?;
         }
         if let Some(ceiling) = claimed.and_then(|name| self.ceiling_on(name)) {
             ceiling.check_denies(Some(port), Reason::Ceiling)?;
             if let Some(rule) = ceiling.holder(port).or(ceiling.filters_on(port).next()) {
-                return Err(Ruling::deny(Reason::Ceiling, Some(rule)));
+                return Err(Decision::deny(Reason::Ceiling, Some(rule)));
             }
         }
         self.consent_to_address(ip, private, None, Some((port, spoken)))?;
-        Ok(Permit { address: SocketAddr::new(ip, port), ruling })
+        Ok(Permit { address: SocketAddr::new(ip, port), decision })
     }
 
     /// Whether a rule may expect TLS or HTTP on this port, so that it is worth waiting for a name.
@@ -174,7 +176,7 @@ impl<'a> Judge<'a> {
     ) -> impl Iterator<Item = &'a Hostname> + use<'a> {
         let judge = *self;
         self.policy.openings.exact_names(port, protocol).filter(move |name| {
-            judge.name(name, port, protocol).is_ok_and(|ok| ok.ruling.verdict == Verdict::Allow)
+            judge.name(name, port, protocol).is_ok_and(|ok| ok.decision.verdict == Verdict::Allow)
         })
     }
 
@@ -205,9 +207,9 @@ impl<'a> Judge<'a> {
     }
 
     /// The policy's rules for a name that the guard lets by.
-    fn own_view(&self, name: &Hostname) -> Result<View<'a>, Ruling> {
+    fn own_view(&self, name: &Hostname) -> Result<View<'a>, Decision> {
         match guard::closed_name(name) {
-            Some(reason) => Err(Ruling::deny(reason, None)),
+            Some(reason) => Err(Decision::deny(reason, None)),
             None => Ok(View::of_name(self.policy, name, self.now)),
         }
     }
@@ -218,27 +220,27 @@ impl<'a> Judge<'a> {
         ceiling: Option<&View>,
         port: u16,
         spoken: Protocol,
-    ) -> Result<Ruling, Ruling> {
+    ) -> Result<Decision, Decision> {
         // No deny covers port 0, so audit mode must not open it.
         if port == 0 {
-            return Err(Ruling::deny(Reason::NoRule, None));
+            return Err(Decision::deny(Reason::NoRule, None));
         }
         own.check_denies(Some(port), Reason::Rule)?;
         if let Some(rule) = own.bar(port, spoken) {
-            return Err(Ruling::deny(Reason::Restricted, Some(rule)));
+            return Err(Decision::deny(Reason::Restricted, Some(rule)));
         }
-        let ruling = self.relax(own.admit(port, spoken))?;
+        let decision = self.relax(own.admit(port, spoken))?;
         if let Some(ceiling) = ceiling {
             self.consent_to_name(own, ceiling, port, spoken)?;
         }
-        Ok(ruling)
+        Ok(decision)
     }
 
     /// The one step that audit mode changes.
-    fn relax(&self, admitted: Result<&Rule, Ruling>) -> Result<Ruling, Ruling> {
+    fn relax(&self, admitted: Result<&Rule, Decision>) -> Result<Decision, Decision> {
         match (admitted, self.policy.mode()) {
-            (Ok(rule), Mode::Enforce | Mode::Audit) => Ok(Ruling::allow(rule)),
-            (Err(miss), Mode::Audit) => Ok(Ruling { verdict: Verdict::WouldDeny, ..miss }),
+            (Ok(rule), Mode::Enforce | Mode::Audit) => Ok(Decision::allow(rule)),
+            (Err(miss), Mode::Audit) => Ok(Decision { verdict: Verdict::WouldDeny, ..miss }),
             (Err(miss), Mode::Enforce) => Err(miss),
         }
     }
@@ -250,9 +252,9 @@ impl<'a> Judge<'a> {
         own: &View<'a>,
         ip: IpAddr,
         connection: Option<(u16, Protocol)>,
-    ) -> Result<Option<&'a Rule>, Ruling> {
+    ) -> Result<Option<&'a Rule>, Decision> {
         let private = self.is_private(ip)?;
-        let unasked = Ruling::deny(Reason::PrivateAddress, None);
+        let unasked = Decision::deny(Reason::PrivateAddress, None);
         let opener = private.then(|| own.opener(ip, connection).ok_or(unasked)).transpose()?;
         View::of_address(self.policy, ip, self.now)
             .check_denies(connection.map(|(port, _)| port), Reason::Rule)?;
@@ -261,25 +263,25 @@ impl<'a> Judge<'a> {
     }
 
     /// Refuses what is always closed, and tells private from public.
-    fn is_private(&self, ip: IpAddr) -> Result<bool, Ruling> {
+    fn is_private(&self, ip: IpAddr) -> Result<bool, Decision> {
         match self.guard.class(ip) {
-            Class::Closed(reason) => Err(Ruling::deny(reason, None)),
+            Class::Closed(reason) => Err(Decision::deny(reason, None)),
             Class::Private => Ok(true),
             Class::Public => Ok(false),
         }
     }
 }
 
-fn decision(
+fn name_decision(
     policy: &Policy,
     name: &Hostname,
     connection: Option<(u16, Protocol)>,
-    ruling: Ruling,
+    decision: Decision,
     own: &View,
 ) -> NameDecision {
     let spells_out =
         |rule: &&Rule| matches!(&rule.target, Target::Host(host) if *host.base == *name.as_str());
     let by_wildcard =
         !own.allows.iter().any(|rule| spells_out(rule) && policy.exempts(rule, &own.allows));
-    NameDecision { name: name.clone(), connection, ruling, by_wildcard }
+    NameDecision { name: name.clone(), connection, decision, by_wildcard }
 }

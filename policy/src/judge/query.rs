@@ -3,7 +3,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use super::{Judge, NameDecision, Ruling};
+use super::{Decision, Judge, NameDecision};
 use crate::name::Hostname;
 use crate::verdict::{Protocol, Reason, Verdict};
 
@@ -44,7 +44,7 @@ impl Question<'_> {
 
 impl Judge<'_> {
     /// Judges a DNS question: by its own name, or else by the name that it is derived from.
-    pub fn question(&self, question: Question) -> Result<Lookup, Ruling> {
+    pub fn question(&self, question: Question) -> Result<Lookup, Decision> {
         let Question { name, wants_address, search } = question;
         let own = self.name_or_service(name, wants_address);
         let is_listed = match &own {
@@ -69,7 +69,7 @@ impl Judge<'_> {
         own
     }
 
-    fn name_or_service(&self, name: &Hostname, wants_address: bool) -> Result<Lookup, Ruling> {
+    fn name_or_service(&self, name: &Hostname, wants_address: bool) -> Result<Lookup, Decision> {
         let own = self.lookup_under_ceiling(name);
         let is_unlisted = match &own {
             Ok(decision) => !is_allowed(decision),
@@ -92,7 +92,7 @@ impl Judge<'_> {
 
     /// Like [`Self::lookup`], but for a rule that allows only lookups the ceiling may consent on
     /// any port.
-    fn lookup_under_ceiling(&self, name: &Hostname) -> Result<NameDecision, Ruling> {
+    fn lookup_under_ceiling(&self, name: &Hostname) -> Result<NameDecision, Decision> {
         self.lookup(name).or_else(|refusal| {
             let alone = Judge { ceiling: None, ..*self };
             let consents =
@@ -109,7 +109,7 @@ impl Judge<'_> {
     }
 
     /// Whether a name was refused for want of an allow, and not by a deny or the guard.
-    fn only_lacks_a_rule(&self, name: &Hostname, refusal: &Ruling) -> bool {
+    fn only_lacks_a_rule(&self, name: &Hostname, refusal: &Decision) -> bool {
         matches!(refusal.reason, Reason::NoRule | Reason::Ceiling)
             && self.ceiling_on(name).is_none_or(|it| it.check_denies(None, Reason::Ceiling).is_ok())
     }
@@ -160,7 +160,7 @@ impl Hostname {
 }
 
 fn is_allowed(decision: &NameDecision) -> bool {
-    decision.ruling.verdict == Verdict::Allow
+    decision.decision.verdict == Verdict::Allow
 }
 
 /// The names that a stub resolver may have been given, if it made this one from its search list.

@@ -1,17 +1,17 @@
 //! Decisions on single requests, for the hosts that have `http` or `git` rules.
 
-use super::{Judge, Ruling, View};
+use super::{Decision, Judge, View};
 use crate::name::Hostname;
 use crate::policy::Policy;
 use crate::requests::{Glob, Readings, Request, Service, is_push};
 use crate::rule::Rule;
 use crate::verdict::{Mode, Protocol, Reason, Verdict};
 
-/// Leave to forward one request.
+/// Permission to forward one request.
 #[derive(Clone, Debug)]
-pub struct Passage {
+pub struct RequestDecision {
     /// An allow, or a would-deny in audit mode.
-    pub ruling: Ruling,
+    pub decision: Decision,
     /// For a git push, the refs that its commands may name.
     pub push: Option<Refs>,
 }
@@ -20,29 +20,31 @@ pub struct Passage {
 #[derive(Clone, Debug)]
 pub struct Refs {
     /// A ref must match a pattern of each list; beside the list is what happens otherwise.
-    lists: Vec<(Vec<Glob>, Ruling)>,
+    lists: Vec<(Vec<Glob>, Decision)>,
 }
 
-impl Passage {
-    /// The ruling on the request, supposing that a push names this ref alone.
-    pub(crate) fn for_ref(&self, name: &str) -> Ruling {
-        self.push.as_ref().and_then(|refs| refs.objection(name)).unwrap_or(&self.ruling).clone()
+impl RequestDecision {
+    /// The decision on the request, supposing that a push names this ref alone.
+    pub(crate) fn for_ref(&self, name: &str) -> Decision {
+        self.push.as_ref().and_then(|refs| refs.objection(name)).unwrap_or(&self.decision).clone()
     }
 }
 
 impl Refs {
     /// Whether a command for this ref passes, if only by audit mode.
     pub fn allows(&self, name: &str) -> bool {
-        self.objection(name).is_none_or(|ruling| ruling.verdict != Verdict::Deny)
+        self.objection(name).is_none_or(|decision| decision.verdict != Verdict::Deny)
     }
 
     /// The denial or would-deny of a command for this ref, unless the rules list it.
-    pub fn objection(&self, name: &str) -> Option<&Ruling> {
+    pub fn objection(&self, name: &str) -> Option<&Decision> {
         let is_listed = |globs: &[Glob]| {
             !name.contains("..") && globs.iter().any(|glob| glob.matches(name.as_bytes()))
         };
         let objections = self.lists.iter().filter(|(globs, _)| !is_listed(globs));
-        objections.map(|(_, ruling)| ruling).min_by_key(|ruling| ruling.verdict != Verdict::Deny)
+        objections
+            .map(|(_, decision)| decision)
+            .min_by_key(|decision| decision.verdict != Verdict::Deny)
     }
 }
 
@@ -64,11 +66,11 @@ impl Judge<'_> {
         port: u16,
         spoken: Protocol,
         request: &Request,
-    ) -> Result<Passage, Ruling> {
+    ) -> Result<RequestDecision, Decision> {
         let (own, ceiling) = (self.own_view(name)?, self.ceiling_on(name));
-        let mut ruling = self.rule_on(&own, ceiling.as_ref(), port, spoken)?;
+        let mut decision = self.rule_on(&own, ceiling.as_ref(), port, spoken)?;
         if !own.inspects(port) && !ceiling.as_ref().is_some_and(|view| view.inspects(port)) {
-            return Ok(Passage { ruling, push: None });
+            return Ok(RequestDecision { decision, push: None });
         }
         let readings = Readings::of(request).ok_or(Reason::MalformedRequest)?;
         own.check_filters(port, &readings, Reason::Rule)?;
@@ -77,33 +79,38 @@ impl Judge<'_> {
             let git = Service::of(request.method, request.path.as_bytes(), request.query);
             let is_pushing = git.is_some_and(|(_, service)| service != Service::Fetch);
             let reason = if is_pushing { Reason::GitRef } else { Reason::UnlistedRequest };
-            let mut unlisted = Ruling::deny(reason, Some(first));
+            let mut unlisted = Decision::deny(reason, Some(first));
             if self.policy.mode() == Mode::Audit {
                 unlisted.verdict = Verdict::WouldDeny;
             }
             match own.listing(port, spoken, &readings) {
                 Some((rule, refs)) => {
-                    ruling = Ruling::allow(rule);
+                    decision = Decision::allow(rule);
                     lists.extend(refs.into_iter().map(|globs| (globs, unlisted.clone())));
                 }
                 None if unlisted.verdict == Verdict::Deny => return Err(unlisted),
-                None => ruling = unlisted,
+                None => decision = unlisted,
             }
         }
         if let Some(ceiling) = ceiling {
             ceiling.check_filters(port, &readings, Reason::Ceiling)?;
             if let Some(first) = ceiling.restrictions(port).next() {
-                let refusal = || Ruling::deny(Reason::Ceiling, Some(first));
+                let refusal = || Decision::deny(Reason::Ceiling, Some(first));
                 let (_, refs) = ceiling.listing(port, spoken, &readings).ok_or_else(refusal)?;
                 lists.extend(refs.into_iter().map(|globs| (globs, refusal())));
             }
         }
-        Ok(Passage { ruling, push: (!lists.is_empty()).then_some(Refs { lists }) })
+        Ok(RequestDecision { decision, push: (!lists.is_empty()).then_some(Refs { lists }) })
     }
 }
 
 impl<'a> View<'a> {
-    fn check_filters(&self, port: u16, readings: &Readings, reason: Reason) -> Result<(), Ruling> {
+    fn check_filters(
+        &self,
+        port: u16,
+        readings: &Readings,
+        reason: Reason,
+    ) -> Result<(), Decision> {
         let catches = |rule: &&Rule| {
             readings
                 .iter()
@@ -111,7 +118,7 @@ impl<'a> View<'a> {
         };
         self.filters_on(port)
             .find(catches)
-            .map_or(Ok(()), |rule| Err(Ruling::deny(reason, Some(rule))))
+            .map_or(Ok(()), |rule| Err(Decision::deny(reason, Some(rule))))
     }
 
     /// If every reading is listed: the rule that lists the first, and the refs of each that is a push.

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use jiff::Timestamp;
 
-use super::Ruling;
+use super::Decision;
 use crate::guard;
 use crate::index::Matches;
 use crate::name::Hostname;
@@ -39,10 +39,10 @@ impl<'a> View<'a> {
     }
 
     /// Refuses, for `reason`, if a deny covers `port`; or, given none, if one covers every port.
-    pub(super) fn check_denies(&self, port: Option<u16>, reason: Reason) -> Result<(), Ruling> {
+    pub(super) fn check_denies(&self, port: Option<u16>, reason: Reason) -> Result<(), Decision> {
         let covers = |rule: &Rule| port.map_or(rule.ports.is_all(), |p| rule.ports.contains(p));
         match self.denies.iter().find(|rule| covers(rule)) {
-            Some(rule) => Err(Ruling::deny(reason, Some(rule))),
+            Some(rule) => Err(Decision::deny(reason, Some(rule))),
             None => Ok(()),
         }
     }
@@ -75,10 +75,10 @@ impl<'a> View<'a> {
     }
 
     /// The narrowest allow that admits `spoken` on `port`.
-    pub(crate) fn admit(&self, port: u16, spoken: Protocol) -> Result<&'a Rule, Ruling> {
+    pub(crate) fn admit(&self, port: u16, spoken: Protocol) -> Result<&'a Rule, Decision> {
         if let Some(holder) = self.holder(port) {
             let reader = self.restrictions(port).find(|rule| rule.can_read(port, spoken));
-            return reader.ok_or_else(|| Ruling::deny(Reason::Restricted, Some(holder)));
+            return reader.ok_or_else(|| Decision::deny(Reason::Restricted, Some(holder)));
         }
         let on_port = || self.allows.iter().copied().filter(|rule| rule.covers(port, spoken));
         if let Some(rule) =
@@ -88,9 +88,9 @@ impl<'a> View<'a> {
         }
         // A rule that expects TLS or HTTP is a restriction, which a `tcp` rule does not void.
         if let Some(rule) = on_port().find(|rule| rule.protocol_on(port) != Protocol::Tcp) {
-            return Err(Ruling::deny(Reason::WrongProtocol, Some(rule)));
+            return Err(Decision::deny(Reason::WrongProtocol, Some(rule)));
         }
-        on_port().next().ok_or(Ruling::deny(Reason::NoRule, None))
+        on_port().next().ok_or(Decision::deny(Reason::NoRule, None))
     }
 
     /// The allow that asks for this private address, for the connection if one is given.

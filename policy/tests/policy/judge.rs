@@ -134,9 +134,9 @@ fn the_narrowest_rule_is_named_by_its_id_or_spelling() {
         Court::new("allow:\n- .test\n- {id: api, host: api.test, reason: Ours}\n- Git.test:22");
     let cleared = |name, port| court.judge().name(&host(name), port, Tls).unwrap();
     let rules = [("api.test", 443), ("git.test", 22), ("git.test", 443)]
-        .map(|(name, port)| cleared(name, port).ruling().rule.as_deref().unwrap().to_owned());
+        .map(|(name, port)| cleared(name, port).decision().rule.as_deref().unwrap().to_owned());
     assert_eq!(rules, ["api", "git.test:22", ".test"]);
-    let origin = court.policy.origin(cleared("api.test", 443).ruling()).unwrap();
+    let origin = court.policy.origin(cleared("api.test", 443).decision()).unwrap();
     assert_eq!(
         (&*origin.file, origin.line, origin.reason.as_deref()),
         ("test.yaml", 3, Some("Ours"))

@@ -16,7 +16,7 @@ mod requests;
 use std::net::SocketAddr;
 
 use jiff::Timestamp;
-use outgate_policy::{Errors, Guard, Hostname, Judge, Policy, Protocol, Ruling, Source};
+use outgate_policy::{Decision, Errors, Guard, Hostname, Judge, Policy, Protocol, Source};
 use proptest::test_runner::{Config, RngSeed};
 
 /// A policy, a ceiling and a guard, asked questions in words.
@@ -43,7 +43,7 @@ impl Court {
     }
 
     fn lookup(&self, name: &str) -> String {
-        words(self.judge().lookup(&host(name)).map(|cleared| cleared.ruling().clone()))
+        words(self.judge().lookup(&host(name)).map(|cleared| cleared.decision().clone()))
     }
 
     fn answer(&self, name: &str, ip: &str) -> String {
@@ -52,7 +52,9 @@ impl Court {
     }
 
     fn name(&self, name: &str, port: u16, spoken: Protocol) -> String {
-        words(self.judge().name(&host(name), port, spoken).map(|cleared| cleared.ruling().clone()))
+        words(
+            self.judge().name(&host(name), port, spoken).map(|cleared| cleared.decision().clone()),
+        )
     }
 
     /// The verdict on dialling `address`, which `name` resolved to.
@@ -62,7 +64,7 @@ impl Court {
         let permit = cleared.and_then(|cleared| self.judge().permit(&cleared, address.ip()));
         words(permit.map(|permit| {
             assert_eq!(permit.address(), address);
-            permit.ruling().clone()
+            permit.decision().clone()
         }))
     }
 
@@ -70,14 +72,14 @@ impl Court {
         let claimed = claimed.map(host);
         let permit =
             self.judge().address(address.parse().unwrap(), Protocol::Tls, claimed.as_ref());
-        words(permit.map(|permit| permit.ruling().clone()))
+        words(permit.map(|permit| permit.decision().clone()))
     }
 }
 
 /// `allow`, or the verdict and its reason.
-fn words(outcome: Result<Ruling, Ruling>) -> String {
+fn words(outcome: Result<Decision, Decision>) -> String {
     let refused = outcome.is_err();
-    let Ruling { verdict, reason, .. } = outcome.unwrap_or_else(|denial| denial);
+    let Decision { verdict, reason, .. } = outcome.unwrap_or_else(|denial| denial);
     assert_eq!(refused, verdict.as_str() == "deny");
     if verdict.as_str() == "allow" { "allow".to_owned() } else { format!("{verdict} {reason}") }
 }

@@ -52,7 +52,7 @@ fn the_hash_is_that_of_the_expansion() {
 }
 
 #[test]
-fn a_ruling_leads_to_the_line_and_the_preset() {
+fn a_decision_leads_to_the_line_and_the_preset() {
     let court = Court::new("allow: '*'\ndeny:\n  - preset: doh");
     assert_eq!(court.lookup("a.test"), "allow");
     let denial = court.judge().name(&host("dns.google"), 443, Protocol::Tls).unwrap_err();

@@ -47,7 +47,7 @@ fn a_derived_name_follows_its_host_unless_something_denies_it() {
         let question = Question { name: &host(name), wants_address: false, search };
         let outcome = match court.judge().question(question) {
             Ok(Lookup::Local(reason)) => reason.to_string(),
-            Ok(Lookup::Upstream(decision)) => words(Ok(decision.ruling().clone())),
+            Ok(Lookup::Upstream(decision)) => words(Ok(decision.decision().clone())),
             Err(refusal) => words(Err(refusal)),
         };
         assert_eq!(outcome, expected, "{name} under {policy} and {ceiling:?}");
@@ -63,7 +63,7 @@ fn explain_takes_a_derived_name_on_port_53_for_its_lookup() {
         ("_ldap._tcp.a.test:389", "deny"),
         ("_ldap._tcp.b.test:53", "deny"),
     ] {
-        let (_, ruling) = target.parse::<Destination>().unwrap().put_to(court.judge(), None);
-        assert_eq!(ruling.verdict.as_str(), verdict, "{target}");
+        let (_, decision) = target.parse::<Destination>().unwrap().put_to(court.judge(), None);
+        assert_eq!(decision.verdict.as_str(), verdict, "{target}");
     }
 }

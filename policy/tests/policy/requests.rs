@@ -1,12 +1,12 @@
 //! `http` and `git` rules, request by request.
 
-use outgate_policy::{Passage, Protocol, Request, Ruling, Verdict};
+use outgate_policy::{Decision, Protocol, Request, RequestDecision, Verdict};
 
 use crate::{Court, host, policy, words};
 
 impl Court {
     /// Judges a request to `a.test:443`, given as `METHOD[>OVERRIDE] PATH[?QUERY]`.
-    pub(crate) fn passage(&self, line: &str) -> Result<Passage, Ruling> {
+    pub(crate) fn request_decision(&self, line: &str) -> Result<RequestDecision, Decision> {
         let (methods, target) = line.split_once(' ').unwrap();
         let methods: Vec<_> = methods.split('>').collect();
         let (path, query) = target.split_once('?').map_or((target, None), |(p, q)| (p, Some(q)));
@@ -17,13 +17,18 @@ impl Court {
     #[track_caller]
     fn assert_requests(&self, expected: &str, lines: &[&str]) {
         for line in lines {
-            assert_eq!(words(self.passage(line).map(|it| it.ruling)), expected, "{line}");
+            assert_eq!(
+                words(self.request_decision(line).map(|it| it.decision)),
+                expected,
+                "{line}"
+            );
         }
     }
 
     fn push(&self, name: &str) -> Verdict {
-        let refs = self.passage("POST /acme/app.git/git-receive-pack").unwrap().push.unwrap();
-        let verdict = refs.objection(name).map_or(Verdict::Allow, |ruling| ruling.verdict);
+        let refs =
+            self.request_decision("POST /acme/app.git/git-receive-pack").unwrap().push.unwrap();
+        let verdict = refs.objection(name).map_or(Verdict::Allow, |decision| decision.verdict);
         assert_eq!(refs.allows(name), verdict != Verdict::Deny);
         verdict
     }
@@ -159,7 +164,7 @@ fn git_fetches_listed_repositories_and_pushes_listed_refs() {
         "POST /acme/lib.git/git-upload-pack",
     ];
     court.assert_requests("allow", &fetches);
-    assert!(fetches.iter().all(|line| court.passage(line).unwrap().push.is_none()));
+    assert!(fetches.iter().all(|line| court.request_decision(line).unwrap().push.is_none()));
     let others = [
         "GET /acme/apple/info/refs?service=git-upload-pack",
         "GET /acme/app/info/refs",
@@ -189,7 +194,7 @@ fn a_wide_http_entry_does_not_void_the_refs() {
     ];
     let refused = |line| {
         court
-            .passage(line)
+            .request_decision(line)
             .map_or(true, |it| it.push.is_some_and(|it| !it.allows("refs/heads/main")))
     };
     assert!(pushes.into_iter().all(refused));

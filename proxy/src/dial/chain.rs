@@ -70,7 +70,7 @@ fn is_local(address: SocketAddr) -> bool {
 async fn reach(flow: &Flow, proxy: &UpstreamProxy) -> Result<TcpStream, String> {
     let addresses = match &proxy.host {
         ProxyHost::Address(address) => vec![*address],
-        ProxyHost::Name(name) => flow.world().upstream.load_full().addresses_of(name).await?,
+        ProxyHost::Name(name) => flow.shared().upstream.load_full().addresses_of(name).await?,
     };
     let mut cause = "its name has no address".to_owned();
     for address in addresses {

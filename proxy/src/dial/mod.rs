@@ -11,24 +11,24 @@ use futures_util::future::{TryFutureExt, join, ready, try_join};
 use futures_util::stream::{self, FuturesUnordered, Stream, StreamExt};
 use outgate_api::chain::UpstreamProxy;
 use outgate_api::record::Ending;
-use outgate_policy::{Permit, Protocol, Reason, Ruling};
+use outgate_policy::{Decision, Permit, Protocol, Reason};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpSocket, TcpStream, UdpSocket};
 use tokio::time::{Instant, sleep_until, timeout};
 
 use crate::dns;
 use crate::flow::Flow;
-use crate::route::{self, Claim, Route};
+use crate::route::{self, Destination, Route};
 
 /// Why there is no upstream connection.
 pub(crate) enum Failure {
     /// For the caller to record.
-    Denied(Ruling),
+    Denied(Decision),
     /// Recorded already.
     Unreachable(String),
 }
 
-impl<T: Into<Ruling>> From<T> for Failure {
+impl<T: Into<Decision>> From<T> for Failure {
     fn from(denial: T) -> Self {
         Self::Denied(denial.into())
     }
@@ -46,7 +46,8 @@ pub(crate) async fn connect(flow: &Flow, route: &Route) -> Result<TcpStream, Fai
 pub(crate) async fn associate(flow: &Flow, route: &Route) -> Result<UdpSocket, Failure> {
     check_means(flow)?;
     let open = async {
-        let permit = flow.permit(Claim { route: route.clone(), address: flow.destination })?;
+        let permit =
+            flow.permit(Destination { route: route.clone(), address: flow.destination })?;
         flow.commit(&permit).await?;
         let remote = permit.address();
         let any = if remote.is_ipv4() { IpAddr::from([0u8; 4]) } else { IpAddr::from([0u16; 8]) };
@@ -68,7 +69,7 @@ fn check_means(flow: &Flow) -> Result<(), Reason> {
     if !flow.shard.journal.is_available() {
         return Err(Reason::JournalUnavailable);
     }
-    flow.sandbox.budget.check(&flow.sandbox.limits(flow.world()))
+    flow.sandbox.budget.check(&flow.sandbox.limits(flow.shared()))
 }
 
 fn conclude<T>(flow: &Flow, route: &Route, outcome: Result<T, Failure>) -> Result<T, Failure> {
@@ -76,8 +77,8 @@ fn conclude<T>(flow: &Flow, route: &Route, outcome: Result<T, Failure>) -> Resul
         Ok(_) => {}
         Err(Failure::Denied(_)) => flow.finish(Ending::Aborted, None),
         Err(Failure::Unreachable(cause)) => {
-            if !flow.has_leg() {
-                flow.shard.record(&flow.begin(route.ruling(), flow.destination));
+            if !flow.has_upstream() {
+                flow.shard.record(&flow.begin(route.decision(), flow.destination));
             }
             flow.finish(Ending::Unreachable, Some(cause.clone()));
         }
@@ -86,10 +87,12 @@ fn conclude<T>(flow: &Flow, route: &Route, outcome: Result<T, Failure>) -> Resul
 }
 
 async fn race(flow: &Flow, route: &Route) -> Result<TcpStream, Failure> {
-    let claim =
-        |ip| Claim { route: route.clone(), address: SocketAddr::new(ip, flow.destination.port()) };
+    let claim = |ip| Destination {
+        route: route.clone(),
+        address: SocketAddr::new(ip, flow.destination.port()),
+    };
     let mut candidates = pin!(candidates(flow, route).fuse());
-    let host = flow.world().host.load_full();
+    let host = flow.shared().host.load_full();
     let mut attempts = FuturesUnordered::new();
     let (mut started, mut next_start, mut exhausted) = (0, None, false);
     let mut failure = None;
@@ -147,7 +150,7 @@ fn candidates<'a>(
         Box::pin(async move {
             let lookup = |v6| dns::addresses(&flow.shard, &flow.sandbox, name, v6);
             let v6 = async {
-                if flow.world().host.load().ipv6 { lookup(true).await } else { Ok(Vec::new()) }
+                if flow.shared().host.load().ipv6 { lookup(true).await } else { Ok(Vec::new()) }
             };
             let found = match join(lookup(false), v6).await {
                 (Err(failure), v6) if v6.as_ref().is_ok_and(Vec::is_empty) || v6.is_err() => {
@@ -190,7 +193,7 @@ async fn attempt(
 ) -> Result<Dialled, Failure> {
     let remote = permit.address();
     let connect = async {
-        let _timer = flow.world().metrics.dial_seconds.start_timer();
+        let _timer = flow.shared().metrics.dial_seconds.start_timer();
         let Some(proxy) = proxy else {
             return Ok((open(flow, remote).await.map_err(unreachable)?, remote));
         };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use hickory_proto::op::{Query, ResponseCode};
 use hickory_proto::rr::rdata::PTR;
 use hickory_proto::rr::{Name, RData, RecordType};
-use outgate_policy::{Hostname, Lookup, NameDecision, Question, Reason, Ruling, Verdict, escape};
+use outgate_policy::{Decision, Hostname, Lookup, NameDecision, Question, Reason, Verdict, escape};
 
 use super::cache::Found;
 use super::message::{Reply, Transport};
@@ -47,7 +47,7 @@ pub(super) async fn answer(
     };
     let code = outcome.code;
     if outcome.is_denial() {
-        reply.explain(outcome.ruling.reason);
+        reply.explain(outcome.decision.reason);
     }
     outcome.record(shard, sandbox, asked);
     reply.encode(code)
@@ -62,11 +62,11 @@ struct Asked<'a> {
 }
 
 impl Asked<'_> {
-    async fn resolve(&self, reply: &mut Reply) -> Result<Outcome, Ruling> {
+    async fn resolve(&self, reply: &mut Reply) -> Result<Outcome, Decision> {
         let Self { sandbox, name, .. } = *self;
-        let (world, kind) = (&self.shard.world, self.question.query_type);
-        let lookup = sandbox.judge(world, |judge| {
-            let search = &world.search.load();
+        let (shared, kind) = (&self.shard.shared, self.question.query_type);
+        let lookup = sandbox.judge(shared, |judge| {
+            let search = &shared.search.load();
             judge.question(Question { name, wants_address: kind.is_ip_addr(), search })
         })?;
         let decision = match lookup {
@@ -80,14 +80,14 @@ impl Asked<'_> {
         if !is_ordinary(kind) {
             return Err(Reason::QueryType.into());
         }
-        let mut outcome = Outcome::new(ResponseCode::NoError, decision.ruling().clone());
-        if let Some(address) = world.service_address(name) {
+        let mut outcome = Outcome::new(ResponseCode::NoError, decision.decision().clone());
+        if let Some(address) = shared.service_address(name) {
             if kind == RecordType::A {
                 self.give(address.into(), LOCAL_TTL, &mut outcome, reply);
             } else {
                 outcome.detail = Some("a service of the host has only an IPv4 address".into());
             }
-        } else if kind == RecordType::AAAA && !world.host.load().ipv6 {
+        } else if kind == RecordType::AAAA && !shared.host.load().ipv6 {
             outcome.detail = Some(Reason::NoIpv6.message().into());
         } else {
             return self.ask_upstream(&decision, reply).await;
@@ -99,7 +99,8 @@ impl Asked<'_> {
     /// it was given for, which passes a client's forward check where the real one would be denied.
     fn answer_locally(&self, reason: Reason, reply: &mut Reply) -> Outcome {
         let owner = self.name.reversed_address().and_then(|address| {
-            let service = self.shard.world.service_at(address).filter(|name| self.is_allowed(name));
+            let service =
+                self.shard.shared.service_at(address).filter(|name| self.is_allowed(name));
             let owner = service.or_else(|| self.sandbox.names_for(address).into_iter().next())?;
             Name::from_labels(owner.as_str().split('.').map(str::as_bytes)).ok()
         });
@@ -115,11 +116,11 @@ impl Asked<'_> {
         &self,
         decision: &NameDecision,
         reply: &mut Reply,
-    ) -> Result<Outcome, Ruling> {
+    ) -> Result<Outcome, Decision> {
         let Self { shard, sandbox, name, .. } = *self;
-        sandbox.count_name(&shard.world, name, decision)?;
+        sandbox.count_name(&shard.shared, name, decision)?;
         let found = upstream::look_up(shard, sandbox, name, self.question.query_type).await?;
-        let mut outcome = Outcome::new(ResponseCode::NoError, decision.ruling().clone());
+        let mut outcome = Outcome::new(ResponseCode::NoError, decision.decision().clone());
         match (self.pay_for(&found), found) {
             (Err(reason), _) => outcome = Outcome::refused(reason.into()),
             (Ok(()), Found::Records { data, ttl }) => self.filter(&data, ttl, &mut outcome, reply),
@@ -137,7 +138,7 @@ impl Asked<'_> {
         if self.question.query_type.is_ip_addr() {
             return Ok(());
         }
-        let limits = self.sandbox.limits(&self.shard.world);
+        let limits = self.sandbox.limits(&self.shard.shared);
         if limits.download.is_some() {
             self.sandbox.budget.spend(Way::In, found.bytes() as u64, &limits)?;
         }
@@ -150,11 +151,11 @@ impl Asked<'_> {
         let mut refusal = None;
         for data in records {
             if let Some(address) = data.ip_addr() {
-                if let Err(ruling) =
-                    sandbox.judge(&shard.world, |judge| judge.answer(name, address))
+                if let Err(decision) =
+                    sandbox.judge(&shard.shared, |judge| judge.answer(name, address))
                 {
                     outcome.withheld.push(address);
-                    refusal = Some(ruling);
+                    refusal = Some(decision);
                     continue;
                 }
                 // The pin goes in first: a client may connect the instant it reads the answer.
@@ -172,13 +173,13 @@ impl Asked<'_> {
         }
         // The code stays NOERROR: NXDOMAIN would make clients discard the other family's answer too.
         if let Some(refusal) = refusal.filter(|_| outcome.is_empty()) {
-            outcome.ruling = refusal;
+            outcome.decision = refusal;
         }
     }
 
     fn is_allowed(&self, name: &Hostname) -> bool {
-        let lookup = self.sandbox.judge(&self.shard.world, |judge| judge.lookup(name));
-        lookup.is_ok_and(|decision| decision.ruling().verdict == Verdict::Allow)
+        let lookup = self.sandbox.judge(&self.shard.shared, |judge| judge.lookup(name));
+        lookup.is_ok_and(|decision| decision.decision().verdict == Verdict::Allow)
     }
 
     fn give(&self, data: RData, ttl: u32, outcome: &mut Outcome, reply: &mut Reply) {

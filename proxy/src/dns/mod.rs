@@ -43,7 +43,7 @@ pub(crate) async fn listen(shard: Rc<Shard>, socket: Datagrams) {
     let mut buffer = vec![0; MAX_QUERY_BYTES];
     loop {
         let (ends, query) = socket.receive(&mut buffer).await;
-        let Some(sandbox) = shard.world.sandbox(ends.source.ip()) else { continue };
+        let Some(sandbox) = shard.shared.sandbox(ends.source.ip()) else { continue };
         let (shard, socket, query) = (Rc::clone(&shard), Rc::clone(&socket), query.to_vec());
         spawn_local(async move {
             if let Some(reply) = answer(&shard, &sandbox, &query, Transport::Udp).await {

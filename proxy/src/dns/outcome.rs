@@ -7,7 +7,7 @@ use std::sync::Arc;
 use hickory_proto::op::ResponseCode;
 use hickory_proto::rr::{RData, RecordType};
 use outgate_api::record::{Direction, Entry, Event};
-use outgate_policy::{Reason, Ruling, Verdict, escape};
+use outgate_policy::{Decision, Reason, Verdict, escape};
 
 use super::message::mnemonic;
 use crate::sandbox::Sandbox;
@@ -15,7 +15,7 @@ use crate::shard::Shard;
 
 pub(super) struct Outcome {
     pub(super) code: ResponseCode,
-    pub(super) ruling: Ruling,
+    pub(super) decision: Decision,
     pub(super) source: Source,
     pub(super) withheld: Vec<IpAddr>,
     pub(super) detail: Option<String>,
@@ -29,17 +29,26 @@ pub(super) struct Outcome {
 /// Where the reply came from.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Source {
-    /// The ruling alone.
+    /// The decision alone.
     Policy,
-    /// The gateway, for the ruling's reason. There is no verdict.
+    /// The gateway, for the decision's reason. There is no verdict.
     Local,
     Upstream,
 }
 
 impl Outcome {
-    pub(super) fn new(code: ResponseCode, ruling: Ruling) -> Self {
+    pub(super) fn new(code: ResponseCode, decision: Decision) -> Self {
         let (withheld, detail, shown, text_bytes, unlisted) = Default::default();
-        Self { code, ruling, source: Source::Policy, withheld, detail, shown, text_bytes, unlisted }
+        Self {
+            code,
+            decision,
+            source: Source::Policy,
+            withheld,
+            detail,
+            shown,
+            text_bytes,
+            unlisted,
+        }
     }
 
     pub(super) fn local(code: ResponseCode, reason: Reason) -> Self {
@@ -47,19 +56,19 @@ impl Outcome {
     }
 
     /// NXDOMAIN has no SOA, so that nobody caches it and a new rule works at once.
-    pub(super) fn refused(ruling: Ruling) -> Self {
-        let code = match ruling.reason {
+    pub(super) fn refused(decision: Decision) -> Self {
+        let code = match decision.reason {
             Reason::QueryLimit | Reason::JournalUnavailable | Reason::DownloadLimit => {
                 ResponseCode::ServFail
             }
             Reason::QueryType => ResponseCode::NotImp,
             _ => ResponseCode::NXDomain,
         };
-        Self::new(code, ruling)
+        Self::new(code, decision)
     }
 
     pub(super) fn is_denial(&self) -> bool {
-        self.source != Source::Local && self.ruling.verdict == Verdict::Deny
+        self.source != Source::Local && self.decision.verdict == Verdict::Deny
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -92,7 +101,7 @@ impl Outcome {
         let unlisted =
             (self.unlisted > 0).then(|| format!("{} more answers are not listed", self.unlisted));
         let entry = Entry {
-            verdict: Some(self.ruling.verdict).filter(|_| self.source != Source::Local),
+            verdict: Some(self.decision.verdict).filter(|_| self.source != Source::Local),
             direction: Some(Direction::Out),
             protocol: Some("dns".into()),
             host,
@@ -104,13 +113,13 @@ impl Outcome {
             answers: Some(self.shown).filter(|_| self.code == ResponseCode::NoError),
             withheld: Some(self.withheld).filter(|withheld| !withheld.is_empty()),
             detail: self.detail.or(unlisted),
-            ..sandbox.entry(Event::Dns, &self.ruling)
+            ..sandbox.entry(Event::Dns, &self.decision)
         };
         // One that went upstream is never folded, even if all its answers were withheld.
-        if self.source != Source::Upstream && self.ruling.verdict == Verdict::Deny {
+        if self.source != Source::Upstream && self.decision.verdict == Verdict::Deny {
             shard.record_denial(sandbox, entry);
-        } else if self.ruling.verdict == Verdict::Deny {
-            shard.record(&sandbox.advise(&shard.world, entry));
+        } else if self.decision.verdict == Verdict::Deny {
+            shard.record(&sandbox.advise(&shard.shared, entry));
         } else {
             shard.record(&entry);
         }

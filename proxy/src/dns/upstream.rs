@@ -73,12 +73,12 @@ pub(super) async fn look_up(
     if !shard.journal.is_available() {
         return Err(Reason::JournalUnavailable);
     }
-    let _timer = shard.world.metrics.lookup_seconds.start_timer();
-    if let Some(found) = shard.world.upstream.load().known(name, kind) {
+    let _timer = shard.shared.metrics.lookup_seconds.start_timer();
+    if let Some(found) = shard.shared.upstream.load().known(name, kind) {
         return Ok(found);
     }
     let _share = sandbox.lookups.take().ok_or(Reason::QueryLimit)?;
-    let lookup = shard.world.upstream.load().cache.fetch(name, kind);
+    let lookup = shard.shared.upstream.load().cache.fetch(name, kind);
     Ok(tokio::select! {
         biased;
         found = lookup => found,

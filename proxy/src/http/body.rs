@@ -13,7 +13,7 @@ use hyper::{Request, StatusCode, Version};
 use tokio::sync::{Notify, mpsc};
 
 use super::h1::HalfClose;
-use crate::scrutiny::Running;
+use crate::inspection::Running;
 
 pub(crate) type BoxError = Box<dyn Error + Send + Sync>;
 pub(crate) type Body = Pin<Box<dyn body::Body<Data = Bytes, Error = BoxError>>>;

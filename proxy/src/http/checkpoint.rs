@@ -9,13 +9,13 @@ use hyper::header::{EXPECT, HeaderMap, UPGRADE};
 use hyper::{Request, Response};
 use outgate_api::denial::Denial;
 use outgate_api::record::{Entry, Event};
-use outgate_policy::{Hostname, Protocol, Reason, Refs, Ruling};
+use outgate_policy::{Decision, Hostname, Protocol, Reason, Refs};
 
 use super::body::{Body, Upload, boxed};
 use super::refusal;
 use super::request::{self, RequestLine};
 use crate::flow::Flow;
-use crate::scrutiny::{self, Asked, Running};
+use crate::inspection::{self, Asked, Running};
 use crate::secrets::{Applied, Frames, Masker, Withheld};
 use crate::{git, secrets};
 
@@ -30,7 +30,7 @@ pub(crate) struct Exchange<'a> {
     /// Shared with both bodies, either of which may outlast the other.
     running: Option<Rc<Running>>,
     /// What the rules for requests said, if there are any.
-    ruling: Option<Ruling>,
+    decision: Option<Decision>,
     /// If the sandbox has secrets: what was done to the request, until it leaves.
     applied: Option<Box<Applied>>,
     /// From then on, if its host has some.
@@ -54,7 +54,7 @@ impl<'a> Exchange<'a> {
             path,
             entry: None,
             running: None,
-            ruling: None,
+            decision: None,
             applied: None,
             masker: None,
         }
@@ -75,7 +75,7 @@ impl<'a> Exchange<'a> {
             return self.apply_secrets(None, spoken, request.map(|it| boxed(it, None)));
         };
         let opens_tunnel = opens_tunnel(request.headers());
-        if opens_tunnel && scrutiny::is_inspected(flow, name) {
+        if opens_tunnel && inspection::is_inspected(flow, name) {
             return Err(self.refuse(&Reason::Tunnel.into()));
         }
         let asked = Asked {
@@ -88,10 +88,13 @@ impl<'a> Exchange<'a> {
             opens_tunnel,
             refs: None,
         };
-        let (running, passage) = Running::admit(flow, asked).map_err(|it| self.refuse(&it))?;
+        let (running, request_decision) =
+            Running::admit(flow, asked).map_err(|it| self.refuse(&it))?;
         let running = Rc::clone(self.running.insert(Rc::new(running)));
-        let (ruling, push) = passage.map(|passage| (passage.ruling, passage.push)).unzip();
-        self.ruling = ruling;
+        let (decision, push) = request_decision
+            .map(|request_decision| (request_decision.decision, request_decision.push))
+            .unzip();
+        self.decision = decision;
 
         let request = match push.flatten() {
             Some(refs) => Box::pin(self.screen_push(request, &refs, running)).await?,
@@ -105,17 +108,17 @@ impl<'a> Exchange<'a> {
     }
 
     /// Records a denial, and says it to the client.
-    pub(crate) fn deny(&self, event: Event, ruling: &Ruling) -> Response<Body> {
-        let entry = self.flow.sandbox.advise(self.flow.world(), self.describe(event, ruling));
+    pub(crate) fn deny(&self, event: Event, decision: &Decision) -> Response<Body> {
+        let entry = self.flow.sandbox.advise(self.flow.shared(), self.describe(event, decision));
         let response = refusal::denied(&entry);
         let entry = Entry { status: Some(response.status().as_u16()), ..entry };
         self.flow.shard.record_denial(&self.flow.sandbox, entry);
         response.map(|body| boxed(body, None))
     }
 
-    /// From here on the request is owed a record. `connection` is the ruling on its connection.
-    pub(crate) fn depart(&mut self, connection: &Ruling) {
-        let entry = self.describe(Event::Request, self.ruling.as_ref().unwrap_or(connection));
+    /// From here on the request is owed a record. `connection` is the decision on its connection.
+    pub(crate) fn depart(&mut self, connection: &Decision) {
+        let entry = self.describe(Event::Request, self.decision.as_ref().unwrap_or(connection));
         // A request that is sent again departs again.
         let mut secret = self.entry.take().and_then(|earlier| earlier.secret);
         if let Some(applied) = self.applied.take() {
@@ -203,14 +206,14 @@ impl<'a> Exchange<'a> {
             Ok(request) => {
                 let named = named.take();
                 if let Some(would_deny) = named.iter().find_map(|name| refs.objection(name)) {
-                    self.ruling = Some(would_deny.clone());
+                    self.decision = Some(would_deny.clone());
                 }
                 running.pushes(self.flow, named).map_err(|it| self.refuse(&it))?;
                 Ok(request.map(|body| boxed(body, Some(running))))
             }
             Err(refused) => {
                 let entry = self.describe(Event::Request, &refused.reason.into());
-                let entry = self.flow.sandbox.advise(self.flow.world(), refused.describe(entry));
+                let entry = self.flow.sandbox.advise(self.flow.shared(), refused.describe(entry));
                 let advice = Denial(&entry).advice();
                 self.flow.shard.record_denial(&self.flow.sandbox, entry);
                 Err(Box::new(refused.respond(&advice).await.map(|body| boxed(body, None))))
@@ -218,15 +221,15 @@ impl<'a> Exchange<'a> {
         }
     }
 
-    fn refuse(&self, ruling: &Ruling) -> Box<Response<Body>> {
-        Box::new(self.deny(Event::Request, ruling))
+    fn refuse(&self, decision: &Decision) -> Box<Response<Body>> {
+        Box::new(self.deny(Event::Request, decision))
     }
 
-    fn describe(&self, event: Event, ruling: &Ruling) -> Entry {
+    fn describe(&self, event: Event, decision: &Decision) -> Entry {
         Entry {
             method: Some(self.method.clone()),
             path: Some(self.path.clone()),
-            ..self.flow.entry(event, ruling)
+            ..self.flow.entry(event, decision)
         }
     }
 }

@@ -51,7 +51,7 @@ pub(crate) const ORIGIN_CLOSED_EARLY: &str = "the origin closed before the end o
 /// Serves a client whose first bytes, `received`, have been read already.
 pub(crate) async fn serve(flow: &Flow, client: &TcpStream, received: Vec<u8>) {
     flow.set_subject(Subject { protocol: Protocol::Http, host: None, ech: false });
-    flow.ticket().scrutiny().is_read = true;
+    flow.handle().inspection().is_read = true;
     let session = Session {
         flow,
         origin: RefCell::default(),
@@ -129,15 +129,17 @@ impl Session<'_> {
         let mut exchange = Exchange::begin(flow, &request);
         let route = match tcp::route_of(flow, &named, Protocol::Http) {
             Ok(route) => route,
-            Err(ruling) => return Ok(exchange.deny(self.denial_event(), &ruling)),
+            Err(decision) => return Ok(exchange.deny(self.denial_event(), &decision)),
         };
         let request = match exchange.admit(route.name(), Protocol::Http, request).await {
             Ok(request) => request,
             Err(refusal) => return Ok(*refusal),
         };
         match self.reach(&route, &named).await {
-            Ok(()) => exchange.depart(route.ruling()),
-            Err(Failure::Denied(ruling)) => return Ok(exchange.deny(self.denial_event(), &ruling)),
+            Ok(()) => exchange.depart(route.decision()),
+            Err(Failure::Denied(decision)) => {
+                return Ok(exchange.deny(self.denial_event(), &decision));
+            }
             Err(Failure::Unreachable(cause)) => return Ok(exchange.fail(&cause)),
         }
 
@@ -183,7 +185,7 @@ impl Session<'_> {
 
     /// A denial is of the connection itself, until one of its requests has been let through.
     fn denial_event(&self) -> Event {
-        if self.flow.has_leg() { Event::Request } else { Event::Connect }
+        if self.flow.has_upstream() { Event::Request } else { Event::Connect }
     }
 
     fn hang_up(&self) {

@@ -39,7 +39,7 @@ pub(crate) async fn serve(
     name: &Hostname,
     route: &Route,
 ) {
-    flow.ticket().scrutiny().is_read = true;
+    flow.handle().inspection().is_read = true;
     let (spawner, tasks) = Tasks::new();
     let work = async {
         let wire = Wire::to_sandbox(flow, client, hello);
@@ -53,13 +53,13 @@ pub(crate) async fn serve(
             Ok(origin) => Ok(origin),
             // The client learns why from the answer to its first request.
             Err(Failure::Unreachable(cause)) => Err(cause),
-            Err(Failure::Denied(ruling)) => {
-                flow.deny(&ruling);
+            Err(Failure::Denied(decision)) => {
+                flow.deny(&decision);
                 return tcp::part_with(client, tcp::ACCESS_DENIED).await;
             }
         };
         let handshake = async {
-            let key = identity::certified_key(flow.world(), &flow.sandbox, name).await;
+            let key = identity::certified_key(flow.shared(), &flow.sandbox, name).await;
             let prefers_h2 = origin.as_ref().is_ok_and(Origin::began_with_h2);
             let config = tls::towards_client(key.map_err(io::Error::other)?, prefers_h2)?;
             start.into_stream(config).await

@@ -214,7 +214,7 @@ impl<'a> Origin<'a> {
     async fn greet(&self, socket: Rc<TcpStream>) -> io::Result<Link> {
         let (_until_dropped, closed) = oneshot::channel();
         let wire = Wire::to_origin(Lease { socket, _until_dropped });
-        let roots = self.flow.world().origin_roots().await.map_err(io::Error::other)?;
+        let roots = self.flow.shared().origin_roots().await.map_err(io::Error::other)?;
         let config = tls::towards_origin(roots, self.offer.get(), Arc::clone(&self.certificate));
         let name = ServerName::try_from(self.name.to_string()).map_err(io::Error::other)?;
         let stream = TlsConnector::from(config).connect(name, wire).await?;

@@ -9,7 +9,7 @@ use hyper::service::service_fn;
 use hyper::{Request, Response, StatusCode, Version};
 use hyper_util::rt::TokioIo;
 use outgate_api::record::{Ending, Entry, Event};
-use outgate_policy::{Hostname, Protocol, Reason, Ruling};
+use outgate_policy::{Decision, Hostname, Protocol, Reason};
 use tokio::io::{
     AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, copy_bidirectional, join, split,
 };
@@ -103,7 +103,7 @@ impl<'a> Session<'a> {
         let mut exchange = Exchange::begin(self.flow, &request);
         let route = match self.route(&mut request) {
             Ok(route) => route,
-            Err(ruling) => return Ok(exchange.deny(Event::Request, &ruling)),
+            Err(decision) => return Ok(exchange.deny(Event::Request, &decision)),
         };
         let request = match exchange.admit(Some(self.name), Protocol::Tls, request).await {
             Ok(request) => request,
@@ -112,17 +112,17 @@ impl<'a> Session<'a> {
         let version = request.version();
         let wants_upgrade = version == Version::HTTP_11 && request.headers().contains_key(UPGRADE);
         let sent = match &self.origin {
-            Ok(origin) => origin.send(&route, request, || exchange.depart(route.ruling())).await,
+            Ok(origin) => origin.send(&route, request, || exchange.depart(route.decision())).await,
             Err(cause) => Err(Fault::Dial(Failure::Unreachable(cause.clone()))),
         };
         let mut response = match sent {
             Ok(response) => response,
-            Err(Fault::Dial(Failure::Denied(ruling))) => {
-                return Ok(exchange.deny(Event::Request, &ruling));
+            Err(Fault::Dial(Failure::Denied(decision))) => {
+                return Ok(exchange.deny(Event::Request, &decision));
             }
             Err(Fault::Dial(Failure::Unreachable(cause))) => {
                 self.retire.notify_one();
-                exchange.depart(route.ruling());
+                exchange.depart(route.decision());
                 return Ok(exchange.fail(&cause));
             }
             Err(Fault::Http(error)) if error.is_parse() => {
@@ -149,7 +149,7 @@ impl<'a> Session<'a> {
     }
 
     /// Judges a request's destination by the policy of this moment.
-    fn route(&self, request: &mut Request<Upload>) -> Result<Route, Ruling> {
+    fn route(&self, request: &mut Request<Upload>) -> Result<Route, Decision> {
         let flow = self.flow;
         match request::vet(request, "https", flow.destination.port()) {
             Named::Host(name) if name == *self.name => {}

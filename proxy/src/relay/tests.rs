@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep};
 use super::*;
 use crate::sandbox::{Sandbox, SandboxConfig};
 use crate::shard::Shard;
-use crate::world::World;
+use crate::shared::SharedState;
 
 /// Runs `test` with the sandbox's and the origin's ends of one relayed connection.
 fn relayed(policy: &str, without_pipes: bool, test: impl AsyncFnOnce(TcpStream, TcpStream)) {
@@ -30,7 +30,7 @@ fn relayed(policy: &str, without_pipes: bool, test: impl AsyncFnOnce(TcpStream, 
         };
         let sandbox = Arc::new(Sandbox::new(config, tempfile::tempfile().unwrap()).unwrap());
         let shard =
-            Rc::new(Shard::new(Arc::new(World::new(1024).unwrap()), Journal::new()).unwrap());
+            Rc::new(Shard::new(Arc::new(SharedState::new(1024).unwrap()), Journal::new()).unwrap());
         let _taken: Vec<_> =
             std::iter::from_fn(|| sandbox.pipes.take().filter(|_| without_pipes)).collect();
 

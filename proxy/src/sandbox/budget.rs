@@ -8,8 +8,8 @@ use outgate_policy::{Hostname, Limits, Reason};
 use sha2::{Digest, Sha256};
 use tokio::time::Instant;
 
-use super::ledger::Ledger;
 use super::lock;
+use super::state_file::StateFile;
 use crate::pace::Pace;
 
 /// A direction, as the sandbox sees it.
@@ -30,9 +30,9 @@ impl Way {
 }
 
 pub(crate) struct Budget {
-    ledger: Arc<Ledger>,
+    state_file: Arc<StateFile>,
     spent: [AtomicU64; 2],
-    /// Their sum, as the ledger has it.
+    /// Their sum, as the state file has it.
     saved: AtomicU64,
     /// Shared by both ways. Its lock also keeps an older total from overwriting a newer one.
     bandwidth: Mutex<Pace>,
@@ -40,9 +40,9 @@ pub(crate) struct Budget {
 }
 
 impl Budget {
-    pub(super) fn new(ledger: Arc<Ledger>, spent: [u64; 2], names: HashSet<u64>) -> Self {
+    pub(super) fn new(state_file: Arc<StateFile>, spent: [u64; 2], names: HashSet<u64>) -> Self {
         Self {
-            ledger,
+            state_file,
             spent: spent.map(AtomicU64::new),
             saved: total(spent).into(),
             bandwidth: Mutex::default(),
@@ -89,12 +89,12 @@ impl Budget {
         }))
     }
 
-    /// Writes the totals to the ledger. Under a limit every payment does.
+    /// Writes the totals to the state file. Under a limit every payment does.
     pub(super) fn save(&self) {
         let _in_order = lock(&self.bandwidth);
         let spent = self.spent();
         self.saved.store(total(spent), Ordering::Relaxed);
-        self.ledger.write_spent(spent);
+        self.state_file.write_spent(spent);
     }
 
     /// For a flow's end. Bytes that no limit counts are not worth a write for each small flow.
@@ -116,7 +116,7 @@ impl Budget {
         if names.len() >= limit {
             return Err(Reason::NameLimit);
         }
-        self.ledger.write_name(names.len(), digest);
+        self.state_file.write_name(names.len(), digest);
         Ok(names.insert(digest))
     }
 

@@ -17,7 +17,7 @@ use tokio::time::Instant;
 
 use super::{Sandbox, lock};
 use crate::pace::Pace;
-use crate::world::World;
+use crate::shared::SharedState;
 
 #[derive(Default)]
 pub(crate) struct Denials(Mutex<State>);
@@ -40,12 +40,12 @@ impl Denials {
     pub(crate) fn record(
         &self,
         sandbox: &Arc<Sandbox>,
-        world: &World,
+        shared: &SharedState,
         journal: &Journal,
         entry: Entry,
     ) {
         // Advice takes a trial of rules, which a denial that is only counted is spared.
-        let advise = |entry| sandbox.advise(world, entry);
+        let advise = |entry| sandbox.advise(shared, entry);
         let mut state = lock(&self.0);
         let class = if entry.verdict.is_some() { &mut state.denied } else { &mut state.unjudged };
         if journal.is_available() && class.allowance.admit(PER_SECOND, BURST, Instant::now()) {

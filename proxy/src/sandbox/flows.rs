@@ -7,14 +7,14 @@ use std::collections::HashMap;
 use std::pin::pin;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
-use outgate_policy::{Limits, Reason, Ruling};
+use outgate_policy::{Decision, Limits, Reason};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::lock;
+use crate::inspection::Inspection;
 use crate::pace::Pace;
-use crate::route::Claim;
-use crate::scrutiny::Scrutiny;
+use crate::route::Destination;
 
 #[derive(Default)]
 pub(crate) struct Flows {
@@ -24,18 +24,18 @@ pub(crate) struct Flows {
 
 #[derive(Default)]
 struct Register {
-    tickets: HashMap<u64, Arc<Ticket>>,
+    handles: HashMap<u64, Arc<FlowHandle>>,
     openings: Pace,
     closed: bool,
 }
 
 /// The part of a flow that other threads can see.
 #[derive(Default)]
-pub(crate) struct Ticket {
+pub(crate) struct FlowHandle {
     /// What it was last permitted, if anything yet.
-    claim: Mutex<Option<Claim>>,
+    claim: Mutex<Option<Destination>>,
     /// Where both are held, this is locked second.
-    scrutiny: Mutex<Scrutiny>,
+    inspection: Mutex<Inspection>,
     cut: OnceLock<Cut>,
     wake: Notify,
 }
@@ -43,7 +43,7 @@ pub(crate) struct Ticket {
 /// Why we end a flow.
 #[derive(Clone)]
 pub(crate) enum Cut {
-    Revoked(Ruling),
+    Revoked(Decision),
     Aborted,
 }
 
@@ -55,9 +55,9 @@ impl Flows {
         id: u64,
         limits: &Limits,
         scarce: bool,
-    ) -> Result<(Arc<Ticket>, usize), Reason> {
+    ) -> Result<(Arc<FlowHandle>, usize), Reason> {
         let mut register = lock(&self.register);
-        let open = register.tickets.len();
+        let open = register.handles.len();
         let limit = limits.connections.unwrap_or(Limits::DEFAULT_CONNECTIONS) as usize;
         if register.closed {
             return Err(Reason::Stopping);
@@ -70,18 +70,18 @@ impl Flows {
         {
             return Err(Reason::ConnectionRate);
         }
-        let ticket = Arc::<Ticket>::default();
-        register.tickets.insert(id, Arc::clone(&ticket));
-        Ok((ticket, open))
+        let handle = Arc::<FlowHandle>::default();
+        register.handles.insert(id, Arc::clone(&handle));
+        Ok((handle, open))
     }
 
     pub(crate) fn remove(&self, id: u64) {
-        lock(&self.register).tickets.remove(&id);
+        lock(&self.register).handles.remove(&id);
         self.departures.notify_waiters();
     }
 
     pub(crate) fn count(&self) -> usize {
-        lock(&self.register).tickets.len()
+        lock(&self.register).handles.len()
     }
 
     pub(super) fn close(&self) {
@@ -89,18 +89,18 @@ impl Flows {
     }
 
     /// Ends the flows that `verdict` picks, and returns once their sockets are closed.
-    pub(super) async fn cut(&self, verdict: impl Fn(&Ticket) -> Option<Cut>) {
-        let tickets: Vec<_> = lock(&self.register).tickets.clone().into_iter().collect();
+    pub(super) async fn cut(&self, verdict: impl Fn(&FlowHandle) -> Option<Cut>) {
+        let handles: Vec<_> = lock(&self.register).handles.clone().into_iter().collect();
         let mut doomed = Vec::new();
-        for (id, ticket) in tickets {
-            if let Some(cut) = verdict(&ticket) {
-                ticket.end(cut);
+        for (id, handle) in handles {
+            if let Some(cut) = verdict(&handle) {
+                handle.end(cut);
                 doomed.push(id);
             }
         }
         while let Some(id) = doomed.last() {
             let departure = pin!(self.departures.notified());
-            if lock(&self.register).tickets.contains_key(id) {
+            if lock(&self.register).handles.contains_key(id) {
                 departure.await;
             } else {
                 doomed.pop();
@@ -109,13 +109,13 @@ impl Flows {
     }
 }
 
-impl Ticket {
-    pub(crate) fn claim(&self) -> MutexGuard<'_, Option<Claim>> {
+impl FlowHandle {
+    pub(crate) fn claim(&self) -> MutexGuard<'_, Option<Destination>> {
         lock(&self.claim)
     }
 
-    pub(crate) fn scrutiny(&self) -> MutexGuard<'_, Scrutiny> {
-        lock(&self.scrutiny)
+    pub(crate) fn inspection(&self) -> MutexGuard<'_, Inspection> {
+        lock(&self.inspection)
     }
 
     pub(crate) fn end(&self, cut: Cut) {

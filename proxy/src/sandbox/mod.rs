@@ -5,8 +5,8 @@ mod advice;
 mod budget;
 mod denials;
 mod flows;
-mod ledger;
 mod pins;
+mod state_file;
 
 use std::fs::File;
 use std::io;
@@ -19,7 +19,7 @@ use arc_swap::ArcSwap;
 use jiff::Timestamp;
 use outgate_api::record::{Entry, Event, Identity};
 use outgate_api::worker::Usage;
-use outgate_policy::{Hostname, Judge, Limits, NameDecision, Policy, Reason, Ruling, Verdict};
+use outgate_policy::{Decision, Hostname, Judge, Limits, NameDecision, Policy, Reason, Verdict};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
@@ -27,12 +27,12 @@ use self::budget::Budget;
 pub(crate) use self::budget::Way;
 use self::denials::Denials;
 use self::flows::Flows;
-pub(crate) use self::flows::{Cut, Ticket};
-use self::ledger::Ledger;
+pub(crate) use self::flows::{Cut, FlowHandle};
 use self::pins::Pins;
+use self::state_file::StateFile;
 use crate::identity::Leaves;
 use crate::pace::Pace;
-use crate::world::World;
+use crate::shared::SharedState;
 
 pub(crate) struct Sandbox {
     pub(crate) config: ArcSwap<SandboxConfig>,
@@ -53,7 +53,7 @@ pub(crate) struct Sandbox {
     pub(crate) pipes: Quota,
     tcp_queries: Mutex<Pace>,
     pins: Mutex<Pins>,
-    ledger: Arc<Ledger>,
+    state_file: Arc<StateFile>,
 }
 
 /// What the supervisor has decided for a sandbox.
@@ -62,14 +62,14 @@ pub(crate) struct SandboxConfig {
     pub(crate) policy: Arc<Policy>,
     pub(crate) quarantined: bool,
     pub(crate) one_command: bool,
-    pub(crate) secrets: Vec<outgate_api::secret::Terms>,
+    pub(crate) secrets: Vec<outgate_api::secret::SecretConfig>,
 }
 
 impl Sandbox {
-    /// Picks up from whatever an earlier worker wrote to the ledger.
-    pub(crate) fn new(config: SandboxConfig, ledger: File) -> io::Result<Self> {
-        let (ledger, saved) = Ledger::open(ledger)?;
-        let ledger = Arc::new(ledger);
+    /// Picks up from whatever an earlier worker wrote to the state file.
+    pub(crate) fn new(config: SandboxConfig, state_file: File) -> io::Result<Self> {
+        let (state_file, saved) = StateFile::open(state_file)?;
+        let state_file = Arc::new(state_file);
         let mut pins = Pins::default();
         for (serial, name, address) in saved.pins {
             pins.restore(serial, &name, address);
@@ -77,7 +77,7 @@ impl Sandbox {
         Ok(Self {
             config: ArcSwap::from_pointee(config),
             flows: Flows::default(),
-            budget: Budget::new(Arc::clone(&ledger), saved.spent, saved.names),
+            budget: Budget::new(Arc::clone(&state_file), saved.spent, saved.names),
             denials: Denials::default(),
             leaves: Leaves::default(),
             issued: Arc::default(),
@@ -88,17 +88,18 @@ impl Sandbox {
             pipes: Quota::new(MAX_PIPES),
             tcp_queries: Mutex::default(),
             pins: Mutex::new(pins),
-            ledger,
+            state_file,
         })
     }
 
     /// Asks the judge, under the terms of this moment.
     pub(crate) fn judge<T>(
         &self,
-        world: &World,
-        ask: impl FnOnce(&Judge) -> Result<T, Ruling>,
-    ) -> Result<T, Ruling> {
-        let (config, host, ceiling) = (self.config.load(), world.host.load(), world.ceiling.load());
+        shared: &SharedState,
+        ask: impl FnOnce(&Judge) -> Result<T, Decision>,
+    ) -> Result<T, Decision> {
+        let (config, host, ceiling) =
+            (self.config.load(), shared.host.load(), shared.ceiling.load());
         if config.quarantined {
             return Err(Reason::Quarantine.into());
         }
@@ -106,8 +107,8 @@ impl Sandbox {
         ask(&Judge { policy, ceiling: ceiling.as_deref(), guard, now: Timestamp::now() })
     }
 
-    pub(crate) fn limits(&self, world: &World) -> Limits {
-        let ceiling = world.ceiling.load().as_deref().map(Policy::limits);
+    pub(crate) fn limits(&self, shared: &SharedState) -> Limits {
+        let ceiling = shared.ceiling.load().as_deref().map(Policy::limits);
         self.config.load().policy.limits().min(ceiling.unwrap_or_default())
     }
 
@@ -115,12 +116,12 @@ impl Sandbox {
     /// whether it is such a name, and new.
     pub(crate) fn count_name(
         &self,
-        world: &World,
+        shared: &SharedState,
         name: &Hostname,
         decision: &NameDecision,
-    ) -> Result<bool, Ruling> {
-        let counts = decision.by_wildcard() && decision.ruling().verdict == Verdict::Allow;
-        Ok(counts && self.budget.count_name(name, &self.limits(world))?)
+    ) -> Result<bool, Decision> {
+        let counts = decision.by_wildcard() && decision.decision().verdict == Verdict::Allow;
+        Ok(counts && self.budget.count_name(name, &self.limits(shared))?)
     }
 
     pub(crate) fn admit_tcp_query(&self) -> bool {
@@ -131,13 +132,13 @@ impl Sandbox {
         )
     }
 
-    /// An entry for a ruling on this sandbox.
-    pub(crate) fn entry(&self, event: Event, ruling: &Ruling) -> Entry {
+    /// An entry for a decision on this sandbox.
+    pub(crate) fn entry(&self, event: Event, decision: &Decision) -> Entry {
         let config = self.config.load();
         Entry {
-            verdict: Some(ruling.verdict),
-            reason: Some(ruling.reason),
-            rule: ruling.rule.clone(),
+            verdict: Some(decision.verdict),
+            reason: Some(decision.reason),
+            rule: decision.rule.clone(),
             policy: Some(Arc::clone(config.policy.hash())),
             ..config.identity.entry(event)
         }
@@ -146,7 +147,7 @@ impl Sandbox {
     /// Remembers that the sandbox was given `address` for `name`.
     pub(crate) fn pin(&self, name: &Hostname, address: IpAddr) {
         if let Some(serial) = lock(&self.pins).insert(name, address) {
-            self.ledger.write_pin(serial, name, address);
+            self.state_file.write_pin(serial, name, address);
         }
     }
 
@@ -156,17 +157,17 @@ impl Sandbox {
     }
 
     /// Returns once every flow that the present terms do not allow has been reset.
-    pub(crate) async fn judge_again(&self, world: &World) {
-        let verdict = |ticket: &Ticket| {
-            let (claim, scrutiny) = (ticket.claim(), ticket.scrutiny());
+    pub(crate) async fn judge_again(&self, shared: &SharedState) {
+        let verdict = |handle: &FlowHandle| {
+            let (claim, inspection) = (handle.claim(), handle.inspection());
             let check = |judge: &Judge| {
                 if let Some(claim) = claim.as_ref() {
                     drop(claim.permit(judge)?);
-                    scrutiny.check_claim(self, judge, claim)?;
+                    inspection.check_destination(self, judge, claim)?;
                 }
-                scrutiny.check_requests(judge)
+                inspection.check_requests(judge)
             };
-            self.judge(world, check).err().map(Cut::Revoked)
+            self.judge(shared, check).err().map(Cut::Revoked)
         };
         if self.config.load().quarantined {
             self.recall_lookups().await;

@@ -9,7 +9,7 @@ use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use hyper::Request;
 use hyper::header::{AUTHORIZATION, HOST, HeaderMap, HeaderValue};
 use memchr::memmem;
-use outgate_api::secret::{Terms, Value};
+use outgate_api::secret::{SecretConfig, Value};
 use outgate_policy::{Hostname, Reason};
 
 use super::issued::Credentials;
@@ -55,7 +55,7 @@ pub(super) fn fill(credentials: &Credentials, headers: &mut HeaderMap) -> Result
 
 /// A notice for each secret whose placeholder will leave in this request to `host`.
 pub(super) fn unfilled<B>(
-    secrets: &[Terms],
+    secrets: &[SecretConfig],
     host: Option<&Hostname>,
     is_tls: bool,
     request: &Request<B>,
@@ -64,8 +64,9 @@ pub(super) fn unfilled<B>(
     let pairs = request.headers().get_all(AUTHORIZATION).iter();
     let pairs: Vec<_> = pairs.filter_map(|it| basic_credentials(it.as_bytes())).collect();
     let mut notices: Vec<Notice> = Vec::new();
-    for Terms { name, host: its_host, placeholder, .. } in secrets {
-        let is_for_host = |it: &Terms| Some(&it.host) == host && it.placeholder == *placeholder;
+    for SecretConfig { name, host: its_host, placeholder, .. } in secrets {
+        let is_for_host =
+            |it: &SecretConfig| Some(&it.host) == host && it.placeholder == *placeholder;
         let is_for_host = secrets.iter().any(is_for_host);
         let headers = request.headers().values().map(HeaderValue::as_bytes);
         let mut texts = headers.chain(pairs.iter().map(Vec::as_slice));

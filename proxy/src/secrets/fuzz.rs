@@ -10,7 +10,7 @@ use hyper::body::Frame;
 use hyper::header::CONTENT_LENGTH;
 use hyper::{HeaderMap, Request, Response, StatusCode};
 use outgate_api::record::{Entry, Event};
-use outgate_api::secret::Terms;
+use outgate_api::secret::SecretConfig;
 use tokio::io::AsyncReadExt;
 
 use super::{Applied, Masked};
@@ -19,7 +19,7 @@ use crate::http::body::Body;
 /// What the sandbox gets of `response`, whose body comes in chunks of this size. `None` if the
 /// request is refused or the whole response is withheld.
 pub async fn exchange(
-    secret: &Terms,
+    secret: &SecretConfig,
     request: Request<&[u8]>,
     response: Response<&[u8]>,
     chunk: usize,

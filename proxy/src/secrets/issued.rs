@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use outgate_api::secret::Terms;
+use outgate_api::secret::SecretConfig;
 use outgate_policy::Hostname;
 use sha2::{Digest, Sha256};
 
@@ -39,13 +39,17 @@ pub(super) struct MaskedToken {
 #[derive(Clone)]
 pub(super) struct Credentials {
     pub(super) host: Hostname,
-    pub(super) secrets: Vec<Terms>,
+    pub(super) secrets: Vec<SecretConfig>,
     issued: Arc<Issued>,
 }
 
 impl Credentials {
     /// `None` if `host` has no secret.
-    pub(super) fn of(host: &Hostname, secrets: &[Terms], issued: &Arc<Issued>) -> Option<Self> {
+    pub(super) fn of(
+        host: &Hostname,
+        secrets: &[SecretConfig],
+        issued: &Arc<Issued>,
+    ) -> Option<Self> {
         let secrets: Vec<_> = secrets.iter().filter(|it| it.host == *host).cloned().collect();
         (!secrets.is_empty()).then(|| Self {
             host: host.clone(),

@@ -30,7 +30,7 @@ use hyper::header::{COOKIE, HeaderValue};
 use hyper::http::response::Parts;
 use hyper::{Request, Response};
 use outgate_api::record::{Action, Entry};
-use outgate_api::secret::Terms;
+use outgate_api::secret::SecretConfig;
 use outgate_policy::{Hostname, Reason};
 
 use self::exclusive::Owner;
@@ -87,7 +87,7 @@ pub(crate) fn apply(
 
 impl Applied {
     fn new(
-        secrets: &[Terms],
+        secrets: &[SecretConfig],
         issued: &Arc<Issued>,
         name: Option<&Hostname>,
         verified_tls: bool,
@@ -138,7 +138,7 @@ impl Applied {
         self.notices.into_iter().for_each(|notice| report.note(notice));
         let login = self.login?;
         let (mut patterns, mut lowered) = (self.filled.patterns, Vec::new());
-        for Terms { name, placeholder, value, retired, .. } in &login.credentials().secrets {
+        for SecretConfig { name, placeholder, value, retired, .. } in &login.credentials().secrets {
             for value in value.iter().chain(retired) {
                 let forms = Pattern::all_for(value.expose(), placeholder.as_bytes());
                 patterns.extend(forms.into_iter().map(|form| (Arc::clone(name), form)));
@@ -157,7 +157,8 @@ impl Masker {
         response: Response<Body>,
     ) -> Result<Response<Body>, Withheld> {
         let secrets = self.login.credentials().secrets.iter();
-        for Terms { name, .. } in secrets.filter(|it| self.login.has_field(&it.placeholder)) {
+        for SecretConfig { name, .. } in secrets.filter(|it| self.login.has_field(&it.placeholder))
+        {
             self.report
                 .note(Notice::unfilled(name, "a value goes only into headers, not the body"));
         }

@@ -18,13 +18,13 @@ pub(super) enum Answer {
 
 /// Shared by the two ways of one relay.
 #[derive(Default)]
-pub(super) struct Ear {
+pub(super) struct ServerHelloObserver {
     reader: RefCell<Reader>,
     answer: Cell<Answer>,
     answered: Notify,
 }
 
-impl Ear {
+impl ServerHelloObserver {
     /// Takes the origin's next bytes, before the client does. Says whether it needs more.
     pub(super) fn hear(&self, bytes: &[u8]) -> bool {
         if self.answer() == Answer::Awaited
@@ -150,20 +150,20 @@ mod tests {
     fn only_a_real_server_hello_is_the_answer_however_it_is_cut() {
         let (warning, change) = (vec![21, 3, 3, 0, 2, 1, 112], vec![20, 3, 3, 0, 1, 1]);
         for size in 1..=42 {
-            let (ear, retry) = (Ear::default(), server_hello(RETRY, size));
+            let (observer, retry) = (ServerHelloObserver::default(), server_hello(RETRY, size));
             let preamble = [&warning[..], &retry, &change, &retry].concat();
-            assert!(preamble.chunks(size.into()).all(|segment| ear.hear(segment)));
-            assert!(!ear.hear(&server_hello([7; 32], size)));
-            assert_eq!(ear.answer(), Answer::ServerHello);
+            assert!(preamble.chunks(size.into()).all(|segment| observer.hear(segment)));
+            assert!(!observer.hear(&server_hello([7; 32], size)));
+            assert_eq!(observer.answer(), Answer::ServerHello);
         }
     }
 
     #[test]
     fn another_protocol_is_known_by_its_first_wrong_byte() {
         for bytes in [&b"H"[..], &[22, 0], &[22, 3, 1, 0, 9, 1]] {
-            let ear = Ear::default();
-            assert!(!ear.hear(bytes));
-            assert_eq!(ear.answer(), Answer::Foreign);
+            let observer = ServerHelloObserver::default();
+            assert!(!observer.hear(bytes));
+            assert_eq!(observer.answer(), Answer::Foreign);
         }
     }
 }

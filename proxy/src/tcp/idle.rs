@@ -5,7 +5,7 @@ use std::pin::pin;
 use std::time::Duration;
 
 use outgate_api::record::{Entry, Event};
-use outgate_policy::{Protocol, Reason, Ruling};
+use outgate_policy::{Decision, Protocol, Reason};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
@@ -47,8 +47,8 @@ pub(super) async fn await_first_bytes(
 /// The route of a [`Start::Silent`] client, given the route for opaque bytes.
 pub(super) fn route_of_silence(
     flow: &Flow,
-    opaque: Result<Route, Ruling>,
-) -> Result<Route, Ruling> {
+    opaque: Result<Route, Decision>,
+) -> Result<Route, Decision> {
     // On the web's ports it is a browser's, and the advice must not be to open raw TCP.
     if opaque.as_ref().is_err_and(|refusal| refusal.reason == Reason::NoRule) {
         let protocol = Protocol::usual_on(flow.destination.port());

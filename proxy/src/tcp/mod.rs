@@ -17,7 +17,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use outgate_api::record::Ending;
-use outgate_policy::{Hostname, Judge, Protocol, Reason, Ruling};
+use outgate_policy::{Decision, Hostname, Judge, Protocol, Reason};
 use rustix::net::Shutdown;
 use socket2::SockRef;
 use tokio::io::Interest;
@@ -27,7 +27,7 @@ use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
-use self::answer::Ear;
+use self::answer::ServerHelloObserver;
 use self::idle::Start;
 use self::screen::Screened;
 use self::sequel::Unsent;
@@ -37,7 +37,7 @@ use crate::flow::{Flow, Subject};
 use crate::relay::{self, relay};
 use crate::route::{self, Route};
 use crate::shard::Shard;
-use crate::{dns, http, inspect, scrutiny};
+use crate::{dns, http, inspect, inspection};
 
 pub(crate) async fn listen(shard: Rc<Shard>, listener: TcpListener) {
     loop {
@@ -51,7 +51,7 @@ pub(crate) async fn listen(shard: Rc<Shard>, listener: TcpListener) {
             }
         };
         // Whatever is not admitted is dropped, which resets it.
-        let (Some(sandbox), Ok(aimed)) = (shard.world.sandbox(source.ip()), client.local_addr())
+        let (Some(sandbox), Ok(aimed)) = (shard.shared.sandbox(source.ip()), client.local_addr())
         else {
             continue;
         };
@@ -76,25 +76,25 @@ async fn serve(flow: &Flow, mut client: TcpStream) {
     // Boxed, so that an open connection does not carry the size of its set-up.
     let Some(Opened { origin, judged }) = Box::pin(open(flow, &mut client)).await else { return };
     let (hand_over, handed_over) = oneshot::channel();
-    let ear = Ear::default();
+    let observer = ServerHelloObserver::default();
     let opening = Box::pin(async {
         let screened = match judged {
             Some(unsent) => Screened::Allowed(unsent),
             None => Box::pin(screen::screen(flow, &client, &origin)).await?,
         };
         match screened {
-            Screened::Allowed(unsent) => unsent.send(flow, &client, &origin, &ear).await?,
+            Screened::Allowed(unsent) => unsent.send(flow, &client, &origin, &observer).await?,
             Screened::Inspected(greeting, bytes) => {
                 let _ = hand_over.send(Box::new((greeting, bytes)));
                 std::future::pending::<()>().await;
             }
         }
-        ear.close();
+        observer.close();
         Ok(())
     });
     let held = tokio::select! {
         biased;
-        () = relay(flow, &client, &origin, opening, |bytes| ear.hear(bytes)) => return,
+        () = relay(flow, &client, &origin, opening, |bytes| observer.hear(bytes)) => return,
         Ok(held) = handed_over => held,
     };
     // Inspection starts afresh, on a connection of its own.
@@ -113,7 +113,7 @@ async fn open(flow: &Flow, client: &mut TcpStream) -> Option<Opened> {
         return None;
     }
     let pinned = route::names_of_destination(flow);
-    let bars = |judge: &Judge| Ok(pinned.iter().any(|it| scrutiny::bars_opaque(judge, it, port)));
+    let bars = |judge: &Judge| Ok(pinned.iter().any(|it| inspection::bars_opaque(judge, it, port)));
     let is_restricted = flow.judge(bars).unwrap_or(false);
     let reads_names =
         is_restricted || flow.judge(|judge| Ok(judge.reads_names(port))).unwrap_or(false);
@@ -124,7 +124,7 @@ async fn open(flow: &Flow, client: &mut TcpStream) -> Option<Opened> {
     };
     let host = inferred.as_ref().map_or_else(|(_, name)| name.as_ref(), Route::name);
     flow.set_subject(Subject { host: host.map(Hostname::to_string), ..flow.subject() });
-    let inferred = inferred.map_err(|(ruling, _)| ruling);
+    let inferred = inferred.map_err(|(decision, _)| decision);
     if !reads_names || (!is_restricted && inferred.as_ref().is_ok_and(Route::is_allowed)) {
         hasten_acks(client);
         return Some(Opened { origin: connect(flow, inferred).await.ok()?, judged: None });
@@ -169,7 +169,7 @@ async fn open(flow: &Flow, client: &mut TcpStream) -> Option<Opened> {
 
 fn names_inspected_host(flow: &Flow, greeting: &Greeting) -> bool {
     matches!(greeting, Greeting::Tls { name: Named::Host(name), .. } | Greeting::Http(Named::Host(name))
-        if scrutiny::is_inspected(flow, name))
+        if inspection::is_inspected(flow, name))
 }
 
 /// Serves plain HTTP, or the TLS of an inspected host. `received` holds the greeting.
@@ -180,15 +180,15 @@ async fn read_requests(flow: &Flow, client: &TcpStream, greeting: Greeting, rece
     flow.set_subject(Subject { protocol: Protocol::Tls, host: Some(name.to_string()), ech });
     match Route::declared(flow, Some(&name), Protocol::Tls) {
         Ok(route) => Box::pin(inspect::serve(flow, client, received, &name, &route)).await,
-        Err(ruling) => {
-            flow.deny(&ruling);
+        Err(decision) => {
+            flow.deny(&decision);
             part_with(client, ACCESS_DENIED).await;
         }
     }
 }
 
 /// The route for the name in a hello or a request.
-pub(crate) fn route_of(flow: &Flow, named: &Named, spoken: Protocol) -> Result<Route, Ruling> {
+pub(crate) fn route_of(flow: &Flow, named: &Named, spoken: Protocol) -> Result<Route, Decision> {
     match named {
         Named::Host(name) => Route::declared(flow, Some(name), spoken),
         Named::Address(address) if *address == flow.destination.ip() => {
@@ -196,22 +196,22 @@ pub(crate) fn route_of(flow: &Flow, named: &Named, spoken: Protocol) -> Result<R
         }
         Named::Address(_) => Err(Reason::NameMismatch.into()),
         Named::Nobody => {
-            Route::declared(flow, None, spoken).map_err(|ruling| match ruling.reason {
+            Route::declared(flow, None, spoken).map_err(|decision| match decision.reason {
                 Reason::NoRule => Reason::MissingName.into(),
-                _ => ruling,
+                _ => decision,
             })
         }
         Named::Invalid(reason, _) => Err((*reason).into()),
     }
 }
 
-async fn connect(flow: &Flow, route: Result<Route, Ruling>) -> Result<TcpStream, Failure> {
+async fn connect(flow: &Flow, route: Result<Route, Decision>) -> Result<TcpStream, Failure> {
     let origin = match route {
         Ok(route) => dial::connect(flow, &route).await,
-        Err(ruling) => Err(Failure::Denied(ruling)),
+        Err(decision) => Err(Failure::Denied(decision)),
     };
-    if let Err(Failure::Denied(ruling)) = &origin {
-        flow.deny(ruling);
+    if let Err(Failure::Denied(decision)) = &origin {
+        flow.deny(decision);
     }
     origin
 }

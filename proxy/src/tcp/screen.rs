@@ -5,7 +5,7 @@ use std::io;
 use std::time::Duration;
 
 use outgate_api::record::Event;
-use outgate_policy::{Protocol, Reason, Ruling};
+use outgate_policy::{Decision, Protocol, Reason};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
@@ -13,7 +13,7 @@ use super::sequel::Unsent;
 use super::sniff::{Greeting, Named, Sniffer};
 use super::{ACCESS_DENIED, route_of};
 use crate::flow::{Flow, Subject};
-use crate::route::{self, Claim, Route};
+use crate::route::{self, Destination, Route};
 use crate::sandbox::Way;
 use crate::{http, relay};
 
@@ -53,28 +53,28 @@ pub(super) async fn screen(
         }
     };
 
-    let (protocol, ruling) = match greeting {
+    let (protocol, decision) = match greeting {
         Ok(greeting) if super::names_inspected_host(flow, &greeting) => {
             return Ok(Screened::Inspected(greeting, sniffer.into_bytes()));
         }
         Ok(greeting) => match verdict_on(flow, &greeting, &sniffer).await {
             (_, Ok(())) => return Ok(Screened::Allowed(Unsent::new(greeting, sniffer, sent))),
-            (protocol, Err(ruling)) => (protocol, ruling),
+            (protocol, Err(decision)) => (protocol, decision),
         },
         Err(reason) => (Protocol::Tcp, reason.into()),
     };
-    flow.deny(&ruling);
+    flow.deny(&decision);
     let last_words = match protocol {
         Protocol::Tls => ACCESS_DENIED.to_vec(),
         Protocol::Http => http::refusal_bytes(
-            &flow.sandbox.advise(flow.world(), flow.entry(Event::Connect, &ruling)),
+            &flow.sandbox.advise(flow.shared(), flow.entry(Event::Connect, &decision)),
         ),
         Protocol::Tcp | Protocol::Udp => Vec::new(),
     };
     if !last_words.is_empty() {
         super::part_with(client, &last_words).await;
     }
-    Err(flow.revoke(ruling))
+    Err(flow.revoke(decision))
 }
 
 /// With the protocol in which to refuse.
@@ -82,7 +82,7 @@ async fn verdict_on(
     flow: &Flow,
     greeting: &Greeting,
     sniffer: &Sniffer,
-) -> (Protocol, Result<(), Ruling>) {
+) -> (Protocol, Result<(), Decision>) {
     match greeting {
         Greeting::Opaque => {
             (Protocol::Tcp, sniffer.resemblance().map_or(Ok(()), |spoken| flow.speaks(spoken)))
@@ -95,7 +95,7 @@ async fn verdict_on(
 }
 
 /// The name must be allowed here, and the address that is already connected must be one of its own.
-async fn judge(flow: &Flow, named: &Named, spoken: Protocol, ech: bool) -> Result<(), Ruling> {
+async fn judge(flow: &Flow, named: &Named, spoken: Protocol, ech: bool) -> Result<(), Decision> {
     if matches!(named, Named::Nobody | Named::Address(_)) {
         return flow.speaks(spoken);
     }
@@ -114,7 +114,7 @@ async fn judge(flow: &Flow, named: &Named, spoken: Protocol, ech: bool) -> Resul
         }
     }
     // The first record named no host, or another.
-    let permit = flow.permit(Claim { route, address })?;
+    let permit = flow.permit(Destination { route, address })?;
     Ok(flow.commit(&permit).await?)
 }
 

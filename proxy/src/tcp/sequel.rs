@@ -10,7 +10,7 @@ use outgate_policy::{Protocol, Reason};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use super::answer::{Answer, Ear, HANDSHAKE, Header};
+use super::answer::{Answer, HANDSHAKE, Header, ServerHelloObserver};
 use super::hello::CLIENT_HELLO;
 use super::sniff::{Greeting, Named, Sniffer};
 use super::{HELLO_DEADLINE, await_greeting};
@@ -43,15 +43,15 @@ impl Unsent {
         flow: &Flow,
         client: &TcpStream,
         origin: &TcpStream,
-        ear: &Ear,
+        observer: &ServerHelloObserver,
     ) -> io::Result<()> {
         let Some((name, mut vetted)) = self.hello else {
             return relay::forward(flow, Way::Out, &self.bytes, origin).await;
         };
-        let (mut held, mut sequel) = (Sniffer::holding(self.bytes), Sequel::default());
+        let (mut held, mut sequel) = (Sniffer::holding(self.bytes), RecordScanner::default());
         loop {
             let (passed, rest) = held.bytes().split_at_checked(vetted).unwrap_or_default();
-            match sequel.next(rest, ear.answer()) {
+            match sequel.next(rest, observer.answer()) {
                 Next::Record(size) => vetted += size,
                 Next::Partial => {
                     if vetted > 0 {
@@ -60,7 +60,7 @@ impl Unsent {
                     }
                     if held.read(client).await? == 0 {
                         if !held.bytes().is_empty() {
-                            Box::pin(excuse(flow, ear)).await?;
+                            Box::pin(excuse(flow, observer)).await?;
                         }
                         break;
                     }
@@ -77,7 +77,7 @@ impl Unsent {
                 Next::Foreign => {
                     relay::forward(flow, Way::Out, passed, origin).await?;
                     held = Sniffer::holding(rest.to_vec());
-                    Box::pin(excuse(flow, ear)).await?;
+                    Box::pin(excuse(flow, observer)).await?;
                     break;
                 }
                 Next::Malformed => return Err(refuse(flow, Reason::MalformedHello)),
@@ -113,8 +113,8 @@ async fn compare(
 
 /// What is not a record may go only to an origin that is no TLS server. One that is might skip it,
 /// and find a hello behind.
-async fn excuse(flow: &Flow, ear: &Ear) -> io::Result<()> {
-    match timeout(HELLO_DEADLINE, ear.await_answer()).await {
+async fn excuse(flow: &Flow, observer: &ServerHelloObserver) -> io::Result<()> {
+    match timeout(HELLO_DEADLINE, observer.await_answer()).await {
         Ok(Answer::Foreign) => Ok(()),
         Ok(Answer::Awaited | Answer::ServerHello) | Err(_) => {
             Err(refuse(flow, Reason::MalformedHello))
@@ -130,7 +130,7 @@ fn refuse(flow: &Flow, reason: Reason) -> io::Error {
 
 /// Follows the records after the first hello, and the handshake messages in them.
 #[derive(Default)]
-pub(super) struct Sequel {
+pub(super) struct RecordScanner {
     has_retried: bool,
     message: Header<4>,
     /// How much of the message's body is still to come.
@@ -154,7 +154,7 @@ pub(super) enum Next {
     Encrypted,
 }
 
-impl Sequel {
+impl RecordScanner {
     pub(super) fn next(&mut self, bytes: &[u8], answer: Answer) -> Next {
         let (kind, size, rest) = match *bytes {
             [kind @ 20..=23, 3, _, high, low, ref rest @ ..] => {
@@ -221,7 +221,7 @@ mod tests {
 
     /// The first thing in `stream` that is not a harmless record.
     fn walk(mut stream: &[u8], answer: Answer) -> Next {
-        let mut sequel = Sequel::default();
+        let mut sequel = RecordScanner::default();
         loop {
             match sequel.next(stream, answer) {
                 Next::Record(size) => stream = &stream[size..],

@@ -119,11 +119,11 @@ impl Sentry {
     }
 
     fn on_name(&self, name: &Hostname) -> Option<Reason> {
-        self.judge().lookup(name).err().map(|ruling| ruling.reason)
+        self.judge().lookup(name).err().map(|decision| decision.reason)
     }
 
     fn on_address(&self, address: SocketAddr) -> Option<Reason> {
-        self.judge().address(address, Protocol::Tcp, None).err().map(|ruling| ruling.reason)
+        self.judge().address(address, Protocol::Tcp, None).err().map(|decision| decision.reason)
     }
 
     fn judge(&self) -> Judge<'_> {

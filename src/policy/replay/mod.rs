@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use outgate_api::record::{Entry, Event};
-use outgate_policy::{Guard, Judge, Policy, Reason, Ruling, Verdict};
+use outgate_policy::{Decision, Guard, Judge, Policy, Reason, Verdict};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -85,16 +85,16 @@ struct Change {
 }
 
 impl Report {
-    fn add(&mut self, entry: &Entry, outcome: Result<Ruling, &'static str>) {
+    fn add(&mut self, entry: &Entry, outcome: Result<Decision, &'static str>) {
         let count = entry.count.unwrap_or(1);
         let add = |sum: &mut u64| *sum = sum.saturating_add(count);
-        let (was, Ruling { verdict: now, reason, rule }) = match (entry.verdict, outcome) {
+        let (was, Decision { verdict: now, reason, rule }) = match (entry.verdict, outcome) {
             (_, Err(why)) => return add(self.unjudged.entry(why).or_default()),
             (None, Ok(_)) => {
                 return add(self.unjudged.entry("the record has no verdict").or_default());
             }
-            (Some(was), Ok(ruling)) if was == ruling.verdict => return add(&mut self.unchanged),
-            (Some(was), Ok(ruling)) => (was, ruling),
+            (Some(was), Ok(decision)) if was == decision.verdict => return add(&mut self.unchanged),
+            (Some(was), Ok(decision)) => (was, decision),
         };
         let protocol =
             entry.protocol.as_deref().filter(|_| entry.event != Event::Dns).unwrap_or("dns");

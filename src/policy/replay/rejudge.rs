@@ -2,17 +2,17 @@
 
 use outgate_api::record::{Direction, Entry, Event, Record};
 use outgate_policy::{
-    Guard, Hostname, Judge, Lookup, Protocol, Question, Reason, Request, Ruling, Verdict,
+    Decision, Guard, Hostname, Judge, Lookup, Protocol, Question, Reason, Request, Verdict,
 };
 
 use crate::policy::history::{Attempt, Hindsight};
 
-/// The new ruling, or why the record does not tell. `None` if it is no attempt of its own.
+/// The new decision, or why the record does not tell. `None` if it is no attempt of its own.
 pub(super) fn rejudge(
     record: &Record,
     judge: Judge,
     hindsight: &mut Hindsight,
-) -> Option<Result<Ruling, &'static str>> {
+) -> Option<Result<Decision, &'static str>> {
     let (entry, judge) = (&record.entry, Judge { now: record.time, ..judge });
     let is_denial = entry.verdict == Some(Verdict::Deny);
     match entry.event {
@@ -40,26 +40,26 @@ pub(super) fn rejudge(
     })
 }
 
-fn lookup(entry: &Entry, judge: Judge) -> Result<Ruling, &'static str> {
+fn lookup(entry: &Entry, judge: Judge) -> Result<Decision, &'static str> {
     let name = entry.host.as_ref().and_then(|host| Hostname::from_wire(host.as_bytes()).ok());
     let name = name.ok_or(INCOMPLETE)?;
     let wants_address = matches!(entry.query_type.as_deref(), None | Some("A" | "AAAA"));
-    let ruling = match judge.question(Question { name: &name, wants_address, search: &[] }) {
-        Ok(Lookup::Upstream(decision)) => decision.ruling().clone(),
+    let decision = match judge.question(Question { name: &name, wants_address, search: &[] }) {
+        Ok(Lookup::Upstream(decision)) => decision.decision().clone(),
         Ok(Lookup::Local(reason)) => return Err(reason.message()),
         Err(refusal) => return Ok(refusal),
     };
     // It was denied for its answers, and still is unless one of them may now be shown.
     let withheld = entry.withheld.iter().flatten().filter(|_| entry.verdict == Some(Verdict::Deny));
     let refusals: Option<Vec<_>> = withheld.map(|&ip| judge.answer(&name, ip).err()).collect();
-    Ok(refusals.and_then(|mut all| all.pop()).unwrap_or(ruling))
+    Ok(refusals.and_then(|mut all| all.pop()).unwrap_or(decision))
 }
 
 fn connection(
     record: &Record,
     judge: Judge,
     hindsight: &mut Hindsight,
-) -> Result<Ruling, &'static str> {
+) -> Result<Decision, &'static str> {
     let entry = &record.entry;
     let attempt = Attempt::of(entry).ok_or(INCOMPLETE)?;
     let Attempt { ref name, address, protocol, is_service } = attempt;
@@ -73,29 +73,32 @@ fn connection(
     let by_name = name.as_ref().map(|name| {
         let decision = judge.name(name, port, protocol)?;
         match (is_unresolved, is_service) {
-            (true, _) => Ok(decision.ruling().clone()),
-            (false, true) => judge.service(&decision, address).map(|it| it.ruling().clone()),
-            (false, false) => judge.permit(&decision, ip).map(|it| it.ruling().clone()),
+            (true, _) => Ok(decision.decision().clone()),
+            (false, true) => judge.service(&decision, address).map(|it| it.decision().clone()),
+            (false, false) => judge.permit(&decision, ip).map(|it| it.decision().clone()),
         }
     });
-    let by_address = judge.address(address, protocol, name.as_ref()).map(|it| it.ruling().clone());
+    let by_address =
+        judge.address(address, protocol, name.as_ref()).map(|it| it.decision().clone());
     let by_address = by_address.unwrap_or_else(|refusal| refusal);
-    let ruling = match by_name.map(|outcome| outcome.unwrap_or_else(|refusal| refusal)) {
-        Some(ruling) if ruling.verdict == Verdict::Allow || is_service => ruling,
-        Some(ruling) if by_address.verdict != Verdict::Allow => ruling,
+    let decision = match by_name.map(|outcome| outcome.unwrap_or_else(|refusal| refusal)) {
+        Some(decision) if decision.verdict == Verdict::Allow || is_service => decision,
+        Some(decision) if by_address.verdict != Verdict::Allow => decision,
         Some(_) | None => by_address,
     };
 
     // On other ports than the web's, `tcp` is recorded before the client has spoken.
     let is_unheard = protocol == Protocol::Tcp && Protocol::usual_on(port) == Protocol::Tcp;
-    if is_unheard && matches!(ruling.reason, Reason::WrongProtocol | Reason::Restricted) {
+    if is_unheard && matches!(decision.reason, Reason::WrongProtocol | Reason::Restricted) {
         return Err("the new rule expects TLS or HTTP, and the record says only tcp");
     }
     let is_open = || judge.udp_ports().iter().any(|ports| ports.contains(&port));
-    if entry.event == Event::Packet && ruling.verdict == Verdict::Deny && is_open() {
+    if entry.event == Event::Packet && decision.verdict == Verdict::Deny && is_open() {
         return Err("the kernel refused these datagrams before their name was known");
     }
-    match name.as_ref().filter(|name| ruling.verdict != Verdict::Deny && judge.inspects(name, port))
+    match name
+        .as_ref()
+        .filter(|name| decision.verdict != Verdict::Deny && judge.inspects(name, port))
     {
         Some(name) if entry.event == Event::Request => request(entry, judge, name, port, protocol),
         Some(name)
@@ -105,7 +108,7 @@ fn connection(
         {
             Err("the new policy judges their requests, and the old one did not")
         }
-        Some(_) | None => Ok(ruling),
+        Some(_) | None => Ok(decision),
     }
 }
 
@@ -123,13 +126,15 @@ fn request(
     name: &Hostname,
     port: u16,
     spoken: Protocol,
-) -> Result<Ruling, &'static str> {
+) -> Result<Decision, &'static str> {
     let (method, path) = entry.method.as_ref().zip(entry.path.as_ref()).ok_or(INCOMPLETE)?;
     // Records hold no query. A push asks for this path too, but then has a record of its own.
     let query = path.ends_with("/info/refs").then_some("service=git-upload-pack");
     match judge.request(name, port, spoken, &Request { method, path, query, overrides: &[] }) {
-        Ok(passage) if passage.push.is_some() => Err("the record does not list the refs of a push"),
-        Ok(passage) => Ok(passage.ruling),
+        Ok(request_decision) if request_decision.push.is_some() => {
+            Err("the record does not list the refs of a push")
+        }
+        Ok(request_decision) => Ok(request_decision.decision),
         Err(refusal) => Ok(refusal),
     }
 }

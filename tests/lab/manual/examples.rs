@@ -75,7 +75,7 @@ fn every_yaml_block_is_a_policy_a_config_or_a_preset() -> Result<()> {
     let blocks = pages.iter().flat_map(|page| &page.blocks);
     'blocks: for block in blocks.filter(|block| matches!(&*block.language, "yaml" | "yml")) {
         live::write_policy(&lab, &file, &block.text)?;
-        let mut fault = format!("{}: mend it, or open it with ```yaml other", block.place);
+        let mut fault = format!("{}: fix it, or open it with ```yaml other", block.place);
         for (kind, args) in readers {
             let output =
                 lab.outgate().args(args).with(|it| it.current_dir(lab.path(""))).output()?;

@@ -75,7 +75,7 @@ impl Bulk {
             Some(Item { create }) if fates.iter().all(|fate| *fate == Fate::Retry) => Err(Outage {
                 cause: format!("the index stored nothing ({})", self.describe(create)),
                 retry_after: None,
-                lasting: !matches!(create.status, 408 | 429 | 500..),
+                is_permanent: !matches!(create.status, 408 | 429 | 500..),
             }),
             _ => Ok(Answer::Settled(fates)),
         }

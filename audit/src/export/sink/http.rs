@@ -79,7 +79,7 @@ impl Client {
 
     /// What a reply means when it says nothing about the records.
     pub(super) fn outage(&self, reply: &Reply) -> Outage {
-        let (meaning, lasting) = match reply.status {
+        let (meaning, is_permanent) = match reply.status {
             200..=299 => ("the reply is not of this protocol; is the URL right?", true),
             300..=399 => ("redirects are not followed; give the final URL", true),
             401 | 403 => ("the receiver does not accept the token", true),
@@ -88,7 +88,7 @@ impl Client {
         };
         let cause = format!("{meaning} ({})", self.describe(reply));
         let asked = backoff::retry_after(&reply.headers, Timestamp::now());
-        Outage { cause, retry_after: asked.map(|wait| wait.min(LONGEST_WAIT)), lasting }
+        Outage { cause, retry_after: asked.map(|wait| wait.min(LONGEST_WAIT)), is_permanent }
     }
 
     fn exchange(&self, url: &str, media: &str, body: &[u8]) -> Result<Reply, ureq::Error> {
@@ -112,7 +112,7 @@ impl Client {
     fn failure(&self, error: &ureq::Error) -> Outage {
         match (https::tls_cause(error), self.quote(&https::describe(error))) {
             (Some(refusal), _) => tls::outage(refusal),
-            (None, words) if matches!(error, ureq::Error::Tls(_)) => Outage::lasting(words),
+            (None, words) if matches!(error, ureq::Error::Tls(_)) => Outage::is_permanent(words),
             (None, words) => Outage::passing(format!("no answer from the receiver: {words}")),
         }
     }

@@ -46,17 +46,17 @@ pub(crate) struct Outage {
     /// Printable ASCII, without the token.
     pub(crate) cause: String,
     pub(crate) retry_after: Option<Duration>,
-    /// Waiting is unlikely to help: somebody must mend a token, a URL or the receiver.
-    pub(crate) lasting: bool,
+    /// Waiting is unlikely to help: somebody must fix a token, a URL or the receiver.
+    pub(crate) is_permanent: bool,
 }
 
 impl Outage {
     fn passing(cause: impl Into<String>) -> Self {
-        Self { cause: cause.into(), retry_after: None, lasting: false }
+        Self { cause: cause.into(), retry_after: None, is_permanent: false }
     }
 
-    fn lasting(cause: impl Into<String>) -> Self {
-        Self { cause: cause.into(), retry_after: None, lasting: true }
+    fn is_permanent(cause: impl Into<String>) -> Self {
+        Self { cause: cause.into(), retry_after: None, is_permanent: true }
     }
 }
 

@@ -39,7 +39,11 @@ pub(super) fn outage(error: &rustls::Error) -> Outage {
         };
         Some(format!("; {remedy} pin it with --fingerprint {fingerprint}"))
     });
-    Outage::lasting(format!("TLS failed: {}{}", tls::explain(error), advice.unwrap_or_default()))
+    Outage::is_permanent(format!(
+        "TLS failed: {}{}",
+        tls::explain(error),
+        advice.unwrap_or_default()
+    ))
 }
 
 fn verifier(destination: &Destination) -> Result<Verifier, Error> {

@@ -14,17 +14,17 @@ use crate::{Court, host, seeded};
 /// Whether the attempt passes, and if so whether a rule allows it.
 fn outcome(judge: Judge, attempt: &Example, claimed: bool) -> Option<bool> {
     let &Example { ref name, address, port, protocol } = attempt;
-    let ruling = match (name, address) {
-        (Some(name), None) => judge.name(name, port, protocol).ok()?.ruling().clone(),
+    let decision = match (name, address) {
+        (Some(name), None) => judge.name(name, port, protocol).ok()?.decision().clone(),
         (Some(name), Some(ip)) if !claimed => {
-            judge.permit(&judge.name(name, port, protocol).ok()?, ip).ok()?.ruling().clone()
+            judge.permit(&judge.name(name, port, protocol).ok()?, ip).ok()?.decision().clone()
         }
         (name, ip) => {
             let address = SocketAddr::new(ip.unwrap(), port);
-            judge.address(address, protocol, name.as_ref()).ok()?.ruling().clone()
+            judge.address(address, protocol, name.as_ref()).ok()?.decision().clone()
         }
     };
-    Some(ruling.verdict == Verdict::Allow)
+    Some(decision.verdict == Verdict::Allow)
 }
 
 /// Whether some change speaks of this port, by this time.

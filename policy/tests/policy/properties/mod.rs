@@ -7,7 +7,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 use jiff::Timestamp;
-use outgate_policy::{Mode, Policy, Protocol, Ruling, Source, one_line_rule};
+use outgate_policy::{Decision, Mode, Policy, Protocol, Source, one_line_rule};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -140,17 +140,17 @@ fn addresses() -> [IpAddr; 5] {
     ["11.0.0.1", "11.0.1.1", "2600::1", "10.0.0.1", "10.200.0.1"].map(|ip| ip.parse().unwrap())
 }
 
-/// The rulings on reaching an address by way of a name, and by itself.
+/// The decisions on reaching an address by way of a name, and by itself.
 fn reach(
     court: &Court,
     name: &str,
     ip: IpAddr,
     (port, spoken): (u16, Protocol),
-) -> [Result<Ruling, Ruling>; 2] {
+) -> [Result<Decision, Decision>; 2] {
     let judge = court.judge();
     let by_name = judge.name(&host(name), port, spoken).and_then(|c| judge.permit(&c, ip));
     let by_address = judge.address(SocketAddr::new(ip, port), spoken, None);
-    [by_name, by_address].map(|permit| permit.map(|permit| permit.ruling().clone()))
+    [by_name, by_address].map(|permit| permit.map(|permit| permit.decision().clone()))
 }
 
 proptest! {

@@ -76,10 +76,10 @@ fn passes(court: &Court, second: i64) -> Vec<(String, bool)> {
                 ["GET", "POST", "PUT"].into_iter().flat_map(|it| PATHS.map(|path| (it, path)))
             {
                 let request = Request { method, path, query: None, overrides: &[] };
-                let passage = judge.request(&name, port, spoken, &request).ok();
-                assert!(connects || passage.is_none());
+                let request_decision = judge.request(&name, port, spoken, &request).ok();
+                assert!(connects || request_decision.is_none());
                 for pushed in ["refs/a", "refs/c"] {
-                    let ok = passage
+                    let ok = request_decision
                         .as_ref()
                         .is_some_and(|it| it.push.iter().all(|it| it.allows(pushed)));
                     all.push((format!("{spoken} {port} {method} {path} {pushed}"), ok));
@@ -98,7 +98,7 @@ proptest! {
         let court = Court::new(&format!("allow: {{host: a.test, http: {{path: '{pattern}'}}}}"));
         for path in paths {
             let expected = naive(pattern.as_bytes(), path.as_bytes());
-            prop_assert_eq!(court.passage(&format!("GET {path}")).is_ok(), expected, "{}", path);
+            prop_assert_eq!(court.request_decision(&format!("GET {path}")).is_ok(), expected, "{}", path);
         }
     }
 
@@ -108,7 +108,7 @@ proptest! {
         path in "/(a|b|/|/|\\.\\.|\\.|%2e|%2F|%25|%|;|\\\\|é){0,10}",
     ) {
         let rule = format!("{{host: a.test, http: {{path: '{pattern}'}}}}");
-        let passes = |yaml: String| Court::new(&yaml).passage(&format!("GET {path}")).is_ok();
+        let passes = |yaml: String| Court::new(&yaml).request_decision(&format!("GET {path}")).is_ok();
         let (listed, spared) = (passes(format!("allow: {rule}")), passes(format!("allow: a.test\ndeny: {rule}")));
         prop_assert!(!(listed && spared));
         prop_assert!(!listed || naive(pattern.as_bytes(), path.as_bytes()));
@@ -162,8 +162,8 @@ proptest! {
         let narrow = court(&rules, Mode::Enforce);
         let wide = court(&[rules, vec![(false, "'tcp://*'".into())]].concat(), Mode::Enforce);
         for line in PATHS.map(|path| format!("POST {path}")) {
-            if narrow.passage(&line).is_err_and(|it| it.rule.is_some()) {
-                prop_assert_eq!(wide.passage(&line).err().map(|it| it.verdict), Some(Verdict::Deny));
+            if narrow.request_decision(&line).is_err_and(|it| it.rule.is_some()) {
+                prop_assert_eq!(wide.request_decision(&line).err().map(|it| it.verdict), Some(Verdict::Deny));
             }
         }
     }

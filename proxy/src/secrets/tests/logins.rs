@@ -100,7 +100,7 @@ async fn only_what_was_issued_to_the_sandbox_itself_becomes_its_own() {
 async fn a_challenge_names_a_token_service_whose_tokens_serve_the_secrets_other_hosts() {
     let mut rig = Rig::new();
     let terms = rig.secrets.first().unwrap().clone();
-    let on = |host: &str, name: &str| Terms {
+    let on = |host: &str, name: &str| SecretConfig {
         host: host.parse().unwrap(),
         name: name.into(),
         ..terms.clone()

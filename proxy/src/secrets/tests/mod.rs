@@ -31,7 +31,7 @@ const PADDED: &str = "stand-in0000000000000";
 type Pairs<'a> = &'a [(&'a str, &'a str)];
 
 struct Rig {
-    secrets: Vec<Terms>,
+    secrets: Vec<SecretConfig>,
     issued: Arc<Issued>,
     records: Rc<RefCell<Vec<Entry>>>,
 }
@@ -42,7 +42,7 @@ impl Rig {
     }
 
     fn with_value(value: &str) -> Self {
-        let terms = Terms {
+        let terms = SecretConfig {
             name: "KEY".into(),
             host: HOST.parse().unwrap(),
             placeholder: PLACEHOLDER.into(),

@@ -1,4 +1,4 @@
-//! The fence: the kernel's own refusal of the worker's connections and datagrams to closed ranges.
+//! The connect filter: the kernel's own refusal of the worker's connections and datagrams to closed ranges.
 //!
 //! Its programs belong to the worker's cgroup and not to a link, so they stay for as long as a
 //! worker does. The gateway's listeners are the supervisor's sockets, and so outside it.
@@ -11,29 +11,29 @@ use aya::maps::lpm_trie::{Key, LpmTrie};
 use aya::programs::CgroupSockAddr;
 use ipnet::IpNet;
 
-use crate::cgroup::{Cgroup, Enclosure};
+use crate::cgroup::{Cgroup, PendingCgroup};
 use crate::datapath::{program, take};
 use crate::error::{Error, Step};
 use crate::gateway::Gateway;
 use crate::sys::{self, SocketHook};
 
-/// It refuses everything until it is given its [`Bounds`].
-pub struct Fence {
+/// It refuses everything until it is given its [`FilterRules`].
+pub struct ConnectFilter {
     cgroup: Cgroup,
     map: LpmTrie<MapData, [u8; 20], u8>,
-    in_force: Bounds,
+    in_force: FilterRules,
 }
 
 /// Where the worker may send. The narrowest range decides, and what none covers is closed.
 #[derive(Default)]
-pub struct Bounds(HashMap<Place, bool>);
+pub struct FilterRules(HashMap<Place, bool>);
 
 /// `struct place`: the length of the prefix, and the protocol, port and address that it is of.
 type Place = (u32, [u8; 20]);
 
-impl Fence {
-    /// Puts the gateway's fence around the cgroup. A gateway has only one.
-    pub fn raise(gateway: &mut Gateway, enclosure: Enclosure) -> Result<Self, Error> {
+impl ConnectFilter {
+    /// Puts the gateway's connect filter around the cgroup. A gateway has only one.
+    pub fn attach(gateway: &mut Gateway, pending_cgroup: PendingCgroup) -> Result<Self, Error> {
         let programs = &mut gateway.datapath.programs;
         let loaded = PROGRAMS.map(|(name, hook)| {
             let step = format!("load the eBPF program {name}");
@@ -41,18 +41,18 @@ impl Fence {
             program.load().step(&step)?;
             Ok((program.fd().step(&step)?.try_clone().step(&step)?, hook))
         });
-        let (cgroup, map) = (enclosure.finish()?, take(programs, "fence")?);
+        let (cgroup, map) = (pending_cgroup.finish()?, take(programs, "connect_filter")?);
         let loaded = loaded.into_iter().collect::<Result<Vec<_>, Error>>()?;
         for (index, (program, hook)) in loaded.iter().enumerate() {
             if let Err(error) = sys::attach_to_cgroup(cgroup.as_fd(), *hook, program.as_fd()) {
-                // Part of a fence, with no bounds, would refuse every address.
+                // Part of a connect filter, with no bounds, would refuse every address.
                 for (program, hook) in &loaded[..index] {
                     let _ = sys::detach_from_cgroup(cgroup.as_fd(), *hook, program.as_fd());
                 }
                 return Err(error).step("attach a program to the worker's cgroup");
             }
         }
-        Ok(Self { cgroup, map, in_force: Bounds::default() })
+        Ok(Self { cgroup, map, in_force: FilterRules::default() })
     }
 
     /// Moves a process inside, which must have no socket of its own making yet.
@@ -61,17 +61,17 @@ impl Fence {
     }
 
     /// Puts `bounds` in force, for new connections and for datagrams that name their destination.
-    pub fn set(&mut self, bounds: &Bounds) -> Result<(), Error> {
+    pub fn set(&mut self, bounds: &FilterRules) -> Result<(), Error> {
         self.change(bounds, |_| true)
     }
 
     /// Does the part of [`Self::set`] that opens something.
-    pub fn widen(&mut self, bounds: &Bounds) -> Result<(), Error> {
+    pub fn widen(&mut self, bounds: &FilterRules) -> Result<(), Error> {
         self.change(bounds, |opens| opens)
     }
 
-    fn change(&mut self, bounds: &Bounds, is_due: fn(bool) -> bool) -> Result<(), Error> {
-        let (step, in_force) = ("update the worker's fence", &mut self.in_force.0);
+    fn change(&mut self, bounds: &FilterRules, is_due: fn(bool) -> bool) -> Result<(), Error> {
+        let (step, in_force) = ("update the worker's connect filter", &mut self.in_force.0);
         for (&place, &open) in &bounds.0 {
             if is_due(open) && in_force.get(&place) != Some(&open) {
                 self.map.insert(&Key::new(place.0, place.1), u8::from(open), 0).step(step)?;
@@ -88,7 +88,7 @@ impl Fence {
     }
 }
 
-impl Bounds {
+impl FilterRules {
     /// From ranges, and whether each is open. Those of IPv4 count for their mapped form too.
     pub fn new(ranges: impl IntoIterator<Item = (IpNet, bool)>) -> Self {
         Self(ranges.into_iter().map(|(range, open)| (place(0, 0, range), open)).collect())
@@ -118,10 +118,10 @@ fn place(protocol: u16, port: u16, range: IpNet) -> Place {
 }
 
 const PROGRAMS: [(&str, SocketHook); 4] = [
-    ("fence_connect4", SocketHook::Connect4),
-    ("fence_connect6", SocketHook::Connect6),
-    ("fence_sendmsg4", SocketHook::Sendmsg4),
-    ("fence_sendmsg6", SocketHook::Sendmsg6),
+    ("filter_connect4", SocketHook::Connect4),
+    ("filter_connect6", SocketHook::Connect6),
+    ("filter_sendmsg4", SocketHook::Sendmsg4),
+    ("filter_sendmsg6", SocketHook::Sendmsg6),
 ];
 const PLACE_BITS: u32 = 160;
 const TCP: u16 = 6;

@@ -9,7 +9,7 @@ use crate::verdict::{Protocol, Reason, Verdict};
 
 /// A decision, as the journal records it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Ruling {
+pub struct Decision {
     /// What happens.
     pub verdict: Verdict,
     /// Why.
@@ -18,7 +18,7 @@ pub struct Ruling {
     pub rule: Option<Arc<str>>,
 }
 
-impl Ruling {
+impl Decision {
     pub(super) fn allow(rule: &Rule) -> Self {
         Self { verdict: Verdict::Allow, reason: Reason::Rule, rule: rule.label.clone() }
     }
@@ -29,26 +29,26 @@ impl Ruling {
 }
 
 /// A denial that no rule is behind.
-impl From<Reason> for Ruling {
+impl From<Reason> for Decision {
     fn from(reason: Reason) -> Self {
         Self::deny(reason, None)
     }
 }
 
-/// Leave to resolve a name. Its addresses have yet to be judged.
+/// Permission to resolve a name. Its addresses have yet to be judged.
 #[derive(Clone, Debug)]
 pub struct NameDecision {
     pub(super) name: Hostname,
     /// `None` for a mere lookup, which can never become a permit.
     pub(super) connection: Option<(u16, Protocol)>,
-    pub(super) ruling: Ruling,
+    pub(super) decision: Decision,
     pub(super) by_wildcard: bool,
 }
 
 impl NameDecision {
     /// An allow, or a would-deny in audit mode.
-    pub fn ruling(&self) -> &Ruling {
-        &self.ruling
+    pub fn decision(&self) -> &Decision {
+        &self.decision
     }
 
     /// Whether no rule of the sandbox's policy spells the name out, so that it counts against
@@ -58,12 +58,12 @@ impl NameDecision {
     }
 }
 
-/// Leave to dial one address, once. Only a [`Judge`](crate::Judge) can make one.
+/// Permission to dial one address, once. Only a [`Judge`](crate::Judge) can make one.
 #[must_use]
 #[derive(Debug)]
 pub struct Permit {
     pub(super) address: SocketAddr,
-    pub(super) ruling: Ruling,
+    pub(super) decision: Decision,
 }
 
 impl Permit {
@@ -73,7 +73,7 @@ impl Permit {
     }
 
     /// An allow, or a would-deny in audit mode.
-    pub fn ruling(&self) -> &Ruling {
-        &self.ruling
+    pub fn decision(&self) -> &Decision {
+        &self.decision
     }
 }

@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicU32, Ordering};
 /// The probes, one a second, that have passed since a child last answered. Counting them instead of
 /// seconds keeps a pause of our own from being held against it.
 #[derive(Clone, Default)]
-pub(crate) struct Pulse(Arc<AtomicU32>);
+pub(crate) struct Heartbeat(Arc<AtomicU32>);
 
-impl Pulse {
+impl Heartbeat {
     /// The gateway is not ready.
     pub(crate) fn is_faint(&self) -> bool {
         self.missed() > FAINT_AFTER

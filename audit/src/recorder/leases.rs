@@ -4,13 +4,13 @@
 use std::path::Path;
 use std::{fs, io};
 
-use outgate_api::exporter::{FOLDER, HOLD_ENDING};
+use outgate_api::exporter::{FOLDER, LEASE_ENDING};
 
 use crate::cursor::{self, Positions};
 
-pub(super) struct Holds(Vec<(String, Positions)>);
+pub(super) struct Leases(Vec<(String, Positions)>);
 
-impl Holds {
+impl Leases {
     pub(super) fn exist(dir: &Path) -> bool {
         !names(dir).is_ok_and(|names| names.is_empty())
     }
@@ -41,7 +41,8 @@ fn names(dir: &Path) -> io::Result<Vec<String>> {
     let mut names = Vec::new();
     for entry in entries {
         let file = entry?.file_name();
-        names.extend(file.to_str().and_then(|file| file.strip_suffix(HOLD_ENDING)).map(Into::into));
+        names
+            .extend(file.to_str().and_then(|file| file.strip_suffix(LEASE_ENDING)).map(Into::into));
     }
     Ok(names)
 }

@@ -6,15 +6,15 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use outgate_policy::{Hostname, Judge, Passage, Protocol, Reason, Request, Ruling};
+use outgate_policy::{Decision, Hostname, Judge, Protocol, Reason, Request, RequestDecision};
 
 use crate::flow::Flow;
 use crate::http::target;
-use crate::route::{Claim, Route};
-use crate::sandbox::{Sandbox, Ticket};
+use crate::route::{Destination, Route};
+use crate::sandbox::{FlowHandle, Sandbox};
 
 #[derive(Default)]
-pub(crate) struct Scrutiny {
+pub(crate) struct Inspection {
     /// The client has shown itself to speak TLS or HTTP.
     pub(crate) is_web: bool,
     /// Each of its requests is judged.
@@ -39,7 +39,7 @@ pub(crate) struct Asked {
 
 /// A request's place in the register, until it is dropped.
 pub(crate) struct Running {
-    ticket: Arc<Ticket>,
+    handle: Arc<FlowHandle>,
     serial: u64,
 }
 
@@ -52,18 +52,18 @@ pub(crate) fn is_inspected(flow: &Flow, name: &Hostname) -> bool {
 /// Whether rules for requests close this port of the host to all but TLS and HTTP. Not all do: a
 /// `deny` of some path speaks of every port, and leaves SSH alone.
 pub(crate) fn bars_opaque(judge: &Judge, name: &Hostname, port: u16) -> bool {
-    let is_bar = |denial: Ruling| matches!(denial.reason, Reason::Restricted | Reason::Ceiling);
+    let is_bar = |denial: Decision| matches!(denial.reason, Reason::Restricted | Reason::Ceiling);
     judge.inspects(name, port) && judge.name(name, port, Protocol::Tcp).is_err_and(is_bar)
 }
 
-impl Scrutiny {
+impl Inspection {
     /// Refuses a connection that could carry requests to an inspected host unread.
-    pub(crate) fn check_claim(
+    pub(crate) fn check_destination(
         &self,
         sandbox: &Sandbox,
         judge: &Judge,
-        claim: &Claim,
-    ) -> Result<(), Ruling> {
+        claim: &Destination,
+    ) -> Result<(), Decision> {
         let port = claim.address.port();
         let is_inspected = |name: &Hostname| {
             if self.is_web {
@@ -89,28 +89,31 @@ impl Scrutiny {
     }
 
     /// Fails if any request under way would now be refused.
-    pub(crate) fn check_requests(&self, judge: &Judge) -> Result<(), Ruling> {
+    pub(crate) fn check_requests(&self, judge: &Judge) -> Result<(), Decision> {
         self.running.values().try_for_each(|asked| asked.check(judge))
     }
 }
 
 impl Running {
     /// Judges a request and registers it. There is no passage if no rule speaks of requests.
-    pub(crate) fn admit(flow: &Flow, mut asked: Asked) -> Result<(Self, Option<Passage>), Ruling> {
-        let ticket = Arc::clone(flow.ticket());
-        let mut scrutiny = flow.ticket().scrutiny();
-        let passage = flow.judge(|judge| asked.passage(judge))?;
-        asked.refs = passage.as_ref().and_then(|it| it.push.as_ref()).map(|_| Vec::new());
-        scrutiny.serial += 1;
-        let serial = scrutiny.serial;
-        scrutiny.running.insert(serial, asked);
-        Ok((Self { ticket, serial }, passage))
+    pub(crate) fn admit(
+        flow: &Flow,
+        mut asked: Asked,
+    ) -> Result<(Self, Option<RequestDecision>), Decision> {
+        let handle = Arc::clone(flow.handle());
+        let mut inspection = flow.handle().inspection();
+        let request_decision = flow.judge(|judge| asked.request_decision(judge))?;
+        asked.refs = request_decision.as_ref().and_then(|it| it.push.as_ref()).map(|_| Vec::new());
+        inspection.serial += 1;
+        let serial = inspection.serial;
+        inspection.running.insert(serial, asked);
+        Ok((Self { handle, serial }, request_decision))
     }
 
     /// Notes the refs of a push, and judges them anew: the terms may have changed while they came.
-    pub(crate) fn pushes(&self, flow: &Flow, refs: Vec<String>) -> Result<(), Ruling> {
-        let mut scrutiny = self.ticket.scrutiny();
-        let asked = scrutiny.running.get_mut(&self.serial).ok_or(Reason::NoRule)?;
+    pub(crate) fn pushes(&self, flow: &Flow, refs: Vec<String>) -> Result<(), Decision> {
+        let mut inspection = self.handle.inspection();
+        let asked = inspection.running.get_mut(&self.serial).ok_or(Reason::NoRule)?;
         asked.refs = Some(refs);
         flow.judge(|judge| asked.check(judge))
     }
@@ -118,12 +121,12 @@ impl Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        self.ticket.scrutiny().running.remove(&self.serial);
+        self.handle.inspection().running.remove(&self.serial);
     }
 }
 
 impl Asked {
-    fn passage(&self, judge: &Judge) -> Result<Option<Passage>, Ruling> {
+    fn request_decision(&self, judge: &Judge) -> Result<Option<RequestDecision>, Decision> {
         if !judge.inspects(&self.name, self.port) {
             return Ok(None);
         }
@@ -138,8 +141,10 @@ impl Asked {
         judge.request(&self.name, self.port, self.spoken, &request).map(Some)
     }
 
-    fn check(&self, judge: &Judge) -> Result<(), Ruling> {
-        let Some(allowed) = self.passage(judge)?.and_then(|passage| passage.push) else {
+    fn check(&self, judge: &Judge) -> Result<(), Decision> {
+        let Some(allowed) =
+            self.request_decision(judge)?.and_then(|request_decision| request_decision.push)
+        else {
             return Ok(());
         };
         match &self.refs {

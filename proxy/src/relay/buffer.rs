@@ -10,7 +10,7 @@ use tokio::net::TcpStream;
 
 pub(super) const BUFFER_BYTES: usize = 64 << 10;
 
-pub(super) struct Vessel {
+pub(super) struct Buffer {
     kind: Kind,
     /// How much it was filled with, and how much of that has left.
     filled: usize,
@@ -22,7 +22,7 @@ enum Kind {
     Buffer(Box<[u8]>),
 }
 
-impl Vessel {
+impl Buffer {
     pub(super) fn is_pipe(&self) -> bool {
         matches!(self.kind, Kind::Pipe { .. })
     }
@@ -73,34 +73,34 @@ impl Vessel {
     }
 }
 
-/// One thread's empty vessels.
+/// One thread's empty buffers.
 #[derive(Default)]
-pub(crate) struct Vessels {
+pub(crate) struct BufferPool {
     pipes: RefCell<Vec<Kind>>,
     buffers: RefCell<Vec<Kind>>,
 }
 
-impl Vessels {
-    pub(super) fn buffer(&self) -> Vessel {
+impl BufferPool {
+    pub(super) fn buffer(&self) -> Buffer {
         let idle = self.buffers.borrow_mut().pop();
         let kind = idle.unwrap_or_else(|| Kind::Buffer(vec![0; BUFFER_BYTES].into()));
-        Vessel { kind, filled: 0, emptied: 0 }
+        Buffer { kind, filled: 0, emptied: 0 }
     }
 
-    pub(super) fn pipe(&self) -> Option<Vessel> {
+    pub(super) fn pipe(&self) -> Option<Buffer> {
         let kind = self.pipes.borrow_mut().pop().or_else(|| {
             let (read, write) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).ok()?;
             // Past the uid's budget this fails, and the pipe would be slower than copying.
             fcntl_setpipe_size(&write, PIPE_BYTES).ok()?;
             Some(Kind::Pipe { read, write })
         })?;
-        Some(Vessel { kind, filled: 0, emptied: 0 })
+        Some(Buffer { kind, filled: 0, emptied: 0 })
     }
 
-    pub(super) fn give_back(&self, vessel: Vessel) {
-        let mut idle = if vessel.is_pipe() { &self.pipes } else { &self.buffers }.borrow_mut();
-        if vessel.len() == 0 && idle.len() < MAX_IDLE {
-            idle.push(vessel.kind);
+    pub(super) fn give_back(&self, buffer: Buffer) {
+        let mut idle = if buffer.is_pipe() { &self.pipes } else { &self.buffers }.borrow_mut();
+        if buffer.len() == 0 && idle.len() < MAX_IDLE {
+            idle.push(buffer.kind);
         }
     }
 }

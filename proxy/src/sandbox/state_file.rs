@@ -1,4 +1,4 @@
-//! The ledger: a file in which a sandbox's pins and spending outlive the worker.
+//! The state file: a file in which a sandbox's pins and spending outlive the worker.
 //!
 //! The supervisor makes it and never reads it. Format version 1, little-endian, mostly holes:
 //!
@@ -18,9 +18,9 @@ use outgate_policy::Hostname;
 
 use super::pins::MAX_PINS;
 
-pub(super) struct Ledger(File);
+pub(super) struct StateFile(File);
 
-/// What a ledger holds.
+/// What a state file holds.
 #[derive(Debug, Default, PartialEq)]
 pub(super) struct Saved {
     pub(super) spent: [u64; 2],
@@ -29,27 +29,27 @@ pub(super) struct Saved {
     pub(super) names: HashSet<u64>,
 }
 
-impl Ledger {
+impl StateFile {
     pub(super) fn open(file: File) -> io::Result<(Self, Saved)> {
-        let ledger = Self(file);
-        let [version, out, into] = ledger.words(0, 3)?.try_into().unwrap_or_default();
+        let state_file = Self(file);
+        let [version, out, into] = state_file.words(0, 3)?.try_into().unwrap_or_default();
         if version > VERSION {
             return Err(io::Error::other(format!("its version {version} needs a newer Outgate")));
         }
         // Now, so that the disk has given the block before the budget depends on it.
-        ledger.write_spent([out, into]);
+        state_file.write_spent([out, into]);
 
         let mut pins = Vec::new();
         // Slots fill in order from the second, so the first empty one after it is the last.
         for slot in (1..MAX_PINS).chain([0]) {
-            let bytes = ledger.read(PINS + slot * PIN_BYTES, PIN_BYTES)?;
+            let bytes = state_file.read(PINS + slot * PIN_BYTES, PIN_BYTES)?;
             let Some(pin) = parse_pin(&bytes) else { break };
             pins.push(pin);
         }
         pins.sort_unstable_by_key(|&(serial, ..)| serial);
-        let names = ledger.0.metadata()?.len().saturating_sub(NAMES) / 8;
-        let names = ledger.words(NAMES, names)?.into_iter().collect();
-        Ok((ledger, Saved { spent: [out, into], pins, names }))
+        let names = state_file.0.metadata()?.len().saturating_sub(NAMES) / 8;
+        let names = state_file.words(NAMES, names)?.into_iter().collect();
+        Ok((state_file, Saved { spent: [out, into], pins, names }))
     }
 
     pub(super) fn write_spent(&self, [out, into]: [u64; 2]) {
@@ -119,7 +119,7 @@ mod tests {
     fn version_1_opens_whole() {
         let file = tempfile::tempfile().unwrap();
         for line in
-            include_str!("../../fixtures/ledger-v1.txt").lines().filter(|l| !l.starts_with('#'))
+            include_str!("../../fixtures/state-file-v1.txt").lines().filter(|l| !l.starts_with('#'))
         {
             let mut words = line.split_whitespace();
             let offset = words.next().unwrap().parse().unwrap();
@@ -131,20 +131,20 @@ mod tests {
             (2, "b.test".parse().unwrap(), "2001:db8::1".parse().unwrap()),
         ];
         let expected = Saved { spent: [256, 513], pins, names: [7].into() };
-        assert_eq!(Ledger::open(file).unwrap().1, expected);
+        assert_eq!(StateFile::open(file).unwrap().1, expected);
     }
 
     #[test]
     fn the_latest_pins_come_back_in_order() {
         let file = tempfile::tempfile().unwrap();
-        let (ledger, saved) = Ledger::open(file.try_clone().unwrap()).unwrap();
+        let (state_file, saved) = StateFile::open(file.try_clone().unwrap()).unwrap();
         assert_eq!(saved, Saved::default());
         let (name, address) = ("a.test".parse().unwrap(), "203.0.113.10".parse().unwrap());
-        (1..=5000).for_each(|serial| ledger.write_pin(serial, &name, address));
-        ledger.write_spent([3, 4]);
-        ledger.write_name(0, 9);
+        (1..=5000).for_each(|serial| state_file.write_pin(serial, &name, address));
+        state_file.write_spent([3, 4]);
+        state_file.write_name(0, 9);
 
-        let (_, saved) = Ledger::open(file).unwrap();
+        let (_, saved) = StateFile::open(file).unwrap();
         assert!(saved.pins.iter().map(|pin| pin.0).eq(905..=5000));
         assert_eq!((saved.spent, saved.names), ([3, 4], [9].into()));
     }
@@ -153,6 +153,6 @@ mod tests {
     fn a_newer_version_is_refused() {
         let file = tempfile::tempfile().unwrap();
         file.write_all_at([2u64, 0, 0].map(u64::to_le_bytes).as_flattened(), 0).unwrap();
-        assert!(Ledger::open(file).err().unwrap().to_string().contains("newer Outgate"));
+        assert!(StateFile::open(file).err().unwrap().to_string().contains("newer Outgate"));
     }
 }

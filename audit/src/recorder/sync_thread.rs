@@ -7,19 +7,19 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 use std::{io, mem};
 
-use super::holds::Holds;
+use super::leases::Leases;
 use super::retention::{BLOCK_BYTES, Budget, Retention};
 
 /// How long writes gather before a sync; half of the second that is promised.
 const SYNC_DELAY: Duration = Duration::from_millis(500);
 
 /// Dropping it waits for the last sync.
-pub(super) struct Keeper {
+pub(super) struct SyncThread {
     shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
 }
 
-impl Keeper {
+impl SyncThread {
     pub(super) fn start(dir: &Path, budget: Budget) -> io::Result<Self> {
         let shared = Arc::new(Shared {
             dir: dir.into(),
@@ -29,7 +29,7 @@ impl Keeper {
         });
         let mut retention = Retention::new(dir, budget);
         // Or each short run would be over before it learnt that the journal is full.
-        if Holds::exist(dir) {
+        if Leases::exist(dir) {
             shared.tally(&mut retention, false);
         }
         let theirs = Arc::clone(&shared);
@@ -69,7 +69,7 @@ impl Keeper {
     }
 }
 
-impl Drop for Keeper {
+impl Drop for SyncThread {
     fn drop(&mut self) {
         self.shared.lock().stopping = true;
         self.shared.wake.notify_one();

@@ -1,9 +1,9 @@
-//! The latch: the few instructions that sit on each hook of a guarded interface.
+//! The entry program: the few instructions that sit on each hook of a guarded interface.
 //!
-//! A latch stamps the packet with its sandbox's id and jumps to the datapath through a program
+//! An entry program stamps the packet with its sandbox's id and jumps to the datapath through a program
 //! array; if the jump fails, it drops the packet. That makes three things structural:
 //!
-//! - The device owns its latches, so they stay whatever happens to our processes.
+//! - The device owns its entry programs, so they stay whatever happens to our processes.
 //! - The kernel empties a program array when its last descriptor closes, so the supervisor's death
 //!   closes every sandbox.
 //! - The identity travels with the device. A new one that takes its name or index inherits nothing.
@@ -17,28 +17,29 @@ use crate::sys::{self, Hook, Instruction, Position};
 
 pub(crate) const HOOKS: [Hook; 2] = [Hook::Ingress, Hook::Egress];
 
-/// Fails on a kernel whose hooks cannot hold a latch.
+/// Fails on a kernel whose hooks cannot hold an entry program.
 pub(crate) fn check_kernel() -> Result<(), Error> {
     const LOOPBACK: u32 = 1;
     sys::query(LOOPBACK, Hook::Ingress).map(drop).map_err(explain)
 }
 
-/// Puts a new latch first on the hook and returns its program id. Works in this thread's namespace.
-pub(crate) fn fasten(
+/// Puts a new entry program first on the hook and returns its program id. Works in this thread's namespace.
+pub(crate) fn attach(
     ifindex: u32,
     hook: Hook,
     id: SandboxId,
     entries: BorrowedFd,
 ) -> Result<u32, Error> {
-    let latch = sys::load_classifier(NAME, &code(hook, id, entries)).step("load the latch")?;
-    put_first(ifindex, hook, latch.as_fd())?;
-    Ok(sys::identify(latch.as_fd()).step("identify the latch")?.0)
+    let entry =
+        sys::load_classifier(NAME, &code(hook, id, entries)).step("load the entry program")?;
+    put_first(ifindex, hook, entry.as_fd())?;
+    Ok(sys::identify(entry.as_fd()).step("identify the entry program")?.0)
 }
 
-/// Puts `program` first on the hook and removes earlier latches, leaving no moment without one.
+/// Puts `program` first on the hook and removes earlier entry programs, leaving no moment without one.
 pub(crate) fn put_first(ifindex: u32, hook: Hook, program: BorrowedFd) -> Result<(), Error> {
     let chain = sys::query(ifindex, hook).map_err(explain)?;
-    let mut earlier = latches(ifindex, hook)?;
+    let mut earlier = entry_programs(ifindex, hook)?;
     let leader = earlier.first().filter(|(id, _)| chain.programs.first() == Some(id));
     let position = leader.map_or(Position::First, |(_, fd)| Position::InPlaceOf(fd.as_fd()));
     sys::attach(ifindex, hook, program, position, chain.revision).map_err(explain)?;
@@ -48,16 +49,16 @@ pub(crate) fn put_first(ifindex: u32, hook: Hook, program: BorrowedFd) -> Result
     remove(ifindex, hook, &earlier)
 }
 
-/// Removes every latch from the interface, which opens it.
-pub(crate) fn unfasten(ifindex: u32) -> Result<(), Error> {
-    HOOKS.into_iter().try_for_each(|hook| remove(ifindex, hook, &latches(ifindex, hook)?))
+/// Removes every entry program from the interface, which opens it.
+pub(crate) fn detach_all(ifindex: u32) -> Result<(), Error> {
+    HOOKS.into_iter().try_for_each(|hook| remove(ifindex, hook, &entry_programs(ifindex, hook)?))
 }
 
-pub(crate) fn is_fastened(ifindex: u32) -> Result<bool, Error> {
-    Ok(!latches(ifindex, Hook::Ingress)?.is_empty())
+pub(crate) fn is_attached(ifindex: u32) -> Result<bool, Error> {
+    Ok(!entry_programs(ifindex, Hook::Ingress)?.is_empty())
 }
 
-/// The name of a program on the interface that is not a latch, if there is one.
+/// The name of a program on the interface that is not an entry program, if there is one.
 pub(crate) fn foreign_program(ifindex: u32) -> Result<Option<String>, Error> {
     for hook in HOOKS {
         for id in sys::query(ifindex, hook).map_err(explain)?.programs {
@@ -71,12 +72,15 @@ pub(crate) fn foreign_program(ifindex: u32) -> Result<Option<String>, Error> {
     Ok(None)
 }
 
-fn remove(ifindex: u32, hook: Hook, latches: &[(u32, OwnedFd)]) -> Result<(), Error> {
-    latches.iter().try_for_each(|(_, fd)| sys::detach(ifindex, hook, fd.as_fd())).step("detach")
+fn remove(ifindex: u32, hook: Hook, entry_programs: &[(u32, OwnedFd)]) -> Result<(), Error> {
+    entry_programs
+        .iter()
+        .try_for_each(|(_, fd)| sys::detach(ifindex, hook, fd.as_fd()))
+        .step("detach")
 }
 
-/// The latches on a hook, whichever process left them, in order.
-fn latches(ifindex: u32, hook: Hook) -> Result<Vec<(u32, OwnedFd)>, Error> {
+/// The entry programs on a hook, whichever process left them, in order.
+fn entry_programs(ifindex: u32, hook: Hook) -> Result<Vec<(u32, OwnedFd)>, Error> {
     let mut found = Vec::new();
     for id in sys::query(ifindex, hook).map_err(explain)?.programs {
         let fd = sys::open_program(id).step("open an attached program")?;
@@ -125,5 +129,5 @@ pub(crate) fn entry(hook: Hook) -> u8 {
     }
 }
 
-/// How a later process recognises a latch.
+/// How a later process recognises an entry program.
 const NAME: &str = "outgate_latch";

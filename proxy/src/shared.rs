@@ -16,7 +16,7 @@ use crate::identity::Authority;
 use crate::metrics::Metrics;
 use crate::sandbox::Sandbox;
 
-pub(crate) struct World {
+pub(crate) struct SharedState {
     pub(crate) host: ArcSwap<Host>,
     pub(crate) upstream: ArcSwap<Upstream>,
     /// The host's search domains.
@@ -31,7 +31,7 @@ pub(crate) struct World {
     descriptor_limit: usize,
 }
 
-impl World {
+impl SharedState {
     pub(crate) fn new(descriptor_limit: usize) -> io::Result<Self> {
         Ok(Self {
             host: ArcSwap::default(),

@@ -1,4 +1,4 @@
-//! The latch, on real interfaces in namespaces that lead nowhere.
+//! The entry program, on real interfaces in namespaces that lead nowhere.
 
 use std::net::{IpAddr, UdpSocket};
 use std::os::fd::{AsFd, OwnedFd};
@@ -10,14 +10,14 @@ use rtnetlink::packet_route::RouteNetlinkMessage as Message;
 
 use super::frames::{SYN, V4};
 use super::rig::{self, Fate, usual};
-use crate::latch::HOOKS;
+use crate::entry::HOOKS;
 use crate::namespace::Namespace;
 use crate::netlink::Netlink;
 use crate::sys::{self, Hook, Instruction, Position};
 use crate::{Error, Finding, Gateway, Interface, SandboxId, Wire};
 
 pub(super) const PATIENCE: Duration = Duration::from_secs(30);
-const LATCH: &str = "outgate_latch";
+const ENTRY_PROGRAM: &str = "outgate_latch";
 
 fn interface(wire: &Wire) -> Interface {
     Interface::find(Some(&wire.outside()), Wire::INTERFACE).unwrap()
@@ -25,7 +25,7 @@ fn interface(wire: &Wire) -> Interface {
 
 pub(super) fn guard(wire: &Wire) -> (Gateway, SandboxId) {
     let mut gateway = Gateway::new(2).unwrap();
-    let id = gateway.latch(interface(wire)).unwrap();
+    let id = gateway.attach(interface(wire)).unwrap();
     gateway.configure(id, usual()).unwrap();
     (gateway, id)
 }
@@ -51,12 +51,12 @@ fn intrude(wire: &Wire, hook: Hook) {
     namespace.enter(|| Ok(attach())).unwrap().unwrap();
 }
 
-/// What the latch on the way out of the sandbox does with a SYN.
-fn try_latch(wire: &Wire) -> Fate {
+/// What the entry program on the way out of the sandbox does with a SYN.
+fn try_attach(wire: &Wire) -> Fate {
     let id = chain(wire, Hook::Ingress).programs[0];
     let info = aya::programs::loaded_programs().flatten().find(|info| info.id() == id).unwrap();
-    let mut latch = SchedClassifier::from_program_info(info, LATCH.into()).unwrap();
-    rig::run(&mut latch, SandboxId::NOBODY, 0, &V4.tcp(443, SYN).frame()).unwrap()
+    let mut entry = SchedClassifier::from_program_info(info, ENTRY_PROGRAM.into()).unwrap();
+    rig::run(&mut entry, SandboxId::NOBODY, 0, &V4.tcp(443, SYN).frame()).unwrap()
 }
 
 /// A connected socket on each end of the wire, inside first.
@@ -84,17 +84,20 @@ fn the_kernel_accepts_the_programs() {
 }
 
 #[test]
-fn the_latch_goes_first_and_a_successor_replaces_it() {
+fn the_entry_program_goes_first_and_a_successor_replaces_it() {
     let wire = Wire::new().unwrap();
     HOOKS.into_iter().for_each(|hook| intrude(&wire, hook));
     let (first, _) = guard(&wire);
-    assert_eq!(names(&wire), [[LATCH, "foreign"]; 2]);
+    assert_eq!(names(&wire), [[ENTRY_PROGRAM, "foreign"]; 2]);
 
     let (second, id) = guard(&wire);
     drop(first);
-    assert_eq!(names(&wire), [[LATCH, "foreign"]; 2]);
-    assert_eq!(HOOKS.map(|hook| chain(&wire, hook).programs[0]), second.guarded[&id].latches);
-    assert!(matches!(try_latch(&wire), Fate::Redirected(_)));
+    assert_eq!(names(&wire), [[ENTRY_PROGRAM, "foreign"]; 2]);
+    assert_eq!(
+        HOOKS.map(|hook| chain(&wire, hook).programs[0]),
+        second.guarded[&id].entry_programs
+    );
+    assert!(matches!(try_attach(&wire), Fate::Redirected(_)));
 
     interface(&wire).open().unwrap();
     assert_eq!(names(&wire), [["foreign"]; 2]);
@@ -105,12 +108,12 @@ fn a_program_put_in_front_is_overtaken() {
     let wire = Wire::new().unwrap();
     let (mut gateway, id) = guard(&wire);
     for hook in HOOKS {
-        assert_eq!(gateway.patrol(), []);
+        assert_eq!(gateway.check_attachments(), []);
         intrude(&wire, hook);
-        assert_eq!(gateway.patrol(), [(id, Finding::Restored)]);
+        assert_eq!(gateway.check_attachments(), [(id, Finding::Restored)]);
     }
-    assert_eq!(names(&wire), [[LATCH, "foreign"]; 2]);
-    assert!(matches!(try_latch(&wire), Fate::Redirected(_)));
+    assert_eq!(names(&wire), [[ENTRY_PROGRAM, "foreign"]; 2]);
+    assert!(matches!(try_attach(&wire), Fate::Redirected(_)));
 }
 
 #[test]
@@ -118,36 +121,36 @@ fn a_stripped_interface_is_closed_again() {
     let wire = Wire::new().unwrap();
     let (mut gateway, id) = guard(&wire);
     interface(&wire).open().unwrap();
-    assert_eq!(gateway.patrol(), [(id, Finding::Vanished)]);
-    assert_eq!(names(&wire), [[LATCH]; 2]);
-    assert_eq!(try_latch(&wire), Fate::Dropped);
+    assert_eq!(gateway.check_attachments(), [(id, Finding::Vanished)]);
+    assert_eq!(names(&wire), [[ENTRY_PROGRAM]; 2]);
+    assert_eq!(try_attach(&wire), Fate::Dropped);
 }
 
 #[test]
 fn a_sandbox_is_closed_until_configured_and_once_removed() {
     let wire = Wire::new().unwrap();
     let mut gateway = Gateway::new(1).unwrap();
-    let id = gateway.latch(interface(&wire)).unwrap();
-    assert_eq!(try_latch(&wire), Fate::Dropped);
+    let id = gateway.attach(interface(&wire)).unwrap();
+    assert_eq!(try_attach(&wire), Fate::Dropped);
     gateway.configure(id, usual()).unwrap();
     let aliased = V4.tcp(443, SYN).source(id.alias().into());
-    assert_eq!(try_latch(&wire), aliased.redirected());
+    assert_eq!(try_attach(&wire), aliased.redirected());
     gateway.remove(id).unwrap();
-    assert_eq!(try_latch(&wire), Fate::Dropped);
+    assert_eq!(try_attach(&wire), Fate::Dropped);
 }
 
 #[test]
-fn the_latch_outlives_the_gateway_and_drops_until_it_is_opened() {
+fn the_entry_program_outlives_the_gateway_and_drops_until_it_is_opened() {
     let wire = Wire::new().unwrap();
     let sockets = sockets(&wire);
     let (gateway, _) = guard(&wire);
-    assert!(matches!(try_latch(&wire), Fate::Redirected(_)));
+    assert!(matches!(try_attach(&wire), Fate::Redirected(_)));
 
     drop(gateway);
     // The kernel empties the program array from a work queue.
     let deadline = Instant::now() + PATIENCE;
-    while try_latch(&wire) != Fate::Dropped {
-        assert!(Instant::now() < deadline, "the latch still leads to the datapath");
+    while try_attach(&wire) != Fate::Dropped {
+        assert!(Instant::now() < deadline, "the entry program still leads to the datapath");
         std::thread::yield_now();
     }
     for socket in &sockets {
@@ -183,5 +186,5 @@ fn only_veths_and_taps_can_be_guarded() {
         );
     }
     assert!(matches!(find("absent"), Err(Error::NoInterface(_))));
-    Gateway::new(1).unwrap().latch(find("tap0").unwrap()).unwrap();
+    Gateway::new(1).unwrap().attach(find("tap0").unwrap()).unwrap();
 }

@@ -14,11 +14,11 @@ use rustix::time::{ClockId, clock_gettime};
 use tracing::warn;
 
 use crate::datapath::SandboxId;
+use crate::entry::HOOKS;
 use crate::error::{Error, Step};
 use crate::event::{self, Event, FlowEnd, Refusal};
 use crate::gateway::{Gateway, Guarded};
 use crate::interface::Link;
-use crate::latch::HOOKS;
 use crate::netlink::Netlink;
 use crate::site::{self, Site};
 use crate::sys;
@@ -60,8 +60,8 @@ impl Gateway {
 
     /// Checks that our programs run first on every interface, since the kernel sends no news of
     /// that, and lets go of namespaces that only we keep alive. To be called about once a second.
-    pub fn patrol(&mut self) -> Vec<(SandboxId, Finding)> {
-        self.remove_idle_trunks();
+    pub fn check_attachments(&mut self) -> Vec<(SandboxId, Finding)> {
+        self.remove_idle_gateway_veths();
         let abandoned = self.abandoned_sites();
         let mut by_site = HashMap::<_, Vec<_>>::new();
         for (&id, guarded) in &self.guarded {
@@ -91,7 +91,7 @@ impl Gateway {
         events
     }
 
-    /// Looks closely at one interface, and mends what can be mended.
+    /// Looks closely at one interface, and fixes what can be fixed.
     pub fn inspect(&mut self, id: SandboxId) -> Option<Finding> {
         let guarded = self.guarded.get(&id)?;
         let interface = &guarded.interface;
@@ -124,12 +124,12 @@ impl Gateway {
     }
 
     fn mend(&mut self, id: SandboxId, link: Link, displaced: bool) -> Result<(), Error> {
-        let refastened = match self.guarded.get(&id) {
-            Some(guarded) if displaced => Some(self.fasten(&guarded.interface, id)?),
+        let reattached = match self.guarded.get(&id) {
+            Some(guarded) if displaced => Some(self.attach_entry_programs(&guarded.interface, id)?),
             _ => None,
         };
         let Some(guarded) = self.guarded.get_mut(&id) else { return Ok(()) };
-        guarded.latches = refastened.unwrap_or(guarded.latches);
+        guarded.entry_programs = reattached.unwrap_or(guarded.entry_programs);
         if guarded.interface.link == link {
             return Ok(());
         }
@@ -195,28 +195,30 @@ impl Gateway {
         unnamed
     }
 
-    fn remove_idle_trunks(&mut self) {
+    fn remove_idle_gateway_veths(&mut self) {
         let used: HashSet<_> = self.guarded.values().map(|g| g.interface.namespace.id).collect();
         let idle = self.sites.extract_if(|key, _| !used.contains(key));
-        let trunks: Vec<_> = idle.map(|(_, site)| site.gateway_end).collect();
-        if trunks.is_empty() {
+        let gateway_veths: Vec<_> = idle.map(|(_, site)| site.gateway_end).collect();
+        if gateway_veths.is_empty() {
             return;
         }
         let remove = Netlink::open(&self.namespace).and_then(|netlink| {
-            let work = move || trunks.into_iter().for_each(|end| site::remove_trunk(&netlink, end));
+            let work = move || {
+                gateway_veths.into_iter().for_each(|end| site::remove_gateway_veth(&netlink, end))
+            };
             std::thread::Builder::new().spawn(work).step("start a thread")
         });
         if let Err(error) = remove {
-            warn!(error = &error as &dyn std::error::Error, "cannot remove idle trunks");
+            warn!(error = &error as &dyn std::error::Error, "cannot remove idle gateway veths");
         }
     }
 }
 
-/// Where each of the interface's latches stands on its hook. To be called in its namespace.
+/// Where each of the interface's entry programs stands on its hook. To be called in its namespace.
 fn positions(guarded: &Guarded) -> [Option<usize>; 2] {
     let position = |side: usize| {
         let chain = sys::query(guarded.interface.link.index, HOOKS[side]).ok()?;
-        chain.programs.iter().position(|&id| id == guarded.latches[side])
+        chain.programs.iter().position(|&id| id == guarded.entry_programs[side])
     };
     [position(0), position(1)]
 }

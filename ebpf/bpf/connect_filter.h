@@ -1,5 +1,6 @@
-// The fence: programs on the worker's cgroup that refuse the destinations which no policy opens.
-// They see each `connect`, TCP Fast Open's too, and each datagram that names its destination.
+// The connect filter: programs on the worker's cgroup that refuse the destinations which no policy
+// opens. They see each `connect`, TCP Fast Open's too, and each datagram that names its
+// destination.
 #pragma once
 
 #include "kernel.h"
@@ -13,15 +14,15 @@ struct place {
 };
 
 // 1 where it is open. The longest prefix decides, and what none covers is closed.
-MAP(fence, BPF_MAP_TYPE_LPM_TRIE, struct place, u8, 1 << 20, BPF_F_NO_PREALLOC);
+MAP(connect_filter, BPF_MAP_TYPE_LPM_TRIE, struct place, u8, 1 << 20, BPF_F_NO_PREALLOC);
 
 INLINE bool is_place_open(const struct place *place) {
-    const u8 *open = bpf_map_lookup_elem(&fence, place);
+    const u8 *open = bpf_map_lookup_elem(&connect_filter, place);
     return open && *open;
 }
 
 // A result of 0 makes the system call fail with EPERM.
-INLINE int check_fence(const volatile struct bpf_sock_addr *call, bool v6) {
+INLINE int check_destination(const volatile struct bpf_sock_addr *call, bool v6) {
     struct place place = {
         .prefix_bits = 8 * (sizeof place - sizeof place.prefix_bits),
         .address[0] = v6 ? call->user_ip6[0] : 0,
@@ -37,21 +38,21 @@ INLINE int check_fence(const volatile struct bpf_sock_addr *call, bool v6) {
 }
 
 SEC("cgroup/connect4")
-int fence_connect4(struct bpf_sock_addr *call) {
-    return check_fence(call, false);
+int filter_connect4(struct bpf_sock_addr *call) {
+    return check_destination(call, false);
 }
 
 SEC("cgroup/connect6")
-int fence_connect6(struct bpf_sock_addr *call) {
-    return check_fence(call, true);
+int filter_connect6(struct bpf_sock_addr *call) {
+    return check_destination(call, true);
 }
 
 SEC("cgroup/sendmsg4")
-int fence_sendmsg4(struct bpf_sock_addr *call) {
-    return check_fence(call, false);
+int filter_sendmsg4(struct bpf_sock_addr *call) {
+    return check_destination(call, false);
 }
 
 SEC("cgroup/sendmsg6")
-int fence_sendmsg6(struct bpf_sock_addr *call) {
-    return check_fence(call, true);
+int filter_sendmsg6(struct bpf_sock_addr *call) {
+    return check_destination(call, true);
 }
