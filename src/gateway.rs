@@ -1,48 +1,62 @@
-//! The entry points of a gateway's processes, and their log.
+//! The entry points of a gateway's processes.
 
-use std::env;
-use std::io::stderr;
+use std::os::fd::AsFd;
 use std::path::Path;
 use std::process::ExitCode;
+use std::{env, io};
 
 use anyhow::Context;
-use outgate_daemon::{Role, confine};
+use outgate_api::exporter::Spec;
+use outgate_api::on_demand;
+use outgate_audit::Outlet;
+use outgate_common::runtime::block_on;
+use outgate_daemon::{Daemon, Options, Role, confine};
+use outgate_integrations::docker::Plugin;
 use rustix::process::{Resource, getrlimit};
-use tracing::Level;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::layer::{Layer, SubscriberExt};
-use tracing_subscriber::util::SubscriberInitExt;
+use tracing::{Level, warn};
 
-use crate::log::export;
-use crate::options::Options;
+use crate::output::start_logging;
 
 pub(crate) fn run_daemon(options: &Options) -> anyhow::Result<ExitCode> {
     start_logging(Level::INFO, options.gateway.json_logs);
     for spec in &options.gateway.exporters {
-        export::outlet(spec).with_context(|| format!("cannot use the exporter {}", spec.name))?;
+        Outlet::of(spec).with_context(|| format!("cannot use the exporter {}", spec.name))?;
     }
-    let (config, listen) = (options.gateway.clone(), options.listen.clone());
-    crate::block_on(async { Ok(outgate_daemon::serve(config, listen).await?) })?;
-    Ok(ExitCode::SUCCESS)
+    block_on(async {
+        let daemon = Daemon::bind(options.gateway.clone(), &options.listen).await?;
+        if let Some(docker) = &options.listen.docker {
+            let (socket, state_dir) = (docker.socket.clone(), options.gateway.state_dir.clone());
+            match Plugin::listen(&docker.plugin_dir) {
+                Ok(plugin) => drop(tokio::spawn(plugin.serve(options.client(), socket, state_dir))),
+                Err(error) if docker.required => return Err(error),
+                Err(error) => {
+                    warn!(error = format!("{error:#}"), "running without the Docker driver")
+                }
+            }
+        }
+        daemon.serve().await?;
+        Ok(ExitCode::SUCCESS)
+    })
 }
 
-/// Is the worker, the recorder or an exporter, if a supervisor started this process as one.
+/// Runs as an on-demand gateway or as a gateway's child, if this process was started as one.
 pub(crate) fn run_as_child() -> Option<anyhow::Result<ExitCode>> {
-    let serve = match env::args_os().nth(1)?.to_str()? {
-        "__worker" => worker,
-        "__recorder" => recorder,
-        "__exporter" => export::serve,
+    let outcome = match env::args_os().nth(1)?.to_str()? {
+        on_demand::ROLE => on_demand_gateway(),
+        "__worker" => child(worker),
+        "__recorder" => child(recorder),
+        "__exporter" => child(exporter),
         _ => return None,
     };
-    Some(child(serve).map(|()| ExitCode::SUCCESS))
+    Some(outcome.map(|()| ExitCode::SUCCESS))
 }
 
-/// Sends our own messages to stderr. Libraries' are left out: they may quote a sandbox.
-pub(crate) fn start_logging(level: Level, json: bool) {
-    let lines = tracing_subscriber::fmt::layer().with_writer(stderr).with_target(false);
-    let lines = if json { lines.json().flatten_event(true).boxed() } else { lines.boxed() };
-    let ours = Targets::new().with_target("outgate", level);
-    tracing_subscriber::registry().with(lines).with(ours).init();
+fn on_demand_gateway() -> anyhow::Result<()> {
+    let lease = io::stdin().as_fd().try_clone_to_owned()?;
+    let serve = outgate_daemon::serve_on_demand(lease, |config| {
+        start_logging(Level::WARN, config.json_logs)
+    });
+    block_on(async { Ok(serve.await?) })
 }
 
 fn child(serve: fn(u32) -> anyhow::Result<()>) -> anyhow::Result<()> {
@@ -60,4 +74,18 @@ fn worker(uid: u32) -> anyhow::Result<()> {
 
 fn recorder(uid: u32) -> anyhow::Result<()> {
     Ok(outgate_audit::record(Path::new("."), confine(Role::Recorder, uid)?)?)
+}
+
+/// The supervisor names the exporter on standard input.
+fn exporter(uid: u32) -> anyhow::Result<()> {
+    let mut line = String::new();
+    io::stdin().read_line(&mut line).context("cannot hear the supervisor")?;
+    let spec: Spec = serde_json::from_str(&line).context("cannot hear the supervisor")?;
+    // Only root may be able to read the token and the key.
+    let outlet = Outlet::of(&spec)?;
+    Ok(outgate_audit::export_supervised(
+        &spec.name,
+        outlet,
+        confine(Role::Exporter(&spec.name), uid)?,
+    )?)
 }

@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use jiff::Timestamp;
+use outgate_common::duration::parse_duration;
+use outgate_common::text;
 use outgate_daemon::Config;
+use outgate_daemon::Options;
 use outgate_runner::image::{Cache, Error, Image, Progress, Pull, Reference, Summary};
-
-use crate::options::{Options, parse_duration};
-use crate::text;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {

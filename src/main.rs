@@ -1,26 +1,30 @@
 //! The `outgate` command: arguments in, text out.
 
-mod cni;
 mod control;
 mod demo;
 mod doctor;
+mod flags;
 mod gateway;
 mod image;
-mod lasting;
+mod integrations;
+mod layers;
 mod log;
 mod manual;
-mod options;
+mod output;
 mod policy;
-mod run;
+mod sandbox;
 mod secrets;
-mod text;
 mod top;
 
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use outgate_daemon::{Options, Settings};
+use outgate_integrations::cni::run_as_plugin;
 
-use crate::options::{Options, Settings};
+use outgate_common::text;
+
+use crate::output::conclude;
 
 /// An egress firewall for AI-agent sandboxes.
 #[derive(Parser)]
@@ -34,21 +38,17 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run a command in a sandbox that reaches only what its policy allows
-    ///
-    /// Exits as the command does, with 124 after --timeout, and with 125 if Outgate itself fails.
-    Run(Box<run::Once>),
     #[command(flatten)]
-    Lasting(lasting::Command),
+    Sandbox(sandbox::Command),
     /// Guard the sandboxes of this host until SIGTERM
     Daemon,
     #[command(flatten)]
     Control(control::Command),
     /// Install or remove the CNI plugin on a node
     #[command(subcommand)]
-    Cni(cni::install::Command),
+    Cni(integrations::Cni),
     /// Guard a container as its OCI hook, at createRuntime and poststop
-    OciHook(cni::hook::Args),
+    OciHook(integrations::OciHook),
     /// Check, explain and set policies
     Policy(policy::Args),
     /// Pull, list and prune container images
@@ -66,15 +66,14 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    if let Some(outcome) =
-        gateway::run_as_child().or_else(lasting::run_as_janitor).or_else(cni::run_as_plugin)
-    {
+    let shim =
+        || Some(outgate_runner::run_as_shim()?.map(|()| ExitCode::SUCCESS).map_err(Into::into));
+    if let Some(outcome) = shim().or_else(gateway::run_as_child).or_else(run_as_plugin) {
         return conclude(outcome, 1);
     }
     let Cli { command, settings } = parse();
     let failure = match &command {
-        Command::Lasting(command) => command.failure(),
-        Command::Run(_) => run::OWN_FAILURE,
+        Command::Sandbox(command) => command.failure(),
         Command::Daemon => 1,
         // A shell that is starting must not trip over a bad config file.
         Command::Manual(command) => return conclude(manual::run(command), 2),
@@ -84,14 +83,13 @@ fn main() -> ExitCode {
 }
 
 fn dispatch(command: Command, options: &Options) -> anyhow::Result<ExitCode> {
-    policy::use_preset_folder(&options.gateway.preset_dir);
+    layers::use_preset_folder(&options.gateway.preset_dir);
     match command {
-        Command::Run(args) => run::run(*args, options),
-        Command::Lasting(command) => lasting::run(command, options),
+        Command::Sandbox(command) => command.run(options),
         Command::Daemon => gateway::run_daemon(options),
         Command::Control(command) => control::run(command, options),
-        Command::Cni(command) => cni::install::run(&command, options),
-        Command::OciHook(args) => cni::hook::run(args, options),
+        Command::Cni(command) => command.run(options),
+        Command::OciHook(args) => args.run(options),
         Command::Policy(args) => policy::run(args, options),
         Command::Image(args) => image::run(args, options),
         Command::Log(args) => log::run(args, options),
@@ -100,21 +98,6 @@ fn dispatch(command: Command, options: &Options) -> anyhow::Result<ExitCode> {
         Command::Demo(args) => demo::run(args),
         Command::Manual(command) => manual::run(&command),
     }
-}
-
-fn conclude(outcome: anyhow::Result<ExitCode>, failure: u8) -> ExitCode {
-    outcome.unwrap_or_else(|error| {
-        let cause = error.downcast_ref::<std::io::Error>().map(std::io::Error::kind);
-        if cause == Some(std::io::ErrorKind::BrokenPipe) && error.chain().count() == 1 {
-            // Our reader has seen enough, as `head` does.
-            return ExitCode::from(failure);
-        }
-        match error.downcast_ref::<outgate_policy::Errors>() {
-            Some(errors) => anstream::eprintln!("{}", errors.coloured()),
-            None => anstream::eprintln!("outgate: {error:#}"),
-        }
-        ExitCode::from(failure)
-    })
 }
 
 fn parse() -> Cli {
@@ -140,22 +123,9 @@ fn tidy_help(command: clap::Command) -> clap::Command {
         _ => &[],
     };
     let tidy = |arg: clap::Arg| {
-        let is_noise = arg.get_help_heading() == Some(options::HEADING)
+        let is_noise = arg.get_help_heading() == Some(outgate_daemon::GATEWAY_HEADING)
             && !listed.contains(&arg.get_id().as_str());
         if is_noise { arg.hide(true) } else { arg }
     };
     command.mut_args(tidy).mut_subcommands(tidy_help)
-}
-
-fn warn(warning: &str) {
-    anstream::eprintln!("outgate: warning: {}", text::escaped(warning));
-}
-
-/// Runs `work` on this thread. Nothing in the command itself needs more.
-fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = runtime.block_on(work);
-    // A thread that still waits for standard input must not keep us.
-    runtime.shutdown_background();
-    outcome
 }

@@ -10,10 +10,10 @@ use outgate_api::control::Attachment;
 use outgate_api::denial::Denial;
 use outgate_api::record::{Action, Entry};
 use outgate_api::secret::{Secret, Status, Value};
-use outgate_runner::{Sandbox, Spec};
+use outgate_common::text::escaped;
+use outgate_runner::{Exec, SandboxSpec};
 
-use crate::text::escaped;
-use crate::warn;
+use crate::output::warn;
 
 #[derive(clap::Args)]
 pub(crate) struct SecretArgs {
@@ -57,12 +57,13 @@ impl SecretArgs {
     }
 }
 
-/// Gives a placeholder to each secret whose value we have. Those of the config get theirs in [`attach`].
-pub(crate) fn stand_in(secrets: &mut [Secret], spec: &mut Spec) {
-    let placeholders: Vec<_> = secrets.iter().map(|it| placeholder(&it.name, secrets)).collect();
+/// Gives a sandbox its secrets, with a placeholder for each whose value we have. Those of the config
+/// get theirs from the gateway.
+pub(crate) fn add(mut secrets: Vec<Secret>, spec: &mut SandboxSpec, exec: &Exec) {
+    let placeholders: Vec<_> = secrets.iter().map(|it| placeholder(&it.name, &secrets)).collect();
     for (secret, placeholder) in secrets.iter_mut().zip(placeholders) {
         spec.env.retain(|(name, _)| *name != *secret.name);
-        let mut texts = spec.command.iter().chain(spec.env.iter().map(|(_, text)| text));
+        let mut texts = exec.command.iter().chain(spec.env.iter().map(|(_, text)| text));
         let holds = |text: &OsString, value: &[u8]| {
             text.as_bytes().windows(value.len()).any(|window| window == value)
         };
@@ -75,32 +76,7 @@ pub(crate) fn stand_in(secrets: &mut [Secret], spec: &mut Spec) {
         }
         secret.placeholder = placeholder;
     }
-}
-
-/// Attaches a sandbox, and sets each secret's variable in it to the placeholder. Only the gateway
-/// knows those of its config.
-pub(crate) async fn attach(
-    client: &Client,
-    name: &str,
-    mut attachment: Attachment,
-    sandbox: &mut Sandbox,
-) -> Result<(), client::Error> {
-    let shown = client.attach(name, &attachment).await?.secrets;
-    warn_of_denied_hosts(&shown);
-    let mut agree = true;
-    for secret in &mut attachment.secrets {
-        let usual = Secret::usual_placeholder(&secret.name);
-        let mut all = shown.iter().filter(|it| it.name == secret.name).map(|it| &it.placeholder);
-        let chosen = all.clone().find(|&it| *it != usual).unwrap_or(&usual);
-        agree &= all.all(|it| it == chosen);
-        sandbox.set_variable(&secret.name, chosen);
-        secret.placeholder = Some(chosen.clone());
-    }
-    // Items of the config that share a name share one variable, and so need one placeholder.
-    if !agree {
-        client.attach(name, &attachment).await?;
-    }
-    Ok(())
+    spec.attachment.secrets = secrets;
 }
 
 /// Says which of a new sandbox's secrets are for hosts that its policy denies.

@@ -1,7 +1,7 @@
 //! What the worker asks of the supervisor's certificate authority.
 //!
 //! It has a [channel](crate::channel) of its own, so that neither side waits for it while a change
-//! is put in force. Each [`SigningRequest`] gets one [`Answer`], in order.
+//! is put in force. Each [`SigningRequest`] gets one [`SigningReply`], in order.
 
 use outgate_policy::Hostname;
 use serde::{Deserialize, Serialize};
@@ -21,4 +21,4 @@ pub enum SigningRequest {
 }
 
 /// Certificates in DER, or why there are none. The sandbox may be shown the reason.
-pub type Answer = Result<Vec<Vec<u8>>, String>;
+pub type SigningReply = Result<Vec<Vec<u8>>, String>;

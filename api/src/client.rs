@@ -3,25 +3,31 @@
 use std::io;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::sync::Arc;
 
-use http_body_util::{BodyExt, Full};
-use hyper::body::{Bytes, Incoming};
-use hyper::header::{CONTENT_TYPE, HOST};
-use hyper::{Method, Request};
-use hyper_util::rt::TokioIo;
+use http_body_util::BodyExt;
+use hyper::Method;
+use hyper::body::Incoming;
+use outgate_common::socket;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::control::{
-    Attachment, Bundle, Command, Gateway, Layer, NewGrant, NewPolicy, Problem, Reloaded, Sandbox,
+    Attachment, Bundle, Command, Gateway, Layer, NewGrant, NewPolicy, Problem, RefusedContainer,
+    Reloaded, SOCKET, Sandbox, Tampering,
 };
+use crate::http;
 use crate::kubernetes::Offer;
 use crate::record::Record;
 
 /// Each call makes a connection of its own, so a client outlives a restart of the daemon.
 #[derive(Clone)]
-pub struct Client(Arc<dyn Fn() -> Result<UnixStream, Error> + Send + Sync>);
+pub struct Client(Address);
+
+#[derive(Clone)]
+enum Address {
+    Daemon(PathBuf),
+    OnDemand(PathBuf),
+}
 
 /// Why a call failed.
 #[derive(Debug, thiserror::Error)]
@@ -43,19 +49,12 @@ pub enum Error {
 impl Client {
     /// For the daemon that listens on `socket`.
     pub fn new(socket: PathBuf) -> Self {
-        Self::with(move || {
-            UnixStream::connect(&socket).map_err(|error| match error.kind() {
-                io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
-                    Error::NoDaemon(socket.clone())
-                }
-                _ => Error::Connect(socket.clone(), error),
-            })
-        })
+        Self(Address::Daemon(socket))
     }
 
-    /// For a gateway that `connect` reaches.
-    pub fn with(connect: impl Fn() -> Result<UnixStream, Error> + Send + Sync + 'static) -> Self {
-        Self(Arc::new(connect))
+    /// For the on-demand gateway that has this folder.
+    pub fn on_demand(folder: PathBuf) -> Self {
+        Self(Address::OnDemand(folder))
     }
 
     /// The gateway's options.
@@ -145,6 +144,21 @@ impl Client {
         self.call(Method::POST, &path(name, "/commands"), Some(command)).await
     }
 
+    /// Fails if these layers do not make a policy.
+    pub async fn check_policy(&self, policy: Vec<Layer>) -> Result<(), Error> {
+        self.call(Method::POST, "/v1/policy/check", Some(&NewPolicy { policy })).await
+    }
+
+    /// Records that a container was refused.
+    pub async fn report_refusal(&self, container: &RefusedContainer) -> Result<(), Error> {
+        self.call(Method::POST, "/v1/refusals", Some(container)).await
+    }
+
+    /// Records that some sandboxes had another way out.
+    pub async fn report_tampering(&self, tampering: &Tampering) -> Result<(), Error> {
+        self.call(Method::POST, "/v1/tamperings", Some(tampering)).await
+    }
+
     /// A sandbox's denials, from when this returns until it is detached.
     pub async fn denials(&self, name: &str) -> Result<Events, Error> {
         self.follow(name, true).await
@@ -155,9 +169,15 @@ impl Client {
         self.follow(name, false).await
     }
 
-    /// A new connection to the API, for a caller that speaks HTTP itself.
-    pub fn connect(&self) -> Result<UnixStream, Error> {
-        (self.0)()
+    fn connect(&self) -> Result<UnixStream, Error> {
+        let (stream, path) = match &self.0 {
+            Address::Daemon(socket) => (UnixStream::connect(socket), socket),
+            Address::OnDemand(folder) => (socket::connect(folder, SOCKET), folder),
+        };
+        stream.map_err(|error| match socket::is_absent(&error) {
+            true => Error::NoDaemon(path.clone()),
+            false => Error::Connect(path.clone(), error),
+        })
     }
 
     async fn follow(&self, name: &str, denied: bool) -> Result<Events, Error> {
@@ -180,18 +200,8 @@ impl Client {
         path: &str,
         body: Option<&impl Serialize>,
     ) -> Result<Incoming, Error> {
-        let body = body.map(serde_json::to_vec).transpose().map_err(broken)?.unwrap_or_default();
-        let request = Request::builder().method(method).uri(path);
-        let request = request.header(HOST, "outgate").header(CONTENT_TYPE, "application/json");
-        let request = request.body(Full::<Bytes>::from(body)).map_err(broken)?;
-
-        let stream = self.connect()?;
-        stream.set_nonblocking(true).map_err(broken)?;
-        let stream = TokioIo::new(tokio::net::UnixStream::from_std(stream).map_err(broken)?);
-        let (mut sender, connection) =
-            hyper::client::conn::http1::handshake(stream).await.map_err(broken)?;
-        tokio::spawn(connection);
-        let response = sender.send_request(request).await.map_err(broken)?;
+        let response = http::request(self.connect()?, method, path, body).await;
+        let response = response.map_err(Error::Broken)?;
         if response.status().is_success() {
             return Ok(response.into_body());
         }
@@ -220,10 +230,8 @@ impl Events {
     }
 }
 
-/// An empty body reads as `null`.
 async fn read<T: DeserializeOwned>(body: Incoming) -> Result<T, Error> {
-    let bytes = body.collect().await.map_err(broken)?.to_bytes();
-    serde_json::from_slice(if bytes.is_empty() { b"null" } else { &bytes }).map_err(broken)
+    http::read_json(body).await.map_err(Error::Broken)
 }
 
 fn path(name: &str, rest: &str) -> String {
@@ -232,10 +240,6 @@ fn path(name: &str, rest: &str) -> String {
 
 fn encode(text: &str) -> String {
     form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>().replace('+', "%20")
-}
-
-fn broken(error: impl std::error::Error + Send + Sync + 'static) -> Error {
-    Error::Broken(error.into())
 }
 
 const NO_BODY: Option<&()> = None;

@@ -112,7 +112,7 @@ pub struct Grant {
 pub struct Command {
     /// The program, without its arguments.
     pub command: String,
-    /// Its number among the commands of a lasting sandbox.
+    /// Its number among the commands of its sandbox.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub step: Option<u64>,
     /// Present once it has ended.
@@ -124,6 +124,31 @@ pub struct Command {
     /// Why it failed, if that was the runner's doing.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub detail: Option<String>,
+}
+
+/// A container that an integration did not let start.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RefusedContainer {
+    /// The name that its sandbox would have had.
+    pub name: String,
+    /// The labels that it would have had.
+    #[serde(default)]
+    #[schema(value_type = std::collections::BTreeMap<String, String>)]
+    pub labels: Labels,
+    /// Why it was refused.
+    pub reason: String,
+}
+
+/// A way round the gateway that an integration has found.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Tampering {
+    /// It concerns the sandboxes that have all of these labels. At least one must be given.
+    #[schema(value_type = std::collections::BTreeMap<String, String>)]
+    pub labels: Labels,
+    /// What was found, and what was done about it.
+    pub detail: String,
 }
 
 /// An attached sandbox.

@@ -43,7 +43,7 @@ pub struct Spec {
 pub struct Progress {
     /// Records that the receiver took.
     pub delivered: u64,
-    /// Lines that were set aside.
+    /// Dead letters: lines that could not be delivered.
     pub refused: u64,
     /// Records that were not in the journal when their turn came.
     pub missing: u64,

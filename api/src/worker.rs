@@ -1,7 +1,8 @@
 //! What the worker is told, and what it answers.
 //!
-//! The supervisor speaks [`ToWorker`] over a [channel](crate::channel). Each message gets one
-//! [`FromWorker`], in order, and only once its change is in force for open connections too.
+//! The supervisor sends batches of [`ToWorker`] over a [channel](crate::channel). Each batch ends in
+//! [`ToWorker::Commit`], which gets a [`Committed`] once the batch is in force for open connections
+//! too. [`Query`]s have a channel of their own, so that no change waits for one.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -22,6 +23,13 @@ pub enum ToWorker {
     Host(Host),
     /// What the host's own files say about names: sent second, and again when they change.
     Names(HostNames),
+    /// A change to the addresses of sandboxes in [`Host::guard`].
+    Addresses {
+        /// One for each sandbox that has gained it.
+        added: Vec<IpAddr>,
+        /// One for each sandbox that has lost it.
+        removed: Vec<IpAddr>,
+    },
     /// A policy that later messages name by its hash.
     Policy(Arc<Policy>),
     /// The hashes of policies that no later message will name.
@@ -29,7 +37,7 @@ pub enum ToWorker {
     /// The hash of the ceiling.
     Ceiling(Option<Arc<str>>),
     /// Adds a sandbox, with its state file as the one descriptor; or without one, changes it.
-    Sandbox(Sandbox),
+    Sandbox(SandboxUpdate),
     /// Ends these sandboxes' connections, and forgets them once their records are written.
     Remove(Vec<Alias>),
     /// Starts a thread. The descriptors are its socket to the recorder, then for each address
@@ -41,18 +49,33 @@ pub enum ToWorker {
     Authority,
     /// Refuses new connections from now on.
     Drain,
-    /// Asks only for the acknowledgement.
-    Ping,
-    /// Asks for [`FromWorker::Metrics`].
-    Metrics,
-    /// Asks for [`FromWorker::Usage`].
-    Usage,
+    /// With the socket on which queries will come.
+    Queries,
+    /// Ends a batch.
+    Commit,
 }
 
-/// To the supervisor.
+/// The answer to [`ToWorker::Commit`].
 #[derive(Debug, Serialize, Deserialize)]
-pub enum FromWorker {
-    /// The change is in force.
+pub struct Committed;
+
+/// A question from the supervisor, which gets one [`QueryReply`].
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Query {
+    /// Asks only for a reply.
+    Ping,
+    /// Asks for a reply once the records that are queued have been written.
+    Flush,
+    /// Asks for [`QueryReply::Metrics`].
+    Metrics,
+    /// Asks for [`QueryReply::Usage`], of one sandbox or of all.
+    Usage(Option<Alias>),
+}
+
+/// The answer to a [`Query`].
+#[derive(Debug, Serialize, Deserialize)]
+pub enum QueryReply {
+    /// There is nothing more to say.
     Done,
     /// In Prometheus's text format.
     Metrics(String),
@@ -84,9 +107,9 @@ pub struct HostNames {
     pub search: Vec<Hostname>,
 }
 
-/// One sandbox's terms.
+/// What the worker needs to know of one sandbox.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Sandbox {
+pub struct SandboxUpdate {
     /// Where its packets come from.
     pub alias: Alias,
     /// What its records say.

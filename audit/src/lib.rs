@@ -3,12 +3,17 @@
 mod cursor;
 mod export;
 mod format;
+mod printable;
+pub mod query;
 mod reader;
 mod recorder;
 mod segment;
 mod verify;
 
-pub use export::{Destination, DestinationError, ExportError, Exporter, Outlet, ProgressHandler};
+pub use export::{
+    Destination, DestinationError, ExportError, Exporter, Outlet, ProgressHandler,
+    export_supervised,
+};
 pub use format::{Event, Format, NotARecord, UnknownFormat};
 pub use reader::{Line, ReadError, Reader};
 #[cfg(feature = "fuzz")]

@@ -5,7 +5,7 @@
 
 use std::collections::HashSet;
 use std::fs::{self, File, Permissions};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -14,7 +14,6 @@ use std::time::{Duration, Instant, SystemTime};
 
 use outgate_api::archive::{FOLDER, file_name};
 use outgate_policy::Policy;
-use tempfile::NamedTempFile;
 use tracing::error;
 
 pub(crate) struct Archive {
@@ -38,7 +37,7 @@ impl Archive {
         }
     }
 
-    /// Stores a policy unless it is there. A failure is left for [`Self::tend`] to fix, because a
+    /// Stores a policy unless it is there. A failure is left for [`Self::maintain`] to fix, because a
     /// full disk must not hold up a revocation.
     pub(crate) fn keep(&mut self, policy: &Policy) {
         if self.kept.contains(policy.hash()) {
@@ -59,7 +58,7 @@ impl Archive {
 
     /// Stores what could not be stored. Now and then, and when `is_last`, it also marks what is in
     /// use and makes room.
-    pub(crate) fn tend<'a>(&mut self, used: impl Iterator<Item = &'a Policy>, is_last: bool) {
+    pub(crate) fn maintain<'a>(&mut self, used: impl Iterator<Item = &'a Policy>, is_last: bool) {
         let is_due = is_last || self.tidied.elapsed() > TIDY_EVERY;
         if !is_due && !self.is_behind {
             return;
@@ -114,10 +113,7 @@ impl Folder {
         {
             return file.set_modified(SystemTime::now()).map(|()| false);
         }
-        let mut draft = NamedTempFile::new_in(self.path())?;
-        draft.write_all(&serde_json::to_vec(policy)?)?;
-        draft.as_file().set_permissions(Permissions::from_mode(0o644))?;
-        let file = draft.persist(path)?;
+        let file = outgate_common::file::replace(&path, &serde_json::to_vec(policy)?, 0o644)?;
         // As with the journal, nobody waits for the disk.
         drop(std::thread::Builder::new().spawn(move || file.sync_all()));
         Ok(true)
@@ -189,7 +185,7 @@ mod tests {
         archive.keep(&policy);
         assert_eq!(fs::read_dir(elsewhere.path()).unwrap().count(), 0);
         fs::remove_file(&archive.path).unwrap();
-        archive.tend([&policy].into_iter(), false);
+        archive.maintain([&policy].into_iter(), false);
         assert!(archive.path.join(file_name(policy.hash()).unwrap()).exists());
     }
 

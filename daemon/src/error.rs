@@ -2,6 +2,8 @@
 
 use std::io;
 
+use outgate_common::text::error_chain;
+
 /// A failure of the gateway itself.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -11,6 +13,9 @@ pub enum Error {
     /// A step and its cause.
     #[error("cannot {0}")]
     Step(String, #[source] io::Error),
+    /// Another daemon has a folder, or it cannot be locked.
+    #[error(transparent)]
+    Lock(io::Error),
     /// The operator's settings.
     #[error("{0}")]
     Config(String),
@@ -32,11 +37,15 @@ pub(crate) enum Refusal {
     Rejected(String),
     #[error("{0}")]
     Unavailable(String),
-    #[error("{}", chain(.0))]
+    #[error("{}", error_chain(.0))]
     Failed(#[from] Error),
 }
 
 impl Refusal {
+    pub(crate) fn stopping() -> Self {
+        Self::Unavailable("the gateway is stopping".into())
+    }
+
     pub(crate) fn invalid(field: &str, problem: impl ToString) -> Self {
         Self::Invalid(field.into(), problem.to_string())
     }
@@ -46,7 +55,7 @@ impl From<outgate_ebpf::Error> for Refusal {
     fn from(error: outgate_ebpf::Error) -> Self {
         use outgate_ebpf::Error as Datapath;
         match error {
-            Datapath::NoNamespace { .. } => Self::invalid("netns", chain(&error)),
+            Datapath::NoNamespace { .. } => Self::invalid("netns", error_chain(&error)),
             Datapath::NoInterface(_) | Datapath::Unguardable { .. } => {
                 Self::invalid("interface", error)
             }
@@ -67,10 +76,4 @@ impl<T, E: Into<io::Error>> Step<T> for Result<T, E> {
     fn step(self, step: impl Into<String>) -> Result<T, Error> {
         self.map_err(|error| Error::Step(step.into(), error.into()))
     }
-}
-
-/// An error and its causes, on one line.
-pub(crate) fn chain(error: &dyn std::error::Error) -> String {
-    let causes = std::iter::successors(Some(error), |error| error.source());
-    causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
 }

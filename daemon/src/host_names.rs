@@ -1,18 +1,20 @@
 //! Follows what the host's `/etc/hosts` and `resolv.conf` say about names, for the worker, which
 //! can open no file.
 
-use std::fs::{self, File, Metadata};
-use std::io::{self, Read};
+use std::fs::{self, Metadata};
+use std::io::{self};
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use outgate_api::worker::HostNames;
-use outgate_policy::{Hostname, decode_text};
+use outgate_common::resolv_conf::{RESOLV_CONF, ResolvConf};
+use outgate_common::{file, text};
+use outgate_policy::Hostname;
 use tracing::warn;
 
 #[derive(Default)]
 pub(crate) struct HostNamesWatch {
-    pub(crate) names: HostNames,
+    pub(crate) names: Arc<HostNames>,
     /// Of `/etc/hosts` when it was last read. Blocklists make it too large to read each second.
     version: Option<Version>,
 }
@@ -39,26 +41,23 @@ impl HostNamesWatch {
                 Err(error) => warn!(%error, "cannot read {HOSTS}; its names stay as they were"),
             }
         }
-        std::mem::replace(&mut self.names, names) != self.names
+        let has_changed = names != *self.names;
+        if has_changed {
+            self.names = Arc::new(names);
+        }
+        has_changed
     }
 }
 
 fn read_hosts() -> io::Result<String> {
-    let mut bytes = Vec::new();
-    if File::open(HOSTS)?.take(MAX_HOSTS_BYTES + 1).read_to_end(&mut bytes)? as u64
-        > MAX_HOSTS_BYTES
-    {
-        return Err(io::Error::other(format!("it is larger than {} MiB", MAX_HOSTS_BYTES >> 20)));
-    }
-    Ok(decode_text(&bytes))
+    Ok(text::decode(&file::read(HOSTS.as_ref(), MAX_HOSTS_BYTES)?).into_owned())
 }
 
 fn search_domains() -> Vec<Hostname> {
-    let (config, _unknown_lines) =
-        resolv_conf::Config::parse_with_errors(&fs::read("/etc/resolv.conf").unwrap_or_default());
-    config.get_last_search_or_domain().filter_map(|domain| domain.parse().ok()).collect()
+    let search = ResolvConf::read(RESOLV_CONF.as_ref()).unwrap_or_default().search;
+    search.iter().filter_map(|domain| domain.parse().ok()).collect()
 }
 
 const HOSTS: &str = "/etc/hosts";
 /// Some two million names. The largest blocklists have about half as many.
-const MAX_HOSTS_BYTES: u64 = 64 << 20;
+const MAX_HOSTS_BYTES: usize = 64 << 20;

@@ -1,34 +1,35 @@
-//! The supervisor: it owns the datapath, and runs the worker and the recorder.
+//! The supervisor: it owns the datapath, and runs the worker, the recorder and the exporters.
 //!
-//! [`serve`] is the daemon, and [`PrivateGateway`] the same thing for the length of one run. Neither
-//! ever parses a byte from a sandbox, but for the hostnames that the worker has checked and wants signed.
+//! A request changes the `state`, which publishes a new `desired` snapshot. The `reconciler` sends
+//! the worker the differences, and the caller waits until they are in force. Reads use the snapshot.
+//!
+//! No byte from a sandbox is parsed here, except the hostnames that the worker wants signed.
 
 mod archive;
 mod authority;
 mod children;
 mod config;
-mod docker;
+mod daemon;
+mod desired;
 mod error;
 mod exporters;
-mod handle;
 mod host_names;
 mod http;
-mod kubernetes;
 mod metrics;
+mod on_demand;
 mod policies;
-mod private;
+mod reconciler;
 mod sandbox;
 mod secrets;
-mod serve;
+mod state;
 mod store;
 mod supervisor;
 
 pub use children::{Role, confine};
-pub use config::{Config, Listen, system_resolvers};
-pub use docker::Docker;
+pub use config::{
+    Config, DockerOptions, Export, GATEWAY_HEADING, Kubernetes, Listen, Options, Settings,
+};
+pub use daemon::Daemon;
 pub use error::Error;
-pub use kubernetes::{Kubernetes, ParseKubernetes};
+pub use on_demand::{serve_on_demand, sharing_key};
 pub use policies::{PresetFolder, hash_policies};
-pub use private::PrivateGateway;
-pub use secrets::ConfiguredSecret;
-pub use serve::serve;

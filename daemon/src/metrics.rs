@@ -8,6 +8,8 @@ use prometheus::{
     register_int_gauge_with_registry,
 };
 
+use crate::desired::Desired;
+
 pub(crate) struct Metrics {
     pub(crate) registry: Registry,
     kernel_drops: IntCounterVec,
@@ -16,12 +18,12 @@ pub(crate) struct Metrics {
     pub(crate) attach_seconds: Histogram,
     pub(crate) tamperings: IntCounter,
     pub(crate) worker_fenced: IntGauge,
-    pub(crate) sandboxes: IntGaugeVec,
-    pub(crate) policies: IntGaugeVec,
-    pub(crate) rejected_policies: IntGauge,
-    pub(crate) journal_writable: IntGauge,
-    pub(crate) journal_bytes: IntGauge,
-    pub(crate) journal_records: IntCounter,
+    sandboxes: IntGaugeVec,
+    policies: IntGaugeVec,
+    rejected_policies: IntGauge,
+    journal_writable: IntGauge,
+    journal_bytes: IntGauge,
+    journal_records: IntCounter,
 }
 
 impl Metrics {
@@ -93,6 +95,27 @@ impl Metrics {
 
     pub(crate) fn count_drops(&self, reason: Reason, count: u64) {
         self.kernel_drops.with_label_values(&[reason.as_str()]).inc_by(count);
+    }
+
+    /// Sets the gauges that describe a snapshot. `hash` is that of the policies in force.
+    pub(crate) fn show_desired(&self, desired: &Desired, hash: Option<String>) {
+        let gauge = |count: usize| count.try_into().unwrap_or(i64::MAX);
+        for (state, quarantined) in [("active", false), ("quarantined", true)] {
+            let alike = desired.sandboxes.values().filter(|it| it.state.quarantined == quarantined);
+            self.sandboxes.with_label_values(&[state]).set(gauge(alike.count()));
+        }
+        let errors = desired.sandboxes.values().map(|sandbox| &sandbox.policy_error);
+        let errors = errors.chain(desired.global.ceiling.iter().map(|ceiling| &ceiling.error));
+        self.rejected_policies.set(gauge(errors.flatten().count()));
+        self.policies.reset();
+        hash.inspect(|hash| self.policies.with_label_values(&[hash]).set(1));
+    }
+
+    pub(crate) fn show_journal(&self, is_writable: bool, records: u64, bytes: u64) {
+        self.journal_writable.set(is_writable.into());
+        self.journal_bytes.set(bytes.try_into().unwrap_or(i64::MAX));
+        self.journal_records.reset();
+        self.journal_records.inc_by(records);
     }
 
     pub(crate) fn render(&self) -> String {

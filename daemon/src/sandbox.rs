@@ -1,14 +1,14 @@
 //! An attached sandbox, as the supervisor knows it.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::net::IpAddr;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use jiff::Timestamp;
 use outgate_api::control::{self, Attachment, Grant, Usage};
-use outgate_api::record::{Action, Entry, Event, Identity};
-use outgate_api::worker::{self, Alias};
+use outgate_api::record::{Action, Entry, Event, Identity, Labels};
+use outgate_api::worker::{Alias, SandboxUpdate};
 use outgate_ebpf::SandboxId;
 use outgate_policy::Source;
 use serde::{Deserialize, Serialize};
@@ -16,8 +16,9 @@ use serde::{Deserialize, Serialize};
 use crate::policies::{self, Compiled};
 use crate::secrets::Keyring;
 
-pub(crate) struct Sandbox {
-    pub(crate) facts: Facts,
+#[derive(Clone)]
+pub(crate) struct AttachedSandbox {
+    pub(crate) state: SandboxState,
     pub(crate) slot: SandboxId,
     /// Its layers, when they were last good.
     pub(crate) base: Arc<Compiled>,
@@ -27,15 +28,17 @@ pub(crate) struct Sandbox {
     pub(crate) policy_error: Option<String>,
     /// When a rule or a grant next runs out.
     pub(crate) expiry: Option<Timestamp>,
-    pub(crate) state_file: File,
+    pub(crate) state_file: Arc<OwnedFd>,
     pub(crate) keyring: Keyring,
-    /// Its saved state is behind.
-    pub(crate) unsaved: bool,
+    /// Grows whenever the worker must be told of it again, and judge its connections again.
+    pub(crate) revision: u64,
+    /// The worker knows it and its first record is written, so the kernel may let its packets pass.
+    pub(crate) is_ready: bool,
 }
 
 /// The part of a sandbox that outlives the daemon, beside its policy and its state file.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Facts {
+pub(crate) struct SandboxState {
     pub(crate) name: String,
     pub(crate) id: String,
     pub(crate) attached: Timestamp,
@@ -52,27 +55,27 @@ pub(crate) struct Facts {
     pub(crate) quarantined: bool,
 }
 
-impl Facts {
+impl SandboxState {
     pub(crate) fn identity(&self) -> Identity {
         let labels = Arc::new(self.attachment.labels.clone());
         Identity { name: self.name.as_str().into(), id: self.id.as_str().into(), labels }
     }
 }
 
-impl Sandbox {
+impl AttachedSandbox {
     pub(crate) fn alias(&self) -> Alias {
         Alias::of(self.slot.alias().into())
     }
 
     /// What the worker is told.
-    pub(crate) fn terms(&self) -> worker::Sandbox {
-        worker::Sandbox {
+    pub(crate) fn update(&self) -> SandboxUpdate {
+        SandboxUpdate {
             alias: self.alias(),
-            identity: self.facts.identity(),
+            identity: self.state.identity(),
             policy: Arc::clone(self.effective.policy.hash()),
-            quarantined: self.facts.quarantined,
-            one_command: self.facts.attachment.one_command,
-            secrets: self.keyring.terms(),
+            quarantined: self.state.quarantined,
+            one_command: self.state.attachment.one_command,
+            secrets: self.keyring.config(),
         }
     }
 
@@ -80,7 +83,7 @@ impl Sandbox {
     pub(crate) fn entry(&self, event: Event) -> Entry {
         Entry {
             policy: Some(Arc::clone(self.effective.policy.hash())),
-            ..self.facts.identity().entry(event)
+            ..self.state.identity().entry(event)
         }
     }
 
@@ -90,21 +93,25 @@ impl Sandbox {
             matches!(action, Action::Attach | Action::Restore | Action::Detach | Action::Tamper);
         Entry {
             action: Some(action),
-            interface: is_lifecycle.then(|| self.facts.attachment.interface.clone()),
+            interface: is_lifecycle.then(|| self.state.attachment.interface.clone()),
             uid,
             detail,
             ..self.entry(if is_lifecycle { Event::Sandbox } else { Event::Policy })
         }
     }
 
+    pub(crate) fn has_labels(&self, labels: &Labels) -> bool {
+        labels.iter().all(|(key, value)| self.state.attachment.labels.get(key) == Some(value))
+    }
+
     pub(crate) fn layers(&self) -> Vec<String> {
-        self.facts.attachment.policy.iter().map(policies::describe).collect()
+        self.state.attachment.policy.iter().map(policies::describe).collect()
     }
 
     /// What the API shows.
     pub(crate) fn describe(&self, usage: Option<Usage>) -> control::Sandbox {
-        let Facts { name, id, attached, attachment, addresses, grants, quarantined, .. } =
-            self.facts.clone();
+        let SandboxState { name, id, attached, attachment, addresses, grants, quarantined, .. } =
+            self.state.clone();
         control::Sandbox {
             name,
             id,

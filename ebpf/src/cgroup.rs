@@ -12,7 +12,6 @@ use std::thread::{self, JoinHandle};
 use rustix::fs::{AtFlags, Dir, FlockOperation, Mode, OFlags, flock, mkdirat, openat, unlinkat};
 use rustix::io::Errno;
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
-use rustix::rand::{GetRandomFlags, getrandom};
 use rustix::thread::UnshareFlags;
 
 use crate::error::{Error, Step};
@@ -112,9 +111,7 @@ fn sweep(parent: &OwnedFd) -> io::Result<()> {
 
 fn claim(parent: &OwnedFd) -> io::Result<(String, OwnedFd)> {
     for _ in 0..CLAIM_ATTEMPTS {
-        let mut id = [0; 8];
-        getrandom(&mut id, GetRandomFlags::empty())?;
-        let name = format!("{PREFIX}{:016x}", u64::from_le_bytes(id));
+        let name = format!("{PREFIX}{}", outgate_common::random::id::<8>());
         // Nobody else may open it, and so hold its lock.
         mkdirat(parent, &name, Mode::from_raw_mode(0o711))?;
         let exists = || rustix::fs::statat(parent, &name, AtFlags::empty());

@@ -45,7 +45,7 @@ impl ConnectFilter {
         let loaded = loaded.into_iter().collect::<Result<Vec<_>, Error>>()?;
         for (index, (program, hook)) in loaded.iter().enumerate() {
             if let Err(error) = sys::attach_to_cgroup(cgroup.as_fd(), *hook, program.as_fd()) {
-                // Part of a connect filter, with no bounds, would refuse every address.
+                // Part of a connect filter, with no rules, would refuse every address.
                 for (program, hook) in &loaded[..index] {
                     let _ = sys::detach_from_cgroup(cgroup.as_fd(), *hook, program.as_fd());
                 }
@@ -60,26 +60,26 @@ impl ConnectFilter {
         self.cgroup.admit(pid)
     }
 
-    /// Puts `bounds` in force, for new connections and for datagrams that name their destination.
-    pub fn set(&mut self, bounds: &FilterRules) -> Result<(), Error> {
-        self.change(bounds, |_| true)
+    /// Puts `rules` in force, for new connections and for datagrams that name their destination.
+    pub fn set(&mut self, rules: &FilterRules) -> Result<(), Error> {
+        self.change(rules, |_| true)
     }
 
     /// Does the part of [`Self::set`] that opens something.
-    pub fn widen(&mut self, bounds: &FilterRules) -> Result<(), Error> {
-        self.change(bounds, |opens| opens)
+    pub fn widen(&mut self, rules: &FilterRules) -> Result<(), Error> {
+        self.change(rules, |opens| opens)
     }
 
-    fn change(&mut self, bounds: &FilterRules, is_due: fn(bool) -> bool) -> Result<(), Error> {
+    fn change(&mut self, rules: &FilterRules, is_due: fn(bool) -> bool) -> Result<(), Error> {
         let (step, in_force) = ("update the worker's connect filter", &mut self.in_force.0);
-        for (&place, &open) in &bounds.0 {
+        for (&place, &open) in &rules.0 {
             if is_due(open) && in_force.get(&place) != Some(&open) {
                 self.map.insert(&Key::new(place.0, place.1), u8::from(open), 0).step(step)?;
                 in_force.insert(place, open);
             }
         }
         let is_stale =
-            |(place, open): &(&Place, &bool)| is_due(!**open) && !bounds.0.contains_key(*place);
+            |(place, open): &(&Place, &bool)| is_due(!**open) && !rules.0.contains_key(*place);
         for place in in_force.iter().filter(is_stale).map(|(&place, _)| place).collect::<Vec<_>>() {
             self.map.remove(&Key::new(place.0, place.1)).step(step)?;
             in_force.remove(&place);

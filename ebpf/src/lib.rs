@@ -21,12 +21,12 @@ mod namespace;
 mod netlink;
 mod pair;
 mod routes;
+mod sandbox_network;
 mod settings;
 mod site;
 mod sys;
 #[cfg(test)]
 mod tests;
-mod wire;
 
 pub use attachment_check::Finding;
 pub use cgroup::PendingCgroup;
@@ -40,14 +40,15 @@ pub use host::{Host, HostWatch};
 pub use interface::Interface;
 pub use listeners::Listeners;
 pub use pair::Pair;
+pub use sandbox_network::SandboxNetwork;
 pub use settings::{Rule, Settings};
-pub use wire::Wire;
 
 /// Checks that this kernel and this process can guard an interface, on a throwaway one.
 pub fn probe() -> Result<(), Error> {
-    let wire = Wire::new()?;
+    let network = SandboxNetwork::new()?;
     let mut gateway = Gateway::new(1)?;
-    let id = gateway.attach(Interface::find(Some(&wire.outside()), Wire::INTERFACE)?)?;
+    let id =
+        gateway.attach(Interface::find(Some(&network.outside()), SandboxNetwork::INTERFACE)?)?;
     gateway.configure(id, Settings::default())
 }
 

@@ -2,21 +2,14 @@
 
 use std::fs;
 
-use clap::Parser;
 use jiff::Timestamp;
+use outgate_authoring::import::{Format, convert};
 use outgate_policy::{Guard, Judge, Mode, Preset, Shelf};
 
-use crate::policy::import::{Args, convert};
 use crate::{Target, assert_harmless, assert_printable, jail, policies, texts};
 
 pub(crate) const TARGET: Target =
     Target { name: "imports", check, seeds, max_bytes: 1024, uses_files: true };
-
-#[derive(Parser)]
-struct Command {
-    #[command(flatten)]
-    args: Args,
-}
 
 struct NoPresets;
 
@@ -35,11 +28,9 @@ fn check(input: &[u8]) -> Option<()> {
     let (letter, file) = input.split_first()?;
     let path = format!("{}/in", jail::INSIDE);
     fs::write(&path, file).expect("the jail has room");
-    let options = OPTIONS[usize::from(letter.wrapping_sub(b'a')) % OPTIONS.len()].split(' ');
-    let Command { args } =
-        Command::parse_from(["import", &path, "--from"].into_iter().chain(options));
-    let (draft, _) =
-        convert(&args, &NoPresets).inspect_err(|it| assert_harmless(&format!("{it:#}"))).ok()?;
+    let (format, select) = OPTIONS[usize::from(letter.wrapping_sub(b'a')) % OPTIONS.len()];
+    let draft = convert(path.as_ref(), format, select, &NoPresets);
+    let draft = draft.inspect_err(|it| assert_harmless(&format!("{it:#}"))).ok()?;
 
     let yaml = draft.yaml().expect("what was imported can be written");
     yaml.split('\n').for_each(assert_printable);
@@ -52,16 +43,16 @@ fn check(input: &[u8]) -> Option<()> {
     Some(())
 }
 
-const OPTIONS: [&str; 9] = [
-    "list",
-    "squid",
-    "squid --select a",
-    "smokescreen --select a",
-    "cilium",
-    "cilium --select a",
-    "e2b",
-    "sandbox-runtime",
-    "gh-aw",
+const OPTIONS: [(Format, Option<&str>); 9] = [
+    (Format::List, None),
+    (Format::Squid, None),
+    (Format::Squid, Some("a")),
+    (Format::Smokescreen, Some("a")),
+    (Format::Cilium, None),
+    (Format::Cilium, Some("a")),
+    (Format::E2b, None),
+    (Format::SandboxRuntime, None),
+    (Format::GhAw, None),
 ];
 
 fn seeds() -> Vec<Vec<u8>> {

@@ -21,17 +21,6 @@ mod policies;
 mod secrets;
 mod sequel;
 
-// The importers are part of the binary, which no crate can depend on.
-#[allow(dead_code, reason = "the binary uses the rest")]
-#[path = "../../src/policy"]
-mod policy {
-    pub(crate) mod draft;
-    pub(crate) mod import;
-}
-#[allow(dead_code, reason = "the binary uses the rest")]
-#[path = "../../src/text.rs"]
-mod text;
-
 use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};

@@ -11,10 +11,10 @@ pub(crate) const TARGET: Target =
 fn check(stream: &[u8]) -> Option<()> {
     let mut expected = <[Heard; 2]>::default();
     let mut rest = stream;
-    while let Some((channel, kind, lane, body)) = frame(&mut rest) {
+    while let Some((channel, kind, stdio, body)) = frame(&mut rest) {
         let Some(channel) = expected.get_mut(channel) else { continue };
         match kind {
-            DATA => channel.lanes[lane].extend(body),
+            DATA => channel.streams[stdio].extend(body),
             CREDIT if body.len() < 4 => break,
             CREDIT | END => {}
             _ if channel.messages.len() == MAX_MESSAGES => {}
@@ -32,17 +32,17 @@ fn check(stream: &[u8]) -> Option<()> {
 }
 
 fn frame<'a>(rest: &mut &'a [u8]) -> Option<(usize, u8, usize, &'a [u8])> {
-    let &[a, b, c, d, kind @ ..=7, lane @ ..=2, e, f, g, h] = rest.split_off(..10)? else {
+    let &[a, b, c, d, kind @ ..=7, stdio @ ..=2, e, f, g, h] = rest.split_off(..10)? else {
         return None;
     };
     let [channel, length] = [[a, b, c, d], [e, f, g, h]].map(|it| u32::from_le_bytes(it) as usize);
-    Some((channel, kind, lane.into(), rest.split_off(..length)?))
+    Some((channel, kind, stdio.into(), rest.split_off(..length)?))
 }
 
 fn seeds() -> Vec<Vec<u8>> {
-    let frame = |channel, kind, lane, body: &[u8]| {
+    let frame = |channel, kind, stdio, body: &[u8]| {
         let length = u8::try_from(body.len()).expect("the body is short");
-        [&[channel, 0, 0, 0, kind, lane, length, 0, 0, 0], body].concat()
+        [&[channel, 0, 0, 0, kind, stdio, length, 0, 0, 0], body].concat()
     };
     let list = b"\x01\0\0\0\x02\0\0\0sh".repeat(3);
     let launch = [&list[..], b"\x01\0\0\0/\x08\0\0\0uid.gid.T\x18\0\x50\0"].concat();

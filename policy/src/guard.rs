@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
+use rpds::HashTrieMapSync;
 use serde::{Deserialize, Serialize};
 
 use crate::name::Hostname;
@@ -14,7 +15,8 @@ use crate::verdict::Reason;
 pub struct Guard {
     public_ranges: Vec<IpNet>,
     host_addresses: HashSet<IpAddr>,
-    sandbox_addresses: HashSet<IpAddr>,
+    /// With how many sandboxes have each. Copies share it, so one more address is cheap to publish.
+    sandbox_addresses: HashTrieMapSync<IpAddr, u32>,
 }
 
 /// What it takes to reach an address.
@@ -37,9 +39,20 @@ impl Guard {
         self.host_addresses = addresses.into_iter().map(|ip| ip.to_canonical()).collect();
     }
 
-    /// Replaces the addresses of the attached sandboxes.
-    pub fn set_sandbox_addresses(&mut self, addresses: impl IntoIterator<Item = IpAddr>) {
-        self.sandbox_addresses = addresses.into_iter().map(|ip| ip.to_canonical()).collect();
+    /// Adds an address of an attached sandbox. Several sandboxes may have the same one.
+    pub fn add_sandbox_address(&mut self, address: IpAddr) {
+        let address = address.to_canonical();
+        let count = self.sandbox_addresses.get(&address).map_or(1, |count| count + 1);
+        self.sandbox_addresses.insert_mut(address, count);
+    }
+
+    /// Undoes one [`Self::add_sandbox_address`].
+    pub fn remove_sandbox_address(&mut self, address: IpAddr) {
+        let address = address.to_canonical();
+        match self.sandbox_addresses.get(&address) {
+            Some(&count @ 2..) => self.sandbox_addresses.insert_mut(address, count - 1),
+            Some(_) | None => drop(self.sandbox_addresses.remove_mut(&address)),
+        }
     }
 
     /// Ranges, and whether a policy can open their addresses. The narrowest one decides, and what
@@ -86,7 +99,8 @@ impl Guard {
     /// Every range at whose bounds the [plain class](Self::plain_class) can change.
     pub(crate) fn ranges(&self) -> impl Iterator<Item = IpNet> {
         let fixed = CLOSED.iter().map(|&(net, _)| net).chain([GLOBAL_UNICAST, NAT64]);
-        let own = self.host_addresses.iter().chain(&self.sandbox_addresses).map(|&ip| ip.into());
+        let own =
+            self.host_addresses.iter().chain(self.sandbox_addresses.keys()).map(|&ip| ip.into());
         fixed.chain(PRIVATE.iter().chain(&self.public_ranges).copied()).chain(own)
     }
 
@@ -100,7 +114,7 @@ impl Guard {
             Class::Closed(reason)
         } else if self.host_addresses.contains(&ip) {
             Class::Closed(Reason::HostAddress)
-        } else if self.sandbox_addresses.contains(&ip) {
+        } else if self.sandbox_addresses.contains_key(&ip) {
             Class::Closed(Reason::SandboxAddress)
         } else if is_private(ip.into()) {
             Class::Private

@@ -46,4 +46,4 @@ pub use requests::Request;
 pub use rule::Origin;
 pub use source::{Source, Test, one_line_rule};
 pub use verdict::{Mode, Protocol, Reason, Verdict};
-pub use yaml::{MAX_FILE_BYTES, decode_text, from_yaml};
+pub use yaml::{MAX_FILE_BYTES, from_yaml};

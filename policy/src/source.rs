@@ -1,6 +1,7 @@
 //! The layers of a policy as they were given: files, flags and grants.
 
 use std::collections::BTreeMap;
+use std::hash::{Hash, Hasher};
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -48,7 +49,7 @@ pub struct Test {
     pub reason: Option<Arc<str>>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase", deny_unknown_fields)]
 enum Kind {
     File { name: String, text: String },
@@ -56,6 +57,13 @@ enum Kind {
     Deny(String),
     Mode(Mode),
     Grant { rule: String, until: Timestamp },
+}
+
+/// Sources that differ only in their presets are rare, and may collide.
+impl Hash for Source {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.kind.hash(state);
+    }
 }
 
 impl Source {

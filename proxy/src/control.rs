@@ -10,7 +10,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use outgate_api::channel;
 use outgate_api::journal::Journal;
-use outgate_api::worker::{self, Alias, FromWorker, ToWorker};
+use outgate_api::worker::{Alias, Committed, Host, Query, QueryReply, SandboxUpdate, ToWorker};
 use outgate_policy::Policy;
 use tracing::error;
 
@@ -46,7 +46,10 @@ pub fn serve(control: OwnedFd, descriptors: usize) -> Result<(), Error> {
         let mut worker =
             Worker { shared: Arc::new(shared), policies: HashMap::new(), journals: Vec::new() };
         while let Some((message, descriptors)) = messages.recv().await? {
-            replies.send(&worker.obey(message, descriptors).await?, &[]).await?;
+            match message {
+                ToWorker::Commit => replies.send(&Committed, &[]).await?,
+                message => worker.apply(message, descriptors).await?,
+            }
         }
         Ok(())
     })
@@ -61,11 +64,7 @@ struct Worker {
 }
 
 impl Worker {
-    async fn obey(
-        &mut self,
-        message: ToWorker,
-        mut fds: Vec<OwnedFd>,
-    ) -> Result<FromWorker, Error> {
+    async fn apply(&mut self, message: ToWorker, mut fds: Vec<OwnedFd>) -> Result<(), Error> {
         match message {
             ToWorker::Host(host) => self.shared.set_host(host),
             ToWorker::Names(names) => self.shared.set_names(names),
@@ -78,7 +77,7 @@ impl Worker {
                 let sandboxes = self.shared.sandboxes.load_full();
                 join_all(sandboxes.values().map(|sandbox| sandbox.judge_again(&self.shared))).await;
             }
-            ToWorker::Sandbox(terms) => self.put(terms, fds.pop()).await?,
+            ToWorker::Sandbox(update) => self.put(update, fds.pop()).await?,
             ToWorker::Remove(aliases) => self.remove(&aliases).await,
             ToWorker::Thread => {
                 self.journals.push(shard::spawn(Arc::clone(&self.shared), fds).await?)
@@ -93,32 +92,38 @@ impl Worker {
                 self.shared.authority.store(Some(Arc::new(authority)));
             }
             ToWorker::Drain => self.shared.stopping.store(true, Ordering::Relaxed),
-            ToWorker::Ping => {}
-            ToWorker::Metrics => {
-                return Ok(FromWorker::Metrics(self.shared.metrics.render(&self.shared)));
+            ToWorker::Queries => {
+                let socket = fds.pop().ok_or(Error::Protocol("no socket for queries"))?;
+                tokio::spawn(answer_queries(
+                    socket,
+                    Arc::clone(&self.shared),
+                    self.journals.clone(),
+                ));
             }
-            ToWorker::Usage => {
-                let sandboxes = self.shared.sandboxes.load();
-                let usage = sandboxes.iter().map(|(&alias, sandbox)| (alias, sandbox.usage()));
-                return Ok(FromWorker::Usage(usage.collect()));
+            ToWorker::Addresses { added, removed } => {
+                let mut host = Host::clone(&self.shared.host.load());
+                added.into_iter().for_each(|it| host.guard.add_sandbox_address(it));
+                removed.into_iter().for_each(|it| host.guard.remove_sandbox_address(it));
+                self.shared.set_host(host);
             }
+            ToWorker::Commit => {}
         }
-        Ok(FromWorker::Done)
+        Ok(())
     }
 
     async fn put(
         &mut self,
-        terms: worker::Sandbox,
+        update: SandboxUpdate,
         state_file: Option<OwnedFd>,
     ) -> Result<(), Error> {
-        let worker::Sandbox { alias, identity, policy, quarantined, one_command, secrets } = terms;
+        let SandboxUpdate { alias, identity, policy, quarantined, one_command, secrets } = update;
         let policy = self.policy(&policy)?;
         let config = SandboxConfig { identity, policy, quarantined, one_command, secrets };
         if let Some(state_file) = state_file {
             let name = Arc::clone(&config.identity.name);
             match Sandbox::new(config, state_file.into()) {
                 Ok(sandbox) => {
-                    drop(self.shared.edit_sandboxes(|all| all.insert(alias, Arc::new(sandbox))))
+                    self.shared.edit_sandboxes(|all| all.insert_mut(alias, Arc::new(sandbox)))
                 }
                 // What it has spent is unknown, so it gets nothing; the others need not suffer.
                 Err(error) => {
@@ -134,21 +139,53 @@ impl Worker {
 
     async fn remove(&mut self, aliases: &[Alias]) {
         let gone: Vec<_> = self.shared.edit_sandboxes(|sandboxes| {
-            aliases.iter().filter_map(|alias| sandboxes.remove(alias)).collect()
+            let remove =
+                |alias| sandboxes.get(alias).cloned().filter(|_| sandboxes.remove_mut(alias));
+            aliases.iter().filter_map(remove).collect()
         });
         join_all(gone.iter().map(|sandbox| sandbox.close())).await;
         if let Some(journal) = self.journals.first() {
             gone.iter().for_each(|sandbox| sandbox.denials.flush(sandbox, journal));
         }
-        // Their last records should come before the supervisor's. If the recorder is slow, they
-        // stay queued and come later.
-        let flushed = join_all(self.journals.iter().map(Journal::flush));
-        let _ = tokio::time::timeout(FLUSH_PATIENCE, flushed).await;
+        // Their last records should come before the supervisor's.
+        flush(&self.journals).await;
     }
 
     fn policy(&self, hash: &str) -> Result<Arc<Policy>, Error> {
         self.policies.get(hash).cloned().ok_or(Error::Protocol("the hash of an unknown policy"))
     }
+}
+
+async fn answer_queries(
+    socket: OwnedFd,
+    shared: Arc<SharedState>,
+    journals: Vec<Journal>,
+) -> Option<()> {
+    let (mut replies, mut queries) = channel::open(socket, MAX_MESSAGE_BYTES).ok()?;
+    loop {
+        let reply = match queries.recv().await.ok()??.0 {
+            Query::Ping => QueryReply::Done,
+            Query::Flush => {
+                flush(&journals).await;
+                QueryReply::Done
+            }
+            Query::Metrics => QueryReply::Metrics(shared.metrics.render(&shared)),
+            Query::Usage(alias) => {
+                let sandboxes = shared.sandboxes.load();
+                let aliases =
+                    alias.map_or_else(|| sandboxes.keys().copied().collect(), |it| vec![it]);
+                let usage = |alias| Some((alias, sandboxes.get(&alias)?.usage()));
+                QueryReply::Usage(aliases.into_iter().filter_map(usage).collect())
+            }
+        };
+        replies.send(&reply, &[]).await.ok()?;
+    }
+}
+
+/// Waits for the records that are queued. If the recorder is slow, they stay queued and come later.
+async fn flush(journals: &[Journal]) {
+    let _ =
+        tokio::time::timeout(FLUSH_PATIENCE, join_all(journals.iter().map(Journal::flush))).await;
 }
 
 /// Above the largest policy.

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
-use outgate_api::authority::{Answer, SigningRequest};
+use outgate_api::authority::{SigningReply, SigningRequest};
 use outgate_api::channel;
 use outgate_api::tls::Verifier;
 use outgate_policy::Hostname;
@@ -36,7 +36,7 @@ pub(crate) async fn certified_key(
 
 /// The line to the supervisor's authority. A reload replaces it, which outdates all that it gave.
 pub(crate) struct Authority {
-    requests: mpsc::Sender<(SigningRequest, oneshot::Sender<Answer>)>,
+    requests: mpsc::Sender<(SigningRequest, oneshot::Sender<SigningReply>)>,
     key: OnceCell<(Vec<u8>, Arc<dyn SigningKey>)>,
     roots: OnceCell<Arc<Verifier>>,
 }
@@ -182,7 +182,7 @@ mod tests {
     fn counting() -> (Arc<Authority>, Arc<AtomicUsize>) {
         let (ours, theirs) = UnixStream::pair().unwrap();
         let (mut answers, mut requests) =
-            channel::open::<Answer, SigningRequest>(theirs.into(), 4096).unwrap();
+            channel::open::<SigningReply, SigningRequest>(theirs.into(), 4096).unwrap();
         let count = Arc::new(AtomicUsize::new(0));
         let signed = Arc::clone(&count);
         tokio::spawn(async move {

@@ -1,6 +1,5 @@
 //! What all threads share. Readers take no lock: the main thread swaps in whole new values.
 
-use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
@@ -10,6 +9,7 @@ use arc_swap::{ArcSwap, ArcSwapOption};
 use outgate_api::tls::Verifier;
 use outgate_api::worker::{Alias, Host, HostNames};
 use outgate_policy::{Hostname, Policy};
+use rpds::HashTrieMapSync;
 
 use crate::dns::Upstream;
 use crate::identity::Authority;
@@ -23,7 +23,7 @@ pub(crate) struct SharedState {
     pub(crate) search: ArcSwap<Vec<Hostname>>,
     pub(crate) ceiling: ArcSwapOption<Policy>,
     pub(crate) authority: ArcSwapOption<Authority>,
-    pub(crate) sandboxes: ArcSwap<HashMap<Alias, Arc<Sandbox>>>,
+    pub(crate) sandboxes: ArcSwap<HashTrieMapSync<Alias, Arc<Sandbox>>>,
     pub(crate) metrics: Metrics,
     /// Of all sandboxes.
     pub(crate) open_flows: AtomicUsize,
@@ -71,9 +71,9 @@ impl SharedState {
     /// For the main thread alone.
     pub(crate) fn edit_sandboxes<T>(
         &self,
-        edit: impl FnOnce(&mut HashMap<Alias, Arc<Sandbox>>) -> T,
+        edit: impl FnOnce(&mut HashTrieMapSync<Alias, Arc<Sandbox>>) -> T,
     ) -> T {
-        let mut sandboxes = HashMap::clone(&self.sandboxes.load());
+        let mut sandboxes = HashTrieMapSync::clone(&self.sandboxes.load());
         let result = edit(&mut sandboxes);
         self.sandboxes.store(Arc::new(sandboxes));
         result
@@ -86,7 +86,7 @@ impl SharedState {
 
     /// How many flows our descriptors suffice for, at two each.
     pub(crate) fn flow_capacity(&self) -> usize {
-        self.descriptor_limit.saturating_sub(SPARE_DESCRIPTORS + self.sandboxes.load().len()) / 2
+        self.descriptor_limit.saturating_sub(SPARE_DESCRIPTORS + self.sandboxes.load().size()) / 2
     }
 
     /// The address that stands for `name`, if the operator offers services under it.

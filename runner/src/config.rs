@@ -6,7 +6,7 @@ use rustix::process::{Resource, getrlimit};
 use serde_json::{Value, json};
 
 use crate::root::{INIT, PTS, ROOT};
-use crate::{Spec, cgroup};
+use crate::{SandboxSpec, cgroup};
 
 /// Enough for build tools and servers, and few enough for programs that close every descriptor.
 const OPEN_FILES: u64 = 16_384;
@@ -36,10 +36,10 @@ const READ_ONLY: [&str; 5] =
     ["/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"];
 
 /// The contents of `config.json` for a container in the cgroup at `cgroup`.
-pub(crate) fn render(spec: &Spec, cgroup: &str, network: &Path) -> String {
+pub(crate) fn render(spec: &SandboxSpec, cgroup: &str, network: &Path) -> String {
     json!({
         "ociVersion": "1.0.2",
-        "hostname": spec.hostname,
+        "hostname": spec.hostname(),
         "root": { "path": ROOT },
         "process": process(spec),
         "mounts": mounts(spec),
@@ -61,7 +61,7 @@ pub(crate) fn render(spec: &Spec, cgroup: &str, network: &Path) -> String {
     .to_string()
 }
 
-fn process(spec: &Spec) -> Value {
+fn process(spec: &SandboxSpec) -> Value {
     // Raising our own hard limit would take CAP_SYS_RESOURCE, which containers often lack.
     let files = getrlimit(Resource::Nofile).maximum.map_or(OPEN_FILES, |hard| hard.min(OPEN_FILES));
     let limit = |kind, most: u64| json!({ "type": kind, "soft": most, "hard": most });
@@ -82,7 +82,7 @@ fn process(spec: &Spec) -> Value {
     })
 }
 
-fn mounts(spec: &Spec) -> Value {
+fn mounts(spec: &SandboxSpec) -> Value {
     let mount = |destination, kind, source, options: &str| {
         let options: Vec<_> = options.split(',').collect();
         json!({ "destination": destination, "type": kind, "source": source, "options": options })
@@ -103,8 +103,8 @@ fn mounts(spec: &Spec) -> Value {
     ])
 }
 
-fn resources(spec: &Spec) -> Value {
-    #[expect(clippy::cast_possible_truncation, reason = "`Spec::validate` bounds `cpus`")]
+fn resources(spec: &SandboxSpec) -> Value {
+    #[expect(clippy::cast_possible_truncation, reason = "`SandboxSpec::validate` bounds `cpus`")]
     let quota = (spec.cpus * f64::from(CPU_PERIOD)).round() as i64;
     json!({
         // `swap` is memory and swap together, so this leaves none.

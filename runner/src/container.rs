@@ -8,16 +8,17 @@ use std::time::Duration;
 use tokio::process::Child;
 use tokio::time::timeout;
 
+use crate::driver::Network;
 use crate::driver::{Driver, Step};
 use crate::error::During;
 use crate::process::Init;
 use crate::root::Bundle;
 use crate::slot::Slot;
-use crate::{Error, Exit, Network, Spec, find_runc, find_runsc};
+use crate::{Error, Exit, SandboxSpec, find_runc, find_runsc};
 use crate::{config, gvisor, runc, seccomp};
 
 pub(crate) struct Container {
-    spec: Spec,
+    spec: SandboxSpec,
     program: PathBuf,
     filters: Vec<Vec<u8>>,
     runc: Option<Child>,
@@ -26,7 +27,7 @@ pub(crate) struct Container {
 }
 
 impl Container {
-    pub(crate) fn prepare(spec: &Spec, slot: Slot) -> Result<Self, Error> {
+    pub(crate) fn prepare(spec: &SandboxSpec, slot: Slot) -> Result<Self, Error> {
         let program = if spec.gvisor().is_some() { find_runsc()? } else { find_runc()? };
         if spec.gvisor().is_some() {
             gvisor::make_cgroup(spec, slot.cgroup()).during("make the sandbox's cgroup")?;

@@ -1,14 +1,22 @@
 //! What a runtime must do: boot our init somewhere, and hand back one byte stream to it.
 
+use std::net::IpAddr;
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::pin::Pin;
 use std::time::Duration;
 
-use crate::container::Container;
+use crate::error::Error;
 use crate::process::Init;
-use crate::slot::Slot;
-use crate::vm::{Firecracker, Qemu};
-use crate::{Error, Network, Runtime, Spec, check_cgroups};
+
+/// The network that a sandbox joins.
+#[derive(Clone, Debug)]
+pub(crate) struct Network {
+    /// A network namespace that is configured and guarded, such as `/proc/PID/fd/N`.
+    pub(crate) namespace: PathBuf,
+    /// The address to put in `/etc/resolv.conf`.
+    pub(crate) resolver: IpAddr,
+}
 
 /// What a driver's `async` methods return.
 pub(crate) type Step<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
@@ -38,15 +46,4 @@ pub(crate) trait Driver: Send + Sync {
     /// Ends the runtime, whose stream has closed, and tells whether SIGKILL had ended it before.
     /// It may be called again, or without a start.
     fn stop(&mut self) -> Step<'_, bool>;
-}
-
-/// Does all that needs no network. It blocks, and may overlap the gateway's start.
-pub(crate) fn prepare(spec: &Spec, mut slot: Slot) -> Result<Box<dyn Driver>, Error> {
-    check_cgroups()?;
-    slot.cgroup_mut().delegate()?;
-    match spec.runtime {
-        Runtime::Container | Runtime::Gvisor(_) => Ok(Box::new(Container::prepare(spec, slot)?)),
-        Runtime::Firecracker => Firecracker::prepare(spec, slot),
-        Runtime::Qemu => Qemu::prepare(spec, slot),
-    }
 }

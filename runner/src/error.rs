@@ -3,17 +3,17 @@
 use std::io;
 use std::path::PathBuf;
 
-use crate::User;
+use crate::user::User;
 
 /// A failure of ours or of the machine, as opposed to one of the command.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// The [`Spec`](crate::Spec) asks for something that cannot be.
+    /// The [`SandboxSpec`](crate::SandboxSpec) asks for something that cannot be.
     #[error("{0}")]
     Invalid(String),
     /// We are not root.
-    #[error("starting a sandbox needs root; run it with sudo")]
+    #[error("a sandbox needs root; run this with sudo")]
     Unprivileged,
     /// runc is not installed.
     #[error("runc is not on PATH; install it with `apt-get install runc` or `dnf install runc`")]
@@ -39,11 +39,10 @@ pub enum Error {
     },
     /// No kernel was named, and none is provided.
     #[error(
-        "there is no guest kernel at {}; `make setup` puts the distribution's there, or name one \
-         with --kernel",
-        crate::vm::PROVIDED
+        "there is no guest kernel at {0}; `make setup` puts the distribution's there, or name one \
+         with --kernel"
     )]
-    NoKernel,
+    NoKernel(&'static str),
     /// The guest did not come up, or ended behind our back.
     #[error("the virtual machine {what}; its console ends with:\n{console}")]
     Guest {
@@ -86,6 +85,20 @@ pub enum Error {
         /// The last error in its output.
         said: String,
     },
+    /// The gateway refused, or cannot be reached.
+    #[error(transparent)]
+    Gateway(#[from] outgate_api::client::Error),
+    /// The sandbox's network cannot be made.
+    #[error(transparent)]
+    Network(#[from] outgate_ebpf::Error),
+    /// What a shim or an on-demand gateway said of its own failure.
+    #[error("{0}")]
+    Reported(String),
+    /// The registry has no such sandbox.
+    #[error(
+        "there is no sandbox named {0} that `run` or `create` made; its --ttl or --idle may have run out"
+    )]
+    NoSandbox(String),
     /// The system refused a step.
     #[error("cannot {step}")]
     Step {

@@ -3,9 +3,13 @@
 use std::io;
 use std::path::Path;
 
+use outgate_guest::protocol::Report;
+
 use crate::Error;
 use crate::error::During;
-use crate::protocol::Report;
+
+/// The exit status when Outgate fails, as `timeout` and `docker run` have it.
+pub const OWN_FAILURE: u8 = 125;
 
 /// How a command ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,9 +19,9 @@ pub enum Exit {
     Code(u8),
     /// This signal ended it.
     Signal(u8),
-    /// It ran past [`Spec::timeout`](crate::Spec::timeout).
+    /// It ran past [`SandboxSpec::timeout`](crate::SandboxSpec::timeout).
     TimedOut,
-    /// The kernel killed it at [`Spec::memory`](crate::Spec::memory).
+    /// The kernel killed it at [`SandboxSpec::memory`](crate::SandboxSpec::memory).
     OutOfMemory,
 }
 

@@ -4,18 +4,10 @@ use std::io;
 use std::path::PathBuf;
 
 use crate::cgroup::Cgroup;
-use crate::runc::find_on_path;
+use crate::programs::find_on_path;
+use crate::spec::GvisorNetwork;
 use crate::spec::MAX_PIDS;
-use crate::{Error, Spec};
-
-/// Whose TCP/IP code serves a gVisor sandbox. Either way its packets cross the guarded interface.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum GvisorNetwork {
-    /// gVisor's own, so that the host's kernel sees only frames.
-    Sandbox,
-    /// The host kernel's, within the sandbox's network namespace.
-    Host,
-}
+use crate::{Error, SandboxSpec};
 
 /// Looks for runsc on `PATH`.
 pub fn find_runsc() -> Result<PathBuf, Error> {
@@ -23,7 +15,7 @@ pub fn find_runsc() -> Result<PathBuf, Error> {
 }
 
 /// runsc's flags, before its subcommand.
-pub(crate) fn flags(spec: &Spec, network: GvisorNetwork) -> [&'static str; 3] {
+pub(crate) fn flags(spec: &SandboxSpec, network: GvisorNetwork) -> [&'static str; 3] {
     [
         match network {
             GvisorNetwork::Sandbox => "--network=sandbox",
@@ -40,7 +32,7 @@ pub(crate) fn flags(spec: &Spec, network: GvisorNetwork) -> [&'static str; 3] {
 ///
 /// At the memory limit the whole sandbox may die, and runsc would remove a cgroup of its own making
 /// before we could read why. gVisor enforces `--pids` itself, and crashes if refused a thread.
-pub(crate) fn make_cgroup(spec: &Spec, cgroup: &Cgroup) -> io::Result<()> {
+pub(crate) fn make_cgroup(spec: &SandboxSpec, cgroup: &Cgroup) -> io::Result<()> {
     let threads = spec.pids.saturating_mul(THREADS_PER_TASK).saturating_add(OWN_THREADS);
     cgroup.create(spec.memory, threads.min(MAX_PIDS))?;
     cgroup.forbid_swap(spec.memory)
@@ -54,8 +46,6 @@ pub(crate) fn refused_own_stack(said: &str) -> bool {
     said.contains("cannot run with network enabled in root network namespace")
 }
 
-/// gVisor's kernel is charged to the sandbox.
-pub(crate) const MIN_MEMORY: u64 = 64 << 20;
 /// A process inside is a stub and its worker on the host, and may block a thread of the kernel's.
 const THREADS_PER_TASK: u32 = 4;
 /// For the kernel and the file server, whose Go runtimes start threads for each processor.

@@ -1,55 +1,57 @@
-//! Boots a sandbox inside a network namespace that is already guarded.
+//! A sandbox's whole life: its spec, its image, its runtime, its shim and the registry of them all.
 //!
-//! A driver starts our init under some runtime and hands back one byte stream to it. Commands, their
-//! stdio and files all travel on that stream, in the same way for every runtime. The init lives only
-//! as long as the stream, which this process holds.
+//! [`create`] starts a shim, which owns the sandbox from then on. A [`Step`] runs a command or a copy
+//! through the shim, and [`remove`] ends it. [`run`] is those three in a row.
+//!
+//! A driver starts our init under some runtime and hands the shim one byte stream to it. Commands,
+//! their stdio and files all travel on that stream, and the init lives only as long as it does.
 
+mod ca;
 mod cgroup;
+mod client;
 mod config;
 mod container;
 mod driver;
 mod error;
 mod exit;
 pub mod files;
-mod foreground;
 mod gvisor;
 pub mod image;
-mod lasting;
+mod instance;
 mod lines;
 mod mux;
 mod process;
-#[allow(dead_code, reason = "the init uses the other half")]
-#[path = "../init/protocol.rs"]
-mod protocol;
-mod remote;
+mod programs;
+mod raw_path;
+mod registry;
 mod root;
 mod runc;
-mod sandbox;
 mod scope;
 mod seccomp;
-mod signals;
+mod shim;
 mod slot;
 mod spec;
-mod stdio;
 #[allow(unsafe_code)]
 mod sys;
-mod terminal;
+mod tree;
 mod trust;
+mod user;
 mod vm;
 
 pub use cgroup::{check_cgroups, check_delegation};
+pub use client::{Exec, Step, create, remove, run};
 pub use error::Error;
-pub use exit::Exit;
-pub use gvisor::{GvisorNetwork, find_runsc};
-pub use lasting::{Answer, Lasting, Request};
+pub use exit::{Exit, OWN_FAILURE};
+pub use gvisor::find_runsc;
+pub use instance::check_root;
 pub use lines::interject;
 #[cfg(feature = "fuzz")]
 pub use mux::fuzz;
-pub use remote::{Exec, Remote};
+pub use registry::Registry;
 pub use runc::find_runc;
-pub use sandbox::{Network, Sandbox};
 pub use scope::is_under_systemd;
-pub use slot::sweep;
-pub use spec::{Mount, Runtime, Spec, User};
-pub use trust::{Trust, TrustSender};
+pub use shim::messages::GatewayChoice;
+pub use shim::run_as_shim;
+pub use spec::{GvisorNetwork, Mount, Runtime, SandboxSpec};
+pub use user::User;
 pub use vm::{find_firecracker, find_kernel, find_qemu};

@@ -4,25 +4,25 @@ use std::ffi::OsString;
 use std::future::pending;
 use std::time::Duration;
 
+use outgate_guest::protocol::{Kind, Launch, Order, Report, STDERR, STDIN, STDOUT};
 use tokio::time::{Instant, sleep_until, timeout};
 
-use crate::mux::{Channel, Link, Messages, Sink, Source};
-use crate::protocol::{Kind, Launch, Order, Report, STDERR, STDIN, STDOUT};
+use crate::mux::{Channel, Connection, Messages, Sink, Source};
 
 /// How long a command that timed out has between SIGTERM and SIGKILL, and then to be reported.
 pub(crate) const GRACE: Duration = Duration::from_secs(2);
 
-/// Whoever starts commands for us: a sandbox's init, or the process that keeps one.
+/// Whoever starts commands for us: a sandbox's init, or its shim.
 #[derive(Clone)]
 pub(crate) struct Init {
-    link: Link,
+    connection: Connection,
     /// The sandbox's environment and user.
     defaults: Launch,
 }
 
 impl Init {
-    pub(crate) fn new(link: Link, defaults: Launch) -> Self {
-        Self { link, defaults }
+    pub(crate) fn new(connection: Connection, defaults: Launch) -> Self {
+        Self { connection, defaults }
     }
 
     /// A launch of `command` in `/`, with the sandbox's environment and user.
@@ -32,7 +32,7 @@ impl Init {
     }
 
     pub(crate) fn spawn(&self, launch: &Launch) -> Process {
-        let (channel, messages) = self.link.channel();
+        let (channel, messages) = self.connection.channel();
         channel.send(Kind::Launch, &launch.encode());
         Process {
             stdin: channel.sink(STDIN),
@@ -44,18 +44,22 @@ impl Init {
 
     /// Puts the init, and so every later command, under these seccomp programs.
     pub(crate) fn confine(&self, filters: &[Vec<u8>]) {
-        let (channel, _) = self.link.channel();
+        let (channel, _) = self.connection.channel();
         filters.iter().for_each(|filter| channel.send(Kind::Confine, filter));
     }
 
     /// Closes the stream, which ends the sandbox and wakes all who wait on it.
     pub(crate) fn hang_up(&self) {
-        self.link.hang_up();
+        self.connection.hang_up();
+    }
+
+    pub(crate) fn is_gone(&self) -> bool {
+        self.connection.is_closed()
     }
 
     /// Waits until the stream has closed.
     pub(crate) async fn gone(&self) {
-        self.link.closed().await;
+        self.connection.closed().await;
     }
 }
 
@@ -90,17 +94,17 @@ impl Control {
         move |order| channel.send(Kind::Order, &order.encode())
     }
 
-    /// Waits for the command's end, and brings it about at `deadline` or when `attendant` ends.
+    /// Waits for the command's end, and brings it about at `deadline` or when `cancelled` ends.
     pub(crate) async fn supervise(
         mut self,
-        attendant: impl Future<Output = ()>,
+        cancelled: impl Future<Output = ()>,
         deadline: Option<Instant>,
     ) -> Option<Report> {
         let order = self.orders();
-        let verdict = tokio::select! {
+        let outcome = tokio::select! {
             biased;
             report = self.wait() => return report,
-            () = attendant => Report::Killed(9),
+            () = cancelled => Report::Killed(9),
             () = reach(deadline) => {
                 order(Order::Expire);
                 if timeout(GRACE, self.wait()).await.is_ok() {
@@ -112,7 +116,7 @@ impl Control {
         order(Order::KILL);
         // Its last output comes before the report.
         let _ = timeout(GRACE, self.wait()).await;
-        Some(verdict)
+        Some(outcome)
     }
 }
 

@@ -6,13 +6,13 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
-use rustix::fs::{Access, access};
+use outgate_guest::protocol::STREAM_FD;
 use tokio::process::{Child, Command};
 
-use crate::protocol::STREAM_FD;
+use crate::programs::find_on_path;
 use crate::root::Bundle;
 use crate::slot::Slot;
-use crate::{Error, Spec, gvisor, sys};
+use crate::{Error, SandboxSpec, gvisor, sys};
 
 /// Where runc's stderr goes, in the bundle.
 const LOG: &str = "runc.log";
@@ -22,21 +22,12 @@ pub fn find_runc() -> Result<PathBuf, Error> {
     find_on_path("runc").ok_or(Error::NoRunc)
 }
 
-pub(crate) fn find_on_path(name: &str) -> Option<PathBuf> {
-    let path = env::var_os("PATH").unwrap_or_else(|| "/usr/sbin:/usr/bin:/sbin:/bin".into());
-    env::split_paths(&path)
-        // We are root: never run what happens to lie in the current folder.
-        .filter(|folder| folder.is_absolute())
-        .map(|folder| folder.join(name))
-        .find(|program| program.is_file() && access(program, Access::EXEC_OK).is_ok())
-}
-
 /// Starts the container. `stream` becomes the init's [`STREAM_FD`].
 ///
 /// runc stays in the foreground, so that it removes the cgroup even when we have been killed.
 pub(crate) fn spawn(
     program: &Path,
-    spec: &Spec,
+    spec: &SandboxSpec,
     slot: &Slot,
     bundle: &Bundle,
     stream: OwnedFd,
@@ -59,7 +50,7 @@ pub(crate) fn spawn(
 }
 
 /// An error that says `what` happened to the container, with runc's last word on it.
-pub(crate) fn failure(what: &'static str, spec: &Spec, bundle: &Bundle) -> Error {
+pub(crate) fn failure(what: &'static str, spec: &SandboxSpec, bundle: &Bundle) -> Error {
     let said = last_word(&bundle.read(LOG).unwrap_or_default());
     match spec.gvisor() {
         Some(_) if gvisor::refused_own_stack(&said) => Error::OwnStackRefused,

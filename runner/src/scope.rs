@@ -10,7 +10,7 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
-use crate::runc::find_on_path;
+use crate::programs::find_on_path;
 
 /// Whether systemd is process 1, and the cgroups that we see are the ones that it manages.
 pub fn is_under_systemd() -> bool {

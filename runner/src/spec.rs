@@ -1,14 +1,18 @@
-//! What to run, and within which limits.
+//! What a sandbox is made of, what it may reach, and how long it lives.
 
-use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::fmt;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
+use outgate_api::control::Attachment;
+use serde::{Deserialize, Serialize};
+
+use crate::ca::Trust;
+use crate::error::Error;
 use crate::image::Image;
-use crate::{Error, GvisorNetwork, Trust, gvisor, trust};
+use crate::raw_path;
+use crate::user::User;
 
 /// The sandbox's private, writable home.
 pub(crate) const HOME: &str = "/home/sandbox";
@@ -16,54 +20,61 @@ pub(crate) const HOME: &str = "/home/sandbox";
 /// What a command on a terminal is told that it is on.
 pub(crate) const TERM: &str = "xterm-256color";
 
-/// A description of a sandbox. Start from [`Spec::new`], which holds the defaults.
-#[derive(Clone, Debug)]
+/// A description of a sandbox, which is all that its shim is told. Start from [`SandboxSpec::new`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Spec {
-    /// The program and its arguments.
-    pub command: Vec<OsString>,
+pub struct SandboxSpec {
+    /// Its name in the registry and in the journal.
+    pub name: String,
+    /// Its policy, labels and secrets. The shim adds the interface.
+    pub attachment: Attachment,
+    /// It ends this long after it is ready.
+    pub ttl: Option<Duration>,
+    /// It ends once no command has run for this long.
+    pub idle: Option<Duration>,
     /// What isolates it.
     pub runtime: Runtime,
     /// A folder to use as the root, in place of the host's `/usr`. It is never written to.
+    #[serde(with = "raw_path::optional")]
     pub rootfs: Option<PathBuf>,
-    /// The image that `rootfs` belongs to, if any. [`Image::apply`] sets both.
+    /// The image that `rootfs` belongs to, if any. [`Self::use_image`] sets both.
     pub image: Option<Image>,
     /// Files and folders of the host to show inside.
     pub mounts: Vec<Mount>,
-    /// Where the command starts.
+    /// Where commands start.
+    #[serde(with = "raw_path")]
     pub workdir: PathBuf,
-    /// Who the command runs as. Only in a microVM may that be root.
+    /// Who commands run as. Only in a microVM may that be root.
     pub user: User,
     /// Whose files the sandbox sees as its own in `mounts`, and who owns those it creates.
     pub owner: User,
     /// Variables that add to or replace the default ones.
     pub env: Vec<(OsString, OsString)>,
     /// Certificates that its TLS clients trust, beside the root's own.
-    pub trust: Option<Trust>,
+    #[serde(skip)]
+    pub(crate) trust: Option<Trust>,
     /// The most memory, in bytes. Files in `/tmp`, the home and `/dev/shm` count.
     pub memory: u64,
     /// The most processor time, in cores.
     pub cpus: f64,
     /// The most processes and threads, the init among them.
     pub pids: u32,
-    /// How long the command may run.
+    /// How long each command may run.
     pub timeout: Option<Duration>,
-    /// Whether the command gets a terminal.
-    pub tty: bool,
-    /// The sandbox's name for itself.
-    pub hostname: String,
     /// A microVM's kernel, in place of the one that `make setup` provides.
+    #[serde(with = "raw_path::optional")]
     pub kernel: Option<PathBuf>,
     /// The size of a microVM's writable layer, in bytes, in place of 4 GiB.
     pub disk: Option<u64>,
     /// How long a microVM may take to boot, in place of two minutes.
     pub boot_timeout: Option<Duration>,
     /// Where a microVM's disks are kept.
+    #[serde(with = "raw_path")]
     pub state_dir: PathBuf,
 }
 
 /// What stands between a sandbox and the host's kernel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Runtime {
     /// Namespaces and seccomp, on runc.
     Container,
@@ -75,6 +86,15 @@ pub enum Runtime {
     Firecracker,
 }
 
+/// Whose TCP/IP code serves a gVisor sandbox. Either way its packets cross the guarded interface.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum GvisorNetwork {
+    /// gVisor's own, so that the host's kernel sees only frames.
+    Sandbox,
+    /// The host kernel's, within the sandbox's network namespace.
+    Host,
+}
+
 impl Runtime {
     /// Whether the sandbox is a virtual machine, whose network is a tap.
     pub fn is_vm(self) -> bool {
@@ -83,30 +103,26 @@ impl Runtime {
 }
 
 /// A file or folder of the host that shows in the sandbox.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mount {
     /// Where it is on the host.
+    #[serde(with = "raw_path")]
     pub source: PathBuf,
     /// Where it shows in the sandbox.
+    #[serde(with = "raw_path")]
     pub destination: PathBuf,
     /// Whether the sandbox may change it.
     pub writable: bool,
 }
 
-/// A user and a group, by number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct User {
-    /// The user's id.
-    pub uid: u32,
-    /// The group's id.
-    pub gid: u32,
-}
-
-impl Spec {
-    /// A sandbox for `command` with every default, owned by the person who started this process.
-    pub fn new(command: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
+impl SandboxSpec {
+    /// A sandbox with every default, owned by the person who started this process.
+    pub fn new(name: String) -> Self {
         Self {
-            command: command.into_iter().map(Into::into).collect(),
+            name,
+            attachment: Attachment::default(),
+            ttl: None,
+            idle: None,
             runtime: Runtime::Container,
             rootfs: None,
             image: None,
@@ -120,8 +136,6 @@ impl Spec {
             cpus: 2.0,
             pids: 1024,
             timeout: None,
-            tty: false,
-            hostname: "sandbox".to_owned(),
             kernel: None,
             disk: None,
             boot_timeout: None,
@@ -129,19 +143,18 @@ impl Spec {
         }
     }
 
-    /// The command's whole environment, while some host is `inspected` or while none is.
-    pub(crate) fn environment(&self, inspected: bool) -> Vec<(OsString, OsString)> {
-        let defaults = [
-            ("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"),
-            ("HOME", HOME),
-            ("LANG", "C.UTF-8"),
-        ];
-        let terminal = self.tty.then_some(("TERM", TERM));
-        let ours = defaults.into_iter().chain(terminal).map(|(k, v)| (k.into(), v.into()));
-        let mut all: BTreeMap<_, _> = ours.chain(self.image_env().iter().cloned()).collect();
-        trust::set_variables(self, inspected, &mut all);
-        all.extend(self.env.iter().skip(self.image_env().len()).cloned());
-        all.into_iter().collect()
+    /// Makes `image` the root, with its working directory, and its variables below those of `env`.
+    pub fn use_image(&mut self, image: &Image) {
+        self.env.splice(..0, image.variables());
+        if let Some(workdir) = image.workdir() {
+            self.workdir = Path::new("/").join(workdir);
+        }
+        (self.rootfs, self.image) = (Some(image.root()), Some(image.clone()));
+    }
+
+    /// The sandbox's name for itself. Its name may be longer than a hostname.
+    pub(crate) fn hostname(&self) -> &str {
+        &self.name[..self.name.floor_char_boundary(MAX_HOSTNAME_BYTES)]
     }
 
     /// The first part of `env`, which the image has set. The rest is the user's.
@@ -174,7 +187,7 @@ impl Spec {
         }
         require(self.memory >= MIN_MEMORY, "the memory limit must be at least 8 MiB")?;
         require(
-            self.memory >= gvisor::MIN_MEMORY || self.gvisor().is_none(),
+            self.memory >= MIN_GVISOR_MEMORY || self.gvisor().is_none(),
             "under gVisor the memory limit must be at least 64 MiB",
         )?;
         require(self.memory <= MAX_MEMORY, "the memory limit must be at most 1024 TiB")?;
@@ -189,9 +202,8 @@ impl Spec {
             format_args!("the working directory {:?} must be an absolute path", self.workdir),
         )?;
         require(
-            (1..=64).contains(&self.hostname.len())
-                && self.hostname.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.".contains(&b)),
-            format_args!("the hostname {:?} must be 1 to 64 of A-Z a-z 0-9 - _ .", self.hostname),
+            ![self.ttl, self.idle].contains(&Some(Duration::ZERO)),
+            "--ttl and --idle must be longer than zero; leave them out for no limit",
         )?;
         for (name, _) in &self.env {
             require(
@@ -219,27 +231,6 @@ impl Spec {
     }
 }
 
-impl User {
-    pub(crate) fn is_privileged(self) -> bool {
-        self.uid == 0 || self.gid == 0
-    }
-
-    /// The person behind this process: the one who called sudo, or else its real user.
-    pub(crate) fn invoking() -> Self {
-        let from_sudo = |name| std::env::var(name).ok()?.parse().ok();
-        Self {
-            uid: from_sudo("SUDO_UID").unwrap_or_else(|| rustix::process::getuid().as_raw()),
-            gid: from_sudo("SUDO_GID").unwrap_or_else(|| rustix::process::getgid().as_raw()),
-        }
-    }
-}
-
-impl fmt::Display for User {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.uid, self.gid)
-    }
-}
-
 fn require(holds: bool, complaint: impl ToString) -> Result<(), Error> {
     if holds { Ok(()) } else { Err(Error::Invalid(complaint.to_string())) }
 }
@@ -250,6 +241,9 @@ const DEFAULT_USER: User = User { uid: 65532, gid: 65532 };
 const MAX_ID: u32 = i32::MAX.cast_unsigned();
 /// runc's own start-up is charged to the sandbox.
 const MIN_MEMORY: u64 = 8 << 20;
+/// gVisor's own kernel is charged to the sandbox.
+const MIN_GVISOR_MEMORY: u64 = 64 << 20;
+const MAX_HOSTNAME_BYTES: usize = 64;
 /// What an ext4 without 64-bit block numbers holds with ease.
 const MAX_DISK: u64 = 8 << 40;
 const MIN_DISK: u64 = 16 << 20;

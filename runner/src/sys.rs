@@ -10,6 +10,12 @@ use std::{io, mem, ptr};
 use rustix::io::fcntl_dupfd_cloexec;
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
 
+/// Keeps the descriptors that our caller left open from the processes that we start.
+pub(crate) fn close_inherited_on_exec() {
+    // SAFETY: close_range takes three integers, and with this flag it closes nothing.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
+}
+
 /// Gives the calling thread a mount namespace, working directory and umask of its own.
 pub(crate) fn unshare_mounts() -> io::Result<()> {
     // SAFETY: the hazard of unshare is a private descriptor table, which is not asked for.
@@ -120,7 +126,7 @@ pub(crate) fn refuse_background_stops() {
 
 /// The kernel's `termios` of a terminal, as bytes.
 pub(crate) fn terminal_modes(terminal: BorrowedFd) -> io::Result<Vec<u8>> {
-    let mut modes = vec![0; crate::protocol::MODES_SIZE];
+    let mut modes = vec![0; outgate_guest::protocol::MODES_SIZE];
     // SAFETY: TCGETS writes that many bytes.
     check(unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TCGETS, modes.as_mut_ptr()) })?;
     Ok(modes)

@@ -9,8 +9,8 @@ use outgate_api::control::{Attachment, Layer};
 use outgate_api::record::Labels;
 
 use super::{Output, is_inspected, warn_of_distrust};
-use crate::options::parse_label;
-use crate::policy::{self, Rules};
+use crate::flags::LabelArgs;
+use crate::layers::{self, Rules};
 use crate::secrets::SecretArgs;
 
 #[derive(clap::Args)]
@@ -56,13 +56,6 @@ pub(crate) struct SetPolicy {
     output: Output,
 }
 
-#[derive(clap::Args)]
-pub(crate) struct LabelArgs {
-    /// Copy this into each of the sandbox's records
-    #[arg(long, value_name = "K=V", value_parser = parse_label)]
-    label: Vec<(String, String)>,
-}
-
 impl Args {
     pub(super) async fn perform(self, client: &Client) -> anyhow::Result<()> {
         let attachment = Attachment {
@@ -103,12 +96,6 @@ impl SetPolicy {
     }
 }
 
-impl From<LabelArgs> for Labels {
-    fn from(args: LabelArgs) -> Self {
-        args.label.into_iter().collect()
-    }
-}
-
 fn layers(policies: &[PathBuf]) -> anyhow::Result<Vec<Layer>> {
     policies.iter().map(|policy| layer(policy)).collect()
 }
@@ -126,5 +113,5 @@ fn layer(policy: &Path) -> anyhow::Result<Layer> {
     if rustix::process::geteuid().is_root() && !is_stream {
         return Ok(Layer::File(path::absolute(policy)?));
     }
-    Ok(policy::text_layer(&policy::read(policy)?))
+    Ok(layers::text_layer(&layers::read(policy)?))
 }

@@ -9,15 +9,19 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::ensure;
+use futures_util::future::join_all;
 use outgate_api::client::{self, Client};
 use outgate_api::control::{NewGrant, Reloaded, Sandbox};
+use outgate_common::duration::parse_duration;
+use outgate_common::runtime::block_on;
+use outgate_daemon::Options;
 use outgate_policy::{Policy, Source, one_line_rule};
+use outgate_runner::Registry;
 use serde::Serialize;
 
-pub(crate) use self::attach::{LabelArgs, SetPolicy};
-use crate::lasting;
-use crate::options::{Options, parse_duration};
-use crate::warn;
+pub(crate) use self::attach::SetPolicy;
+use crate::output::conclude;
+use crate::output::warn;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -32,7 +36,7 @@ pub(crate) enum Command {
         #[command(flatten)]
         output: Output,
     },
-    /// List the daemon's sandboxes, and the lasting ones
+    /// List the sandboxes
     Ps(Output),
     /// Read the ceiling, every policy file and the CA's files again
     Reload(Output),
@@ -97,19 +101,19 @@ impl std::error::Error for NothingOpened {}
 
 /// Exits 1 if the daemon refuses or cannot be reached.
 pub(crate) fn run(command: Command, options: &Options) -> anyhow::Result<ExitCode> {
-    let runtime_dir = &options.listen.runtime_dir;
-    let keeper = command.sandbox().and_then(|name| lasting::gateway_of(runtime_dir, name));
-    let client = keeper.unwrap_or_else(|| options.client());
-    match crate::block_on(perform(command, &client, runtime_dir)) {
+    let registry = &Registry::new(&options.listen.runtime_dir);
+    let client =
+        command.sandbox().map_or_else(|| registry.daemon(), |name| registry.gateway_of(name));
+    match block_on(perform(command, &client, registry)) {
         Ok(()) => Ok(ExitCode::SUCCESS),
         Err(error) if error.is::<client::Error>() || error.is::<NothingOpened>() => {
-            Ok(crate::conclude(Err(error), 1))
+            Ok(conclude(Err(error), 1))
         }
         Err(error) => Err(error),
     }
 }
 
-async fn perform(command: Command, client: &Client, runtime_dir: &Path) -> anyhow::Result<()> {
+async fn perform(command: Command, client: &Client, registry: &Registry) -> anyhow::Result<()> {
     match command {
         Command::Attach(args) => args.perform(client).await,
         Command::SetPolicy(args) => args.perform(client).await,
@@ -123,7 +127,7 @@ async fn perform(command: Command, client: &Client, runtime_dir: &Path) -> anyho
             output.show(&sandbox, sandbox.as_ref().map_or(format!("{name} was not attached"), done))
         }
         Command::Ps(output) => {
-            let sandboxes = everywhere(client, runtime_dir, Client::sandboxes).await?;
+            let sandboxes = everywhere(registry, Client::sandboxes).await?;
             output.show(&sandboxes, ps::table(&sandboxes, jiff::Timestamp::now()))
         }
         Command::Reload(output) => {
@@ -134,8 +138,8 @@ async fn perform(command: Command, client: &Client, runtime_dir: &Path) -> anyho
             let bundle = client.ca().await?;
             output.show(&bundle, bundle.pem.trim_end().into())
         }
-        Command::Quarantine(whom) => whom.quarantine(client, runtime_dir, true).await,
-        Command::Release(whom) => whom.quarantine(client, runtime_dir, false).await,
+        Command::Quarantine(whom) => whom.quarantine(client, registry, true).await,
+        Command::Release(whom) => whom.quarantine(client, registry, false).await,
         Command::Grant { name, rule, duration, output } => {
             let grant = NewGrant { rule: one_line_rule(&rule)?, seconds: duration.as_secs_f64() };
             let was_inspected = is_inspected(client, &name).await;
@@ -174,20 +178,18 @@ async fn warn_of_distrust(client: &Client, sandbox: &Sandbox) {
     }
 }
 
-/// Asks the daemon, and the gateway of each lasting sandbox that was made without one.
+/// Asks the daemon and every on-demand gateway. It is an error if none of them is running.
 pub(crate) async fn everywhere(
-    daemon: &Client,
-    runtime_dir: &Path,
+    registry: &Registry,
     ask: impl AsyncFn(&Client) -> Result<Vec<Sandbox>, client::Error>,
 ) -> Result<Vec<Sandbox>, client::Error> {
-    let private = lasting::private_gateways(runtime_dir);
-    let mut answers = match ask(daemon).await {
-        Err(client::Error::NoDaemon(_)) if !private.is_empty() => Vec::new(),
-        answer => vec![answer],
-    };
-    // One that fails does not keep the rest from being asked.
-    for gateway in &private {
-        answers.push(ask(gateway).await);
+    let gateways =
+        Vec::from_iter([registry.daemon()].into_iter().chain(registry.on_demand_gateways()));
+    // One that fails or stalls does not keep the rest from being asked.
+    let mut answers = join_all(gateways.iter().map(async |gateway| ask(gateway).await)).await;
+    let is_absent = |answer: &Result<_, _>| matches!(answer, Err(client::Error::NoDaemon(_)));
+    if !answers.iter().all(is_absent) {
+        answers.retain(|answer| !is_absent(answer));
     }
     let mut sandboxes = answers.into_iter().collect::<Result<Vec<_>, _>>()?.concat();
     sandboxes.sort_by(|one, other| one.name.cmp(&other.name));
@@ -195,7 +197,7 @@ pub(crate) async fn everywhere(
 }
 
 impl Command {
-    /// The sandbox to change, which a keeper's own gateway may guard in place of the daemon.
+    /// The sandbox to change, which an on-demand gateway may guard in place of the daemon.
     fn sandbox(&self) -> Option<&str> {
         match self {
             Self::Detach { name, .. } | Self::Grant { name, .. } | Self::Revoke { name, .. } => {
@@ -220,7 +222,12 @@ async fn revoke(client: &Client, name: &str, rule: &str) -> anyhow::Result<Sandb
 }
 
 impl Whom {
-    async fn quarantine(self, client: &Client, runtime_dir: &Path, on: bool) -> anyhow::Result<()> {
+    async fn quarantine(
+        self,
+        client: &Client,
+        registry: &Registry,
+        on: bool,
+    ) -> anyhow::Result<()> {
         let state = if on { "quarantined" } else { "released" };
         match self.name {
             Some(name) => {
@@ -228,7 +235,7 @@ impl Whom {
             }
             None => {
                 let change = async |gateway: &Client| gateway.quarantine_all(on).await;
-                let all = everywhere(client, runtime_dir, change).await?;
+                let all = everywhere(registry, change).await?;
                 self.output.show(&all, format!("{state}: all {} attached", all.len()))
             }
         }

@@ -3,9 +3,8 @@
 use anstyle::Style;
 use jiff::Timestamp;
 use outgate_api::control::Sandbox;
+use outgate_common::text::{self, escaped};
 use outgate_policy::Mode;
-
-use crate::text::{self, escaped};
 
 pub(super) fn table(sandboxes: &[Sandbox], now: Timestamp) -> String {
     let table = text::columns(HEADING, sandboxes.iter().map(|sandbox| row(sandbox, now)));

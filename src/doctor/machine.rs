@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::path::Path;
 
 use landlock::{AccessFs, CompatLevel, Compatible, Ruleset, RulesetAttr};
+use outgate_daemon::Config;
 use rustix::fs::{Access, AtFlags, CWD, accessat};
 use rustix::thread::CapabilitySet;
 
@@ -122,14 +123,15 @@ pub(super) fn folder(path: &Path, flag: &str) -> Finding {
     )
 }
 
-pub(super) fn resolver(given: &[SocketAddr]) -> Finding {
+pub(super) fn resolver(config: &Config) -> Finding {
+    let given = &config.resolvers;
     let list = |servers: &[SocketAddr]| {
         servers.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
     };
     if !given.is_empty() {
         return Finding::ok(list(given));
     }
-    match outgate_daemon::system_resolvers() {
+    match config.current_resolvers() {
         Ok(servers) => Finding::ok(format!("{} (/etc/resolv.conf)", list(&servers))),
         Err(_) => Finding::failure(
             "/etc/resolv.conf names no server",

@@ -2,7 +2,6 @@
 //! and leaves nothing behind.
 
 mod machine;
-mod podman;
 mod runtimes;
 mod service;
 
@@ -11,12 +10,13 @@ use std::process::ExitCode;
 
 use anstyle::{AnsiColor, Style};
 use anyhow::Context;
+use outgate_daemon::Options;
+use outgate_integrations::podman::{self, Diagnosis};
 use serde::Serialize;
 
 use self::machine::{
     cgroups, datapath, fence, folder, kernel, landlock, namespaces, privileges, resolver,
 };
-use crate::options::Options;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -98,9 +98,9 @@ fn examine(options: &Options) -> Vec<Check> {
         ("sandbox-root", root),
         ("state-dir", folder(&options.gateway.state_dir, "--state-dir")),
         ("runtime-dir", folder(&options.listen.runtime_dir, "--runtime-dir")),
-        ("resolver", resolver(&options.gateway.resolvers)),
+        ("resolver", resolver(&options.gateway)),
         ("service", service::check(options)),
-        ("podman-hook", podman::check()),
+        ("podman-hook", podman_hook()),
     ];
     checks.map(|(name, finding)| Check { name, finding }).into()
 }
@@ -120,6 +120,14 @@ fn print(report: &Report, out: &mut impl Write) -> std::io::Result<()> {
         }
     }
     writeln!(out, "\nThis machine is {}ready.", if report.ready { "" } else { "not " })
+}
+
+fn podman_hook() -> Finding {
+    match podman::check() {
+        Diagnosis::Ok(detail) => Finding::ok(detail),
+        Diagnosis::Warning(detail, fix) => Finding::warning(detail, fix),
+        Diagnosis::Failure(detail, fix) => Finding::failure(detail, fix),
+    }
 }
 
 impl Finding {

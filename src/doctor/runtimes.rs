@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::Context;
-use outgate_runner::{Error, Sandbox, Spec};
+use outgate_runner::Error;
 
 use super::Finding;
 
@@ -46,7 +46,7 @@ pub(super) fn kvm() -> Finding {
 pub(super) fn sandbox_root() -> Finding {
     let build = || {
         let scratch = tempfile::tempdir().context("cannot make a temporary folder")?;
-        Sandbox::prepare(Spec::new(["true"]), scratch.path())?;
+        outgate_runner::check_root(scratch.path())?;
         anyhow::Ok(())
     };
     match build() {

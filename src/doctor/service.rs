@@ -4,9 +4,10 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use outgate_common::text::escaped;
+use outgate_daemon::Options;
+
 use super::Finding;
-use crate::options::Options;
-use crate::text::escaped;
 
 pub(super) fn check(options: &Options) -> Finding {
     if !outgate_runner::is_under_systemd() {

@@ -2,9 +2,8 @@
 //!
 //! It reads plain JSON rather than a typed record, so that a later release's events still show.
 
+use outgate_common::text::{duration, escaped, size};
 use serde_json::Value;
-
-use crate::text::{duration, escaped, size};
 
 /// The cells of a row, in printable ASCII.
 pub(super) struct Row {

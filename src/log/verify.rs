@@ -5,9 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use outgate_audit::{Head, StreamReport};
-
-use super::advise;
-use crate::options::Options;
+use outgate_daemon::Options;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -20,8 +18,8 @@ pub(crate) fn run(args: Args, options: &Options) -> anyhow::Result<ExitCode> {
     let mut out = BufWriter::new(io::stdout().lock());
     let mut printed = Ok(());
     let (mut streams, mut records, mut broken) = (0, 0, 0);
-    for report in outgate_audit::verify(&options.audit_dir()).map_err(advise)? {
-        let report = report.map_err(advise)?;
+    for report in outgate_audit::verify(&options.audit_dir())? {
+        let report = report?;
         streams += u64::from(report.stream.is_some());
         records += report.records;
         broken += u64::from(!report.intact);

@@ -66,7 +66,7 @@ pub(super) fn run(args: &Args) -> anyhow::Result<ExitCode> {
 
 impl Outcome {
     fn of(path: &Path) -> Self {
-        let checked = super::read(path).and_then(|source| {
+        let checked = crate::layers::read(path).and_then(|source| {
             let policy = Policy::compile(std::slice::from_ref(&source))?;
             let warnings = policy.warnings(&source, Timestamp::now());
             Ok(Self::Valid(policy.into(), warnings))

@@ -7,10 +7,9 @@ use std::process::ExitCode;
 
 use anstyle::{AnsiColor, Style};
 use jiff::Timestamp;
+use outgate_daemon::Options;
 use outgate_policy::{Access, Change, Diff, Errors, Example, Guard, Policy, Route, escape};
 use serde_json::json;
-
-use crate::options::Options;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -34,7 +33,7 @@ enum Way {
 }
 
 pub(super) fn run(args: &Args, options: &Options) -> anyhow::Result<ExitCode> {
-    let load = |path| super::read(path).and_then(|source| Ok(Policy::compile(&[source])?));
+    let load = |path| crate::layers::read(path).and_then(|source| Ok(Policy::compile(&[source])?));
     let (old, new) = match (load(&args.old), load(&args.new)) {
         (Ok(old), Ok(new)) => (old, new),
         (old, new) => return refuse([old, new].into_iter().filter_map(Result::err), args.json),
@@ -141,7 +140,9 @@ fn describe_access(access: &Access, way: Way) -> (String, Vec<String>) {
     headline.extend(from.map(|time| format!(", from {time}")));
 
     let mut example = example.as_ref().map_or(UNDECIDED.into(), describe_example);
-    example.extend(request.as_ref().map(|request| format!(": {}", crate::text::escaped(request))));
+    example.extend(
+        request.as_ref().map(|request| format!(": {}", outgate_common::text::escaped(request))),
+    );
     let verb = match (deny, way) {
         (false, Way::Wider) => "allowed by",
         (false, Way::Narrower) => "was allowed by",

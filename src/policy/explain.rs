@@ -8,14 +8,14 @@ use anstyle::{AnsiColor, Style};
 use anyhow::ensure;
 use jiff::Timestamp;
 use outgate_api::denial::is_for_want_of_a_rule;
+use outgate_common::text::escaped;
+use outgate_daemon::Options;
 use outgate_policy::{Attempt, Decision, Destination, Miss, Place, Request, Source};
 use outgate_policy::{Errors, Guard, Hostname, Judge, Origin, Policy, Protocol, Reason, Verdict};
 use serde::Serialize;
 
-use super::Layers;
-use super::layers::one_of;
-use crate::options::Options;
-use crate::text::escaped;
+use crate::flags::one_of;
+use crate::layers::Layers;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -72,7 +72,7 @@ pub(super) fn run(args: &Args, options: &Options) -> anyhow::Result<ExitCode> {
         Place::Address(ip) => (None, Some(*ip)),
     };
     ensure!(host.is_some() || args.resolves_to.is_none(), "--resolves-to needs a name as target");
-    let ceiling = options.gateway.ceiling.as_ref().map(super::read).transpose()?;
+    let ceiling = options.gateway.ceiling.as_ref().map(crate::layers::read).transpose()?;
     let (policy, ceiling) = match compile(&args.layers.sources()?, ceiling) {
         Ok(compiled) => compiled,
         Err(errors) => {

@@ -1,30 +1,20 @@
 //! `outgate policy`: questions about a policy that need no sandbox and send nothing.
 
 mod annotation;
-mod archive;
+mod authoring;
 mod check;
 mod diff;
-mod draft;
 mod explain;
-mod history;
-mod import;
-mod init;
-mod layers;
-mod learn;
 mod presets;
-mod replay;
 mod show;
 mod test;
 
 use std::io::Write;
 use std::process::ExitCode;
 
-pub(crate) use self::history::Selection;
-pub(crate) use self::layers::{Layers, Rules, hash_of, read, text_layer};
-pub(crate) use self::learn::Lesson;
-pub(crate) use self::presets::use_preset_folder;
+use outgate_daemon::Options;
+
 use crate::control;
-use crate::options::Options;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -50,7 +40,7 @@ enum Command {
     ///
     /// It never allows more than they did. What was dropped or changed is listed on stderr.
     /// Exits 2 if the file cannot be understood, or if nothing that it allows could be kept.
-    Import(import::Args),
+    Import(authoring::Import),
     /// Run the `tests` of policy files; sends nothing
     ///
     /// Exits 0 if all pass, 1 if one fails or a policy is invalid, and 2 if a file cannot be read.
@@ -72,11 +62,11 @@ enum Command {
     /// Print a starting policy from a project's remotes, lock files and package configuration
     ///
     /// Runs nothing and sends nothing. Exits 2 if the folder cannot be read.
-    Init(init::Args),
+    Init(authoring::Init),
     /// Print the narrowest policy that covers what the journal says was used
-    Learn(learn::Args),
+    Learn(authoring::Learn),
     /// List the recorded attempts that a policy would have judged otherwise
-    Replay(replay::Args),
+    Replay(authoring::Replay),
     /// Print the policy that a record names by its hash
     Show(show::Args),
     /// Replace the policy of one of the daemon's sandboxes; its grants stay
@@ -88,9 +78,7 @@ pub(crate) fn run(args: Args, options: &Options) -> anyhow::Result<ExitCode> {
         Command::Check(args) => check::run(&args),
         Command::Diff(args) => diff::run(&args, options),
         Command::Explain(args) => explain::run(&args, options),
-        Command::Import(args) => {
-            import::run(&args, &outgate_daemon::PresetFolder(options.gateway.preset_dir.clone()))
-        }
+        Command::Import(args) => args.run(options),
         Command::Test(args) => test::run(&args, options),
         Command::Presets(args) => presets::run(&args, options),
         Command::Schema { .. } => {
@@ -103,9 +91,9 @@ pub(crate) fn run(args: Args, options: &Options) -> anyhow::Result<ExitCode> {
             writeln!(anstream::stdout(), "{line}")?;
             Ok(ExitCode::SUCCESS)
         }
-        Command::Init(args) => init::run(&args),
-        Command::Learn(args) => learn::run(&args, options),
-        Command::Replay(args) => replay::run(&args, options),
+        Command::Init(args) => args.run(),
+        Command::Learn(args) => args.run(options),
+        Command::Replay(args) => args.run(options),
         Command::Show(args) => show::run(&args, options),
         Command::Set(args) => control::run(control::Command::SetPolicy(args), options),
     }

@@ -1,4 +1,4 @@
-//! `outgate policy presets`, and the operator's presets as every command sees them.
+//! `outgate policy presets`: the built-in presets and the operator's.
 
 use std::io::Write;
 use std::path::Path;
@@ -6,11 +6,12 @@ use std::process::ExitCode;
 use std::sync::OnceLock;
 
 use anyhow::{anyhow, ensure};
+use outgate_daemon::Options;
 use outgate_daemon::PresetFolder;
 use outgate_policy::{Policy, Preset, Shelf, Source};
 use serde_json::json;
 
-use crate::options::Options;
+use crate::layers::with_presets;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -72,18 +73,3 @@ pub(super) fn run(args: &Args, options: &Options) -> anyhow::Result<ExitCode> {
     }
     Ok(status)
 }
-
-/// Says where the operator's presets are, for every policy that this process goes on to read.
-pub(crate) fn use_preset_folder(path: &Path) {
-    FOLDER.get_or_init(|| PresetFolder(path.into()));
-}
-
-/// Gives a source the presets that it names, as they are now.
-pub(super) fn with_presets(source: Source) -> Source {
-    match FOLDER.get() {
-        Some(folder) => source.with_presets(folder, &[]),
-        None => source,
-    }
-}
-
-static FOLDER: OnceLock<PresetFolder> = OnceLock::new();

@@ -3,10 +3,9 @@
 use std::io::Write;
 use std::process::ExitCode;
 
+use outgate_authoring::Archive;
+use outgate_daemon::Options;
 use serde_json::json;
-
-use super::archive::Archive;
-use crate::options::Options;
 
 #[derive(clap::Args)]
 pub(super) struct Args {

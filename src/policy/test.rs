@@ -5,12 +5,11 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use jiff::Timestamp;
+use outgate_common::text::escaped;
+use outgate_daemon::Options;
 use outgate_policy::{Errors, Guard, Judge, Origin, Policy, Protocol, Reason, Test, Verdict};
 use serde::Serialize;
 use serde_json::json;
-
-use crate::options::Options;
-use crate::text::escaped;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -39,7 +38,7 @@ struct Outcome {
 }
 
 pub(super) fn run(args: &Args, options: &Options) -> anyhow::Result<ExitCode> {
-    let compile = |path| anyhow::Ok(Policy::compile(&[super::read(path)?])?);
+    let compile = |path| anyhow::Ok(Policy::compile(&[crate::layers::read(path)?])?);
     let ceiling = options.gateway.ceiling.as_ref().map(compile).transpose()?;
     let guard = Guard::new(options.gateway.public_ranges.clone());
     let mut status = 0;
@@ -82,7 +81,7 @@ pub(super) fn run(args: &Args, options: &Options) -> anyhow::Result<ExitCode> {
 }
 
 fn outcomes(path: &Path, ceiling: Option<&Policy>, guard: &Guard) -> anyhow::Result<Vec<Outcome>> {
-    let source = super::read(path)?;
+    let source = crate::layers::read(path)?;
     let tests = source.tests()?;
     let policy = Policy::compile(&[source])?;
     let judge = Judge { policy: &policy, ceiling, guard, now: Timestamp::now() };

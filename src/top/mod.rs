@@ -1,12 +1,9 @@
 //! `outgate top`: what sandboxes are doing now.
 //!
-//! It follows the journal, which the daemon and private runs all write. Gateways that can be asked
+//! It follows the journal, which all gateways write. Gateways that can be asked
 //! add what no record says: idle sandboxes, and the bytes of connections that are still open.
 
-mod board;
-mod meter;
 mod screen;
-mod view;
 
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;
@@ -15,12 +12,15 @@ use std::time::{Duration, Instant};
 use jiff::{SignedDuration, Timestamp};
 use outgate_api::client::Client;
 use outgate_audit::Reader;
+use outgate_audit::query::Filter;
+use outgate_audit::query::live::{Board, View};
+use outgate_common::runtime::block_on;
+use outgate_daemon::Options;
+use outgate_runner::Registry;
 
-use self::board::Board;
-use self::view::View;
 use crate::control::everywhere;
-use crate::log::{Filter, advise, print_whole};
-use crate::options::Options;
+use crate::log::filter::{self, FilterArgs};
+use crate::output::print_whole;
 
 #[derive(clap::Args)]
 #[command(
@@ -29,20 +29,26 @@ use crate::options::Options;
 )]
 pub(crate) struct Args {
     #[command(flatten)]
-    filter: Filter,
+    filter: FilterArgs,
     /// Print one view as a JSON object, and exit
     #[arg(long)]
     json: bool,
 }
 
-pub(crate) fn run(Args { mut filter, json }: Args, options: &Options) -> anyhow::Result<ExitCode> {
+pub(crate) fn run(Args { filter, json }: Args, options: &Options) -> anyhow::Result<ExitCode> {
+    let mut filter = Filter::from(filter);
     let end = filter.until.unwrap_or_else(Timestamp::now);
     let since = *filter.since.get_or_insert(end.checked_sub(LOOK_BACK).unwrap_or(Timestamp::MIN));
     let is_live =
         !json && filter.until.is_none() && screen::is_possible() && io::stdout().is_terminal();
-    let mut watch =
-        Watch { reader: filter.open(options)?, filter, options, board: Board::default(), since };
-    crate::block_on(async {
+    let mut watch = Watch {
+        reader: filter::open(&filter, options)?,
+        filter,
+        options,
+        board: Board::default(),
+        since,
+    };
+    block_on(async {
         if is_live {
             return screen::run(&mut watch).await;
         }
@@ -66,15 +72,13 @@ impl Watch<'_> {
     /// Reads for a moment. If there is more to read, returns the time that it has reached.
     fn read(&mut self) -> anyhow::Result<Option<Timestamp>> {
         let started = Instant::now();
-        while let Some(line) = self.reader.next_line().map_err(advise)? {
-            if let Some(seen) = self.filter.select(line) {
-                self.board.add(line, &seen);
-            }
+        while let Some(line) = self.reader.next_line()? {
+            self.board.add(line, &self.filter);
             if started.elapsed() > READ_FOR {
                 return Ok(Some(line.time));
             }
         }
-        self.reader.refresh().map_err(advise)?;
+        self.reader.refresh()?;
         Ok(None)
     }
 
@@ -82,8 +86,8 @@ impl Watch<'_> {
     /// does one whose user may read the journal but not the control socket.
     async fn ask_gateways(&mut self) {
         if self.filter.is_only_time() && self.filter.until.is_none() {
-            let (daemon, runtime_dir) = (self.options.client(), &self.options.listen.runtime_dir);
-            let asked = everywhere(&daemon, runtime_dir, Client::sandboxes);
+            let registry = Registry::new(&self.options.listen.runtime_dir);
+            let asked = everywhere(&registry, Client::sandboxes);
             let answer = tokio::time::timeout(ASK_FOR, asked).await.ok().and_then(Result::ok);
             self.board.update(&answer.unwrap_or_default(), Timestamp::now());
         }

@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use jiff::Timestamp;
+use outgate_audit::query::live::{DENIALS, DESTINATIONS, SANDBOXES};
+use outgate_common::text::size;
 use ratatui::crossterm::event::{self, KeyCode, KeyModifiers};
 use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::style::{Color, Style, Stylize};
@@ -15,8 +17,6 @@ use ratatui::{DefaultTerminal, Frame};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::Watch;
-use super::view::{DENIALS, DESTINATIONS, SANDBOXES};
-use crate::text::size;
 
 /// Whether there are keys to read and a cursor to move.
 pub(super) fn is_possible() -> bool {
@@ -91,25 +91,25 @@ impl Screen {
                 .areas(frame.area());
         frame.render_widget(view.headline().bold(), headline);
 
-        let rates = view.all.per_second;
-        let history = Vec::from_iter(watch.board.all.history(now));
+        let rates = view.rates();
+        let history = Vec::from_iter(watch.board.history(now));
         let areas: [Rect; 3] =
             Layout::horizontal([Constraint::Fill(1); 3]).spacing(2).areas(graphs);
         let graphs: [(_, _, Vec<u64>); 3] = [
             (
                 format!("allowed {:.1}/s", rates.allowed),
                 Color::Green,
-                history.iter().map(|it| it.allowed).collect(),
+                history.iter().map(|it| it[0]).collect(),
             ),
             (
                 format!("denied {:.1}/s", rates.denials),
                 Color::Red,
-                history.iter().map(|it| it.denials()).collect(),
+                history.iter().map(|it| it[1]).collect(),
             ),
             (
                 format!("out {}/s", size(rates.bytes_out)),
                 Color::Blue,
-                history.iter().map(|it| it.bytes_out).collect(),
+                history.iter().map(|it| it[2]).collect(),
             ),
         ];
         for ((title, colour, mut values), area) in graphs.into_iter().zip(areas) {

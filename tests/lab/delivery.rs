@@ -93,7 +93,7 @@ fn holes_and_lines_that_are_no_record_are_set_aside_and_block_nothing() -> Resul
     let output = export(&lab, "-").output()?;
     assert!(output.status.success());
     assert_eq!(String::from_utf8(output.stdout)?.lines().count(), 4);
-    assert_contains(&String::from_utf8(output.stderr)?, "4 delivered, 2 set aside, 4 missing");
+    assert_contains(&String::from_utf8(output.stderr)?, "4 delivered, 2 dead letters, 4 missing");
     let notes = fs::read_to_string(own_folder(&lab).join("refused.ndjson"))?;
     let notes: Vec<Value> = notes.lines().map(serde_json::from_str).collect::<Result<_, _>>()?;
     assert_eq!([&notes[0]["first_seq"], &notes[0]["last_seq"]], [4, 7]);

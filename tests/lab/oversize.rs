@@ -82,7 +82,7 @@ fn a_line_of_the_journal() -> Result<()> {
         &[
             ("log --json", 0, r#""seq":2"#),
             ("log verify", 1, "not a record"),
-            ("log export --to -", 0, "2 delivered, 1 set aside"),
+            ("log export --to -", 0, "2 delivered, 1 dead letters"),
         ],
     )
 }

@@ -1,6 +1,6 @@
 //! Exporters: each reads the journal behind its own cursor, and delivers it at least once.
 //!
-//! The cursor passes a line only when the receiver has taken it or it is set aside on disk, so an
+//! The cursor passes a line only when the receiver has taken it or it is in the dead letter file, so an
 //! exporter may be killed at any moment. `docs/export.md` has the promises.
 
 mod backlog;
@@ -8,6 +8,7 @@ mod batch;
 mod dead_letters;
 mod delivery;
 mod sink;
+mod supervised;
 
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -16,9 +17,10 @@ use std::time::{Duration, Instant};
 use std::{io, mem};
 
 use outgate_api::exporter::Progress;
+use outgate_api::exporter::Spec;
 use rustix::fs::{FlockOperation, flock};
 use rustix::io::Errno;
-use sha2::{Digest, Sha256};
+use sha2::Digest;
 use tracing::warn;
 
 use self::backlog::{Backlog, Reached};
@@ -26,6 +28,7 @@ use self::batch::{Batch, Tail};
 use self::dead_letters::{Note, Subject};
 use self::sink::Sink;
 pub use self::sink::{Destination, Error as DestinationError};
+pub use self::supervised::export_supervised;
 use crate::ReadError;
 use crate::cursor::{self, Cursor, Position};
 use crate::format::Format;
@@ -80,6 +83,11 @@ pub enum ExportError {
 }
 
 impl Outlet {
+    /// Reads an exporter's files and checks its settings, without contacting the receiver.
+    pub fn of(spec: &Spec) -> Result<Self, DestinationError> {
+        Self::open(&Destination::read(spec)?)
+    }
+
     /// Checks the destination, and reads the system's authorities if it needs them.
     pub fn open(destination: &Destination) -> Result<Self, DestinationError> {
         Ok(Self { sink: sink::open(destination)?, format: destination.format() })
@@ -87,13 +95,6 @@ impl Outlet {
 }
 
 impl Exporter {
-    /// A name that stays the same for one URL and format, and shows nothing of it but the scheme.
-    pub fn default_name(url: &str, format: Option<&str>) -> String {
-        let scheme = url.split(|c: char| !c.is_ascii_lowercase()).next().filter(|_| url != "-");
-        let hash = Sha256::digest(format!("{url} {}", format.unwrap_or_default()));
-        format!("{:.8}-{}", scheme.unwrap_or("stdout"), hex::encode(&hash[..4]))
-    }
-
     /// Takes the cursor in the folder `name` under `cursors`, which it makes if need be.
     pub fn open(
         journal: &Path,
@@ -228,7 +229,7 @@ impl Exporter {
         if dead_letters::keep(&self.folder, notes)
             .map_err(|error| self.unusable(dead_letters::FILE, error))?
         {
-            warn!(exporter, %file, "the oldest lines that were set aside are deleted for room");
+            warn!(exporter, %file, "the oldest dead letters are deleted for room");
         }
         let (mut count, mut reason) = (0, "");
         for note in notes {
@@ -243,7 +244,7 @@ impl Exporter {
         }
         if count > 0 {
             self.progress.refused += count;
-            warn!(exporter, count, reason, %file, "lines are set aside");
+            warn!(exporter, count, reason, %file, "lines go to the dead letters");
         }
         Ok(())
     }

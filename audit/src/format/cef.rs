@@ -4,9 +4,10 @@
 
 use std::fmt::Write;
 
-use super::json::{IN_MEMORY, USUAL_EVENT_BYTES, printable};
+use super::json::{IN_MEMORY, USUAL_EVENT_BYTES};
 use super::record::{Raw, Record, Severity, is_plain};
 use super::{PRODUCT, PRODUCT_VERSION};
+use crate::printable;
 
 pub(super) fn render(record: &Record) -> String {
     let mut line = Line(String::with_capacity(USUAL_EVENT_BYTES));
@@ -118,7 +119,7 @@ impl Line {
         if text.bytes().all(is_safe) && text.trim_matches(' ') == text {
             return self.0.push_str(text);
         }
-        let text = printable(text.into());
+        let text = printable::escape(text.as_bytes()).unwrap_or_else(|| text.into());
         for (index, letter) in text.char_indices() {
             match letter {
                 '\\' => self.0.push_str(r"\\"),

@@ -137,24 +137,6 @@ impl<T: Value + Copy> Value for &[T] {
     }
 }
 
-/// The same JSON in printable ASCII, which what a recorder wrote is already.
-pub(super) fn printable(json: String) -> String {
-    // Without an early exit the loop is vectorised.
-    if json.bytes().fold(true, |all, byte| all & matches!(byte, b' '..=b'~')) {
-        return json;
-    }
-    let mut out = String::new();
-    for unit in json.encode_utf16() {
-        match u8::try_from(unit) {
-            // Valid JSON has these only between its tokens.
-            Ok(..b' ') => out.push(' '),
-            Ok(byte @ ..=b'~') => out.push(byte.into()),
-            _ => write!(out, "\\u{unit:04x}").expect(IN_MEMORY),
-        }
-    }
-    out
-}
-
 pub(super) const IN_MEMORY: &str = "plain data can always be written to memory";
 
 /// Most events fit, and so are allocated once.

@@ -76,7 +76,7 @@ impl Format {
             node: record.get("node").and_then(|node| node.decoded()).unwrap_or_default(),
             kind: record.word("event").to_owned(),
             denied: matches!(record.word("verdict"), "deny" | "would-deny"),
-            text: json::printable(text),
+            text: crate::printable::escape(text.as_bytes()).unwrap_or(text),
             id: record.id,
         })
     }

@@ -7,6 +7,7 @@ mod cursor;
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashSet};
+use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -52,14 +53,34 @@ pub struct Line<'a> {
 }
 
 /// A part of the journal cannot be read.
-#[derive(Debug, thiserror::Error)]
-#[error("cannot read {}", path.display())]
+#[derive(Debug)]
 pub struct ReadError {
     /// The folder or the file.
     pub path: PathBuf,
     /// The cause.
     pub source: io::Error,
 }
+
+impl fmt::Display for ReadError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let path = self.path.display();
+        match self.source.kind() {
+            io::ErrorKind::NotFound => write!(
+                f,
+                "there is no journal in {path}; `outgate run` starts one, and --state-dir names \
+                 another place"
+            ),
+            io::ErrorKind::PermissionDenied => write!(
+                f,
+                "cannot read {path}: permission denied; use sudo, or join the group that owns the \
+                 journal"
+            ),
+            _ => write!(f, "cannot read {path}: {}", self.source),
+        }
+    }
+}
+
+impl std::error::Error for ReadError {}
 
 impl Reader {
     /// Starts at the first record, or at the first that is not older than `since`.

@@ -10,6 +10,8 @@ use outgate_api::record::{Entry, VERSION};
 use ring::digest::{SHA256, digest};
 use serde::Serialize;
 
+use crate::printable;
+
 pub(super) struct Chain {
     /// The fields `node` and `stream`.
     origin: Vec<u8>,
@@ -62,18 +64,10 @@ fn encode(value: &impl Serialize, out: &mut Vec<u8>) {
     make_printable(out, start);
 }
 
-/// Escapes the JSON from `start` on. serde_json escapes the controls below the space, but not DEL,
-/// the C1 controls or the marks that reorder text.
+/// Escapes the JSON from `start` on.
 fn make_printable(out: &mut Vec<u8>, start: usize) {
-    if out[start..].iter().fold(0, |highest, &byte| byte.max(highest)) <= b'~' {
-        return;
-    }
-    let json = out.split_off(start);
-    for unit in String::from_utf8_lossy(&json).encode_utf16() {
-        match u8::try_from(unit) {
-            Ok(byte @ ..=b'~') => out.push(byte),
-            _ => write!(out, "\\u{unit:04x}").expect(IN_MEMORY),
-        }
+    if let Some(escaped) = printable::escape(&out[start..]) {
+        out.splice(start.., escaped.into_bytes());
     }
 }
 

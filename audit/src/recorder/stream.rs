@@ -29,7 +29,7 @@ pub(super) struct Stream {
 
 impl Stream {
     pub(super) fn new(dir: &Path, node: &str, max_bytes: u64) -> Result<Self, Error> {
-        let id = random_id().map_err(Error::Start)?;
+        let id = outgate_common::random::id::<8>();
         Ok(Self {
             followers: Followers::default(),
             chain: Chain::new(node, &id),
@@ -97,10 +97,4 @@ impl Stream {
             bytes: self.files.folder_bytes(),
         }
     }
-}
-
-fn random_id() -> io::Result<String> {
-    let mut bytes = [0; 8];
-    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
-    Ok(hex::encode(bytes))
 }

@@ -1,11 +1,11 @@
 //! The authority's files, all in PEM. No error quotes them, since one may hold a key.
 
 use std::fs::{self, File, Permissions};
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
-use std::time::Duration;
 
+use outgate_common::file;
 use rcgen::KeyPair;
 use rustls::RootCertStore;
 use rustls::pki_types::pem::PemObject;
@@ -29,9 +29,9 @@ pub(super) fn signer(bundle: &Path, key: &Path) -> Result<Signer, Error> {
 }
 
 /// The authority in `folder`, which is generated if there is no such folder.
-pub(super) fn kept(folder: &Path, lifetime: Duration) -> Result<Signer, Error> {
+pub(super) fn kept(folder: &Path) -> Result<Signer, Error> {
     if !folder.try_exists().step(format!("look for {}", folder.display()))? {
-        let (certificate, key) = signer::generate(lifetime)?;
+        let (certificate, key) = signer::generate()?;
         save(folder, &[(KEPT_BUNDLE, certificate.pem()), (KEPT_KEY, key.serialize_pem())])
             .step(format!("save a new CA in {}", folder.display()))?;
         info!(folder = %folder.display(), "generated a CA");
@@ -73,15 +73,8 @@ fn certificates(what: &str, path: &Path) -> Result<Vec<CertificateDer<'static>>,
 }
 
 fn read(what: &str, path: &Path) -> Result<Vec<u8>, Error> {
-    let mut bytes = Vec::new();
-    // A FIFO with no writer must not hold the supervisor up.
-    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
-    file.and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-        .step(format!("read {what} {}", path.display()))?;
-    if bytes.len() as u64 > MAX_FILE_BYTES {
-        return Err(unusable(what, path, &format!("it is over {MAX_FILE_BYTES} bytes")));
-    }
-    Ok(bytes)
+    let read = |opened| file::read_all(opened, MAX_FILE_BYTES);
+    file::open_regular(path).and_then(read).step(format!("read {what} {}", path.display()))
 }
 
 fn unusable(what: &str, path: &Path, problem: &str) -> Error {
@@ -94,4 +87,4 @@ const UPSTREAM: &str = "the upstream CA";
 const KEPT_BUNDLE: &str = "cert.pem";
 const KEPT_KEY: &str = "key.pem";
 /// Many times a system's whole bundle.
-const MAX_FILE_BYTES: u64 = 4 << 20;
+const MAX_FILE_BYTES: usize = 4 << 20;

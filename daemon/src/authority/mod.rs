@@ -1,7 +1,6 @@
 //! The certificate authority that inspected sandboxes trust, and the roots that origins are held to.
 //!
-//! Its key never leaves this process. It has a lock of its own and not the supervisor's, so the
-//! worker's signing requests are answered while a change waits for that very worker.
+//! Its key never leaves this process. The worker sends it signing requests.
 
 mod files;
 mod signer;
@@ -11,11 +10,11 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
 
-use outgate_api::authority::{Answer, SigningRequest};
+use outgate_api::authority::{SigningReply, SigningRequest};
 use outgate_api::channel;
 use outgate_api::control::Bundle;
+use outgate_common::text::error_chain;
 use rustls::pki_types::CertificateDer;
 use time::OffsetDateTime;
 use tokio::task::spawn_blocking;
@@ -23,11 +22,10 @@ use tracing::error;
 
 use self::signer::Signer;
 use crate::config::Config;
-use crate::error::{Error, chain};
+use crate::error::Error;
 
 pub(crate) struct Authority {
     source: Source,
-    lifetime: Duration,
     upstream_ca: Option<PathBuf>,
     held: Mutex<Held>,
 }
@@ -61,8 +59,8 @@ impl Authority {
                 return Err(Error::Config("give both --ca-cert and --ca-key, or neither".into()));
             }
         };
-        let (lifetime, upstream_ca) = (config.ca_lifetime, config.upstream_ca.clone());
-        let authority = Self { source, lifetime, upstream_ca, held: Mutex::default() };
+        let upstream_ca = config.upstream_ca.clone();
+        let authority = Self { source, upstream_ca, held: Mutex::default() };
         authority.reload()?;
         Ok(Arc::new(authority))
     }
@@ -103,12 +101,12 @@ impl Authority {
         Ok(theirs.into())
     }
 
-    fn answer(&self, request: SigningRequest) -> Answer {
+    fn answer(&self, request: SigningRequest) -> SigningReply {
         match request {
             SigningRequest::Leaf { name, key } => {
                 let signer = self.signer().map_err(|error| {
                     // The cause names paths of the host.
-                    error!(error = chain(&error), "inspected hosts are refused");
+                    error!(error = error_chain(&error), "inspected hosts are refused");
                     "the gateway cannot load its CA"
                 })?;
                 signer.sign(&name, &key, OffsetDateTime::now_utc())
@@ -133,8 +131,8 @@ impl Authority {
     fn load(&self) -> Result<Arc<Signer>, Error> {
         let signer = match &self.source {
             Source::Supplied { certificates, key } => files::signer(certificates, key),
-            Source::Kept(folder) => files::kept(folder, self.lifetime),
-            Source::Memory => signer::generate(self.lifetime).and_then(|(certificate, key)| {
+            Source::Kept(folder) => files::kept(folder),
+            Source::Memory => signer::generate().and_then(|(certificate, key)| {
                 Signer::new(&[certificate.into()], key).map_err(Error::Config)
             }),
         };

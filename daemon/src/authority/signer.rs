@@ -4,8 +4,9 @@ use std::io;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use outgate_api::authority::Answer;
+use outgate_api::authority::SigningReply;
 use outgate_api::control::{self, Bundle};
+use outgate_common::random;
 use outgate_policy::Hostname;
 use pem::{EncodeConfig, LineEnding, Pem};
 use rcgen::{
@@ -13,7 +14,6 @@ use rcgen::{
     ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose, PublicKeyData,
     SignatureAlgorithm,
 };
-use rustix::rand::{GetRandomFlags, getrandom};
 use rustls::pki_types::CertificateDer;
 use sha2::{Digest, Sha256};
 use time::OffsetDateTime;
@@ -70,7 +70,7 @@ impl Signer {
     }
 
     /// A chain that makes the holder of `key` a server for `name`, and nothing else.
-    pub(super) fn sign(&self, name: &Hostname, key: &[u8], now: OffsetDateTime) -> Answer {
+    pub(super) fn sign(&self, name: &Hostname, key: &[u8], now: OffsetDateTime) -> SigningReply {
         if now >= self.expires {
             return Err("the gateway's CA has expired".into());
         }
@@ -79,7 +79,7 @@ impl Signer {
                 CertificateParams::new([name.to_string()]).map_err(io::Error::other)?;
             params.distinguished_name = subject(name.as_str());
             // One key serves every name, so rcgen's own serial, a hash of the key, would repeat.
-            params.serial_number = Some(random::<16>()?.to_vec().into());
+            params.serial_number = Some(random::bytes::<16>().to_vec().into());
             params.not_before = now - BACKDATING;
             params.not_after = self.expires.min(now + LEAF_LIFETIME);
             params.is_ca = IsCa::ExplicitNoCa;
@@ -94,13 +94,14 @@ impl Signer {
 }
 
 /// A new root that can sign leaves alone, and its key.
-pub(super) fn generate(lifetime: Duration) -> Result<(Certificate, KeyPair), Error> {
+pub(super) fn generate() -> Result<(Certificate, KeyPair), Error> {
     let generate = || {
         let (mut params, now) = (CertificateParams::default(), OffsetDateTime::now_utc());
         // Clients look an issuer up by name, so two in one bundle must not share theirs.
-        params.distinguished_name = subject(&format!("Outgate CA {}", hex::encode(random::<4>()?)));
+        params.distinguished_name =
+            subject(&format!("Outgate CA {}", hex::encode(random::bytes::<4>())));
         params.not_before = now - BACKDATING;
-        params.not_after = now + lifetime.min(MAX_LIFETIME);
+        params.not_after = now + CA_LIFETIME;
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         let key =
@@ -151,12 +152,6 @@ fn subject(common_name: &str) -> DistinguishedName {
     subject
 }
 
-fn random<const N: usize>() -> io::Result<[u8; N]> {
-    let mut bytes = [0; N];
-    getrandom(&mut bytes[..], GetRandomFlags::empty())?;
-    Ok(bytes)
-}
-
 /// The worker's public key. It is copied into the leaf, and never parsed here.
 struct Point<'a>(&'a [u8]);
 
@@ -178,6 +173,6 @@ const LEAF_LIFETIME: Duration = Duration::from_hours(24);
 /// A guest that is restored from a snapshot may have a slow clock.
 const BACKDATING: Duration = Duration::from_hours(24);
 /// Ten years.
-const MAX_LIFETIME: Duration = Duration::from_hours(3650 * 24);
+const CA_LIFETIME: Duration = Duration::from_hours(3650 * 24);
 /// RFC 5280's bound. Clients go by the alternative name.
 const MAX_COMMON_NAME: usize = 64;

@@ -1,43 +1,46 @@
-//! Telling a child that lives but does not answer from one that is only slow.
+//! Tells a child that is stuck from one that is only slow.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
 
-/// The probes, one a second, that have passed since a child last answered. Counting them instead of
-/// seconds keeps a pause of our own from being held against it.
+use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at};
+
+/// Counts the ticks since a child last answered. Counting ticks, and not seconds, keeps a pause of
+/// the supervisor's own from being blamed on the child. Clones share the count.
 #[derive(Clone, Default)]
 pub(crate) struct Heartbeat(Arc<AtomicU32>);
 
 impl Heartbeat {
-    /// The gateway is not ready.
-    pub(crate) fn is_faint(&self) -> bool {
-        self.missed() > FAINT_AFTER
+    /// Ticks once a second.
+    pub(crate) fn timer() -> Interval {
+        let period = Duration::from_secs(1);
+        let mut timer = interval_at(Instant::now() + period, period);
+        timer.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        timer
     }
 
-    /// The child is to be replaced.
-    pub(crate) fn is_lost(&self) -> bool {
-        self.missed() > LOST_AFTER
+    /// Counts a tick without an answer. Fails once the child should be replaced.
+    pub(crate) fn miss(&self) -> std::io::Result<()> {
+        let is_lost = self.0.fetch_add(1, Ordering::Relaxed) >= LOST_AFTER;
+        if is_lost { Err(std::io::Error::other("it does not answer")) } else { Ok(()) }
     }
 
-    pub(super) fn owes_answer(&self) -> bool {
-        self.missed() > 0
-    }
-
-    /// Counts a probe, and says whether to ask: a child that owes an answer is not asked again.
-    pub(super) fn probe(&self) -> bool {
-        self.0.fetch_add(1, Ordering::Relaxed) == 0
-    }
-
-    pub(super) fn answered(&self) {
+    pub(crate) fn reset(&self) {
         self.0.store(0, Ordering::Relaxed);
     }
 
-    fn missed(&self) -> u32 {
-        self.0.load(Ordering::Relaxed)
+    pub(crate) fn is_pending(&self) -> bool {
+        self.0.load(Ordering::Relaxed) > 0
+    }
+
+    /// Whether the child has been silent for so long that the gateway is not ready.
+    pub(crate) fn is_late(&self) -> bool {
+        self.0.load(Ordering::Relaxed) > LATE_AFTER
     }
 }
 
 /// By then, connections have begun to miss the deadline for their records.
-const FAINT_AFTER: u32 = 3;
+const LATE_AFTER: u32 = 3;
 /// Generous, for a slow disk or a crowded machine: replacing the worker resets every connection.
 const LOST_AFTER: u32 = 10;

@@ -4,14 +4,15 @@ mod confine;
 mod heartbeat;
 mod process;
 mod recorder;
+mod restart;
 mod syscalls;
-mod worker;
 
 pub use self::confine::confine;
 pub(crate) use self::confine::raise_descriptor_limit;
-pub(crate) use self::process::{Launch, Process};
-pub(crate) use self::recorder::{JournalStatus, Recorder, prepare_journal};
-pub(crate) use self::worker::Worker;
+pub(crate) use self::heartbeat::Heartbeat;
+pub(crate) use self::process::Process;
+pub(crate) use self::recorder::{Recorder, RecorderProcess, prepare_journal};
+pub(crate) use self::restart::Restarts;
 
 /// Which child a process is.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -1,4 +1,4 @@
-//! The exporters' part of the journal's folder: their holds, and what lets them read and write.
+//! The exporters' part of the journal's folder: their retention leases, and what lets them read and write.
 
 use std::fs::{self, Permissions};
 use std::io;
@@ -12,9 +12,9 @@ use tracing::info;
 use crate::children::prepare_journal;
 use crate::config::Config;
 
-/// Places a hold for each configured exporter, and releases the others.
+/// Places a lease for each configured exporter, and releases the others.
 ///
-/// A hold names the config that asked for it. A private gateway releases only its own config's, or
+/// A lease names the config that asked for it. An on-demand gateway releases only its own config's, or
 /// one run with other options would undo the daemon's promise.
 pub(crate) fn place_leases(config: &Config, is_daemon: bool) -> io::Result<()> {
     let journal = config.state_dir.join("audit");
@@ -26,9 +26,9 @@ pub(crate) fn place_leases(config: &Config, is_daemon: bool) -> io::Result<()> {
         return Ok(());
     }
     for spec in &config.exporters {
-        let hold = folder.join(format!("{}{LEASE_ENDING}", spec.name));
-        if !hold.exists() || (is_daemon && fs::read(&hold)? != origin) {
-            fs::write(hold, origin)?;
+        let lease = folder.join(format!("{}{LEASE_ENDING}", spec.name));
+        if !lease.exists() || (is_daemon && fs::read(&lease)? != origin) {
+            fs::write(lease, origin)?;
         }
     }
     for entry in fs::read_dir(&folder)? {

@@ -30,7 +30,7 @@ impl Series {
         let gauge = |name, help| register_int_gauge_with_registry!(opts(name, help), registry);
         Ok(Self {
             delivered: counter("delivered_total", "Records that the receiver took.")?,
-            refused: counter("refused_total", "Lines that were set aside.")?,
+            refused: counter("refused_total", "Dead letters: lines that could not be delivered.")?,
             missing: counter("missing_total", "Records that the journal lacked.")?,
             failures: counter("failures_total", "Attempts that failed, whole or in part.")?,
             restarts: counter("restarts_total", "Times the exporter was replaced.")?,

@@ -16,26 +16,24 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::net::unix::OwnedReadHalf;
 use tokio::sync::watch;
-use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 use tracing::error;
 
 pub(crate) use self::folders::place_leases;
 use self::metrics::Series;
-use crate::children::{Launch, Process, Role};
+use crate::children::{Process, Restarts, Role};
 use crate::config::Config;
 use crate::error::{Error, Step};
 
-/// Dropping it kills them.
+/// Dropping it stops them.
 #[derive(Default)]
 pub(crate) struct Exporters {
     series: Vec<Arc<Series>>,
-    tasks: JoinSet<()>,
     stopping: watch::Sender<bool>,
 }
 
 impl Exporters {
-    pub(crate) fn start(config: &Config, registry: &Registry) -> Result<Self, Error> {
+    pub(crate) fn start(config: &Arc<Config>, registry: &Registry) -> Result<Self, Error> {
         let mut exporters = Self::default();
         let journal = config.state_dir.join("audit");
         for spec in &config.exporters {
@@ -44,14 +42,13 @@ impl Exporters {
             let series = Series::new(registry, &spec.name).map_err(io::Error::other);
             let series = Arc::new(series.step("register metrics")?);
             exporters.series.push(Arc::clone(&series));
-            let keeper = Keeper {
+            let task = ExporterTask {
                 spec: spec.clone(),
                 journal: journal.clone(),
-                uid: config.exporter_uid,
-                json_logs: config.json_logs,
+                config: Arc::clone(config),
                 series,
             };
-            exporters.tasks.spawn(keeper.keep_running(exporters.stopping.subscribe()));
+            tokio::spawn(task.keep_running(exporters.stopping.subscribe()));
         }
         Ok(exporters)
     }
@@ -61,44 +58,37 @@ impl Exporters {
     }
 
     /// Gives them a moment to deliver the last records. The rest waits for the next daemon.
-    pub(crate) async fn stop(&mut self) {
+    pub(crate) async fn stop(&self) {
         self.stopping.send_replace(true);
-        while self.tasks.join_next().await.is_some() {}
+        self.stopping.closed().await;
     }
 }
 
-struct Keeper {
+struct ExporterTask {
     spec: Spec,
     journal: PathBuf,
-    uid: u32,
-    json_logs: bool,
+    config: Arc<Config>,
     series: Arc<Series>,
 }
 
-impl Keeper {
+impl ExporterTask {
     async fn keep_running(self, mut stopping: watch::Receiver<bool>) {
-        let mut pause = FIRST_PAUSE;
+        let mut restarts = Restarts::new(LONGEST_PAUSE);
         loop {
-            let started = Instant::now();
             if let Err(error) = self.run_once(&mut stopping).await {
                 error!(exporter = self.spec.name, %error, "cannot run an exporter");
-            }
-            if started.elapsed() > LONGEST_PAUSE {
-                pause = FIRST_PAUSE;
             }
             tokio::select! {
                 biased;
                 () = told(&mut stopping) => return,
-                () = sleep(pause) => self.series.count_death(Timestamp::now()),
+                () = restarts.pause() => self.series.count_death(Timestamp::now()),
             }
-            pause = LONGEST_PAUSE.min(2 * pause);
         }
     }
 
     async fn run_once(&self, stopping: &mut watch::Receiver<bool>) -> io::Result<()> {
-        let launch = Launch { uid: self.uid, json_logs: self.json_logs, alarm: &Arc::default() };
         let role = Role::Exporter(&self.spec.name);
-        let (mut process, socket) = Process::spawn(role, &self.journal, &launch)?;
+        let (mut process, socket) = Process::spawn(role, &self.journal, &self.config)?;
         rustix::io::ioctl_fionbio(&socket, true)?;
         let (reports, mut orders) = UnixStream::from_std(socket.into())?.into_split();
         orders.write_all(format!("{}\n", serde_json::to_string(&self.spec)?).as_bytes()).await?;
@@ -135,8 +125,7 @@ async fn told(stopping: &mut watch::Receiver<bool>) {
     let _ = stopping.wait_for(|&stopping| stopping).await;
 }
 
-/// Between one process and the next; it doubles while they die young.
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
+/// Between one process and the next.
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
 /// A receiver that is down must not hold up a restart, during which sandboxes are closed.

@@ -4,18 +4,19 @@ use axum::Json;
 use axum::extract::State;
 use outgate_api::control::{Bundle, Problem};
 
+use super::Gateway;
 use super::problem::{Name, NoQuery, Rejection};
-use crate::handle::Handle;
+use crate::error::Refusal;
 
 /// Show the certificates that an inspected sandbox must trust
 ///
 /// Unless the operator supplies a CA, the first call generates one.
 #[utoipa::path(get, path = "/v1/ca", responses((status = 200, body = Bundle)))]
 pub(super) async fn bundle(
-    State(handle): State<Handle>,
+    State(supervisor): Gateway,
     _: NoQuery,
 ) -> Result<Json<Bundle>, Rejection> {
-    Ok(Json(handle.run(|s| async move { s.bundle() }).await?))
+    Ok(Json(supervisor.authority.bundle().map_err(Refusal::from)?))
 }
 
 /// Show the certificates that this sandbox must trust
@@ -24,9 +25,12 @@ pub(super) async fn bundle(
 #[utoipa::path(get, path = "/v1/sandboxes/{name}/ca", params(("name" = String, Path)),
     responses((status = 200, body = Option<Bundle>), (status = 404, body = Problem)))]
 pub(super) async fn bundle_for(
-    State(handle): State<Handle>,
+    State(supervisor): Gateway,
     Name(name): Name,
     _: NoQuery,
 ) -> Result<Json<Option<Bundle>>, Rejection> {
-    Ok(Json(handle.run(|s| async move { s.bundle_for(&name) }).await?))
+    let desired = supervisor.snapshot();
+    let bundle =
+        desired.is_inspected(desired.sandbox(&name)?).then(|| supervisor.authority.bundle());
+    Ok(Json(bundle.transpose().map_err(Refusal::from)?))
 }

@@ -11,9 +11,9 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::net::UnixStream;
 use utoipa::IntoParams;
 
+use super::Gateway;
 use super::problem::{Parameters, Rejection};
 use crate::error::{Refusal, Step};
-use crate::handle::Handle;
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -34,11 +34,15 @@ pub(super) struct Filter {
 #[utoipa::path(get, path = "/v1/events", params(Filter),
     responses((status = 200, body = String, content_type = "text/event-stream"), (status = "4XX", body = Problem)))]
 pub(super) async fn follow(
-    State(handle): State<Handle>,
+    State(supervisor): Gateway,
     Parameters(Filter { sandbox, denied }): Parameters<Filter>,
 ) -> Result<Sse<impl Stream<Item = Result<Event, Infallible>>>, Rejection> {
-    let socket =
-        handle.run(|mut s| async move { s.follow(sandbox.as_deref(), denied).await }).await?;
+    let desired = supervisor.snapshot();
+    let id =
+        sandbox.map(|name| desired.sandbox(&name).map(|it| it.state.id.clone())).transpose()?;
+    let unavailable =
+        |error| Refusal::Unavailable(format!("the recorder cannot be followed: {error}"));
+    let socket = supervisor.recorder.follower(id, denied).await.map_err(unavailable)?;
     let socket = socket.set_nonblocking(true).and_then(|()| UnixStream::from_std(socket));
     let lines = BufReader::new(socket.step("follow the recorder").map_err(Refusal::from)?);
     // Lines are copied, never parsed. One that was cut short has no newline, and is left out.

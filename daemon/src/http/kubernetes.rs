@@ -4,8 +4,8 @@ use axum::Json;
 use axum::extract::State;
 use outgate_api::kubernetes::Offer;
 
+use super::Gateway;
 use super::problem::{Name, NoQuery, Rejection};
-use crate::handle::Handle;
 
 /// Show the policies that a Kubernetes namespace is offered
 ///
@@ -13,9 +13,9 @@ use crate::handle::Handle;
 #[utoipa::path(get, path = "/v1/kubernetes/namespaces/{name}", params(("name" = String, Path)),
     responses((status = 200, body = Offer)))]
 pub(super) async fn offer(
-    State(handle): State<Handle>,
+    State(supervisor): Gateway,
     Name(namespace): Name,
     _: NoQuery,
 ) -> Result<Json<Offer>, Rejection> {
-    Ok(Json(handle.run(|s| async move { Ok(s.offer(&namespace)) }).await?))
+    Ok(Json(supervisor.snapshot().global.kubernetes.offer(&namespace)))
 }

@@ -5,9 +5,9 @@ mod events;
 mod kubernetes;
 mod probes;
 mod problem;
+mod reports;
 mod sandboxes;
 
-use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,16 +15,17 @@ use axum::extract::DefaultBodyLimit;
 use axum::http::StatusCode;
 use axum::routing::{get, post, put};
 use axum::{Extension, Json, Router};
-use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpListener, UnixListener, UnixStream};
+use outgate_api::http::{accepted, serve};
+use tokio::net::{TcpListener, UnixListener};
 use tokio::sync::Semaphore;
-use tracing::warn;
+use tower_layer::Layer;
 use utoipa::OpenApi;
 
 use self::problem::Rejection;
-use crate::handle::Handle;
+use crate::supervisor::Supervisor;
+
+type Gateway = axum::extract::State<Arc<Supervisor>>;
 
 /// The uid at the other end of the socket, as the kernel tells it.
 #[derive(Clone, Copy)]
@@ -48,7 +49,10 @@ struct Caller(u32);
         sandboxes::release,
         sandboxes::quarantine_all,
         sandboxes::release_all,
-        sandboxes::record_command,
+        sandboxes::check_policy,
+        reports::record_command,
+        reports::record_refusal,
+        reports::record_tampering,
         sandboxes::reload,
         authority::bundle,
         authority::bundle_for,
@@ -63,7 +67,7 @@ struct Caller(u32);
 )]
 struct Description;
 
-pub(crate) fn api(handle: Handle) -> Router {
+fn api(supervisor: Arc<Supervisor>) -> Router {
     let routes = Router::new()
         .route("/v1/openapi.json", get(describe))
         .route("/v1/gateway", get(probes::gateway))
@@ -78,14 +82,17 @@ pub(crate) fn api(handle: Handle) -> Router {
             "/v1/sandboxes/{name}/quarantine",
             put(sandboxes::quarantine).delete(sandboxes::release),
         )
-        .route("/v1/sandboxes/{name}/commands", post(sandboxes::record_command))
+        .route("/v1/sandboxes/{name}/commands", post(reports::record_command))
         .route("/v1/sandboxes/{name}/ca", get(authority::bundle_for))
         .route("/v1/quarantine", put(sandboxes::quarantine_all).delete(sandboxes::release_all))
         .route("/v1/ca", get(authority::bundle))
         .route("/v1/kubernetes/namespaces/{name}", get(kubernetes::offer))
+        .route("/v1/policy/check", post(sandboxes::check_policy))
+        .route("/v1/refusals", post(reports::record_refusal))
+        .route("/v1/tamperings", post(reports::record_tampering))
         .route("/v1/reload", post(sandboxes::reload))
         .route("/v1/events", get(events::follow));
-    with_probes(routes, handle).layer(DefaultBodyLimit::max(problem::MAX_BODY_BYTES))
+    with_probes(routes, supervisor).layer(DefaultBodyLimit::max(problem::MAX_BODY_BYTES))
 }
 
 /// This description
@@ -94,37 +101,38 @@ async fn describe() -> Json<utoipa::openapi::OpenApi> {
     Json(Description::openapi())
 }
 
-pub(crate) async fn serve_api(handle: Handle, listener: UnixListener) {
-    let api = api(handle);
+pub(crate) async fn serve_api(supervisor: Arc<Supervisor>, listener: UnixListener) {
+    let api = api(supervisor);
     loop {
-        if let Some((stream, _)) = accepted(listener.accept().await).await {
-            tokio::spawn(serve_caller(api.clone(), stream));
+        if let Some((stream, _)) = accepted(listener.accept().await).await
+            && let Ok(credentials) = stream.peer_cred()
+        {
+            let api = Extension(Caller(credentials.uid())).layer(api.clone());
+            tokio::spawn(serve(TowerToHyperService::new(api), stream));
         }
     }
 }
 
-pub(crate) async fn serve_caller(api: Router, stream: UnixStream) {
-    if let Ok(credentials) = stream.peer_cred() {
-        serve(api.layer(Extension(Caller(credentials.uid()))), stream).await;
-    }
-}
-
 /// Anyone on the network may connect here, so they cannot take the descriptors that attaching needs.
-pub(crate) async fn serve_probes(handle: Handle, listener: TcpListener) {
+pub(crate) async fn serve_probes(supervisor: Arc<Supervisor>, listener: TcpListener) {
     let (probes, places) =
-        (with_probes(Router::new(), handle), Arc::new(Semaphore::new(MAX_PROBERS)));
+        (with_probes(Router::new(), supervisor), Arc::new(Semaphore::new(MAX_PROBERS)));
     while let Ok(place) = Arc::clone(&places).acquire_owned().await {
         if let Some((stream, _)) = accepted(listener.accept().await).await {
             let probes = probes.clone();
             tokio::spawn(async move {
-                let _ = tokio::time::timeout(PROBER_LIFETIME, serve(probes, stream)).await;
+                let _ = tokio::time::timeout(
+                    PROBER_LIFETIME,
+                    serve(TowerToHyperService::new(probes), stream),
+                )
+                .await;
                 drop(place);
             });
         }
     }
 }
 
-fn with_probes(routes: Router<Handle>, handle: Handle) -> Router {
+fn with_probes(routes: Router<Arc<Supervisor>>, supervisor: Arc<Supervisor>) -> Router {
     routes
         .route("/metrics", get(probes::metrics))
         .route("/healthz", get(probes::health))
@@ -133,29 +141,8 @@ fn with_probes(routes: Router<Handle>, handle: Handle) -> Router {
         .method_not_allowed_fallback(async || {
             Rejection::new(StatusCode::METHOD_NOT_ALLOWED, "the route has no such method")
         })
-        .with_state(handle)
-}
-
-pub(crate) async fn serve(
-    routes: Router,
-    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-) {
-    let mut server = hyper::server::conn::http1::Builder::new();
-    server.timer(TokioTimer::new()).header_read_timeout(IDLE);
-    // A client that goes away or talks nonsense concerns nobody else.
-    let _ = server.serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes)).await;
-}
-
-pub(crate) async fn accepted<T>(connection: io::Result<T>) -> Option<T> {
-    if let Err(error) = &connection {
-        warn!(%error, "cannot accept an API connection");
-        tokio::time::sleep(ACCEPT_BACKOFF).await;
-    }
-    connection.ok()
+        .with_state(supervisor)
 }
 
 const MAX_PROBERS: usize = 64;
 const PROBER_LIFETIME: Duration = Duration::from_secs(600);
-/// Between requests, and for a request's head. Longer than the usual scrape interval.
-const IDLE: Duration = Duration::from_secs(90);
-const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);

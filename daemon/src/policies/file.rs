@@ -2,11 +2,12 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io::{self};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use outgate_common::file::{open_regular, read_all};
 use outgate_policy::MAX_FILE_BYTES;
 
 use super::EXTENSIONS;
@@ -14,17 +15,11 @@ use super::EXTENSIONS;
 /// Reads a whole file, unless someone has it open for writing: the first half of a policy may well
 /// be a valid one, without its denials.
 pub(crate) fn read(path: &Path) -> io::Result<Vec<u8>> {
-    let file = open(path)?;
-    if !file.metadata()?.is_file() {
-        return Err(io::Error::other("it is not a regular file"));
-    }
+    let file = open_regular(path)?;
     if is_being_written(&file) {
         return Err(io::Error::other("it is still being written"));
     }
-    let mut bytes = Vec::new();
-    // One more than fits, for the parser to refuse.
-    file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes)?;
-    Ok(bytes)
+    read_all(file, MAX_FILE_BYTES)
 }
 
 /// The YAML and JSON files of a folder, which need not exist, each with its name less the extension.
@@ -87,7 +82,7 @@ impl Watch {
                 return false;
             };
             // A want of descriptors is no fault of the file's, which is read once that is over.
-            let is_busy = || match open(path) {
+            let is_busy = || match open_regular(path) {
                 Ok(file) => is_being_written(&file),
                 Err(error) => matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)),
             };
@@ -97,11 +92,6 @@ impl Watch {
         };
         paths.into_iter().filter(|path| has_settled(path)).collect()
     }
-}
-
-fn open(path: &Path) -> io::Result<File> {
-    // Without the flag, a FIFO would hang us.
-    File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)
 }
 
 #[cfg(test)]

@@ -1,21 +1,23 @@
 //! From a sandbox's layers to a compiled policy.
 
-mod catalogue;
 pub(crate) mod file;
+mod policy_folder;
 mod presets;
 
+use std::collections::{BTreeMap, HashMap};
+use std::hash::BuildHasher;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
+use foldhash::fast::FixedState;
 use outgate_api::control::{Grant, Layer};
 use outgate_policy::{Policy, Source};
 use sha2::{Digest, Sha256};
 
-pub(crate) use self::catalogue::Catalogue;
-pub use self::catalogue::hash_policies;
 pub(crate) use self::file::Watch;
+pub(crate) use self::policy_folder::PolicyFolder;
+pub use self::policy_folder::hash_policies;
 pub use self::presets::PresetFolder;
-use crate::sandbox::Facts;
 
 /// A policy, and the very text that it came from.
 pub(crate) struct Compiled {
@@ -38,17 +40,19 @@ pub(crate) enum Presets {
     Refresh,
 }
 
-/// Errors are text for people, with file, line and column.
-pub(crate) struct Library {
+/// Reads and compiles policies. Errors are text for people, with file, line and column.
+pub(crate) struct PolicyLoader {
     folder: PathBuf,
     presets: PresetFolder,
     /// Those in use, so that a thousand sandboxes with one policy compile and hold it once.
-    compiled: Vec<Weak<Compiled>>,
+    compiled: HashMap<u64, Weak<Compiled>>,
+    /// How many entries `compiled` may have before those out of use are dropped.
+    room: usize,
 }
 
-impl Library {
+impl PolicyLoader {
     pub(crate) fn new(folder: PathBuf, presets: PathBuf) -> Self {
-        Self { folder, presets: PresetFolder(presets), compiled: Vec::new() }
+        Self { folder, presets: PresetFolder(presets), compiled: HashMap::new(), room: 0 }
     }
 
     /// Reads and compiles the layers as they are now.
@@ -88,23 +92,23 @@ impl Library {
     pub(crate) fn with_grants(
         &mut self,
         base: &Arc<Compiled>,
-        facts: &Facts,
+        grants: &[Grant],
+        preset_grants: &BTreeMap<String, Source>,
     ) -> Result<Arc<Compiled>, String> {
-        if facts.grants.is_empty() {
+        if grants.is_empty() {
             return Ok(Arc::clone(base));
         }
-        let grants = facts.grants.iter().map(|grant| {
-            let saved = facts.preset_grants.get(&grant.rule).cloned();
+        let grants = grants.iter().map(|grant| {
+            let saved = preset_grants.get(&grant.rule).cloned();
             saved.unwrap_or_else(|| Source::grant(&grant.rule, grant.expires))
         });
         self.compile(base.sources.iter().cloned().chain(grants).collect())
     }
 
     pub(crate) fn compile(&mut self, sources: Vec<Source>) -> Result<Arc<Compiled>, String> {
-        self.compiled.retain(|compiled| compiled.strong_count() > 0);
-        if let Some(same) =
-            self.compiled.iter().filter_map(Weak::upgrade).find(|c| c.sources == sources)
-        {
+        let fingerprint = FixedState::default().hash_one(&sources);
+        let known = self.compiled.get(&fingerprint).and_then(Weak::upgrade);
+        if let Some(same) = known.filter(|it| it.sources == sources) {
             return Ok(same);
         }
         let policy = Arc::new(Policy::compile(&sources).map_err(|errors| errors.to_string())?);
@@ -116,7 +120,11 @@ impl Library {
             policy.hash().trim_start_matches("sha256:").to_owned()
         };
         let compiled = Arc::new(Compiled { sources, policy, key });
-        self.compiled.push(Arc::downgrade(&compiled));
+        if self.compiled.len() >= self.room {
+            self.compiled.retain(|_, compiled| compiled.strong_count() > 0);
+            self.room = 2 * self.compiled.len() + 1;
+        }
+        self.compiled.insert(fingerprint, Arc::downgrade(&compiled));
         Ok(compiled)
     }
 

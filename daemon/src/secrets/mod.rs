@@ -13,16 +13,8 @@ use outgate_policy::Hostname;
 
 use self::feed::Feed;
 use self::source::Source;
+use crate::config::ConfiguredSecret;
 use crate::error::{Error, Refusal};
-
-/// A secret in the daemon's config, which sandboxes are given by name.
-#[derive(Clone, Debug)]
-pub struct ConfiguredSecret {
-    /// Its host and source.
-    pub secret: Secret,
-    /// The variable of our environment that is its source, if none in `secret` is.
-    pub env: Option<String>,
-}
 
 pub(crate) struct Vault {
     configured: Vec<Declared>,
@@ -31,11 +23,11 @@ pub(crate) struct Vault {
 }
 
 /// The secrets of one sandbox.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Keyring {
     keys: Vec<(Declared, Arc<Feed>)>,
     /// As of the last [`Self::refresh`].
-    terms: Vec<SecretConfig>,
+    config: Vec<SecretConfig>,
 }
 
 /// A secret whose form has been checked.
@@ -87,7 +79,7 @@ impl Vault {
         }
         self.feeds.retain(|_, feed| feed.strong_count() > 0);
         let keys = all.into_iter().map(|key| (self.feed(&key), key)).map(|(feed, key)| (key, feed));
-        let mut keyring = Keyring { keys: keys.collect(), terms: Vec::new() };
+        let mut keyring = Keyring { keys: keys.collect(), config: Vec::new() };
         keyring.refresh();
         Ok(keyring)
     }
@@ -125,7 +117,7 @@ impl Vault {
 }
 
 impl Keyring {
-    /// Waits until each source has been tried once. Never call it under the supervisor's lock.
+    /// Waits until each source has been tried once.
     pub(crate) async fn settled(&self) {
         for (_, feed) in &self.keys {
             feed.settled().await;
@@ -157,9 +149,14 @@ impl Keyring {
 
     /// Takes the place of `old`, and says whether that changes anything.
     pub(crate) fn succeed(&mut self, old: &Self) -> bool {
-        self.terms.clone_from(&old.terms);
+        self.config.clone_from(&old.config);
         self.refresh();
         !self.keys.iter().map(|(key, _)| key).eq(old.keys.iter().map(|(key, _)| key))
+    }
+
+    /// Whether the sandbox has no secrets.
+    pub(crate) fn is_empty(&self) -> bool {
+        self.keys.is_empty()
     }
 
     /// Takes up the values of this moment, and says whether the worker must be told.
@@ -167,19 +164,19 @@ impl Keyring {
         let current = |(key, feed): &(Declared, Arc<Feed>)| {
             let Declared { name, host, placeholder, .. } = key.clone();
             let value = feed.value().ok();
-            let old = self.terms.iter().find(|old| old.name == name && old.host == host);
+            let old = self.config.iter().find(|old| old.name == name && old.host == host);
             let retired = old.and_then(|old| {
                 old.value.clone().filter(|_| old.value != value).or_else(|| old.retired.clone())
             });
             SecretConfig { name, host, placeholder, exclusive: key.is_exclusive(), value, retired }
         };
-        let terms: Vec<_> = self.keys.iter().map(current).collect();
-        std::mem::replace(&mut self.terms, terms) != self.terms
+        let config: Vec<_> = self.keys.iter().map(current).collect();
+        std::mem::replace(&mut self.config, config) != self.config
     }
 
     /// What the worker is told.
-    pub(crate) fn terms(&self) -> Vec<SecretConfig> {
-        self.terms.clone()
+    pub(crate) fn config(&self) -> Vec<SecretConfig> {
+        self.config.clone()
     }
 
     /// What the API shows.
@@ -291,7 +288,7 @@ mod tests {
             let config = [ConfiguredSecret { secret: secret(item), env: None }];
             let asked = [secret(json!({"name": "K", "exclusive": asked}))];
             let keyring = Vault::new(&config).unwrap().open(&asked, 0).unwrap();
-            assert_eq!(keyring.terms()[0].exclusive, expected, "{configured:?} {asked:?}");
+            assert_eq!(keyring.config()[0].exclusive, expected, "{configured:?} {asked:?}");
         }
     }
 }

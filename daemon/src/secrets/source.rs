@@ -1,14 +1,13 @@
 //! Where a value comes from, and one attempt to get it. No error quotes what was read.
 
-use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
 use outgate_api::secret::{Secret, Value};
+use outgate_common::file;
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::io::AsyncReadExt;
 use tokio::process::{Child, Command};
@@ -66,13 +65,8 @@ pub(super) fn read_variable(name: &str) -> Result<Value, String> {
 pub(super) async fn read_file(path: &Path) -> Result<Value, String> {
     let owned = path.to_owned();
     let read = move || {
-        // To open a pipe would otherwise wait for its writer.
-        let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(owned)?;
-        if !file.metadata()?.is_file() {
-            return Err(io::Error::other("it is not a regular file"));
-        }
         let mut bytes = Vec::new();
-        file.take(MAX_READ_BYTES).read_to_end(&mut bytes)?;
+        file::open_regular(&owned)?.take(MAX_READ_BYTES).read_to_end(&mut bytes)?;
         Value::new(&bytes).map_err(io::Error::other)
     };
     let read = async { timeout(DEADLINE, spawn_blocking(read)).await?? };

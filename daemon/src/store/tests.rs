@@ -6,12 +6,12 @@ use outgate_policy::Mode;
 use tempfile::TempDir;
 
 use super::*;
-use crate::policies::Library;
+use crate::policies::PolicyLoader;
 
 #[test]
 fn version_1_opens_whole() {
     let (_folder, store) = fixture();
-    let [survivor] = &store.load()[..] else { panic!("one sandbox is saved") };
+    let [saved] = &store.load()[..] else { panic!("one sandbox is saved") };
     let addresses = vec!["10.0.0.2".parse().unwrap()];
     let attachment = Attachment {
         interface: "tap17".into(),
@@ -29,7 +29,7 @@ fn version_1_opens_whole() {
         ..Attachment::default()
     };
     let grant = Grant { rule: "d.test".into(), expires: "2025-12-25T11:00:00Z".parse().unwrap() };
-    let facts = Facts {
+    let state = SandboxState {
         name: "build-17".into(),
         id: ID.into(),
         attached: "2025-12-25T10:00:00Z".parse().unwrap(),
@@ -43,8 +43,8 @@ fn version_1_opens_whole() {
     let file = Source::file("/etc/outgate/policies/build.yaml", b"allow: [a.test]\n").unwrap();
     let sources =
         [file, Source::allow("b.test"), Source::deny("c.test"), Source::mode(Mode::Enforce)];
-    assert_eq!((&survivor.facts, &survivor.sources[..]), (&facts, &sources[..]));
-    assert!(!survivor.same_boot);
+    assert_eq!((&saved.state, &saved.sources[..]), (&state, &sources[..]));
+    assert!(!saved.same_boot);
 }
 
 #[test]
@@ -53,10 +53,10 @@ fn a_sandbox_that_was_not_restored_keeps_its_policy() {
     let path = store.path(ID, "json");
     let record = fs::read(&path).unwrap();
     fs::write(&path, r#"{"version":2}"#).unwrap();
-    assert!(read::<SavedSandbox>(&path).err().unwrap().to_string().contains("newer Outgate"));
+    assert!(read::<SandboxFile>(&path).err().unwrap().to_string().contains("newer Outgate"));
     assert!(store.load().is_empty());
 
-    store.strand_all_but(empty());
+    store.keep_unrestored(empty());
     store.remove_policies_but(empty());
 
     fs::write(&path, record).unwrap();
@@ -67,16 +67,17 @@ fn a_sandbox_that_was_not_restored_keeps_its_policy() {
 fn a_sandbox_that_was_not_restored_gives_way_to_the_next_with_its_name_or_interface() {
     for (name, index, left) in [("build-17", 8, 1), ("other", 7, 1), ("other", 8, 2)] {
         let (_folder, mut store) = fixture();
-        let old = store.load().remove(0).facts;
-        store.strand_all_but(empty());
+        let old = store.load().remove(0).state;
+        store.keep_unrestored(empty());
 
-        let heir = Facts { name: name.into(), id: "1".into(), key: (old.key.0, index), ..old };
+        let successor =
+            SandboxState { name: name.into(), id: "1".into(), key: (old.key.0, index), ..old };
         let base = denying_all();
-        store.save(&heir, &base).unwrap();
+        store.save(&successor, &base).unwrap();
         store.remove_policies_but([&*base].into_iter());
 
         let saved = store.load();
-        assert!(saved.iter().any(|survivor| survivor.facts == heir && survivor.same_boot));
+        assert!(saved.iter().any(|saved| saved.state == successor && saved.same_boot));
         assert_eq!((saved.len(), store.files("policy").count()), (left, left), "{name} {index}");
     }
 }
@@ -92,7 +93,7 @@ fn fixture() -> (TempDir, Store) {
 }
 
 fn denying_all() -> Arc<Compiled> {
-    Library::new(PathBuf::new(), PathBuf::new()).compile(Vec::new()).unwrap()
+    PolicyLoader::new(PathBuf::new(), PathBuf::new()).compile(Vec::new()).unwrap()
 }
 
 const ID: &str = "9f3a6c1d5e7b2048";

@@ -14,55 +14,57 @@ use crate::entry::HOOKS;
 use crate::namespace::Namespace;
 use crate::netlink::Netlink;
 use crate::sys::{self, Hook, Instruction, Position};
-use crate::{Error, Finding, Gateway, Interface, SandboxId, Wire};
+use crate::{Error, Finding, Gateway, Interface, SandboxId, SandboxNetwork};
 
 pub(super) const PATIENCE: Duration = Duration::from_secs(30);
 const ENTRY_PROGRAM: &str = "outgate_latch";
 
-fn interface(wire: &Wire) -> Interface {
-    Interface::find(Some(&wire.outside()), Wire::INTERFACE).unwrap()
+fn interface(network: &SandboxNetwork) -> Interface {
+    Interface::find(Some(&network.outside()), SandboxNetwork::INTERFACE).unwrap()
 }
 
-pub(super) fn guard(wire: &Wire) -> (Gateway, SandboxId) {
+pub(super) fn guard(network: &SandboxNetwork) -> (Gateway, SandboxId) {
     let mut gateway = Gateway::new(2).unwrap();
-    let id = gateway.attach(interface(wire)).unwrap();
+    let id = gateway.attach(interface(network)).unwrap();
     gateway.configure(id, usual()).unwrap();
     (gateway, id)
 }
 
-fn chain(wire: &Wire, hook: Hook) -> sys::Chain {
-    let Interface { namespace, link, .. } = interface(wire);
+fn chain(network: &SandboxNetwork, hook: Hook) -> sys::Chain {
+    let Interface { namespace, link, .. } = interface(network);
     namespace.enter(|| Ok(sys::query(link.index, hook).unwrap())).unwrap()
 }
 
 /// The names of the programs on each hook, in order.
-fn names(wire: &Wire) -> [Vec<String>; 2] {
+fn names(network: &SandboxNetwork) -> [Vec<String>; 2] {
     let name = |id| sys::identify(sys::open_program(id).unwrap().as_fd()).unwrap().1;
-    HOOKS.map(|hook| chain(wire, hook).programs.into_iter().map(name).collect())
+    HOOKS.map(|hook| chain(network, hook).programs.into_iter().map(name).collect())
 }
 
 /// Puts a program that accepts everything first on the hook.
-fn intrude(wire: &Wire, hook: Hook) {
+fn intrude(network: &SandboxNetwork, hook: Hook) {
     let op = |code| Instruction { code, registers: 0, offset: 0, immediate: 0 };
     let program: OwnedFd = sys::load_classifier("foreign", &[op(0xb7), op(0x95)]).unwrap();
     let (Interface { namespace, link, .. }, revision) =
-        (interface(wire), chain(wire, hook).revision);
+        (interface(network), chain(network, hook).revision);
     let attach = || sys::attach(link.index, hook, program.as_fd(), Position::First, revision);
     namespace.enter(|| Ok(attach())).unwrap().unwrap();
 }
 
 /// What the entry program on the way out of the sandbox does with a SYN.
-fn try_attach(wire: &Wire) -> Fate {
-    let id = chain(wire, Hook::Ingress).programs[0];
+fn try_attach(network: &SandboxNetwork) -> Fate {
+    let id = chain(network, Hook::Ingress).programs[0];
     let info = aya::programs::loaded_programs().flatten().find(|info| info.id() == id).unwrap();
     let mut entry = SchedClassifier::from_program_info(info, ENTRY_PROGRAM.into()).unwrap();
     rig::run(&mut entry, SandboxId::NOBODY, 0, &V4.tcp(443, SYN).frame()).unwrap()
 }
 
-/// A connected socket on each end of the wire, inside first.
-fn sockets(wire: &Wire) -> [UdpSocket; 2] {
-    let Interface { namespace: outside, link, .. } = interface(wire);
-    let IpAddr::V4(router) = Wire::RESOLVER else { panic!("the router has an IPv4 address") };
+/// A connected socket on each end of the network, inside first.
+fn sockets(network: &SandboxNetwork) -> [UdpSocket; 2] {
+    let Interface { namespace: outside, link, .. } = interface(network);
+    let IpAddr::V4(router) = SandboxNetwork::RESOLVER else {
+        panic!("the router has an IPv4 address")
+    };
     let address = AddressMessageBuilder::<std::net::Ipv4Addr>::new().address(router, 29);
     let address = Message::NewAddress(address.index(link.index).build());
     Netlink::open(&outside).unwrap().put(address).unwrap();
@@ -71,7 +73,7 @@ fn sockets(wire: &Wire) -> [UdpSocket; 2] {
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         socket
     };
-    let (inner, outer) = (bind(&Namespace::open(&wire.inside()).unwrap()), bind(&outside));
+    let (inner, outer) = (bind(&Namespace::open(&network.inside()).unwrap()), bind(&outside));
     inner.connect((router, 9)).unwrap();
     inner.send(b"hello").unwrap();
     outer.connect(outer.recv_from(&mut [0; 8]).unwrap().1).unwrap();
@@ -85,78 +87,78 @@ fn the_kernel_accepts_the_programs() {
 
 #[test]
 fn the_entry_program_goes_first_and_a_successor_replaces_it() {
-    let wire = Wire::new().unwrap();
-    HOOKS.into_iter().for_each(|hook| intrude(&wire, hook));
-    let (first, _) = guard(&wire);
-    assert_eq!(names(&wire), [[ENTRY_PROGRAM, "foreign"]; 2]);
+    let network = SandboxNetwork::new().unwrap();
+    HOOKS.into_iter().for_each(|hook| intrude(&network, hook));
+    let (first, _) = guard(&network);
+    assert_eq!(names(&network), [[ENTRY_PROGRAM, "foreign"]; 2]);
 
-    let (second, id) = guard(&wire);
+    let (second, id) = guard(&network);
     drop(first);
-    assert_eq!(names(&wire), [[ENTRY_PROGRAM, "foreign"]; 2]);
+    assert_eq!(names(&network), [[ENTRY_PROGRAM, "foreign"]; 2]);
     assert_eq!(
-        HOOKS.map(|hook| chain(&wire, hook).programs[0]),
+        HOOKS.map(|hook| chain(&network, hook).programs[0]),
         second.guarded[&id].entry_programs
     );
-    assert!(matches!(try_attach(&wire), Fate::Redirected(_)));
+    assert!(matches!(try_attach(&network), Fate::Redirected(_)));
 
-    interface(&wire).open().unwrap();
-    assert_eq!(names(&wire), [["foreign"]; 2]);
+    interface(&network).open().unwrap();
+    assert_eq!(names(&network), [["foreign"]; 2]);
 }
 
 #[test]
 fn a_program_put_in_front_is_overtaken() {
-    let wire = Wire::new().unwrap();
-    let (mut gateway, id) = guard(&wire);
+    let network = SandboxNetwork::new().unwrap();
+    let (mut gateway, id) = guard(&network);
     for hook in HOOKS {
         assert_eq!(gateway.check_attachments(), []);
-        intrude(&wire, hook);
+        intrude(&network, hook);
         assert_eq!(gateway.check_attachments(), [(id, Finding::Restored)]);
     }
-    assert_eq!(names(&wire), [[ENTRY_PROGRAM, "foreign"]; 2]);
-    assert!(matches!(try_attach(&wire), Fate::Redirected(_)));
+    assert_eq!(names(&network), [[ENTRY_PROGRAM, "foreign"]; 2]);
+    assert!(matches!(try_attach(&network), Fate::Redirected(_)));
 }
 
 #[test]
 fn a_stripped_interface_is_closed_again() {
-    let wire = Wire::new().unwrap();
-    let (mut gateway, id) = guard(&wire);
-    interface(&wire).open().unwrap();
+    let network = SandboxNetwork::new().unwrap();
+    let (mut gateway, id) = guard(&network);
+    interface(&network).open().unwrap();
     assert_eq!(gateway.check_attachments(), [(id, Finding::Vanished)]);
-    assert_eq!(names(&wire), [[ENTRY_PROGRAM]; 2]);
-    assert_eq!(try_attach(&wire), Fate::Dropped);
+    assert_eq!(names(&network), [[ENTRY_PROGRAM]; 2]);
+    assert_eq!(try_attach(&network), Fate::Dropped);
 }
 
 #[test]
 fn a_sandbox_is_closed_until_configured_and_once_removed() {
-    let wire = Wire::new().unwrap();
+    let network = SandboxNetwork::new().unwrap();
     let mut gateway = Gateway::new(1).unwrap();
-    let id = gateway.attach(interface(&wire)).unwrap();
-    assert_eq!(try_attach(&wire), Fate::Dropped);
+    let id = gateway.attach(interface(&network)).unwrap();
+    assert_eq!(try_attach(&network), Fate::Dropped);
     gateway.configure(id, usual()).unwrap();
     let aliased = V4.tcp(443, SYN).source(id.alias().into());
-    assert_eq!(try_attach(&wire), aliased.redirected());
+    assert_eq!(try_attach(&network), aliased.redirected());
     gateway.remove(id).unwrap();
-    assert_eq!(try_attach(&wire), Fate::Dropped);
+    assert_eq!(try_attach(&network), Fate::Dropped);
 }
 
 #[test]
 fn the_entry_program_outlives_the_gateway_and_drops_until_it_is_opened() {
-    let wire = Wire::new().unwrap();
-    let sockets = sockets(&wire);
-    let (gateway, _) = guard(&wire);
-    assert!(matches!(try_attach(&wire), Fate::Redirected(_)));
+    let network = SandboxNetwork::new().unwrap();
+    let sockets = sockets(&network);
+    let (gateway, _) = guard(&network);
+    assert!(matches!(try_attach(&network), Fate::Redirected(_)));
 
     drop(gateway);
     // The kernel empties the program array from a work queue.
     let deadline = Instant::now() + PATIENCE;
-    while try_attach(&wire) != Fate::Dropped {
+    while try_attach(&network) != Fate::Dropped {
         assert!(Instant::now() < deadline, "the entry program still leads to the datapath");
         std::thread::yield_now();
     }
     for socket in &sockets {
         socket.send(b"closed").unwrap();
     }
-    interface(&wire).open().unwrap();
+    interface(&network).open().unwrap();
     for (from, to) in [(0, 1), (1, 0)] {
         sockets[from].send(b"open").unwrap();
         let mut first = [0; 4];

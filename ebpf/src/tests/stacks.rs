@@ -8,20 +8,20 @@ use super::entry::{PATIENCE, guard};
 use super::frames::{FAMILIES, Family, V4};
 use super::rig::{alias, usual};
 use crate::namespace::Namespace;
-use crate::{Event, Refusal, Settings, Wire};
+use crate::{Event, Refusal, SandboxNetwork, Settings};
 
-fn inside<T>(wire: &Wire, work: impl FnOnce() -> T) -> T {
-    Namespace::open(&wire.inside()).unwrap().enter(|| Ok(work())).unwrap()
+fn inside<T>(network: &SandboxNetwork, work: impl FnOnce() -> T) -> T {
+    Namespace::open(&network.inside()).unwrap().enter(|| Ok(work())).unwrap()
 }
 
-fn connect(wire: &Wire, to: SocketAddr) -> std::io::Result<TcpStream> {
-    inside(wire, || TcpStream::connect_timeout(&to, PATIENCE))
+fn connect(network: &SandboxNetwork, to: SocketAddr) -> std::io::Result<TcpStream> {
+    inside(network, || TcpStream::connect_timeout(&to, PATIENCE))
 }
 
 /// Sends a datagram to a closed port, and returns the error that comes back.
-fn try_quic(wire: &Wire, family: Family) -> ErrorKind {
+fn try_quic(network: &SandboxNetwork, family: Family) -> ErrorKind {
     let any = if family.own.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" };
-    let socket = inside(wire, || UdpSocket::bind(any)).unwrap();
+    let socket = inside(network, || UdpSocket::bind(any)).unwrap();
     socket.set_read_timeout(Some(PATIENCE)).unwrap();
     socket.connect((family.remote, 443)).unwrap();
     socket.send(&[7; 1200]).unwrap();
@@ -30,14 +30,14 @@ fn try_quic(wire: &Wire, family: Family) -> ErrorKind {
 
 #[test]
 fn a_connection_reaches_the_listener_until_quarantine_resets_it() {
-    let wire = Wire::new().unwrap();
-    let (mut gateway, id) = guard(&wire);
+    let network = SandboxNetwork::new().unwrap();
+    let (mut gateway, id) = guard(&network);
     for (family, listeners) in FAMILIES.into_iter().zip(gateway.listen(1).unwrap().remove(0)) {
         gateway.configure(id, usual()).unwrap();
         let listener = TcpListener::from(listeners.tcp);
         listener.set_nonblocking(false).unwrap();
         let target = SocketAddr::new(family.remote, 8443);
-        let mut client = connect(&wire, target).unwrap();
+        let mut client = connect(&network, target).unwrap();
         client.set_read_timeout(Some(PATIENCE)).unwrap();
         let (mut server, source) = listener.accept().unwrap();
         assert_eq!((source.ip(), server.local_addr().unwrap()), (alias(id, family, 0), target));
@@ -50,7 +50,7 @@ fn a_connection_reaches_the_listener_until_quarantine_resets_it() {
         gateway.configure(id, Settings { quarantined: true, ..usual() }).unwrap();
         let talk = client.write_all(b"secret").and_then(|()| client.read(&mut received));
         assert_eq!(talk.unwrap_err().kind(), ErrorKind::ConnectionReset);
-        assert_eq!(connect(&wire, target).unwrap_err().kind(), ErrorKind::ConnectionRefused);
+        assert_eq!(connect(&network, target).unwrap_err().kind(), ErrorKind::ConnectionRefused);
         server.set_nonblocking(true).unwrap();
         assert_eq!(server.read(&mut received).unwrap_err().kind(), ErrorKind::WouldBlock);
     }
@@ -58,20 +58,20 @@ fn a_connection_reaches_the_listener_until_quarantine_resets_it() {
 
 #[test]
 fn a_refused_datagram_fails_at_once() {
-    let wire = Wire::new().unwrap();
-    let _gateway = guard(&wire);
+    let network = SandboxNetwork::new().unwrap();
+    let _gateway = guard(&network);
     for family in FAMILIES {
-        assert_eq!(try_quic(&wire, family), ErrorKind::ConnectionRefused);
+        assert_eq!(try_quic(&network, family), ErrorKind::ConnectionRefused);
     }
 }
 
 #[test]
 fn each_counted_refusal_is_collected_once() {
-    let wire = Wire::new().unwrap();
-    let (mut gateway, _) = guard(&wire);
+    let network = SandboxNetwork::new().unwrap();
+    let (mut gateway, _) = guard(&network);
     for _ in 0..2 {
         for _ in 0..100 {
-            try_quic(&wire, V4);
+            try_quic(&network, V4);
         }
         let events = gateway.events().into_iter().chain(gateway.collect());
         let counts = events.map(|(_, event)| match event {

@@ -52,22 +52,14 @@ pub(crate) fn decode(name: &str, bytes: &[u8]) -> Result<String, Errors> {
     if bytes.len() > MAX_FILE_BYTES {
         return Err(Report::new(name, "").fail(0..0, too_large()));
     }
-    Ok(undo_pasting(decode_text(bytes)))
-}
-
-/// The text of a file in UTF-8 or UTF-16, with plain line feeds. Other bytes become U+FFFD.
-pub fn decode_text(bytes: &[u8]) -> String {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let (pairs, odd) = bytes.as_chunks();
-        let units: Vec<_> = pairs.iter().copied().map(unit).collect();
-        String::from_utf16_lossy(&units) + if odd.is_empty() { "" } else { "\u{fffd}" }
-    };
-    let text = match bytes {
-        [0xff, 0xfe, ..] | [1..0x80, 0, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] | [0, 1..0x80, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    };
-    text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n")
+    let text = outgate_common::text::decode(bytes);
+    if text.contains('\0') {
+        let flaw = Flaw::new(
+            "the file has NUL bytes; save it as UTF-8, or as UTF-16 with a byte order mark",
+        );
+        return Err(Report::new(name, "").fail(0..0, flaw));
+    }
+    Ok(undo_pasting(text.replace("\r\n", "\n").replace('\r', "\n")))
 }
 
 /// Removes what copying from a web page adds, and moves no line or column: a Markdown fence round
@@ -83,12 +75,12 @@ fn undo_pasting(mut text: String) -> String {
     if !text.contains('\u{a0}') {
         return text;
     }
-    let mend = |previous: &mut char, c| {
+    let replace = |previous: &mut char, c| {
         let separates = c == '\u{a0}' && matches!(previous, '\n' | ' ' | ':' | '-' | ',');
         *previous = if separates { ' ' } else { c };
         Some(*previous)
     };
-    text.chars().scan('\n', mend).collect()
+    text.chars().scan('\n', replace).collect()
 }
 
 /// Whether there is nothing but comments, white space and document markers.

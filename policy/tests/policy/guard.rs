@@ -68,7 +68,11 @@ fn everything_means_the_public_internet() {
 fn the_host_and_other_sandboxes_are_followed_as_they_change() {
     let mut court = wide_open();
     court.guard.set_host_addresses(["11.0.0.1".parse().unwrap()]);
-    court.guard.set_sandbox_addresses(["10.0.0.2".parse().unwrap()]);
+    // Two sandboxes have it, and one of them leaves.
+    let shared = "10.0.0.2".parse().unwrap();
+    court.guard.add_sandbox_address(shared);
+    court.guard.add_sandbox_address(shared);
+    court.guard.remove_sandbox_address(shared);
     court.guard = serde_json::from_value(serde_json::to_value(&court.guard).unwrap()).unwrap();
     assert_eq!(verdict(&court, "11.0.0.1"), "deny host-address");
     assert_eq!(verdict(&court, "64:ff9b::11.0.0.1"), "deny host-address");

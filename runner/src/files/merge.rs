@@ -3,9 +3,9 @@
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
+use outgate_guest::archive::{Entry, Kind};
 use rustix::fs::{Mode, OFlags, mkdirat};
 
-use super::archive::{Entry, Kind};
 use super::place::{Spot, beneath};
 use super::stage::{Stage, stamp};
 use super::{Summary, at};

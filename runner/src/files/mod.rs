@@ -4,13 +4,12 @@
 //! the rights of the person it works for, follows no link below the path they named, and changes
 //! nothing until the whole archive has arrived.
 
-#[path = "../../init/archive.rs"]
-mod archive;
 #[cfg(feature = "fuzz")]
 pub mod fuzz;
 mod merge;
 mod mount;
 mod offer;
+mod output;
 mod owner;
 mod place;
 mod send;
@@ -23,12 +22,13 @@ use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
-use archive::{Entry, Kind, LIMITS, name_of};
 pub(crate) use offer::offer;
+use outgate_guest::archive::{Entry, Kind, LIMITS, name_of};
 use place::Place;
 use stage::Stage;
 pub(crate) use transfer::{Mounts, copy_in, copy_out};
 
+pub use self::output::OutputFile;
 use crate::error::During;
 use crate::{Error, User};
 

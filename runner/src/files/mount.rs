@@ -10,11 +10,11 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use outgate_guest::archive::{Kind, LIMITS, Writer};
 use rustix::fs::{AtFlags, unlinkat};
 use rustix::io::Errno;
 use sha2::{Digest, Sha256};
 
-use super::archive::{Kind, LIMITS, Writer};
 use super::merge::Merge;
 use super::owner::act_as;
 use super::place::{Place, Spot};

@@ -6,7 +6,8 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::time::Duration;
 
-use super::archive::{Entry, Kind, Writer};
+use outgate_guest::archive::{Entry, Kind, Writer};
+
 use crate::process::{Init, Process, deadline};
 
 /// Has the sandbox's user write `path` below `folder`. Where that user cannot, nothing happens.

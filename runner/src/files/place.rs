@@ -7,9 +7,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
+use outgate_guest::archive::{Entry, Kind};
 use rustix::fs::{Mode, OFlags, ResolveFlags, open, openat2, readlinkat};
 
-use super::archive::{Entry, Kind};
 use super::join;
 
 /// The root of a transfer: a name in a folder, which need not exist yet.

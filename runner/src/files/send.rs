@@ -6,10 +6,10 @@ use std::io::{self, ErrorKind, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use outgate_guest::archive::{Entry, Kind, Writer, check_path};
 use rustix::fs::Dir;
 use sha2::{Digest, Sha256};
 
-use super::archive::{Entry, Kind, Writer, check_path};
 use super::place::{Place, Spot};
 use super::{Manifest, Summary, Version, at};
 

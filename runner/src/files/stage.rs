@@ -9,11 +9,10 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use outgate_guest::archive::{Entry, Kind, Limits, Reader};
 use rustix::fs::{self, AtFlags, Gid, Mode, OFlags, Uid};
-use rustix::rand::{GetRandomFlags, getrandom};
 use sha2::{Digest, Sha256};
 
-use super::archive::{Entry, Kind, Limits, Reader};
 use super::place::{Place, Spot, beneath};
 use super::send::names_in;
 use super::{Manifest, Version};
@@ -52,7 +51,7 @@ impl<'a> Stage<'a> {
                 stage.numbers.insert(path.clone(), number);
             }
             stage.manifest.insert(path, version);
-            next = from.next()?;
+            next = from.next_entry()?;
         }
         stage.bytes = limits.bytes - from.left.bytes;
         Ok(stage)
@@ -70,9 +69,7 @@ impl<'a> Stage<'a> {
     }
 
     fn new(place: &'a Place) -> io::Result<Self> {
-        let mut random = [0; 4];
-        getrandom(&mut random, GetRandomFlags::empty())?;
-        let token = format!("outgate-{:08x}", u32::from_ne_bytes(random));
+        let token = format!("outgate-{}", outgate_common::random::id::<4>());
         let name = format!(".{token}");
         fs::mkdirat(&place.folder, &name, Mode::RWXU)?;
         let folder = beneath(&place.folder, name.as_ref(), OFlags::DIRECTORY)?;

@@ -5,13 +5,14 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use outgate_guest::protocol::{Order, Report};
+
 use super::mount::Copied;
 use super::{Summary, pack, unpack};
 use crate::error::During;
 use crate::mux::{Sink, Source};
 use crate::process::{Control, Init, Process};
-use crate::protocol::{Order, Report};
-use crate::{Error, Spec, User, interject};
+use crate::{Error, SandboxSpec, User, interject};
 
 /// The mounts of a virtual machine, once they are copied in.
 #[derive(Default)]
@@ -39,7 +40,7 @@ pub(crate) fn copy_out(
 
 impl Mounts {
     /// Copies every mount in, outer ones first.
-    pub(crate) async fn copy_in(init: &Init, spec: &Spec) -> Result<Self, Error> {
+    pub(crate) async fn copy_in(init: &Init, spec: &SandboxSpec) -> Result<Self, Error> {
         let (mut mounts, owner) = (spec.mounts.clone(), spec.owner);
         mounts.sort_by(|one, other| one.destination.cmp(&other.destination));
         let copies = in_time(init, "copy the mounts in", move |init| {

@@ -4,33 +4,27 @@
 //! removed first. Whoever uses or fills the folder holds a shared lock on it; pruning needs the
 //! exclusive one. `names/` maps references to ids. Locks end with their process, however it ends.
 
-use std::fs::{self, DirBuilder, File, TryLockError};
-use std::io::{self, ErrorKind, Write};
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use jiff::Timestamp;
+use outgate_common::file::if_present;
+use outgate_common::lock::{create_and_lock, try_lock};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::config::{Config, Process};
+use super::cached::{Image, ROOT};
+use super::config::Config;
 use super::digest::Digest;
 use super::error::{During, Error, Result};
 
 /// The images of one state folder.
 pub struct Cache {
     pub(super) folder: PathBuf,
-}
-
-/// An unpacked image. It is not pruned while this value or a clone of it lives.
-#[derive(Clone, Debug)]
-pub struct Image {
-    id: Digest,
-    folder: PathBuf,
-    pub(super) process: Process,
-    _lock: Arc<File>,
 }
 
 /// What the cache knows of an image.
@@ -92,7 +86,7 @@ impl Cache {
         for id in self.ids()? {
             let folder = self.place(&id);
             let step = format_args!("remove {}", folder.display());
-            let Some(_lock) = seize(&folder).during(step)? else { continue };
+            let Some(_lock) = try_lock(&folder).during(step)? else { continue };
             let summary = self.summarise(&id, &names).map(|it| Summary { in_use: false, ..it });
             if summary.as_ref().is_none_or(&unwanted) {
                 for name in summary.iter().flat_map(|it| &it.names) {
@@ -111,7 +105,7 @@ impl Cache {
     /// The image that `name` led to last time, if it is still here.
     pub(super) fn find(&self, name: &str) -> Result<Option<Image>> {
         let Some(id) = self.named(name) else { return Ok(None) };
-        let lock = share(&self.place(&id)).during("lock the image")?;
+        let lock = create_and_lock(&self.place(&id), File::lock_shared).during("lock the image")?;
         self.load(&id, &Arc::new(lock))
     }
 
@@ -124,7 +118,7 @@ impl Cache {
     ) -> Result<Image> {
         let (folder, root) = (self.place(id), self.place(id).join(ROOT));
         let step = format_args!("store the image in {}", folder.display());
-        let lock = Arc::new(share(&folder).during(step)?);
+        let lock = Arc::new(create_and_lock(&folder, File::lock_shared).during(step)?);
         let turn = File::create(folder.join("filling")).during(step)?;
         turn.lock().during(step)?;
         if let Some(image) = self.load(id, &lock)? {
@@ -153,7 +147,12 @@ impl Cache {
         record
             .and_then(|it| it.set_modified(SystemTime::now()))
             .during("mark the image as used")?;
-        Ok(Some(Image { id: id.clone(), folder, process: config.process(), _lock: lock.clone() }))
+        Ok(Some(Image {
+            id: id.clone(),
+            folder,
+            process: config.process(),
+            lock: Some(lock.clone()),
+        }))
     }
 
     fn summarise(&self, id: &Digest, names: &[Name]) -> Option<Summary> {
@@ -163,7 +162,7 @@ impl Cache {
             names: names.iter().filter(|it| it.id == *id).map(|it| it.name.clone()).collect(),
             size: read::<Record>(&record)?.size,
             last_used: Timestamp::from_second(record.metadata().ok()?.mtime()).ok()?,
-            in_use: seize(&self.place(id)).ok()?.is_none(),
+            in_use: try_lock(&self.place(id)).ok()?.is_none(),
         })
     }
 
@@ -199,55 +198,6 @@ impl Cache {
     }
 }
 
-impl Image {
-    /// `sha256:` and the digest of its configuration, which fixes every file in it.
-    pub fn id(&self) -> String {
-        self.id.to_string()
-    }
-
-    /// Where it is kept. Whatever is derived from it and put here is pruned with it.
-    pub fn folder(&self) -> &Path {
-        &self.folder
-    }
-
-    pub(super) fn root(&self) -> PathBuf {
-        self.folder.join(ROOT)
-    }
-}
-
-/// Takes the shared lock of a folder, making the folder again if it is pruned meanwhile.
-fn share(folder: &Path) -> io::Result<File> {
-    loop {
-        DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-        let Some(lock) = if_present(File::open(folder))? else { continue };
-        lock.lock_shared()?;
-        if is_at(&lock, folder)? {
-            return Ok(lock);
-        }
-    }
-}
-
-/// Takes the exclusive lock of a folder, unless it is held or gone.
-fn seize(folder: &Path) -> io::Result<Option<File>> {
-    let Some(lock) = if_present(File::open(folder))? else { return Ok(None) };
-    match lock.try_lock() {
-        Ok(()) => Ok(is_at(&lock, folder)?.then_some(lock)),
-        Err(TryLockError::WouldBlock) => Ok(None),
-        Err(TryLockError::Error(error)) => Err(error),
-    }
-}
-
-fn is_at(file: &File, path: &Path) -> io::Result<bool> {
-    Ok(if_present(path.metadata())?.map(|it| it.ino()) == Some(file.metadata()?.ino()))
-}
-
-fn if_present<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
-    match outcome {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        outcome => outcome.map(Some),
-    }
-}
-
 /// A file that cannot be read counts as missing: the next pull writes it again.
 fn read<T: DeserializeOwned>(path: &Path) -> Option<T> {
     serde_json::from_slice(&fs::read(path).ok()?).ok()
@@ -262,7 +212,6 @@ fn write(path: &Path, value: &impl Serialize) -> io::Result<()> {
 
 /// The format's version is in its path, so that two versions of Outgate can share a machine.
 const FOLDER: &str = "images/v1";
-const ROOT: &str = "root";
 const CONFIG: &str = "config.json";
 const RECORD: &str = "record.json";
 

@@ -1,16 +1,12 @@
 //! What an image says about how to run it.
 
-use std::ffi::OsString;
 use std::path::Path;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
-use super::Image;
 use super::digest::Digest;
-use super::error::{During, Result, invalid};
-use super::manifest::{Platform, slurp};
-use super::root::Root;
-use crate::{Spec, User};
+use super::manifest::Platform;
+use crate::user::User;
 
 /// An image's configuration. Builders write `null` for what is not set.
 #[derive(Deserialize)]
@@ -27,14 +23,14 @@ pub(super) struct Layers {
     pub(super) diff_ids: Option<Vec<Digest>>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub(super) struct Process {
-    env: Option<Vec<String>>,
-    entrypoint: Option<Vec<String>>,
-    cmd: Option<Vec<String>>,
+    pub(super) env: Option<Vec<String>>,
+    pub(super) entrypoint: Option<Vec<String>>,
+    pub(super) cmd: Option<Vec<String>>,
     working_dir: Option<String>,
-    user: Option<String>,
+    pub(super) user: Option<String>,
 }
 
 impl Config {
@@ -49,55 +45,7 @@ impl Process {
     }
 }
 
-impl Image {
-    /// Makes this the root of `spec`, with its working directory, and its variables below those of
-    /// `spec`. The image cannot be pruned while `spec` lives.
-    pub fn apply(&self, spec: &mut Spec) {
-        spec.env.splice(..0, self.variables());
-        if let Some(workdir) = self.process.workdir() {
-            spec.workdir = Path::new("/").join(workdir);
-        }
-        spec.rootfs = Some(self.root());
-        spec.image = Some(self.clone());
-    }
-
-    pub(crate) fn variables(&self) -> impl Iterator<Item = (OsString, OsString)> {
-        let variables = self.process.env.iter().flatten().filter_map(|it| it.split_once('='));
-        variables.map(|(name, value)| (name.into(), value.into()))
-    }
-
-    /// The entrypoint, followed by `given` or else by the image's own arguments. As in Docker,
-    /// another `entrypoint` drops those arguments, and an empty one stands for none.
-    pub fn command(&self, entrypoint: Option<OsString>, given: Vec<OsString>) -> Vec<OsString> {
-        let words = |list: &Option<Vec<String>>| list.iter().flatten().map(Into::into).collect();
-        let (mut command, arguments): (Vec<OsString>, _) = match entrypoint {
-            Some(program) => (vec![program], given),
-            None if given.is_empty() => (words(&self.process.entrypoint), words(&self.process.cmd)),
-            None => (words(&self.process.entrypoint), given),
-        };
-        if command == [""] {
-            command.clear();
-        }
-        [command, arguments].concat()
-    }
-
-    /// Who the image wants to run as, with the ids of `default` in place of root's.
-    pub fn user(&self, default: User) -> Result<User> {
-        let root = Root::open(&self.root()).during("open the image's root")?;
-        let table = |path| {
-            let bytes = root.file(Path::new(path)).ok().and_then(|file| slurp(file, path).ok());
-            String::from_utf8_lossy(&bytes.unwrap_or_default()).into_owned()
-        };
-        let wanted = self.process.user.as_deref().unwrap_or_default();
-        find_user(wanted, &table("/etc/passwd"), &table("/etc/group"), default).ok_or_else(|| {
-            invalid(format_args!(
-                "the image's user {wanted:?} is not in its /etc/passwd and /etc/group; pass --user"
-            ))
-        })
-    }
-}
-
-fn find_user(wanted: &str, passwd: &str, groups: &str, default: User) -> Option<User> {
+pub(super) fn find_user(wanted: &str, passwd: &str, groups: &str, default: User) -> Option<User> {
     let (user, group) = wanted.split_once(':').unwrap_or((wanted, ""));
     let id = |table, name| match name {
         "" | "root" => Some(0),

@@ -4,6 +4,7 @@
 //! every layer's contents; all are checked, so whoever supplies an id supplies the same files.
 
 mod cache;
+mod cached;
 mod compression;
 mod config;
 mod credentials;
@@ -22,7 +23,8 @@ mod retry;
 mod root;
 mod transport;
 
-pub use cache::{Cache, Image, Summary};
+pub use self::cached::Image;
+pub use cache::{Cache, Summary};
 pub use error::Error;
 pub use pull::{Progress, Pull};
 pub use reference::Reference;

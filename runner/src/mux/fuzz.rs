@@ -5,16 +5,16 @@ use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
+use outgate_guest::protocol::{CHUNK, Launch, Order, Report, STDERR, STDIN, STDOUT};
 use tokio::sync::mpsc;
 
-use super::{Link, Shared};
-use crate::protocol::{CHUNK, Launch, Order, Report, STDERR, STDIN, STDOUT};
+use super::{Connection, Shared};
 
 /// What has arrived on one channel.
 #[derive(Debug, Default, PartialEq)]
 pub struct Heard {
-    /// The bytes of each lane.
-    pub lanes: [Vec<u8>; 3],
+    /// The bytes of each stdio stream.
+    pub streams: [Vec<u8>; 3],
     /// The kind and the body of each message.
     pub messages: Vec<(u8, Vec<u8>)>,
 }
@@ -26,15 +26,15 @@ pub fn hear(bytes: &[u8]) -> io::Result<[Heard; 2]> {
     guest.shutdown(Shutdown::Write)?;
     let (turn, channels, closed) = Default::default();
     let shared = Arc::new(Shared { stream, turn, channels, closed });
-    let link = Link { shared, queue: mpsc::unbounded_channel().0 };
-    let channels = [link.channel(), link.channel()];
-    while link.shared.receive(CHUNK).is_some() {}
-    link.hang_up();
+    let connection = Connection { shared, queue: mpsc::unbounded_channel().0 };
+    let channels = [connection.channel(), connection.channel()];
+    while connection.shared.receive(CHUNK).is_some() {}
+    connection.hang_up();
 
     let mut heard = <[Heard; 2]>::default();
     for (heard, (channel, mut messages)) in heard.iter_mut().zip(channels) {
-        for (bytes, lane) in heard.lanes.iter_mut().zip([STDIN, STDOUT, STDERR]) {
-            channel.source(lane).read_to_end(bytes)?;
+        for (bytes, stdio) in heard.streams.iter_mut().zip([STDIN, STDOUT, STDERR]) {
+            channel.source(stdio).read_to_end(bytes)?;
         }
         while let Ok((kind, body)) = messages.try_recv() {
             heard.messages.push((kind as u8, body));

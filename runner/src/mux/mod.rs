@@ -7,7 +7,7 @@
 
 #[cfg(feature = "fuzz")]
 pub mod fuzz;
-mod lane;
+mod stdio;
 #[cfg(test)]
 mod tests;
 
@@ -19,14 +19,14 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread;
 use std::time::Duration;
 
+use outgate_guest::protocol::{Header, Kind, OVERDRAFT, WINDOW, frame, take_number};
 use tokio::sync::{mpsc, watch};
 
-pub(crate) use self::lane::{Sink, Source};
-use crate::protocol::{Header, Kind, OVERDRAFT, WINDOW, frame, take_number};
+pub(crate) use self::stdio::{Sink, Source};
 
 /// One end of a stream. It closes when this, its clones and its channels are all dropped.
 #[derive(Clone)]
-pub(crate) struct Link {
+pub(crate) struct Connection {
     shared: Arc<Shared>,
     /// Small frames, which a thread writes so that their senders never wait.
     queue: mpsc::UnboundedSender<Vec<u8>>,
@@ -41,10 +41,10 @@ struct Shared {
     closed: watch::Sender<bool>,
 }
 
-/// The frames of a channel that belong to no lane. It ends when the stream does.
+/// The frames of a channel that belong to no stdio stream. It ends when the stream does.
 pub(crate) type Messages = mpsc::Receiver<(Kind, Vec<u8>)>;
 
-impl Link {
+impl Connection {
     /// Gives channel 0, which is open before the first frame is read. No body may exceed `largest`.
     pub(crate) fn open(stream: UnixStream, largest: usize) -> io::Result<(Channel, Messages)> {
         stream.set_nonblocking(false)?;
@@ -66,8 +66,9 @@ impl Link {
 
     pub(crate) fn channel(&self) -> (Channel, Messages) {
         let (sender, messages) = mpsc::channel(MAX_MESSAGES);
-        let lanes = [0, WINDOW, WINDOW].map(|credit| Lane { credit, ..Lane::default() });
-        let state = Mutex::new(State { lanes, messages: Some(sender) });
+        let streams =
+            [0, WINDOW, WINDOW].map(|credit| StreamState { credit, ..StreamState::default() });
+        let state = Mutex::new(State { streams, messages: Some(sender) });
         let inbox = Arc::new(Inbox { state, changed: Default::default() });
         let (next, open) = &mut *lock(&self.shared.channels);
         let id = std::mem::replace(next, next.wrapping_add(1));
@@ -76,12 +77,16 @@ impl Link {
         if *self.shared.closed.borrow() {
             inbox.close();
         }
-        (Channel { id, link: self.clone(), inbox }, messages)
+        (Channel { id, connection: self.clone(), inbox }, messages)
     }
 
     /// Closes the stream now, and wakes all who wait on it.
     pub(crate) fn hang_up(&self) {
         self.shared.close();
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        *self.shared.closed.borrow()
     }
 
     pub(crate) async fn closed(&self) {
@@ -127,12 +132,12 @@ struct Inbox {
 }
 
 struct State {
-    lanes: [Lane; 3],
+    streams: [StreamState; 3],
     messages: Option<mpsc::Sender<(Kind, Vec<u8>)>>,
 }
 
 #[derive(Default)]
-struct Lane {
+struct StreamState {
     chunks: VecDeque<Vec<u8>>,
     /// The bytes in `chunks`.
     queued: usize,
@@ -144,57 +149,57 @@ struct Lane {
 impl Inbox {
     fn file(&self, header: Header, body: Vec<u8>) -> Option<()> {
         let mut state = lock(&self.state);
-        let lane = state.lanes.get_mut(usize::from(header.lane))?;
+        let stdio = state.streams.get_mut(usize::from(header.stdio))?;
         match header.kind {
-            Kind::Data if lane.queued + body.len() > WINDOW + OVERDRAFT => return None,
+            Kind::Data if stdio.queued + body.len() > WINDOW + OVERDRAFT => return None,
             Kind::Data if body.is_empty() => {}
             Kind::Data => {
-                lane.queued += body.len();
-                match lane.chunks.back_mut() {
+                stdio.queued += body.len();
+                match stdio.chunks.back_mut() {
                     Some(last) if last.len() + body.len() <= SMALL => last.extend(body),
-                    _ => lane.chunks.push_back(body),
+                    _ => stdio.chunks.push_back(body),
                 }
             }
-            Kind::Credit => lane.credit = lane.credit.saturating_add(take_number(&mut &*body)?),
-            Kind::End => lane.ended = true,
+            Kind::Credit => stdio.credit = stdio.credit.saturating_add(take_number(&mut &*body)?),
+            Kind::End => stdio.ended = true,
             kind @ (Kind::Ready | Kind::Confine | Kind::Launch | Kind::Order | Kind::Report) => {
                 // Only a flood of signals fills the queue, and the kernel merges those too.
                 let _ = state.messages.as_ref()?.try_send((kind, body));
             }
         }
         drop(state);
-        self.changed.get(usize::from(header.lane)).map(Condvar::notify_all)
+        self.changed.get(usize::from(header.stdio)).map(Condvar::notify_all)
     }
 
     fn close(&self) {
         let mut state = lock(&self.state);
         state.messages = None;
-        state.lanes.iter_mut().for_each(|lane| lane.ended = true);
+        state.streams.iter_mut().for_each(|stdio| stdio.ended = true);
         self.changed.iter().for_each(Condvar::notify_all);
     }
 
-    /// Waits until `take` finds something in a lane, for at most `patience`.
+    /// Waits until `take` finds something in a stdio stream, for at most `patience`.
     fn wait<T>(
         &self,
-        lane: u8,
+        stdio: u8,
         patience: Duration,
-        mut take: impl FnMut(&mut Lane) -> Option<T>,
+        mut take: impl FnMut(&mut StreamState) -> Option<T>,
     ) -> Option<T> {
-        let (lane, mut taken) = (usize::from(lane), None);
+        let (stdio, mut taken) = (usize::from(stdio), None);
         let is_missing = |state: &mut State| {
-            taken = state.lanes.get_mut(lane).and_then(&mut take);
+            taken = state.streams.get_mut(stdio).and_then(&mut take);
             taken.is_none()
         };
-        drop(self.changed.get(lane)?.wait_timeout_while(lock(&self.state), patience, is_missing));
+        drop(self.changed.get(stdio)?.wait_timeout_while(lock(&self.state), patience, is_missing));
         taken
     }
 }
 
-/// One command's share of a [`Link`].
+/// One command's share of a [`Connection`].
 #[derive(Clone)]
 pub(crate) struct Channel {
     id: u32,
-    pub(crate) link: Link,
+    pub(crate) connection: Connection,
     inbox: Arc<Inbox>,
 }
 
@@ -204,8 +209,8 @@ impl Channel {
         self.queue(kind, 0, body);
     }
 
-    fn queue(&self, kind: Kind, lane: u8, body: &[u8]) {
-        let _ = self.link.queue.send(frame(self.id, kind, lane, body));
+    fn queue(&self, kind: Kind, stdio: u8, body: &[u8]) {
+        let _ = self.connection.queue.send(frame(self.id, kind, stdio, body));
     }
 }
 

@@ -9,10 +9,10 @@ use std::path::{Path, PathBuf};
 use memchr::memmem;
 
 use super::ROOT;
-use super::tree::{Tree, clone_mount};
 use crate::error::During;
 use crate::spec::HOME;
-use crate::{Error, Spec, User};
+use crate::tree::{Tree, clone_mount};
+use crate::{Error, SandboxSpec, User};
 
 /// What is copied from the host's `/etc`, in the layouts of Debian, Fedora and Arch. Settings that
 /// often hold credentials (`gitconfig`, `npmrc`, `pip.conf`, Maven's `settings.xml`) are left out.
@@ -86,17 +86,17 @@ pub(super) fn borrowed() -> io::Result<Vec<PathBuf>> {
 }
 
 /// Writes the sandbox's [`identity`].
-pub(super) fn identify(root: &Tree, spec: &Spec) -> io::Result<()> {
+pub(super) fn identify(root: &Tree, spec: &SandboxSpec) -> io::Result<()> {
     let files = identity(spec, |path| root.read(path));
     files.iter().try_for_each(|(path, text)| root.write(path, text.as_bytes()))
 }
 
 /// The files that hold the sandbox's name, and its user and group beside those that `read` finds.
 pub(super) fn identity(
-    spec: &Spec,
+    spec: &SandboxSpec,
     read: impl Fn(&str) -> Option<String>,
 ) -> [(&'static str, String); 4] {
-    let (name, User { uid, gid }) = (&spec.hostname, spec.user);
+    let (name, User { uid, gid }) = (spec.hostname(), spec.user);
     let hosts = format!("127.0.0.1 localhost\n::1 localhost ip6-localhost\n127.0.1.1 {name}\n");
     let users = "root:x:0:0:root:/:/bin/false\nnobody:x:65534:65534:nobody:/:/bin/false\n";
     let user = format!("sandbox:x:{uid}:{gid}:sandbox:{HOME}:/bin/sh");

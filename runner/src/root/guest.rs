@@ -3,10 +3,10 @@
 use std::path::{Path, PathBuf};
 use std::{io, panic, thread};
 
-use super::tree::{Tree, new_mount};
 use super::{ROOT, SYSTEM, enter_bundle, etc, leave_host_mounts, open_rootfs, plant_root};
 use crate::error::During;
-use crate::{Error, Spec};
+use crate::tree::{Tree, new_mount};
+use crate::{Error, SandboxSpec};
 
 /// The parts of the host that the default root is made of.
 pub(crate) fn default_sources() -> io::Result<Vec<PathBuf>> {
@@ -40,7 +40,7 @@ pub(crate) fn show(
 }
 
 /// The files of `/etc` that tell a guest who it is.
-pub(crate) fn identity(spec: &Spec) -> io::Result<[(&'static str, String); 4]> {
+pub(crate) fn identity(spec: &SandboxSpec) -> io::Result<[(&'static str, String); 4]> {
     let root = spec.rootfs.as_deref().map(Tree::look_at).transpose()?;
     Ok(etc::identity(spec, |path| root.as_ref()?.read(path)))
 }

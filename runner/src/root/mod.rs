@@ -5,7 +5,6 @@
 mod etc;
 mod guest;
 mod share;
-mod tree;
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -20,11 +19,11 @@ use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
 
 pub(crate) use self::guest::{default_sources, identity, show};
 use self::share::Share;
-pub(crate) use self::tree::Tree;
-use self::tree::{clone_mount, new_mount};
 use crate::error::During;
 use crate::spec::HOME;
-use crate::{Error, Spec, sys, trust};
+use crate::tree::Tree;
+use crate::tree::{clone_mount, new_mount};
+use crate::{Error, SandboxSpec, sys, trust};
 
 /// The root, within the bundle.
 pub(crate) const ROOT: &str = "root";
@@ -33,7 +32,7 @@ pub(crate) const INIT: &str = "init";
 /// The sandbox's devpts, within the bundle.
 pub(crate) const PTS: &str = "pts";
 /// The init, as `build.rs` made it.
-pub(crate) static INIT_PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/init"));
+pub(crate) static INIT_PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/guest-init"));
 const RESOLV_CONF: &str = "resolv.conf";
 
 /// The folders of programs and libraries. Where `/usr` is merged, all but the first are links.
@@ -54,7 +53,7 @@ pub(crate) struct Bundle {
 
 impl Bundle {
     /// Builds the bundle on the empty folder `at`.
-    pub(crate) fn build(spec: &Spec, at: &Path) -> Result<Self, Error> {
+    pub(crate) fn build(spec: &SandboxSpec, at: &Path) -> Result<Self, Error> {
         // A thread that has left the host's mounts is of no other use, so it is a new one.
         thread::scope(|scope| {
             let builder = thread::Builder::new().spawn_scoped(scope, || Self::assemble(spec, at));
@@ -62,7 +61,7 @@ impl Bundle {
         })
     }
 
-    fn assemble(spec: &Spec, at: &Path) -> Result<Self, Error> {
+    fn assemble(spec: &SandboxSpec, at: &Path) -> Result<Self, Error> {
         let namespace = leave_host_mounts().during("make a mount namespace")?;
         // Sources are opened first: while relative paths still mean what the caller meant, and
         // before the bundle could be among the mounts below one.
@@ -188,7 +187,7 @@ fn overlay(folder: &File, name: &str) -> io::Result<OwnedFd> {
 }
 
 /// Adds the private folders and `resolv.conf`, and gives the latter's mount to make read-only.
-fn furnish(root: &Tree, spec: &Spec) -> io::Result<OwnedFd> {
+fn furnish(root: &Tree, spec: &SandboxSpec) -> io::Result<OwnedFd> {
     // runc mounts on these by name, so they must not be links.
     for path in ["/proc", "/dev", "/sys", "/tmp"] {
         root.force_folder(path)?;

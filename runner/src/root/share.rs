@@ -8,9 +8,9 @@ use std::os::fd::OwnedFd;
 
 use rustix::fs::{Stat, fstat};
 
-use super::tree::{HARMLESS, Tree, clone_mount};
 use crate::error::During;
-use crate::{Error, Mount, Spec, User, sys};
+use crate::tree::{HARMLESS, Tree, clone_mount};
+use crate::{Error, Mount, SandboxSpec, User, sys};
 
 /// A mount that is ready to be attached.
 pub(super) struct Share<'a> {
@@ -19,7 +19,7 @@ pub(super) struct Share<'a> {
 }
 
 impl<'a> Share<'a> {
-    pub(super) fn open_all(spec: &'a Spec) -> Result<Vec<Self>, Error> {
+    pub(super) fn open_all(spec: &'a SandboxSpec) -> Result<Vec<Self>, Error> {
         spec.mounts.iter().map(|mount| Self::open(mount, spec)).collect()
     }
 
@@ -45,7 +45,7 @@ impl<'a> Share<'a> {
         Ok(())
     }
 
-    fn open(mount: &'a Mount, spec: &Spec) -> Result<Self, Error> {
+    fn open(mount: &'a Mount, spec: &SandboxSpec) -> Result<Self, Error> {
         let step = format_args!("mount {}", mount.source.display());
         let tree = clone_mount(&mount.source, true).during(step)?;
         let flags = if mount.writable { HARMLESS } else { HARMLESS | libc::MOUNT_ATTR_RDONLY };

@@ -8,7 +8,7 @@ use rustls::pki_types::CertificateDer;
 use serde_json::{Value, json};
 
 use super::{Files, pem, read_text};
-use crate::root::Tree;
+use crate::tree::Tree;
 
 /// The files that have every browser trust `ca`, beside what the policies in `root` say.
 pub(super) fn policies(root: &Tree, ca: &[CertificateDer<'_>], is_host: bool) -> Files {

@@ -8,14 +8,17 @@ use std::path::{Path, PathBuf};
 use rustls::pki_types::CertificateDer;
 
 use super::{MAX_STORE_BYTES, keystore};
-use crate::Spec;
-use crate::root::Tree;
+use crate::SandboxSpec;
+use crate::tree::Tree;
 
 /// For a runtime that is not in the root.
 pub(super) const KEYSTORE: &str = "/etc/ssl/outgate/cacerts";
 
 /// The path and the certificates of each store in the root that can be read.
-pub(super) fn stores(spec: &Spec, root: &Tree) -> Vec<(PathBuf, Vec<CertificateDer<'static>>)> {
+pub(super) fn stores(
+    spec: &SandboxSpec,
+    root: &Tree,
+) -> Vec<(PathBuf, Vec<CertificateDer<'static>>)> {
     // Of the host's own folders, a sandbox has only `/usr`.
     let shelves = SHELVES.iter().filter(|it| spec.rootfs.is_some() || it.starts_with("/usr"));
     let homes = shelves.flat_map(|shelf| root.list(shelf.as_ref()));
@@ -35,7 +38,7 @@ pub(super) fn stores(spec: &Spec, root: &Tree) -> Vec<(PathBuf, Vec<CertificateD
 }
 
 /// Adds [`KEYSTORE`] to Java's options, unless the sandbox's Java has one of the [`stores`].
-pub(super) fn set_options(spec: &Spec, root: &Tree, env: &mut BTreeMap<OsString, OsString>) {
+pub(super) fn set_options(spec: &SandboxSpec, root: &Tree, env: &mut BTreeMap<OsString, OsString>) {
     let is_runtime = |folder: &Path| STORES_IN_HOME.iter().any(|it| folder.join(it).exists());
     let is_brought = java_home(&spec.env[spec.image_env().len()..]).is_some()
         || spec.mounts.iter().any(|mount| is_runtime(&mount.source));

@@ -14,7 +14,6 @@ mod variables;
 use std::collections::HashSet;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -22,47 +21,16 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
 pub(crate) use self::nss::link_from_home;
-pub(crate) use self::variables::set_variables;
-use crate::Spec;
-use crate::root::Tree;
-
-/// The certificates that a sandbox is to trust. They may arrive while its root is being built.
-#[derive(Clone, Debug)]
-pub struct Trust(Arc<OnceLock<Option<String>>>);
-
-/// Delivers the certificates of a [`Trust`]. Dropping it says that there are none.
-pub struct TrustSender(Trust);
+pub(crate) use self::variables::environment;
+use crate::ca::Trust;
+use crate::spec::SandboxSpec;
+use crate::tree::Tree;
 
 /// Files to write into a root, with their paths there.
 type Files = Vec<(PathBuf, Vec<u8>)>;
 
-impl Trust {
-    /// [`Sandbox::prepare`](crate::Sandbox::prepare) waits until the sender is used or dropped.
-    pub fn pending() -> (TrustSender, Self) {
-        let trust = Self(Arc::default());
-        (TrustSender(trust.clone()), trust)
-    }
-
-    fn wait(&self) -> Option<&str> {
-        self.0.wait().as_deref()
-    }
-}
-
-impl TrustSender {
-    /// The certificates are in PEM.
-    pub fn send(self, certificates: String) {
-        self.0.0.get_or_init(|| Some(certificates));
-    }
-}
-
-impl Drop for TrustSender {
-    fn drop(&mut self) {
-        self.0.0.get_or_init(|| None);
-    }
-}
-
 /// The files to lay over `root`. There are none unless `spec` has a CA to trust.
-pub(crate) fn files(spec: &Spec, root: &Tree) -> io::Result<Files> {
+pub(crate) fn files(spec: &SandboxSpec, root: &Tree) -> io::Result<Files> {
     let Some(trust) = &spec.trust else { return Ok(Vec::new()) };
     let (mut bundles, mut texts): (Vec<_>, Vec<_>) =
         SYSTEM_BUNDLES.iter().filter_map(|&path| Some((path, read_text(root, path)?))).unzip();
@@ -103,21 +71,21 @@ pub(crate) fn files(spec: &Spec, root: &Tree) -> io::Result<Files> {
 }
 
 /// Whether the sandbox has the [`files`], and no mount hides those that are ours alone.
-fn is_trusting(spec: &Spec) -> bool {
+fn is_trusting(spec: &SandboxSpec) -> bool {
     spec.trust.as_ref().and_then(Trust::wait).is_some() && !is_mounted(spec, CA.as_ref())
 }
 
-fn is_mounted(spec: &Spec, path: &Path) -> bool {
+fn is_mounted(spec: &SandboxSpec, path: &Path) -> bool {
     spec.mounts.iter().any(|mount| path.starts_with(&mount.destination))
 }
 
 /// Only a microVM's root can be written to.
-fn can_install_packages(spec: &Spec) -> bool {
+fn can_install_packages(spec: &SandboxSpec) -> bool {
     spec.runtime.is_vm() && spec.user.uid == 0
 }
 
 /// Where the sandbox's files come from.
-pub(crate) fn root_of(spec: &Spec) -> io::Result<Tree> {
+pub(crate) fn root_of(spec: &SandboxSpec) -> io::Result<Tree> {
     Tree::look_at(spec.rootfs.as_deref().unwrap_or("/".as_ref()))
 }
 
@@ -188,7 +156,7 @@ mod tests {
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, contents).unwrap();
         }
-        let (mut spec, (sender, trust)) = (Spec::new(["true"]), Trust::pending());
+        let (mut spec, (sender, trust)) = (SandboxSpec::new("test".into()), Trust::pending());
         sender.send(String::from_utf8(pem_of(b"gateway")).unwrap());
         (spec.rootfs, spec.trust) = (Some(root.path().into()), Some(trust));
         files(&spec, &root_of(&spec).unwrap())

@@ -10,7 +10,7 @@ use x509_parser::parse_x509_certificate;
 use super::sqlite::{self, Value};
 use super::{can_install_packages, is_mounted, is_trusting, root_of};
 use crate::process::Init;
-use crate::{Spec, files};
+use crate::{SandboxSpec, files};
 
 pub(super) const DATABASE: &str = "/etc/ssl/outgate/nssdb/cert9.db";
 
@@ -33,7 +33,7 @@ pub(super) fn database(authorities: &[CertificateDer<'_>]) -> Vec<u8> {
 ///
 /// The home is then no longer empty, which `git clone URL .` minds. So this waits until a host is
 /// inspected, and is left out where no Chromium can run.
-pub(crate) async fn link_from_home(spec: &Spec, init: &Init) {
+pub(crate) async fn link_from_home(spec: &SandboxSpec, init: &Init) {
     let has_nss = || {
         let root = root_of(spec);
         root.is_ok_and(|root| LIBRARIES.iter().any(|path| root.inode(path.as_ref()).is_some()))
@@ -41,7 +41,7 @@ pub(crate) async fn link_from_home(spec: &Spec, init: &Init) {
     if !is_trusting(spec) || !(can_install_packages(spec) || has_nss()) {
         return;
     }
-    let env = spec.environment(false);
+    let env = super::environment(spec, false);
     let Some((_, home)) = env.iter().find(|(name, _)| name == "HOME") else { return };
     // What is in a mount is the host's.
     if !is_mounted(spec, &Path::new(home).join(MODULE_LIST)) {

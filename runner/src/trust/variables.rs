@@ -1,14 +1,28 @@
-//! The variables that point clients at the sandbox's certificates.
+//! A command's environment, with the variables that point clients at the sandbox's certificates.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 
 use super::{BUNDLE, CA, SYSTEM_BUNDLE, is_trusting, java, read_text, root_of};
-use crate::Spec;
-use crate::root::Tree;
+use crate::spec::{HOME, SandboxSpec};
+use crate::tree::Tree;
 
-/// Adds the variables to `env`, which holds the image's.
-pub(crate) fn set_variables(spec: &Spec, inspected: bool, env: &mut BTreeMap<OsString, OsString>) {
+/// Our defaults, then the image's variables, then those for the CA, then the user's. The last wins.
+pub(crate) fn environment(spec: &SandboxSpec, inspected: bool) -> Vec<(OsString, OsString)> {
+    let defaults = [
+        ("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"),
+        ("HOME", HOME),
+        ("LANG", "C.UTF-8"),
+    ];
+    let mut env = BTreeMap::from(defaults.map(|(name, value)| (name.into(), value.into())));
+    let (images, users) = spec.env.split_at(spec.image_env().len());
+    env.extend(images.iter().cloned());
+    set_variables(spec, inspected, &mut env);
+    env.extend(users.iter().cloned());
+    env.into_iter().collect()
+}
+
+fn set_variables(spec: &SandboxSpec, inspected: bool, env: &mut BTreeMap<OsString, OsString>) {
     let Some(root) = root_of(spec).ok().filter(|_| is_trusting(spec)) else { return };
     for (name, path) in DEFAULTS {
         env.entry(name.into()).or_insert_with(|| path.into());
@@ -22,7 +36,7 @@ pub(crate) fn set_variables(spec: &Spec, inspected: bool, env: &mut BTreeMap<OsS
 
 /// The variables in which the image names a file, such as a company's CA, with that file's text.
 pub(super) fn named_by_image<'a>(
-    spec: &'a Spec,
+    spec: &'a SandboxSpec,
     root: &'a Tree,
 ) -> impl Iterator<Item = (&'a OsString, String)> {
     let ours = || DEFAULTS.into_iter().map(|(name, _)| name).chain(OVERRIDES);

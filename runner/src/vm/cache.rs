@@ -10,6 +10,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
+use outgate_common::lock;
 use sha2::{Digest, Sha256};
 
 use crate::Error;
@@ -77,12 +78,8 @@ impl Cache {
 
     /// Removes what a killed run left half made, and what was made from sources that are gone.
     fn sweep(&self) {
-        for path in fs::read_dir(&self.0).into_iter().flatten().flatten().map(|it| it.path()) {
-            if let Ok(folder) = File::open(&path)
-                && folder.try_lock().is_ok()
-                && folder.metadata().is_ok_and(|folder| folder.nlink() > 0)
-                && !(path.join(SOURCE).exists() && path.join(VERSION).exists())
-            {
+        for (path, _lock) in lock::unused(&self.0) {
+            if !(path.join(SOURCE).exists() && path.join(VERSION).exists()) {
                 // The next sweep tries again.
                 let _ = fs::remove_dir_all(path);
             }
@@ -100,18 +97,7 @@ impl Entry {
     }
 
     fn lock(path: PathBuf) -> io::Result<Self> {
-        loop {
-            fs::create_dir_all(&path)?;
-            // A sweep may remove the folder at any time before we hold it.
-            let folder = match File::open(&path) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
-                opened => opened?,
-            };
-            folder.lock()?;
-            if folder.metadata()?.nlink() > 0 {
-                return Ok(Self { path, _lock: folder });
-            }
-        }
+        Ok(Self { _lock: lock::create_and_lock(&path, File::lock)?, path })
     }
 
     fn clear(&self) -> io::Result<()> {

@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use super::guest::Guest;
 use super::vmm::Vmm;
+use crate::driver::Network;
 use crate::driver::{Driver, Step};
 use crate::error::During;
 use crate::files::Mounts;
 use crate::process::Init;
 use crate::slot::Slot;
-use crate::{Error, Network, Spec};
+use crate::{Error, SandboxSpec};
 
 /// One guest, under the VMM that `L` starts.
 pub(super) struct MicroVm<L> {
@@ -18,7 +19,7 @@ pub(super) struct MicroVm<L> {
     vmm: Option<Vmm>,
     launcher: L,
     mounts: Mounts,
-    spec: Spec,
+    spec: SandboxSpec,
     machine: Machine,
 }
 
@@ -41,7 +42,7 @@ pub(super) trait Launcher: Send + Sync {
 }
 
 impl<L> MicroVm<L> {
-    pub(super) fn new(launcher: L, machine: Machine, spec: &Spec) -> Self {
+    pub(super) fn new(launcher: L, machine: Machine, spec: &SandboxSpec) -> Self {
         Self { vmm: None, launcher, mounts: Mounts::default(), spec: spec.clone(), machine }
     }
 }

@@ -6,15 +6,18 @@ use std::num::NonZero;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use outgate_ebpf::SandboxNetwork;
+use outgate_guest::plan::{self, Addresses, Plan, Transport};
+
 use super::cache::Cache;
 use super::cpio::Archive;
 use super::kernel::{Kernel, find_kernel};
-use super::plan::{self, Link, Plan};
 use super::{disk, modules, tool};
+use crate::driver::Network;
 use crate::error::During;
 use crate::slot::Slot;
 use crate::spec::HOME;
-use crate::{Error, Mount, Network, Spec, root, trust};
+use crate::{Error, Mount, SandboxSpec, root, trust};
 
 /// The kernel's arguments that suit every VMM.
 pub(super) const COMMAND_LINE: &str = "console=ttyS0 quiet panic=-1 random.trust_cpu=on \
@@ -39,7 +42,11 @@ pub(super) struct Guest {
 
 impl Guest {
     /// Finds, or makes and caches, the parts. It blocks.
-    pub(super) fn prepare(spec: &Spec, slot: &Slot, link: Link) -> Result<Self, Error> {
+    pub(super) fn prepare(
+        spec: &SandboxSpec,
+        slot: &Slot,
+        transport: Transport,
+    ) -> Result<Self, Error> {
         if !cfg!(target_arch = "x86_64") {
             return Err(Error::Invalid("microVMs need an x86-64 host".to_owned()));
         }
@@ -53,7 +60,7 @@ impl Guest {
         let mut archive = Archive::default();
         archive.file("/init", root::INIT_PROGRAM);
         archive.folder(plan::MODULES);
-        let modules = modules::gather(&kernel.path, &kernel.release, link)?;
+        let modules = modules::gather(&kernel.path, &kernel.release, transport)?;
         for (place, (name, contents)) in modules.iter().enumerate() {
             archive.file(&format!("{}/{place:02}-{name}", plan::MODULES), contents);
         }
@@ -68,7 +75,7 @@ impl Guest {
             cpus: processors(spec.cpus),
             // The kernel's table of pages takes a 64th of them.
             memory_mib: (spec.memory + spec.memory / 32 + KERNEL_MEMORY).div_ceil(1 << 20),
-            plan: plan(spec, link),
+            plan: plan(spec, transport),
             kernel,
             root,
             cache,
@@ -96,15 +103,16 @@ fn add_files(archive: &mut Archive, files: &[(PathBuf, Vec<u8>)]) {
     files.iter().for_each(|(path, contents)| archive.file(&place(path), contents));
 }
 
-fn plan(spec: &Spec, link: Link) -> Plan {
+fn plan(spec: &SandboxSpec, transport: Transport) -> Plan {
     let mount_points = spec.mounts.iter().map(|Mount { source, destination, .. }| {
         if source.is_dir() { destination.join("") } else { destination.components().collect() }
     });
     let mut owned: Vec<_> = mount_points.chain([Path::new(HOME).join("")]).collect();
     owned.sort();
     Plan {
-        link,
-        hostname: spec.hostname.clone(),
+        transport,
+        hostname: spec.hostname().to_owned(),
+        addresses: Addresses { v4: SandboxNetwork::V4, v6: SandboxNetwork::V6 },
         uid: spec.user.uid,
         gid: spec.user.gid,
         memory: spec.memory,

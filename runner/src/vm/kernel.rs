@@ -31,7 +31,7 @@ pub(super) struct Kernel {
 pub fn find_kernel(chosen: Option<&Path>) -> Result<PathBuf, Error> {
     match chosen {
         Some(path) => path.canonicalize().during(format_args!("use the kernel {}", path.display())),
-        None => Path::new(PROVIDED).canonicalize().map_err(|_| Error::NoKernel),
+        None => Path::new(PROVIDED).canonicalize().map_err(|_| Error::NoKernel(PROVIDED)),
     }
 }
 

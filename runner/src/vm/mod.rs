@@ -13,9 +13,6 @@ mod guest;
 mod jail;
 mod kernel;
 mod modules;
-#[allow(dead_code, reason = "the init uses the other half")]
-#[path = "../../init/boot/plan.rs"]
-mod plan;
 mod qemu;
 mod survey;
 #[allow(unsafe_code)]
@@ -25,7 +22,6 @@ mod vmm;
 
 pub(crate) use self::firecracker::Firecracker;
 pub use self::firecracker::find_firecracker;
-pub(crate) use self::kernel::PROVIDED;
 pub use self::kernel::find_kernel;
 pub(crate) use self::qemu::Qemu;
 pub use self::qemu::find_qemu;

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use memchr::memmem;
+use outgate_guest::plan::Transport;
 
-use super::plan::Link;
 use super::tool;
 use crate::Error;
 use crate::error::During;
@@ -18,14 +18,18 @@ pub(super) type Module = (String, Vec<u8>);
 
 /// The modules to load, each after those that it needs. One that is not found is taken to be built
 /// in; if it is not, the guest says which device it lacks.
-pub(super) fn gather(kernel: &Path, release: &str, link: Link) -> Result<Vec<Module>, Error> {
+pub(super) fn gather(
+    kernel: &Path,
+    release: &str,
+    transport: Transport,
+) -> Result<Vec<Module>, Error> {
     let (mut available, mut modules) = (HashMap::new(), Vec::new());
     if let Some(folder) = folder(kernel, release) {
         index(&folder, &mut available).during(format_args!("list {}", folder.display()))?;
     }
-    let stream = match link {
-        Link::Serial => "virtio_console",
-        Link::Vsock => "vmw_vsock_virtio_transport",
+    let stream = match transport {
+        Transport::Serial => "virtio_console",
+        Transport::Vsock => "vmw_vsock_virtio_transport",
     };
     for name in NEEDED.into_iter().chain([stream]) {
         add(name, &mut available, &mut modules)?;
@@ -101,7 +105,8 @@ mod tests {
             let _ = fs::remove_file(path);
         }
 
-        let modules = gather(&package.path().join("boot/vmlinuz"), "6.12.0", Link::Serial).unwrap();
+        let modules =
+            gather(&package.path().join("boot/vmlinuz"), "6.12.0", Transport::Serial).unwrap();
 
         let names: Vec<_> = modules.iter().map(|(name, _)| name).collect();
         assert_eq!(names, ["virtio", "net_failover", "virtio_net"]);

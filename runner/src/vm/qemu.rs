@@ -7,16 +7,18 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::{Duration, SystemTime};
 
+use outgate_guest::plan::Transport;
+
 use super::cache::Version;
 use super::driver::{Launcher, Machine, MicroVm};
 use super::guest::{COMMAND_LINE, Guest, MAC};
-use super::plan::Link;
 use super::vmm::{self, Confinement, Vmm};
 use super::{TAP, sys, tool};
+use crate::driver::Network;
 use crate::driver::{Driver, Step};
 use crate::error::During;
 use crate::slot::Slot;
-use crate::{Error, Network, Spec, interject};
+use crate::{Error, SandboxSpec, interject};
 
 /// How to start QEMU.
 pub(crate) struct Qemu {
@@ -37,9 +39,9 @@ pub fn find_qemu() -> Result<PathBuf, Error> {
 }
 
 impl Qemu {
-    pub(crate) fn prepare(spec: &Spec, slot: Slot) -> Result<Box<dyn Driver>, Error> {
+    pub(crate) fn prepare(spec: &SandboxSpec, slot: Slot) -> Result<Box<dyn Driver>, Error> {
         let program = find_qemu()?.canonicalize().during("find QEMU")?;
-        let machine = Machine { guest: Guest::prepare(spec, &slot, Link::Serial)?, slot };
+        let machine = Machine { guest: Guest::prepare(spec, &slot, Transport::Serial)?, slot };
         let mut qemu = Self { program, engine: Engine::Kvm };
         if let Some(why) = qemu.why_not_kvm(&machine)? {
             interject(&format!("outgate: {why}, so QEMU emulates the processor, which is slow"));

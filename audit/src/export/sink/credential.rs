@@ -18,8 +18,11 @@ pub(super) struct Credential {
 impl Credential {
     /// Reads `TOKEN`, `USER:PASSWORD` (for Elasticsearch) or a whole header, `Name: value`.
     pub(super) fn parse(file: &[u8], kind: Kind) -> Result<Self, Error> {
-        let text = str::from_utf8(file).map_err(|_| Error::Token("is not UTF-8"))?;
-        let text = text.trim_start_matches('\u{feff}').trim();
+        let text = outgate_common::text::decode(file);
+        let text = text.trim();
+        if text.contains(char::REPLACEMENT_CHARACTER) {
+            return Err(Error::Token("is not UTF-8"));
+        }
         if text.is_empty() {
             return Err(Error::Token("is empty"));
         }

@@ -1,10 +1,14 @@
 //! A destination's settings, and which of them go together.
 
 use std::fmt;
+use std::path::{Path, PathBuf};
 
+use outgate_api::exporter::Spec;
 use outgate_api::tls::Fingerprint;
+use outgate_common::file;
 
 use super::address::{Address, Kind};
+use super::error::Error;
 use crate::format::Format;
 
 /// Where to export, and how. Files are already read, so that an exporter needs no access to them.
@@ -30,34 +34,25 @@ pub struct Destination {
     pub gzip: Option<bool>,
 }
 
-/// Settings that cannot work. No message repeats a token, or a URL that might hold one.
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    /// The URL is not one of a destination.
-    #[error("the destination's URL {0}")]
-    Url(String),
-    /// A setting would have no effect on this destination.
-    #[error("{setting} works only with {needs}")]
-    Unsuited {
-        /// What was given.
-        setting: &'static str,
-        /// What it takes.
-        needs: &'static str,
-    },
-    /// The token cannot go in a header.
-    #[error("the token file {0}")]
-    Token(&'static str),
-    /// A certificate or key is unusable.
-    #[error("cannot use the {what}: {cause}")]
-    Tls {
-        /// Which one.
-        what: &'static str,
-        /// What is wrong with it.
-        cause: String,
-    },
-}
-
 impl Destination {
+    pub(crate) fn read(spec: &Spec) -> Result<Self, Error> {
+        let read = |path: &Path| {
+            file::read(path, MAX_FILE_BYTES).map_err(|it| Error::File(path.into(), it))
+        };
+        let read = |path: &Option<PathBuf>| path.as_deref().map(read).transpose();
+        Ok(Self {
+            url: spec.to.clone(),
+            format: spec.format.as_deref().map(str::parse).transpose()?,
+            token: read(&spec.token_file)?,
+            ca: read(&spec.ca)?,
+            fingerprints: spec.fingerprints.clone(),
+            client_cert: read(&spec.cert)?,
+            client_key: read(&spec.key)?,
+            ack: spec.ack,
+            gzip: spec.no_gzip.then_some(false),
+        })
+    }
+
     /// The format that was chosen, or else ECS for Elasticsearch and our own JSON for the rest.
     pub(crate) fn format(&self) -> Format {
         self.format.unwrap_or_else(|| match Address::parse(&self.url) {
@@ -98,3 +93,6 @@ impl fmt::Debug for Destination {
         f.debug_struct("Destination").field("origin", &origin).finish_non_exhaustive()
     }
 }
+
+/// Many times a whole system's authorities.
+const MAX_FILE_BYTES: usize = 4 << 20;

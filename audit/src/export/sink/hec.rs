@@ -5,7 +5,6 @@ use std::fmt::Write;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use rustix::rand::{GetRandomFlags, getrandom};
 use serde::Deserialize;
 use serde_json::json;
 use ureq::http::HeaderValue;
@@ -134,8 +133,7 @@ impl Receiver for Hec {
 
 /// A GUID. Acknowledgements are numbered by channel, so no two exporters may share one.
 fn new_channel() -> HeaderValue {
-    let mut bytes = [0_u8; 16];
-    getrandom(&mut bytes, GetRandomFlags::empty()).expect("small requests for randomness succeed");
+    let bytes = outgate_common::random::bytes::<16>();
     let groups = [0..4, 4..6, 6..8, 8..10, 10..16].map(|group| hex::encode(&bytes[group]));
     groups.join("-").parse().expect("a GUID is ASCII")
 }

@@ -1,7 +1,6 @@
 //! The HTTP client that four kinds of receiver share.
 
 use std::io::{Read, Write};
-use std::time::Duration;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
@@ -88,7 +87,7 @@ impl Client {
         };
         let cause = format!("{meaning} ({})", self.describe(reply));
         let asked = backoff::retry_after(&reply.headers, Timestamp::now());
-        Outage { cause, retry_after: asked.map(|wait| wait.min(LONGEST_WAIT)), is_permanent }
+        Outage { cause, retry_after: asked, is_permanent }
     }
 
     fn exchange(&self, url: &str, media: &str, body: &[u8]) -> Result<Reply, ureq::Error> {
@@ -130,5 +129,3 @@ impl Reply {
 
 /// OTLP's suggested cap. A Bulk reply that explains 1,000 failures fits.
 const REPLY_LIMIT: u64 = 4 << 20;
-/// One wrong header must not stop the export for a day.
-const LONGEST_WAIT: Duration = Duration::from_secs(600);

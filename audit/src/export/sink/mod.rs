@@ -5,6 +5,7 @@ mod bulk;
 mod credential;
 mod destination;
 mod endpoint;
+mod error;
 mod hec;
 mod http;
 mod otlp;
@@ -16,7 +17,8 @@ mod tls;
 use std::time::Duration;
 
 use self::address::{Address, Kind};
-pub use self::destination::{Destination, Error};
+pub use self::destination::Destination;
+pub use self::error::Error;
 use self::http::Client;
 use self::split::Splitting;
 use crate::format::Event;

@@ -21,7 +21,7 @@ impl Otlp {
     }
 
     /// A partial success must not be sent again, and does not say which records failed. So that
-    /// none vanishes, all are set aside.
+    /// none vanishes, all become dead letters.
     fn read_success(&self, reply: &Reply, sent: usize) -> Result<Answer, Outage> {
         if reply.body.is_empty() {
             return Ok(Answer::delivered(sent));

@@ -68,5 +68,5 @@ impl<R: Receiver> Sink for Splitting<R> {
 }
 
 /// When a receiver has taken nothing and rejects this many, the fault is in the set-up, and
-/// setting the whole journal aside would help nobody.
+/// turning the whole journal into dead letters would help nobody.
 const TOO_MANY_TO_BLAME: usize = 4;

@@ -2,9 +2,10 @@
 
 use std::ffi::OsStr;
 
+use outgate_guest::archive::{Entry, Kind, LIMITS, Limits, Writer};
+
 use super::{ROOT, Yard};
 use crate::files::Manifest;
-use crate::files::archive::{Entry, Kind, LIMITS, Limits, Writer};
 use crate::files::place::Place;
 use crate::files::stage::Stage;
 

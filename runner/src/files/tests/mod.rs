@@ -76,6 +76,6 @@ fn explain(error: crate::Error) -> String {
     format!("{error}: {}", std::error::Error::source(&error).unwrap())
 }
 
-const INIT: &str = concat!(env!("OUT_DIR"), "/init");
+const INIT: &str = concat!(env!("OUT_DIR"), "/guest-init");
 const ROOT: User = User { uid: 0, gid: 0 };
 const PERSON: User = User { uid: 4321, gid: 4321 };

@@ -36,7 +36,7 @@ impl Jail {
     }
 
     /// Gives `file` a name in the jail. It keeps its owner and mode.
-    pub(super) fn link(&self, name: &str, file: &File) -> io::Result<()> {
+    pub(super) fn transport(&self, name: &str, file: &File) -> io::Result<()> {
         let path = format!("/proc/self/fd/{}", file.as_raw_fd());
         Ok(linkat(CWD, path, CWD, self.root.join(name), AtFlags::SYMLINK_FOLLOW)?)
     }
@@ -44,7 +44,7 @@ impl Jail {
     /// The same for a file that is only read. One that is in memory, or was just replaced in the
     /// cache, cannot be linked and is copied.
     pub(super) fn share(&self, name: &str, mut file: &File) -> io::Result<()> {
-        self.link(name, file).or_else(|_| file.rewind().and_then(|()| self.write(name, file)))
+        self.transport(name, file).or_else(|_| file.rewind().and_then(|()| self.write(name, file)))
     }
 
     pub(super) fn write(&self, name: &str, mut contents: impl io::Read) -> io::Result<()> {

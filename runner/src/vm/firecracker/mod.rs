@@ -17,17 +17,19 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
+use outgate_guest::plan::Transport;
+
 use self::jail::Jail;
 use self::vsock::Listener;
 use super::driver::{Launcher, Machine, MicroVm};
 use super::guest::Guest;
-use super::plan::Link;
 use super::tool;
 use super::vmm::{self, Confinement, Vmm};
+use crate::driver::Network;
 use crate::driver::{Driver, Step};
 use crate::error::During;
 use crate::slot::Slot;
-use crate::{Error, Network, Spec, User};
+use crate::{Error, SandboxSpec, User};
 
 /// How to start Firecracker.
 pub(crate) struct Firecracker {
@@ -44,9 +46,9 @@ pub fn find_firecracker() -> Result<PathBuf, Error> {
 }
 
 impl Firecracker {
-    pub(crate) fn prepare(spec: &Spec, slot: Slot) -> Result<Box<dyn Driver>, Error> {
+    pub(crate) fn prepare(spec: &SandboxSpec, slot: Slot) -> Result<Box<dyn Driver>, Error> {
         let firecracker = Self { program: find_firecracker()?, jailer: find("jailer") };
-        let machine = Machine { guest: Guest::prepare(spec, &slot, Link::Vsock)?, slot };
+        let machine = Machine { guest: Guest::prepare(spec, &slot, Transport::Vsock)?, slot };
         Ok(Box::new(MicroVm::new(firecracker, machine, spec)))
     }
 
@@ -71,7 +73,7 @@ impl Firecracker {
             jail.share(config::KERNEL, kernel)?;
             jail.share(config::INITRAMFS, &initramfs)?;
             jail.share(config::ROOT, &guest.root)?;
-            jail.link(config::SCRATCH, &guest.scratch)?;
+            jail.transport(config::SCRATCH, &guest.scratch)?;
             jail.write(config::CONFIG, settings.as_bytes())
         };
         furnish().during(FURNISH)?;

@@ -58,7 +58,7 @@ fn the_jail_is_where_the_jailer_looks_and_leaves_nothing() {
     let jail = jail_in(state.path());
     let mut unnamed = File::options();
     let disk = unnamed.write(true).custom_flags(libc::O_TMPFILE).open(state.path()).unwrap();
-    jail.link("disk", &disk).unwrap();
+    jail.transport("disk", &disk).unwrap();
     jail.share("memory", &tool::in_memory(b"bytes").unwrap()).unwrap();
 
     let command = jail.command(Path::new("jailer"), Path::new(PROGRAM));

@@ -9,11 +9,11 @@ use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
+use outgate_guest::plan::VSOCK_PORT;
 use tokio::net::UnixListener;
 
 use super::config::VSOCK;
 use crate::User;
-use crate::vm::plan::VSOCK_PORT;
 
 /// A socket that takes one connection, from the VMM.
 pub(super) struct Listener {

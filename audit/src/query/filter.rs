@@ -1,0 +1,177 @@
+//! Which records `outgate log`, its summary, its report and `outgate top` take.
+
+use std::net::IpAddr;
+use std::str::FromStr;
+
+use crate::reader::{Line, ReadError, Reader};
+use ipnet::IpNet;
+use jiff::civil::DateTime;
+use jiff::tz::Offset;
+use jiff::{Span, SpanRelativeTo, Timestamp};
+use outgate_api::record::Verdict;
+use outgate_policy::NamePattern;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::fields::Fields;
+
+/// A record must pass every part. Several hosts or verdicts offer a choice.
+#[derive(Default)]
+pub struct Filter {
+    /// Only what was denied, or would be outside audit mode.
+    pub denied: bool,
+    /// Only records with one of these verdicts.
+    pub verdict: Vec<Verdict>,
+    /// Only the sandbox with this name or id.
+    pub sandbox: Option<String>,
+    /// Only sandboxes with all of these labels.
+    pub label: Vec<(String, String)>,
+    /// Only records about one of these destinations.
+    pub host: Vec<HostFilter>,
+    /// The first moment that counts.
+    pub since: Option<Timestamp>,
+    /// The first moment that no longer counts.
+    pub until: Option<Timestamp>,
+}
+
+impl Filter {
+    /// Hands each matching record to `take`, until the journal's present end.
+    pub(super) fn scan(
+        &self,
+        reader: &mut Reader,
+        mut take: impl FnMut(Line<'_>, &Fields<'_>),
+    ) -> Result<(), ReadError> {
+        while let Some(line) = reader.next_line()? {
+            self.select(line).inspect(|fields| take(line, fields));
+        }
+        Ok(())
+    }
+
+    /// Whether a line passes. It is parsed only if need be, and `since` is left to the reader.
+    pub fn admits(&self, line: Line<'_>) -> bool {
+        if self.is_only_time() { self.is_in_time(line) } else { self.select(line).is_some() }
+    }
+
+    /// Applies all but `since`, which the reader does.
+    pub(crate) fn select<'a>(&self, line: Line<'a>) -> Option<Fields<'a>> {
+        let fields = self.is_in_time(line).then(|| Fields::of(line.text))?;
+        let is_named = |name: &String| fields.sandbox == *name || fields.sandbox_id == *name;
+        // A gap may stand for denials, and hiding it would make the list look complete.
+        let passes = (!self.denied || fields.is_denial() || fields.event == "gap")
+            && (self.verdict.is_empty() || self.verdict.iter().any(|&verdict| fields.is(verdict)))
+            && self.sandbox.as_ref().is_none_or(is_named)
+            && (self.host.is_empty() || self.host.iter().any(|host| host.matches(&fields)))
+            && (self.label.is_empty() || self.has_labels(line.text));
+        passes.then_some(fields)
+    }
+
+    /// Whether it chooses by time alone.
+    pub fn is_only_time(&self) -> bool {
+        !self.denied
+            && self.verdict.is_empty()
+            && self.sandbox.is_none()
+            && self.label.is_empty()
+            && self.host.is_empty()
+    }
+
+    /// The flags that would choose the same records again.
+    pub fn flags(&self) -> Vec<String> {
+        let mut flags = Vec::from_iter(self.denied.then(|| "--denied".to_owned()));
+        flags.extend(self.verdict.iter().map(|verdict| format!("--verdict {verdict}")));
+        flags.extend(self.sandbox.iter().map(|name| format!("--sandbox {name}")));
+        flags.extend(self.label.iter().map(|(key, value)| format!("--label {key}={value}")));
+        flags.extend(self.host.iter().map(|host| format!("--host {}", host.text)));
+        flags.extend(self.since.map(|time| format!("--since {time:.0}")));
+        flags.extend(self.until.map(|time| format!("--until {time:.0}")));
+        flags
+    }
+
+    /// A late record does not end the reading: the clock may have been set back since.
+    fn is_in_time(&self, line: Line<'_>) -> bool {
+        self.until.is_none_or(|until| line.time < until)
+    }
+
+    fn has_labels(&self, line: &str) -> bool {
+        #[derive(Deserialize)]
+        struct Labelled {
+            labels: Value,
+        }
+        serde_json::from_str(line).is_ok_and(|Labelled { labels }| {
+            self.label.iter().all(|(key, value)| labels[key] == *value)
+        })
+    }
+}
+
+/// A name, a pattern, an address or a range.
+#[derive(Clone)]
+pub struct HostFilter {
+    text: String,
+    place: Place,
+}
+
+#[derive(Clone)]
+enum Place {
+    Names(NamePattern),
+    Addresses(IpNet),
+}
+
+impl HostFilter {
+    fn matches(&self, fields: &Fields<'_>) -> bool {
+        match &self.place {
+            Place::Names(pattern) => pattern.matches(&fields.host),
+            Place::Addresses(net) => {
+                fields.address.parse().is_ok_and(|ip: IpAddr| net.contains(&ip))
+            }
+        }
+    }
+}
+
+impl FromStr for HostFilter {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let place = match text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from)) {
+            Ok(net) => Place::Addresses(net),
+            Err(_) => Place::Names(text.parse()?),
+        };
+        Ok(Self { text: text.into(), place })
+    }
+}
+
+/// Reads a time: how long before `now`, a date in UTC, or RFC 3339.
+pub fn parse_time(text: &str, now: Timestamp) -> Result<Timestamp, &'static str> {
+    let in_utc = || Offset::UTC.to_timestamp(text.parse::<DateTime>().ok()?).ok();
+    let ago = || {
+        let span = text.parse::<Span>().ok()?.abs();
+        now.checked_sub(span.to_duration(SpanRelativeTo::days_are_24_hours()).ok()?).ok()
+    };
+    text.parse().ok().or_else(in_utc).or_else(ago).ok_or(
+        "expected a duration such as 10m or 7d, a date such as 2026-12-25, or a time such as \
+         2026-12-25T10:00:00Z",
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn since_takes_durations_dates_and_times() {
+        let now = "2026-12-25T10:00:00Z".parse().unwrap();
+        for (text, expected) in [
+            ("90s", "2026-12-25T09:58:30Z"),
+            ("10m", "2026-12-25T09:50:00Z"),
+            ("2h30m", "2026-12-25T07:30:00Z"),
+            ("7d", "2026-12-18T10:00:00Z"),
+            ("1 hour ago", "2026-12-25T09:00:00Z"),
+            ("2026-12-01", "2026-12-01T00:00:00Z"),
+            ("2026-12-01 08:15", "2026-12-01T08:15:00Z"),
+            ("2026-12-01T08:15:00+02:00", "2026-12-01T06:15:00Z"),
+        ] {
+            assert_eq!(parse_time(text, now), Ok(expected.parse().unwrap()), "{text}");
+        }
+        for text in ["", "10", "soon", "2026-13-01", "7000000d"] {
+            assert!(parse_time(text, now).is_err(), "{text}");
+        }
+    }
+}

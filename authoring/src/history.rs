@@ -1,0 +1,177 @@
+//! The journal as `learn` and `replay` read it: what each sandbox tried, and what came of it.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::path::Path;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use outgate_api::record::{self, Entry, Record};
+use outgate_audit::Reader;
+use outgate_common::text::escaped;
+use outgate_policy::{Guard, Hostname, Judge, Policy, Protocol, Reason, Verdict};
+use serde::Deserialize;
+
+use super::archive::Archive;
+
+/// Which records to read.
+pub struct Selection {
+    /// Only the sandbox with this name or id.
+    pub sandbox: Option<String>,
+    /// Only from this time on.
+    pub since: Option<Timestamp>,
+}
+
+impl Selection {
+    /// Shows `visit` each record. Returns how many lines are damaged or of a later release.
+    pub(super) fn read(
+        &self,
+        journal: &Path,
+        mut visit: impl FnMut(&Record),
+    ) -> anyhow::Result<u64> {
+        let mut reader = Reader::open(journal, self.since)?;
+        let (mut found, mut unknown) = (false, 0);
+        while let Some(line) = reader.next_line()? {
+            if self.admits(line.text) {
+                found = true;
+                match serde_json::from_str::<Record>(line.text) {
+                    Ok(record) if record.v == record::VERSION => visit(&record),
+                    Ok(_) | Err(_) => unknown += 1,
+                }
+            }
+        }
+        // A misspelt name must not look like a sandbox that used nothing.
+        anyhow::ensure!(found, "no record in {} matches; see `outgate log`", journal.display());
+        Ok(unknown + reader.damaged_lines())
+    }
+
+    fn admits(&self, line: &str) -> bool {
+        #[derive(Deserialize)]
+        struct Names {
+            sandbox: Option<String>,
+            sandbox_id: Option<String>,
+        }
+        let is_named = |it: Names| it.sandbox == self.sandbox || it.sandbox_id == self.sandbox;
+        self.sandbox.is_none() || serde_json::from_str(line).is_ok_and(is_named)
+    }
+}
+
+/// One outbound connection.
+pub(super) struct Attempt {
+    pub(super) name: Option<Hostname>,
+    /// What was dialled; in a denial, only what the sandbox aimed at.
+    pub(super) address: SocketAddr,
+    pub(super) protocol: Protocol,
+    /// It went to one of the operator's `--service`s, whose address no policy judges.
+    pub(super) is_service: bool,
+}
+
+impl Attempt {
+    /// `None` if the record lacks a part, or its name is not valid.
+    pub(super) fn of(entry: &Entry) -> Option<Self> {
+        let name = entry.host.as_ref().filter(|host| host.parse::<IpAddr>().is_err());
+        let name = name.map(|host| Hostname::from_wire(host.as_bytes())).transpose().ok()?;
+        let spelled = |protocol: &&Protocol| entry.protocol.as_deref() == Some(protocol.as_str());
+        let is_offered =
+            |ip| matches!(ip, IpAddr::V4(ip) if matches!(ip.octets(), [192, 88, 99, _]));
+        Some(Self {
+            is_service: name.is_some() && entry.original_address.is_some_and(is_offered),
+            name,
+            address: SocketAddr::new(entry.address?, entry.port?),
+            protocol: *Protocol::ALL.iter().find(spelled)?,
+        })
+    }
+}
+
+/// Where a record's attempt was bound, in printable ASCII.
+pub(super) struct Destination<'a>(pub(super) &'a Entry);
+
+impl fmt::Display for Destination<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (&self.0.host, self.0.address) {
+            (Some(host), _) => write!(f, "{:.MAX_NAME_CHARS$}", escaped(host))?,
+            (None, Some(IpAddr::V6(ip))) => write!(f, "[{ip}]")?,
+            (None, Some(ip)) => write!(f, "{ip}")?,
+            (None, None) => f.write_str("(no destination)")?,
+        }
+        self.0.port.map_or(Ok(()), |port| write!(f, ":{port}"))
+    }
+}
+
+/// Recovers what a record leaves unsaid, from the policy that judged it.
+pub(super) struct PastPolicies {
+    archive: Archive,
+    policies: HashMap<Arc<str>, Option<Policy>>,
+    /// The rules in `policies`.
+    rules: usize,
+    guard: Guard,
+}
+
+impl PastPolicies {
+    pub(super) fn new(journal: &Path, guard: Guard) -> Self {
+        Self { archive: Archive::beside(journal), policies: HashMap::new(), rules: 0, guard }
+    }
+
+    /// Whether a `cidr` rule let it pass, so that its name is only the client's claim.
+    pub(super) fn went_by_address(&mut self, record: &Record, attempt: &Attempt) -> bool {
+        let Some(name) = &attempt.name else { return true };
+        if record.entry.verdict != Some(Verdict::Allow) {
+            return false;
+        }
+        match self.judge(record) {
+            Some(judge) => !(judge.name(name, attempt.address.port(), attempt.protocol))
+                .is_ok_and(|it| it.decision().verdict == Verdict::Allow),
+            None => record.entry.rule.as_deref().is_some_and(spells_a_range),
+        }
+    }
+
+    /// Whether the address passed though no rule opened it as private: the gateway took it for
+    /// public, whatever `--public-range` says today.
+    pub(super) fn passed_as_public(&mut self, record: &Record, attempt: &Attempt) -> bool {
+        match (record.entry.verdict, &attempt.name) {
+            (Some(Verdict::WouldDeny), _) => record.entry.reason == Some(Reason::NoRule),
+            (Some(Verdict::Allow), name) => self.judge(record).is_some_and(|judge| {
+                let is_shut = |it: outgate_policy::Decision| it.reason == Reason::PrivateAddress;
+                judge.address(attempt.address, attempt.protocol, None).is_err_and(is_shut)
+                    && name
+                        .iter()
+                        .all(|it| judge.answer(it, attempt.address.ip()).is_err_and(is_shut))
+            }),
+            (Some(Verdict::Deny) | None, _) => false,
+        }
+    }
+
+    /// Whether the policy of the time had each request to this name recorded.
+    pub(super) fn inspected(&mut self, record: &Record, name: &Hostname, port: u16) -> bool {
+        self.judge(record).is_some_and(|judge| judge.inspects(name, port))
+    }
+
+    fn judge(&mut self, record: &Record) -> Option<Judge<'_>> {
+        let hash = record.entry.policy.as_ref().filter(|hash| hash.len() < MAX_NAME_CHARS)?;
+        if !self.policies.contains_key(hash) {
+            if self.rules > MAX_RULES {
+                (self.policies, self.rules) = Default::default();
+            }
+            let policy = self.archive.load(hash).ok();
+            let (allows, denies) = policy.as_ref().map(Policy::rule_counts).unwrap_or_default();
+            self.rules += allows + denies + RULES_PER_POLICY;
+            self.policies.insert(Arc::clone(hash), policy);
+        }
+        let policy = self.policies.get(hash)?.as_ref()?;
+        Some(Judge { policy, ceiling: None, guard: &self.guard, now: record.time })
+    }
+}
+
+fn spells_a_range(rule: &str) -> bool {
+    let target = rule.split_once("://").map_or(rule, |(_, target)| target);
+    let first = target.split(['/', ':']).next().unwrap_or_default();
+    first.starts_with('[') || first.parse::<IpAddr>().is_ok()
+}
+
+/// More than any valid name has.
+const MAX_NAME_CHARS: usize = 300;
+/// Room for a few of the largest policies. Past it they are read again as needed.
+const MAX_RULES: usize = 500_000;
+/// What an empty policy weighs.
+const RULES_PER_POLICY: usize = 20;

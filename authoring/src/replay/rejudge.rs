@@ -1,0 +1,154 @@
+//! What another policy would have made of one record.
+
+use outgate_api::record::{Direction, Entry, Event, Record};
+use outgate_policy::{
+    Decision, Guard, Hostname, Judge, Lookup, Protocol, Question, Reason, Request, Verdict,
+};
+
+use crate::history::{Attempt, PastPolicies};
+
+/// The new decision, or why the record does not tell. `None` if it is no attempt of its own.
+pub(super) fn rejudge(
+    record: &Record,
+    judge: Judge,
+    past: &mut PastPolicies,
+) -> Option<Result<Decision, &'static str>> {
+    let (entry, judge) = (&record.entry, Judge { now: record.time, ..judge });
+    let is_denial = entry.verdict == Some(Verdict::Deny);
+    match entry.event {
+        Event::Gap => return Some(Err("the journal has a count or a gap in their place")),
+        // An unused connection, or a query that the gateway answered itself.
+        Event::Dns | Event::Connect if entry.verdict.is_none() && entry.reason.is_some() => {
+            return None;
+        }
+        // A request that passed is covered by its connection's record, unless rules speak of it.
+        Event::Request if !is_denial && !is_ruled(entry, judge) => return None,
+        Event::Dns | Event::Connect | Event::Request | Event::Packet => {}
+        Event::Close | Event::Secret | Event::Sandbox | Event::Policy | Event::Command => {
+            return None;
+        }
+    }
+    Some(match entry.reason {
+        _ if entry.direction == Some(Direction::In) => Err("inbound flows are not replayed"),
+        Some(Reason::Ceiling) if judge.ceiling.is_none() => {
+            Err("a ceiling refused them; name one with --ceiling")
+        }
+        Some(reason) if !BY_RULES.contains(&reason) => Err(reason.message()),
+        Some(_) if entry.event == Event::Dns => lookup(entry, judge),
+        Some(_) => connection(record, judge, past),
+        None => Err(INCOMPLETE),
+    })
+}
+
+fn lookup(entry: &Entry, judge: Judge) -> Result<Decision, &'static str> {
+    let name = entry.host.as_ref().and_then(|host| Hostname::from_wire(host.as_bytes()).ok());
+    let name = name.ok_or(INCOMPLETE)?;
+    let wants_address = matches!(entry.query_type.as_deref(), None | Some("A" | "AAAA"));
+    let decision = match judge.question(Question { name: &name, wants_address, search: &[] }) {
+        Ok(Lookup::Upstream(decision)) => decision.decision().clone(),
+        Ok(Lookup::Local(reason)) => return Err(reason.message()),
+        Err(refusal) => return Ok(refusal),
+    };
+    // It was denied for its answers, and still is unless one of them may now be shown.
+    let withheld = entry.withheld.iter().flatten().filter(|_| entry.verdict == Some(Verdict::Deny));
+    let refusals: Option<Vec<_>> = withheld.map(|&ip| judge.answer(&name, ip).err()).collect();
+    Ok(refusals.and_then(|mut all| all.pop()).unwrap_or(decision))
+}
+
+fn connection(
+    record: &Record,
+    judge: Judge,
+    past: &mut PastPolicies,
+) -> Result<Decision, &'static str> {
+    let entry = &record.entry;
+    let attempt = Attempt::of(entry).ok_or(INCOMPLETE)?;
+    let Attempt { ref name, address, protocol, is_service } = attempt;
+    let (ip, port) = (address.ip(), address.port());
+    let public = past.passed_as_public(record, &attempt).then(|| Guard::new(vec![ip.into()]));
+    let judge = Judge { guard: public.as_ref().unwrap_or(judge.guard), ..judge };
+    // Where the name itself was refused, nobody checked that the address is one of its own.
+    let is_unresolved = matches!(entry.reason, Some(Reason::NoRule | Reason::WrongProtocol))
+        && entry.verdict == Some(Verdict::Deny);
+
+    let by_name = name.as_ref().map(|name| {
+        let decision = judge.name(name, port, protocol)?;
+        match (is_unresolved, is_service) {
+            (true, _) => Ok(decision.decision().clone()),
+            (false, true) => judge.service(&decision, address).map(|it| it.decision().clone()),
+            (false, false) => judge.permit(&decision, ip).map(|it| it.decision().clone()),
+        }
+    });
+    let by_address =
+        judge.address(address, protocol, name.as_ref()).map(|it| it.decision().clone());
+    let by_address = by_address.unwrap_or_else(|refusal| refusal);
+    let decision = match by_name.map(|outcome| outcome.unwrap_or_else(|refusal| refusal)) {
+        Some(decision) if decision.verdict == Verdict::Allow || is_service => decision,
+        Some(decision) if by_address.verdict != Verdict::Allow => decision,
+        Some(_) | None => by_address,
+    };
+
+    // On other ports than the web's, `tcp` is recorded before the client has spoken.
+    let is_unheard = protocol == Protocol::Tcp && Protocol::usual_on(port) == Protocol::Tcp;
+    if is_unheard && matches!(decision.reason, Reason::WrongProtocol | Reason::Restricted) {
+        return Err("the new rule expects TLS or HTTP, and the record says only tcp");
+    }
+    let is_open = || judge.udp_ports().iter().any(|ports| ports.contains(&port));
+    if entry.event == Event::Packet && decision.verdict == Verdict::Deny && is_open() {
+        return Err("the kernel refused these datagrams before their name was known");
+    }
+    match name
+        .as_ref()
+        .filter(|name| decision.verdict != Verdict::Deny && judge.inspects(name, port))
+    {
+        Some(name) if entry.event == Event::Request => request(entry, judge, name, port, protocol),
+        Some(name)
+            if protocol == Protocol::Tls
+                && entry.verdict != Some(Verdict::Deny)
+                && !past.inspected(record, name, port) =>
+        {
+            Err("the new policy judges their requests, and the old one did not")
+        }
+        Some(_) | None => Ok(decision),
+    }
+}
+
+/// Whether `http` or `git` rules objected to the request, or would now judge it.
+fn is_ruled(entry: &Entry, judge: Judge) -> bool {
+    let inspects =
+        |it: Attempt| it.name.is_some_and(|name| judge.inspects(&name, it.address.port()));
+    entry.verdict == Some(Verdict::WouldDeny) && entry.reason == Some(Reason::UnlistedRequest)
+        || Attempt::of(entry).is_some_and(inspects)
+}
+
+fn request(
+    entry: &Entry,
+    judge: Judge,
+    name: &Hostname,
+    port: u16,
+    spoken: Protocol,
+) -> Result<Decision, &'static str> {
+    let (method, path) = entry.method.as_ref().zip(entry.path.as_ref()).ok_or(INCOMPLETE)?;
+    // Records hold no query. A push asks for this path too, but then has a record of its own.
+    let query = path.ends_with("/info/refs").then_some("service=git-upload-pack");
+    match judge.request(name, port, spoken, &Request { method, path, query, overrides: &[] }) {
+        Ok(request_decision) if request_decision.push.is_some() => {
+            Err("the record does not list the refs of a push")
+        }
+        Ok(request_decision) => Ok(request_decision.decision),
+        Err(refusal) => Ok(refusal),
+    }
+}
+
+/// The reasons that another policy's rules could overturn.
+const BY_RULES: [Reason; 9] = [
+    Reason::Rule,
+    Reason::NoRule,
+    Reason::WrongProtocol,
+    Reason::UnlistedRequest,
+    Reason::Restricted,
+    Reason::Ceiling,
+    Reason::PrivateAddress,
+    Reason::MissingName,
+    Reason::Udp,
+];
+const INCOMPLETE: &str = "the record lacks a valid destination";

@@ -1,0 +1,10 @@
+//! The plumbing that several crates share, each piece once.
+
+pub mod duration;
+pub mod file;
+pub mod lock;
+pub mod random;
+pub mod resolv_conf;
+pub mod runtime;
+pub mod socket;
+pub mod text;

@@ -1,0 +1,13 @@
+//! Random bytes and ids.
+
+/// Bytes from the kernel's generator.
+pub fn bytes<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).expect("getrandom(2) cannot fail on the kernels that we run on");
+    bytes
+}
+
+/// `N` random bytes, in hexadecimal.
+pub fn id<const N: usize>() -> String {
+    hex::encode(bytes::<N>())
+}

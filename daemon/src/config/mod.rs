@@ -1,0 +1,18 @@
+//! The gateway's options: as they are written, and as they are in force.
+
+mod export;
+mod gateway;
+mod kubernetes;
+mod options;
+mod secrets;
+mod settings;
+mod upstream_proxy;
+mod values;
+
+pub use self::export::Export;
+pub use self::gateway::{Config, DockerOptions, Listen};
+pub use self::kubernetes::Kubernetes;
+pub use self::options::Options;
+pub(crate) use self::options::parse_file;
+pub(crate) use self::secrets::ConfiguredSecret;
+pub use self::settings::{GATEWAY_HEADING, Settings};

@@ -1,0 +1,100 @@
+//! The routes through which runners and integrations add to the journal.
+
+use std::sync::Arc;
+
+use axum::Extension;
+use axum::extract::State;
+use axum::http::StatusCode;
+use outgate_api::control::{Command, Problem, RefusedContainer, Tampering};
+use outgate_api::record::{Action, Entry, Event, Identity};
+use outgate_api::worker::Query;
+use outgate_common::random;
+
+use super::problem::{Body, Name, Rejection};
+use super::{Caller, Gateway};
+use crate::error::Refusal;
+use crate::state::check_labels;
+use crate::supervisor::Supervisor;
+
+/// Record that a command started or ended in a sandbox
+#[utoipa::path(post, path = "/v1/sandboxes/{name}/commands", params(("name" = String, Path)), request_body = Command,
+    responses((status = 204), (status = "4XX", body = Problem)))]
+pub(super) async fn record_command(
+    State(supervisor): Gateway,
+    Extension(Caller(uid)): Extension<Caller>,
+    Name(name): Name,
+    body: Body,
+) -> Result<StatusCode, Rejection> {
+    let Command { command, step, exit_status, duration_ms, detail } = body.parse()?;
+    if command.len() > MAX_TEXT_BYTES {
+        let problem = format!("it is longer than {MAX_TEXT_BYTES} bytes");
+        return Err(Refusal::invalid("command", problem).into());
+    }
+    if exit_status.is_some() {
+        // A command's denials come before its end.
+        supervisor.worker.ask(Query::Flush).await;
+    }
+    let entry = Entry {
+        action: Some(if exit_status.is_some() { Action::Exit } else { Action::Start }),
+        uid: Some(uid),
+        command: Some(command),
+        step,
+        detail: detail.as_deref().map(shorten),
+        exit_status,
+        duration_ms,
+        ..supervisor.snapshot().sandbox(&name)?.entry(Event::Command)
+    };
+    Ok(record(&supervisor, [entry]).await)
+}
+
+/// Record that a container was refused
+///
+/// The record is a `detach` of a sandbox that has no other.
+#[utoipa::path(post, path = "/v1/refusals", request_body = RefusedContainer,
+    responses((status = 204), (status = "4XX", body = Problem)))]
+pub(super) async fn record_refusal(
+    State(supervisor): Gateway,
+    body: Body,
+) -> Result<StatusCode, Rejection> {
+    let RefusedContainer { name, labels, reason } = body.parse()?;
+    check_labels(&labels)?;
+    let identity = Identity {
+        name: shorten(&name).into(),
+        id: random::id::<8>().into(),
+        labels: Arc::new(labels),
+    };
+    let detail = Some(format!("refused: {}", shorten(&reason)));
+    let entry = Entry { action: Some(Action::Detach), detail, ..identity.entry(Event::Sandbox) };
+    Ok(record(&supervisor, [entry]).await)
+}
+
+/// Record that some sandboxes had another way out
+#[utoipa::path(post, path = "/v1/tamperings", request_body = Tampering,
+    responses((status = 204), (status = "4XX", body = Problem)))]
+pub(super) async fn record_tampering(
+    State(supervisor): Gateway,
+    body: Body,
+) -> Result<StatusCode, Rejection> {
+    let Tampering { labels, detail } = body.parse()?;
+    if labels.is_empty() {
+        return Err(Refusal::invalid("labels", "give at least one").into());
+    }
+    supervisor.metrics.tamperings.inc();
+    let desired = supervisor.snapshot();
+    let concerned = desired.sandboxes.values().filter(|sandbox| sandbox.has_labels(&labels));
+    let entries =
+        Vec::from_iter(concerned.map(|it| it.change(Action::Tamper, None, Some(shorten(&detail)))));
+    Ok(record(&supervisor, entries).await)
+}
+
+async fn record(supervisor: &Supervisor, entries: impl IntoIterator<Item = Entry>) -> StatusCode {
+    entries.into_iter().for_each(|entry| supervisor.recorder.journal.append(&entry));
+    supervisor.flush_journal().await;
+    StatusCode::NO_CONTENT
+}
+
+fn shorten(text: &str) -> String {
+    text[..text.floor_char_boundary(MAX_TEXT_BYTES)].into()
+}
+
+const MAX_TEXT_BYTES: usize = 4096;

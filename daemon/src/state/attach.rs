@@ -1,0 +1,329 @@
+//! Sandboxes coming and going.
+//!
+//! Both take two steps, with the worker in between. A new sandbox is closed until the worker knows
+//! it. One that leaves stays in the kernel until the worker has reset its connections.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use outgate_api::control::{self, Attachment};
+use outgate_api::journal::Unavailable;
+use outgate_api::record::{Action, Entry, Event};
+use outgate_common::random;
+use outgate_common::text::error_chain;
+use outgate_ebpf::{Interface, Settings};
+use outgate_policy::Reason;
+use rustix::fs::{MemfdFlags, memfd_create};
+use tokio::sync::oneshot;
+use tracing::{error, info};
+
+use super::State;
+use super::attachment::check;
+use super::change::next_expiry;
+use crate::error::{Refusal, Step};
+use crate::policies::Compiled;
+use crate::sandbox::{AttachedSandbox, SandboxState};
+use crate::secrets::Keyring;
+use crate::store::SavedSandbox;
+
+/// A sandbox that is leaving.
+pub(super) struct Departure {
+    pub(super) sandbox: AttachedSandbox,
+    /// The first generation without it.
+    generation: u64,
+    uid: Option<u32>,
+    detail: String,
+    /// Whether its interface is to be opened, and who waits for the outcome.
+    caller: Option<(bool, oneshot::Sender<Result<(), Refusal>>)>,
+}
+
+/// What is left of an attach, once the worker has reached its generation.
+pub(crate) enum Attaching {
+    /// A sandbox with that name or interface was still leaving, so the request must be made again.
+    Retry,
+    /// The sandbox with this id waits for its first record, and then for [`State::finish_attach`].
+    Closed(String),
+    /// The sandbox was there already, and has been updated.
+    Done(Box<control::Sandbox>),
+}
+
+/// A sandbox as it was when it was detached, and what is told once it has left.
+pub(crate) type Detaching = (control::Sandbox, oneshot::Receiver<Result<(), Refusal>>);
+
+impl State {
+    /// Attaches a sandbox, or updates the one that has this name and interface. If that fails, an
+    /// interface that no sandbox has is left closed. With a `problem`, new sandboxes are refused.
+    pub(crate) fn attach(
+        &mut self,
+        name: &str,
+        attachment: Attachment,
+        uid: u32,
+        problem: Option<String>,
+    ) -> Result<Attaching, Refusal> {
+        // A sandbox that has just died must not pass its name, or anything else, to this one.
+        self.follow_links();
+        let (netns, interface) = (attachment.netns.clone(), attachment.interface.clone());
+        self.try_attach(name, attachment, uid, problem)
+            .inspect_err(|_| self.close(netns.as_deref(), &interface))
+    }
+
+    /// Opens a new sandbox in the kernel if its record was written, and otherwise detaches it.
+    pub(crate) fn finish_attach(
+        &mut self,
+        name: &str,
+        id: &str,
+        uid: u32,
+        recorded: Result<(), Refusal>,
+    ) -> Result<control::Sandbox, Refusal> {
+        let sandbox = self.desired.sandboxes.get(name).filter(|it| it.state.id == id);
+        let sandbox = sandbox.ok_or_else(|| Refusal::NoSandbox(name.into()))?;
+        let sandbox = AttachedSandbox { is_ready: true, ..sandbox.clone() };
+        let opened = recorded.and_then(|()| {
+            self.put(sandbox);
+            self.try_configure(name)
+        });
+        match &opened {
+            Ok(()) => info!(sandbox = name, uid, "attached"),
+            Err(refusal) => drop(self.depart(name, Some(uid), &refusal.to_string())),
+        }
+        opened.and_then(|()| self.describe_attached(name))
+    }
+
+    /// Closes an interface that a request named, unless it is a sandbox's or cannot be guarded.
+    pub(crate) fn close(&mut self, netns: Option<&Path>, interface: &str) {
+        self.follow_links();
+        let Ok(interface) = Interface::find(netns, interface) else { return };
+        if self.parts.gateway.holder(&interface).is_none()
+            && let Err(error) = self.parts.gateway.block(&interface)
+        {
+            error!(error = error_chain(&error), "cannot close the interface of a failed attach");
+        }
+    }
+
+    /// Returns `None` if there is no such sandbox.
+    pub(crate) fn detach(&mut self, name: &str, open: bool, uid: u32) -> Option<Detaching> {
+        self.follow_links();
+        let departure =
+            self.depart(name, Some(uid), if open { "left open" } else { "left closed" })?;
+        let (caller, outcome) = oneshot::channel();
+        departure.caller = Some((open, caller));
+        Some((departure.sandbox.describe(None), outcome))
+    }
+
+    /// Opens the sandboxes that were taken over, now that the worker knows them.
+    pub(crate) fn open_restored(&mut self) {
+        for sandbox in self.select(|_| true) {
+            self.put(AttachedSandbox { is_ready: true, ..sandbox });
+        }
+        self.configure_all();
+    }
+
+    /// Starts to remove a sandbox. The worker goes first, while its resets can still reach it.
+    pub(super) fn depart(
+        &mut self,
+        name: &str,
+        uid: Option<u32>,
+        detail: &str,
+    ) -> Option<&mut Departure> {
+        let sandbox = self.desired.sandboxes.contains_key(name).then(|| self.take(name))??;
+        self.names.remove(&sandbox.slot);
+        self.parts.store.iter_mut().for_each(|store| store.remove(&sandbox.state.id));
+        let generation = self.desired.generation + 1;
+        self.departures.push(Departure {
+            sandbox,
+            generation,
+            uid,
+            detail: detail.into(),
+            caller: None,
+        });
+        self.departures.last_mut()
+    }
+
+    /// Removes from the kernel, and records the end of, the sandboxes that the worker has dropped.
+    pub(super) fn finish_departures(&mut self, in_force: u64) {
+        while let Some(first) = self.departures.first().filter(|it| it.generation <= in_force) {
+            let interface = self.remove_from_kernel(first.sandbox.slot);
+            let Departure { sandbox, uid, detail, caller, .. } = self.departures.remove(0);
+            info!(sandbox = sandbox.state.name, uid, detail, "detached");
+            self.parts.journal.append(&sandbox.change(Action::Detach, uid, Some(detail)));
+            if let Some((open, caller)) = caller {
+                let opened = interface.filter(|_| open).map_or(Ok(()), |it| it.open());
+                let _ = caller.send(opened.map_err(Refusal::from));
+            }
+        }
+    }
+
+    /// Takes over the interfaces of the sandboxes that an earlier daemon saved, each in one swap.
+    pub(super) fn take_over(&mut self) {
+        for SavedSandbox { state, sources, same_boot } in
+            self.parts.store.as_ref().map(|it| it.load()).unwrap_or_default()
+        {
+            let netns = state.attachment.netns.as_deref();
+            let interface = same_boot.then(|| Interface::find_guarded(netns, state.key)).flatten();
+            let Some(interface) = interface.filter(|it| self.parts.gateway.holder(it).is_none())
+            else {
+                self.parts.store.iter_mut().for_each(|store| store.remove(&state.id));
+                let detail = Some("its interface vanished while no daemon ran".into());
+                let entry = state.identity().entry(Event::Sandbox);
+                self.parts.journal.append(&Entry { action: Some(Action::Detach), detail, ..entry });
+                continue;
+            };
+            let name = state.name.clone();
+            let base = self
+                .parts
+                .loader
+                .compile(sources)
+                .map_err(|errors| Refusal::invalid("policy", errors));
+            // Whoever named a file or a command was checked at the time.
+            let keyring = self.parts.vault.open(&state.attachment.secrets, 0);
+            match base.and_then(|base| self.admit(state, interface, base, keyring?)) {
+                Ok(sandbox) => {
+                    self.parts.journal.append(&sandbox.change(Action::Restore, None, None));
+                    info!(sandbox = name, "restored");
+                }
+                Err(refusal) => error!(sandbox = name, %refusal, "cannot restore; it stays closed"),
+            }
+        }
+        if let Some(store) = &mut self.parts.store {
+            store.keep_unrestored(self.desired.sandboxes.values().map(|it| it.state.id.as_str()));
+        }
+        // Files may have changed meanwhile. What is wrong with them is logged and recorded.
+        let _ = self.catch_up();
+        self.move_pods(None);
+    }
+
+    fn try_attach(
+        &mut self,
+        name: &str,
+        mut attachment: Attachment,
+        uid: u32,
+        problem: Option<String>,
+    ) -> Result<Attaching, Refusal> {
+        check(name, &attachment)?;
+        let keyring = self.parts.vault.open(&attachment.secrets, uid)?;
+        keyring.check()?;
+        keyring.prepare_to_save(&mut attachment.secrets);
+        let interface = Interface::find(attachment.netns.as_deref(), &attachment.interface)?;
+        let mut leaving = self.departures.iter().map(|it| &it.sandbox.state);
+        if leaving.any(|it| it.name == name || it.key == interface.key()) {
+            return Ok(Attaching::Retry);
+        }
+        let holder = self.parts.gateway.holder(&interface).and_then(|slot| self.names.get(&slot));
+        match (holder, self.desired.sandboxes.get(name)) {
+            (Some(holder), _) if holder != name => {
+                Err(Refusal::Conflict("interface", format!("it is attached as {holder:?}")))
+            }
+            (None, Some(other)) => {
+                let taken = format!("{name:?} is attached to {}", other.state.attachment.interface);
+                Err(Refusal::Conflict("name", taken))
+            }
+            (Some(_), _) => {
+                self.update(name, attachment, uid)?;
+                self.set_secrets(name, keyring, uid)?;
+                Ok(match self.desired.sandbox(name)? {
+                    sandbox if !sandbox.is_ready => Attaching::Closed(sandbox.state.id.clone()),
+                    _ => Attaching::Done(self.describe_attached(name)?.into()),
+                })
+            }
+            (None, None) => {
+                let count = self.desired.sandboxes.size();
+                if count >= self.parts.config.max_sandboxes as usize {
+                    let full = format!("{count} sandboxes are attached, which is `max_sandboxes`");
+                    return Err(Refusal::Unavailable(full));
+                }
+                if count + self.departures.len() >= self.parts.config.max_sandboxes as usize {
+                    return Ok(Attaching::Retry);
+                }
+                problem.map_or(Ok(()), |problem| Err(Refusal::Unavailable(problem)))?;
+                self.add(name, attachment, interface, keyring, uid)
+            }
+        }
+    }
+
+    fn add(
+        &mut self,
+        name: &str,
+        attachment: Attachment,
+        interface: Interface,
+        keyring: Keyring,
+        uid: u32,
+    ) -> Result<Attaching, Refusal> {
+        let base = self.load(&attachment.policy, uid)?;
+        let mut addresses = attachment.addresses.clone();
+        if addresses.is_empty() {
+            addresses = interface.peer_addresses()?;
+            addresses.truncate(Settings::MAX_ADDRESSES);
+        }
+        if !self.parts.journal.is_available() {
+            return Err(Refusal::Unavailable(Unavailable.to_string()));
+        }
+        let state = SandboxState {
+            name: name.into(),
+            id: random::id::<8>(),
+            attached: Timestamp::now(),
+            key: interface.key(),
+            attachment,
+            addresses,
+            grants: Vec::new(),
+            preset_grants: [].into(),
+            quarantined: false,
+        };
+        let secrets = (!keyring.is_empty()).then(|| keyring.summary());
+        let sandbox = self.admit(state, interface, base, keyring)?;
+        let detail = Vec::from_iter(sandbox.layers().into_iter().chain(secrets)).join(", ");
+        let entry =
+            sandbox.change(Action::Attach, Some(uid), Some(detail).filter(|it| !it.is_empty()));
+        self.parts.journal.append(&entry);
+        self.save(name);
+        Ok(Attaching::Closed(sandbox.state.id))
+    }
+
+    /// Attaches the entry programs and enters the sandbox, still closed.
+    fn admit(
+        &mut self,
+        state: SandboxState,
+        interface: Interface,
+        base: Arc<Compiled>,
+        keyring: Keyring,
+    ) -> Result<AttachedSandbox, Refusal> {
+        let effective = self.prepare(&state, &base)?;
+        let state_file = match &self.parts.store {
+            Some(store) => store.state_file(&state.id).map(Into::into),
+            None => memfd_create("sandbox-state", MemfdFlags::CLOEXEC).map_err(Into::into),
+        };
+        let state_file = Arc::new(state_file.step("create the sandbox's state file")?);
+        let slot = self.parts.gateway.attach(interface);
+        let slot =
+            slot.inspect_err(|_| self.parts.store.iter_mut().for_each(|it| it.remove(&state.id)))?;
+        self.names.insert(slot, state.name.clone());
+        let sandbox = AttachedSandbox {
+            expiry: next_expiry(&state, &effective),
+            state,
+            slot,
+            base,
+            effective,
+            policy_error: None,
+            state_file,
+            keyring,
+            revision: 0,
+            is_ready: false,
+        };
+        self.put(sandbox.clone());
+        Ok(sandbox)
+    }
+
+    /// What the API shows of a sandbox, and which of its secrets are for hosts that it cannot reach.
+    fn describe_attached(&self, name: &str) -> Result<control::Sandbox, Refusal> {
+        let sandbox = self.desired.sandbox(name)?;
+        let (judge, mut shown) =
+            (self.desired.judge(&sandbox.effective.policy), sandbox.describe(None));
+        for secret in &mut shown.secrets {
+            secret.host_denied = judge.lookup(&secret.host).err().map(|it| match it.rule {
+                Some(rule) if it.reason == Reason::Rule => format!("the rule {rule} denies it"),
+                Some(_) | None => it.reason.message().into(),
+            });
+        }
+        Ok(shown)
+    }
+}

@@ -1,0 +1,294 @@
+//! The desired state, and the changes to it.
+//!
+//! One thread owns it, and nothing here waits for another process. A change goes to the kernel, the
+//! disk and the journal at once, and reaches the worker through the next published snapshot.
+
+mod attach;
+mod attachment;
+mod change;
+mod events;
+mod kernel;
+mod pods;
+mod reload;
+mod thread;
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+
+use outgate_api::journal::Journal;
+use outgate_api::record::Action;
+use outgate_common::text::error_chain;
+use outgate_ebpf::{Flow, Gateway, Host, SandboxId};
+use outgate_policy::Guard;
+use serde_json::json;
+use tracing::{error, info};
+
+pub(crate) use self::attach::Attaching;
+use self::attach::Departure;
+pub(crate) use self::attachment::check_labels;
+pub(crate) use self::reload::load_ceiling;
+pub(crate) use self::thread::{Inputs, StateThread};
+use crate::archive::Archive;
+use crate::authority::Authority;
+use crate::config::Config;
+use crate::desired::{Ceiling, Desired, Global, HostNetwork, Phase, Update};
+use crate::host_names::HostNamesWatch;
+use crate::metrics::Metrics;
+use crate::policies::{PolicyLoader, Watch};
+use crate::sandbox::AttachedSandbox;
+use crate::secrets::Vault;
+use crate::store::Store;
+
+pub(crate) struct State {
+    parts: Parts,
+    desired: Desired,
+    /// The global part of the last snapshot, and the sandboxes that have changed since.
+    published: Arc<Global>,
+    changed: BTreeSet<String>,
+
+    names: HashMap<SandboxId, String>,
+    /// Sandboxes that are gone from `desired`, and whose connections the worker has yet to end.
+    departures: Vec<Departure>,
+    /// The sandboxes whose settings the kernel did not take, and those that the disk did not.
+    unconfigured: BTreeSet<String>,
+    unsaved: BTreeSet<String>,
+    /// The ids in the records of open direct flows.
+    flow_ids: HashMap<(SandboxId, Flow), Arc<str>>,
+    /// Whether the journal could be written when we last looked.
+    is_recording: bool,
+
+    archive: Archive,
+    policy_files: Watch,
+    host_names: HostNamesWatch,
+    pods: pods::Following,
+}
+
+/// What a [`State`] works with.
+pub(crate) struct Parts {
+    pub(crate) config: Arc<Config>,
+    pub(crate) gateway: Gateway,
+    pub(crate) journal: Journal,
+    pub(crate) loader: PolicyLoader,
+    pub(crate) vault: Vault,
+    pub(crate) authority: Arc<Authority>,
+    /// An on-demand gateway has none.
+    pub(crate) store: Option<Store>,
+    pub(crate) metrics: Arc<Metrics>,
+}
+
+impl State {
+    /// Takes over any saved sandboxes. They stay closed until [`Self::open_restored`].
+    pub(crate) fn new(parts: Parts, network: HostNetwork, ceiling: Option<Ceiling>) -> Self {
+        let mut guard = Guard::new(parts.config.public_ranges.clone());
+        guard.set_host_addresses(network.host.addresses.iter().copied());
+        let (host_names, mut archive) =
+            (HostNamesWatch::new(), Archive::new(&parts.config.state_dir));
+        ceiling.iter().for_each(|ceiling| archive.keep(&ceiling.compiled.policy));
+        let global = Arc::new(Global {
+            phase: Phase::Running,
+            network,
+            host_names: Arc::clone(&host_names.names),
+            ceiling,
+            authority_revision: 0,
+            kubernetes: parts.config.kubernetes.clone(),
+            policy_folder: parts.store.as_ref().map(|_| Arc::default()),
+        });
+        let mut state = Self {
+            parts,
+            published: Arc::clone(&global),
+            desired: Desired { generation: 0, sandboxes: Default::default(), guard, global },
+            changed: BTreeSet::new(),
+            names: HashMap::new(),
+            departures: Vec::new(),
+            unconfigured: BTreeSet::new(),
+            unsaved: BTreeSet::new(),
+            flow_ids: HashMap::new(),
+            is_recording: true,
+            archive,
+            policy_files: Watch::default(),
+            host_names,
+            pods: pods::Following::default(),
+        };
+        state.take_over();
+        state.publish();
+        state
+    }
+
+    pub(crate) fn desired(&self) -> &Desired {
+        &self.desired
+    }
+
+    pub(crate) fn vault(&mut self) -> &mut Vault {
+        &mut self.parts.vault
+    }
+
+    pub(crate) fn enter(&mut self, phase: Phase) {
+        self.global_mut().phase = phase;
+    }
+
+    /// Closes every sandbox once the worker has stopped. They stay saved for a successor.
+    pub(crate) fn close_all(&mut self) {
+        self.finish_departures(u64::MAX);
+        for slot in Vec::from_iter(self.names.keys().copied()) {
+            self.remove_from_kernel(slot);
+        }
+        self.save_again();
+        self.maintain_archive();
+        self.parts.gateway.remove_gateway_veths();
+    }
+
+    /// Starts a new generation, if anything has changed.
+    fn publish(&mut self) -> Option<Update> {
+        if self.changed.is_empty() && Arc::ptr_eq(&self.published, &self.desired.global) {
+            return None;
+        }
+        self.desired.generation += 1;
+        self.published = Arc::clone(&self.desired.global);
+        Some((self.desired.clone(), std::mem::take(&mut self.changed)))
+    }
+
+    /// The work that nothing announces, done a few times a second.
+    fn tick(&mut self) {
+        self.expire();
+        self.refresh_secrets();
+        self.reload_changed_files();
+        self.follow_kubernetes_section();
+    }
+
+    /// The same, once a second.
+    fn slow_tick(&mut self) {
+        self.check_attachments();
+        self.move_pods(None);
+        self.follow_host_files();
+        self.save_again();
+        self.maintain_archive();
+        std::mem::take(&mut self.unconfigured).iter().for_each(|name| self.configure(name));
+        // Listing the saved policies is not worth doing for each change.
+        if let Some(store) =
+            self.parts.store.as_mut().filter(|store| store.may_have_unused_policies())
+        {
+            let departing = self.departures.iter().map(|it| &it.sandbox);
+            store.remove_policies_but(
+                self.desired.sandboxes.values().chain(departing).map(|it| &*it.base),
+            );
+        }
+    }
+
+    fn set_host(&mut self, host: Host) {
+        if host != self.desired.global.network.host {
+            self.desired.guard.set_host_addresses(host.addresses.iter().copied());
+            self.global_mut().network.host = host;
+            self.configure_all();
+        }
+    }
+
+    /// Closes direct flows while they cannot be recorded.
+    fn follow_journal(&mut self, problem: Option<String>) {
+        if std::mem::replace(&mut self.is_recording, problem.is_none()) != problem.is_none() {
+            match problem {
+                Some(problem) => {
+                    error!(problem, "new connections are refused until the journal can be written")
+                }
+                None => info!("the journal can be written again"),
+            }
+            self.configure_all();
+        }
+    }
+
+    fn follow_host_files(&mut self) {
+        if let Ok(resolvers) = self.parts.config.current_resolvers()
+            && resolvers != self.desired.global.network.resolvers
+        {
+            info!(resolvers = %json!(resolvers), "the host's resolvers changed");
+            self.global_mut().network.resolvers = resolvers;
+        }
+        if self.host_names.refresh() {
+            self.global_mut().host_names = Arc::clone(&self.host_names.names);
+        }
+        if let Ok(proxy) = self.parts.config.current_upstream_proxy()
+            && proxy != self.desired.global.network.upstream_proxy
+        {
+            info!("the upstream proxy's credentials changed");
+            self.global_mut().network.upstream_proxy = proxy;
+        }
+    }
+
+    /// Replaces a sandbox with its changed copy, or enters a new one.
+    fn put(&mut self, sandbox: AttachedSandbox) {
+        let name = sandbox.state.name.clone();
+        self.take(&name);
+        sandbox.state.addresses.iter().for_each(|&it| self.desired.guard.add_sandbox_address(it));
+        self.desired.sandboxes.insert_mut(name, sandbox);
+    }
+
+    /// Takes a sandbox out of the desired state.
+    fn take(&mut self, name: &str) -> Option<AttachedSandbox> {
+        self.changed.insert(name.into());
+        let sandbox = self.desired.sandboxes.get(name)?.clone();
+        self.desired.sandboxes.remove_mut(name);
+        sandbox
+            .state
+            .addresses
+            .iter()
+            .for_each(|&it| self.desired.guard.remove_sandbox_address(it));
+        Some(sandbox)
+    }
+
+    /// Puts a changed sandbox in force, saves it and records the change.
+    fn apply(
+        &mut self,
+        mut sandbox: AttachedSandbox,
+        action: Action,
+        uid: Option<u32>,
+        detail: Option<String>,
+    ) {
+        let name = sandbox.state.name.clone();
+        info!(sandbox = name, action = json!(action).as_str(), uid, detail, "changed");
+        let entry = sandbox.change(action, uid, detail);
+        sandbox.revision += 1;
+        self.put(sandbox);
+        self.configure(&name);
+        self.parts.journal.append(&entry);
+        self.save(&name);
+    }
+
+    fn save(&mut self, name: &str) {
+        let (Some(store), Some(sandbox)) =
+            (&mut self.parts.store, self.desired.sandboxes.get(name))
+        else {
+            self.unsaved.remove(name);
+            return;
+        };
+        match store.save(&sandbox.state, &sandbox.base) {
+            Ok(()) => drop(self.unsaved.remove(name)),
+            Err(error) if self.unsaved.insert(name.into()) => {
+                error!(
+                    sandbox = name,
+                    error = error_chain(&error),
+                    "cannot save; a restart would leave it closed"
+                );
+            }
+            Err(_) => {}
+        }
+    }
+
+    /// Saves the sandboxes that the disk had no room for.
+    fn save_again(&mut self) {
+        self.unsaved.clone().iter().for_each(|name| self.save(name));
+    }
+
+    fn maintain_archive(&mut self) {
+        let sandboxes = self.desired.sandboxes.values().map(|sandbox| &sandbox.effective.policy);
+        let used = sandboxes.chain(self.desired.ceiling()).map(|policy| &**policy);
+        self.archive.maintain(used, self.desired.global.phase == Phase::Stopped);
+    }
+
+    fn global_mut(&mut self) -> &mut Global {
+        Arc::make_mut(&mut self.desired.global)
+    }
+
+    /// Copies of the sandboxes that are `chosen`, to change and to put back.
+    fn select(&self, chosen: impl Fn(&AttachedSandbox) -> bool) -> Vec<AttachedSandbox> {
+        self.desired.sandboxes.values().filter(|it| chosen(it)).cloned().collect()
+    }
+}

@@ -1,0 +1,244 @@
+//! Following the ceiling and the policy files. A file that cannot be taken changes nothing.
+
+use std::collections::{BTreeSet, HashSet};
+use std::path::{self, Path, PathBuf};
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use outgate_api::control::{Layer, Reloaded};
+use outgate_api::record::{Action, Entry, Event};
+use outgate_common::text::error_chain;
+use tracing::{error, info};
+
+use super::State;
+use crate::desired::Ceiling;
+use crate::error::{Error, Refusal, Step};
+use crate::policies::{Compiled, PolicyLoader, Presets};
+use crate::sandbox::AttachedSandbox;
+
+/// What some layers come to now, or what is wrong with them.
+type Reading = Result<Arc<Compiled>, String>;
+
+pub(crate) fn load_ceiling(path: &Path, loader: &mut PolicyLoader) -> Result<Ceiling, Error> {
+    let layers = [Layer::File(path::absolute(path).step("find the ceiling")?)];
+    let compiled =
+        loader.load(&layers).map_err(|errors| Error::Config(format!("the ceiling: {errors}")))?;
+    let expiry = compiled.policy.next_expiry(Timestamp::now());
+    Ok(Ceiling { layers, compiled, error: None, expiry, revision: 0 })
+}
+
+impl State {
+    /// Reads every file again, presets and the CA's too. Those that are good are taken even if others are not.
+    pub(crate) fn reload(&mut self, uid: Option<u32>) -> Result<Reloaded, Refusal> {
+        let paths = self.policy_paths();
+        let reloaded = self.reload_paths(&paths, Presets::Refresh, uid);
+        let reloaded = match (reloaded, self.reload_kubernetes_section(uid)) {
+            (Ok(reloaded), Ok(moved)) => {
+                let changed = BTreeSet::from_iter(reloaded.changed.into_iter().chain(moved));
+                Ok(Reloaded { changed: changed.into_iter().collect(), ..reloaded })
+            }
+            (Ok(_), Err(error)) => Err(Refusal::Rejected(error)),
+            (Err(refusal), Ok(_)) => Err(refusal),
+            (Err(refusal), Err(error)) => Err(Refusal::Rejected(format!("{refusal}\n{error}"))),
+        };
+        let Err(error) = self.parts.authority.reload() else {
+            self.global_mut().authority_revision += 1;
+            return reloaded;
+        };
+        error!(error = error_chain(&error), "the CA's files were not taken; the old ones stay");
+        let others = reloaded.err().map(|refusal| format!("\n{refusal}")).unwrap_or_default();
+        Err(Refusal::Rejected(format!(
+            "the old certificates stay: {}{others}",
+            error_chain(&error)
+        )))
+    }
+
+    /// Follows what became of the policy files while no daemon ran. A restart is no request to read
+    /// presets again.
+    pub(super) fn catch_up(&mut self) -> Result<Reloaded, Refusal> {
+        let paths = self.policy_paths();
+        self.reload_paths(&paths, Presets::Keep, None)
+    }
+
+    pub(super) fn reload_changed_files(&mut self) {
+        let changed = self.policy_files.settled(self.policy_paths());
+        if !changed.is_empty() {
+            // What is wrong is logged, recorded and shown by `ps`.
+            let _ = self.reload_paths(&changed, Presets::Keep, None);
+        }
+    }
+
+    pub(super) fn expire_ceiling(&mut self, now: Timestamp) {
+        let is_due = |ceiling: &&Ceiling| ceiling.expiry.is_some_and(|expiry| expiry <= now);
+        if let Some(ceiling) = self.desired.global.ceiling.as_ref().filter(is_due) {
+            self.apply_ceiling(ceiling.clone(), Action::Expire, None);
+        }
+    }
+
+    fn reload_paths(
+        &mut self,
+        paths: &HashSet<PathBuf>,
+        presets: Presets,
+        uid: Option<u32>,
+    ) -> Result<Reloaded, Refusal> {
+        let (mut reloaded, mut errors) = (Reloaded::default(), BTreeSet::new());
+        match self.reload_ceiling(paths, presets, uid) {
+            Ok(changed) => reloaded.ceiling_changed = changed,
+            Err(error) => drop(errors.insert(error)),
+        }
+        // Sandboxes that share their layers share one reading, and so one outcome.
+        let mut readings: Vec<(Vec<Layer>, Arc<Compiled>, Reading)> = Vec::new();
+        for (name, sandbox) in &self.desired.sandboxes.clone() {
+            let (layers, old) = (&sandbox.state.attachment.policy, &sandbox.base);
+            let known =
+                readings.iter().find(|(other, base, _)| Arc::ptr_eq(base, old) && other == layers);
+            let reading = match known {
+                Some((.., reading)) => reading.clone(),
+                None if !self.is_due(layers, old, paths, presets) => continue,
+                None => {
+                    let reading = self.parts.loader.reload(layers, old, presets);
+                    readings.push((layers.clone(), Arc::clone(old), reading.clone()));
+                    reading
+                }
+            };
+            match self.reload_sandbox(sandbox, reading, uid) {
+                Ok(true) => reloaded.changed.push(name.clone()),
+                Ok(false) => {}
+                Err(error) => drop(errors.insert(error)),
+            }
+        }
+        if let Some(mut folder) = self.desired.global.policy_folder.clone() {
+            Arc::make_mut(&mut folder).read(&mut self.parts.loader, paths);
+            self.global_mut().policy_folder = Some(folder);
+        }
+        if errors.is_empty() {
+            return Ok(reloaded);
+        }
+        errors.iter().for_each(|error| error!(error, "a policy was not taken; the old one stays"));
+        let errors = errors.into_iter().collect::<Vec<_>>().join("\n");
+        Err(Refusal::Rejected(format!(
+            "the old policy stays wherever these files are used:\n{errors}"
+        )))
+    }
+
+    /// Gives a sandbox what was read for it, and says whether that changed its policy.
+    fn reload_sandbox(
+        &mut self,
+        old: &AttachedSandbox,
+        reading: Reading,
+        uid: Option<u32>,
+    ) -> Result<bool, String> {
+        let recompile = |base| {
+            let sandbox =
+                self.recompile(AttachedSandbox { base, policy_error: None, ..old.clone() });
+            sandbox.map_err(|refusal| refusal.to_string())
+        };
+        let mut sandbox = reading.and_then(recompile).inspect_err(|error| {
+            if uid.is_some() || old.policy_error.as_ref() != Some(error) {
+                self.parts.journal.append(&old.change(Action::Reject, uid, Some(shorten(error))));
+            }
+            self.put(AttachedSandbox { policy_error: Some(error.clone()), ..old.clone() });
+        })?;
+        // A rule that has just run out is still owed the resetting of its streams.
+        sandbox.expiry = old.expiry.filter(|&due| due <= Timestamp::now()).or(sandbox.expiry);
+        if sandbox.effective.policy.hash() != old.effective.policy.hash() {
+            let detail = sandbox.layers().join(", ");
+            self.apply(sandbox, Action::Update, uid, Some(detail));
+            return Ok(true);
+        }
+        let needs_saving = sandbox.base.key != old.base.key;
+        self.put(sandbox);
+        if needs_saving {
+            self.save(&old.state.name);
+        }
+        Ok(false)
+    }
+
+    fn reload_ceiling(
+        &mut self,
+        paths: &HashSet<PathBuf>,
+        presets: Presets,
+        uid: Option<u32>,
+    ) -> Result<bool, String> {
+        let is_due = |it: &Ceiling| self.is_due(&it.layers, &it.compiled, paths, presets);
+        let Some(old) = self.desired.global.ceiling.clone().filter(is_due) else {
+            return Ok(false);
+        };
+        let compiled =
+            self.parts.loader.reload(&old.layers, &old.compiled, presets).inspect_err(|error| {
+                self.record_ceiling(
+                    Action::Reject,
+                    uid,
+                    format!("the ceiling: {}", shorten(error)),
+                );
+                self.global_mut().ceiling =
+                    Some(Ceiling { error: Some(error.clone()), ..old.clone() });
+            })?;
+        self.archive.keep(&compiled.policy);
+        let has_changed = compiled.policy.hash() != old.compiled.policy.hash();
+        let ceiling = Ceiling { compiled, error: None, ..old };
+        if has_changed {
+            self.apply_ceiling(ceiling, Action::Update, uid);
+        } else {
+            self.global_mut().ceiling = Some(ceiling);
+        }
+        Ok(has_changed)
+    }
+
+    fn apply_ceiling(&mut self, ceiling: Ceiling, action: Action, uid: Option<u32>) {
+        let expiry = ceiling.compiled.policy.next_expiry(Timestamp::now());
+        self.global_mut().ceiling =
+            Some(Ceiling { expiry, revision: ceiling.revision + 1, ..ceiling });
+        self.configure_all();
+        info!(action = serde_json::json!(action).as_str(), uid, "the ceiling changed");
+        self.record_ceiling(action, uid, "the ceiling".into());
+    }
+
+    fn record_ceiling(&self, action: Action, uid: Option<u32>, detail: String) {
+        let policy = self.desired.ceiling().map(|ceiling| Arc::clone(ceiling.hash()));
+        self.parts.journal.append(&Entry {
+            action: Some(action),
+            uid,
+            policy,
+            detail: Some(detail),
+            ..Entry::new(Event::Policy)
+        });
+    }
+
+    fn is_due(
+        &self,
+        layers: &[Layer],
+        old: &Compiled,
+        paths: &HashSet<PathBuf>,
+        presets: Presets,
+    ) -> bool {
+        (presets == Presets::Refresh && old.has_presets())
+            || layers
+                .iter()
+                .filter_map(|layer| self.parts.loader.path(layer))
+                .any(|path| paths.contains(&path))
+    }
+
+    fn policy_paths(&self) -> HashSet<PathBuf> {
+        let layers =
+            self.desired.sandboxes.values().flat_map(|sandbox| &sandbox.state.attachment.policy);
+        let layers =
+            layers.chain(self.desired.global.ceiling.iter().flat_map(|ceiling| &ceiling.layers));
+        let files: HashSet<_> =
+            layers.filter(|layer| matches!(layer, Layer::Name(_) | Layer::File(_))).collect();
+        let named = self
+            .desired
+            .global
+            .policy_folder
+            .iter()
+            .flat_map(|policy_folder| policy_folder.paths(&self.parts.loader));
+        files.into_iter().filter_map(|layer| self.parts.loader.path(layer)).chain(named).collect()
+    }
+}
+
+/// Enough of a file's errors for a record.
+pub(super) fn shorten(errors: &str) -> String {
+    errors.chars().take(MAX_DETAIL_CHARS).collect()
+}
+
+const MAX_DETAIL_CHARS: usize = 1024;

@@ -1,0 +1,157 @@
+//! The thread that owns the [`State`]: it runs the changes that others send, follows the kernel and
+//! the clock, and publishes a snapshot after each step.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use outgate_common::runtime::block_on;
+use outgate_common::text::error_chain;
+use outgate_ebpf::HostWatch;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::{Instant, MissedTickBehavior, interval_at};
+use tracing::error;
+
+use super::State;
+use crate::children::Recorder;
+use crate::desired::{Desired, Phase, Update};
+use crate::error::Refusal;
+
+/// A handle on the thread.
+pub(crate) struct StateThread {
+    jobs: mpsc::Sender<Job>,
+    snapshot: watch::Receiver<Desired>,
+}
+
+/// What the thread follows, and where its snapshots go.
+pub(crate) struct Inputs {
+    pub(crate) host: HostWatch,
+    pub(crate) recorder: Recorder,
+    /// The snapshot that the worker has reached.
+    pub(crate) in_force: watch::Receiver<Desired>,
+    /// The reconciler empties it within the deadline of one batch.
+    pub(crate) updates: mpsc::UnboundedSender<Update>,
+}
+
+/// Work on the state. What it returns is called with the generation that has the work's changes.
+type Job = Box<dyn FnOnce(&mut State) -> Box<dyn FnOnce(u64) + Send> + Send>;
+
+impl StateThread {
+    pub(crate) async fn spawn(state: State, inputs: Inputs) -> io::Result<Self> {
+        let ((jobs, queue), (publish, snapshot)) =
+            (mpsc::channel(MAX_JOBS), watch::channel(state.desired.clone()));
+        let (started, has_started) = oneshot::channel();
+        let thread = std::thread::Builder::new().name("state".into());
+        let thread = thread.spawn(|| block_on(run(state, inputs, queue, publish, started)))?;
+        match has_started.await {
+            Ok(()) => Ok(Self { jobs, snapshot }),
+            Err(_) => {
+                Err(thread.join().ok().and_then(Result::err).unwrap_or(io::ErrorKind::Other.into()))
+            }
+        }
+    }
+
+    /// The latest snapshot. It never waits for a change that is under way.
+    pub(crate) fn snapshot(&self) -> Desired {
+        self.snapshot.borrow().clone()
+    }
+
+    /// Runs `work` after the jobs before it, and returns its result and its generation.
+    pub(crate) async fn run<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut State) -> T + Send + 'static,
+    ) -> Result<(T, u64), Refusal> {
+        let (reply, result) = oneshot::channel();
+        let job: Job = Box::new(|state| {
+            let value = work(state);
+            Box::new(|generation| drop(reply.send((value, generation))))
+        });
+        let _ = self.jobs.send(job).await;
+        result.await.map_err(|_| Refusal::stopping())
+    }
+}
+
+async fn run(
+    mut state: State,
+    Inputs { host, recorder, mut in_force, updates }: Inputs,
+    mut jobs: mpsc::Receiver<Job>,
+    snapshot: watch::Sender<Desired>,
+    started: oneshot::Sender<()>,
+) -> io::Result<()> {
+    let gateway = &state.parts.gateway;
+    let (events, links) = (register(gateway.events_fd())?, register(gateway.links_fd())?);
+    let (addresses, mut journal) = (register(host.as_fd())?, recorder.status.clone());
+    let [mut tick, mut slow_tick] = [TICK, SLOW_TICK].map(|period| {
+        let mut timer = interval_at(Instant::now() + period, period);
+        timer.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        timer
+    });
+    let mut host_is_stale = false;
+    let _ = started.send(());
+    loop {
+        let (mut reply, is_live) = (None, state.desired.global.phase != Phase::Stopped);
+        tokio::select! {
+                    job = jobs.recv() => {
+                        let Some(job) = job else { return Ok(()) };
+                        // A caller that has waited for a generation expects its departures to be over.
+                        let reached = in_force.borrow().generation;
+        state.finish_departures(reached);
+                        reply = Some(job(&mut state));
+                    }
+                    Ok(()) = in_force.changed(), if !state.departures.is_empty() => {
+                        let reached = in_force.borrow().generation;
+        state.finish_departures(reached);
+                    }
+                    Ok(mut ready) = events.readable() => {
+                        if !state.record_kernel_events() {
+                            ready.clear_ready();
+                        }
+                    }
+                    Ok(mut ready) = links.readable(), if is_live => {
+                        ready.clear_ready();
+                        state.follow_links();
+                    }
+                    Ok(mut ready) = addresses.readable() => {
+                        ready.clear_ready();
+                        host_is_stale = true;
+                    }
+                    Ok(()) = journal.changed(), if is_live => state.follow_journal(recorder.problem()),
+                    _ = tick.tick(), if is_live => {
+                        state.follow_journal(recorder.problem());
+                        state.tick();
+                    }
+                    _ = slow_tick.tick(), if is_live => state.slow_tick(),
+                }
+        if host_is_stale {
+            match host.read() {
+                Ok(host) => {
+                    host_is_stale = false;
+                    state.set_host(host);
+                }
+                Err(error) => {
+                    error!(error = error_chain(&error), "cannot follow the host's addresses")
+                }
+            }
+        }
+        if let Some(update) = state.publish() {
+            snapshot.send_replace(update.0.clone());
+            // The reconciler is gone only once the gateway has stopped.
+            let _ = updates.send(update);
+        }
+        reply.into_iter().for_each(|reply| reply(state.desired.generation));
+    }
+}
+
+#[allow(unsafe_code)]
+fn register(fd: BorrowedFd) -> io::Result<AsyncFd<OwnedFd>> {
+    let fd = fd.try_clone_to_owned()?;
+    // SAFETY: an `OwnedFd` keeps one descriptor open for as long as it lives.
+    Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?)
+}
+
+const TICK: Duration = Duration::from_millis(250);
+const SLOW_TICK: Duration = Duration::from_secs(1);
+/// Further callers wait for room.
+const MAX_JOBS: usize = 256;

@@ -1,0 +1,5 @@
+//! The static program that the runner puts into every sandbox.
+
+fn main() -> std::io::Result<()> {
+    outgate_guest::run()
+}

@@ -1,0 +1,11 @@
+//! The CNI plugin, and its installer.
+
+mod commands;
+pub(crate) mod failure;
+mod install;
+pub(crate) mod plugin;
+mod request;
+pub(crate) mod sandboxes;
+
+pub use self::install::{Goal, Installer};
+pub use self::plugin::run_as_plugin;

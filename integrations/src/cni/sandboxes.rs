@@ -1,0 +1,90 @@
+//! What the plugin and the OCI hook share: a container's sandboxes, found again by their labels.
+
+use std::path::Path;
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
+
+use outgate_api::client::Client;
+use outgate_api::control::{Attachment, Sandbox};
+use outgate_api::record::Labels;
+use outgate_common::runtime::block_on;
+use outgate_ebpf::Container;
+use sha2::{Digest, Sha256};
+
+use super::failure::{Code, Failure};
+
+/// Attaches the host's end of one of the container's veths.
+pub(crate) async fn attach(
+    client: &Client,
+    netns: &Path,
+    name: &str,
+    attachment: &Attachment,
+) -> Result<(), Failure> {
+    client.attach(name, attachment).await?;
+    // The daemon knows the interface only by its name, which another namespace may have too.
+    let exits = Container::open(netns)?.exits()?;
+    let mut ends = exits.into_iter().filter_map(|exit| exit.host_end.ok());
+    if ends.any(|end| end.name == attachment.interface && end.has_entry_program) {
+        return Ok(());
+    }
+    client.detach(name, false).await?;
+    Err(Code::Unguardable.because(format!(
+        "{} is not guarded; the daemon must run in the runtime's network namespace",
+        attachment.interface
+    )))
+}
+
+/// The sandboxes that have all these labels.
+pub(crate) async fn find(client: &Client, labels: &Labels) -> Result<Vec<Sandbox>, Failure> {
+    let mut sandboxes = client.sandboxes().await?;
+    sandboxes.retain(|sandbox| has_labels(sandbox, labels));
+    Ok(sandboxes)
+}
+
+/// Detaches them. Their interfaces stay closed.
+pub(crate) async fn detach(client: &Client, labels: &Labels) -> Result<(), Failure> {
+    for sandbox in find(client, labels).await? {
+        client.detach(&sandbox.name, false).await?;
+    }
+    Ok(())
+}
+
+pub(crate) fn has_labels(sandbox: &Sandbox, labels: &Labels) -> bool {
+    labels.iter().all(|(key, value)| sandbox.labels.get(key) == Some(value))
+}
+
+/// A name that begins as people know the container. Its end, a hash of `identity`, tells a
+/// re-created pod from its predecessor, and long names from each other.
+pub(crate) fn name(known_as: &str, identity: &Labels) -> String {
+    let plain = |c: char| if c.is_ascii_alphanumeric() || "._".contains(c) { c } else { '-' };
+    let start = known_as.trim_start_matches(|c: char| !c.is_ascii_alphanumeric());
+    let start: String = start.chars().map(plain).take(MAX_START_CHARS).collect();
+    let digest = Sha256::digest(Vec::from_iter(identity.values().map(String::as_str)).join("\0"));
+    let end = hex::encode(&digest[..4]);
+    if start.is_empty() { end } else { format!("{start}.{end}") }
+}
+
+/// Gives up on `work` after `limit`, wherever it is stuck: a runtime waits for us.
+pub(crate) fn within<T: Send + 'static>(
+    limit: Duration,
+    work: impl AsyncFnOnce() -> Result<T, Failure> + Send + 'static,
+) -> Result<T, Failure> {
+    let (sender, receiver) = mpsc::channel();
+    let run = move || {
+        let outcome = block_on(async { std::io::Result::Ok(work().await) });
+        let _ =
+            sender.send(outcome.unwrap_or_else(|error| Err(Code::Io.because(error.to_string()))));
+    };
+    let started = thread::Builder::new().spawn(run);
+    started.map_err(|error| Code::Io.because(format!("cannot start a thread: {error}")))?;
+    let late = |_| Code::TryLater.because(format!("no answer from the daemon within {limit:?}"));
+    receiver.recv_timeout(limit).map_err(late)?
+}
+
+/// A node that boots starts all its pods at once.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
+/// A deletion loses nothing by not waiting: a sandbox goes with its interface anyway.
+pub(crate) const DELETION_PATIENCE: Duration = Duration::from_secs(3);
+/// With the hash, the longest name that the daemon takes.
+const MAX_START_CHARS: usize = 119;

@@ -1,0 +1,244 @@
+//! A container's way onto a network and off it. Each endpoint is a sandbox on a veth of its own.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ipnet::IpNet;
+use outgate_api::client::{self, Client};
+use outgate_api::control::{Attachment, RefusedContainer, Tampering};
+use outgate_ebpf::Pair;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::sync::Mutex;
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
+use tracing::{debug, error, info};
+
+use super::admission::{self, CONTAINER_ID};
+use super::container::Id;
+use super::container::JoiningContainer;
+use super::disk;
+use super::dns::Dns;
+use super::engine::Engine;
+use super::networks::{Network, Networks, NewNetwork};
+use anyhow::{Context, Result};
+
+pub(super) struct Driver {
+    gateway: Client,
+    engine: Engine,
+    networks: Networks,
+    /// The addresses of endpoints that have yet to join.
+    addresses: Mutex<HashMap<Id, Vec<IpAddr>>>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct OldNetwork {
+    #[serde(rename = "NetworkID")]
+    id: Id,
+}
+
+#[derive(Deserialize)]
+pub(super) struct Endpoint {
+    #[serde(rename = "NetworkID")]
+    network: Id,
+    #[serde(rename = "EndpointID")]
+    id: Id,
+    #[serde(default, rename = "Interface")]
+    interface: Value,
+    #[serde(default, rename = "SandboxKey")]
+    sandbox_key: PathBuf,
+}
+
+impl Driver {
+    pub(super) fn new(gateway: Client, engine: Engine, networks: Networks) -> Self {
+        Self { gateway, engine, networks, addresses: Mutex::default() }
+    }
+
+    pub(super) async fn create_network(&self, request: NewNetwork) -> Result<()> {
+        let network = Network::new(&request)?;
+        self.gateway.check_policy(network.layers()).await?;
+        self.networks.save(&request.id, &network)
+    }
+
+    pub(super) fn delete_network(&self, network: &OldNetwork) -> Result<()> {
+        self.networks.remove(&network.id)
+    }
+
+    pub(super) async fn create_endpoint(&self, endpoint: Endpoint) {
+        let address = |key| endpoint.interface[key].as_str()?.parse().ok();
+        let ranges = ["Address", "AddressIPv6"].into_iter().filter_map(address);
+        let addresses = ranges.map(|range: IpNet| range.addr()).collect();
+        self.addresses.lock().await.insert(endpoint.id, addresses);
+    }
+
+    /// Docker learns the veth's name from the answer, and so cannot use it before it is guarded.
+    pub(super) async fn join(&self, endpoint: Endpoint) -> Result<Value> {
+        let addresses = self.addresses.lock().await.remove(&endpoint.id).unwrap_or_default();
+        let mut network = self.networks.load(&endpoint.network)?;
+        let container = self.identify(&endpoint, &mut network).await?;
+        let (admitted, pair) = (admission::admit(&container), endpoint.pair());
+        let gateways = network.gateways.clone();
+        let attachment = Attachment {
+            interface: pair.outer.clone(),
+            policy: network.layers(),
+            labels: admission::labels(&container, network.labels),
+            addresses,
+            ..Attachment::default()
+        };
+        let name: String = container.name.chars().take(MAX_NAME_CHARS).collect();
+        let dns = match admitted {
+            Ok(dns) => dns,
+            Err(error) => {
+                let refused = RefusedContainer {
+                    name,
+                    labels: attachment.labels,
+                    reason: format!("{error:#}"),
+                };
+                // Docker must hear the cause even if the daemon cannot record it.
+                let _ = self.gateway.report_refusal(&refused).await;
+                return Err(error);
+            }
+        };
+        pair.create()?;
+        match self.gateway.attach(&name, &attachment).await {
+            // A container on two of our networks is two sandboxes.
+            Err(client::Error::Refused(problem)) if problem.field.as_deref() == Some("name") => {
+                self.gateway.attach(&format!("{name}.{}", pair.outer), &attachment).await?
+            }
+            attached => attached?,
+        };
+        Ok(joined(&pair, &gateways, dns))
+    }
+
+    /// A dockerd that is starting accepts connections to its API, and answers none until its
+    /// containers have joined. So its files are read too if the API is slow.
+    async fn identify(
+        &self,
+        endpoint: &Endpoint,
+        network: &mut Network,
+    ) -> Result<JoiningContainer> {
+        let mut asking = pin!(self.engine.joining(&endpoint.network, &endpoint.id));
+        let early = timeout(API_HEAD_START, &mut asking).await;
+        if !matches!(early, Ok(Ok(_)))
+            && let Some(joining) = self.identify_on_disk(endpoint, network).await
+        {
+            return Ok(joining);
+        }
+        let joining = match early {
+            Ok(answer) => answer?,
+            Err(_) => asking.await?,
+        };
+        if network.engine.as_ref() != Some(&joining.engine) {
+            network.engine = Some(joining.engine.clone());
+            self.networks.save(&endpoint.network, network)?;
+        }
+        Ok(joining)
+    }
+
+    async fn identify_on_disk(
+        &self,
+        endpoint: &Endpoint,
+        network: &Network,
+    ) -> Option<JoiningContainer> {
+        let (engine, ours) = (network.engine.clone()?, self.networks.clone());
+        let key = endpoint.sandbox_key.clone();
+        let read = move || {
+            // A read may cross a write of Docker's, for another container that is starting.
+            let attempt = || disk::joining(engine.clone(), &key, &ours);
+            (1..DISK_ATTEMPTS).fold(attempt(), |outcome, _| outcome.or_else(|_| attempt()))
+        };
+        let outcome = spawn_blocking(read).await.ok()?;
+        outcome
+            .inspect_err(|it| info!(cause = format!("{it:#}"), "a join depends on Docker's API"))
+            .ok()
+    }
+
+    pub(super) async fn leave(&self, endpoint: &Endpoint) -> Result<()> {
+        let outer = endpoint.pair().outer;
+        if let Some(sandbox) =
+            self.gateway.sandboxes().await?.iter().find(|it| it.interface == outer)
+        {
+            self.gateway.detach(&sandbox.name, false).await?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn delete_endpoint(&self, endpoint: Endpoint) -> Result<()> {
+        self.addresses.lock().await.remove(&endpoint.id);
+        let deleted = spawn_blocking(move || endpoint.pair().delete()).await;
+        Ok(deleted.context("cannot delete the veth")??)
+    }
+
+    /// Docker does not ask us before it connects a running container to another network.
+    pub(super) async fn watch_for_other_networks(self: Arc<Self>) {
+        loop {
+            if !self.networks.is_empty()
+                && let Err(refusal) = self.disconnect_unguarded().await
+            {
+                debug!(%refusal, "cannot look for unguarded networks");
+            }
+            tokio::time::sleep(WATCH_INTERVAL).await;
+        }
+    }
+
+    async fn disconnect_unguarded(&self) -> Result<()> {
+        let (containers, all) = (self.engine.running().await?, self.engine.networks().await?);
+        for container in &containers {
+            let networks = container.networks(&all).filter_map(|(_, network)| network);
+            let (ours, others): (Vec<_>, Vec<_>) = networks.partition(|it| it.is_guarded());
+            for other in others.iter().filter(|_| !ours.is_empty()) {
+                let outcome = match self.engine.disconnect(&other.id, &container.id).await {
+                    Ok(()) => "disconnected".into(),
+                    Err(error) => format!("{error:#}"),
+                };
+                let detail = format!("it was on the unguarded network {:?}; {outcome}", other.name);
+                error!(container = container.name(), detail, "a container had a second way out");
+                let labels = [(CONTAINER_ID.into(), container.id.as_str().into())].into();
+                self.gateway.report_tampering(&Tampering { labels, detail }).await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The answer to a join.
+fn joined(pair: &Pair, gateways: &[IpAddr], dns: Dns) -> Value {
+    let mut reply = json!({
+        "InterfaceName": { "SrcName": pair.inner, "DstPrefix": "eth" },
+        "DisableGatewayService": true,
+    });
+    let mut routes = Vec::new();
+    for gateway in gateways {
+        let (key, halves) = match gateway {
+            IpAddr::V4(_) => ("Gateway", ["0.0.0.0/1", "128.0.0.0/1"]),
+            IpAddr::V6(_) => ("GatewayIPv6", ["::/1", "8000::/1"]),
+        };
+        match dns {
+            Dns::Forwarded => reply[key] = json!(gateway),
+            Dns::Direct => {
+                routes
+                    .extend(halves.map(|half| json!({ "Destination": half, "NextHop": gateway })));
+            }
+        }
+    }
+    reply["StaticRoutes"] = routes.into();
+    reply
+}
+
+impl Endpoint {
+    /// The names follow from the id, so a restarted daemon needs no record of them.
+    fn pair(&self) -> Pair {
+        let id: String = self.id.as_str().chars().take(12).collect();
+        Pair { outer: format!("ogd{id}"), inner: format!("ogc{id}") }
+    }
+}
+
+/// Leaves room for a suffix in a sandbox's name.
+const MAX_NAME_CHARS: usize = 100;
+const API_HEAD_START: Duration = Duration::from_millis(500);
+const DISK_ATTEMPTS: usize = 3;
+const WATCH_INTERVAL: Duration = Duration::from_secs(1);

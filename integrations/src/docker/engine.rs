@@ -1,0 +1,150 @@
+//! What we ask Docker. It holds a container's lock during a join, so inspecting the container would
+//! wait for our own answer; the calls here do not take that lock.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use hyper::Method;
+use outgate_api::http;
+use outgate_api::record::Labels;
+use serde::Deserialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde_json::{Value, json};
+use tokio::time::timeout;
+
+use super::container::Id;
+use super::container::JoiningContainer;
+use anyhow::{Context, Result};
+
+/// Docker's API, by its socket.
+#[derive(Clone)]
+pub(super) struct Engine(pub(super) PathBuf);
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(super) struct Container {
+    pub(super) id: Id,
+    names: Vec<String>,
+    image: String,
+    state: String,
+    labels: Option<Labels>,
+    network_settings: Option<Memberships>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Memberships {
+    networks: Option<BTreeMap<String, IgnoredAny>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(super) struct Network {
+    pub(super) id: String,
+    pub(super) name: String,
+    pub(super) driver: String,
+    containers: Option<BTreeMap<String, Member>>,
+}
+
+#[derive(Deserialize)]
+struct Member {
+    #[serde(rename = "Name")]
+    name: String,
+    #[serde(rename = "EndpointID")]
+    endpoint: String,
+}
+
+impl Engine {
+    pub(super) async fn joining(&self, network: &Id, endpoint: &Id) -> Result<JoiningContainer> {
+        let (container, engine, all) = tokio::try_join!(
+            self.owner(network, endpoint),
+            self.call("/info", None),
+            self.networks()
+        )?;
+        let networks = (container.networks(&all))
+            .map(|(name, it)| (name.into(), it.is_some_and(Network::is_guarded)))
+            .collect();
+        Ok(JoiningContainer {
+            name: container.name().into(),
+            is_running: !["created", "exited", "restarting"].contains(&container.state.as_str()),
+            id: container.id,
+            image: container.image,
+            labels: container.labels.unwrap_or_default(),
+            networks,
+            engine,
+        })
+    }
+
+    pub(super) async fn networks(&self) -> Result<Vec<Network>> {
+        self.call("/networks", None).await
+    }
+
+    pub(super) async fn running(&self) -> Result<Vec<Container>> {
+        self.call("/containers/json", None).await
+    }
+
+    /// A join names no container, but an endpoint is named after its own.
+    async fn owner(&self, network: &Id, endpoint: &Id) -> Result<Container> {
+        let network: Network = self.call(&format!("/networks/{}", network.as_str()), None).await?;
+        let mut members = network.containers.into_iter().flat_map(BTreeMap::into_values);
+        let name = members.find(|it| it.endpoint == endpoint.as_str()).map(|it| it.name);
+        let all: Vec<Container> = self.call("/containers/json?all=1", None).await?;
+        let owner = all.into_iter().find(|it| Some(it.name()) == name.as_deref());
+        owner.context("cannot tell which container is joining")
+    }
+
+    pub(super) async fn disconnect(&self, network: &str, container: &Id) -> Result<()> {
+        let body = json!({ "Container": container.as_str(), "Force": true });
+        self.call(&format!("/networks/{network}/disconnect"), Some(body)).await
+    }
+
+    /// A GET, or a POST of `body`.
+    async fn call<T: DeserializeOwned>(&self, path: &str, body: Option<Value>) -> Result<T> {
+        let exchange = async {
+            let method = if body.is_some() { Method::POST } else { Method::GET };
+            let stream = UnixStream::connect(&self.0)?;
+            let response = http::request(stream, method, path, body.as_ref()).await?;
+            if !response.status().is_success() {
+                let said = http::read(response.into_body()).await?;
+                return Err(String::from_utf8_lossy(&said).trim().into());
+            }
+            http::read_json(response.into_body()).await
+        };
+        let outcome = timeout(PATIENCE, exchange).await.unwrap_or_else(|late| Err(late.into()));
+        let step =
+            format!("cannot ask Docker for {path} at {} (--docker-socket)", self.0.display());
+        outcome.map_err(io::Error::other).context(step)
+    }
+}
+
+impl Container {
+    /// Its other names are those of links, which have a second slash.
+    pub(super) fn name(&self) -> &str {
+        let mut names = self.names.iter().map(|name| name.trim_start_matches('/'));
+        names.find(|name| !name.contains('/')).unwrap_or(self.id.as_str())
+    }
+
+    /// Docker lists a network by its name, or until the first start by what the user typed.
+    pub(super) fn networks<'a>(
+        &'a self,
+        all: &'a [Network],
+    ) -> impl Iterator<Item = (&'a str, Option<&'a Network>)> {
+        let keys = self.network_settings.iter().flat_map(|it| it.networks.iter().flatten());
+        keys.map(|(key, _)| {
+            let by_id = || all.iter().find(|it| it.id.starts_with(key));
+            (key.as_str(), all.iter().find(|it| it.name == *key).or_else(by_id))
+        })
+    }
+}
+
+impl Network {
+    pub(super) fn is_guarded(&self) -> bool {
+        self.driver == super::NAME
+    }
+}
+
+/// Docker gives up on a plugin after 30 seconds.
+const PATIENCE: Duration = Duration::from_secs(20);

@@ -1,0 +1,159 @@
+//! The sandboxes that `run` and `create` have made, by name.
+//!
+//! Each has a folder that its shim keeps locked. The folder has the shim's socket and, if no daemon
+//! guards the sandbox, a link to the folder of its on-demand gateway.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::symlink;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use outgate_api::client::Client;
+use outgate_api::control::SOCKET;
+use outgate_api::on_demand;
+use outgate_common::file::if_present;
+use outgate_common::{lock, socket};
+use tokio::net::UnixListener;
+use tokio::time::{Instant, sleep};
+
+use crate::error::{During, Error};
+use crate::slot;
+
+/// The sandboxes and the gateways of one runtime folder.
+#[derive(Clone)]
+pub struct Registry {
+    pub(crate) runtime_dir: PathBuf,
+}
+
+/// What a client wants of a shim: the first byte that it sends.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Verb {
+    /// The shim answers with the step's number, and then speaks as an init does.
+    Exec = b'X' as isize,
+    /// As `Exec`, but recorded as `cp`.
+    Copy = b'C' as isize,
+    /// As `Exec`, for the command of `run`. The sandbox ends with it.
+    Run = b'M' as isize,
+    /// The shim answers with [`REMOVED`] or a complaint, and exits.
+    Remove = b'R' as isize,
+}
+
+pub(crate) const REMOVED: &str = "removed";
+
+/// A shim's hold on a name. Dropping it removes the folder.
+pub(crate) struct Registration {
+    path: PathBuf,
+    _lock: File,
+}
+
+impl Registry {
+    /// The registry in `runtime_dir`, which need not exist yet.
+    pub fn new(runtime_dir: &Path) -> Self {
+        Self { runtime_dir: runtime_dir.into() }
+    }
+
+    /// Whether `text` could be a sandbox's name.
+    pub fn is_name(text: &str) -> bool {
+        text.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && text.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
+    }
+
+    /// The daemon, which may or may not be running.
+    pub fn daemon(&self) -> Client {
+        Client::new(self.runtime_dir.join(SOCKET))
+    }
+
+    /// The gateway that guards the sandbox `name`: its on-demand gateway, or else the daemon.
+    pub fn gateway_of(&self, name: &str) -> Client {
+        let folder = self.folder(name).ok().filter(|it| socket::connect(it, SHIM_SOCKET).is_ok());
+        let gateway = folder.and_then(|folder| fs::read_link(folder.join(GATEWAY_LINK)).ok());
+        gateway.map_or_else(|| self.daemon(), Client::on_demand)
+    }
+
+    /// The on-demand gateways. Some may be starting or leaving.
+    pub fn on_demand_gateways(&self) -> Vec<Client> {
+        let folders = fs::read_dir(self.runtime_dir.join(on_demand::FOLDER)).into_iter().flatten();
+        folders.flatten().map(|entry| Client::on_demand(entry.path())).collect()
+    }
+
+    /// Removes what killed shims have left. The kernel has ended their sandboxes already.
+    pub(crate) fn sweep(&self) {
+        self.sweep_names();
+        slot::sweep(&self.runtime_dir);
+    }
+
+    /// Takes a name, and listens under it. It waits for a sandbox of that name that is ending.
+    pub(crate) async fn register(&self, name: &str) -> Result<(Registration, UnixListener), Error> {
+        let (path, deadline) = (self.folder(name)?, Instant::now() + ENDING_PATIENCE);
+        let step = format!("use the runtime folder {}", self.runtime_dir.display());
+        fs::create_dir_all(&self.runtime_dir).during(&step)?;
+        self.sweep_names();
+        loop {
+            if let Some(_lock) = lock::create_and_try_lock(&path).during(&step)? {
+                let registration = Registration { path, _lock };
+                if_present(fs::remove_file(registration.path.join(GATEWAY_LINK))).during(&step)?;
+                let listener = socket::listen(&registration.path.join(SHIM_SOCKET), None);
+                return Ok((registration, listener.during(&step)?));
+            }
+            if socket::connect(&path, SHIM_SOCKET).is_ok() || Instant::now() > deadline {
+                let taken =
+                    format!("there is already a sandbox named {name}; `outgate rm {name}` ends it");
+                return Err(Error::Invalid(taken));
+            }
+            sleep(Duration::from_millis(5)).await;
+        }
+    }
+
+    /// Connects to the shim of `name`.
+    pub(crate) fn call(&self, name: &str, verb: Verb) -> Result<UnixStream, Error> {
+        let stream = socket::connect(&self.folder(name)?, SHIM_SOCKET);
+        match stream.and_then(|mut stream| stream.write_all(&[verb as u8]).map(|()| stream)) {
+            Err(error) if socket::is_absent(&error) => Err(Error::NoSandbox(name.into())),
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => Err(Error::Unprivileged),
+            stream => stream.during(format_args!("reach the shim of {name}")),
+        }
+    }
+
+    pub(crate) fn folder(&self, name: &str) -> Result<PathBuf, Error> {
+        if Self::is_name(name) {
+            return Ok(self.runtime_dir.join(FOLDER).join(name));
+        }
+        let rule = "letters, digits, `.`, `_` and `-`, starting with a letter or digit";
+        Err(Error::Invalid(format!("the name {name:?} is not {rule}")))
+    }
+
+    fn sweep_names(&self) {
+        for (path, _lock) in lock::unused(&self.runtime_dir.join(FOLDER)) {
+            drop(Registration { path, _lock });
+        }
+    }
+}
+
+impl Verb {
+    pub(crate) fn decode(byte: u8) -> Option<Self> {
+        [Self::Exec, Self::Copy, Self::Run, Self::Remove].into_iter().find(|it| *it as u8 == byte)
+    }
+}
+
+impl Registration {
+    /// Notes that the on-demand gateway with this folder guards the sandbox.
+    pub(crate) fn link_gateway(&self, folder: &Path) -> io::Result<()> {
+        symlink(folder, self.path.join(GATEWAY_LINK))
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        // If this fails, the next sweep tries again.
+        let _ = fs::remove_dir_all(&self.path);
+    }
+}
+
+/// Shims outlive upgrades, so this place and the verbs must not change.
+const FOLDER: &str = "lasting";
+const SHIM_SOCKET: &str = "socket";
+const GATEWAY_LINK: &str = "gateway";
+/// A sandbox ends within a second, unless it has mounts to copy back.
+const ENDING_PATIENCE: Duration = Duration::from_secs(10);

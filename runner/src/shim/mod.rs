@@ -1,0 +1,248 @@
+//! The shim: one process that owns one sandbox, from its creation to its removal.
+//!
+//! It builds the root, has a gateway guard the network, boots the runtime, and then serves clients.
+//! It outlives the daemon and, unless the sandbox is a `run`'s, the command that started it.
+
+mod command;
+mod gateway;
+pub(crate) mod messages;
+mod serve;
+
+use std::future::pending;
+use std::io;
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use outgate_api::channel::{self, Receiver, Sender};
+use outgate_api::control::{Attachment, Command, Sandbox};
+use outgate_common::runtime::block_on;
+use outgate_common::text::error_chain;
+use outgate_ebpf::SandboxNetwork;
+use tokio::io::AsyncWriteExt;
+use tokio::net::UnixListener;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::watch;
+use tokio::task::{JoinHandle, spawn_blocking};
+use tokio::time::timeout;
+
+use self::command::Commands;
+use self::gateway::Gateway;
+use self::messages::{Create, Event, MAX_MESSAGE_BYTES, PROGRAM};
+use self::serve::{Clients, serve};
+use crate::ca::Trust;
+use crate::driver::Network;
+use crate::error::{During, Error};
+use crate::exit::OWN_FAILURE;
+use crate::instance::Instance;
+use crate::mux::Connection;
+use crate::process::Init;
+use crate::registry::{REMOVED, Registration, Registry};
+use crate::spec::SandboxSpec;
+use crate::sys;
+
+/// Runs as a shim, if this process was started as one.
+pub fn run_as_shim() -> Option<io::Result<()>> {
+    std::env::args_os().next().filter(|name| name == PROGRAM)?;
+    Some(block_on(run()))
+}
+
+/// What the shim has acquired so far. [`Self::release`] gives it back, however far the start got.
+#[derive(Default)]
+struct Shim {
+    registration: Option<Registration>,
+    /// The sandbox and its network, while they are being built.
+    building: Option<JoinHandle<Result<(Instance, SandboxNetwork), Error>>>,
+    instance: Option<Instance>,
+    network: Option<SandboxNetwork>,
+    gateway: Option<Gateway>,
+    /// The sandbox's name, once it is attached.
+    attached: Option<String>,
+    clients: Clients,
+}
+
+/// The command that started the shim.
+struct Creator {
+    events: Sender<Event>,
+    messages: Receiver<Create>,
+}
+
+/// Why a sandbox ends before its commands or its time limits say so.
+enum Interruption {
+    /// As `outgate rm` does.
+    Signal,
+    /// Its `run` has gone, so nothing is copied back.
+    Aborted,
+    Failed(Error),
+}
+
+async fn run() -> io::Result<()> {
+    // Signals from the terminal are for the command that started us.
+    rustix::process::setsid()?;
+    sys::close_inherited_on_exec();
+    let mut signals = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
+    let (events, messages) =
+        channel::open(io::stdin().as_fd().try_clone_to_owned()?, MAX_MESSAGE_BYTES)?;
+    let mut creator = Creator { events, messages };
+    let Some((create, _)) = creator.messages.recv().await.map_err(io::Error::other)? else {
+        return Ok(());
+    };
+
+    let (mut shim, is_run) = (Shim::default(), create.spec.attachment.one_command);
+    let started = tokio::select! {
+        started = shim.start(create) => started,
+        () = creator.gone() => Err(Error::Reported("the start was interrupted".into())),
+        () = any(&mut signals) => Err(Error::Reported("the shim was told to stop".into())),
+    };
+    let outcome = match started {
+        Ok((sandbox, init, listener)) => {
+            match creator.events.send(&Event::Ready(sandbox.into()), &[]).await {
+                Ok(()) => {
+                    shim.serve(&init, listener, is_run.then_some(&mut creator), &mut signals).await
+                }
+                Err(_) => Ok(()),
+            }
+        }
+        Err(error) => Err(error),
+    };
+    let outcome = outcome.map_err(|error| error_chain(&error));
+    let Clients { removers, readers } = shim.release(outcome.as_ref().err()).await;
+
+    for mut remover in removers {
+        let _ = remover.write_all(outcome.as_ref().err().map_or(REMOVED, |it| it).as_bytes()).await;
+    }
+    let _ = creator.events.send(&Event::Ended(outcome), &[]).await;
+    // The reader of a run's output may take as long as it likes.
+    if is_run {
+        tokio::select! { () = creator.gone() => {}, () = any(&mut signals) => {} }
+    }
+    let _ = timeout(LAST_CALL, join_all(readers.iter().map(Connection::closed))).await;
+    Ok(())
+}
+
+impl Shim {
+    /// No runtime starts before its network is guarded.
+    async fn start(&mut self, create: Create) -> Result<(Sandbox, Init, UnixListener), Error> {
+        let Create { mut spec, gateway, runtime_dir } = create;
+        let registry = Registry::new(&runtime_dir);
+        let (registration, listener) = registry.register(&spec.name).await?;
+        let registration = self.registration.insert(registration);
+        let ((ca, trust), attachment) = (Trust::pending(), std::mem::take(&mut spec.attachment));
+        spec.trust = Some(trust);
+
+        // The root is built while the gateway starts. Its errors come first: they are the user's.
+        let building = self.building.insert(spawn_blocking(|| build(spec, runtime_dir)));
+        let joined = Gateway::join(gateway, &registry, registration).await;
+        let gateway = joined.map(|gateway| &*self.gateway.insert(gateway));
+        // A CA that cannot be had stops only a sandbox that needs it at once, below.
+        let bundle = async { gateway.as_ref().ok()?.client.ca().await.ok() }.await;
+        let trusts_ca = bundle.map(move |bundle| ca.send(bundle.pem)).is_some();
+        let built = building.await;
+        self.building = None;
+        let (instance, network) = built.during("build the sandbox")??;
+        let (instance, network, gateway) =
+            (self.instance.insert(instance), self.network.insert(network), gateway?);
+
+        let (interface, netns) = (SandboxNetwork::INTERFACE.into(), Some(network.outside()));
+        let attachment = Attachment { interface, netns, trusts_ca, ..attachment };
+        let sandbox = gateway.attach(&mut instance.spec, attachment).await?;
+        self.attached = Some(sandbox.name.clone());
+        let network = Network { namespace: network.inside(), resolver: SandboxNetwork::RESOLVER };
+        let is_inspected = async { Ok(gateway.client.ca_for(&sandbox.name).await?.is_some()) };
+        let (init, is_inspected) = tokio::try_join!(instance.boot(&network), is_inspected)?;
+        if is_inspected {
+            instance.expect_inspection(&init).await;
+        }
+        Ok((sandbox, init, listener))
+    }
+
+    /// Serves clients, and then copies back what must be. The sandbox of a `run` ends with it.
+    async fn serve(
+        &mut self,
+        init: &Init,
+        listener: UnixListener,
+        mut run: Option<&mut Creator>,
+        signals: &mut [Signal; 2],
+    ) -> Result<(), Error> {
+        let (Some(instance), Some(gateway)) = (&mut self.instance, &mut self.gateway) else {
+            return Ok(());
+        };
+        let mut aborted = async || match &mut run {
+            Some(run) => run.gone().await,
+            None => pending().await,
+        };
+        let (client, ending) = (gateway.client.clone(), watch::Sender::new(false));
+        let interrupted = async {
+            tokio::select! {
+                () = aborted() => Interruption::Aborted,
+                () = any(signals) => Interruption::Signal,
+                error = gateway.died() => Interruption::Failed(error),
+            }
+        };
+        let commands = Commands { instance, init, gateway: &client, ending: &ending };
+        let outcome = match serve(listener, commands, &mut self.clients, interrupted).await {
+            Some(Interruption::Aborted) => return Ok(()),
+            Some(Interruption::Failed(error)) => Err(error),
+            Some(Interruption::Signal) | None => Ok(()),
+        };
+        tokio::select! {
+            biased;
+            () = aborted() => Ok(()),
+            finished = instance.finish(init) => outcome.and(finished),
+        }
+    }
+
+    /// Ends the sandbox, and returns once its records are written and its name is free.
+    async fn release(mut self, failure: Option<&String>) -> Clients {
+        if let Some(building) = self.building {
+            // A disk may take minutes to build. The next sweep removes what is left of it.
+            let _ = timeout(LAST_CALL, building).await;
+        }
+        if let Some(mut instance) = self.instance.take() {
+            instance.stop().await;
+        }
+        if let Some((gateway, name)) = self.gateway.as_ref().zip(self.attached) {
+            if failure.is_some() {
+                // After --ttl or --idle nobody is listening, so the journal must hear of it.
+                let (exit_status, detail) = (Some(OWN_FAILURE), failure.cloned());
+                let failure = Command {
+                    command: FAILURE_COMMAND.into(),
+                    exit_status,
+                    detail,
+                    ..Command::default()
+                };
+                let _ = gateway.client.report(&name, &failure).await;
+            }
+            // Should this fail, the daemon sees the network vanish with us.
+            let _ = gateway.client.detach(&name, false).await;
+        }
+        if let Some(gateway) = self.gateway {
+            gateway.leave().await;
+        }
+        self.clients
+    }
+}
+
+impl Creator {
+    async fn gone(&mut self) {
+        let _ = self.messages.recv().await;
+    }
+}
+
+async fn any([terminate, interrupt]: &mut [Signal; 2]) {
+    tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
+}
+
+/// The sandbox and its network. It blocks.
+fn build(spec: SandboxSpec, runtime_dir: PathBuf) -> Result<(Instance, SandboxNetwork), Error> {
+    let network = if spec.runtime.is_vm() { SandboxNetwork::tap } else { SandboxNetwork::new };
+    let network = std::thread::Builder::new().spawn(network).during("start a thread")?;
+    let instance = Instance::prepare(spec, &runtime_dir)?;
+    Ok((instance, network.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?))
+}
+
+/// For killed commands to be recorded, and for their clients to hear of it.
+const LAST_CALL: Duration = Duration::from_secs(5);
+/// The `command` of the record of a shim's own failure. Version 1 of the journal spells it so.
+const FAILURE_COMMAND: &str = "outgate-keeper";

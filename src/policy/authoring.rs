@@ -1,0 +1,140 @@
+//! `outgate policy init`, `import`, `learn` and `replay`.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use jiff::Timestamp;
+use outgate_audit::query::parse_time;
+use outgate_authoring::import::{self, Format};
+use outgate_authoring::learn::LearnedPolicy;
+use outgate_authoring::{Draft, Selection, init, replay};
+use outgate_common::text::escaped;
+use outgate_daemon::{Options, PresetFolder};
+use outgate_policy::{Guard, Judge, Policy};
+
+use crate::flags::one_of;
+use crate::layers::read;
+
+#[derive(clap::Args)]
+pub(super) struct Init {
+    /// The project
+    #[arg(default_value = ".", value_name = "DIR")]
+    project: PathBuf,
+    /// Leave out the configuration in your home, /etc and the environment
+    #[arg(long)]
+    project_only: bool,
+    /// Read /etc and /usr below this folder, such as an unpacked image
+    #[arg(long, default_value = "/", value_name = "DIR", conflicts_with = "project_only")]
+    system_root: PathBuf,
+    /// Print one JSON object, with the policy and where each rule was found
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(clap::Args)]
+pub(super) struct Import {
+    /// The tool that the file was written for
+    #[arg(long, value_name = "FORMAT", value_parser = one_of(Format::ALL, Format::as_str, Format::description))]
+    from: Format,
+    /// The Squid ACL, Smokescreen service or Cilium policy that stands for the sandbox
+    #[arg(long, value_name = "NAME")]
+    select: Option<String>,
+    /// Print one JSON object, with the policy and the notes
+    #[arg(long)]
+    json: bool,
+    /// The file to read
+    file: PathBuf,
+}
+
+#[derive(clap::Args)]
+pub(super) struct Learn {
+    #[command(flatten)]
+    selection: SelectionArgs,
+    /// Print JSON: the policy, and its comments as data
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(clap::Args)]
+pub(super) struct Replay {
+    /// The new policy; several files add up
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
+    #[command(flatten)]
+    selection: SelectionArgs,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+/// Which records to read.
+#[derive(clap::Args)]
+struct SelectionArgs {
+    /// Only the sandbox with this name or id
+    #[arg(long, value_name = "NAME")]
+    sandbox: Option<String>,
+    /// Start this long ago (10m, 2h, 7d), at a date (2026-12-25, UTC) or at an RFC 3339 time
+    #[arg(long, value_name = "TIME", value_parser = |text: &str| parse_time(text, Timestamp::now()))]
+    since: Option<Timestamp>,
+}
+
+impl Init {
+    pub(super) fn run(self) -> anyhow::Result<ExitCode> {
+        let system_root = (!self.project_only).then_some(&*self.system_root);
+        print(&init::draft(&self.project, system_root)?, self.json)
+    }
+}
+
+impl Import {
+    pub(super) fn run(self, options: &Options) -> anyhow::Result<ExitCode> {
+        let presets = PresetFolder(options.gateway.preset_dir.clone());
+        let draft = import::convert(&self.file, self.from, self.select.as_deref(), &presets)?;
+        let status = print(&draft, self.json)?;
+        draft.footer.iter().try_for_each(|note| writeln!(io::stderr(), "{}", escaped(note)))?;
+        Ok(status)
+    }
+}
+
+impl Learn {
+    pub(super) fn run(self, options: &Options) -> anyhow::Result<ExitCode> {
+        let guard = Guard::new(options.gateway.public_ranges.clone());
+        let learned =
+            LearnedPolicy::from_journal(&self.selection.into(), &options.audit_dir(), guard)?;
+        let status = print(&learned.draft(), self.json)?;
+        learned.warnings.iter().for_each(|it| anstream::eprintln!("outgate: {}", escaped(it)));
+        Ok(status)
+    }
+}
+
+impl Replay {
+    pub(super) fn run(self, options: &Options) -> anyhow::Result<ExitCode> {
+        let compile = |files: &[PathBuf]| {
+            anyhow::Ok(Policy::compile(&files.iter().map(read).collect::<Result<Vec<_>, _>>()?)?)
+        };
+        let policy = &compile(&self.files)?;
+        let ceiling = options.gateway.ceiling.as_ref().map(std::slice::from_ref);
+        let ceiling = ceiling.map(compile).transpose()?;
+        let guard = &Guard::new(options.gateway.public_ranges.clone());
+        let judge = Judge { policy, ceiling: ceiling.as_ref(), guard, now: Timestamp::now() };
+        let report = replay::replay(&self.selection.into(), &options.audit_dir(), judge)?;
+        if self.json {
+            writeln!(io::stdout(), "{}", report.json(policy))?;
+        } else {
+            report.print(&mut io::BufWriter::new(io::stdout()))?;
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+impl From<SelectionArgs> for Selection {
+    fn from(SelectionArgs { sandbox, since }: SelectionArgs) -> Self {
+        Self { sandbox, since }
+    }
+}
+
+fn print(draft: &Draft, json: bool) -> anyhow::Result<ExitCode> {
+    let text = if json { format!("{}\n", draft.json()?) } else { draft.yaml()? };
+    io::stdout().write_all(text.as_bytes())?;
+    Ok(ExitCode::SUCCESS)
+}

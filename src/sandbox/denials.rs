@@ -1,0 +1,104 @@
+//! One line on stderr for each distinct denial, and each distinct notice about a secret.
+
+use std::collections::HashSet;
+use std::sync::mpsc::{self, Sender};
+use std::time::Duration;
+
+use outgate_api::client::{self, Client, Events};
+use outgate_api::denial::Denial;
+use outgate_api::record::{Action, Entry, Event, Remedy, Verdict};
+use tokio::task::{JoinHandle, spawn_blocking};
+use tokio::time::{sleep, timeout};
+
+pub(crate) struct Denials(JoinHandle<()>);
+
+impl Denials {
+    /// Prints every denial from when this returns, until the sandbox's end or that of `step`.
+    pub(crate) async fn follow(client: Client, name: &str, step: Option<u64>) -> Self {
+        let (events, name) = (subscribe(&client, name, step).await, name.to_owned());
+        // A reader of stderr that stalls must not hold up signals or the timeout.
+        let (lines, queue) = mpsc::channel();
+        let writer = spawn_blocking(move || {
+            for line in queue {
+                outgate_runner::interject(&format!("outgate: {line}"));
+            }
+        });
+        Self(tokio::spawn(async move {
+            Printer { seen: HashSet::new(), lines, step }.follow(&client, &name, events).await;
+            let _ = writer.await;
+        }))
+    }
+
+    /// Waits for the last of them, once the sandbox is detached or the step has ended.
+    pub(crate) async fn finish(self) {
+        let _ = timeout(LAST_CALL, self.0).await;
+    }
+}
+
+struct Printer {
+    seen: HashSet<String>,
+    lines: Sender<String>,
+    step: Option<u64>,
+}
+
+impl Printer {
+    /// A stream breaks when the recorder or the daemon restarts, and is then taken up again.
+    async fn follow(
+        mut self,
+        client: &Client,
+        name: &str,
+        mut stream: Result<Events, client::Error>,
+    ) {
+        loop {
+            while let Ok(events) = &mut stream
+                && let Some(record) = events.next().await
+            {
+                if let Some(line) = crate::secrets::notice(&record.entry) {
+                    self.say(line);
+                }
+                let Entry { action, step, .. } = record.entry;
+                let is_over = action == Some(Action::Exit) && step.is_some() && step == self.step;
+                if is_over || action == Some(Action::Detach) {
+                    return;
+                }
+                self.print(record.entry);
+            }
+            sleep(RETRY).await;
+            stream = subscribe(client, name, self.step).await;
+        }
+    }
+
+    fn print(&mut self, mut entry: Entry) {
+        let is_denial = matches!(entry.verdict, Some(Verdict::Deny | Verdict::WouldDeny));
+        if !is_denial
+            || matches!(entry.event, Event::Sandbox | Event::Gap)
+            || self.seen.len() > MAX_LINES
+        {
+            return;
+        }
+        // What only audit mode let pass comes with no word on how its sandbox is given a rule.
+        entry.remedy.get_or_insert(Remedy::of(self.step.is_none()));
+        self.say(Denial(&entry).to_string());
+    }
+
+    fn say(&mut self, line: String) {
+        if self.seen.len() <= MAX_LINES && self.seen.insert(line.clone()) {
+            let enough = || "further denials are not shown; `outgate log --denied` has them".into();
+            let _ = self.lines.send(if self.seen.len() > MAX_LINES { enough() } else { line });
+        }
+    }
+}
+
+/// A step's denials end at its own record, which the stream of denials leaves out.
+async fn subscribe(
+    client: &Client,
+    name: &str,
+    step: Option<u64>,
+) -> Result<Events, client::Error> {
+    if step.is_some() { client.events(name).await } else { client.denials(name).await }
+}
+
+/// A sandbox can make up names without end, and nobody reads more than this.
+const MAX_LINES: usize = 200;
+const RETRY: Duration = Duration::from_millis(100);
+const LAST_CALL: Duration = Duration::from_secs(2);
