@@ -4,11 +4,11 @@
 //! inputs in `findings/`, through the same checks.
 
 mod archives;
+mod detect;
 mod dns;
 mod engine;
 mod frames;
 mod git;
-mod greetings;
 mod imports;
 mod jail;
 mod journal;
@@ -18,8 +18,8 @@ mod names;
 mod packets;
 mod paths;
 mod policies;
+mod records;
 mod secrets;
-mod sequel;
 
 // The importers are part of the binary, which no crate can depend on.
 #[allow(dead_code, reason = "the binary uses the rest")]
@@ -54,9 +54,9 @@ pub struct Target {
 
 /// Every target.
 pub const TARGETS: &[Target] = &[
-    greetings::HELLO,
-    greetings::SNIFFER,
-    sequel::TARGET,
+    detect::HELLO,
+    detect::SNIFFER,
+    records::TARGET,
     dns::TARGET,
     frames::TARGET,
     git::TARGET,

@@ -14,9 +14,9 @@ use outgate_api::worker::{self, Alias, FromWorker, ToWorker};
 use outgate_policy::Policy;
 use tracing::error;
 
-use crate::identity::Authority;
-use crate::sandbox::{Sandbox, SandboxConfig};
-use crate::shard;
+use crate::certificates::CaClient;
+use crate::listeners;
+use crate::sandbox::{SandboxConfig, SandboxState};
 use crate::shared::SharedState;
 
 /// Why the worker cannot go on.
@@ -81,14 +81,14 @@ impl Worker {
             ToWorker::Sandbox(terms) => self.put(terms, fds.pop()).await?,
             ToWorker::Remove(aliases) => self.remove(&aliases).await,
             ToWorker::Thread => {
-                self.journals.push(shard::spawn(Arc::clone(&self.shared), fds).await?)
+                self.journals.push(listeners::spawn_thread(Arc::clone(&self.shared), fds).await?)
             }
             ToWorker::Recorder => {
                 self.journals.iter().zip(fds).for_each(|(journal, socket)| journal.connect(socket));
             }
             ToWorker::Authority => {
                 let socket = fds.pop().ok_or(Error::Protocol("no socket to its CA"))?;
-                let authority = Authority::connect(socket)
+                let authority = CaClient::connect(socket)
                     .map_err(|error| Error::Start("open the socket to the CA", error))?;
                 self.shared.authority.store(Some(Arc::new(authority)));
             }
@@ -116,7 +116,7 @@ impl Worker {
         let config = SandboxConfig { identity, policy, quarantined, one_command, secrets };
         if let Some(state_file) = state_file {
             let name = Arc::clone(&config.identity.name);
-            match Sandbox::new(config, state_file.into()) {
+            match SandboxState::new(config, state_file.into()) {
                 Ok(sandbox) => {
                     drop(self.shared.edit_sandboxes(|all| all.insert(alias, Arc::new(sandbox))))
                 }

@@ -23,19 +23,19 @@ use tokio::net::UdpSocket;
 
 /// The two ends of a datagram from a sandbox.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Ends {
+pub(crate) struct AddressPair {
     /// The sandbox, by its alias.
     pub(crate) source: SocketAddr,
     pub(crate) destination: SocketAddr,
 }
 
-pub(crate) struct Datagrams {
+pub(crate) struct DatagramSocket {
     socket: UdpSocket,
     /// Sends whole IP packets into the gateway namespace.
     raw: Rc<OwnedFd>,
 }
 
-impl Datagrams {
+impl DatagramSocket {
     pub(crate) fn new(socket: OwnedFd, raw: Rc<OwnedFd>) -> io::Result<Self> {
         let socket = UdpSocket::from_std(socket.into())?;
         if socket.local_addr()?.is_ipv4() {
@@ -47,7 +47,7 @@ impl Datagrams {
     }
 
     /// The next datagram that fits in `buffer`.
-    pub(crate) async fn receive<'a>(&self, buffer: &'a mut [u8]) -> (Ends, &'a [u8]) {
+    pub(crate) async fn receive<'a>(&self, buffer: &'a mut [u8]) -> (AddressPair, &'a [u8]) {
         loop {
             let received = self.socket.async_io(Interest::READABLE, || self.try_receive(buffer));
             if let Ok(Some((ends, size))) = received.await {
@@ -57,7 +57,7 @@ impl Datagrams {
     }
 
     /// Answers from the address that the sandbox aimed at.
-    pub(crate) fn reply(&self, ends: Ends, payload: &[u8]) {
+    pub(crate) fn reply(&self, ends: AddressPair, payload: &[u8]) {
         let Some(packet) = datagram(ends.destination, ends.source, payload) else { return };
         let to = ends.source.ip();
         if self.send(&packet, to) == Err(Errno::MSGSIZE) {
@@ -67,7 +67,7 @@ impl Datagrams {
     }
 
     /// Answers with ICMP "port unreachable".
-    pub(crate) fn refuse(&self, ends: Ends) {
+    pub(crate) fn refuse(&self, ends: AddressPair) {
         let quoted = datagram(ends.source, ends.destination, &[]);
         let Some((quoted, ip)) = quoted.zip(ip(ends.destination.ip(), ends.source.ip())) else {
             return;
@@ -85,7 +85,7 @@ impl Datagrams {
         }
     }
 
-    fn try_receive(&self, buffer: &mut [u8]) -> io::Result<Option<(Ends, usize)>> {
+    fn try_receive(&self, buffer: &mut [u8]) -> io::Result<Option<(AddressPair, usize)>> {
         let mut control = [0; 64];
         let mut buffers = [IoSliceMut::new(buffer)];
         let fd = self.socket.as_raw_fd();
@@ -100,8 +100,9 @@ impl Datagrams {
             ControlMessageOwned::Ipv6OrigDstAddr(v6) => Some(SockaddrIn6::from(v6).into()),
             _ => None,
         });
-        let ends =
-            source.zip(destination).map(|(source, destination)| Ends { source, destination });
+        let ends = source
+            .zip(destination)
+            .map(|(source, destination)| AddressPair { source, destination });
         Ok(ends
             .filter(|_| !message.flags.contains(MsgFlags::MSG_TRUNC))
             .map(|ends| (ends, message.bytes)))

@@ -9,35 +9,35 @@ use hyper::body::{Bytes, Frame};
 use hyper::header::{CONTENT_ENCODING, HeaderValue};
 use outgate_policy::{Protocol, Reason};
 
+use crate::detect::{DetectedProtocol, RequestedHost, Sniffer};
 pub use crate::dns::fuzz::reply;
-use crate::http::filter::{self, Filter};
-use crate::http::h2::Unserved;
-use crate::http::h2::frames::Frames;
-use crate::http::target;
+use crate::http::filter::{self, StreamFilter};
+use crate::http::h2::frames::FrameRewriter;
+use crate::http::h2::unserved::UnservedRequests;
+use crate::message::target;
 pub use crate::secrets::fuzz::exchange;
-pub use crate::tcp::fuzz::follow;
-use crate::tcp::sniff::{Greeting, Named, Sniffer};
+pub use crate::tls::fuzz::follow;
 
 /// The host that was named, or the reason and the escaped text if what was named is invalid.
-pub type Naming = Result<Option<String>, (Reason, Option<String>)>;
+pub type ParsedHost = Result<Option<String>, (Reason, Option<String>)>;
 
 /// What the sniffer makes of a stream that comes in segments of this size, once it has decided.
-pub fn sniff(stream: &[u8], segment: usize) -> Option<(Protocol, Naming)> {
+pub fn sniff(stream: &[u8], segment: usize) -> Option<(Protocol, ParsedHost)> {
     let mut sniffer = Sniffer::default();
-    let greeting = stream.chunks(segment).find_map(|segment| {
+    let detected = stream.chunks(segment).find_map(|segment| {
         sniffer.push(segment);
-        sniffer.greeting()
+        sniffer.detect()
     })?;
-    Some(match greeting {
-        Greeting::Tls { name, .. } => (Protocol::Tls, naming(name)),
-        Greeting::Http(name) => (Protocol::Http, naming(name)),
-        Greeting::Opaque => (Protocol::Tcp, Ok(None)),
+    Some(match detected {
+        DetectedProtocol::Tls { name, .. } => (Protocol::Tls, parsed_host(name)),
+        DetectedProtocol::Http(name) => (Protocol::Http, parsed_host(name)),
+        DetectedProtocol::Opaque => (Protocol::Tcp, Ok(None)),
     })
 }
 
 /// Whom a request on port 80 names. It is left as the origin would get it.
-pub fn vet(request: &mut Request<()>) -> Naming {
-    naming(crate::http::request::vet(request, "http", 80))
+pub fn validate(request: &mut Request<()>) -> ParsedHost {
+    parsed_host(crate::http::request::validate(request, "http", 80))
 }
 
 /// A request's target as hyper is given it.
@@ -52,9 +52,9 @@ pub fn rewrite_frames(
     segment: usize,
     restore: bool,
 ) -> Option<(Vec<u8>, Vec<[String; 2]>)> {
-    let (unserved, mut rewritten) = (Unserved::default(), Vec::new());
+    let (unserved, mut rewritten) = (UnservedRequests::default(), Vec::new());
     let rewrite = if restore { target::unescape } else { target::escape };
-    let mut frames = Frames::new(rewrite, Some(unserved.clone()));
+    let mut frames = FrameRewriter::new(rewrite, Some(unserved.clone()));
     for segment in stream.chunks(segment) {
         let mut output = Vec::new();
         rewritten.extend(filter::run(&mut frames, segment, &mut output).ok()?.0);
@@ -77,7 +77,7 @@ pub async fn push(
     if is_gzip {
         request.headers_mut().insert(CONTENT_ENCODING, HeaderValue::from_static("gzip"));
     }
-    match crate::git::screen_push(request, allows).await {
+    match crate::git::check_push(request, allows).await {
         Ok(passed) => {
             let Ok(body) = passed.collect().await;
             Ok(body.to_bytes())
@@ -90,11 +90,11 @@ pub async fn push(
     }
 }
 
-fn naming(named: Named) -> Naming {
+fn parsed_host(named: RequestedHost) -> ParsedHost {
     match named {
-        Named::Host(name) => Ok(Some(name.to_string())),
-        Named::Address(address) => Ok(Some(address.to_string())),
-        Named::Nobody => Ok(None),
-        Named::Invalid(reason, text) => Err((reason, text)),
+        RequestedHost::Name(name) => Ok(Some(name.to_string())),
+        RequestedHost::Address(address) => Ok(Some(address.to_string())),
+        RequestedHost::Missing => Ok(None),
+        RequestedHost::Invalid(reason, text) => Err((reason, text)),
     }
 }

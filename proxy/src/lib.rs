@@ -1,31 +1,61 @@
-//! The unprivileged worker: DNS, TLS, HTTP and the relay.
+//! The unprivileged worker, which parses, judges and relays all of the sandboxes' traffic.
 //!
-//! The main thread obeys the supervisor (`control`). Each other thread is a `shard` with its own
-//! sockets, pipes and line to the recorder; threads share only the `shared` and each `sandbox`.
-//! A connection is a `flow` from its first moment, finds a `route`, and is `dial`led and `relay`ed.
+//! The main thread carries out the supervisor's messages (`control`). Every other thread serves its
+//! own `listeners`. A TCP connection goes one way: `connection` accepts and classifies it, `decide`
+//! finds its route, `upstream` records and dials it, and `relay`, `http` or `tls` carries it.
+//!
+//! The modules form layers, and each uses only those below it:
+//!
+//! | Layer | Modules |
+//! |---|---|
+//! | Entry points | `control`, `listeners`, `connection`, `udp`, `dns` |
+//! | Protocols | `tls`, `http`, `detect`, `relay` |
+//! | One connection | `upstream`, `decide`, `lookup`, `flow` |
+//! | State | `thread`, `shared`, `sandbox`, `metrics`, `host` |
+//! | Parts that know no sandbox | `secrets`, `git`, `resolver`, `certificates`, `route`, `message`, `datagrams`, `socket`, `rate` |
 #![warn(clippy::indexing_slicing)]
 
+mod certificates;
+mod connection;
 mod control;
 mod datagrams;
-mod dial;
+mod decide;
+mod detect;
 mod dns;
 mod flow;
 #[cfg(feature = "fuzz")]
 pub mod fuzz;
 mod git;
+mod host;
 mod http;
-mod identity;
-mod inspect;
-mod inspection;
+mod listeners;
+mod lookup;
+mod message;
 mod metrics;
-mod pace;
+mod rate;
 mod relay;
+mod resolver;
 mod route;
 mod sandbox;
 mod secrets;
-mod shard;
 mod shared;
-mod tcp;
+mod socket;
+mod thread;
+mod tls;
 mod udp;
+mod upstream;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use control::{Error, serve};
+
+impl From<listeners::SpawnError> for Error {
+    fn from(error: listeners::SpawnError) -> Self {
+        Self::Start("start a thread", error.0)
+    }
+}
+
+/// Locks `mutex` even if it is poisoned. No critical section here can leave its data half-changed.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

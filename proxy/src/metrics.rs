@@ -11,9 +11,9 @@ use prometheus::{
     exponential_buckets,
 };
 
-use crate::shared::SharedState;
+use crate::host::HostState;
 
-pub(crate) struct Metrics {
+pub(crate) struct WorkerMetrics {
     registry: Registry,
     verdicts: IntCounterVec,
     connections: IntGauge,
@@ -24,7 +24,7 @@ pub(crate) struct Metrics {
     pub(crate) commit_seconds: Histogram,
 }
 
-impl Metrics {
+impl WorkerMetrics {
     pub(crate) fn new() -> prometheus::Result<Self> {
         let registry = Registry::new_custom(Some("outgate".into()), None)?;
         let histogram = |name: &str, help: &str| {
@@ -54,8 +54,8 @@ impl Metrics {
         })
     }
 
-    pub(crate) fn render(&self, shared: &SharedState) -> String {
-        let open = shared.open_flows.load(Ordering::Relaxed);
+    pub(crate) fn render(&self, host_state: &HostState) -> String {
+        let open = host_state.open_flows.load(Ordering::Relaxed);
         self.connections.set(open.try_into().unwrap_or(i64::MAX));
         TextEncoder::new().encode_to_string(&self.registry.gather()).unwrap_or_default()
     }
@@ -63,12 +63,12 @@ impl Metrics {
 
 /// One thread's handles on the counters of verdicts, since finding one by its labels takes a lock.
 #[derive(Default)]
-pub(crate) struct Verdicts(RefCell<Vec<(Labels, IntCounter)>>);
+pub(crate) struct VerdictCounters(RefCell<Vec<(Labels, IntCounter)>>);
 
 type Labels = (Arc<str>, Verdict, Reason);
 
-impl Verdicts {
-    pub(crate) fn count(&self, metrics: &Metrics, entry: &Entry) {
+impl VerdictCounters {
+    pub(crate) fn count(&self, metrics: &WorkerMetrics, entry: &Entry) {
         let (Some(protocol), Some(verdict), Some(reason)) =
             (&entry.protocol, entry.verdict, entry.reason)
         else {

@@ -2,31 +2,30 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::IpAddr;
+use std::ops::Deref;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::AtomicBool;
 
 use arc_swap::{ArcSwap, ArcSwapOption};
 use outgate_api::tls::Verifier;
 use outgate_api::worker::{Alias, Host, HostNames};
-use outgate_policy::{Hostname, Policy};
+use outgate_policy::Hostname;
 
-use crate::dns::Upstream;
-use crate::identity::Authority;
-use crate::metrics::Metrics;
-use crate::sandbox::Sandbox;
+use crate::certificates::CaClient;
+use crate::host::HostState;
+use crate::metrics::WorkerMetrics;
+use crate::resolver::UpstreamResolver;
+use crate::sandbox::SandboxState;
 
 pub(crate) struct SharedState {
-    pub(crate) host: ArcSwap<Host>,
-    pub(crate) upstream: ArcSwap<Upstream>,
+    host_state: HostState,
+    pub(crate) upstream: ArcSwap<UpstreamResolver>,
     /// The host's search domains.
     pub(crate) search: ArcSwap<Vec<Hostname>>,
-    pub(crate) ceiling: ArcSwapOption<Policy>,
-    pub(crate) authority: ArcSwapOption<Authority>,
-    pub(crate) sandboxes: ArcSwap<HashMap<Alias, Arc<Sandbox>>>,
-    pub(crate) metrics: Metrics,
-    /// Of all sandboxes.
-    pub(crate) open_flows: AtomicUsize,
+    pub(crate) authority: ArcSwapOption<CaClient>,
+    pub(crate) sandboxes: ArcSwap<HashMap<Alias, Arc<SandboxState>>>,
+    pub(crate) metrics: WorkerMetrics,
     pub(crate) stopping: AtomicBool,
     descriptor_limit: usize,
 }
@@ -34,14 +33,12 @@ pub(crate) struct SharedState {
 impl SharedState {
     pub(crate) fn new(descriptor_limit: usize) -> io::Result<Self> {
         Ok(Self {
-            host: ArcSwap::default(),
-            upstream: ArcSwap::from_pointee(Upstream::default()),
+            host_state: HostState::default(),
+            upstream: ArcSwap::from_pointee(UpstreamResolver::default()),
             search: ArcSwap::default(),
-            ceiling: ArcSwapOption::empty(),
             authority: ArcSwapOption::empty(),
             sandboxes: ArcSwap::default(),
-            metrics: Metrics::new().map_err(io::Error::other)?,
-            open_flows: AtomicUsize::new(0),
+            metrics: WorkerMetrics::new().map_err(io::Error::other)?,
             stopping: AtomicBool::new(false),
             descriptor_limit,
         })
@@ -59,7 +56,7 @@ impl SharedState {
         self.search.store(Arc::new(names.search));
     }
 
-    pub(crate) fn authority(&self) -> Result<Arc<Authority>, String> {
+    pub(crate) fn authority(&self) -> Result<Arc<CaClient>, String> {
         self.authority.load_full().ok_or_else(|| "the gateway has no CA".into())
     }
 
@@ -71,7 +68,7 @@ impl SharedState {
     /// For the main thread alone.
     pub(crate) fn edit_sandboxes<T>(
         &self,
-        edit: impl FnOnce(&mut HashMap<Alias, Arc<Sandbox>>) -> T,
+        edit: impl FnOnce(&mut HashMap<Alias, Arc<SandboxState>>) -> T,
     ) -> T {
         let mut sandboxes = HashMap::clone(&self.sandboxes.load());
         let result = edit(&mut sandboxes);
@@ -80,7 +77,7 @@ impl SharedState {
     }
 
     /// The sandbox that a packet from `source` came from, unless it has gone since.
-    pub(crate) fn sandbox(&self, source: IpAddr) -> Option<Arc<Sandbox>> {
+    pub(crate) fn sandbox(&self, source: IpAddr) -> Option<Arc<SandboxState>> {
         self.sandboxes.load().get(&Alias::of(source)).cloned()
     }
 
@@ -88,26 +85,14 @@ impl SharedState {
     pub(crate) fn flow_capacity(&self) -> usize {
         self.descriptor_limit.saturating_sub(SPARE_DESCRIPTORS + self.sandboxes.load().len()) / 2
     }
+}
 
-    /// The address that stands for `name`, if the operator offers services under it.
-    ///
-    /// It is from a withdrawn range that the guard never lets us dial, and the same in every run.
-    pub(crate) fn service_address(&self, name: &Hostname) -> Option<IpAddr> {
-        let index = self.host.load().services.iter().position(|service| service.name == *name)?;
-        Some(Ipv4Addr::new(192, 88, 99, u8::try_from(index + 1).ok()?).into())
-    }
+/// Code below this module takes the [`HostState`] alone, so that it cannot reach other sandboxes.
+impl Deref for SharedState {
+    type Target = HostState;
 
-    /// The inverse of [`Self::service_address`].
-    pub(crate) fn service_at(&self, address: IpAddr) -> Option<Hostname> {
-        let IpAddr::V4(address) = address else { return None };
-        let [192, 88, 99, number] = address.octets() else { return None };
-        Some(self.host.load().services.get(usize::from(number).checked_sub(1)?)?.name.clone())
-    }
-
-    pub(crate) fn service_target(&self, name: &Hostname, port: u16) -> Option<SocketAddr> {
-        let host = self.host.load();
-        let service = host.services.iter().find(|s| s.name == *name && s.port == port)?;
-        Some(service.target)
+    fn deref(&self) -> &HostState {
+        &self.host_state
     }
 }
 

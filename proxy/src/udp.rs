@@ -8,30 +8,31 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use outgate_api::record::Ending;
-use outgate_policy::Protocol;
+use outgate_policy::{Hostname, Protocol};
 use tokio::io::Interest;
 use tokio::net::UdpSocket;
 use tokio::sync::mpsc;
 use tokio::task::spawn_local;
 use tokio::time::{sleep_until, timeout};
 
-use crate::datagrams::{Datagrams, Ends};
-use crate::dial::{self, Failure};
-use crate::flow::{Flow, Subject};
+use crate::datagrams::{AddressPair, DatagramSocket};
+use crate::decide;
+use crate::flow::Flow;
 use crate::route::Route;
-use crate::sandbox::Way;
-use crate::shard::Shard;
+use crate::sandbox::DataDirection;
+use crate::thread::ThreadState;
+use crate::upstream::{self, DialError};
 
-pub(crate) async fn listen(shard: Rc<Shard>, sandboxes: Datagrams) {
+pub(crate) async fn listen(thread: Rc<ThreadState>, sandboxes: DatagramSocket) {
     let sandboxes = Rc::new(sandboxes);
-    let queues = Rc::new(RefCell::new(HashMap::<Ends, mpsc::Sender<Box<[u8]>>>::new()));
+    let queues = Rc::new(RefCell::new(HashMap::<AddressPair, mpsc::Sender<Box<[u8]>>>::new()));
     let mut buffer = vec![0; MAX_DATAGRAM_BYTES];
     loop {
         let (ends, payload) = sandboxes.receive(&mut buffer).await;
         if !queues.borrow().contains_key(&ends) {
-            let sandbox = shard.shared.sandbox(ends.source.ip());
+            let sandbox = thread.shared.sandbox(ends.source.ip());
             let flow = sandbox
-                .and_then(|sandbox| Flow::admit(&shard, sandbox, ends.destination, Protocol::Udp));
+                .and_then(|sandbox| Flow::admit(&thread, sandbox, ends.destination, Protocol::Udp));
             let Some(flow) = flow else {
                 sandboxes.refuse(ends);
                 continue;
@@ -54,21 +55,26 @@ pub(crate) async fn listen(shard: Rc<Shard>, sandboxes: Datagrams) {
     }
 }
 
-async fn serve(flow: &Flow, sandboxes: &Datagrams, ends: Ends, queued: mpsc::Receiver<Box<[u8]>>) {
-    let route = Route::recovered(flow, Protocol::Udp).await;
+async fn serve(
+    flow: &Flow,
+    sandboxes: &DatagramSocket,
+    ends: AddressPair,
+    queued: mpsc::Receiver<Box<[u8]>>,
+) {
+    let route = decide::by_pins_or_lookup(flow, Protocol::Udp).await;
     let host = route.as_ref().map_or_else(|(_, name)| name.as_ref(), Route::name);
-    flow.set_subject(Subject { host: host.map(ToString::to_string), ..flow.subject() });
+    flow.set_host(host.map(Hostname::as_str));
     let origin = match route {
-        Ok(route) => dial::associate(flow, &route).await,
-        Err((decision, _)) => Err(Failure::Denied(decision)),
+        Ok(route) => upstream::associate(flow, &route).await,
+        Err((decision, _)) => Err(DialError::Denied(decision)),
     };
     match origin {
         Ok(origin) => match exchange(flow, sandboxes, ends, &origin, queued).await {
             Ok(()) => return flow.finish(Ending::Closed, None),
             Err(error) => flow.finish(Ending::Reset, Some(error.kind().to_string())),
         },
-        Err(Failure::Denied(decision)) => flow.deny(&decision),
-        Err(Failure::Unreachable(_)) => {}
+        Err(DialError::Denied(decision)) => flow.deny(&decision),
+        Err(DialError::Unreachable(_)) => {}
     }
     sandboxes.refuse(ends);
 }
@@ -76,8 +82,8 @@ async fn serve(flow: &Flow, sandboxes: &Datagrams, ends: Ends, queued: mpsc::Rec
 /// Passes datagrams both ways until the flow falls idle.
 async fn exchange(
     flow: &Flow,
-    sandboxes: &Datagrams,
-    ends: Ends,
+    sandboxes: &DatagramSocket,
+    ends: AddressPair,
     origin: &UdpSocket,
     mut queued: mpsc::Receiver<Box<[u8]>>,
 ) -> io::Result<()> {
@@ -90,12 +96,12 @@ async fn exchange(
         let next = async {
             tokio::select! {
                 Some(payload) = queued.recv() => {
-                    let resume = flow.spend(Way::Out, payload.len())?;
+                    let resume = flow.spend(DataDirection::Out, payload.len())?;
                     origin.send(&payload).await.map(|_| resume)
                 }
                 payload = origin.async_io(Interest::READABLE | Interest::ERROR, receive) => {
                     let payload = payload?;
-                    let resume = flow.spend(Way::In, payload.len())?;
+                    let resume = flow.spend(DataDirection::In, payload.len())?;
                     if payload.len() <= MAX_DATAGRAM_BYTES {
                         sandboxes.reply(ends, &payload);
                     }

@@ -5,11 +5,11 @@ use hickory_proto::rr::RData;
 use hickory_proto::rr::rdata::A;
 use outgate_policy::Reason;
 
-use super::message::{Reply, Transport};
+use super::message::{DnsReply, DnsTransport};
 
 /// The reply over UDP to a query for a name with this many addresses. With none, it is blocked.
 pub fn reply(query: &[u8], addresses: u8) -> Option<Vec<u8>> {
-    let (mut reply, question) = Reply::to(query, Transport::Udp)?;
+    let (mut reply, question) = DnsReply::to(query, DnsTransport::Udp)?;
     let code = match question {
         Err(code) => code,
         Ok(_) if addresses == 0 => {

@@ -5,25 +5,27 @@ use hickory_proto::rr::rdata::opt::EdnsOption;
 use hickory_proto::rr::{DNSClass, RData, Record};
 use outgate_policy::Reason;
 
+use crate::resolver::{HEADER_BYTES, IS_RESPONSE, MAX_UDP_BYTES};
+
 #[derive(Clone, Copy)]
-pub(super) enum Transport {
+pub(super) enum DnsTransport {
     Udp,
     Tcp,
 }
 
 /// A reply in the making.
-pub(super) struct Reply {
+pub(super) struct DnsReply {
     message: Message,
     /// How much the client can take.
     room: usize,
 }
 
-impl Reply {
+impl DnsReply {
     /// Reads a query. Gives its one question, or the code to refuse it with; or nothing at all if
     /// the bytes do not even begin like a query.
     pub(super) fn to(
         bytes: &[u8],
-        transport: Transport,
+        transport: DnsTransport,
     ) -> Option<(Self, Result<Query, ResponseCode>)> {
         let &[high, low, flags, ..] = bytes.first_chunk::<HEADER_BYTES>()?;
         if flags & IS_RESPONSE != 0 {
@@ -40,8 +42,10 @@ impl Reply {
             message.edns.insert(Edns::new()).set_max_payload(MAX_UDP_BYTES);
         }
         let room = match transport {
-            Transport::Udp => query.as_ref().map_or(512, Message::max_payload).min(MAX_UDP_BYTES),
-            Transport::Tcp => u16::MAX,
+            DnsTransport::Udp => {
+                query.as_ref().map_or(512, Message::max_payload).min(MAX_UDP_BYTES)
+            }
+            DnsTransport::Tcp => u16::MAX,
         };
         let question = query.ok_or(ResponseCode::FormErr).and_then(|query| {
             let [question] =
@@ -97,8 +101,3 @@ pub(super) fn mnemonic(code: ResponseCode) -> &'static str {
         _ => "SERVFAIL",
     }
 }
-
-pub(super) const HEADER_BYTES: usize = 12;
-pub(super) const IS_RESPONSE: u8 = 0x80;
-/// Fits the smallest IPv6 link, since the datapath passes no fragments.
-pub(super) const MAX_UDP_BYTES: u16 = 1232;

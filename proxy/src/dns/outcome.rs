@@ -10,13 +10,13 @@ use outgate_api::record::{Direction, Entry, Event};
 use outgate_policy::{Decision, Reason, Verdict, escape};
 
 use super::message::mnemonic;
-use crate::sandbox::Sandbox;
-use crate::shard::Shard;
+use crate::sandbox::SandboxState;
+use crate::thread::ThreadState;
 
-pub(super) struct Outcome {
+pub(super) struct QueryOutcome {
     pub(super) code: ResponseCode,
     pub(super) decision: Decision,
-    pub(super) source: Source,
+    pub(super) source: ReplySource,
     pub(super) withheld: Vec<IpAddr>,
     pub(super) detail: Option<String>,
     shown: Vec<String>,
@@ -28,7 +28,7 @@ pub(super) struct Outcome {
 
 /// Where the reply came from.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Source {
+pub(super) enum ReplySource {
     /// The decision alone.
     Policy,
     /// The gateway, for the decision's reason. There is no verdict.
@@ -36,13 +36,13 @@ pub(super) enum Source {
     Upstream,
 }
 
-impl Outcome {
+impl QueryOutcome {
     pub(super) fn new(code: ResponseCode, decision: Decision) -> Self {
         let (withheld, detail, shown, text_bytes, unlisted) = Default::default();
         Self {
             code,
             decision,
-            source: Source::Policy,
+            source: ReplySource::Policy,
             withheld,
             detail,
             shown,
@@ -52,7 +52,7 @@ impl Outcome {
     }
 
     pub(super) fn local(code: ResponseCode, reason: Reason) -> Self {
-        Self { source: Source::Local, ..Self::new(code, reason.into()) }
+        Self { source: ReplySource::Local, ..Self::new(code, reason.into()) }
     }
 
     /// NXDOMAIN has no SOA, so that nobody caches it and a new rule works at once.
@@ -68,7 +68,7 @@ impl Outcome {
     }
 
     pub(super) fn is_denial(&self) -> bool {
-        self.source != Source::Local && self.decision.verdict == Verdict::Deny
+        self.source != ReplySource::Local && self.decision.verdict == Verdict::Deny
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -93,15 +93,15 @@ impl Outcome {
 
     pub(super) fn record(
         self,
-        shard: &Shard,
-        sandbox: &Arc<Sandbox>,
+        thread: &ThreadState,
+        sandbox: &Arc<SandboxState>,
         asked: Option<(String, RecordType)>,
     ) {
         let (host, kind) = asked.unzip();
         let unlisted =
             (self.unlisted > 0).then(|| format!("{} more answers are not listed", self.unlisted));
         let entry = Entry {
-            verdict: Some(self.decision.verdict).filter(|_| self.source != Source::Local),
+            verdict: Some(self.decision.verdict).filter(|_| self.source != ReplySource::Local),
             direction: Some(Direction::Out),
             protocol: Some("dns".into()),
             host,
@@ -116,12 +116,12 @@ impl Outcome {
             ..sandbox.entry(Event::Dns, &self.decision)
         };
         // One that went upstream is never folded, even if all its answers were withheld.
-        if self.source != Source::Upstream && self.decision.verdict == Verdict::Deny {
-            shard.record_denial(sandbox, entry);
+        if self.source != ReplySource::Upstream && self.decision.verdict == Verdict::Deny {
+            thread.record_denial(sandbox, entry);
         } else if self.decision.verdict == Verdict::Deny {
-            shard.record(&sandbox.advise(&shard.shared, entry));
+            thread.record(&sandbox.advise(&thread.shared, entry));
         } else {
-            shard.record(&entry);
+            thread.record(&entry);
         }
     }
 }

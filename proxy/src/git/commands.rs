@@ -1,11 +1,11 @@
 //! The list of commands that opens a push, as `gitprotocol-pack(5)` has it.
 //!
-//! Only what every server reads alike is taken. The rest is a [`Flaw`], and refused.
+//! Only what every server reads alike is taken. The rest is a [`PushError`], and refused.
 
 /// The list as far as it has been read.
 #[derive(Default)]
-pub(super) struct Commands {
-    pub(super) list: Vec<Command>,
+pub(super) struct CommandList {
+    pub(super) list: Vec<RefUpdate>,
     /// The client wants to be told what became of each ref.
     pub(super) wants_report: bool,
     /// The client expects the answer in side-band packets.
@@ -14,17 +14,17 @@ pub(super) struct Commands {
     pub(super) length: usize,
     pub(super) is_complete: bool,
     /// Kept until the list ends, so that the refusal can name every ref.
-    unwelcome: Option<Flaw>,
+    deferred_error: Option<PushError>,
 }
 
-pub(super) struct Command {
+pub(super) struct RefUpdate {
     pub(super) name: String,
     pub(super) deletes: bool,
 }
 
 /// Why a push cannot be judged.
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
-pub(super) enum Flaw {
+pub(super) enum PushError {
     #[error("the push is not a list of git's commands")]
     Syntax,
     #[error("the push names a ref that is not valid")]
@@ -40,37 +40,37 @@ pub(super) enum Flaw {
     #[error("the push names too many refs; push them in parts")]
     TooLong,
     #[error("the push ends within its list of commands")]
-    Cut,
+    Incomplete,
     #[error("the push did not send its list of commands in time")]
     Late,
 }
 
-impl Commands {
+impl CommandList {
     /// Reads on in `body`, which is all that has come so far.
-    pub(super) fn advance(&mut self, body: &[u8]) -> Result<(), Flaw> {
+    pub(super) fn advance(&mut self, body: &[u8]) -> Result<(), PushError> {
         while let Some(unread) = body.get(self.length..)
             && let Some(prefix) = unread.first_chunk::<4>()
         {
             let digit = |sum, &byte| Some(sum * 16 + char::from(byte).to_digit(16)? as usize);
-            let length = prefix.iter().try_fold(0, digit).ok_or(Flaw::Syntax)?;
+            let length = prefix.iter().try_fold(0, digit).ok_or(PushError::Syntax)?;
             if length == 0 {
                 (self.length, self.is_complete) = (self.length + 4, true);
-                return self.unwelcome.map_or(Ok(()), Err);
+                return self.deferred_error.map_or(Ok(()), Err);
             }
             if length <= 4 {
-                return Err(Flaw::Syntax);
+                return Err(PushError::Syntax);
             }
             if self.length + length > MAX_LIST_BYTES {
-                return Err(Flaw::TooLong);
+                return Err(PushError::TooLong);
             }
             let Some(line) = unread.get(4..length) else { break };
-            self.line(str::from_utf8(line).map_err(|_| Flaw::Syntax)?)?;
+            self.line(str::from_utf8(line).map_err(|_| PushError::Syntax)?)?;
             self.length += length;
         }
         Ok(())
     }
 
-    fn line(&mut self, line: &str) -> Result<(), Flaw> {
+    fn line(&mut self, line: &str) -> Result<(), PushError> {
         let mut line = line.strip_suffix('\n').unwrap_or(line);
         if self.list.is_empty() {
             if line.strip_prefix("shallow ").is_some_and(is_object_id) {
@@ -82,17 +82,17 @@ impl Commands {
             }
         }
         if line == "push-cert" {
-            return Err(Flaw::Certificate);
+            return Err(PushError::Certificate);
         }
-        let (old, rest) = line.split_once(' ').ok_or(Flaw::Syntax)?;
-        let (new, name) = rest.split_once(' ').ok_or(Flaw::Syntax)?;
+        let (old, rest) = line.split_once(' ').ok_or(PushError::Syntax)?;
+        let (new, name) = rest.split_once(' ').ok_or(PushError::Syntax)?;
         if !is_object_id(old) || !is_object_id(new) || old.len() != new.len() {
-            return Err(Flaw::Syntax);
+            return Err(PushError::Syntax);
         }
         if !is_ref_name(name) {
-            return Err(Flaw::Name);
+            return Err(PushError::Name);
         }
-        self.list.push(Command { name: name.into(), deletes: new.bytes().all(|b| b == b'0') });
+        self.list.push(RefUpdate { name: name.into(), deletes: new.bytes().all(|b| b == b'0') });
         Ok(())
     }
 
@@ -101,9 +101,9 @@ impl Commands {
         match capability.split_once('=').map_or(capability, |(name, _)| name) {
             "report-status" | "report-status-v2" if is_plain => self.wants_report = true,
             "side-band-64k" if is_plain => self.wants_bands = true,
-            "push-options" => self.unwelcome = Some(Flaw::Options),
+            "push-options" => self.deferred_error = Some(PushError::Options),
             name if is_plain && HARMLESS.contains(&name) => {}
-            _ => self.unwelcome = Some(Flaw::Capability),
+            _ => self.deferred_error = Some(PushError::Capability),
         }
     }
 }

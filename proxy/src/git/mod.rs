@@ -4,7 +4,7 @@
 //! it streams. A refused fetch needs nothing from here: git prints the text of a plain 403.
 
 mod commands;
-mod opening;
+mod reader;
 mod report;
 
 use std::pin::Pin;
@@ -18,41 +18,41 @@ use outgate_api::record::{Entry, Remedy};
 use outgate_policy::{Reason, escape};
 use tokio::time::timeout;
 
-use self::commands::{Command, Commands, Flaw};
-use self::opening::Opening;
+use self::commands::{CommandList, PushError, RefUpdate};
+use self::reader::ListReader;
 
 /// Passes a `git-receive-pack` request on, byte for byte, if `allows` takes each ref that it names.
-pub(crate) async fn screen_push<B: Body<Data = Bytes> + Unpin>(
+pub(crate) async fn check_push<B: Body<Data = Bytes> + Unpin>(
     request: Request<B>,
     allows: impl Fn(&str) -> bool,
-) -> Result<Request<Screened<B>>, Box<Refused<B>>> {
+) -> Result<Request<CheckedPush<B>>, Box<RefusedPush<B>>> {
     let (head, mut rest) = request.into_parts();
-    let mut commands = Commands::default();
-    let read = async { Opening::new(&head.headers)?.read(&mut rest, &mut commands).await };
-    let read = timeout(LIST_DEADLINE, read).await.unwrap_or(Err(Flaw::Late));
+    let mut commands = CommandList::default();
+    let read = async { ListReader::new(&head.headers)?.read(&mut rest, &mut commands).await };
+    let read = timeout(LIST_DEADLINE, read).await.unwrap_or(Err(PushError::Late));
     let objections: Vec<_> = commands.list.iter().map(|it| objection(it, &allows)).collect();
     let first =
         commands.list.iter().zip(&objections).find_map(|(it, why)| Some((&it.name, (*why)?)));
     let (reason, detail) = match (read, first) {
-        (Ok(held), None) => return Ok(Request::from_parts(head, Screened { held, rest })),
+        (Ok(held), None) => return Ok(Request::from_parts(head, CheckedPush { held, rest })),
         (Ok(_), Some((name, why))) => (Reason::GitRef, format!("{}: {why}", recorded(name))),
-        (Err(flaw), _) => (Reason::MalformedRequest, flaw.to_string()),
+        (Err(error), _) => (Reason::MalformedRequest, error.to_string()),
     };
-    Err(Box::new(Refused { reason, detail, commands, objections, rest }))
+    Err(Box::new(RefusedPush { reason, detail, commands, objections, rest }))
 }
 
 /// A push of which nothing went upstream.
-pub(crate) struct Refused<B> {
+pub(crate) struct RefusedPush<B> {
     pub(crate) reason: Reason,
     /// For the record: the first ref that was refused, or what was not understood.
     pub(crate) detail: String,
-    commands: Commands,
+    commands: CommandList,
     /// What speaks against each command.
     objections: Vec<Option<&'static str>>,
     rest: B,
 }
 
-impl<B: Body<Data = Bytes> + Unpin> Refused<B> {
+impl<B: Body<Data = Bytes> + Unpin> RefusedPush<B> {
     /// Completes the request's `entry`.
     pub(crate) fn describe(&self, entry: Entry) -> Entry {
         let commands = self.commands.list.iter().zip(&self.objections);
@@ -80,12 +80,12 @@ impl<B: Body<Data = Bytes> + Unpin> Refused<B> {
 }
 
 /// The body of a push that passed: what was held back, and then the rest as it comes.
-pub(crate) struct Screened<B> {
+pub(crate) struct CheckedPush<B> {
     held: Bytes,
     rest: B,
 }
 
-impl<B: Body<Data = Bytes> + Unpin> Body for Screened<B> {
+impl<B: Body<Data = Bytes> + Unpin> Body for CheckedPush<B> {
     type Data = Bytes;
     type Error = B::Error;
 
@@ -118,7 +118,7 @@ fn recorded(name: &str) -> String {
     escape(name.as_bytes().get(..MAX_RECORDED_NAME).unwrap_or(name.as_bytes()))
 }
 
-fn objection(command: &Command, allows: impl Fn(&str) -> bool) -> Option<&'static str> {
+fn objection(command: &RefUpdate, allows: impl Fn(&str) -> bool) -> Option<&'static str> {
     if !allows(&command.name) {
         Some("no rule allows a push to this ref")
     } else if command.deletes {

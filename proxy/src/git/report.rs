@@ -5,12 +5,12 @@ use hyper::body::Bytes;
 use hyper::header::{CACHE_CONTROL, CONTENT_TYPE, HeaderValue, X_CONTENT_TYPE_OPTIONS};
 use hyper::{Response, StatusCode};
 
-use super::commands::Commands;
+use super::commands::CommandList;
 
 /// `objections` has an entry for each command. git drops the body of any status but 200 here, so
 /// only a client that asked for no way to be told gets a 403.
 pub(super) fn refusal(
-    commands: &Commands,
+    commands: &CommandList,
     objections: &[Option<&str>],
     detail: &str,
     advice: &str,

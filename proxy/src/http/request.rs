@@ -1,17 +1,11 @@
 //! Whom a request names, refusing whatever an origin might read differently.
 
-use std::net::Ipv6Addr;
-
-use hyper::header::{
-    AsHeaderName, CONNECTION, CONTENT_LENGTH, HOST, HeaderMap, HeaderName, TRANSFER_ENCODING,
-    UPGRADE,
-};
-use hyper::{Method, Request, Uri};
+use hyper::header::{CONNECTION, CONTENT_LENGTH, HOST, HeaderMap, TRANSFER_ENCODING, UPGRADE};
+use hyper::{Method, Request};
 use outgate_policy::{Reason, escape};
 
-use super::h1::MAX_HEADERS;
-use super::target;
-use crate::tcp::sniff::Named;
+use crate::detect::{RequestedHost, host_of_request};
+use crate::message::{target, tokens};
 
 /// A request as records name it, in printable ASCII.
 #[derive(Debug, PartialEq)]
@@ -34,11 +28,11 @@ impl RequestLine {
 }
 
 /// Reads the destination of a request that arrived on `port`, and readies it for the origin.
-pub(crate) fn vet<B>(request: &mut Request<B>, scheme: &str, port: u16) -> Named {
+pub(crate) fn validate<B>(request: &mut Request<B>, scheme: &str, port: u16) -> RequestedHost {
     let headers = request.headers();
     let hosts = headers.get_all(HOST).iter().map(|host| host.as_bytes());
-    let named = named_by(request.uri(), hosts, Some(port));
-    let refuse = |reason| Named::Invalid(reason, named.spelling());
+    let named = host_of_request(request.uri(), hosts, Some(port));
+    let refuse = |reason| RequestedHost::Invalid(reason, named.for_record());
     if request.method() == Method::CONNECT {
         return refuse(Reason::Tunnel);
     }
@@ -60,65 +54,6 @@ pub(crate) fn vet<B>(request: &mut Request<B>, scheme: &str, port: u16) -> Named
     named
 }
 
-/// Reads the destination from a whole head, for a connection that is not parsed beyond it.
-pub(crate) fn named_by_head(head: &[u8]) -> Named {
-    let start = head.len() - head.trim_ascii_start().len();
-    let line_end = head.iter().skip(start).position(|&byte| byte == b'\n');
-    let (line, fields) = head.split_at(start + line_end.unwrap_or_default());
-    let (method, rest) = line.split_at(memchr::memchr(b' ', line).unwrap_or_default());
-    let head = [method, &target::escape(rest), fields].concat();
-    let lines = memchr::memchr_iter(b'\n', fields).count();
-    let mut headers = vec![httparse::EMPTY_HEADER; lines.min(MAX_HEADERS)];
-    let mut request = httparse::Request::new(&mut headers);
-    let target = request.parse(&head).ok().filter(httparse::Status::is_complete).and(request.path);
-    let Some(target) = target.and_then(|target| target.parse::<Uri>().ok()) else {
-        return Named::Invalid(Reason::MalformedRequest, None);
-    };
-    let hosts = request.headers.iter().filter(|header| header.name.eq_ignore_ascii_case("host"));
-    named_by(&target, hosts.map(|header| header.value), None)
-}
-
-/// The target and the Host must agree with each other, and with `port` where they give one.
-fn named_by<'a>(
-    target: &'a Uri,
-    hosts: impl Iterator<Item = &'a [u8]>,
-    port: Option<u16>,
-) -> Named {
-    let mut hosts = hosts.map(|host| authority(host, port));
-    let (host, second) = (hosts.next(), hosts.next());
-    let in_target = target.authority().map(|named| authority(named.as_str().as_bytes(), port));
-    match (host, in_target) {
-        (Some(host), _) if second.is_some() => {
-            Named::Invalid(Reason::MalformedRequest, host.spelling())
-        }
-        (Some(host), Some(target)) if host != target => {
-            Named::Invalid(Reason::NameMismatch, target.spelling())
-        }
-        (Some(named), _) | (None, Some(named)) => named,
-        (None, None) => Named::Nobody,
-    }
-}
-
-fn authority(text: &[u8], expected_port: Option<u16>) -> Named {
-    let colon = text.iter().rposition(|&byte| byte == b':').filter(|_| !text.ends_with(b"]"));
-    let (host, port) = colon.and_then(|colon| text.split_at_checked(colon)).unwrap_or((text, b":"));
-    let named = match host {
-        [b'[', inside @ .., b']'] => match str::from_utf8(inside).map(str::parse::<Ipv6Addr>) {
-            Ok(Ok(address)) => Named::Address(address.into()),
-            Ok(Err(_)) | Err(_) => Named::malformed(text),
-        },
-        _ if host.contains(&b':') => Named::malformed(text),
-        _ => Named::parse(host),
-    };
-    let digits = port.get(1..).filter(|digits| digits.iter().all(u8::is_ascii_digit));
-    match digits.and_then(|digits| str::from_utf8(digits).ok()) {
-        Some("") => named,
-        Some(digits) if expected_port.is_none_or(|port| digits.parse() == Ok(port)) => named,
-        Some(_) => Named::Invalid(Reason::NameMismatch, named.spelling()),
-        None => Named::malformed(text),
-    }
-}
-
 /// After an upgrade to HTTP/2 or TLS, further requests would pass unjudged. Servers are free to
 /// decline those, so clients cope when we do it for them.
 fn decline_opaque_http(headers: &mut HeaderMap) {
@@ -130,28 +65,18 @@ fn decline_opaque_http(headers: &mut HeaderMap) {
     }
 }
 
-/// The items of a header that is a list, trimmed. Some may be empty.
-pub(crate) fn items(headers: &HeaderMap, name: impl AsHeaderName) -> impl Iterator<Item = &[u8]> {
-    let values = headers.get_all(name).into_iter();
-    values.flat_map(|value| value.as_bytes().split(|&b| b == b',')).map(<[u8]>::trim_ascii)
-}
-
-pub(super) fn tokens(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = String> {
-    items(headers, name).map(|token| String::from_utf8_lossy(token).to_ascii_lowercase())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn vetted(target: &str, headers: &[(&str, &str)]) -> Result<String, Reason> {
+    fn validated(target: &str, headers: &[(&str, &str)]) -> Result<String, Reason> {
         let request =
             headers.iter().fold(Request::get(target), |request, &(k, v)| request.header(k, v));
-        match vet(&mut request.body(()).unwrap(), "http", 80) {
-            Named::Host(name) => Ok(name.to_string()),
-            Named::Address(address) => Ok(address.to_string()),
-            Named::Nobody => Err(Reason::MissingName),
-            Named::Invalid(reason, _) => Err(reason),
+        match validate(&mut request.body(()).unwrap(), "http", 80) {
+            RequestedHost::Name(name) => Ok(name.to_string()),
+            RequestedHost::Address(address) => Ok(address.to_string()),
+            RequestedHost::Missing => Err(Reason::MissingName),
+            RequestedHost::Invalid(reason, _) => Err(reason),
         }
     }
 
@@ -174,22 +99,22 @@ mod tests {
             ("a.test, b.test", Err(Reason::MalformedName)),
             ("", Err(Reason::MalformedName)),
         ] {
-            assert_eq!(vetted("/", &[("host", host)]), expected.map(String::from), "{host}");
+            assert_eq!(validated("/", &[("host", host)]), expected.map(String::from), "{host}");
         }
     }
 
     #[test]
     fn a_request_that_says_two_things_is_refused() {
         let host = ("host", "a.test");
-        assert_eq!(vetted("http://A.test:80/", &[host]), Ok("a.test".into()));
-        assert_eq!(vetted("http://b.test/", &[host]), Err(Reason::NameMismatch));
-        assert_eq!(vetted("http://b.test@a.test/", &[host]), Err(Reason::NameMismatch));
-        assert_eq!(vetted("https://a.test/", &[host]), Err(Reason::WrongProtocol));
-        assert_eq!(vetted("/", &[host, host]), Err(Reason::MalformedRequest));
+        assert_eq!(validated("http://A.test:80/", &[host]), Ok("a.test".into()));
+        assert_eq!(validated("http://b.test/", &[host]), Err(Reason::NameMismatch));
+        assert_eq!(validated("http://b.test@a.test/", &[host]), Err(Reason::NameMismatch));
+        assert_eq!(validated("https://a.test/", &[host]), Err(Reason::WrongProtocol));
+        assert_eq!(validated("/", &[host, host]), Err(Reason::MalformedRequest));
         assert_eq!(
-            vetted("/", &[host, ("connection", "close, Host")]),
+            validated("/", &[host, ("connection", "close, Host")]),
             Err(Reason::MalformedRequest)
         );
-        assert_eq!(vetted("/", &[]), Err(Reason::MissingName));
+        assert_eq!(validated("/", &[]), Err(Reason::MissingName));
     }
 }

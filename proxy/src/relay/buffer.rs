@@ -10,21 +10,37 @@ use tokio::net::TcpStream;
 
 pub(super) const BUFFER_BYTES: usize = 64 << 10;
 
-pub(super) struct Buffer {
-    kind: Kind,
+pub(super) struct RelayBuffer {
+    kind: Storage,
     /// How much it was filled with, and how much of that has left.
     filled: usize,
     emptied: usize,
 }
 
-enum Kind {
+enum Storage {
     Pipe { read: OwnedFd, write: OwnedFd },
-    Buffer(Box<[u8]>),
+    Memory(Box<[u8]>),
 }
 
-impl Buffer {
+impl RelayBuffer {
+    pub(super) fn memory() -> Self {
+        let idle = IDLE_MEMORY.with_borrow_mut(Vec::pop);
+        let kind = idle.unwrap_or_else(|| Storage::Memory(vec![0; BUFFER_BYTES].into()));
+        Self { kind, filled: 0, emptied: 0 }
+    }
+
+    pub(super) fn pipe() -> Option<Self> {
+        let kind = IDLE_PIPES.with_borrow_mut(Vec::pop).or_else(|| {
+            let (read, write) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).ok()?;
+            // This fails past the uid's budget, and a small pipe would be slower than copying.
+            fcntl_setpipe_size(&write, PIPE_BYTES).ok()?;
+            Some(Storage::Pipe { read, write })
+        })?;
+        Some(Self { kind, filled: 0, emptied: 0 })
+    }
+
     pub(super) fn is_pipe(&self) -> bool {
-        matches!(self.kind, Kind::Pipe { .. })
+        matches!(self.kind, Storage::Pipe { .. })
     }
 
     pub(super) fn len(&self) -> usize {
@@ -34,8 +50,8 @@ impl Buffer {
     /// What it holds, unless it is a pipe.
     pub(super) fn copied(&self) -> &[u8] {
         match &self.kind {
-            Kind::Pipe { .. } => &[],
-            Kind::Buffer(bytes) => bytes.get(self.emptied..self.filled).unwrap_or_default(),
+            Storage::Pipe { .. } => &[],
+            Storage::Memory(bytes) => bytes.get(self.emptied..self.filled).unwrap_or_default(),
         }
     }
 
@@ -49,8 +65,8 @@ impl Buffer {
     pub(super) fn fill(&mut self, from: &TcpStream, most: usize) -> io::Result<usize> {
         let room = self.room(most);
         let size = match &mut self.kind {
-            Kind::Pipe { write, .. } => splice(from, None, write, None, room, FLAGS)?,
-            Kind::Buffer(bytes) => {
+            Storage::Pipe { write, .. } => splice(from, None, write, None, room, FLAGS)?,
+            Storage::Memory(bytes) => {
                 let room = bytes.get_mut(self.filled..self.filled + room).unwrap_or_default();
                 rustix::net::recv(from, room, rustix::net::RecvFlags::empty())?.0
             }
@@ -62,8 +78,8 @@ impl Buffer {
     /// Sends what `to` takes. With `before_fin`, a buffer's last segment waits for the shutdown.
     pub(super) fn empty(&mut self, to: &TcpStream, before_fin: bool) -> io::Result<()> {
         self.emptied += match &self.kind {
-            Kind::Pipe { read, .. } => splice(read, None, to, None, self.len(), FLAGS)?,
-            Kind::Buffer(bytes) => {
+            Storage::Pipe { read, .. } => splice(read, None, to, None, self.len(), FLAGS)?,
+            Storage::Memory(bytes) => {
                 let more = if before_fin { SendFlags::MORE } else { SendFlags::empty() };
                 let bytes = bytes.get(self.emptied..self.filled).unwrap_or_default();
                 rustix::net::send(to, bytes, SendFlags::NOSIGNAL | more)?
@@ -71,38 +87,21 @@ impl Buffer {
         };
         Ok(())
     }
+
+    /// Returns the buffer to the thread's pool, if it is empty and the pool has room.
+    pub(super) fn release(self) {
+        let pool = if self.is_pipe() { &IDLE_PIPES } else { &IDLE_MEMORY };
+        pool.with_borrow_mut(|idle| {
+            if self.len() == 0 && idle.len() < MAX_IDLE {
+                idle.push(self.kind);
+            }
+        });
+    }
 }
 
-/// One thread's empty buffers.
-#[derive(Default)]
-pub(crate) struct BufferPool {
-    pipes: RefCell<Vec<Kind>>,
-    buffers: RefCell<Vec<Kind>>,
-}
-
-impl BufferPool {
-    pub(super) fn buffer(&self) -> Buffer {
-        let idle = self.buffers.borrow_mut().pop();
-        let kind = idle.unwrap_or_else(|| Kind::Buffer(vec![0; BUFFER_BYTES].into()));
-        Buffer { kind, filled: 0, emptied: 0 }
-    }
-
-    pub(super) fn pipe(&self) -> Option<Buffer> {
-        let kind = self.pipes.borrow_mut().pop().or_else(|| {
-            let (read, write) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).ok()?;
-            // Past the uid's budget this fails, and the pipe would be slower than copying.
-            fcntl_setpipe_size(&write, PIPE_BYTES).ok()?;
-            Some(Kind::Pipe { read, write })
-        })?;
-        Some(Buffer { kind, filled: 0, emptied: 0 })
-    }
-
-    pub(super) fn give_back(&self, buffer: Buffer) {
-        let mut idle = if buffer.is_pipe() { &self.pipes } else { &self.buffers }.borrow_mut();
-        if buffer.len() == 0 && idle.len() < MAX_IDLE {
-            idle.push(buffer.kind);
-        }
-    }
+thread_local! {
+    static IDLE_PIPES: RefCell<Vec<Storage>> = const { RefCell::new(Vec::new()) };
+    static IDLE_MEMORY: RefCell<Vec<Storage>> = const { RefCell::new(Vec::new()) };
 }
 
 const FLAGS: SpliceFlags = SpliceFlags::MOVE.union(SpliceFlags::NONBLOCK);

@@ -7,14 +7,15 @@ use outgate_api::journal::Journal;
 use outgate_api::record::Identity;
 use outgate_lab::Namespace;
 use outgate_policy::{Policy, Protocol, Source};
+use socket2::SockRef;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpListener;
 use tokio::time::{Instant, sleep};
 
 use super::*;
-use crate::sandbox::{Sandbox, SandboxConfig};
-use crate::shard::Shard;
+use crate::sandbox::{SandboxConfig, SandboxState};
 use crate::shared::SharedState;
+use crate::thread::ThreadState;
 
 /// Runs `test` with the sandbox's and the origin's ends of one relayed connection.
 fn relayed(policy: &str, without_pipes: bool, test: impl AsyncFnOnce(TcpStream, TcpStream)) {
@@ -28,9 +29,10 @@ fn relayed(policy: &str, without_pipes: bool, test: impl AsyncFnOnce(TcpStream, 
             one_command: false,
             secrets: Vec::new(),
         };
-        let sandbox = Arc::new(Sandbox::new(config, tempfile::tempfile().unwrap()).unwrap());
-        let shard =
-            Rc::new(Shard::new(Arc::new(SharedState::new(1024).unwrap()), Journal::new()).unwrap());
+        let sandbox = Arc::new(SandboxState::new(config, tempfile::tempfile().unwrap()).unwrap());
+        let thread = Rc::new(
+            ThreadState::new(Arc::new(SharedState::new(1024).unwrap()), Journal::new()).unwrap(),
+        );
         let _taken: Vec<_> =
             std::iter::from_fn(|| sandbox.pipes.take().filter(|_| without_pipes)).collect();
 
@@ -44,9 +46,9 @@ fn relayed(policy: &str, without_pipes: bool, test: impl AsyncFnOnce(TcpStream, 
             SockRef::from(ours).set_linger(Some(Duration::ZERO)).unwrap();
             SockRef::from(ours).set_out_of_band_inline(true).unwrap();
         }
-        let flow = Flow::admit(&shard, Arc::clone(&sandbox), address, Protocol::Tcp).unwrap();
+        let flow = Flow::admit(&thread, Arc::clone(&sandbox), address, Protocol::Tcp).unwrap();
         let work = pin!(async {
-            relay(&flow, &{ client }, &{ origin }, async { Ok(()) }, |_| false).await
+            relay(&flow, &{ client }, &{ origin }, async { Ok(None::<()>) }, |_| false).await;
         });
         let work = flow.run(work);
         tokio::join!(work, test(inside, outside));
@@ -69,7 +71,6 @@ async fn transfer(mut from: TcpStream, mut to: TcpStream, size: usize) -> (usize
     (received.len(), read.is_ok())
 }
 
-/// W11.
 #[test]
 fn a_stream_may_be_silent_for_an_hour() {
     in_lab("", false, async |mut inside, mut outside| {

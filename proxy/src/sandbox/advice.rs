@@ -4,19 +4,19 @@ use outgate_api::denial::{self, is_for_want_of_a_rule};
 use outgate_api::record::{Entry, Remedy};
 use outgate_policy::Hostname;
 
-use super::Sandbox;
-use crate::shared::SharedState;
+use super::SandboxState;
+use crate::host::HostState;
 
-impl Sandbox {
+impl SandboxState {
     /// `entry` with its `remedy` and `allow_with`, under the terms of this moment.
-    pub(crate) fn advise(&self, shared: &SharedState, mut entry: Entry) -> Entry {
+    pub(crate) fn advise(&self, host_state: &HostState, mut entry: Entry) -> Entry {
         if entry.remedy.is_some() || !entry.reason.is_some_and(is_for_want_of_a_rule) {
             return entry;
         }
         let names = entry.address.map(|address| self.names_for(address)).unwrap_or_default();
         let is_resolved = names.iter().any(|name| entry.host.as_deref() == Some(name.as_str()));
         let how = Remedy::of(self.config.load().one_command);
-        let advised = self.judge(shared, |judge| {
+        let advised = self.judge(host_state, |judge| {
             // No rule for an address lets a client that sends no name reach an inspected host.
             let is_inspected = |name: &Hostname| {
                 self.has_secret_for(name) || entry.port.is_some_and(|it| judge.inspects(name, it))

@@ -8,20 +8,20 @@ use outgate_policy::{Hostname, Limits, Reason};
 use sha2::{Digest, Sha256};
 use tokio::time::Instant;
 
-use super::lock;
 use super::state_file::StateFile;
-use crate::pace::Pace;
+use crate::lock;
+use crate::rate::TokenBucket;
 
 /// A direction, as the sandbox sees it.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Way {
+pub(crate) enum DataDirection {
     Out,
     In,
 }
 
-impl Way {
+impl DataDirection {
     /// This way's half of an out-and-in pair.
-    pub(crate) fn of<T>(self, [out, into]: [T; 2]) -> T {
+    pub(crate) fn pick<T>(self, [out, into]: [T; 2]) -> T {
         match self {
             Self::Out => out,
             Self::In => into,
@@ -29,17 +29,17 @@ impl Way {
     }
 }
 
-pub(crate) struct Budget {
+pub(crate) struct UsageBudget {
     state_file: Arc<StateFile>,
     spent: [AtomicU64; 2],
     /// Their sum, as the state file has it.
     saved: AtomicU64,
     /// Shared by both ways. Its lock also keeps an older total from overwriting a newer one.
-    bandwidth: Mutex<Pace>,
+    bandwidth: Mutex<TokenBucket>,
     names: Mutex<HashSet<u64>>,
 }
 
-impl Budget {
+impl UsageBudget {
     pub(super) fn new(state_file: Arc<StateFile>, spent: [u64; 2], names: HashSet<u64>) -> Self {
         Self {
             state_file,
@@ -56,36 +56,39 @@ impl Budget {
 
     /// Fails if either way has nothing left, so that a new connection would be of no use.
     pub(crate) fn check(&self, limits: &Limits) -> Result<(), Reason> {
-        let spent = |&way: &Way| self.remaining(way, limits) == 0;
-        [Way::Out, Way::In].iter().find(|way| spent(way)).map_or(Ok(()), |&way| Err(overdrawn(way)))
+        let spent = |&direction: &DataDirection| self.remaining(direction, limits) == 0;
+        [DataDirection::Out, DataDirection::In]
+            .iter()
+            .find(|direction| spent(direction))
+            .map_or(Ok(()), |&direction| Err(limit_reason(direction)))
     }
 
     /// The most to read at once: what is left, and a twentieth of a second of the bandwidth.
     /// It is never zero, since only a read can tell the end of a stream from one byte too many.
-    pub(crate) fn allowance(&self, way: Way, limits: &Limits) -> usize {
+    pub(crate) fn allowance(&self, direction: DataDirection, limits: &Limits) -> usize {
         let slice = limits.bandwidth.map_or(u64::MAX, |bandwidth| bandwidth / 20);
-        self.remaining(way, limits).min(slice).max(1).try_into().unwrap_or(usize::MAX)
+        self.remaining(direction, limits).min(slice).max(1).try_into().unwrap_or(usize::MAX)
     }
 
     /// Pays for bytes before they are sent on. With a bandwidth, says when their turn comes.
     pub(crate) fn spend(
         &self,
-        way: Way,
+        direction: DataDirection,
         bytes: u64,
         limits: &Limits,
     ) -> Result<Option<Instant>, Reason> {
-        let limit = way.of([limits.upload, limits.download]);
+        let limit = direction.pick([limits.upload, limits.download]);
         let add = |spent: u64| spent.checked_add(bytes).filter(|&sum| sum <= limit.unwrap_or(sum));
-        let spent = way.of(self.spent.each_ref());
+        let spent = direction.pick(self.spent.each_ref());
         spent
             .fetch_update(Ordering::Relaxed, Ordering::Relaxed, add)
-            .map_err(|_| overdrawn(way))?;
+            .map_err(|_| limit_reason(direction))?;
         if limit.is_some() {
             self.save();
         }
         Ok(limits.bandwidth.and_then(|rate| {
             let now = Instant::now();
-            Some(lock(&self.bandwidth).borrow(bytes, rate, now)).filter(|&turn| turn > now)
+            Some(lock(&self.bandwidth).reserve(bytes, rate, now)).filter(|&turn| turn > now)
         }))
     }
 
@@ -120,9 +123,9 @@ impl Budget {
         Ok(names.insert(digest))
     }
 
-    fn remaining(&self, way: Way, limits: &Limits) -> u64 {
-        let limit = way.of([limits.upload, limits.download]);
-        limit.map_or(u64::MAX, |limit| limit.saturating_sub(way.of(self.spent())))
+    fn remaining(&self, direction: DataDirection, limits: &Limits) -> u64 {
+        let limit = direction.pick([limits.upload, limits.download]);
+        limit.map_or(u64::MAX, |limit| limit.saturating_sub(direction.pick(self.spent())))
     }
 }
 
@@ -130,8 +133,8 @@ fn total([out, into]: [u64; 2]) -> u64 {
     out.saturating_add(into)
 }
 
-fn overdrawn(way: Way) -> Reason {
-    way.of([Reason::UploadLimit, Reason::DownloadLimit])
+fn limit_reason(direction: DataDirection) -> Reason {
+    direction.pick([Reason::UploadLimit, Reason::DownloadLimit])
 }
 
 /// How much of its ended flows a sandbox without a limit may have forgotten by a crash.

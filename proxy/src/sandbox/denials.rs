@@ -15,37 +15,38 @@ use outgate_api::record::{Entry, Event};
 use outgate_policy::Reason;
 use tokio::time::Instant;
 
-use super::{Sandbox, lock};
-use crate::pace::Pace;
-use crate::shared::SharedState;
+use super::SandboxState;
+use crate::host::HostState;
+use crate::lock;
+use crate::rate::TokenBucket;
 
 #[derive(Default)]
-pub(crate) struct Denials(Mutex<State>);
+pub(crate) struct DenialLog(Mutex<Classes>);
 
 #[derive(Default)]
-struct State {
-    denied: Overflow,
-    unjudged: Overflow,
+struct Classes {
+    denied: DenialClass,
+    unjudged: DenialClass,
     flush_due: bool,
 }
 
 #[derive(Default)]
-struct Overflow {
-    allowance: Pace,
+struct DenialClass {
+    allowance: TokenBucket,
     folded: Vec<Entry>,
     gaps: BTreeMap<Reason, u64>,
 }
 
-impl Denials {
+impl DenialLog {
     pub(crate) fn record(
         &self,
-        sandbox: &Arc<Sandbox>,
-        shared: &SharedState,
+        sandbox: &Arc<SandboxState>,
+        host_state: &HostState,
         journal: &Journal,
         entry: Entry,
     ) {
         // Advice takes a trial of rules, which a denial that is only counted is spared.
-        let advise = |entry| sandbox.advise(shared, entry);
+        let advise = |entry| sandbox.advise(host_state, entry);
         let mut state = lock(&self.0);
         let class = if entry.verdict.is_some() { &mut state.denied } else { &mut state.unjudged };
         if journal.is_available() && class.allowance.admit(PER_SECOND, BURST, Instant::now()) {
@@ -69,7 +70,7 @@ impl Denials {
     }
 
     /// Writes out the counts so far.
-    pub(crate) fn flush(&self, sandbox: &Sandbox, journal: &Journal) {
+    pub(crate) fn flush(&self, sandbox: &SandboxState, journal: &Journal) {
         let mut state = lock(&self.0);
         state.flush_due = false;
         state.denied.flush(sandbox, journal);
@@ -77,8 +78,8 @@ impl Denials {
     }
 }
 
-impl Overflow {
-    fn flush(&mut self, sandbox: &Sandbox, journal: &Journal) {
+impl DenialClass {
+    fn flush(&mut self, sandbox: &SandboxState, journal: &Journal) {
         std::mem::take(&mut self.folded).iter().for_each(|entry| journal.append(entry));
         for (reason, count) in std::mem::take(&mut self.gaps) {
             journal

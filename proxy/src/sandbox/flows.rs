@@ -11,21 +11,21 @@ use outgate_policy::{Decision, Limits, Reason};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::lock;
-use crate::inspection::Inspection;
-use crate::pace::Pace;
+use super::inspection::InspectionState;
+use crate::lock;
+use crate::rate::TokenBucket;
 use crate::route::Destination;
 
 #[derive(Default)]
-pub(crate) struct Flows {
-    register: Mutex<Register>,
-    departures: Notify,
+pub(crate) struct FlowRegistry {
+    flows: Mutex<OpenFlows>,
+    removals: Notify,
 }
 
 #[derive(Default)]
-struct Register {
+struct OpenFlows {
     handles: HashMap<u64, Arc<FlowHandle>>,
-    openings: Pace,
+    connection_rate: TokenBucket,
     closed: bool,
 }
 
@@ -33,21 +33,21 @@ struct Register {
 #[derive(Default)]
 pub(crate) struct FlowHandle {
     /// What it was last permitted, if anything yet.
-    claim: Mutex<Option<Destination>>,
+    destination: Mutex<Option<Destination>>,
     /// Where both are held, this is locked second.
-    inspection: Mutex<Inspection>,
-    cut: OnceLock<Cut>,
+    inspection: Mutex<InspectionState>,
+    termination: OnceLock<Termination>,
     wake: Notify,
 }
 
 /// Why we end a flow.
 #[derive(Clone)]
-pub(crate) enum Cut {
+pub(crate) enum Termination {
     Revoked(Decision),
     Aborted,
 }
 
-impl Flows {
+impl FlowRegistry {
     /// Registers a flow, and says how many others are open. `scarce` is whether the worker as a
     /// whole is short of descriptors, and keeps the rest for sandboxes that have few.
     pub(crate) fn admit(
@@ -56,76 +56,76 @@ impl Flows {
         limits: &Limits,
         scarce: bool,
     ) -> Result<(Arc<FlowHandle>, usize), Reason> {
-        let mut register = lock(&self.register);
-        let open = register.handles.len();
+        let mut flows = lock(&self.flows);
+        let open = flows.handles.len();
         let limit = limits.connections.unwrap_or(Limits::DEFAULT_CONNECTIONS) as usize;
-        if register.closed {
+        if flows.closed {
             return Err(Reason::Stopping);
         }
         if open >= limit || (scarce && open >= ASSURED_CONNECTIONS) {
             return Err(Reason::ConnectionLimit);
         }
         if let Some(rate) = limits.connections_per_second
-            && !register.openings.admit(rate, rate, Instant::now())
+            && !flows.connection_rate.admit(rate, rate, Instant::now())
         {
             return Err(Reason::ConnectionRate);
         }
         let handle = Arc::<FlowHandle>::default();
-        register.handles.insert(id, Arc::clone(&handle));
+        flows.handles.insert(id, Arc::clone(&handle));
         Ok((handle, open))
     }
 
     pub(crate) fn remove(&self, id: u64) {
-        lock(&self.register).handles.remove(&id);
-        self.departures.notify_waiters();
+        lock(&self.flows).handles.remove(&id);
+        self.removals.notify_waiters();
     }
 
     pub(crate) fn count(&self) -> usize {
-        lock(&self.register).handles.len()
+        lock(&self.flows).handles.len()
     }
 
     pub(super) fn close(&self) {
-        lock(&self.register).closed = true;
+        lock(&self.flows).closed = true;
     }
 
     /// Ends the flows that `verdict` picks, and returns once their sockets are closed.
-    pub(super) async fn cut(&self, verdict: impl Fn(&FlowHandle) -> Option<Cut>) {
-        let handles: Vec<_> = lock(&self.register).handles.clone().into_iter().collect();
-        let mut doomed = Vec::new();
+    pub(super) async fn terminate(&self, verdict: impl Fn(&FlowHandle) -> Option<Termination>) {
+        let handles: Vec<_> = lock(&self.flows).handles.clone().into_iter().collect();
+        let mut ending = Vec::new();
         for (id, handle) in handles {
-            if let Some(cut) = verdict(&handle) {
-                handle.end(cut);
-                doomed.push(id);
+            if let Some(termination) = verdict(&handle) {
+                handle.end(termination);
+                ending.push(id);
             }
         }
-        while let Some(id) = doomed.last() {
-            let departure = pin!(self.departures.notified());
-            if lock(&self.register).handles.contains_key(id) {
-                departure.await;
+        while let Some(id) = ending.last() {
+            let removal = pin!(self.removals.notified());
+            if lock(&self.flows).handles.contains_key(id) {
+                removal.await;
             } else {
-                doomed.pop();
+                ending.pop();
             }
         }
     }
 }
 
 impl FlowHandle {
-    pub(crate) fn claim(&self) -> MutexGuard<'_, Option<Destination>> {
-        lock(&self.claim)
+    pub(crate) fn destination(&self) -> MutexGuard<'_, Option<Destination>> {
+        lock(&self.destination)
     }
 
-    pub(crate) fn inspection(&self) -> MutexGuard<'_, Inspection> {
+    pub(crate) fn inspection(&self) -> MutexGuard<'_, InspectionState> {
         lock(&self.inspection)
     }
 
-    pub(crate) fn end(&self, cut: Cut) {
-        if self.cut.set(cut).is_ok() {
+    pub(crate) fn end(&self, termination: Termination) {
+        if self.termination.set(termination).is_ok() {
             self.wake.notify_one();
         }
     }
 
-    pub(crate) fn cut(&self) -> Option<&Cut> {
-        self.cut.get()
+    pub(crate) fn termination(&self) -> Option<&Termination> {
+        self.termination.get()
     }
 
     /// Resolves when the flow must end.

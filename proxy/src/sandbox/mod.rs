@@ -5,6 +5,7 @@ mod advice;
 mod budget;
 mod denials;
 mod flows;
+mod inspection;
 mod pins;
 mod state_file;
 
@@ -12,7 +13,7 @@ use std::fs::File;
 use std::io;
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
@@ -23,24 +24,26 @@ use outgate_policy::{Decision, Hostname, Judge, Limits, NameDecision, Policy, Re
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
-use self::budget::Budget;
-pub(crate) use self::budget::Way;
-use self::denials::Denials;
-use self::flows::Flows;
-pub(crate) use self::flows::{Cut, FlowHandle};
+pub(crate) use self::budget::DataDirection;
+use self::budget::UsageBudget;
+use self::denials::DenialLog;
+use self::flows::FlowRegistry;
+pub(crate) use self::flows::{FlowHandle, Termination};
+pub(crate) use self::inspection::{JudgedRequest, forbids_opaque};
 use self::pins::Pins;
 use self::state_file::StateFile;
-use crate::identity::Leaves;
-use crate::pace::Pace;
-use crate::shared::SharedState;
+use crate::certificates::LeafCache;
+use crate::host::HostState;
+use crate::lock;
+use crate::rate::TokenBucket;
 
-pub(crate) struct Sandbox {
+pub(crate) struct SandboxState {
     pub(crate) config: ArcSwap<SandboxConfig>,
-    pub(crate) flows: Flows,
-    pub(crate) budget: Budget,
-    pub(crate) denials: Denials,
-    pub(crate) leaves: Leaves,
-    pub(crate) issued: Arc<crate::secrets::Issued>,
+    pub(crate) flows: FlowRegistry,
+    pub(crate) budget: UsageBudget,
+    pub(crate) denials: DenialLog,
+    pub(crate) leaves: LeafCache,
+    pub(crate) issued: Arc<crate::secrets::IssuedTokens>,
     /// Connections that have not yet named their destination.
     pub(crate) unnamed: Quota,
     /// Pushes whose list of refs is being read.
@@ -48,10 +51,10 @@ pub(crate) struct Sandbox {
     /// Queries that await the upstream resolver.
     pub(crate) lookups: Quota,
     /// Tells them to give up.
-    pub(crate) recall: Notify,
+    pub(crate) cancel_lookups: Notify,
     /// Pipes that hold its data.
     pub(crate) pipes: Quota,
-    tcp_queries: Mutex<Pace>,
+    tcp_queries: Mutex<TokenBucket>,
     pins: Mutex<Pins>,
     state_file: Arc<StateFile>,
 }
@@ -65,7 +68,7 @@ pub(crate) struct SandboxConfig {
     pub(crate) secrets: Vec<outgate_api::secret::SecretConfig>,
 }
 
-impl Sandbox {
+impl SandboxState {
     /// Picks up from whatever an earlier worker wrote to the state file.
     pub(crate) fn new(config: SandboxConfig, state_file: File) -> io::Result<Self> {
         let (state_file, saved) = StateFile::open(state_file)?;
@@ -76,15 +79,15 @@ impl Sandbox {
         }
         Ok(Self {
             config: ArcSwap::from_pointee(config),
-            flows: Flows::default(),
-            budget: Budget::new(Arc::clone(&state_file), saved.spent, saved.names),
-            denials: Denials::default(),
-            leaves: Leaves::default(),
+            flows: FlowRegistry::default(),
+            budget: UsageBudget::new(Arc::clone(&state_file), saved.spent, saved.names),
+            denials: DenialLog::default(),
+            leaves: LeafCache::default(),
             issued: Arc::default(),
             unnamed: Quota::new(MAX_UNNAMED),
             pushes: Quota::new(MAX_PUSHES),
             lookups: Quota::new(MAX_LOOKUPS),
-            recall: Notify::new(),
+            cancel_lookups: Notify::new(),
             pipes: Quota::new(MAX_PIPES),
             tcp_queries: Mutex::default(),
             pins: Mutex::new(pins),
@@ -95,11 +98,11 @@ impl Sandbox {
     /// Asks the judge, under the terms of this moment.
     pub(crate) fn judge<T>(
         &self,
-        shared: &SharedState,
+        host_state: &HostState,
         ask: impl FnOnce(&Judge) -> Result<T, Decision>,
     ) -> Result<T, Decision> {
         let (config, host, ceiling) =
-            (self.config.load(), shared.host.load(), shared.ceiling.load());
+            (self.config.load(), host_state.host.load(), host_state.ceiling.load());
         if config.quarantined {
             return Err(Reason::Quarantine.into());
         }
@@ -107,8 +110,8 @@ impl Sandbox {
         ask(&Judge { policy, ceiling: ceiling.as_deref(), guard, now: Timestamp::now() })
     }
 
-    pub(crate) fn limits(&self, shared: &SharedState) -> Limits {
-        let ceiling = shared.ceiling.load().as_deref().map(Policy::limits);
+    pub(crate) fn limits(&self, host_state: &HostState) -> Limits {
+        let ceiling = host_state.ceiling.load().as_deref().map(Policy::limits);
         self.config.load().policy.limits().min(ceiling.unwrap_or_default())
     }
 
@@ -116,12 +119,23 @@ impl Sandbox {
     /// whether it is such a name, and new.
     pub(crate) fn count_name(
         &self,
-        shared: &SharedState,
+        host_state: &HostState,
         name: &Hostname,
         decision: &NameDecision,
     ) -> Result<bool, Decision> {
         let counts = decision.by_wildcard() && decision.decision().verdict == Verdict::Allow;
-        Ok(counts && self.budget.count_name(name, &self.limits(shared))?)
+        Ok(counts && self.budget.count_name(name, &self.limits(host_state))?)
+    }
+
+    /// Whether the sandbox has a secret for `name`. TLS to such a host is inspected, but a secret
+    /// allows nothing by itself.
+    pub(crate) fn has_secret_for(&self, name: &Hostname) -> bool {
+        self.config.load().secrets.iter().any(|secret| secret.host == *name)
+    }
+
+    /// Whether the sandbox was given `address` for `name`.
+    pub(crate) fn is_pinned(&self, name: &Hostname, address: IpAddr) -> bool {
+        lock(&self.pins).contains(name, address)
     }
 
     pub(crate) fn admit_tcp_query(&self) -> bool {
@@ -157,29 +171,29 @@ impl Sandbox {
     }
 
     /// Returns once every flow that the present terms do not allow has been reset.
-    pub(crate) async fn judge_again(&self, shared: &SharedState) {
+    pub(crate) async fn judge_again(&self, host_state: &HostState) {
         let verdict = |handle: &FlowHandle| {
-            let (claim, inspection) = (handle.claim(), handle.inspection());
+            let (destination, inspection) = (handle.destination(), handle.inspection());
             let check = |judge: &Judge| {
-                if let Some(claim) = claim.as_ref() {
-                    drop(claim.permit(judge)?);
-                    inspection.check_destination(self, judge, claim)?;
+                if let Some(destination) = destination.as_ref() {
+                    drop(destination.permit(judge)?);
+                    inspection.check_destination(self, judge, destination)?;
                 }
                 inspection.check_requests(judge)
             };
-            self.judge(shared, check).err().map(Cut::Revoked)
+            self.judge(host_state, check).err().map(Termination::Revoked)
         };
         if self.config.load().quarantined {
-            self.recall_lookups().await;
+            self.end_lookups().await;
         }
-        self.flows.cut(verdict).await;
+        self.flows.terminate(verdict).await;
     }
 
     /// Returns once every flow has been reset. No new one is admitted.
     pub(crate) async fn close(&self) {
         self.flows.close();
-        self.recall_lookups().await;
-        self.flows.cut(|_| Some(Cut::Aborted)).await;
+        self.end_lookups().await;
+        self.flows.terminate(|_| Some(Termination::Aborted)).await;
         self.budget.save();
     }
 
@@ -189,9 +203,10 @@ impl Sandbox {
     }
 
     /// A query that has gone upstream must get its record before its asker is cut off.
-    async fn recall_lookups(&self) {
-        for _ in (0..RECALLS).take_while(|_| self.lookups.used.load(Ordering::Relaxed) > 0) {
-            self.recall.notify_waiters();
+    async fn end_lookups(&self) {
+        for _ in (0..CANCEL_ATTEMPTS).take_while(|_| self.lookups.used.load(Ordering::Relaxed) > 0)
+        {
+            self.cancel_lookups.notify_waiters();
             sleep(Duration::from_millis(1)).await;
         }
     }
@@ -204,28 +219,23 @@ pub(crate) struct Quota {
 }
 
 /// One unit of a [`Quota`], given back when dropped.
-pub(crate) struct Share<'a>(&'a Quota);
+pub(crate) struct QuotaGuard<'a>(&'a Quota);
 
 impl Quota {
     fn new(limit: usize) -> Self {
         Self { used: AtomicUsize::new(0), limit }
     }
 
-    pub(crate) fn take(&self) -> Option<Share<'_>> {
+    pub(crate) fn take(&self) -> Option<QuotaGuard<'_>> {
         let within = self.used.fetch_add(1, Ordering::Relaxed) < self.limit;
-        Some(Share(self)).filter(|_| within)
+        Some(QuotaGuard(self)).filter(|_| within)
     }
 }
 
-impl Drop for Share<'_> {
+impl Drop for QuotaGuard<'_> {
     fn drop(&mut self) {
         self.0.used.fetch_sub(1, Ordering::Relaxed);
     }
-}
-
-/// No critical section here can leave its data half-changed.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Each may hold a hello's worth of memory for the length of the deadline.
@@ -237,6 +247,6 @@ const TCP_QUERIES_PER_SECOND: u32 = 2000;
 /// Each holds a socket until the resolver answers.
 const MAX_LOOKUPS: usize = 128;
 /// A millisecond apart. One is enough unless a thread is busy.
-const RECALLS: usize = 100;
+const CANCEL_ATTEMPTS: usize = 100;
 /// Pipe memory is limited by uid. Past this, a sandbox's streams are copied instead.
 const MAX_PIPES: usize = 16;

@@ -48,7 +48,11 @@ impl Pins {
         names.push((serial, name.clone()));
     }
 
-    /// The latest first.
+    pub(super) fn contains(&self, name: &Hostname, address: IpAddr) -> bool {
+        self.names.get(&address).is_some_and(|names| names.iter().any(|(_, it)| it == name))
+    }
+
+    /// Returns the names of `address`, the latest first.
     pub(super) fn names_for(&self, address: IpAddr) -> Vec<Hostname> {
         self.names.get(&address).into_iter().flatten().rev().map(|(_, name)| name.clone()).collect()
     }

@@ -22,7 +22,7 @@ pub(super) struct StateFile(File);
 
 /// What a state file holds.
 #[derive(Debug, Default, PartialEq)]
-pub(super) struct Saved {
+pub(super) struct SavedUsage {
     pub(super) spent: [u64; 2],
     /// In the order of their serial numbers.
     pub(super) pins: Vec<(u64, Hostname, IpAddr)>,
@@ -30,7 +30,7 @@ pub(super) struct Saved {
 }
 
 impl StateFile {
-    pub(super) fn open(file: File) -> io::Result<(Self, Saved)> {
+    pub(super) fn open(file: File) -> io::Result<(Self, SavedUsage)> {
         let state_file = Self(file);
         let [version, out, into] = state_file.words(0, 3)?.try_into().unwrap_or_default();
         if version > VERSION {
@@ -49,7 +49,7 @@ impl StateFile {
         pins.sort_unstable_by_key(|&(serial, ..)| serial);
         let names = state_file.0.metadata()?.len().saturating_sub(NAMES) / 8;
         let names = state_file.words(NAMES, names)?.into_iter().collect();
-        Ok((state_file, Saved { spent: [out, into], pins, names }))
+        Ok((state_file, SavedUsage { spent: [out, into], pins, names }))
     }
 
     pub(super) fn write_spent(&self, [out, into]: [u64; 2]) {
@@ -130,7 +130,7 @@ mod tests {
             (1, "a.test".parse().unwrap(), "203.0.113.10".parse().unwrap()),
             (2, "b.test".parse().unwrap(), "2001:db8::1".parse().unwrap()),
         ];
-        let expected = Saved { spent: [256, 513], pins, names: [7].into() };
+        let expected = SavedUsage { spent: [256, 513], pins, names: [7].into() };
         assert_eq!(StateFile::open(file).unwrap().1, expected);
     }
 
@@ -138,7 +138,7 @@ mod tests {
     fn the_latest_pins_come_back_in_order() {
         let file = tempfile::tempfile().unwrap();
         let (state_file, saved) = StateFile::open(file.try_clone().unwrap()).unwrap();
-        assert_eq!(saved, Saved::default());
+        assert_eq!(saved, SavedUsage::default());
         let (name, address) = ("a.test".parse().unwrap(), "203.0.113.10".parse().unwrap());
         (1..=5000).for_each(|serial| state_file.write_pin(serial, &name, address));
         state_file.write_spent([3, 4]);

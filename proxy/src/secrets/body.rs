@@ -11,16 +11,16 @@ use http_body_util::BodyExt;
 use hyper::HeaderMap;
 use hyper::body::Frame;
 
-use super::filter::{Filter, MAX_GATHERED_BYTES};
-use super::report::Place;
-use super::response::Echoes;
-use crate::http::body::{Body, BoxError};
+use super::echoes::Echoes;
+use super::filter::{BodyFilter, MAX_GATHERED_BYTES};
+use super::report::EchoPlace;
+use crate::message::{Body, BoxError};
 
-pub(super) struct Filtered {
+pub(super) struct FilteredBody {
     /// Until it has ended.
     host: Option<Body>,
     /// Without one, `input` is fit to be sent.
-    filter: Option<Box<dyn Filter>>,
+    filter: Option<Box<dyn BodyFilter>>,
     echoes: Rc<Echoes>,
     input: Bytes,
     /// These wait while the data before them goes out.
@@ -30,7 +30,7 @@ pub(super) struct Filtered {
     must_yield: bool,
 }
 
-impl Filtered {
+impl FilteredBody {
     pub(super) fn new(host: Body, echoes: Rc<Echoes>) -> Self {
         Self {
             host: Some(host).filter(|body| !hyper::body::Body::is_end_stream(body)),
@@ -43,8 +43,8 @@ impl Filtered {
         }
     }
 
-    /// Reads ahead, and gives the whole body if it is short and comes within `patience`.
-    pub(super) async fn gather(&mut self, patience: Duration) -> Option<Bytes> {
+    /// Reads ahead, and gives the whole body if it is short and comes within `wait`.
+    pub(super) async fn gather(&mut self, wait: Duration) -> Option<Bytes> {
         let mut gathered = Vec::new();
         let read = async {
             while let Some(host) =
@@ -54,7 +54,7 @@ impl Filtered {
                 gathered.extend_from_slice(&self.receive(frame));
             }
         };
-        let _ = tokio::time::timeout(patience, read).await;
+        let _ = tokio::time::timeout(wait, read).await;
         self.input = gathered.into();
         (self.host.is_none() && self.failure.is_none()).then(|| self.input.clone())
     }
@@ -64,7 +64,7 @@ impl Filtered {
         Box::pin(Self { input: masked, ..self })
     }
 
-    pub(super) fn through(self, filter: impl Filter + 'static) -> Body {
+    pub(super) fn through(self, filter: impl BodyFilter + 'static) -> Body {
         Box::pin(Self { filter: Some(Box::new(filter)), ..self })
     }
 
@@ -76,7 +76,7 @@ impl Filtered {
             Some(Err(failure)) => self.failure = Some(failure),
             None => {}
         }
-        self.trailers.iter_mut().for_each(|it| self.echoes.mask_headers(it, Place::Trailers));
+        self.trailers.iter_mut().for_each(|it| self.echoes.mask_headers(it, EchoPlace::Trailers));
         self.host = None;
         Bytes::new()
     }
@@ -86,7 +86,7 @@ impl Filtered {
     }
 }
 
-impl hyper::body::Body for Filtered {
+impl hyper::body::Body for FilteredBody {
     type Data = Bytes;
     type Error = BoxError;
 

@@ -12,7 +12,7 @@ use hyper::header::{ACCEPT_ENCODING, CONTENT_TYPE, HeaderMap, HeaderValue, RANGE
 use outgate_policy::escape;
 
 use super::report::Withheld;
-use crate::http::request;
+use crate::message;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Coding {
@@ -66,7 +66,7 @@ pub(super) fn retain_items(
 
 /// The items of a header that is a list, as text and without the empty ones.
 pub(super) fn items(headers: &HeaderMap, header: &str) -> impl Iterator<Item = String> {
-    let items = request::items(headers, header).filter(|item| !item.is_empty());
+    let items = message::items(headers, header).filter(|item| !item.is_empty());
     items.map(|item| String::from_utf8_lossy(item).into_owned())
 }
 

@@ -8,7 +8,7 @@ pub(super) struct Decoded {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Miss {
+pub(super) enum EscapeError {
     /// The text ends too soon to tell.
     Unfinished,
     NoEscape,
@@ -21,14 +21,15 @@ impl Decoded {
 
     /// Reads the escape that this character begins and `tail` continues, and gives how much of
     /// `tail` it takes. The result may begin another, as in `%252F`.
-    pub(super) fn unescape(self, tail: &[u8]) -> Result<(Self, usize), Miss> {
-        let mut reader = Tail { rest: tail, depth: MAX_OUTER_ESCAPES };
+    pub(super) fn unescape(self, tail: &[u8]) -> Result<(Self, usize), EscapeError> {
+        let mut reader = EscapeReader { rest: tail, depth: MAX_OUTER_ESCAPES };
         Ok((reader.escape(self.as_bytes())?, tail.len() - reader.rest.len()))
     }
 
-    fn of_code_point(number: u32) -> Result<Self, Miss> {
+    fn of_code_point(number: u32) -> Result<Self, EscapeError> {
         let mut bytes = [0; 4];
-        let length = char::from_u32(number).ok_or(Miss::NoEscape)?.encode_utf8(&mut bytes).len();
+        let length =
+            char::from_u32(number).ok_or(EscapeError::NoEscape)?.encode_utf8(&mut bytes).len();
         Ok(Self { bytes, length })
     }
 }
@@ -44,37 +45,39 @@ pub(super) const INTRODUCERS: [u8; 3] = *b"%\\&";
 
 /// What follows the first character of an escape. It may itself be escaped, as the `/` of `\/` is
 /// in `%5C%2F`.
-struct Tail<'a> {
+struct EscapeReader<'a> {
     rest: &'a [u8],
     /// How many escapes may still stand around one of its characters.
     depth: usize,
 }
 
-impl Tail<'_> {
-    fn escape(&mut self, first: &[u8]) -> Result<Decoded, Miss> {
+impl EscapeReader<'_> {
+    fn escape(&mut self, first: &[u8]) -> Result<Decoded, EscapeError> {
         match first {
             b"%" => self.hex_byte(),
             b"\\" => self.backslash(),
             b"&" => self.entity(),
-            _ => Err(Miss::NoEscape),
+            _ => Err(EscapeError::NoEscape),
         }
     }
 
     /// No escape goes on with `%` or `&`, so either can only begin another.
-    fn next(&mut self) -> Result<u8, Miss> {
-        let mut byte = *self.rest.split_off_first().ok_or(Miss::Unfinished)?;
+    fn next(&mut self) -> Result<u8, EscapeError> {
+        let mut byte = *self.rest.split_off_first().ok_or(EscapeError::Unfinished)?;
         for depth in (0..self.depth).rev() {
             if !matches!(byte, b'%' | b'&') {
                 break;
             }
-            let mut outer = Tail { rest: self.rest, depth };
-            let &[decoded] = outer.escape(&[byte])?.as_bytes() else { return Err(Miss::NoEscape) };
+            let mut outer = EscapeReader { rest: self.rest, depth };
+            let &[decoded] = outer.escape(&[byte])?.as_bytes() else {
+                return Err(EscapeError::NoEscape);
+            };
             (byte, self.rest) = (decoded, outer.rest);
         }
         Ok(byte)
     }
 
-    fn backslash(&mut self) -> Result<Decoded, Miss> {
+    fn backslash(&mut self) -> Result<Decoded, EscapeError> {
         match self.next()? {
             byte @ (b'/' | b'\\' | b'"' | b'\'') => Ok(byte.into()),
             b'n' => Ok(b'\n'.into()),
@@ -83,49 +86,50 @@ impl Tail<'_> {
             b'u' => match self.hex_number(4)? {
                 high @ 0xd800..0xdc00 => {
                     if self.next()? != b'\\' || self.next()? != b'u' {
-                        return Err(Miss::NoEscape);
+                        return Err(EscapeError::NoEscape);
                     }
-                    let low = self.hex_number(4)?.checked_sub(0xdc00).ok_or(Miss::NoEscape)?;
+                    let low =
+                        self.hex_number(4)?.checked_sub(0xdc00).ok_or(EscapeError::NoEscape)?;
                     Decoded::of_code_point(0x10000 + ((high - 0xd800) << 10) + low)
                 }
                 number => Decoded::of_code_point(number),
             },
-            _ => Err(Miss::NoEscape),
+            _ => Err(EscapeError::NoEscape),
         }
     }
 
-    fn entity(&mut self) -> Result<Decoded, Miss> {
+    fn entity(&mut self) -> Result<Decoded, EscapeError> {
         let (mut name, mut length) = ([0; MAX_ENTITY_BYTES], 0);
         loop {
             match (self.next()?, name.get_mut(length)) {
                 (b';', _) => break,
                 (byte, Some(slot)) if byte.is_ascii_alphanumeric() || byte == b'#' => *slot = byte,
-                _ => return Err(Miss::NoEscape),
+                _ => return Err(EscapeError::NoEscape),
             }
             length += 1;
         }
         let number = |digits: &[u8], radix| {
             let digits = str::from_utf8(digits).ok();
             let number = digits.and_then(|it| u32::from_str_radix(it, radix).ok());
-            Decoded::of_code_point(number.ok_or(Miss::NoEscape)?)
+            Decoded::of_code_point(number.ok_or(EscapeError::NoEscape)?)
         };
         match name.split_at(length).0 {
             [b'#', b'x' | b'X', digits @ ..] => number(digits, 16),
             [b'#', digits @ ..] => number(digits, 10),
             name => {
                 let known = ENTITIES.iter().find(|(known, _)| known.as_bytes() == name);
-                Ok(known.ok_or(Miss::NoEscape)?.1.into())
+                Ok(known.ok_or(EscapeError::NoEscape)?.1.into())
             }
         }
     }
 
-    fn hex_byte(&mut self) -> Result<Decoded, Miss> {
-        u8::try_from(self.hex_number(2)?).map(Decoded::from).map_err(|_| Miss::NoEscape)
+    fn hex_byte(&mut self) -> Result<Decoded, EscapeError> {
+        u8::try_from(self.hex_number(2)?).map(Decoded::from).map_err(|_| EscapeError::NoEscape)
     }
 
-    fn hex_number(&mut self, digits: usize) -> Result<u32, Miss> {
+    fn hex_number(&mut self, digits: usize) -> Result<u32, EscapeError> {
         (0..digits).try_fold(0, |number, _| {
-            Ok(number << 4 | char::from(self.next()?).to_digit(16).ok_or(Miss::NoEscape)?)
+            Ok(number << 4 | char::from(self.next()?).to_digit(16).ok_or(EscapeError::NoEscape)?)
         })
     }
 }

@@ -5,7 +5,7 @@ use hyper::{Method, Request};
 
 use super::coding::content_type;
 use super::fill::basic_credentials;
-use super::issued::{Credentials, Kind};
+use super::issued::{OwnCredentials, TokenKind};
 
 /// Whose credentials the headers of a request hold. The greatest stands for all.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -15,7 +15,7 @@ pub(super) enum Owner {
     Stranger,
 }
 
-pub(super) fn owner<B>(credentials: &Credentials, request: &Request<B>) -> Owner {
+pub(super) fn owner<B>(credentials: &OwnCredentials, request: &Request<B>) -> Owner {
     // There the user is an OAuth client's id, which may be long and is no credential.
     let is_token_request = request.method() == Method::POST
         && request.uri().path().ends_with("/token")
@@ -33,10 +33,10 @@ pub(super) fn owner<B>(credentials: &Credentials, request: &Request<B>) -> Owner
 }
 
 /// The cookies that are the sandbox's own, if the request has others too.
-pub(super) fn own_cookies(credentials: &Credentials, headers: &HeaderMap) -> Option<Vec<u8>> {
+pub(super) fn own_cookies(credentials: &OwnCredentials, headers: &HeaderMap) -> Option<Vec<u8>> {
     let (own, others): (Vec<_>, Vec<_>) = cookies(headers).partition(|cookie| {
         is_of_cdn(cookie)
-            || credentials.knows(Kind::Cookie, cookie)
+            || credentials.knows(TokenKind::Cookie, cookie)
             || split(cookie, b'=')
                 .is_some_and(|(name, value)| is_word(name) && credentials.has(value))
     });
@@ -62,7 +62,7 @@ pub(super) fn split(text: &[u8], at: u8) -> Option<(&[u8], &[u8])> {
 
 /// The credential alone, after a scheme, or as in `Token token="…"`. To contain it is not enough:
 /// a server might read the rest.
-fn is_own(value: &[u8], credentials: &Credentials) -> bool {
+fn is_own(value: &[u8], credentials: &OwnCredentials) -> bool {
     fn after_word(text: &[u8], separator: u8) -> Option<&[u8]> {
         let (word, rest) = split(text, separator)?;
         (word.len() <= MAX_WORD_BYTES && is_word(word)).then_some(rest.trim_ascii())
@@ -77,7 +77,7 @@ fn is_own(value: &[u8], credentials: &Credentials) -> bool {
 }
 
 /// Forges take a token in either half, so the other must not be one.
-fn is_own_basic(value: &[u8], credentials: &Credentials, takes_any_user: bool) -> bool {
+fn is_own_basic(value: &[u8], credentials: &OwnCredentials, takes_any_user: bool) -> bool {
     let is_user = |user: &[u8]| {
         takes_any_user
             || user.len() <= MAX_WORD_BYTES

@@ -3,37 +3,37 @@
 use serde_json::{Deserializer, Value};
 
 /// A name in lower case and without punctuation, and a value. A name may come more than once.
-pub(super) type Field = (String, String);
+pub(super) type FormField = (String, String);
 
 /// What a field holds, to judge by its name.
-pub(super) enum Holds {
+pub(super) enum FieldKind {
     Credential,
     NoCredential,
     /// As for `license_key` and `sort_key`, or `mfa_code` and `country_code`.
     Either,
 }
 
-pub(super) fn holds(name: &str) -> Holds {
+pub(super) fn holds(name: &str) -> FieldKind {
     let ends_in = |endings: &[&str]| endings.iter().any(|ending| name.ends_with(ending));
     if HARMLESS_WORDS.iter().any(|word| name.contains(word)) {
-        Holds::NoCredential
+        FieldKind::NoCredential
     } else if ends_in(&CREDENTIAL_ENDINGS) || AMBIGUOUS_ENDINGS.contains(&name) {
-        Holds::Credential
+        FieldKind::Credential
     } else if ends_in(&AMBIGUOUS_ENDINGS) {
-        Holds::Either
+        FieldKind::Either
     } else {
-        Holds::NoCredential
+        FieldKind::NoCredential
     }
 }
 
-pub(super) fn of_form(text: &[u8]) -> Vec<Field> {
+pub(super) fn of_form(text: &[u8]) -> Vec<FormField> {
     // Some servers still part fields at a semicolon.
     let pairs = text.split(|&byte| byte == b';').flat_map(form_urlencoded::parse);
     pairs.map(|(name, value)| (plain(&name), value.into_owned())).collect()
 }
 
 /// Every reading of a body that a server might have, or `None` if it is neither JSON nor a form.
-pub(super) fn of_body(content_type: &str, body: &[u8]) -> Option<Vec<Field>> {
+pub(super) fn of_body(content_type: &str, body: &[u8]) -> Option<Vec<FormField>> {
     let may_be_form = ["", "application/x-www-form-urlencoded"].contains(&content_type);
     match of_json(body) {
         Some(fields) if may_be_form && body.contains(&b'&') => {
@@ -47,7 +47,7 @@ pub(super) fn of_body(content_type: &str, body: &[u8]) -> Option<Vec<Field>> {
 }
 
 /// Each string and number under the latest key. A parsed document would hide a repeated key.
-fn of_json(mut text: &[u8]) -> Option<Vec<Field>> {
+fn of_json(mut text: &[u8]) -> Option<Vec<FormField>> {
     serde_json::from_slice::<Value>(text).ok()?;
     let (mut fields, mut key) = (Vec::new(), String::new());
     while let Some(start) = text.iter().position(|&byte| byte == b'"' || byte.is_ascii_digit()) {

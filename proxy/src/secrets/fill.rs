@@ -12,8 +12,8 @@ use memchr::memmem;
 use outgate_api::secret::{SecretConfig, Value};
 use outgate_policy::{Hostname, Reason};
 
-use super::issued::Credentials;
-use super::pattern::Pattern;
+use super::issued::OwnCredentials;
+use super::pattern::SecretPattern;
 use super::report::Notice;
 
 /// What was put into one request.
@@ -22,7 +22,7 @@ pub(super) struct Filled {
     /// Of the secrets, in order and each once.
     pub(super) names: Vec<Arc<str>>,
     /// Basic credentials as they left, so that their echo can be what the client sent.
-    pub(super) patterns: Vec<(Arc<str>, Pattern)>,
+    pub(super) patterns: Vec<(Arc<str>, SecretPattern)>,
     uses: usize,
 }
 
@@ -30,7 +30,10 @@ pub(super) struct Filled {
 type Swap<'a> = (&'a [u8], Option<&'a [u8]>, Option<&'a Arc<str>>);
 
 /// The caller must send the request only over TLS that is verified for the host.
-pub(super) fn fill(credentials: &Credentials, headers: &mut HeaderMap) -> Result<Filled, Reason> {
+pub(super) fn fill(
+    credentials: &OwnCredentials,
+    headers: &mut HeaderMap,
+) -> Result<Filled, Reason> {
     let tokens = credentials.masked_tokens();
     let secrets = credentials.secrets.iter();
     let swaps: Vec<Swap> = secrets
@@ -120,8 +123,10 @@ impl Filled {
         let is_affordable = self.patterns.is_empty() && pair.len() <= MAX_PAIR_BYTES;
         if let Some(name) = self.names.last().filter(|_| is_affordable) {
             let [ours_bare, theirs_bare] = [&ours, &theirs].map(|it| it.trim_end_matches('='));
-            let patterns =
-                [Pattern::base64(&ours, &theirs), Pattern::base64(ours_bare, theirs_bare)];
+            let patterns = [
+                SecretPattern::base64(&ours, &theirs),
+                SecretPattern::base64(ours_bare, theirs_bare),
+            ];
             self.patterns.extend(patterns.map(|pattern| (Arc::clone(name), pattern)));
         }
         Ok(Some(format!("Basic {ours}").into()))

@@ -10,7 +10,7 @@ use super::mask::{Length, Mask};
 use super::report::Withheld;
 
 /// Turns what a host sends into what the sandbox may see.
-pub(super) trait Filter {
+pub(super) trait BodyFilter {
     /// Takes some of `input`, and gives what can be sent now. Its time and memory are bounded.
     fn step(&mut self, input: &mut Bytes) -> Result<Bytes, Withheld>;
 
@@ -23,12 +23,12 @@ pub(super) trait Filter {
     fn end(&mut self) -> Result<Bytes, Withheld>;
 }
 
-pub(super) struct Plain(pub(super) Mask, pub(super) Length);
+pub(super) struct Uncompressed(pub(super) Mask, pub(super) Length);
 
 /// For compressed data of no declared length: it is decompressed, masked and compressed again.
 pub(super) struct Recompress {
     decoder: Decoder,
-    mask: Plain,
+    mask: Uncompressed,
     encoder: Encoder,
 }
 
@@ -45,7 +45,7 @@ pub(super) struct Verify {
     decoded: usize,
 }
 
-impl Filter for Plain {
+impl BodyFilter for Uncompressed {
     fn step(&mut self, input: &mut Bytes) -> Result<Bytes, Withheld> {
         Ok(self.0.pass(take(input), self.1))
     }
@@ -56,12 +56,12 @@ impl Filter for Plain {
 }
 
 impl Recompress {
-    pub(super) fn new(coding: Coding, mask: Plain) -> Self {
+    pub(super) fn new(coding: Coding, mask: Uncompressed) -> Self {
         Self { decoder: Decoder::new(coding), mask, encoder: Encoder::new(coding) }
     }
 }
 
-impl Filter for Recompress {
+impl BodyFilter for Recompress {
     fn step(&mut self, input: &mut Bytes) -> Result<Bytes, Withheld> {
         self.encoder.pass(&self.mask.step(&mut self.decoder.step(input)?)?)
     }
@@ -94,7 +94,7 @@ impl Verify {
     }
 }
 
-impl Filter for Verify {
+impl BodyFilter for Verify {
     fn step(&mut self, input: &mut Bytes) -> Result<Bytes, Withheld> {
         let before = input.clone();
         let text = self.decoder.step(input)?;

@@ -13,8 +13,8 @@ use outgate_api::record::{Entry, Event};
 use outgate_api::secret::SecretConfig;
 use tokio::io::AsyncReadExt;
 
-use super::{Applied, Masked};
-use crate::http::body::Body;
+use super::{AppliedSecrets, MaskedReader};
+use crate::message::Body;
 
 /// What the sandbox gets of `response`, whose body comes in chunks of this size. `None` if the
 /// request is refused or the whole response is withheld.
@@ -28,14 +28,14 @@ pub async fn exchange(
     let (head, upload) = request.into_parts();
     let upload = body_of(&head.headers, upload, chunk);
     let mut request = Request::from_parts(head, upload);
-    let applied = Applied::new(secrets, &Arc::default(), host, true, &mut request).ok()?;
+    let applied = AppliedSecrets::new(secrets, &Arc::default(), host, true, &mut request).ok()?;
     request.into_body().collect().await.ok()?;
-    let masker = applied.depart(&Entry::new(Event::Request), |_| ())?;
+    let masker = applied.record_sent(&Entry::new(Event::Request), |_| ())?;
 
     let ((mut head, sent), mut received) = (response.into_parts(), Vec::new());
     if head.status == StatusCode::SWITCHING_PROTOCOLS {
         let frames = Box::new(masker.upgrade(&mut head).ok()?);
-        let (mut tunnel, mut buffer) = (Masked::new(sent, Some(frames)), vec![0; chunk]);
+        let (mut tunnel, mut buffer) = (MaskedReader::new(sent, Some(frames)), vec![0; chunk]);
         while let size @ 1.. = tunnel.read(&mut buffer).await.ok()? {
             received.extend(buffer.get(..size)?);
         }

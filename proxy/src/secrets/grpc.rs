@@ -6,11 +6,11 @@ use bytes::Bytes;
 use hyper::HeaderMap;
 
 use super::coding::Coding;
-use super::filter::{Filter, MAX_GATHERED_BYTES, Plain, Verify};
+use super::filter::{BodyFilter, MAX_GATHERED_BYTES, Uncompressed, Verify};
 use super::mask::{Length, Mask};
 use super::report::Withheld;
 
-pub(super) struct Messages {
+pub(super) struct GrpcMasker {
     /// Copied for each message.
     mask: Mask,
     /// Of the messages that are marked as compressed.
@@ -18,12 +18,12 @@ pub(super) struct Messages {
     /// What has come of a message's prefix, and of its data if that is read whole.
     gathered: Vec<u8>,
     /// The filter of a message that streams, and how much of it is still to come.
-    streaming: Option<(Box<dyn Filter>, usize)>,
+    streaming: Option<(Box<dyn BodyFilter>, usize)>,
     /// Data that was gathered, and then proved too long to decompress whole.
     backlog: Bytes,
 }
 
-impl Messages {
+impl GrpcMasker {
     pub(super) fn is_type(content_type: &str) -> bool {
         ["application/grpc", "application/connect+"].iter().any(|it| content_type.starts_with(it))
     }
@@ -54,8 +54,8 @@ impl Messages {
         if flags & !(COMPRESSED | LAST) != 0 || (flags & COMPRESSED != 0 && coding.is_none()) {
             return Err(MALFORMED);
         }
-        let filter: Box<dyn Filter> = match coding {
-            None => Box::new(Plain(self.mask.clone(), Length::Fixed)),
+        let filter: Box<dyn BodyFilter> = match coding {
+            None => Box::new(Uncompressed(self.mask.clone(), Length::Fixed)),
             Some(coding) if length > MAX_GATHERED_BYTES => {
                 Box::new(Verify::new(coding, self.mask.clone()))
             }
@@ -81,7 +81,7 @@ impl Messages {
     }
 }
 
-impl Filter for Messages {
+impl BodyFilter for GrpcMasker {
     fn step(&mut self, input: &mut Bytes) -> Result<Bytes, Withheld> {
         let mut output = Vec::new();
         loop {

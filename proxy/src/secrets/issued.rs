@@ -1,7 +1,7 @@
 //! The tokens and cookies that a sandbox was given by its secrets' hosts, and so may send back.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use outgate_api::secret::SecretConfig;
 use outgate_policy::Hostname;
@@ -9,17 +9,17 @@ use sha2::{Digest, Sha256};
 
 /// One sandbox's. Each list forgets what was used longest ago.
 #[derive(Default)]
-pub(crate) struct Issued(Mutex<Lists>);
+pub(crate) struct IssuedTokens(Mutex<Lists>);
 
 #[derive(Default)]
 struct Lists {
-    /// Digests, by [`Kind`], so that a flood of cookies pushes out no token.
+    /// Digests, by [`TokenKind`], so that a flood of cookies pushes out no token.
     known: [VecDeque<[u8; 32]>; 3],
     masked: VecDeque<Arc<MaskedToken>>,
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Kind {
+pub(super) enum TokenKind {
     Token,
     /// As `name=value`.
     Cookie,
@@ -37,18 +37,18 @@ pub(super) struct MaskedToken {
 /// The credentials that are the sandbox's own on one host. What a host issues is good on every
 /// host that has a secret of the same name, as a registry and its token service do.
 #[derive(Clone)]
-pub(super) struct Credentials {
+pub(super) struct OwnCredentials {
     pub(super) host: Hostname,
     pub(super) secrets: Vec<SecretConfig>,
-    issued: Arc<Issued>,
+    issued: Arc<IssuedTokens>,
 }
 
-impl Credentials {
+impl OwnCredentials {
     /// `None` if `host` has no secret.
     pub(super) fn of(
         host: &Hostname,
         secrets: &[SecretConfig],
-        issued: &Arc<Issued>,
+        issued: &Arc<IssuedTokens>,
     ) -> Option<Self> {
         let secrets: Vec<_> = secrets.iter().filter(|it| it.host == *host).cloned().collect();
         (!secrets.is_empty()).then(|| Self {
@@ -61,10 +61,10 @@ impl Credentials {
     /// Whether `text` is a placeholder or an issued token.
     pub(super) fn has(&self, text: &[u8]) -> bool {
         self.secrets.iter().any(|secret| secret.placeholder.as_bytes() == text)
-            || self.knows(Kind::Token, text)
+            || self.knows(TokenKind::Token, text)
     }
 
-    pub(super) fn knows(&self, kind: Kind, text: &[u8]) -> bool {
+    pub(super) fn knows(&self, kind: TokenKind, text: &[u8]) -> bool {
         self.digests(text).any(|digest| {
             let mut lists = self.lists();
             let list = lists.of(kind);
@@ -73,7 +73,7 @@ impl Credentials {
         })
     }
 
-    pub(super) fn learn(&self, kind: Kind, text: &[u8]) {
+    pub(super) fn learn(&self, kind: TokenKind, text: &[u8]) {
         for digest in self.digests(text) {
             let mut lists = self.lists();
             let list = lists.of(kind);
@@ -114,17 +114,17 @@ impl Credentials {
     }
 
     fn lists(&self) -> MutexGuard<'_, Lists> {
-        self.issued.0.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.issued.0)
     }
 }
 
 impl Lists {
-    fn of(&mut self, kind: Kind) -> &mut VecDeque<[u8; 32]> {
+    fn of(&mut self, kind: TokenKind) -> &mut VecDeque<[u8; 32]> {
         let [tokens, cookies, realms] = &mut self.known;
         match kind {
-            Kind::Token => tokens,
-            Kind::Cookie => cookies,
-            Kind::Realm => realms,
+            TokenKind::Token => tokens,
+            TokenKind::Cookie => cookies,
+            TokenKind::Realm => realms,
         }
     }
 }

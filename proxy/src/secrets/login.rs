@@ -22,45 +22,45 @@ use memchr::memmem;
 
 use super::coding::content_type;
 use super::exclusive::{Owner, cookies, is_credential, split};
-use super::fields::{self, Field, Holds};
-use super::issued::{Credentials, Kind};
+use super::fields::{self, FieldKind, FormField};
+use super::issued::{OwnCredentials, TokenKind};
 use super::mask::Patterns;
-use super::pattern::Pattern;
-use crate::http::body::{Body, BoxError};
+use super::pattern::SecretPattern;
+use crate::message::{Body, BoxError};
 
 /// A request to a secret's host, as the sandbox sent it.
-pub(super) struct Login {
-    credentials: Credentials,
+pub(super) struct LoginObserver {
+    credentials: OwnCredentials,
     /// Of the credentials in its headers.
     owner: Owner,
     method: Method,
     target: Uri,
     headers: HeaderMap,
-    upload: Rc<RefCell<Upload>>,
+    upload: Rc<RefCell<UploadCopy>>,
     /// Of all its credentials, worked out if the response issues something.
     final_owner: OnceCell<Option<Owner>>,
 }
 
 /// A copy of a request's body, for as long as it is short.
-enum Upload {
+enum UploadCopy {
     Arriving(Vec<u8>),
     Whole(Vec<u8>),
     TooLong,
 }
 
-impl Login {
+impl LoginObserver {
     /// Call it before the placeholders are filled.
     pub(super) fn watch(
-        credentials: Credentials,
+        credentials: OwnCredentials,
         owner: Owner,
         request: &mut Request<Body>,
     ) -> Self {
-        let upload = Rc::new(RefCell::new(Upload::Whole(Vec::new())));
+        let upload = Rc::new(RefCell::new(UploadCopy::Whole(Vec::new())));
         if !request.body().is_end_stream() {
-            upload.replace(Upload::Arriving(Vec::new()));
+            upload.replace(UploadCopy::Arriving(Vec::new()));
             let nothing: Body = Box::pin(Empty::new().map_err(Into::into));
             let body = std::mem::replace(request.body_mut(), nothing);
-            *request.body_mut() = Box::pin(Copied { body, upload: Rc::clone(&upload) });
+            *request.body_mut() = Box::pin(CopiedBody { body, upload: Rc::clone(&upload) });
         }
         Self {
             credentials,
@@ -73,13 +73,13 @@ impl Login {
         }
     }
 
-    pub(super) fn credentials(&self) -> &Credentials {
+    pub(super) fn credentials(&self) -> &OwnCredentials {
         &self.credentials
     }
 
     /// Whether a field of the body is `text`. A conversation that only quotes it does not count.
     pub(super) fn has_field(&self, text: &str) -> bool {
-        let Upload::Whole(body) = &*self.upload.borrow() else { return false };
+        let UploadCopy::Whole(body) = &*self.upload.borrow() else { return false };
         memmem::find(body, text.as_bytes()).is_some()
             && fields::of_body(&content_type(&self.headers), body)
                 .is_some_and(|fields| fields.iter().any(|(_, value)| value == text))
@@ -91,7 +91,7 @@ impl Login {
         if head.status == StatusCode::UNAUTHORIZED {
             let challenges = head.headers.get_all(WWW_AUTHENTICATE).iter().take(MAX_LEARNED);
             for realm in challenges.filter_map(|it| realm(it.to_str().ok()?)) {
-                self.credentials.learn(Kind::Realm, realm.as_bytes());
+                self.credentials.learn(TokenKind::Realm, realm.as_bytes());
             }
         }
         for (masked, original) in both(&SET_COOKIE).take(MAX_LEARNED) {
@@ -100,7 +100,7 @@ impl Login {
                 && self.sets_cookie(name)
                 && !self.reflects(value)
             {
-                self.credentials.learn(Kind::Cookie, &[name, b"=", value].concat());
+                self.credentials.learn(TokenKind::Cookie, &[name, b"=", value].concat());
                 self.credentials.learn_masked(value, original);
             }
         }
@@ -142,7 +142,7 @@ impl Login {
         }
         let path = self.target.path();
         let realm = format!("{}{path}", self.credentials.host);
-        let is_realm = self.credentials.knows(Kind::Realm, realm.as_bytes());
+        let is_realm = self.credentials.knows(TokenKind::Realm, realm.as_bytes());
         let is_service =
             is_realm || if is_read { is_token_path(path) } else { is_login_path(path) };
         // Registries give anyone a token for what is public.
@@ -169,7 +169,7 @@ impl Login {
 
     fn learn_token(&self, masked: &[u8], original: &[u8]) {
         if !masked.is_empty() && !self.reflects(masked) {
-            self.credentials.learn(Kind::Token, masked);
+            self.credentials.learn(TokenKind::Token, masked);
             self.credentials.learn_masked(masked, original);
         }
     }
@@ -179,21 +179,21 @@ impl Login {
     fn owner(&self) -> Option<Owner> {
         *self.final_owner.get_or_init(|| {
             let body = match &*self.upload.borrow() {
-                Upload::Whole(body) if !self.headers.contains_key(CONTENT_ENCODING) => {
+                UploadCopy::Whole(body) if !self.headers.contains_key(CONTENT_ENCODING) => {
                     fields::of_body(&content_type(&self.headers), body)
                 }
-                Upload::Whole(_) | Upload::Arriving(_) | Upload::TooLong => None,
+                UploadCopy::Whole(_) | UploadCopy::Arriving(_) | UploadCopy::TooLong => None,
             };
             let own = if self.shows_own_credential() { Owner::Sandbox } else { Owner::Nobody };
             let (mut owner, mut is_known) = (self.owner.max(own), body.is_some());
             for (name, value) in self.query().into_iter().chain(body.unwrap_or_default()) {
                 match (fields::holds(&name), value.as_str()) {
-                    (Holds::NoCredential, _) | (_, "" | "true" | "false") => {}
+                    (FieldKind::NoCredential, _) | (_, "" | "true" | "false") => {}
                     _ if self.credentials.has(value.as_bytes()) => {
                         owner = owner.max(Owner::Sandbox)
                     }
-                    (Holds::Credential, _) => owner = Owner::Stranger,
-                    (Holds::Either, _) => is_known = false,
+                    (FieldKind::Credential, _) => owner = Owner::Stranger,
+                    (FieldKind::Either, _) => is_known = false,
                 }
             }
             (is_known || owner == Owner::Stranger).then_some(owner)
@@ -209,7 +209,7 @@ impl Login {
         let is_own =
             |name: &str, value| has_placeholder(value) || (is_token(name) && own.has(value));
         self.headers.iter().any(|(name, value)| is_own(name.as_str(), value.as_bytes()))
-            || cookies(&self.headers).any(|cookie| own.knows(Kind::Cookie, cookie))
+            || cookies(&self.headers).any(|cookie| own.knows(TokenKind::Cookie, cookie))
     }
 
     /// Whether the request held `text`, in any encoding that we know. The end of a token is what
@@ -219,27 +219,27 @@ impl Login {
             return false;
         }
         let (_, end) = text.split_at(text.len().saturating_sub(COMPARED_BYTES));
-        let forms = Pattern::all_for(end, b"").into_iter().map(|form| ("".into(), form));
+        let forms = SecretPattern::all_for(end, b"").into_iter().map(|form| ("".into(), form));
         let patterns = Patterns::new(forms.collect());
         let mut headers =
             self.headers.iter().filter(|(name, _)| *name != COOKIE && !is_credential(name));
         self.target.path_and_query().is_some_and(|it| patterns.occur_in(it.as_str().as_bytes()))
             || headers.any(|(_, value)| patterns.occur_in(value.as_bytes()))
-            || matches!(&*self.upload.borrow(), Upload::Whole(body) if patterns.occur_in(body))
+            || matches!(&*self.upload.borrow(), UploadCopy::Whole(body) if patterns.occur_in(body))
     }
 
-    fn query(&self) -> Vec<Field> {
+    fn query(&self) -> Vec<FormField> {
         fields::of_form(self.target.query().unwrap_or_default().as_bytes())
     }
 }
 
 /// A request's body, which leaves a copy of itself in `upload`.
-struct Copied {
+struct CopiedBody {
     body: Body,
-    upload: Rc<RefCell<Upload>>,
+    upload: Rc<RefCell<UploadCopy>>,
 }
 
-impl hyper::body::Body for Copied {
+impl hyper::body::Body for CopiedBody {
     type Data = Bytes;
     type Error = BoxError;
 
@@ -250,15 +250,15 @@ impl hyper::body::Body for Copied {
         let frame = ready!(self.body.as_mut().poll_frame(context)).transpose()?;
         let data = frame.as_ref().and_then(Frame::data_ref);
         let mut upload = self.upload.borrow_mut();
-        if let Upload::Arriving(copy) = &mut *upload {
+        if let UploadCopy::Arriving(copy) = &mut *upload {
             if copy.len() + data.map_or(0, Bytes::len) > MAX_UPLOAD_BYTES {
-                *upload = Upload::TooLong;
+                *upload = UploadCopy::TooLong;
             } else {
                 copy.extend_from_slice(data.map_or(&[], |data| data));
                 // hyper asks for no more once it has sent the declared length.
                 let is_complete = self.body.size_hint().exact() == Some(0);
                 if data.is_none() || is_complete || self.body.is_end_stream() {
-                    *upload = Upload::Whole(std::mem::take(copy));
+                    *upload = UploadCopy::Whole(std::mem::take(copy));
                 }
             }
         }

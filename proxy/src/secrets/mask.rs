@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use hyper::body::Bytes;
 
-use super::escapes::{Decoded, INTRODUCERS, Miss};
-use super::pattern::{Pattern, fit};
-use super::report::{Place, Report, Withheld};
+use super::escapes::{Decoded, EscapeError, INTRODUCERS};
+use super::pattern::{SecretPattern, fit};
+use super::report::{EchoPlace, SecretRecorder, Withheld};
 
 /// The patterns to find, each with the name of its secret.
 pub(super) struct Patterns {
-    all: Vec<(Arc<str>, Pattern)>,
+    all: Vec<(Arc<str>, SecretPattern)>,
     /// For each byte, a [`bit`] for the patterns that may have it first, and second. Two look-ups
     /// thus pass over nearly every place.
     starts: [[u16; 256]; 2],
@@ -29,8 +29,8 @@ pub(super) enum Length {
 #[derive(Clone)]
 pub(super) struct Mask {
     patterns: Rc<Patterns>,
-    report: Rc<Report>,
-    place: Place,
+    report: Rc<SecretRecorder>,
+    place: EchoPlace,
     /// The end of the text so far, which may begin an echo.
     tail: Vec<u8>,
     /// All of `tail` up to here has been let through already.
@@ -39,13 +39,13 @@ pub(super) struct Mask {
 }
 
 /// An echo, or the place from which a text cannot be judged yet.
-enum Finding<'a> {
-    Echo { start: usize, end: usize, name: &'a Arc<str>, pattern: &'a Pattern },
+enum ScanResult<'a> {
+    Echo { start: usize, end: usize, name: &'a Arc<str>, pattern: &'a SecretPattern },
     Undecided(usize),
 }
 
 impl Patterns {
-    pub(super) fn new(all: Vec<(Arc<str>, Pattern)>) -> Self {
+    pub(super) fn new(all: Vec<(Arc<str>, SecretPattern)>) -> Self {
         let mut starts = [[0; 256]; 2];
         for (place, table) in starts.iter_mut().enumerate() {
             let mut mark = |byte: u8, bits| {
@@ -65,11 +65,11 @@ impl Patterns {
     }
 
     pub(super) fn occur_in(&self, text: &[u8]) -> bool {
-        matches!(self.find(text, 0, true), Finding::Echo { .. })
+        matches!(self.find(text, 0, true), ScanResult::Echo { .. })
     }
 
     /// The leftmost echo at or after `from`, and the longest there.
-    fn find(&self, text: &[u8], from: usize, is_whole: bool) -> Finding<'_> {
+    fn find(&self, text: &[u8], from: usize, is_whole: bool) -> ScanResult<'_> {
         let mut start = from;
         while let Some((at, candidates)) = self.next_candidates(text, start) {
             let mut longest: Option<(usize, _, _)> = None;
@@ -79,18 +79,18 @@ impl Patterns {
                 }
                 let search = pattern.search(text, at);
                 if search.is_open && !is_whole {
-                    return Finding::Undecided(at);
+                    return ScanResult::Undecided(at);
                 }
                 if search.end > longest.map(|(end, ..)| end) {
                     longest = search.end.map(|end| (end, name, pattern));
                 }
             }
             if let Some((end, name, pattern)) = longest {
-                return Finding::Echo { start: at, end, name, pattern };
+                return ScanResult::Echo { start: at, end, name, pattern };
             }
             start = at + 1;
         }
-        Finding::Undecided(text.len())
+        ScanResult::Undecided(text.len())
     }
 
     /// The next place where a match may start, and the bits of the patterns to try there.
@@ -109,8 +109,8 @@ impl Patterns {
                         &[byte, ..] if !INTRODUCERS.contains(&byte) => bits | firsts[byte as usize],
                         _ => u16::MAX,
                     },
-                    Err(Miss::Unfinished) => u16::MAX,
-                    Err(Miss::NoEscape) => bits,
+                    Err(EscapeError::Unfinished) => u16::MAX,
+                    Err(EscapeError::NoEscape) => bits,
                 } & !ESCAPE;
             }
             if bits != 0 {
@@ -123,7 +123,11 @@ impl Patterns {
 }
 
 impl Mask {
-    pub(super) fn new(patterns: Rc<Patterns>, report: Rc<Report>, place: Place) -> Self {
+    pub(super) fn new(
+        patterns: Rc<Patterns>,
+        report: Rc<SecretRecorder>,
+        place: EchoPlace,
+    ) -> Self {
         Self { patterns, report, place, tail: Vec::new(), released: 0, has_found: false }
     }
 
@@ -176,8 +180,8 @@ impl Mask {
         let (mut masked, mut done) = (Vec::new(), 0);
         let undecided = loop {
             match self.patterns.find(&text, done, is_last) {
-                Finding::Undecided(at) => break at,
-                Finding::Echo { start, end, name, pattern } => {
+                ScanResult::Undecided(at) => break at,
+                ScanResult::Echo { start, end, name, pattern } => {
                     self.report.echo(name, self.place);
                     self.has_found = true;
                     let before = part(done.max(self.released), start);

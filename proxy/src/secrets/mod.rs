@@ -6,6 +6,7 @@
 
 mod body;
 mod coding;
+mod echoes;
 mod escapes;
 mod exclusive;
 mod fields;
@@ -33,68 +34,49 @@ use outgate_api::record::{Action, Entry};
 use outgate_api::secret::SecretConfig;
 use outgate_policy::{Hostname, Reason};
 
+use self::echoes::Echoes;
 use self::exclusive::Owner;
 use self::fill::Filled;
-use self::issued::Credentials;
-pub(crate) use self::issued::Issued;
-use self::login::Login;
+pub(crate) use self::issued::IssuedTokens;
+use self::issued::OwnCredentials;
+use self::login::LoginObserver;
 use self::mask::Patterns;
-use self::pattern::Pattern;
+use self::pattern::SecretPattern;
 pub(crate) use self::report::Withheld;
-use self::report::{Notice, Report};
-use self::response::Echoes;
-pub(crate) use self::tunnel::{Masked, relay_plain};
-pub(crate) use self::websocket::Frames;
-use crate::http::body::Body;
-use crate::sandbox::Sandbox;
+use self::report::{Notice, SecretRecorder};
+pub(crate) use self::tunnel::MaskedReader;
+pub(crate) use self::websocket::WebSocketMasker;
+use crate::message::Body;
 
 /// What was done to one request.
 #[derive(Default)]
-pub(crate) struct Applied {
+pub(crate) struct AppliedSecrets {
     filled: Filled,
     notices: Vec<Notice>,
     /// Present if the host has a secret, whether or not this request carries one.
-    login: Option<Login>,
+    login: Option<LoginObserver>,
 }
 
 /// Keeps a host's secrets out of its response to one request.
 pub(crate) struct Masker {
     echoes: Echoes,
-    login: Login,
-    report: Rc<Report>,
+    login: LoginObserver,
+    report: Rc<SecretRecorder>,
 }
 
-impl Sandbox {
-    /// If so, TLS to that host is inspected. It allows nothing.
-    pub(crate) fn has_secret_for(&self, name: &Hostname) -> bool {
-        self.config.load().secrets.iter().any(|secret| secret.host == *name)
-    }
-}
-
-/// Puts the secrets of the host `name` into the headers of a request that policy has allowed.
-/// Unless it will travel over `verified_tls` to that name, the placeholders stay.
-pub(crate) fn apply(
-    sandbox: &Sandbox,
-    name: Option<&Hostname>,
-    verified_tls: bool,
-    request: &mut Request<Body>,
-) -> Result<Option<Box<Applied>>, Reason> {
-    let secrets = &sandbox.config.load().secrets;
-    let apply =
-        || Applied::new(secrets, &sandbox.issued, name, verified_tls, request).map(Box::new);
-    (!secrets.is_empty()).then(apply).transpose()
-}
-
-impl Applied {
-    fn new(
+impl AppliedSecrets {
+    /// Puts the secrets of the host `name` into the headers of a request that policy has allowed.
+    /// The placeholders stay unless the request will travel over `verified_tls` to that name.
+    pub(crate) fn new(
         secrets: &[SecretConfig],
-        issued: &Arc<Issued>,
+        issued: &Arc<IssuedTokens>,
         name: Option<&Hostname>,
         verified_tls: bool,
         request: &mut Request<Body>,
     ) -> Result<Self, Reason> {
         let mut notices = fill::unfilled(secrets, name, verified_tls, request);
-        let Some(credentials) = name.and_then(|name| Credentials::of(name, secrets, issued)) else {
+        let Some(credentials) = name.and_then(|name| OwnCredentials::of(name, secrets, issued))
+        else {
             return Ok(Self { notices, ..Self::default() });
         };
         let mut owner = exclusive::owner(&credentials, request);
@@ -115,7 +97,7 @@ impl Applied {
         }
         coding::narrow_offers(request.headers_mut());
         websocket::narrow_offers(request.headers_mut());
-        let login = Login::watch(credentials, owner, request);
+        let login = LoginObserver::watch(credentials, owner, request);
         let filled = match verified_tls {
             true => fill::fill(login.credentials(), request.headers_mut())?,
             false => Filled::default(),
@@ -129,18 +111,18 @@ impl Applied {
     }
 
     /// Records what there is to say of the request, now that it leaves with the record `request`.
-    pub(crate) fn depart(
+    pub(crate) fn record_sent(
         self,
         request: &Entry,
         record: impl Fn(&Entry) + 'static,
     ) -> Option<Box<Masker>> {
-        let report = Rc::new(Report::new(request, record));
+        let report = Rc::new(SecretRecorder::new(request, record));
         self.notices.into_iter().for_each(|notice| report.note(notice));
         let login = self.login?;
         let (mut patterns, mut lowered) = (self.filled.patterns, Vec::new());
         for SecretConfig { name, placeholder, value, retired, .. } in &login.credentials().secrets {
             for value in value.iter().chain(retired) {
-                let forms = Pattern::all_for(value.expose(), placeholder.as_bytes());
+                let forms = SecretPattern::all_for(value.expose(), placeholder.as_bytes());
                 patterns.extend(forms.into_iter().map(|form| (Arc::clone(name), form)));
                 lowered.push((Arc::clone(name), value.expose().to_ascii_lowercase()));
             }
@@ -167,7 +149,7 @@ impl Masker {
     }
 
     /// Masks the head of a 101, and gives the filter for the WebSocket that follows it.
-    pub(crate) fn upgrade(self, head: &mut Parts) -> Result<Frames, Withheld> {
+    pub(crate) fn upgrade(self, head: &mut Parts) -> Result<WebSocketMasker, Withheld> {
         self.echoes.mask_upgrade(head, &self.login).inspect_err(|why| self.report.withheld(why))
     }
 }

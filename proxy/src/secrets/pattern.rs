@@ -8,10 +8,10 @@ use base64::Engine;
 use base64::alphabet::STANDARD;
 use base64::prelude::BASE64_STANDARD_NO_PAD;
 
-use super::escapes::{Decoded, INTRODUCERS, Miss};
+use super::escapes::{Decoded, EscapeError, INTRODUCERS};
 
 /// It holds a value, so it has no `Debug`.
-pub(super) struct Pattern {
+pub(super) struct SecretPattern {
     alphabet: Alphabet,
     text: Vec<u8>,
     replacement: Vec<u8>,
@@ -38,14 +38,14 @@ struct Edge {
 
 /// What stands at one place of a text.
 #[derive(Default)]
-pub(super) struct Search {
+pub(super) struct PatternMatch {
     /// The end of the longest match.
     pub(super) end: Option<usize>,
     /// More text could make a match, or a longer one.
     pub(super) is_open: bool,
 }
 
-impl Pattern {
+impl SecretPattern {
     pub(super) fn literal(text: &[u8], replacement: &[u8]) -> Self {
         Self::new(Alphabet::Literal, text, replacement)
     }
@@ -87,8 +87,8 @@ impl Pattern {
     }
 
     /// Follows every reading of `text` from `start`, since a value may itself hold `%`, `\` or `&`.
-    pub(super) fn search(&self, text: &[u8], start: usize) -> Search {
-        let (mut search, mut readings) = (Search::default(), BTreeSet::new());
+    pub(super) fn search(&self, text: &[u8], start: usize) -> PatternMatch {
+        let (mut search, mut readings) = (PatternMatch::default(), BTreeSet::new());
         // How much of the pattern is matched, up to where, and the line break just passed over.
         let mut first = Some((0, start, None));
         while let Some((mut done, mut at, mut line_break)) =
@@ -106,7 +106,7 @@ impl Pattern {
                 continue;
             }
             let mut reading =
-                text.get(at).map(|&byte| (Decoded::from(byte), 1)).ok_or(Miss::Unfinished);
+                text.get(at).map(|&byte| (Decoded::from(byte), 1)).ok_or(EscapeError::Unfinished);
             for _ in 0..=MAX_NESTED_ESCAPES {
                 let Ok((decoded, length)) = reading else { break };
                 at += length;
@@ -122,7 +122,7 @@ impl Pattern {
                 }
                 reading = decoded.unescape(text.get(at..).unwrap_or_default());
             }
-            search.is_open |= matches!(reading, Err(Miss::Unfinished));
+            search.is_open |= matches!(reading, Err(EscapeError::Unfinished));
         }
         search
     }

@@ -7,16 +7,16 @@ use std::sync::Arc;
 use outgate_api::record::{Action, Entry, Event};
 
 /// Records the first echo of a secret in each place at once, and a count of the others when dropped.
-pub(super) struct Report {
+pub(super) struct SecretRecorder {
     /// Says which request it is.
     template: Entry,
     record: Box<dyn Fn(&Entry)>,
-    repeats: RefCell<BTreeMap<(Arc<str>, Place), u64>>,
+    repeats: RefCell<BTreeMap<(Arc<str>, EchoPlace), u64>>,
 }
 
 /// Where an echo was.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Place {
+pub(super) enum EchoPlace {
     Head,
     Body,
     Trailers,
@@ -41,7 +41,7 @@ pub(crate) enum Withheld {
     Echo,
 }
 
-impl Report {
+impl SecretRecorder {
     /// `request` is the request's own record.
     pub(super) fn new(request: &Entry, record: impl Fn(&Entry) + 'static) -> Self {
         // With a verdict, a parser might count the request twice.
@@ -51,7 +51,7 @@ impl Report {
         Self { template, record: Box::new(record), repeats: RefCell::default() }
     }
 
-    pub(super) fn echo(&self, secret: &Arc<str>, place: Place) {
+    pub(super) fn echo(&self, secret: &Arc<str>, place: EchoPlace) {
         let mut repeats = self.repeats.borrow_mut();
         let count = repeats.entry((Arc::clone(secret), place)).and_modify(|it| *it += 1);
         if *count.or_default() == 0 {
@@ -79,7 +79,7 @@ impl Report {
     }
 }
 
-impl Drop for Report {
+impl Drop for SecretRecorder {
     fn drop(&mut self) {
         for ((secret, place), count) in self.repeats.take().into_iter().filter(|it| it.1 > 0) {
             self.write(Notice::echo(&secret, place), Some(count));
@@ -93,12 +93,12 @@ impl Notice {
         Self { action: Action::Unfilled, secret: Some(Arc::clone(secret)), detail }
     }
 
-    fn echo(secret: &Arc<str>, place: Place) -> Self {
+    fn echo(secret: &Arc<str>, place: EchoPlace) -> Self {
         let place = match place {
-            Place::Head => "the response's head",
-            Place::Body => "the response's body",
-            Place::Trailers => "the response's trailers",
-            Place::WebSocket => "a WebSocket message",
+            EchoPlace::Head => "the response's head",
+            EchoPlace::Body => "the response's body",
+            EchoPlace::Trailers => "the response's trailers",
+            EchoPlace::WebSocket => "a WebSocket message",
         };
         let detail = format!("an echo of {secret} in {place} was kept from the sandbox");
         Self { action: Action::Echo, secret: Some(Arc::clone(secret)), detail }

@@ -5,60 +5,26 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use outgate_api::record::Ending;
-use socket2::SockRef;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf, copy};
-use tokio::net::TcpStream;
+use tokio::io::{AsyncRead, ReadBuf};
 
-use super::websocket::Frames;
-use crate::flow::Flow;
-use crate::http::wire::Wire;
-use crate::relay::close_gently;
+use super::websocket::WebSocketMasker;
 
-/// What the host sends, read through [`Frames`] if there are any.
-pub(crate) struct Masked<R> {
+/// What the host sends, read through [`WebSocketMasker`] if there are any.
+pub(crate) struct MaskedReader<R> {
     host: R,
-    frames: Option<Box<Frames>>,
+    frames: Option<Box<WebSocketMasker>>,
     input: Bytes,
     output: Bytes,
     has_failed: bool,
 }
 
-/// Relays a WebSocket without TLS. Each socket comes with what has been read from it already.
-pub(crate) async fn relay_plain(
-    flow: &Flow,
-    (client, early): (&TcpStream, &[u8]),
-    (host, first_frames): (&TcpStream, &[u8]),
-    frames: Box<Frames>,
-) {
-    let (to_client, to_host) =
-        (|| Wire::to_sandbox(flow, client, Vec::new()), || Wire::to_origin(host));
-    let half_close = |socket| SockRef::from(socket).shutdown(std::net::Shutdown::Write);
-    let out = async {
-        copy(&mut early.chain(to_client()), &mut to_host()).await?;
-        half_close(host)
-    };
-    let back = async {
-        copy(&mut Masked::new(first_frames.chain(to_host()), Some(frames)), &mut to_client())
-            .await?;
-        half_close(client)
-    };
-    match tokio::try_join!(out, back) {
-        Ok(_) => {
-            [client, host].into_iter().for_each(close_gently);
-            flow.finish(Ending::Closed, None);
-        }
-        Err(error) => flow.finish(Ending::Reset, Some(error.kind().to_string())),
-    }
-}
-
-impl<R> Masked<R> {
-    pub(crate) fn new(host: R, frames: Option<Box<Frames>>) -> Self {
+impl<R> MaskedReader<R> {
+    pub(crate) fn new(host: R, frames: Option<Box<WebSocketMasker>>) -> Self {
         Self { host, frames, input: Bytes::new(), output: Bytes::new(), has_failed: false }
     }
 }
 
-impl<R: AsyncRead + Unpin> AsyncRead for Masked<R> {
+impl<R: AsyncRead + Unpin> AsyncRead for MaskedReader<R> {
     fn poll_read(
         self: Pin<&mut Self>,
         context: &mut Context,
@@ -91,23 +57,5 @@ impl<R: AsyncRead + Unpin> AsyncRead for Masked<R> {
         }
         buffer.put_slice(&this.output.split_to(this.output.len().min(buffer.remaining())));
         Poll::Ready(Ok(()))
-    }
-}
-
-impl<R: AsyncWrite + Unpin> AsyncWrite for Masked<R> {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        context: &mut Context,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.host).poll_write(context, bytes)
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.host).poll_flush(context)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.host).poll_shutdown(context)
     }
 }

@@ -12,14 +12,14 @@ use hyper::header::{HeaderMap, UPGRADE};
 use super::coding::{self, Coding, Decoder};
 use super::filter::MAX_GATHERED_BYTES;
 use super::mask::{Length, Mask};
-use super::report::{Report, Withheld};
+use super::report::{SecretRecorder, Withheld};
 
 /// Turns the host's frames into those that the sandbox may see.
-pub(crate) struct Frames {
+pub(crate) struct WebSocketMasker {
     mask: Mask,
     /// For control frames, which may come between the fragments of a message.
     control_mask: Mask,
-    report: Rc<Report>,
+    report: Rc<SecretRecorder>,
     /// Present if the host has agreed to compress. Its state lasts from message to message.
     decoder: Option<Decoder>,
     /// What has come of the next frame's header.
@@ -53,12 +53,12 @@ pub(super) fn narrow_offers(headers: &mut HeaderMap) {
     coding::retain_items(headers, EXTENSIONS, |name| name == DEFLATE, None);
 }
 
-impl Frames {
+impl WebSocketMasker {
     /// `headers` are those of the host's 101, masked.
     pub(super) fn new(
         headers: &HeaderMap,
         mask: Mask,
-        report: Rc<Report>,
+        report: Rc<SecretRecorder>,
     ) -> Result<Self, Withheld> {
         for (header, shown, known) in
             [(UPGRADE.as_str(), "upgrade", "websocket"), (EXTENSIONS, EXTENSIONS, DEFLATE)]

@@ -3,23 +3,24 @@
 
 use std::io;
 
-use super::Unserved;
 use super::hpack::{MAX_BLOCK_BYTES, PathRewriter, Rewrite};
-use crate::http::filter::{Filter, Step};
+use super::unserved::UnservedRequests;
+use crate::http::filter::{FilterStep, StreamFilter};
+use crate::http::request::RequestLine;
 
-pub(crate) struct Frames {
+pub(crate) struct FrameRewriter {
     rewriter: PathRewriter,
-    unserved: Option<Unserved>,
+    unserved: Option<UnservedRequests>,
     /// How many bytes pass before the next frame begins.
     passing: usize,
     /// As much as has come of a frame's header, or of a whole frame of a header block.
     frame: Vec<u8>,
     /// The header block under way.
-    block: Option<Block>,
+    block: Option<HeaderBlock>,
     last_stream: u32,
 }
 
-struct Block {
+struct HeaderBlock {
     stream: u32,
     /// `END_STREAM` and `PRIORITY`, of its first frame.
     flags: u8,
@@ -32,8 +33,8 @@ struct Block {
 #[error("an HTTP/2 header block is malformed, or larger than {} KiB", MAX_BLOCK_BYTES >> 10)]
 pub(crate) struct InvalidBlock;
 
-impl Frames {
-    pub(crate) fn new(rewrite: Rewrite, unserved: Option<Unserved>) -> Self {
+impl FrameRewriter {
+    pub(crate) fn new(rewrite: Rewrite, unserved: Option<UnservedRequests>) -> Self {
         Self {
             rewriter: PathRewriter::new(rewrite),
             unserved,
@@ -58,7 +59,7 @@ impl Frames {
             (None, HEADERS) | (Some(_), CONTINUATION) if payload.len() < length => {
                 return Some(length - payload.len());
             }
-            (None, HEADERS) => self.block = Some(Block::begin(stream, flags, payload)?),
+            (None, HEADERS) => self.block = Some(HeaderBlock::begin(stream, flags, payload)?),
             (Some(block), CONTINUATION) if block.stream == stream => block.append(payload)?,
             (Some(_), _) => return None,
             (None, _) => {
@@ -69,46 +70,85 @@ impl Frames {
         }
         self.frame = Vec::new();
         if let Some(block) = self.block.take_if(|_| flags & END_HEADERS != 0) {
-            let (fields, request) = self.rewriter.rewrite(&block.fields)?;
-            // A block on a stream that is open already holds trailers.
-            if let Some(unserved) = self.unserved.as_ref().filter(|_| stream > self.last_stream) {
-                self.last_stream = stream;
-                unserved.push(request);
-            }
-            Block { fields, ..block }.write(output);
+            let fields = self.rewrite(stream, &block.fields)?;
+            HeaderBlock { fields, ..block }.write(output);
         }
         Some(0)
     }
+
+    /// Returns the rewritten fields of a whole header block, and notes the request in them.
+    fn rewrite(&mut self, stream: u32, fields: &[u8]) -> Option<Vec<u8>> {
+        let (fields, [method, path]) = self.rewriter.rewrite(fields)?;
+        // A block on a stream that is already open holds trailers.
+        if let Some(unserved) = self.unserved.as_ref().filter(|_| stream > self.last_stream) {
+            self.last_stream = stream;
+            unserved.push(RequestLine::new(&method, &path));
+        }
+        Some(fields)
+    }
+
+    /// Handles the usual frames where they are, so that they need not be copied. Returns `Ok(None)`
+    /// for a frame that must be gathered first.
+    fn step_in_place(
+        &mut self,
+        input: &[u8],
+        output: &mut Vec<u8>,
+    ) -> io::Result<Option<FilterStep>> {
+        let Some((&[a, b, c, kind, flags, ref stream @ ..], rest)) =
+            input.split_first_chunk::<HEADER_BYTES>()
+        else {
+            return Ok(None);
+        };
+        let (length, stream) =
+            (u32::from_be_bytes([0, a, b, c]) as usize, u32::from_be_bytes(*stream));
+        if kind != HEADERS {
+            self.passing = HEADER_BYTES + length;
+            return Ok(Some(FilterStep::Pass(0)));
+        }
+        let is_simple = flags & !END_STREAM == END_HEADERS
+            && stream & RESERVED_BIT == 0
+            && length <= MAX_PAYLOAD_BYTES;
+        let Some(sent) = rest.get(..length).filter(|_| is_simple) else { return Ok(None) };
+        let fields = self.rewrite(stream, sent).ok_or_else(invalid_block)?;
+        if fields == sent {
+            return Ok(Some(FilterStep::Pass(HEADER_BYTES + length)));
+        }
+        HeaderBlock { stream, flags: flags & END_STREAM, priority: Vec::new(), fields }
+            .write(output);
+        Ok(Some(FilterStep::Replace(HEADER_BYTES + length)))
+    }
 }
 
-impl Filter for Frames {
-    fn step(&mut self, input: &[u8], output: &mut Vec<u8>) -> io::Result<Step> {
+fn invalid_block() -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, InvalidBlock)
+}
+
+impl StreamFilter for FrameRewriter {
+    fn step(&mut self, input: &[u8], output: &mut Vec<u8>) -> io::Result<FilterStep> {
         if self.passing > 0 {
             let size = self.passing.min(input.len());
             self.passing -= size;
-            return Ok(Step::Pass(size));
+            return Ok(FilterStep::Pass(size));
         }
-        // So that a read full of DATA frames is not copied.
-        let header = input.first_chunk::<HEADER_BYTES>();
-        if let (Some(&[a, b, c, DATA, ..]), [], None) = (header, self.frame.as_slice(), &self.block)
+        if self.frame.is_empty()
+            && self.block.is_none()
+            && let Some(step) = self.step_in_place(input, output)?
         {
-            self.passing = HEADER_BYTES + u32::from_be_bytes([0, a, b, c]) as usize;
-            return Ok(Step::Pass(0));
+            return Ok(step);
         }
-        let invalid = || io::Error::new(io::ErrorKind::InvalidData, InvalidBlock);
-        let wanted = self.advance(output).ok_or_else(invalid)?;
+        let wanted = self.advance(output).ok_or_else(invalid_block)?;
         let taken = input.get(..wanted).unwrap_or(input);
         self.frame.extend_from_slice(taken);
-        self.advance(output).ok_or_else(invalid)?;
-        Ok(Step::Replace(taken.len()))
+        self.advance(output).ok_or_else(invalid_block)?;
+        Ok(FilterStep::Replace(taken.len()))
     }
 
     fn resume(&mut self) {
-        self.unserved.iter().for_each(Unserved::note_read);
+        self.unserved.iter().for_each(UnservedRequests::note_read);
     }
 }
 
-impl Block {
+impl HeaderBlock {
     fn begin(stream: u32, flags: u8, mut payload: &[u8]) -> Option<Self> {
         let padding = if flags & PADDED != 0 { *payload.split_off_first()? } else { 0 };
         let priority = payload.split_off(..if flags & PRIORITY != 0 { 5 } else { 0 })?.to_vec();
@@ -150,7 +190,6 @@ const HEADER_BYTES: usize = 9;
 const MAX_PAYLOAD_BYTES: usize = 16 << 10;
 const RESERVED_BIT: u32 = 1 << 31;
 
-const DATA: u8 = 0;
 const HEADERS: u8 = 1;
 const CONTINUATION: u8 = 9;
 

@@ -9,15 +9,13 @@ use std::collections::VecDeque;
 
 use httlib_huffman::DecoderSpeed;
 
-use crate::http::request::RequestLine;
-
 pub(crate) type Rewrite = fn(&[u8]) -> Cow<'_, [u8]>;
 
 pub(super) struct PathRewriter {
     rewrite: Rewrite,
     /// The sender's dynamic table, newest first. Sizes are underestimated, so it may hold older
     /// entries too, which does not change the index of any.
-    table: VecDeque<Field<'static>>,
+    table: VecDeque<HeaderField<'static>>,
     table_size: usize,
     /// The receiver's table is no longer the sender's.
     has_diverged: bool,
@@ -25,13 +23,13 @@ pub(super) struct PathRewriter {
 
 /// Its strings are still encoded, each with its length.
 #[derive(Clone)]
-struct Field<'a> {
-    name: Name<'a>,
+struct HeaderField<'a> {
+    name: HeaderFieldName<'a>,
     value: Cow<'a, [u8]>,
 }
 
 #[derive(Clone)]
-enum Name<'a> {
+enum HeaderFieldName<'a> {
     Static(usize),
     Literal(Cow<'a, [u8]>),
 }
@@ -41,8 +39,8 @@ impl PathRewriter {
         Self { rewrite, table: VecDeque::new(), table_size: 0, has_diverged: false }
     }
 
-    /// Returns the new block, and the request as it was sent; or `None` if the block is invalid.
-    pub(super) fn rewrite(&mut self, mut block: &[u8]) -> Option<(Vec<u8>, RequestLine)> {
+    /// Returns the new block, and the method and path as they were sent. Returns `None` if the block is invalid.
+    pub(super) fn rewrite(&mut self, mut block: &[u8]) -> Option<(Vec<u8>, [Vec<u8>; 2])> {
         let (mut output, mut method, mut path) = (Vec::with_capacity(block.len()), None, None);
         while let Some(&first) = block.first() {
             let start = block;
@@ -80,11 +78,11 @@ impl PathRewriter {
                 return None;
             }
         }
-        Some((output, RequestLine::new(&method.unwrap_or_default(), &path.unwrap_or_default())))
+        Some((output, [method, path].map(Option::unwrap_or_default)))
     }
 
     /// The inner `None` is for a field of the static table that we do not read.
-    fn indexed(&self, index: usize) -> Option<Option<Field<'_>>> {
+    fn indexed(&self, index: usize) -> Option<Option<HeaderField<'_>>> {
         let value: &[u8] = match index {
             2 => b"\x03GET",
             3 => b"\x04POST",
@@ -93,19 +91,23 @@ impl PathRewriter {
             ..FIRST_DYNAMIC => return Some(None),
             _ => return Some(Some(self.table.get(index - FIRST_DYNAMIC)?.borrow())),
         };
-        Some(Some(Field { name: Name::Static(index), value: value.into() }))
+        Some(Some(HeaderField { name: HeaderFieldName::Static(index), value: value.into() }))
     }
 
-    fn literal<'a, 'b: 'a>(&'a self, block: &mut &'b [u8], prefix_bits: u8) -> Option<Field<'a>> {
+    fn literal<'a, 'b: 'a>(
+        &'a self,
+        block: &mut &'b [u8],
+        prefix_bits: u8,
+    ) -> Option<HeaderField<'a>> {
         let name = match integer(block, prefix_bits)? {
-            0 => Name::Literal(encoded_string(block)?.into()),
-            index @ ..FIRST_DYNAMIC => Name::Static(index),
+            0 => HeaderFieldName::Literal(encoded_string(block)?.into()),
+            index @ ..FIRST_DYNAMIC => HeaderFieldName::Static(index),
             index => self.table.get(index - FIRST_DYNAMIC)?.borrow().name,
         };
-        Some(Field { name, value: encoded_string(block)?.into() })
+        Some(HeaderField { name, value: encoded_string(block)?.into() })
     }
 
-    fn insert(&mut self, entry: Field<'static>) {
+    fn insert(&mut self, entry: HeaderField<'static>) {
         self.table_size += entry.least_size();
         self.table.push_front(entry);
         while self.table_size > TABLE_BYTES
@@ -116,40 +118,40 @@ impl PathRewriter {
     }
 }
 
-impl Field<'_> {
-    fn borrow(&self) -> Field<'_> {
+impl HeaderField<'_> {
+    fn borrow(&self) -> HeaderField<'_> {
         let name = match &self.name {
-            Name::Static(index) => Name::Static(*index),
-            Name::Literal(name) => Name::Literal(Cow::Borrowed(name)),
+            HeaderFieldName::Static(index) => HeaderFieldName::Static(*index),
+            HeaderFieldName::Literal(name) => HeaderFieldName::Literal(Cow::Borrowed(name)),
         };
-        Field { name, value: Cow::Borrowed(&self.value) }
+        HeaderField { name, value: Cow::Borrowed(&self.value) }
     }
 
-    fn to_owned(&self) -> Field<'static> {
+    fn to_owned(&self) -> HeaderField<'static> {
         let name = match &self.name {
-            Name::Static(index) => Name::Static(*index),
-            Name::Literal(name) => Name::Literal(name.to_vec().into()),
+            HeaderFieldName::Static(index) => HeaderFieldName::Static(*index),
+            HeaderFieldName::Literal(name) => HeaderFieldName::Literal(name.to_vec().into()),
         };
-        Field { name, value: self.value.to_vec().into() }
+        HeaderField { name, value: self.value.to_vec().into() }
     }
 
     /// No more than its size in a table. Huffman's code takes under four bytes for a character.
     fn least_size(&self) -> usize {
-        let name = if let Name::Literal(name) = &self.name { name.len() } else { 0 };
+        let name = if let HeaderFieldName::Literal(name) = &self.name { name.len() } else { 0 };
         32 + (name + self.value.len()) / 8
     }
 
     /// As a literal that enters no table.
     fn write(&self, output: &mut Vec<u8>) {
         match &self.name {
-            Name::Static(index) => write_integer(output, *index, 4),
-            Name::Literal(name) => output.extend([0].iter().chain(name.iter())),
+            HeaderFieldName::Static(index) => write_integer(output, *index, 4),
+            HeaderFieldName::Literal(name) => output.extend([0].iter().chain(name.iter())),
         }
         output.extend_from_slice(&self.value);
     }
 }
 
-impl Name<'_> {
+impl HeaderFieldName<'_> {
     fn is(&self, spelling: &[u8], indexes: [usize; 2]) -> bool {
         match self {
             Self::Static(index) => indexes.contains(index),

@@ -1,64 +1,53 @@
-//! HTTP/2 on either side of the gateway: escaping [targets](super::target) in its header blocks, and
-//! noticing the requests that the `h2` crate refuses before we see them.
+//! HTTP/2 on either side of the gateway: hyper's settings, and the escaping of
+//! [targets](crate::message::target) in header blocks.
 
 pub(crate) mod frames;
 mod hpack;
+mod server;
+pub(crate) mod unserved;
 
-use std::cell::RefCell;
-use std::collections::VecDeque;
-use std::rc::Rc;
+use hyper::client::conn::http2::{Builder, SendRequest};
+use hyper::rt::Executor;
+use hyper_util::rt::TokioIo;
 
-use self::frames::Frames;
-use super::filter::{ReadFiltered, WriteFiltered};
-use super::request::RequestLine;
-use super::target;
+use self::frames::FrameRewriter;
+pub(super) use self::server::serve;
+use super::filter::FilteredWrites;
+use super::layer::{Io, Layered};
+use super::tasks::Spawner;
+use crate::flow::Flow;
+use crate::message::{Body, MAX_HEAD_BYTES, target};
 
-/// A client's connection, as hyper's server reads it.
-pub(crate) fn downstream<S>(stream: S) -> (ReadFiltered<S, Frames>, Unserved) {
-    let unserved = Unserved::default();
-    (ReadFiltered::new(stream, Frames::new(target::escape, Some(unserved.clone()))), unserved)
+/// Starts HTTP/2 with an origin. The connection's errors reach the requests and bodies under way.
+pub(super) async fn connect(
+    flow: &Flow,
+    stream: impl Io + 'static,
+    spawner: &Spawner<'static>,
+) -> hyper::Result<SendRequest<Body>> {
+    let layer = FilteredWrites::new(FrameRewriter::new(target::unescape, None));
+    let (stream_window, connection_window) = windows(flow);
+    let (sender, connection) = Builder::new(spawner.clone())
+        .initial_stream_window_size(stream_window)
+        .initial_connection_window_size(connection_window)
+        .max_send_buf_size(MAX_SEND_BUFFER_BYTES)
+        .max_header_list_size(u32::try_from(MAX_HEAD_BYTES).unwrap_or(u32::MAX))
+        .handshake(TokioIo::new(Layered::new(stream, layer)))
+        .await?;
+    spawner.execute(async move { drop(connection.await) });
+    Ok(sender)
 }
 
-/// An origin's connection, as hyper's client writes it.
-pub(crate) fn upstream<S>(stream: S) -> WriteFiltered<S, Frames> {
-    WriteFiltered::new(stream, Frames::new(target::unescape, None))
+/// Returns how much either peer may send ahead: on one stream, and on all streams together.
+fn windows(flow: &Flow) -> (u32, u32) {
+    let stream = if flow.crowded { SMALL_WINDOW } else { WINDOW };
+    (stream, stream * WINDOWS_PER_CONNECTION)
 }
 
-/// The requests that a client has sent and hyper has not handed to us. Clones share them.
-#[derive(Clone, Default)]
-pub(crate) struct Unserved(Rc<RefCell<Queue>>);
-
-#[derive(Default)]
-struct Queue {
-    /// In the order of their streams, which is the order in which hyper serves them.
-    requests: VecDeque<RequestLine>,
-    /// How many of them, from the front, `h2` has decoded.
-    decoded: usize,
-}
-
-impl Unserved {
-    /// Notes that hyper has handed us this request.
-    pub(crate) fn remove(&self, served: &RequestLine) {
-        let Queue { requests, decoded } = &mut *self.0.borrow_mut();
-        if let Some(index) = requests.iter().position(|it| it == served) {
-            requests.remove(index);
-            *decoded -= usize::from(index < *decoded);
-        }
-    }
-
-    /// Takes those that `h2` has refused. Call it when hyper has nothing more to hand over.
-    pub(crate) fn take_refused(&self) -> Vec<RequestLine> {
-        let Queue { requests, decoded } = &mut *self.0.borrow_mut();
-        requests.drain(..std::mem::take(decoded)).collect()
-    }
-
-    fn push(&self, request: RequestLine) {
-        self.0.borrow_mut().requests.push_back(request);
-    }
-
-    /// `h2` reads only when it has decoded every whole frame that it holds.
-    fn note_read(&self) {
-        let Queue { requests, decoded } = &mut *self.0.borrow_mut();
-        *decoded = requests.len();
-    }
-}
+/// This window gives one stream 20 MB/s from an origin 50 ms away.
+const WINDOW: u32 = 1 << 20;
+/// A sandbox with many connections gets this window, just as it gets small socket buffers.
+const SMALL_WINDOW: u32 = 64 << 10;
+/// A connection has several windows, so that a few streams which nobody reads do not stall the rest.
+const WINDOWS_PER_CONNECTION: u32 = 4;
+/// How much each stream may buffer for a peer that is slow to read.
+const MAX_SEND_BUFFER_BYTES: usize = 64 << 10;

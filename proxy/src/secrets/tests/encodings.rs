@@ -23,7 +23,7 @@ fn json(text: &str) -> String {
 #[tokio::test]
 async fn escapes_hide_no_echo_however_it_is_cut() {
     for value in [VALUE, r"a\\b\/%41&amp;\", "%2Fnaïve-🔑-key"] {
-        let rig = Rig::with_value(value);
+        let fixture = SecretFixture::with_value(value);
         let html = value.replace('&', "&amp;").replace('<', "&lt;").replace('"', "&quot;");
         let utf16 = |it: char| {
             it.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect()
@@ -50,9 +50,9 @@ async fn escapes_hide_no_echo_however_it_is_cut() {
         ] {
             let text = format!("100% [{spelling}] &");
             for size in [1, 2, 7, 1000] {
-                let masked = rig.read(&[], chunked(&text, size)).await;
+                let masked = fixture.read(&[], chunked(&text, size)).await;
                 assert_eq!(masked, "100% [stand-in] &", "{spelling} by {size}");
-                let masked = rig.read(BINARY, chunked(&text, size)).await;
+                let masked = fixture.read(BINARY, chunked(&text, size)).await;
                 assert_eq!(masked, format!("100% [{PLACEHOLDER:0<0$}] &", spelling.len()));
             }
         }
@@ -61,43 +61,43 @@ async fn escapes_hide_no_echo_however_it_is_cut() {
 
 #[tokio::test]
 async fn base64_and_hex_decode_to_the_placeholder() {
-    let rig = Rig::new();
+    let fixture = SecretFixture::new();
     for (before, after) in ["", "a", "ab"].into_iter().flat_map(|it| [(it, ""), (it, "?rest")]) {
         let [echo, masked] = [VALUE, PADDED].map(|it| format!("{before}{it}{after}"));
         for engine in [BASE64_STANDARD, BASE64_STANDARD_NO_PAD, BASE64_URL_SAFE_NO_PAD] {
             let (echo, masked) = (engine.encode(&echo), engine.encode(&masked));
-            assert_eq!(rig.read(&[], whole(&echo)).await, masked);
-            assert_eq!(rig.read(&[], whole(json(&echo))).await, json(&masked));
-            assert_eq!(rig.read(&[], whole(echo.replace('+', "%2B"))).await, masked);
+            assert_eq!(fixture.read(&[], whole(&echo)).await, masked);
+            assert_eq!(fixture.read(&[], whole(json(&echo))).await, json(&masked));
+            assert_eq!(fixture.read(&[], whole(echo.replace('+', "%2B"))).await, masked);
         }
     }
     for echo in [hex::encode(VALUE), hex::encode_upper(VALUE)] {
-        assert_eq!(rig.read(&[], chunked(echo, 3)).await, hex::encode(PLACEHOLDER));
+        assert_eq!(fixture.read(&[], chunked(echo, 3)).await, hex::encode(PLACEHOLDER));
     }
 }
 
 #[tokio::test]
 async fn base64_is_found_across_lines_and_holds_up_none() {
-    let (rig, encoded) = (Rig::new(), BASE64_STANDARD.encode(VALUE));
+    let (fixture, encoded) = (SecretFixture::new(), BASE64_STANDARD.encode(VALUE));
     for (cut, line_break) in
         (1..encoded.len()).flat_map(|it| [(it, "\n"), (it, "\r\n"), (it, r"\n")])
     {
         let (first, second) = encoded.split_at(cut);
         let lines = [data_frame(format!("{first}{line_break}")), data_frame(second)];
-        let masked = rig.read(&[], streamed(stream::iter(lines))).await;
+        let masked = fixture.read(&[], streamed(stream::iter(lines))).await;
         let masked = String::from_utf8_lossy(&masked).replace(line_break, "");
         assert!(!masked.contains(encoded.split_at(8).1), "{masked}");
     }
     let line = format!("a line that ends in {}\n", encoded.split_at(2).0);
-    let mut body = rig.receive(&[], stalled(vec![data_frame(&line)])).await.unwrap();
+    let mut body = fixture.receive(&[], stalled(vec![data_frame(&line)])).await.unwrap();
     assert_eq!(body.frame().await.unwrap().unwrap().into_data().unwrap(), line);
 }
 
 #[tokio::test]
 async fn each_echo_is_counted_and_none_is_quoted() {
-    let rig = Rig::new();
-    rig.read(&[("location", &format!("/?k={}", percent(VALUE)))], whole(VALUE.repeat(4))).await;
-    let records = rig.records.take();
+    let fixture = SecretFixture::new();
+    fixture.read(&[("location", &format!("/?k={}", percent(VALUE)))], whole(VALUE.repeat(4))).await;
+    let records = fixture.records.take();
     let counts: Vec<_> = records.iter().map(|entry| entry.count).collect();
     assert_eq!(counts, [None, None, Some(3)]);
     assert!(records.iter().all(|it| it.action == Some(Action::Echo) && it.verdict.is_none()));
@@ -111,8 +111,8 @@ proptest! {
         text in "([ab%&c\n]|%61|%25|&#98;|&amp;){0,40}",
         size in 1..9_usize,
     ) {
-        let rig = Rig::with_value(&value);
-        let read = |pairs, size| rig.read(pairs, chunked(&text, size)).now_or_never().unwrap();
+        let fixture = SecretFixture::with_value(&value);
+        let read = |pairs, size| fixture.read(pairs, chunked(&text, size)).now_or_never().unwrap();
         prop_assert_eq!(read(&[], size), read(&[], 1000));
         prop_assert_eq!(read(BINARY, size).len(), text.len());
         prop_assert!(!String::from_utf8_lossy(&read(&[], size)).contains(&value));

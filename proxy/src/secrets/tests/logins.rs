@@ -7,13 +7,13 @@ use hyper::StatusCode;
 use hyper::body::SizeHint;
 
 use super::*;
-use crate::http::body::BoxError;
+use crate::message::BoxError;
 
 const TOKEN: &str = "a-token-of-some-account";
 const OURS: Pairs = &[("authorization", "Bearer stand-in")];
 const FORM: (&str, &str) = ("content-type", "application/x-www-form-urlencoded");
 
-impl Rig {
+impl SecretFixture {
     /// Has the host answer a request with [`TOKEN`], in its body and in a cookie.
     async fn log_in(&self, line: &str, pairs: Pairs<'_>, body: &str, extra: Pairs<'_>) {
         let masker = self.send_to((HOST, true), line, pairs, body).unwrap().1.unwrap();
@@ -82,54 +82,57 @@ async fn only_what_was_issued_to_the_sandbox_itself_becomes_its_own() {
         ("GET /stranger/notes/raw/token", OURS, "", false, true),
         ("POST /graphql", OURS, r#"{"query": "{token: note}"}"#, false, true),
     ] {
-        let rig = Rig::new();
-        assert!(!rig.takes_token(TOKEN) && !rig.takes_cookie());
-        rig.log_in(line, pairs, body, &[]).await;
+        let fixture = SecretFixture::new();
+        assert!(!fixture.takes_token(TOKEN) && !fixture.takes_cookie());
+        fixture.log_in(line, pairs, body, &[]).await;
         assert_eq!(
-            (rig.takes_token(TOKEN), rig.takes_cookie()),
+            (fixture.takes_token(TOKEN), fixture.takes_cookie()),
             (token, cookie),
             "{line} {body:.60}"
         );
     }
-    let rig = Rig::new();
-    rig.log_in("GET /token", OURS, "", &[("last-modified", "Thu, 01 Jan 2026 00:00:00 GMT")]).await;
-    assert!(!rig.takes_token(TOKEN), "a stored file");
+    let fixture = SecretFixture::new();
+    fixture
+        .log_in("GET /token", OURS, "", &[("last-modified", "Thu, 01 Jan 2026 00:00:00 GMT")])
+        .await;
+    assert!(!fixture.takes_token(TOKEN), "a stored file");
 }
 
 #[tokio::test]
 async fn a_challenge_names_a_token_service_whose_tokens_serve_the_secrets_other_hosts() {
-    let mut rig = Rig::new();
-    let terms = rig.secrets.first().unwrap().clone();
+    let mut fixture = SecretFixture::new();
+    let config = fixture.secrets.first().unwrap().clone();
     let on = |host: &str, name: &str| SecretConfig {
         host: host.parse().unwrap(),
         name: name.into(),
-        ..terms.clone()
+        ..config.clone()
     };
-    rig.secrets.extend([on("registry.test", "KEY"), on("other.test", "OTHER")]);
-    let log_in = async || rig.log_in("GET /docker/images/key", OURS, "", &[]).await;
+    fixture.secrets.extend([on("registry.test", "KEY"), on("other.test", "OTHER")]);
+    let log_in = async || fixture.log_in("GET /docker/images/key", OURS, "", &[]).await;
     log_in().await;
-    assert!(!rig.takes_token(TOKEN));
+    assert!(!fixture.takes_token(TOKEN));
 
     let challenge = format!(r#"Bearer realm="https://{HOST}/docker/images/key",service="r""#);
     let mut challenge = response(&[("www-authenticate", &challenge)], whole(""));
     *challenge.status_mut() = StatusCode::UNAUTHORIZED;
-    let masker = rig.send_to(("registry.test", true), "GET /v2/", &[], "").unwrap().1.unwrap();
+    let masker = fixture.send_to(("registry.test", true), "GET /v2/", &[], "").unwrap().1.unwrap();
     masker.response(challenge).await.unwrap();
     log_in().await;
     let bearer = format!("Bearer {TOKEN}");
     let takes =
-        |host| rig.send_to((host, true), "GET /", &[("authorization", &bearer)], "").is_ok();
+        |host| fixture.send_to((host, true), "GET /", &[("authorization", &bearer)], "").is_ok();
     assert_eq!([HOST, "registry.test", "other.test"].map(takes), [true, true, false]);
 }
 
 #[tokio::test]
 async fn what_was_issued_buys_a_token_wherever_it_is_sent() {
     for shown in [("cookie", &*format!("sid={TOKEN}")), ("x-vault-token", TOKEN)] {
-        let rig = Rig::new();
-        rig.log_in("GET /token", OURS, "", &[]).await;
-        let masker = rig.send_to((HOST, true), "POST /refresh", &[shown], "").unwrap().1.unwrap();
+        let fixture = SecretFixture::new();
+        fixture.log_in("GET /token", OURS, "", &[]).await;
+        let masker =
+            fixture.send_to((HOST, true), "POST /refresh", &[shown], "").unwrap().1.unwrap();
         masker.response(response(&[], whole(r#"{"token": "Bearer fresh"}"#))).await.unwrap();
-        assert!(rig.takes_token("fresh") && !rig.takes_token("other"), "{shown:?}");
+        assert!(fixture.takes_token("fresh") && !fixture.takes_token("other"), "{shown:?}");
     }
 }
 
@@ -154,42 +157,45 @@ async fn a_login_is_read_once_its_declared_length_has_left() {
         }
     }
 
-    let (rig, host) = (Rig::new(), HOST.parse().unwrap());
+    let (fixture, host) = (SecretFixture::new(), HOST.parse().unwrap());
     let body: Body = Box::pin(Unended(whole("{}")));
     let mut request = Request::post("/token").header("x-api-key", PLACEHOLDER).body(body).unwrap();
-    let applied = Applied::new(&rig.secrets, &rig.issued, Some(&host), true, &mut request).unwrap();
+    let applied =
+        AppliedSecrets::new(&fixture.secrets, &fixture.issued, Some(&host), true, &mut request)
+            .unwrap();
     request.into_body().frame().await.unwrap().unwrap();
-    let masker = applied.depart(&Entry::new(Event::Request), |_| ()).unwrap();
+    let masker = applied.record_sent(&Entry::new(Event::Request), |_| ()).unwrap();
     masker.response(response(&[], whole(r#"{"token": "fresh"}"#))).await.unwrap();
-    assert!(rig.takes_token("fresh"));
+    assert!(fixture.takes_token("fresh"));
 }
 
 #[tokio::test]
 async fn a_token_can_be_refreshed_and_the_least_used_are_forgotten() {
-    let rig = Rig::new();
-    rig.log_in("GET /token", OURS, "", &[]).await;
+    let fixture = SecretFixture::new();
+    fixture.log_in("GET /token", OURS, "", &[]).await;
     for number in 0..1100 {
         let form = format!("grant_type=refresh_token&refresh_token={TOKEN}");
-        let masker = rig.send_to((HOST, true), "POST /token", &[FORM], &form).unwrap().1.unwrap();
+        let masker =
+            fixture.send_to((HOST, true), "POST /token", &[FORM], &form).unwrap().1.unwrap();
         let answer = whole(format!("access_token=fresh-{number}&scope=all"));
         masker.response(response(&[FORM], answer)).await.unwrap();
     }
-    let takes = [TOKEN, "fresh-0", "fresh-100", "fresh-1099"].map(|it| rig.takes_token(it));
+    let takes = [TOKEN, "fresh-0", "fresh-100", "fresh-1099"].map(|it| fixture.takes_token(it));
     assert_eq!(takes, [true, false, true, true]);
 }
 
 #[tokio::test]
 async fn a_token_that_holds_the_value_is_masked_and_still_works() {
-    let rig = Rig::new();
+    let fixture = SecretFixture::new();
     let token = BASE64_STANDARD.encode(format!("v1:{VALUE}"));
-    let masker = rig.send_to((HOST, true), "GET /token", OURS, "").unwrap().1.unwrap();
+    let masker = fixture.send_to((HOST, true), "GET /token", OURS, "").unwrap().1.unwrap();
     let answer = masker.response(response(&[], whole(format!(r#"{{"token":"{token}"}}"#)))).await;
     let masked = BASE64_STANDARD.encode(format!("v1:{PADDED}"));
     let answer = answer.unwrap().collect().await.unwrap().to_bytes();
     assert_eq!(answer, format!(r#"{{"token":"{masked}"}}"#));
     for (is_tls, sent) in [(true, &token), (false, &masked)] {
         let (headers, _) =
-            rig.send_to((HOST, is_tls), "GET /", &[("x-api-key", &masked)], "").unwrap();
+            fixture.send_to((HOST, is_tls), "GET /", &[("x-api-key", &masked)], "").unwrap();
         assert_eq!(headers.get("x-api-key").unwrap(), sent);
     }
 }

@@ -30,19 +30,19 @@ const PADDED: &str = "stand-in0000000000000";
 
 type Pairs<'a> = &'a [(&'a str, &'a str)];
 
-struct Rig {
+struct SecretFixture {
     secrets: Vec<SecretConfig>,
-    issued: Arc<Issued>,
+    issued: Arc<IssuedTokens>,
     records: Rc<RefCell<Vec<Entry>>>,
 }
 
-impl Rig {
+impl SecretFixture {
     fn new() -> Self {
         Self::with_value(VALUE)
     }
 
     fn with_value(value: &str) -> Self {
-        let terms = SecretConfig {
+        let config = SecretConfig {
             name: "KEY".into(),
             host: HOST.parse().unwrap(),
             placeholder: PLACEHOLDER.into(),
@@ -50,7 +50,7 @@ impl Rig {
             value: Value::new(value.as_bytes()).ok(),
             retired: Value::new(b"an-older-value").ok(),
         };
-        Self { secrets: vec![terms], issued: Arc::default(), records: Rc::default() }
+        Self { secrets: vec![config], issued: Arc::default(), records: Rc::default() }
     }
 
     /// The headers that leave for `host`. `line` is a method and a target.
@@ -65,12 +65,13 @@ impl Rig {
         let mut request = Request::builder().method(method).uri(target).body(whole(body)).unwrap();
         *request.headers_mut() = headers(pairs);
         let host = host.parse().unwrap();
-        let applied = Applied::new(&self.secrets, &self.issued, Some(&host), is_tls, &mut request)?;
+        let applied =
+            AppliedSecrets::new(&self.secrets, &self.issued, Some(&host), is_tls, &mut request)?;
         let (head, body) = request.into_parts();
         body.collect().now_or_never().unwrap().unwrap();
         let records = Rc::clone(&self.records);
         let record = move |entry: &Entry| records.borrow_mut().push(entry.clone());
-        Ok((head.headers, applied.depart(&Entry::new(Event::Request), record)))
+        Ok((head.headers, applied.record_sent(&Entry::new(Event::Request), record)))
     }
 
     fn send(&self, pairs: Pairs) -> Result<HeaderMap, Reason> {

@@ -5,7 +5,7 @@ use crate::secrets::fill::MAX_USES;
 
 #[test]
 fn only_its_host_gets_the_value_and_a_placeholder_that_stays_is_recorded() {
-    let (rig, bearer) = (Rig::new(), [("authorization", "Bearer stand-in")]);
+    let (fixture, bearer) = (SecretFixture::new(), [("authorization", "Bearer stand-in")]);
     let filled = format!("Bearer {VALUE}");
     for (to, line, sent, why) in [
         ((HOST, true), "GET /", filled.as_str(), None),
@@ -14,21 +14,24 @@ fn only_its_host_gets_the_value_and_a_placeholder_that_stays_is_recorded() {
         ((HOST, false), "GET /", "Bearer stand-in", Some("only over HTTPS")),
         (("a.api.example.test", true), "GET /", "Bearer stand-in", Some(HOST)),
     ] {
-        let (headers, _) = rig.send_to(to, line, &bearer, "").unwrap();
+        let (headers, _) = fixture.send_to(to, line, &bearer, "").unwrap();
         assert_eq!(headers.get("authorization").unwrap(), sent);
         assert!(!format!("{headers:?}").contains("k3y"));
-        let details = rig.details();
+        let details = fixture.details();
         assert_eq!(details.len(), usize::from(why.is_some()), "{line}");
         assert!(details.iter().zip(why).all(|(detail, why)| detail.ends_with(why)), "{details:?}");
     }
-    rig.send_to((HOST, false), "GET /", &[("authorization", &basic("git:stand-in"))], "").unwrap();
-    assert_eq!(rig.details().len(), 1);
+    fixture
+        .send_to((HOST, false), "GET /", &[("authorization", &basic("git:stand-in"))], "")
+        .unwrap();
+    assert_eq!(fixture.details().len(), 1);
 }
 
 #[tokio::test]
 async fn basic_credentials_are_filled_and_their_echo_is_undone() {
-    let (rig, theirs, ours) = (Rig::new(), basic("git:stand-in"), basic(&format!("git:{VALUE}")));
-    let sent = rig.send_to((HOST, true), "GET /", &[("authorization", &theirs)], "");
+    let (fixture, theirs, ours) =
+        (SecretFixture::new(), basic("git:stand-in"), basic(&format!("git:{VALUE}")));
+    let sent = fixture.send_to((HOST, true), "GET /", &[("authorization", &theirs)], "");
     let (sent, masker) = sent.unwrap();
     assert_eq!(sent.get("authorization").unwrap(), &ours);
     let echo = [("x-echo", ours.as_str()), ("an-older-value", "1")];
@@ -40,16 +43,16 @@ async fn basic_credentials_are_filled_and_their_echo_is_undone() {
 
 #[test]
 fn a_request_is_refused_without_a_value_or_with_too_many_uses() {
-    let lost = Rig::with_value("");
+    let lost = SecretFixture::with_value("");
     assert_eq!(lost.send(&[("x-key", PLACEHOLDER)]), Err(Reason::SecretUnavailable));
     assert!(lost.send(&[("accept", "*/*")]).is_ok());
-    let uses = |count| Rig::new().send(&[("x-key", &PLACEHOLDER.repeat(count))]).err();
+    let uses = |count| SecretFixture::new().send(&[("x-key", &PLACEHOLDER.repeat(count))]).err();
     assert_eq!([uses(MAX_USES), uses(MAX_USES + 1)], [None, Some(Reason::MalformedRequest)]);
 }
 
 #[test]
 fn an_exclusive_secret_admits_no_other_credential() {
-    let mut rig = Rig::new();
+    let mut fixture = SecretFixture::new();
     for (name, value, passes) in [
         ("authorization", "Bearer stand-in", true),
         ("authorization", "Api-Key stand-in", true),
@@ -68,17 +71,17 @@ fn an_exclusive_secret_admits_no_other_credential() {
         ("authorization", &basic("their-token-as-the-user:stand-in"), false),
         ("x_api_key", "theirs", false),
     ] {
-        let refusal = rig.send(&[("authorization", "token stand-in"), (name, value)]).err();
+        let refusal = fixture.send(&[("authorization", "token stand-in"), (name, value)]).err();
         assert_eq!(refusal, (!passes).then_some(Reason::ForeignCredential), "{name}: {value}");
     }
     let cookies = [("cookie", "session=theirs; key=stand-in; __cf_bm=a.b; __cf=1, session=theirs")];
-    let sent = rig.send(&cookies).unwrap();
+    let sent = fixture.send(&cookies).unwrap();
     assert_eq!(sent.get("cookie").unwrap(), &format!("key={VALUE}; __cf_bm=a.b"));
-    assert_eq!(rig.details(), [COOKIE_REMOVED]);
+    assert_eq!(fixture.details(), [COOKIE_REMOVED]);
 
-    rig.secrets.iter_mut().for_each(|secret| secret.exclusive = false);
+    fixture.secrets.iter_mut().for_each(|secret| secret.exclusive = false);
     let theirs = [("authorization", "Bearer theirs"), ("cookie", "session=theirs")];
-    assert_eq!(rig.send(&theirs), Ok(headers(&theirs)));
+    assert_eq!(fixture.send(&theirs), Ok(headers(&theirs)));
 }
 
 #[test]
@@ -93,9 +96,10 @@ fn only_what_we_can_read_is_offered() {
         (extensions, "x-zip, permessage-deflate; a", Some("permessage-deflate; a")),
         (extensions, "x-webkit-deflate-frame", None),
     ] {
-        let headers = Rig::new().send(&[(name, offered)]).unwrap();
+        let headers = SecretFixture::new().send(&[(name, offered)]).unwrap();
         assert_eq!(headers.get(name).map(|it| it.to_str().unwrap()), sent);
     }
-    let range = Rig::new().send(&[("range", "bytes=9-"), ("accept-encoding", "gzip")]).unwrap();
+    let range =
+        SecretFixture::new().send(&[("range", "bytes=9-"), ("accept-encoding", "gzip")]).unwrap();
     assert_eq!(range.get("accept-encoding").unwrap(), "identity");
 }

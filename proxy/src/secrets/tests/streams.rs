@@ -29,7 +29,7 @@ fn message(flags: u8, data: impl AsRef<[u8]>) -> Vec<u8> {
 
 #[tokio::test]
 async fn a_declared_length_is_kept_true() {
-    let (rig, padding) = (Rig::new(), " ".repeat(MAX_GATHERED_BYTES));
+    let (fixture, padding) = (SecretFixture::new(), " ".repeat(MAX_GATHERED_BYTES));
     for (status, kind, padding, masked) in [
         (StatusCode::OK, "application/json", "", PLACEHOLDER),
         (StatusCode::OK, "application/json", &padding, PADDED),
@@ -40,7 +40,7 @@ async fn a_declared_length_is_kept_true() {
         let head = [("content-type", kind), ("content-length", &echo.len().to_string())];
         let mut echo = response(&head, whole(echo));
         *echo.status_mut() = status;
-        let response = rig.masker().response(echo).await.unwrap();
+        let response = fixture.masker().response(echo).await.unwrap();
         assert_eq!(response.headers().get("content-length"), Some(&masked.len().into()));
         assert!(response.collect().await.unwrap().to_bytes() == masked, "{status} {kind}");
     }
@@ -52,7 +52,7 @@ async fn an_event_is_not_held_up_and_trailers_are_masked() {
     let trailers = Frame::trailers(headers(&[("x-echo", VALUE)]));
     let frames = [format!("data: {start}"), format!("{end} k3y\n\n"), "k3y".into()];
     let frames = frames.map(data_frame).into_iter().chain([trailers]).collect();
-    let mut body = Rig::new().receive(&[], stalled(frames)).await.unwrap();
+    let mut body = SecretFixture::new().receive(&[], stalled(frames)).await.unwrap();
     let mut next = || body.frame().now_or_never().unwrap().unwrap().unwrap();
     for expected in ["data: ", "stand-in k3y\n\n", "k3y"] {
         assert_eq!(next().into_data().unwrap(), expected);
@@ -60,13 +60,13 @@ async fn an_event_is_not_held_up_and_trailers_are_masked() {
     assert_eq!(next().into_trailers().unwrap(), headers(&[("x-echo", PLACEHOLDER)]));
 
     let event = Encoder::new(Coding::Gzip).pass(format!("data: {VALUE}\n\n").as_bytes()).unwrap();
-    let body = Rig::new().receive(GZIP, stalled(vec![data_frame(event)])).await.unwrap();
+    let body = SecretFixture::new().receive(GZIP, stalled(vec![data_frame(event)])).await.unwrap();
     assert_eq!(gunzip(&drain(body.into_body()).await.0), b"data: stand-in\n\n");
 }
 
 #[tokio::test]
 async fn a_compressed_echo_is_masked_and_a_clean_body_keeps_its_bytes() {
-    let (rig, text) = (Rig::new(), format!("<{VALUE}>"));
+    let (fixture, text) = (SecretFixture::new(), format!("<{VALUE}>"));
     let members = [gzip(text.split_at(9).0), gzip(text.split_at(9).1)].concat();
     let deflated = |coding: Coding| coding.encode(text.as_bytes()).unwrap().to_vec();
     for (name, coding, data) in [
@@ -76,31 +76,31 @@ async fn a_compressed_echo_is_masked_and_a_clean_body_keeps_its_bytes() {
         ("deflate", Coding::Zlib, deflated(Coding::Raw)),
     ] {
         for body in [whole(&data), chunked(&data, 1), chunked(&data, 1000)] {
-            let masked = rig.read(&[("content-encoding", name)], body).await;
+            let masked = fixture.read(&[("content-encoding", name)], body).await;
             assert_eq!(coding.decode(masked, 100), Ok(Some("<stand-in>".into())), "{name}");
         }
     }
     for length in [100, 2 * MAX_GATHERED_BYTES] {
         let clean = gzip([noise(length), b"k3y/".into()].concat());
-        assert!(rig.read(GZIP, whole(&clean)).await == clean);
+        assert!(fixture.read(GZIP, whole(&clean)).await == clean);
     }
 }
 
 #[tokio::test]
 async fn a_long_compressed_body_of_declared_length_ends_before_its_echo() {
-    let rig = Rig::new();
+    let fixture = SecretFixture::new();
     let (start, end) = VALUE.split_at(12);
     let mut encoder = Encoder::new(Coding::Gzip);
     let first = encoder.pass(&[noise(2 * MAX_GATHERED_BYTES), start.into()].concat()).unwrap();
     let pieces = [first, encoder.end(end.as_bytes()).unwrap()].map(data_frame);
     let head = [("content-encoding", "gzip"), ("content-length", "999999")];
-    let response = rig.receive(&head, streamed(stream::iter(pieces))).await.unwrap();
+    let response = fixture.receive(&head, streamed(stream::iter(pieces))).await.unwrap();
     let (sent, failure) = drain(response.into_body()).await;
     assert_eq!(failure, Some(Withheld::Echo.to_string()));
     assert!(
         sent.len() > MAX_GATHERED_BYTES && memchr::memmem::find(&gunzip(&sent), b"k3y/").is_none()
     );
-    assert!(rig.details().last().unwrap().starts_with("the response was withheld"));
+    assert!(fixture.details().last().unwrap().starts_with("the response was withheld"));
 }
 
 #[test]
@@ -118,7 +118,7 @@ fn a_bomb_is_decompressed_a_little_at_a_time() {
 
 #[tokio::test]
 async fn other_connections_get_turns_while_a_long_text_is_searched() {
-    let (rig, turns) = (Rig::new(), std::cell::Cell::new(0));
+    let (fixture, turns) = (SecretFixture::new(), std::cell::Cell::new(0));
     let text = |echo: &str| format!("{}{echo}", " ".repeat((1 << 20) - 9));
     let other = async {
         loop {
@@ -128,7 +128,7 @@ async fn other_connections_get_turns_while_a_long_text_is_searched() {
     };
     tokio::select! {
         biased;
-        masked = rig.read(GZIP, whole(gzip(text(VALUE)))) => {
+        masked = fixture.read(GZIP, whole(gzip(text(VALUE)))) => {
             assert!(gunzip(&masked) == text(PLACEHOLDER).as_bytes());
         }
         () = other => {}
@@ -138,7 +138,7 @@ async fn other_connections_get_turns_while_a_long_text_is_searched() {
 
 #[tokio::test]
 async fn an_echo_in_the_compressed_bytes_themselves_is_withheld() {
-    let rig = Rig::new();
+    let fixture = SecretFixture::new();
     let named = |text: &[u8]| {
         let builder = flate2::GzBuilder::new().filename(VALUE);
         let mut data = Vec::new();
@@ -149,13 +149,13 @@ async fn an_echo_in_the_compressed_bytes_themselves_is_withheld() {
     // By chance, this text is the start of a valid deflate stream.
     let key = "sk-i0VpEBOWfbZAVaBSo63bbH6x";
     let (deflate, text) = ([("content-encoding", "deflate")], format!(r#"{{"key":"{key}"}}"#));
-    let refusal = Rig::with_value(key).receive(&deflate, whole(text)).await.err();
+    let refusal = SecretFixture::with_value(key).receive(&deflate, whole(text)).await.err();
     assert_eq!(refusal, Some(Withheld::Echo));
-    assert_eq!(rig.receive(GZIP, whole(&short)).await.err(), Some(Withheld::Echo));
+    assert_eq!(fixture.receive(GZIP, whole(&short)).await.err(), Some(Withheld::Echo));
     for (pairs, data) in [(GZIP, long.clone()), (GRPC, message(1, short)), (GRPC, message(1, long))]
     {
         let (sent, failure) =
-            drain(rig.receive(pairs, whole(data)).await.unwrap().into_body()).await;
+            drain(fixture.receive(pairs, whole(data)).await.unwrap().into_body()).await;
         assert_eq!(failure, Some(Withheld::Echo.to_string()));
         assert_eq!(memchr::memmem::find(&sent, b"k3y/"), None);
     }
@@ -163,19 +163,20 @@ async fn an_echo_in_the_compressed_bytes_themselves_is_withheld() {
 
 #[tokio::test]
 async fn grpc_web_text_is_read_only_uncompressed() {
-    let (rig, kind) = (Rig::new(), ("content-type", "application/grpc-web-text+proto"));
-    let sent = rig.send(&[kind, ("grpc-accept-encoding", "gzip")]).unwrap();
+    let (fixture, kind) =
+        (SecretFixture::new(), ("content-type", "application/grpc-web-text+proto"));
+    let sent = fixture.send(&[kind, ("grpc-accept-encoding", "gzip")]).unwrap();
     assert_eq!(sent.get("grpc-accept-encoding").unwrap(), "identity");
     let [echo, masked] = [VALUE, PADDED].map(|it| BASE64_STANDARD.encode(message(0, it)));
-    assert_eq!(rig.read(&[kind], whole(echo)).await, masked);
+    assert_eq!(fixture.read(&[kind], whole(echo)).await, masked);
     let echo = whole(BASE64_STANDARD.encode(message(1, gzip(VALUE))));
-    let refusal = rig.receive(&[kind, ("grpc-encoding", "gzip")], echo).await.err();
+    let refusal = fixture.receive(&[kind, ("grpc-encoding", "gzip")], echo).await.err();
     assert_eq!(refusal, Some(Withheld::Malformed("uncompressed gRPC-Web text")));
 }
 
 #[tokio::test]
 async fn what_cannot_be_read_is_withheld() {
-    let rig = Rig::new();
+    let fixture = SecretFixture::new();
     for (name, value, why) in [
         ("content-encoding", "br", "its content-encoding is \"br\""),
         ("content-encoding", "gzip, gzip", "its content-encoding is \"gzip, gzip\""),
@@ -183,38 +184,43 @@ async fn what_cannot_be_read_is_withheld() {
         ("content-encoding", "gzip", "it is not valid gzip"),
         ("transfer-encoding", "gzip, chunked", "its transfer-encoding is \"gzip\""),
     ] {
-        let refusal = rig.receive(&[(name, value)], whole(VALUE)).await.err().unwrap().to_string();
+        let refusal =
+            fixture.receive(&[(name, value)], whole(VALUE)).await.err().unwrap().to_string();
         assert!(refusal.starts_with(why), "{refusal}");
-        assert!(rig.details().last().unwrap().ends_with(&refusal));
-        assert!(rig.receive(&[(name, value)], whole("")).await.is_ok(), "as the answer to a HEAD");
+        assert!(fixture.details().last().unwrap().ends_with(&refusal));
+        assert!(
+            fixture.receive(&[(name, value)], whole("")).await.is_ok(),
+            "as the answer to a HEAD"
+        );
     }
-    assert_eq!(rig.read(&[("content-encoding", "UTF-8")], whole(VALUE)).await, PLACEHOLDER);
+    assert_eq!(fixture.read(&[("content-encoding", "UTF-8")], whole(VALUE)).await, PLACEHOLDER);
     let grpc = ("content-type", "application/grpc");
-    assert!(rig.receive(&[grpc, ("grpc-encoding", "snappy")], whole("x")).await.is_err());
+    let refusal = fixture.receive(&[grpc, ("grpc-encoding", "snappy")], whole("x")).await.err();
+    assert_eq!(refusal, Some(Withheld::Unknown("grpc-encoding", "snappy".into())));
     for data in [message(1, gzip(VALUE)), VALUE.into()] {
         let (sent, failure) =
-            drain(rig.receive(&[grpc], whole(data)).await.unwrap().into_body()).await;
+            drain(fixture.receive(&[grpc], whole(data)).await.unwrap().into_body()).await;
         assert!(sent.is_empty() && failure.is_some());
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn grpc_messages_are_masked_and_none_waits_for_the_next() {
-    let rig = Rig::new();
+    let fixture = SecretFixture::new();
     let stream = |echo: &str| {
         let clean = [message(0, ""), message(1, gzip("clean")), message(0, "ends in k3y")];
         [message(0, echo), message(1, gzip(echo)), clean.concat()].concat()
     };
     for size in [1, 4, 1000] {
         let frames = stream(VALUE).chunks(size).map(data_frame).collect();
-        let response = rig.receive(GRPC, stalled(frames)).await.unwrap();
+        let response = fixture.receive(GRPC, stalled(frames)).await.unwrap();
         assert_eq!(drain(response.into_body()).await, (stream(PADDED), None));
     }
     for long in [noise(2 * MAX_GATHERED_BYTES), vec![0; 2 * MAX_GATHERED_BYTES]] {
         let clean = message(1, gzip(&long));
-        assert!(rig.read(GRPC, whole(&clean)).await == clean);
+        assert!(fixture.read(GRPC, whole(&clean)).await == clean);
         let echo = whole(message(1, gzip([long, VALUE.into()].concat())));
-        let (_, failure) = drain(rig.receive(GRPC, echo).await.unwrap().into_body()).await;
+        let (_, failure) = drain(fixture.receive(GRPC, echo).await.unwrap().into_body()).await;
         assert_eq!(failure, Some(Withheld::Echo.to_string()));
     }
 }

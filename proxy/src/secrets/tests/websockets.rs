@@ -18,14 +18,14 @@ fn frame(first: u8, payload: impl AsRef<[u8]>) -> Vec<u8> {
     [&[first][..], &length, payload.as_ref()].concat()
 }
 
-fn upgrade(rig: &Rig, pairs: Pairs) -> Result<Frames, Withheld> {
-    rig.masker().upgrade(&mut response(pairs, whole("")).into_parts().0)
+fn upgrade(fixture: &SecretFixture, pairs: Pairs) -> Result<WebSocketMasker, Withheld> {
+    fixture.masker().upgrade(&mut response(pairs, whole("")).into_parts().0)
 }
 
 /// Reads `sent` in pieces of `size` bytes.
 fn read(pairs: Pairs, sent: &[u8], size: usize) -> Vec<u8> {
-    let frames = upgrade(&Rig::new(), pairs).unwrap();
-    let (mut masked, mut all) = (Masked::new(sent, Some(Box::new(frames))), Vec::new());
+    let frames = upgrade(&SecretFixture::new(), pairs).unwrap();
+    let (mut masked, mut all) = (MaskedReader::new(sent, Some(Box::new(frames))), Vec::new());
     let mut piece = vec![0; size];
     while let length @ 1.. = masked.read(&mut piece).now_or_never().unwrap().unwrap() {
         all.extend(piece.iter().take(length));
@@ -81,7 +81,7 @@ fn compressed_messages_are_masked_with_the_context_that_they_share() {
 #[test]
 fn what_cannot_be_read_ends_the_connection_and_says_why() {
     for unknown in [("sec-websocket-extensions", "x-zip"), ("upgrade", "x-other")] {
-        assert!(matches!(upgrade(&Rig::new(), &[unknown]), Err(Withheld::Unknown(..))));
+        assert!(matches!(upgrade(&SecretFixture::new(), &[unknown]), Err(Withheld::Unknown(..))));
     }
     let reason = "outgate withheld a message: it is not valid WebSocket framing, and so cannot be \
         searched for secrets";

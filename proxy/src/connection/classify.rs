@@ -1,0 +1,142 @@
+//! Chooses what to do with a connection, from its destination and its first bytes.
+
+use std::io;
+
+use outgate_policy::{Decision, Hostname, Judge, Protocol};
+use tokio::net::TcpStream;
+
+use super::idle::{self, FirstRead};
+use super::server_first;
+use crate::detect::{DetectedProtocol, RequestedHost, Sniffer};
+use crate::flow::{ClientInfo, Flow};
+use crate::route::Route;
+use crate::sandbox::forbids_opaque;
+use crate::tls::FirstBytes;
+use crate::{decide, dns, socket};
+
+/// What to do with a connection.
+pub(super) enum Plan {
+    /// Dial the route and relay. If the client has sent no bytes yet, they are classified later.
+    Relay(Route, Option<FirstBytes>),
+    /// Send these bytes to the origin that is already connected, and go on relaying.
+    KeepRelaying(FirstBytes),
+    /// Judge each request of a plain HTTP client, which has sent these bytes so far.
+    Http(Vec<u8>),
+    /// Terminate TLS for this name. The bytes begin with the ClientHello.
+    Inspect(Hostname, Vec<u8>),
+    /// Answer DNS queries.
+    Dns,
+    /// Record the denial, and tell the client in this protocol.
+    Refuse(Decision, Protocol),
+    /// Close a connection that was never used. It has its record already.
+    Close,
+}
+
+/// Makes the plan for a connection. `origin` is present if the connection was dialled before the
+/// client spoke. An error means that one of the two sockets has failed.
+pub(super) async fn classify(
+    flow: &Flow,
+    client: &TcpStream,
+    origin: Option<&TcpStream>,
+) -> io::Result<Plan> {
+    let mut sniffer = Sniffer::default();
+    let (detected, upstream) = match origin {
+        Some(origin) => {
+            let (detected, sent) = server_first::detect(flow, client, origin, &mut sniffer).await?;
+            (detected, Dialling::Done { sent })
+        }
+        None if flow.destination.port() == dns::PORT => {
+            socket::enable_quick_acks(client);
+            return Ok(Plan::Dns);
+        }
+        None => {
+            let (opaque, client_speaks_first) = route_by_destination(flow).await;
+            if !client_speaks_first {
+                socket::enable_quick_acks(client);
+                return Ok(relay_or_refuse(opaque, None, Protocol::Tcp));
+            }
+            match idle::await_first_bytes(flow, client, &mut sniffer).await {
+                FirstRead::Spoke => {}
+                FirstRead::Unused => return Ok(Plan::Close),
+                FirstRead::Silent => {
+                    let route = idle::route_for_silent_client(flow, opaque);
+                    return Ok(relay_or_refuse(route, None, Protocol::Tcp));
+                }
+            }
+            (sniffer.read_until_detected(&flow.sandbox, client).await, Dialling::Waiting { opaque })
+        }
+    };
+    let detected = match detected {
+        Ok(detected) => detected,
+        Err(reason) => return Ok(Plan::Refuse(reason.into(), Protocol::Tcp)),
+    };
+
+    Ok(match (&detected, upstream) {
+        (DetectedProtocol::Tls { name: RequestedHost::Name(name), ech }, _)
+            if flow.inspects(name) =>
+        {
+            let host = Some(name.to_string());
+            flow.set_client_info(ClientInfo { protocol: Protocol::Tls, host, ech: *ech });
+            Plan::Inspect(name.clone(), sniffer.into_bytes())
+        }
+        (DetectedProtocol::Http(_), Dialling::Waiting { .. }) => Plan::Http(sniffer.into_bytes()),
+        (DetectedProtocol::Http(RequestedHost::Name(name)), _) if flow.inspects(name) => {
+            Plan::Http(sniffer.into_bytes())
+        }
+        (DetectedProtocol::Tls { name, ech }, Dialling::Waiting { .. }) => {
+            let host = name.for_record();
+            flow.set_client_info(ClientInfo { protocol: Protocol::Tls, host, ech: *ech });
+            let route = decide::by_requested_host(flow, name, Protocol::Tls);
+            relay_or_refuse(route, Some(FirstBytes::new(detected, sniffer, 0)), Protocol::Tls)
+        }
+        (DetectedProtocol::Opaque, Dialling::Waiting { opaque }) => {
+            relay_or_refuse(opaque, Some(FirstBytes::new(detected, sniffer, 0)), Protocol::Tcp)
+        }
+        (_, Dialling::Done { sent }) => {
+            // It is boxed, so that a connection which waits for its client does not carry its size.
+            match Box::pin(server_first::check(flow, &detected, &sniffer)).await {
+                Ok(()) => Plan::KeepRelaying(FirstBytes::new(detected, sniffer, sent)),
+                Err(decision) => Plan::Refuse(decision, detected.protocol()),
+            }
+        }
+    })
+}
+
+/// Whether the origin has been dialled when the client's first bytes are classified.
+enum Dialling {
+    /// It has not. `opaque` is the route to take if the bytes are neither TLS nor HTTP.
+    Waiting { opaque: Result<Route, Decision> },
+    /// It has, and it has been sent this many of the bytes.
+    Done { sent: usize },
+}
+
+/// Returns the route for bytes that name no host, and whether the client must speak before anything
+/// is dialled. It need not if a `tcp` rule covers its destination, or no rule reads names on the port.
+async fn route_by_destination(flow: &Flow) -> (Result<Route, Decision>, bool) {
+    let (port, pinned) = (flow.destination.port(), decide::names_of_destination(flow));
+    let ask = |judge: &Judge| {
+        let is_restricted = pinned.iter().any(|name| forbids_opaque(judge, name, port));
+        Ok((is_restricted, is_restricted || judge.reads_names(port)))
+    };
+    let (is_restricted, reads_names) = flow.judge(ask).unwrap_or_default();
+    let route = if reads_names && !pinned.is_empty() {
+        decide::by_pins(flow, &pinned, Protocol::Tcp)
+    } else {
+        decide::by_pins_or_lookup(flow, Protocol::Tcp).await
+    };
+    let host = route.as_ref().map_or_else(|(_, name)| name.as_ref(), Route::name);
+    flow.set_host(host.map(Hostname::as_str));
+    let allows_opaque = !is_restricted && route.as_ref().is_ok_and(Route::is_allowed);
+    (route.map_err(|(decision, _)| decision), reads_names && !allows_opaque)
+}
+
+fn relay_or_refuse(
+    route: Result<Route, Decision>,
+    first_bytes: Option<FirstBytes>,
+    protocol: Protocol,
+) -> Plan {
+    match route {
+        Ok(route) => Plan::Relay(route, first_bytes),
+        Err(decision) => Plan::Refuse(decision, protocol),
+    }
+}

@@ -1,0 +1,151 @@
+//! A TCP connection from a sandbox, from `accept` to its end.
+//!
+//! [`classify`] makes a [`Plan`] for the connection, and this module carries the plan out. Where the
+//! server may speak first, the plan is to relay at once, and the client's first bytes are classified
+//! in the same way when they come, before the origin gets them.
+
+mod classify;
+mod idle;
+mod server_first;
+
+use std::io;
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::rc::Rc;
+use std::time::Duration;
+
+use outgate_api::record::{Ending, Event};
+use outgate_policy::{Decision, Protocol};
+use socket2::SockRef;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::spawn_local;
+use tokio::time::sleep;
+use tracing::warn;
+
+use self::classify::{Plan, classify};
+use crate::flow::Flow;
+use crate::relay::relay;
+use crate::thread::ThreadState;
+use crate::tls::{FirstBytes, ServerHelloObserver};
+use crate::upstream::{self, DialError};
+use crate::{dns, http, socket, tls};
+
+pub(crate) async fn listen(thread: Rc<ThreadState>, listener: TcpListener) {
+    loop {
+        let (client, source) = match listener.accept().await {
+            Ok(accepted) => accepted,
+            Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
+            Err(error) => {
+                warn!(%error, "cannot accept a connection");
+                sleep(ACCEPT_BACKOFF).await;
+                continue;
+            }
+        };
+        // Whatever is not admitted is dropped, which resets it.
+        let (Some(sandbox), Ok(aimed)) = (thread.shared.sandbox(source.ip()), client.local_addr())
+        else {
+            continue;
+        };
+        let destination = SocketAddr::new(aimed.ip(), aimed.port());
+        if let Some(flow) = Flow::admit(&thread, sandbox, destination, Protocol::Tcp) {
+            spawn_local(async move { flow.run(pin!(serve(&flow, client))).await });
+        }
+    }
+}
+
+async fn serve(flow: &Flow, mut client: TcpStream) {
+    if flow.crowded && socket::shrink_buffers(SockRef::from(&client)).is_err() {
+        return;
+    }
+    // The set-up is boxed, so that an open connection does not carry its size.
+    let set_up = Box::pin(async {
+        let plan = classify(flow, &client, None).await.ok()?;
+        carry_out(flow, &mut client, plan).await
+    });
+    let Some((origin, first_bytes)) = set_up.await else { return };
+
+    let observer = ServerHelloObserver::default();
+    let prelude = Box::pin(send_first_bytes(flow, &client, &origin, first_bytes, &observer));
+    let observe = |bytes: &[u8]| observer.observe(bytes);
+    if let Some(plan) = relay(flow, &client, &origin, prelude, observe).await {
+        drop(origin);
+        Box::pin(change_plan(flow, &mut client, *plan)).await;
+    }
+}
+
+/// Carries out `plan`. For a relay it only dials, and returns the origin and the bytes to send first.
+async fn carry_out(
+    flow: &Flow,
+    client: &mut TcpStream,
+    plan: Plan,
+) -> Option<(TcpStream, Option<FirstBytes>)> {
+    match plan {
+        Plan::Relay(route, first_bytes) => match upstream::connect(flow, &route).await {
+            Ok(origin) => return Some((origin, first_bytes)),
+            Err(DialError::Denied(decision)) => {
+                let is_tls = first_bytes.is_some_and(|it| it.is_tls());
+                refuse(flow, client, &decision, if is_tls { Protocol::Tls } else { Protocol::Tcp })
+                    .await;
+            }
+            Err(DialError::Unreachable(_)) => {}
+        },
+        Plan::Http(received) => Box::pin(http::serve_plain(flow, client, received)).await,
+        Plan::Inspect(name, hello) => {
+            if let Err(decision) = Box::pin(tls::inspect(flow, client, hello, &name)).await {
+                refuse(flow, client, &decision, Protocol::Tls).await;
+            }
+        }
+        Plan::Dns => Box::pin(dns::serve(flow, client)).await,
+        Plan::Refuse(decision, protocol) => refuse(flow, client, &decision, protocol).await,
+        Plan::Close => socket::close_gently(client),
+        // There is no relay to keep, so the client is reset.
+        Plan::KeepRelaying(_) => {}
+    }
+    None
+}
+
+/// Sends the client's first bytes to the origin. If they had not come when the origin was dialled,
+/// they are classified first, and a plan that ends the relay is returned.
+async fn send_first_bytes(
+    flow: &Flow,
+    client: &TcpStream,
+    origin: &TcpStream,
+    first_bytes: Option<FirstBytes>,
+    observer: &ServerHelloObserver,
+) -> io::Result<Option<Box<Plan>>> {
+    let first_bytes = match first_bytes {
+        Some(first_bytes) => first_bytes,
+        None => match Box::pin(classify(flow, client, Some(origin))).await? {
+            Plan::KeepRelaying(first_bytes) => first_bytes,
+            plan => return Ok(Some(Box::new(plan))),
+        },
+    };
+    first_bytes.send(flow, client, origin, observer).await?;
+    observer.close();
+    Ok(None)
+}
+
+/// Carries out the plan that has ended a relay, and records why that relay's origin was dropped.
+async fn change_plan(flow: &Flow, client: &mut TcpStream, plan: Plan) {
+    if let Plan::Refuse(decision, protocol) = plan {
+        refuse(flow, client, &decision, protocol).await;
+        flow.revoke(decision);
+    } else {
+        flow.finish(Ending::Closed, Some("dialled again to be inspected".into()));
+        carry_out(flow, client, plan).await;
+    }
+}
+
+/// Records a denial, and tells the client in `protocol`. A client of raw TCP is only reset.
+async fn refuse(flow: &Flow, client: &TcpStream, decision: &Decision, protocol: Protocol) {
+    flow.deny(decision);
+    let reply = match protocol {
+        Protocol::Tls => tls::ACCESS_DENIED.to_vec(),
+        Protocol::Http => http::refusal_bytes(&flow.advise(flow.entry(Event::Connect, decision))),
+        Protocol::Tcp | Protocol::Udp => return,
+    };
+    socket::send_and_close(client, &reply).await;
+}
+
+/// When descriptors run out the listener stays readable, and the loop would spin without a pause.
+const ACCEPT_BACKOFF: Duration = Duration::from_millis(50);

@@ -1,0 +1,232 @@
+//! Judging one query and making its answer.
+
+use std::sync::Arc;
+
+use hickory_proto::op::{Query, ResponseCode};
+use hickory_proto::rr::rdata::PTR;
+use hickory_proto::rr::{Name, RData, RecordType};
+use outgate_policy::{Decision, Hostname, Lookup, NameDecision, Question, Reason, Verdict, escape};
+
+use super::message::{DnsReply, DnsTransport};
+use super::outcome::{QueryOutcome, ReplySource};
+use crate::lookup;
+use crate::resolver::Resolution;
+use crate::sandbox::{DataDirection, SandboxState};
+use crate::thread::ThreadState;
+
+/// Records the query in `bytes`, and gives the reply if it deserves one.
+pub(super) async fn answer(
+    thread: &ThreadState,
+    sandbox: &Arc<SandboxState>,
+    bytes: &[u8],
+    transport: DnsTransport,
+) -> Option<Vec<u8>> {
+    let Some((mut reply, question)) = DnsReply::to(bytes, transport) else {
+        QueryOutcome::new(ResponseCode::FormErr, Reason::MalformedRequest.into())
+            .record(thread, sandbox, None);
+        return None;
+    };
+    let (asked, outcome) = match question {
+        Err(code) => (None, QueryOutcome::new(code, Reason::MalformedRequest.into())),
+        Ok(question) => match Hostname::from_labels(question.name.iter()) {
+            Ok(name) => {
+                let asked = SandboxQuery { thread, sandbox, question: &question, name: &name };
+                let outcome = asked.resolve(&mut reply).await.unwrap_or_else(QueryOutcome::refused);
+                (Some((name.to_string(), question.query_type)), outcome)
+            }
+            Err(_) => {
+                let spelling =
+                    question.name.iter().map(|label| escape(label).replace('.', "\\x2e"));
+                let spelling = spelling.collect::<Vec<_>>().join(".");
+                (
+                    Some((spelling, question.query_type)),
+                    QueryOutcome::refused(Reason::MalformedName.into()),
+                )
+            }
+        },
+    };
+    let code = outcome.code;
+    if outcome.is_denial() {
+        reply.explain(outcome.decision.reason);
+    }
+    outcome.record(thread, sandbox, asked);
+    reply.encode(code)
+}
+
+/// A well-formed question, and who asked it.
+struct SandboxQuery<'a> {
+    thread: &'a ThreadState,
+    sandbox: &'a SandboxState,
+    question: &'a Query,
+    name: &'a Hostname,
+}
+
+impl SandboxQuery<'_> {
+    async fn resolve(&self, reply: &mut DnsReply) -> Result<QueryOutcome, Decision> {
+        let Self { sandbox, name, .. } = *self;
+        let (shared, kind) = (&self.thread.shared, self.question.query_type);
+        let lookup = sandbox.judge(shared, |judge| {
+            let search = &shared.search.load();
+            judge.question(Question { name, wants_address: kind.is_ip_addr(), search })
+        })?;
+        let decision = match lookup {
+            Lookup::Upstream(decision) => decision,
+            Lookup::Local(reason) => return Ok(self.answer_locally(reason, reply)),
+        };
+        // These steer a client to QUIC or to an encrypted hello, and carry addresses in their hints.
+        if matches!(kind, RecordType::HTTPS | RecordType::SVCB) {
+            return Ok(QueryOutcome::local(ResponseCode::NoError, Reason::QueryType));
+        }
+        if !is_ordinary(kind) {
+            return Err(Reason::QueryType.into());
+        }
+        let mut outcome = QueryOutcome::new(ResponseCode::NoError, decision.decision().clone());
+        if let Some(address) = shared.service_address(name) {
+            if kind == RecordType::A {
+                self.give(address.into(), LOCAL_TTL, &mut outcome, reply);
+            } else {
+                outcome.detail = Some("a service of the host has only an IPv4 address".into());
+            }
+        } else if kind == RecordType::AAAA && !shared.host.load().ipv6 {
+            outcome.detail = Some(Reason::NoIpv6.message().into());
+        } else {
+            return self.ask_upstream(&decision, reply).await;
+        }
+        Ok(outcome)
+    }
+
+    /// No such name exists, but for the reverse of an address that we gave out. That gets the name
+    /// it was given for, which passes a client's forward check where the real one would be denied.
+    fn answer_locally(&self, reason: Reason, reply: &mut DnsReply) -> QueryOutcome {
+        let owner = self.name.reversed_address().and_then(|address| {
+            let service =
+                self.thread.shared.service_at(address).filter(|name| self.is_allowed(name));
+            let owner = service.or_else(|| self.sandbox.names_for(address).into_iter().next())?;
+            Name::from_labels(owner.as_str().split('.').map(str::as_bytes)).ok()
+        });
+        let Some(owner) = owner else { return QueryOutcome::local(ResponseCode::NXDomain, reason) };
+        let mut outcome = QueryOutcome::local(ResponseCode::NoError, reason);
+        if self.question.query_type == RecordType::PTR {
+            self.give(RData::PTR(PTR(owner)), LOCAL_TTL, &mut outcome, reply);
+        }
+        outcome
+    }
+
+    async fn ask_upstream(
+        &self,
+        decision: &NameDecision,
+        reply: &mut DnsReply,
+    ) -> Result<QueryOutcome, Decision> {
+        let Self { thread, sandbox, name, .. } = *self;
+        sandbox.count_name(&thread.shared, name, decision)?;
+        let found = lookup::look_up(thread, sandbox, name, self.question.query_type).await?;
+        let mut outcome = QueryOutcome::new(ResponseCode::NoError, decision.decision().clone());
+        match (self.charge_download(&found), found) {
+            (Err(reason), _) => outcome = QueryOutcome::refused(reason.into()),
+            (Ok(()), Resolution::Records { data, ttl }) => {
+                self.filter(&data, ttl, &mut outcome, reply)
+            }
+            (Ok(()), Resolution::NoSuchName) => outcome.code = ResponseCode::NXDomain,
+            (Ok(()), Resolution::Failed(cause)) => {
+                (outcome.code, outcome.detail) = (ResponseCode::ServFail, Some(cause))
+            }
+        }
+        outcome.source = ReplySource::Upstream;
+        Ok(outcome)
+    }
+
+    /// Text must not be a way round a `download` limit.
+    fn charge_download(&self, found: &Resolution) -> Result<(), Reason> {
+        if self.question.query_type.is_ip_addr() {
+            return Ok(());
+        }
+        let limits = self.sandbox.limits(&self.thread.shared);
+        if limits.download.is_some() {
+            self.sandbox.budget.spend(DataDirection::In, found.bytes() as u64, &limits)?;
+        }
+        Ok(())
+    }
+
+    /// Gives the sandbox those records that it may see.
+    fn filter(
+        &self,
+        records: &[RData],
+        ttl: u32,
+        outcome: &mut QueryOutcome,
+        reply: &mut DnsReply,
+    ) {
+        let Self { thread, sandbox, name, .. } = *self;
+        let mut refusal = None;
+        for data in records {
+            if let Some(address) = data.ip_addr() {
+                if let Err(decision) =
+                    sandbox.judge(&thread.shared, |judge| judge.answer(name, address))
+                {
+                    outcome.withheld.push(address);
+                    refusal = Some(decision);
+                    continue;
+                }
+                // The pin goes in first: a client may connect the instant it reads the answer.
+                sandbox.pin(name, address);
+            }
+            if let RData::SRV(service) = data
+                && name.is_web_service()
+                && !Hostname::from_labels(service.target.iter())
+                    .is_ok_and(|it| self.is_allowed(&it))
+            {
+                outcome.detail = Some("targets that no rule allows are left out".into());
+                continue;
+            }
+            self.give(data.clone(), ttl, outcome, reply);
+        }
+        // The code stays NOERROR: NXDOMAIN would make clients discard the other family's answer too.
+        if let Some(refusal) = refusal.filter(|_| outcome.is_empty()) {
+            outcome.decision = refusal;
+        }
+    }
+
+    fn is_allowed(&self, name: &Hostname) -> bool {
+        let lookup = self.sandbox.judge(&self.thread.shared, |judge| judge.lookup(name));
+        lookup.is_ok_and(|decision| decision.decision().verdict == Verdict::Allow)
+    }
+
+    fn give(&self, data: RData, ttl: u32, outcome: &mut QueryOutcome, reply: &mut DnsReply) {
+        outcome.show(&data);
+        reply.add(self.question, ttl, data);
+    }
+}
+
+/// Whether queries of this type go upstream. ANY and zone transfers would bring addresses that the
+/// guard has not judged; NULL and the private types are of use only to tunnels.
+fn is_ordinary(kind: RecordType) -> bool {
+    use RecordType::*;
+    const LOC: u16 = 29;
+    const SPF: u16 = 99;
+    const URI: u16 = 256;
+    matches!(
+        kind,
+        A | AAAA
+            | CAA
+            | CDNSKEY
+            | CDS
+            | CERT
+            | CNAME
+            | DNSKEY
+            | DS
+            | HINFO
+            | MX
+            | NAPTR
+            | NS
+            | OPENPGPKEY
+            | PTR
+            | SMIMEA
+            | SOA
+            | SRV
+            | SSHFP
+            | TLSA
+            | TXT
+    ) || matches!(kind.into(), LOC | SPF | URI)
+}
+
+/// For the answers that the gateway makes itself.
+const LOCAL_TTL: u32 = 60;

@@ -1,0 +1,353 @@
+//! One connection of a sandbox, from its admission to its closing record.
+
+mod requests;
+
+use std::cell::{Cell, RefCell};
+use std::io;
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use outgate_api::record::{Direction, Ending, Entry, Event};
+use outgate_policy::{Decision, Hostname, Judge, Permit, Protocol, Reason, Verdict};
+use tokio::time::Instant;
+
+pub(crate) use self::requests::ActiveRequest;
+use crate::route::Destination;
+use crate::sandbox::{DataDirection, FlowHandle, SandboxState, Termination};
+use crate::shared::SharedState;
+use crate::thread::ThreadState;
+
+pub(crate) struct Flow {
+    pub(crate) thread: Rc<ThreadState>,
+    pub(crate) sandbox: Arc<SandboxState>,
+    /// Where the sandbox aimed.
+    pub(crate) destination: SocketAddr,
+    /// The sandbox has so many connections that this one gets small socket buffers.
+    pub(crate) crowded: bool,
+    id: u64,
+    /// The id as records spell it.
+    id_text: Arc<str>,
+    handle: Arc<FlowHandle>,
+    client_info: RefCell<ClientInfo>,
+    upstream: RefCell<Option<UpstreamConnection>>,
+    /// Out and in, since the last `close` record.
+    bytes: [Cell<u64>; 2],
+}
+
+/// What the client has shown of itself, for the records.
+#[derive(Clone)]
+pub(crate) struct ClientInfo {
+    pub(crate) protocol: Protocol,
+    pub(crate) host: Option<String>,
+    pub(crate) ech: bool,
+}
+
+/// An upstream connection that has a `connect` record and is owed a `close`. Only a flow whose
+/// requests we read can have more than one, in turn.
+struct UpstreamConnection {
+    client_info: ClientInfo,
+    decision: Decision,
+    remote: SocketAddr,
+    /// The upstream socket's, once it is connected. The far one may be the upstream proxy.
+    ends: Option<(SocketAddr, SocketAddr)>,
+    started: Instant,
+}
+
+impl Flow {
+    /// Registers a connection, or records why the sandbox may not have another.
+    pub(crate) fn admit(
+        thread: &Rc<ThreadState>,
+        sandbox: Arc<SandboxState>,
+        destination: SocketAddr,
+        protocol: Protocol,
+    ) -> Option<Self> {
+        let (shared, id) = (&thread.shared, thread.flow_id());
+        let client_info = ClientInfo { protocol, host: None, ech: false };
+        match register(shared, &sandbox, id) {
+            Ok((handle, others)) => {
+                shared.open_flows.fetch_add(1, Ordering::Relaxed);
+                Some(Self {
+                    thread: Rc::clone(thread),
+                    sandbox,
+                    destination,
+                    crowded: others >= ROOMY_CONNECTIONS,
+                    id,
+                    id_text: id_text(id),
+                    handle,
+                    client_info: RefCell::new(client_info),
+                    upstream: RefCell::default(),
+                    bytes: Default::default(),
+                })
+            }
+            Err(reason) => {
+                let host = sandbox.names_for(destination.ip()).first().map(ToString::to_string);
+                let mut entry = sandbox.entry(Event::Connect, &reason.into());
+                ClientInfo { host, ..client_info }.describe(
+                    &mut entry,
+                    thread,
+                    id_text(id),
+                    destination,
+                );
+                thread.record_denial(&sandbox, entry);
+                None
+            }
+        }
+    }
+
+    /// Runs `work` until it is done or the flow is cut. Its sockets must be its own, so that they
+    /// are closed by the time the flow leaves the register.
+    ///
+    /// It is borrowed, since an `async fn` keeps room for an argument twice.
+    pub(crate) async fn run(&self, work: Pin<&mut impl Future<Output = ()>>) {
+        tokio::select! {
+            biased;
+            () = self.handle.ended() => {}
+            () = work => {}
+        }
+    }
+
+    pub(crate) fn shared(&self) -> &SharedState {
+        &self.thread.shared
+    }
+
+    pub(crate) fn judge<T>(
+        &self,
+        ask: impl FnOnce(&Judge) -> Result<T, Decision>,
+    ) -> Result<T, Decision> {
+        self.sandbox.judge(self.shared(), ask)
+    }
+
+    /// Judges `destination`, and keeps it so that a change can judge it again.
+    pub(crate) fn permit(&self, destination: Destination) -> Result<Permit, Decision> {
+        let mut kept = self.handle.destination();
+        let permit = self.judge(|judge| destination.permit(judge))?;
+        self.check_inspection(&destination, self.protocol())?;
+        *kept = Some(destination);
+        Ok(permit)
+    }
+
+    /// Judges the kept claim again, now that the client has turned out to speak TLS or HTTP.
+    pub(crate) fn check_protocol(&self, spoken: Protocol) -> Result<(), Decision> {
+        self.handle
+            .destination()
+            .as_ref()
+            .map_or(Ok(()), |destination| self.check_inspection(destination, spoken))
+    }
+
+    fn check_inspection(
+        &self,
+        destination: &Destination,
+        spoken: Protocol,
+    ) -> Result<(), Decision> {
+        let mut inspection = self.handle.inspection();
+        inspection.is_web = matches!(spoken, Protocol::Tls | Protocol::Http);
+        self.judge(|judge| inspection.check_destination(&self.sandbox, judge, destination))
+    }
+
+    /// Notes that every request on this connection is judged from now on.
+    pub(crate) fn begin_reading_requests(&self) {
+        self.handle.inspection().is_read = true;
+    }
+
+    /// Whether TLS to `name` must be terminated, because it has request rules or a secret.
+    pub(crate) fn inspects(&self, name: &Hostname) -> bool {
+        let inspects = self.judge(|judge| Ok(judge.inspects(name, self.destination.port())));
+        inspects.unwrap_or(false) || self.sandbox.has_secret_for(name)
+    }
+
+    /// Changes the `host` of the flow's later records.
+    pub(crate) fn set_host(&self, host: Option<&str>) {
+        let current = &mut self.client_info.borrow_mut().host;
+        if current.as_deref() != host {
+            *current = host.map(str::to_owned);
+        }
+    }
+
+    pub(crate) fn client_info(&self) -> ClientInfo {
+        self.client_info.borrow().clone()
+    }
+
+    pub(crate) fn protocol(&self) -> Protocol {
+        self.client_info.borrow().protocol
+    }
+
+    pub(crate) fn set_client_info(&self, client_info: ClientInfo) {
+        self.client_info.replace(client_info);
+    }
+
+    /// An entry for a decision on the flow as it now stands.
+    pub(crate) fn entry(&self, event: Event, decision: &Decision) -> Entry {
+        let mut entry = self.sandbox.entry(event, decision);
+        self.describe(&self.client_info.borrow(), &mut entry);
+        if let Some(upstream) = &*self.upstream.borrow()
+            && decision.verdict != Verdict::Deny
+        {
+            upstream.set_addresses(&mut entry);
+        }
+        entry
+    }
+
+    fn describe(&self, client: &ClientInfo, entry: &mut Entry) {
+        client.describe(entry, &self.thread, Arc::clone(&self.id_text), self.destination);
+    }
+
+    /// Records that the connection is refused.
+    pub(crate) fn deny(&self, decision: &Decision) {
+        self.record_denial(self.entry(Event::Connect, decision));
+    }
+
+    pub(crate) fn record_denial(&self, entry: Entry) {
+        self.thread.record_denial(&self.sandbox, entry);
+    }
+
+    /// Adds to a denial the rule that would allow it.
+    pub(crate) fn advise(&self, entry: Entry) -> Entry {
+        self.sandbox.advise(self.shared(), entry)
+    }
+
+    /// Begins an upstream connection to `remote`, or turns the one being dialled to it. Returns its `connect` entry.
+    pub(crate) fn begin(&self, decision: &Decision, remote: SocketAddr) -> Entry {
+        let (ends, started) = self
+            .upstream
+            .take()
+            .map_or_else(|| (None, Instant::now()), |upstream| (upstream.ends, upstream.started));
+        let upstream = UpstreamConnection {
+            client_info: self.client_info(),
+            decision: decision.clone(),
+            remote,
+            ends,
+            started,
+        };
+        self.upstream.replace(Some(upstream));
+        self.entry(Event::Connect, decision)
+    }
+
+    /// Begins the upstream connection that `permit` allows, and resolves once its record is in the journal.
+    pub(crate) async fn commit(&self, permit: &Permit) -> Result<(), Reason> {
+        let _timer = self.shared().metrics.commit_seconds.start_timer();
+        let committed = {
+            let entry = self.begin(permit.decision(), permit.address());
+            self.thread.count(&entry);
+            self.thread.journal.commit(&entry)
+        };
+        committed.await.map_err(|_| Reason::JournalUnavailable)
+    }
+
+    /// Where the present upstream connection goes.
+    pub(crate) fn remote(&self) -> SocketAddr {
+        self.upstream.borrow().as_ref().map_or(self.destination, |upstream| upstream.remote)
+    }
+
+    /// Notes the two ends of the upstream socket, and the origin that it leads to.
+    pub(crate) fn connected(&self, ends: (SocketAddr, SocketAddr), remote: SocketAddr) {
+        if let Some(upstream) = self.upstream.borrow_mut().as_mut() {
+            (upstream.ends, upstream.remote) = (Some(ends), remote);
+        }
+    }
+
+    pub(crate) fn has_upstream(&self) -> bool {
+        self.upstream.borrow().is_some()
+    }
+
+    /// Writes the `close` record of the present upstream connection, if there is one.
+    pub(crate) fn finish(&self, ending: Ending, detail: Option<String>) {
+        let Some(upstream) = self.upstream.take() else { return };
+        let (ending, decision) = match self.handle.termination() {
+            Some(Termination::Revoked(decision)) => (Ending::Revoked, decision),
+            Some(Termination::Aborted) => (Ending::Aborted, &upstream.decision),
+            None => (ending, &upstream.decision),
+        };
+        let [bytes_out, bytes_in] = self.bytes.each_ref().map(Cell::take);
+        let mut entry = Entry {
+            bytes_out: Some(bytes_out),
+            bytes_in: Some(bytes_in),
+            duration_ms: upstream.started.elapsed().as_millis().try_into().ok(),
+            ended: Some(ending),
+            upstream_local: upstream.ends.map(|(local, _)| local),
+            upstream_remote: upstream.ends.map(|(_, peer)| peer),
+            detail,
+            ..self.sandbox.entry(Event::Close, decision)
+        };
+        self.describe(&upstream.client_info, &mut entry);
+        upstream.set_addresses(&mut entry);
+        self.thread.journal.append(&entry);
+        self.sandbox.budget.save_if_stale();
+    }
+
+    /// Ends the flow from within, because something in it is not allowed.
+    pub(crate) fn revoke(&self, decision: Decision) -> io::Error {
+        self.handle.end(Termination::Revoked(decision));
+        io::ErrorKind::PermissionDenied.into()
+    }
+
+    /// The most to read at once.
+    pub(crate) fn allowance(&self, direction: DataDirection) -> usize {
+        self.sandbox.budget.allowance(direction, &self.sandbox.limits(self.shared()))
+    }
+
+    /// Pays for bytes before they are sent on. If it gives a time, they must wait for it.
+    pub(crate) fn spend(
+        &self,
+        direction: DataDirection,
+        bytes: usize,
+    ) -> io::Result<Option<Instant>> {
+        let (shared, bytes) = (self.shared(), bytes as u64);
+        let spent = self.sandbox.budget.spend(direction, bytes, &self.sandbox.limits(shared));
+        let resume = spent.map_err(|reason| self.revoke(reason.into()))?;
+        direction.pick(self.bytes.each_ref()).update(|sum| sum + bytes);
+        direction.pick([&shared.metrics.bytes_out, &shared.metrics.bytes_in]).inc_by(bytes);
+        Ok(resume)
+    }
+}
+
+impl Drop for Flow {
+    fn drop(&mut self) {
+        self.finish(Ending::Aborted, None);
+        self.shared().open_flows.fetch_sub(1, Ordering::Relaxed);
+        self.sandbox.flows.remove(self.id);
+    }
+}
+
+impl ClientInfo {
+    fn describe(&self, entry: &mut Entry, thread: &ThreadState, id: Arc<str>, to: SocketAddr) {
+        entry.flow = Some(id);
+        entry.direction = Some(Direction::Out);
+        entry.protocol = Some(thread.protocol_name(self.protocol));
+        entry.host.clone_from(&self.host);
+        (entry.address, entry.port) = (Some(to.ip()), Some(to.port()));
+        entry.ech = self.ech.then_some(true);
+    }
+}
+
+impl UpstreamConnection {
+    /// Puts the address that was dialled in place of the one that the sandbox connected to.
+    fn set_addresses(&self, entry: &mut Entry) {
+        let dialled = self.remote.ip();
+        entry.original_address = entry.address.replace(dialled).filter(|&it| it != dialled);
+    }
+}
+
+fn id_text(id: u64) -> Arc<str> {
+    format!("{id:016x}").into()
+}
+
+fn register(
+    shared: &SharedState,
+    sandbox: &SandboxState,
+    id: u64,
+) -> Result<(Arc<FlowHandle>, usize), Reason> {
+    let (open, capacity) = (shared.open_flows.load(Ordering::Relaxed), shared.flow_capacity());
+    if shared.stopping.load(Ordering::Relaxed) {
+        return Err(Reason::Stopping);
+    }
+    if open >= capacity {
+        return Err(Reason::ConnectionLimit);
+    }
+    sandbox.flows.admit(id, &sandbox.limits(shared), open >= capacity - capacity / 8)
+}
+
+/// This many of a sandbox's connections may let the kernel grow their buffers to megabytes.
+const ROOMY_CONNECTIONS: usize = 128;

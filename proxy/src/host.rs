@@ -1,0 +1,39 @@
+//! The state that belongs to the host as a whole, and that every sandbox's decisions depend on.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::atomic::AtomicUsize;
+
+use arc_swap::{ArcSwap, ArcSwapOption};
+use outgate_api::worker::Host;
+use outgate_policy::{Hostname, Policy};
+
+#[derive(Default)]
+pub(crate) struct HostState {
+    pub(crate) host: ArcSwap<Host>,
+    pub(crate) ceiling: ArcSwapOption<Policy>,
+    /// The number of open flows of all sandboxes together.
+    pub(crate) open_flows: AtomicUsize,
+}
+
+impl HostState {
+    /// The address that stands for `name`, if the operator offers services under it.
+    ///
+    /// It is from a withdrawn range that the guard never lets us dial, and the same in every run.
+    pub(crate) fn service_address(&self, name: &Hostname) -> Option<IpAddr> {
+        let index = self.host.load().services.iter().position(|service| service.name == *name)?;
+        Some(Ipv4Addr::new(192, 88, 99, u8::try_from(index + 1).ok()?).into())
+    }
+
+    /// The inverse of [`Self::service_address`].
+    pub(crate) fn service_at(&self, address: IpAddr) -> Option<Hostname> {
+        let IpAddr::V4(address) = address else { return None };
+        let [192, 88, 99, number] = address.octets() else { return None };
+        Some(self.host.load().services.get(usize::from(number).checked_sub(1)?)?.name.clone())
+    }
+
+    pub(crate) fn service_target(&self, name: &Hostname, port: u16) -> Option<SocketAddr> {
+        let host = self.host.load();
+        let service = host.services.iter().find(|s| s.name == *name && s.port == port)?;
+        Some(service.target)
+    }
+}

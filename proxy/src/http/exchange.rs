@@ -1,0 +1,275 @@
+//! Takes one request, plain or inspected, through the rules, the check of a push's refs and the
+//! secrets, and writes its record.
+
+use std::cell::RefCell;
+use std::mem::take;
+use std::rc::Rc;
+
+use http_body_util::BodyExt;
+use hyper::body::{Bytes, Incoming};
+use hyper::header::{EXPECT, HeaderMap, UPGRADE};
+use hyper::{Request, Response};
+use outgate_api::denial::Denial;
+use outgate_api::record::{Entry, Event};
+use outgate_policy::{Decision, Hostname, Protocol, Reason, Refs};
+
+use super::refusal;
+use super::request::RequestLine;
+use super::upload::Upload;
+use crate::flow::{ActiveRequest, Flow};
+use crate::git;
+use crate::message::{self, Body, BoxError};
+use crate::sandbox::JudgedRequest;
+use crate::secrets::{AppliedSecrets, Masker, WebSocketMasker, Withheld};
+
+/// One request, from its head to the head of its response. It is recorded when dropped, so that
+/// one which is cut short is too.
+pub(super) struct Exchange<'a> {
+    flow: &'a Flow,
+    /// This moves into `entry` when the request is sent.
+    line: RequestLine,
+    /// The request's record, once the request is on its way upstream.
+    entry: Option<Box<Entry>>,
+    /// Shared with both bodies, either of which may outlast the other.
+    active: Option<Rc<ActiveRequest>>,
+    /// What the rules for requests said, if there are any.
+    decision: Option<Decision>,
+    /// If the sandbox has secrets: what was done to the request, until it leaves.
+    applied: Option<Box<AppliedSecrets>>,
+    /// From then on, if its host has some.
+    masker: Option<Box<Masker>>,
+}
+
+/// What a request leaves behind when its origin has agreed to switch protocols.
+pub(super) struct Upgrade {
+    /// A change judges the request for as long as the tunnel lasts.
+    _active: Option<Rc<ActiveRequest>>,
+    /// What the origin's bytes must pass through, if it has a secret.
+    pub(super) masker: Option<Box<WebSocketMasker>>,
+}
+
+impl<'a> Exchange<'a> {
+    pub(super) fn new(flow: &'a Flow, line: RequestLine) -> Self {
+        Self { flow, line, entry: None, active: None, decision: None, applied: None, masker: None }
+    }
+
+    /// Readies a request to `name` for its origin, or records its refusal and gives the answer.
+    ///
+    /// With [`Protocol::Tls`], the caller must send it only to an origin verified for that name.
+    pub(super) async fn admit(
+        &mut self,
+        name: Option<&Hostname>,
+        spoken: Protocol,
+        mut request: Request<Upload>,
+    ) -> Result<Request<Body>, Box<Response<Body>>> {
+        let flow = self.flow;
+        let Some(name) = name else {
+            Upload::relay_interim(&mut request, || true);
+            return self.apply_secrets(None, spoken, request.map(|it| boxed(it, None)));
+        };
+        let opens_tunnel = opens_tunnel(request.headers());
+        if opens_tunnel && flow.inspects(name) {
+            return Err(self.refuse(&Reason::Tunnel.into()));
+        }
+        let judged = JudgedRequest {
+            name: name.clone(),
+            port: flow.destination.port(),
+            spoken,
+            method: request.method().clone(),
+            target: request.uri().clone(),
+            overrides: overrides(request.headers()),
+            opens_tunnel,
+            refs: None,
+        };
+        let (active, request_decision) =
+            ActiveRequest::admit(flow, judged).map_err(|it| self.refuse(&it))?;
+        let active = Rc::clone(self.active.insert(Rc::new(active)));
+        let (decision, push) = request_decision
+            .map(|request_decision| (request_decision.decision, request_decision.push))
+            .unzip();
+        self.decision = decision;
+
+        let request = match push.flatten() {
+            Some(refs) => Box::pin(self.check_push(request, &refs, active)).await?,
+            None => {
+                // Nothing masks a secret in an interim response.
+                Upload::relay_interim(&mut request, || !flow.sandbox.has_secret_for(name));
+                request.map(|body| boxed(body, Some(active)))
+            }
+        };
+        self.apply_secrets(Some(name), spoken, request)
+    }
+
+    /// Records a denial, and says it to the client.
+    pub(super) fn deny(&self, event: Event, decision: &Decision) -> Response<Body> {
+        let entry = self.flow.advise(self.describe(event, decision));
+        let response = refusal::denied(&entry);
+        let entry = Entry { status: Some(response.status().as_u16()), ..entry };
+        self.flow.record_denial(entry);
+        response.map(|body| boxed(body, None))
+    }
+
+    /// From here on the request is owed a record. `connection` is the decision on its connection.
+    pub(super) fn record_sent(&mut self, connection: &Decision) {
+        let decision = self.decision.as_ref().unwrap_or(connection);
+        let mut entry = Box::new(self.flow.entry(Event::Request, decision));
+        // A request that is sent a second time still has only one record.
+        (entry.method, entry.path, entry.secret) = match &mut self.entry {
+            Some(earlier) => (earlier.method.take(), earlier.path.take(), earlier.secret.take()),
+            None => (Some(take(&mut self.line.method)), Some(take(&mut self.line.path)), None),
+        };
+        if let Some(applied) = self.applied.take() {
+            let journal = self.flow.thread.journal.clone();
+            entry.secret = applied.name();
+            self.masker = applied.record_sent(&entry, move |entry| journal.append(entry));
+        }
+        self.entry = Some(entry);
+    }
+
+    /// Passes the origin's response on.
+    pub(super) async fn respond(&mut self, response: Response<Incoming>) -> Response<Body> {
+        let active = self.active.take();
+        let Some(masker) = self.masker.take() else {
+            return self.note_status(response.map(|body| boxed(body, active)), None);
+        };
+        // For the record, should the client leave while a short body is awaited.
+        self.entry.iter_mut().for_each(|entry| entry.status = Some(response.status().as_u16()));
+        match Box::pin(masker.response(response.map(|body| boxed(body, None)))).await {
+            Ok(response) => self.note_status(response.map(|body| boxed(body, active)), None),
+            Err(why) => self.withhold(&why),
+        }
+    }
+
+    /// Passes on the origin's 101. There is no tunnel if we could not read it for secrets.
+    pub(super) fn switch_protocols(
+        &mut self,
+        response: Response<Incoming>,
+    ) -> (Response<Body>, Option<Upgrade>) {
+        let (mut head, body) = response.into_parts();
+        match self.masker.take().map(|masker| masker.upgrade(&mut head)).transpose() {
+            Ok(frames) => {
+                let upgrade = Upgrade { _active: self.active.take(), masker: frames.map(Box::new) };
+                (
+                    self.note_status(Response::from_parts(head, boxed(body, None)), None),
+                    Some(upgrade),
+                )
+            }
+            Err(why) => (self.withhold(&why), None),
+        }
+    }
+
+    /// Answers for an origin that failed.
+    pub(super) fn fail(&mut self, cause: &str) -> Response<Body> {
+        self.note_status(refusal::bad_gateway(cause).map(|body| boxed(body, None)), Some(cause))
+    }
+
+    fn withhold(&mut self, why: &Withheld) -> Response<Body> {
+        self.fail(&format!("its response was withheld: {why}"))
+    }
+
+    fn apply_secrets(
+        &mut self,
+        name: Option<&Hostname>,
+        spoken: Protocol,
+        mut request: Request<Body>,
+    ) -> Result<Request<Body>, Box<Response<Body>>> {
+        let (sandbox, is_tls) = (&self.flow.sandbox, spoken == Protocol::Tls);
+        let secrets = &sandbox.config.load().secrets;
+        if !secrets.is_empty() {
+            let applied = AppliedSecrets::new(secrets, &sandbox.issued, name, is_tls, &mut request);
+            self.applied = Some(Box::new(applied.map_err(|reason| self.refuse(&reason.into()))?));
+        }
+        Ok(request)
+    }
+
+    fn note_status(&mut self, response: Response<Body>, detail: Option<&str>) -> Response<Body> {
+        if let Some(entry) = &mut self.entry {
+            entry.status = Some(response.status().as_u16());
+            entry.detail = detail.map(str::to_owned);
+        }
+        response
+    }
+
+    async fn check_push(
+        &mut self,
+        mut request: Request<Upload>,
+        refs: &Refs,
+        active: Rc<ActiveRequest>,
+    ) -> Result<Request<Body>, Box<Response<Body>>> {
+        let share = self.flow.sandbox.pushes.take();
+        let _slot = share.ok_or_else(|| self.refuse(&Reason::ConnectionLimit.into()))?;
+        // Reading the list has hyper tell the client to go on.
+        request.headers_mut().remove(EXPECT);
+        let named = RefCell::new(Vec::new());
+        let allows = |name: &str| {
+            named.borrow_mut().push(name.to_owned());
+            refs.allows(name)
+        };
+        match git::check_push(request, allows).await {
+            Ok(request) => {
+                let named = named.take();
+                if let Some(would_deny) = named.iter().find_map(|name| refs.objection(name)) {
+                    self.decision = Some(would_deny.clone());
+                }
+                active.set_refs(self.flow, named).map_err(|it| self.refuse(&it))?;
+                Ok(request.map(|body| boxed(body, Some(active))))
+            }
+            Err(refused) => {
+                let entry = self.describe(Event::Request, &refused.reason.into());
+                let entry = self.flow.advise(refused.describe(entry));
+                let advice = Denial(&entry).advice();
+                self.flow.record_denial(entry);
+                Err(Box::new(refused.respond(&advice).await.map(|body| boxed(body, None))))
+            }
+        }
+    }
+
+    fn refuse(&self, decision: &Decision) -> Box<Response<Body>> {
+        Box::new(self.deny(Event::Request, decision))
+    }
+
+    fn describe(&self, event: Event, decision: &Decision) -> Entry {
+        let (method, path) = match &self.entry {
+            Some(sent) => (sent.method.clone(), sent.path.clone()),
+            None => (Some(self.line.method.clone()), Some(self.line.path.clone())),
+        };
+        Entry { method, path, ..self.flow.entry(event, decision) }
+    }
+}
+
+impl Drop for Exchange<'_> {
+    fn drop(&mut self) {
+        if let Some(entry) = &self.entry {
+            self.flow.thread.record(entry);
+        }
+    }
+}
+
+/// Boxes a body. Its request stays `active`, where a change of policy finds it, until it is dropped.
+fn boxed<B>(body: B, active: Option<Rc<ActiveRequest>>) -> Body
+where
+    B: hyper::body::Body<Data = Bytes, Error: Into<BoxError>> + 'static,
+{
+    Box::pin(body.map_err(move |error| {
+        let _held = &active;
+        error.into()
+    }))
+}
+
+/// A WebSocket belongs to the path that it was opened on. Of other protocols we cannot say so.
+fn opens_tunnel(headers: &HeaderMap) -> bool {
+    message::tokens(headers, UPGRADE).any(|token| token != "websocket")
+}
+
+/// The methods that a framework may act on in place of the request's own. CGI and its heirs read
+/// `_` in a header's name as `-`.
+fn overrides(headers: &HeaderMap) -> Vec<String> {
+    let is_override = |name: &str| {
+        let dashed = || name.bytes().map(|byte| if byte == b'_' { b'-' } else { byte });
+        OVERRIDES.iter().any(|known| known.len() == name.len() && known.bytes().eq(dashed()))
+    };
+    let values = headers.iter().filter(|(name, _)| is_override(name.as_str()));
+    values.map(|(_, value)| String::from_utf8_lossy(value.as_bytes()).into_owned()).collect()
+}
+
+const OVERRIDES: [&str; 3] = ["x-http-method-override", "x-http-method", "x-method-override"];

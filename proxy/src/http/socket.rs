@@ -1,0 +1,195 @@
+//! A socket as hyper reads and writes it, which stays ours to close, reset or splice afterwards.
+
+use std::io::{self, IoSlice};
+use std::ops::Deref;
+use std::pin::Pin;
+use std::rc::{Rc, Weak};
+use std::task::{Context, Poll, ready};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+use tokio::sync::oneshot;
+use tokio::time::{Sleep, sleep_until};
+
+use crate::flow::Flow;
+use crate::sandbox::DataDirection;
+use crate::socket;
+
+pub(crate) struct SocketIo<'a, S> {
+    stream: S,
+    /// On the sandbox's side, the flow that pays for each byte.
+    flow: Option<&'a Flow>,
+    /// Read from the socket before hyper took over.
+    unread: Vec<u8>,
+    /// Bytes that are paid for: the start of `unread`, and what may be written.
+    charged: [usize; 2],
+    /// Under a bandwidth limit, the wait before the next read and the next write.
+    pauses: [Option<Pin<Box<Sleep>>>; 2],
+}
+
+/// An origin's socket, as hyper owns it.
+pub(crate) struct OriginSocket {
+    stream: Rc<TcpStream>,
+    _until_dropped: oneshot::Sender<()>,
+}
+
+/// The session's view of an [`OriginSocket`] that it has given to hyper.
+pub(crate) struct SocketWatch {
+    pub(super) stream: Weak<TcpStream>,
+    /// Resolves when the socket has been dropped.
+    pub(super) dropped: oneshot::Receiver<()>,
+}
+
+impl Deref for OriginSocket {
+    type Target = TcpStream;
+
+    fn deref(&self) -> &TcpStream {
+        &self.stream
+    }
+}
+
+impl SocketIo<'static, OriginSocket> {
+    pub(crate) fn to_origin(stream: TcpStream) -> (Self, SocketWatch) {
+        let (stream, (_until_dropped, dropped)) = (Rc::new(stream), oneshot::channel());
+        let watch = SocketWatch { stream: Rc::downgrade(&stream), dropped };
+        let stream = OriginSocket { stream, _until_dropped };
+        (
+            Self { stream, flow: None, unread: Vec::new(), charged: [0, 0], pauses: [None, None] },
+            watch,
+        )
+    }
+}
+
+impl<'a, S: Deref<Target = TcpStream>> SocketIo<'a, S> {
+    pub(crate) fn to_sandbox(flow: &'a Flow, stream: S, unread: Vec<u8>) -> Self {
+        Self { stream, flow: Some(flow), unread, charged: [0, 0], pauses: [None, None] }
+    }
+
+    /// Returns the socket, and the bytes that were read from it but not given to hyper.
+    pub(super) fn into_parts(self) -> (S, Vec<u8>) {
+        (self.stream, self.unread)
+    }
+
+    fn allowance(&self, direction: DataDirection) -> usize {
+        self.flow.map_or(usize::MAX, |flow| flow.allowance(direction))
+    }
+
+    /// Pays for some of `wanted` bytes unless some are paid for, and gives their number in its turn.
+    fn poll_charge(
+        &mut self,
+        direction: DataDirection,
+        wanted: usize,
+        context: &mut Context,
+    ) -> Poll<io::Result<usize>> {
+        let Some(flow) = self.flow else { return Poll::Ready(Ok(wanted)) };
+        let (charged, pause) =
+            (direction.pick(self.charged.each_mut()), direction.pick(self.pauses.each_mut()));
+        if *charged == 0 {
+            let bytes = wanted.min(flow.allowance(direction));
+            *pause = flow.spend(direction, bytes)?.map(|turn| Box::pin(sleep_until(turn)));
+            *charged = bytes;
+        }
+        if let Some(sleep) = pause {
+            ready!(sleep.as_mut().poll(context));
+            *pause = None;
+        }
+        Poll::Ready(Ok(wanted.min(*charged)))
+    }
+
+    fn used(&mut self, direction: DataDirection, bytes: usize) {
+        let charged = direction.pick(self.charged.each_mut());
+        *charged = charged.saturating_sub(bytes);
+    }
+}
+
+impl<S: Deref<Target = TcpStream> + Unpin> AsyncRead for SocketIo<'_, S> {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        context: &mut Context,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        let this = self.get_mut();
+        if this.unread.is_empty() {
+            let (start, capacity) = (buffer.filled().len(), buffer.remaining());
+            let (size, room) = loop {
+                ready!(this.stream.poll_read_ready(context))?;
+                let most = this.allowance(DataDirection::Out);
+                match this.stream.try_read_buf(&mut bytes::BufMut::limit(&mut *buffer, most)) {
+                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                    result => break (result?, most.min(capacity)),
+                }
+            };
+            if (1..room).contains(&size) {
+                socket::note_emptied(&this.stream);
+            }
+            if size == 0
+                || this.poll_charge(DataDirection::Out, size, context)? == Poll::Ready(size)
+            {
+                this.used(DataDirection::Out, size);
+                return Poll::Ready(Ok(()));
+            }
+            // hyper must not have them before their turn.
+            this.unread = buffer.filled().get(start..).unwrap_or_default().into();
+            buffer.set_filled(start);
+        }
+        let wanted = this.unread.len().min(buffer.remaining());
+        let size = ready!(this.poll_charge(DataDirection::Out, wanted, context))?;
+        buffer.put_slice(this.unread.drain(..size).as_slice());
+        this.used(DataDirection::Out, size);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl<S: Deref<Target = TcpStream> + Unpin> AsyncWrite for SocketIo<'_, S> {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        context: &mut Context,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(context, &[IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        context: &mut Context,
+        slices: &[IoSlice],
+    ) -> Poll<io::Result<usize>> {
+        let this = self.get_mut();
+        let total = slices.iter().map(|slice| slice.len()).sum();
+        let most = ready!(this.poll_charge(DataDirection::In, total, context))?;
+        let first = slices.iter().find(|slice| !slice.is_empty()).map_or(&[][..], |slice| slice);
+        loop {
+            ready!(this.stream.poll_write_ready(context))?;
+            let written = if total <= most {
+                this.stream.try_write_vectored(slices)
+            } else {
+                this.stream.try_write(first.get(..most).unwrap_or(first))
+            };
+            match written {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                written => {
+                    return Poll::Ready(
+                        written.inspect(|&size| this.used(DataDirection::In, size)),
+                    );
+                }
+            }
+        }
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    /// The session decides how a sandbox's socket ends.
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+        if self.flow.is_none() {
+            // It fails only if the origin has gone, which the next read shows.
+            let _ = socket::shut_down(&self.stream);
+        }
+        Poll::Ready(Ok(()))
+    }
+}

@@ -1,0 +1,52 @@
+//! Starts a worker thread, which serves its own TCP, DNS and UDP listeners.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use outgate_api::journal::Journal;
+use tokio::net::TcpListener;
+use tokio::runtime::LocalOptions;
+use tokio::sync::oneshot;
+use tokio::task::spawn_local;
+
+use crate::datagrams::DatagramSocket;
+use crate::shared::SharedState;
+use crate::thread::ThreadState;
+use crate::{connection, dns, udp};
+
+/// The reason why a thread could not be started.
+pub(crate) struct SpawnError(pub(crate) io::Error);
+
+/// Starts a thread on the descriptors of `ToWorker::Thread`, and returns its journal.
+pub(crate) async fn spawn_thread(
+    shared: Arc<SharedState>,
+    descriptors: Vec<OwnedFd>,
+) -> Result<Journal, SpawnError> {
+    let (report, started) = oneshot::channel();
+    let work = move || {
+        let mut runtime = tokio::runtime::Builder::new_current_thread();
+        runtime.enable_all().build_local(LocalOptions::default())?.block_on(async {
+            let _ = report.send(listen(shared, descriptors));
+            std::future::pending::<io::Result<()>>().await
+        })
+    };
+    std::thread::Builder::new().name("proxy".into()).spawn(work).map_err(SpawnError)?;
+    started.await.unwrap_or_else(|_| Err(io::Error::other("it has no runtime"))).map_err(SpawnError)
+}
+
+fn listen(shared: Arc<SharedState>, descriptors: Vec<OwnedFd>) -> io::Result<Journal> {
+    let mut descriptors = descriptors.into_iter();
+    let mut next = || descriptors.next();
+    let journal = Journal::new();
+    journal.connect(next().ok_or(io::ErrorKind::InvalidInput)?);
+    let thread = Rc::new(ThreadState::new(shared, journal.clone())?);
+    while let (Some(tcp), Some(dns), Some(udp), Some(raw)) = (next(), next(), next(), next()) {
+        let raw = Rc::new(raw);
+        spawn_local(connection::listen(Rc::clone(&thread), TcpListener::from_std(tcp.into())?));
+        spawn_local(dns::listen(Rc::clone(&thread), DatagramSocket::new(dns, Rc::clone(&raw))?));
+        spawn_local(udp::listen(Rc::clone(&thread), DatagramSocket::new(udp, raw)?));
+    }
+    Ok(journal)
+}

@@ -1,0 +1,37 @@
+//! The parts of an HTTP message that detection, the rules, secrets and the session all work with.
+
+pub(crate) mod target;
+
+use std::error::Error;
+use std::pin::Pin;
+
+use hyper::body::{self, Bytes};
+use hyper::header::{AsHeaderName, HeaderMap, HeaderName};
+
+pub(crate) type BoxError = Box<dyn Error + Send + Sync>;
+pub(crate) type Body = Pin<Box<dyn body::Body<Data = Bytes, Error = BoxError>>>;
+
+/// The items of a header that is a list, trimmed. Some may be empty.
+pub(crate) fn items(headers: &HeaderMap, name: impl AsHeaderName) -> impl Iterator<Item = &[u8]> {
+    let values = headers.get_all(name).into_iter();
+    values.flat_map(|value| value.as_bytes().split(|&b| b == b',')).map(<[u8]>::trim_ascii)
+}
+
+pub(crate) fn tokens(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = String> {
+    items(headers, name).map(|token| String::from_utf8_lossy(token).to_ascii_lowercase())
+}
+
+/// An error and all that led to it, including what an I/O error wraps.
+pub(crate) fn causes<'a>(
+    error: &'a (dyn Error + 'static),
+) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
+    std::iter::successors(Some(error), |&error| match error.downcast_ref::<std::io::Error>() {
+        Some(error) => error.get_ref().map(|inner| inner as _),
+        None => error.source(),
+    })
+}
+
+/// The largest head that is read. It is twice what common servers take.
+pub(crate) const MAX_HEAD_BYTES: usize = 64 << 10;
+/// The most headers in one HTTP/1 head, in either direction. It is what nginx takes.
+pub(crate) const MAX_HEADERS: usize = 1000;

@@ -1,0 +1,127 @@
+//! How much of a flow the proxy reads, and which requests are under way in it.
+//!
+//! This state is kept on the flow's handle and is judged under the handle's lock, so that a change
+//! of policy finds everything that the old policy let through.
+
+use outgate_policy::{Decision, Hostname, Judge, Protocol, Reason, Request, RequestDecision};
+
+use super::SandboxState;
+use crate::message::target;
+use crate::route::{Destination, Route};
+
+#[derive(Default)]
+pub(crate) struct InspectionState {
+    /// The client has shown itself to speak TLS or HTTP.
+    pub(crate) is_web: bool,
+    /// Each of its requests is judged.
+    pub(crate) is_read: bool,
+    /// The requests under way, each with its number. The limit on HTTP/2 streams bounds them.
+    requests: Vec<(u64, JudgedRequest)>,
+    serial: u64,
+}
+
+/// What the rules may ask about a request.
+pub(crate) struct JudgedRequest {
+    pub(crate) name: Hostname,
+    pub(crate) port: u16,
+    pub(crate) spoken: Protocol,
+    pub(crate) method: hyper::Method,
+    pub(crate) target: hyper::Uri,
+    pub(crate) overrides: Vec<String>,
+    /// It asks for a protocol that might carry further requests.
+    pub(crate) opens_tunnel: bool,
+    /// For a push that is screened, the refs that have passed.
+    pub(crate) refs: Option<Vec<String>>,
+}
+
+/// Whether rules for requests close this port of the host to all but TLS and HTTP. Not all do: a
+/// `deny` of some path speaks of every port, and leaves SSH alone.
+pub(crate) fn forbids_opaque(judge: &Judge, name: &Hostname, port: u16) -> bool {
+    let forbids = |denial: Decision| matches!(denial.reason, Reason::Restricted | Reason::Ceiling);
+    judge.inspects(name, port) && judge.name(name, port, Protocol::Tcp).is_err_and(forbids)
+}
+
+impl InspectionState {
+    /// Refuses a connection that could carry requests to an inspected host unread.
+    pub(crate) fn check_destination(
+        &self,
+        sandbox: &SandboxState,
+        judge: &Judge,
+        destination: &Destination,
+    ) -> Result<(), Decision> {
+        let port = destination.address.port();
+        let is_inspected = |name: &Hostname| {
+            if self.is_web {
+                judge.inspects(name, port) || sandbox.has_secret_for(name)
+            } else {
+                forbids_opaque(judge, name, port)
+            }
+        };
+        let name = destination.route.name();
+        if self.is_web && !self.is_read && name.is_some_and(is_inspected) {
+            return Err(Reason::Restricted.into());
+        }
+        if self.is_web && !matches!(destination.route, Route::Address { .. }) {
+            return Ok(());
+        }
+        // With no name, or one that is not this address's, a server answers as whoever lives there.
+        let pinned = sandbox.names_for(destination.address.ip());
+        let names_pinned_host = self.is_web && name.is_some_and(|name| pinned.contains(name));
+        if !names_pinned_host && pinned.iter().any(is_inspected) {
+            return Err(Reason::Restricted.into());
+        }
+        Ok(())
+    }
+
+    /// Fails if any request under way would now be refused.
+    pub(crate) fn check_requests(&self, judge: &Judge) -> Result<(), Decision> {
+        self.requests.iter().try_for_each(|(_, request)| request.check(judge))
+    }
+
+    /// Registers a request, and returns its number.
+    pub(crate) fn add(&mut self, request: JudgedRequest) -> u64 {
+        self.serial += 1;
+        // Most connections never have a second request at the same time.
+        self.requests.reserve_exact(usize::from(self.requests.is_empty()));
+        self.requests.push((self.serial, request));
+        self.serial
+    }
+
+    pub(crate) fn get_mut(&mut self, serial: u64) -> Option<&mut JudgedRequest> {
+        self.requests.iter_mut().find(|(it, _)| *it == serial).map(|(_, request)| request)
+    }
+
+    pub(crate) fn remove(&mut self, serial: u64) {
+        if let Some(index) = self.requests.iter().position(|(it, _)| *it == serial) {
+            self.requests.swap_remove(index);
+        }
+    }
+}
+
+impl JudgedRequest {
+    /// Returns `None` if the host has no HTTP or git rules.
+    pub(crate) fn decide(&self, judge: &Judge) -> Result<Option<RequestDecision>, Decision> {
+        if !judge.inspects(&self.name, self.port) {
+            return Ok(None);
+        }
+        if self.opens_tunnel {
+            return Err(Reason::Restricted.into());
+        }
+        let overrides: Vec<_> = self.overrides.iter().map(String::as_str).collect();
+        let target = target::for_rules(&self.target).ok_or(Reason::MalformedRequest)?;
+        let (path, query) = target.split_once('?').unzip();
+        let (method, path) = (self.method.as_str(), path.unwrap_or(&target));
+        let request = Request { method, path, query, overrides: &overrides };
+        judge.request(&self.name, self.port, self.spoken, &request).map(Some)
+    }
+
+    pub(crate) fn check(&self, judge: &Judge) -> Result<(), Decision> {
+        let Some(allowed) = self.decide(judge)?.and_then(|decision| decision.push) else {
+            return Ok(());
+        };
+        match &self.refs {
+            Some(refs) if refs.iter().all(|name| allowed.allows(name)) => Ok(()),
+            Some(_) | None => Err(Reason::GitRef.into()),
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! Operations on a TCP socket that every protocol needs: writing, waiting and closing.
+//!
+//! The proxy's sockets reset when they are dropped, so that a crash never looks like a complete
+//! message. A clean close has to be asked for.
+
+use std::io;
+use std::pin::Pin;
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::{SendFlags, Shutdown};
+use socket2::SockRef;
+use tokio::io::Interest;
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+
+/// Makes dropping `stream` deliver what is queued, instead of resetting.
+pub(crate) fn close_gently(stream: &TcpStream) {
+    // If this fails the peer gets a reset, which is the safe mistake.
+    let _ = SockRef::from(stream).set_linger(None);
+}
+
+/// Sends `bytes` and closes so that they arrive. Closing with unread input would reset the
+/// connection, and the client might never see why it was refused.
+pub(crate) async fn send_and_close(client: &TcpStream, bytes: &[u8]) {
+    let close = async {
+        send(bytes, client).await?;
+        shut_down(client)?;
+        close_gently(client);
+        let discard = || Ok(rustix::io::read(client, &mut [0; 16 << 10])?);
+        while client.async_io(Interest::READABLE, discard).await? > 0 {}
+        io::Result::Ok(())
+    };
+    let _ = timeout(CLOSE_DEADLINE, close).await;
+}
+
+/// Sends a FIN.
+pub(crate) fn shut_down(stream: &TcpStream) -> io::Result<()> {
+    Ok(rustix::net::shutdown(stream, Shutdown::Write)?)
+}
+
+/// Runs `work`, and returns `None` if `stream` is reset first. Nothing else would notice the reset
+/// while the stream is not being read.
+pub(crate) async fn unless_reset<T>(
+    stream: &TcpStream,
+    work: Pin<&mut impl Future<Output = T>>,
+) -> Option<T> {
+    tokio::select! {
+        biased;
+        output = work => Some(output),
+        _ = stream.ready(Interest::ERROR) => None,
+    }
+}
+
+/// Stops delaying ACKs. A new socket delays them for a reply to carry, which suits a whole
+/// ClientHello. Any other client may have more to send, and wait for an ACK under Nagle's algorithm.
+pub(crate) fn enable_quick_acks(client: &TcpStream) {
+    // If this fails, that client is delayed by 40 ms.
+    let _ = SockRef::from(client).set_tcp_quickack(true);
+}
+
+/// Waits until all that was written has been sent. Once closed, a socket whose peer never reads
+/// would hold its buffer outside of every limit.
+pub(crate) async fn drain(stream: &TcpStream) {
+    if SockRef::from(stream).set_tcp_notsent_lowat(1).is_ok() {
+        await_room(stream).await;
+    }
+}
+
+/// Tells tokio that a short read has emptied the socket, which saves the read that would show it.
+/// Nothing may be awaited between that read and this, and an urgent byte also cuts a read short.
+pub(crate) fn note_emptied(stream: &TcpStream) {
+    let _ = stream.try_io(Interest::READABLE, || Err::<(), _>(io::ErrorKind::WouldBlock.into()));
+}
+
+pub(crate) async fn send(mut bytes: &[u8], to: &TcpStream) -> io::Result<()> {
+    while !bytes.is_empty() {
+        let write = || Ok(rustix::net::send(to, bytes, SendFlags::NOSIGNAL)?);
+        let sent = to.async_io(Interest::WRITABLE, write).await?;
+        bytes = bytes.get(sent..).unwrap_or_default();
+    }
+    Ok(())
+}
+
+/// Asks the kernel, since tokio takes a socket for writable until a write has failed.
+pub(crate) async fn await_room(stream: &TcpStream) {
+    let has_room = || {
+        let mut polls = [PollFd::new(stream, PollFlags::OUT)];
+        let ready = poll(&mut polls, Some(&Timespec::default()))?;
+        if ready > 0 { Ok(()) } else { Err(io::ErrorKind::WouldBlock.into()) }
+    };
+    // The next write meets the same error.
+    let _ = stream.async_io(Interest::WRITABLE, has_room).await;
+}
+
+/// Bounds a socket's buffers, once its sandbox has many.
+pub(crate) fn shrink_buffers(socket: SockRef) -> io::Result<()> {
+    socket.set_recv_buffer_size(SMALL_BUFFER)?;
+    socket.set_send_buffer_size(SMALL_BUFFER)
+}
+
+/// How long a refused client may go on sending.
+const CLOSE_DEADLINE: Duration = Duration::from_secs(1);
+/// The size of each buffer of a shrunk socket. The kernel doubles it.
+const SMALL_BUFFER: usize = 32 << 10;

@@ -1,0 +1,72 @@
+//! One thread of the worker. The kernel spreads connections over the threads, and each stays on
+//! the one that accepted it.
+
+use std::cell::Cell;
+use std::io;
+use std::sync::Arc;
+
+use outgate_api::journal::Journal;
+use outgate_api::record::Entry;
+use outgate_policy::Protocol;
+use rustix::rand::{GetRandomFlags, getrandom};
+
+use crate::metrics::VerdictCounters;
+use crate::sandbox::SandboxState;
+use crate::shared::SharedState;
+
+pub(crate) struct ThreadState {
+    pub(crate) shared: Arc<SharedState>,
+    pub(crate) journal: Journal,
+    protocol_names: [Arc<str>; 4],
+    verdicts: VerdictCounters,
+    /// Starts at random, so that flows of different threads and runs do not share ids.
+    next_flow: Cell<u64>,
+}
+
+impl ThreadState {
+    pub(crate) fn new(shared: Arc<SharedState>, journal: Journal) -> io::Result<Self> {
+        let mut seed = [0; 8];
+        getrandom(&mut seed, GetRandomFlags::empty())?;
+        let next_flow = Cell::new(u64::from_ne_bytes(seed));
+        Ok(Self {
+            shared,
+            journal,
+            protocol_names: [Protocol::Tls, Protocol::Http, Protocol::Tcp, Protocol::Udp]
+                .map(|it| it.as_str().into()),
+            verdicts: VerdictCounters::default(),
+            next_flow,
+        })
+    }
+
+    pub(crate) fn flow_id(&self) -> u64 {
+        self.next_flow.replace(self.next_flow.get().wrapping_add(1))
+    }
+
+    /// Returns a protocol's name for a record, without allocating.
+    pub(crate) fn protocol_name(&self, protocol: Protocol) -> Arc<str> {
+        let [tls, http, tcp, udp] = &self.protocol_names;
+        Arc::clone(match protocol {
+            Protocol::Tls => tls,
+            Protocol::Http => http,
+            Protocol::Tcp => tcp,
+            Protocol::Udp => udp,
+        })
+    }
+
+    /// Counts an entry's verdict in the metrics.
+    pub(crate) fn count(&self, entry: &Entry) {
+        self.verdicts.count(&self.shared.metrics, entry);
+    }
+
+    /// Records something that was let through, without waiting.
+    pub(crate) fn record(&self, entry: &Entry) {
+        self.count(entry);
+        self.journal.append(entry);
+    }
+
+    /// Records a denial, singly or in a count.
+    pub(crate) fn record_denial(&self, sandbox: &Arc<SandboxState>, entry: Entry) {
+        self.count(&entry);
+        sandbox.denials.record(sandbox, &self.shared, &self.journal, entry);
+    }
+}

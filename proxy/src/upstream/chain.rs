@@ -1,0 +1,159 @@
+//! Reaching an origin through the operator's HTTP proxy, with `CONNECT`.
+
+use std::cell::Cell;
+use std::io;
+use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::time::{Duration, Instant};
+
+use hyper::StatusCode;
+use outgate_api::chain::{ProxyHost, UpstreamProxy};
+use outgate_policy::Reason;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tracing::warn;
+
+use super::DialError;
+use crate::flow::Flow;
+use crate::route::Route;
+
+/// Whether a connection to `address` goes through `proxy`. Services are the host's own.
+pub(super) fn applies_to(proxy: &UpstreamProxy, route: &Route, address: IpAddr) -> bool {
+    !matches!(route, Route::Service { .. }) && !proxy.bypass.iter().any(|it| it.contains(&address))
+}
+
+/// Opens a tunnel to `checked`, or to the route's name if the operator chose that. The first byte
+/// to be read from it is the origin's.
+pub(super) async fn tunnel(
+    flow: &Flow,
+    proxy: &UpstreamProxy,
+    route: &Route,
+    checked: SocketAddr,
+) -> Result<TcpStream, DialError> {
+    if is_local(checked) {
+        return Err(Reason::HostAddress.into());
+    }
+    let target = match route {
+        Route::Name { name, .. } if proxy.by_name => format!("{name}:{}", checked.port()),
+        // No rule vouches for a name that a client claims at an allowed address.
+        Route::Name { .. } | Route::Service { .. } | Route::Address { .. } => checked.to_string(),
+    };
+    let open = async {
+        let mut stream = connect_to_proxy(flow, proxy)
+            .await
+            .map_err(|cause| format!("cannot be reached: {cause}"))?;
+        let status = send_connect(&mut stream, proxy, &target).await;
+        match status.map_err(|error| format!("did not answer in HTTP: {}", error.kind()))? {
+            status if status.is_success() => Ok(stream),
+            status => Err(explain(proxy, status, &target)),
+        }
+    };
+    open.await.map_err(|cause: String| {
+        let cause = format!("the upstream proxy {cause}");
+        log_failure(&cause);
+        DialError::Unreachable(cause)
+    })
+}
+
+/// The guard never hears of a local route. A direct connection shows one by its two ends; here a
+/// datagram socket does, which sends nothing.
+fn is_local(address: SocketAddr) -> bool {
+    let any = if address.is_ipv4() { IpAddr::from([0u8; 4]) } else { IpAddr::from([0u16; 8]) };
+    let source = UdpSocket::bind((any, 0)).and_then(|it| it.connect(address).and(it.local_addr()));
+    match source {
+        Ok(source) => source.ip() == address.ip(),
+        // The kernel's fence knows it for one of the host's.
+        Err(error) => error.kind() == io::ErrorKind::PermissionDenied,
+    }
+}
+
+/// Connects to the first of the proxy's addresses that answers. The guard has no say in these.
+async fn connect_to_proxy(flow: &Flow, proxy: &UpstreamProxy) -> Result<TcpStream, String> {
+    let addresses = match &proxy.host {
+        ProxyHost::Address(address) => vec![*address],
+        ProxyHost::Name(name) => flow.shared().upstream.load_full().addresses_of(name).await?,
+    };
+    let mut cause = "its name has no address".to_owned();
+    for address in addresses {
+        match timeout(PROXY_DEADLINE, super::open(flow, (address, proxy.port).into())).await {
+            Ok(Ok(stream)) => return Ok(stream),
+            Ok(Err(error)) => cause = error.kind().to_string(),
+            Err(_) => cause = "timed out".into(),
+        }
+    }
+    Err(cause)
+}
+
+async fn send_connect(
+    stream: &mut TcpStream,
+    proxy: &UpstreamProxy,
+    target: &str,
+) -> io::Result<StatusCode> {
+    let credentials = proxy.credentials.as_ref();
+    let login = credentials.map(|it| format!("Proxy-Authorization: {}\r\n", it.expose()));
+    let login = login.unwrap_or_default();
+    let request = format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{login}\r\n");
+    stream.write_all(request.as_bytes()).await?;
+    loop {
+        let status = read_head(stream).await?;
+        if !status.is_informational() {
+            return Ok(status);
+        }
+    }
+}
+
+/// Reads a response's head and not a byte more: a server that speaks first may be right behind it.
+async fn read_head(stream: &mut TcpStream) -> io::Result<StatusCode> {
+    let (mut head, mut chunk) = (Vec::new(), [0; 1024]);
+    while head.len() < MAX_HEAD_BYTES {
+        let (before, seen) = (head.len(), stream.peek(&mut chunk).await?);
+        if seen == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        head.extend(chunk.iter().take(seen));
+        let (length, status) = parse(&head).ok_or(io::ErrorKind::InvalidData)?;
+        stream.read_exact(chunk.get_mut(..length - before).unwrap_or_default()).await?;
+        if let Some(status) = status {
+            return Ok(status);
+        }
+    }
+    Err(io::ErrorKind::InvalidData.into())
+}
+
+/// How many of `bytes` belong to the head, and its status once it is whole.
+fn parse(bytes: &[u8]) -> Option<(usize, Option<StatusCode>)> {
+    let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
+    let mut response = httparse::Response::new(&mut headers);
+    Some(match response.parse(bytes).ok()? {
+        httparse::Status::Complete(end) => (end, Some(StatusCode::from_u16(response.code?).ok()?)),
+        httparse::Status::Partial => (bytes.len(), None),
+    })
+}
+
+/// In our own words alone, since the proxy's may quote the credentials.
+fn explain(proxy: &UpstreamProxy, status: StatusCode, target: &str) -> String {
+    let advice = match status.as_u16() {
+        407 if proxy.credentials.is_some() => "; it does not accept the credentials",
+        407 => "; it wants credentials, as from --upstream-proxy-credentials",
+        403 if !proxy.by_name => "; if its rules go by name, use --upstream-proxy-by name",
+        500..600 => "; it could not reach the origin",
+        _ => "",
+    };
+    format!("answered {status} for {target}{advice}")
+}
+
+/// A client that is reset learns nothing, so the log says why too.
+fn log_failure(cause: &str) {
+    thread_local!(static LATEST: Cell<Option<Instant>> = const { Cell::new(None) });
+    if LATEST.get().is_none_or(|latest| latest.elapsed() > LOG_INTERVAL) {
+        LATEST.set(Some(Instant::now()));
+        warn!(cause, "an allowed connection failed");
+    }
+}
+
+/// For one of the proxy's addresses. It is near, and the next must get its turn within the dial.
+const PROXY_DEADLINE: Duration = Duration::from_secs(5);
+const MAX_HEAD_BYTES: usize = 16 << 10;
+const MAX_HEADERS: usize = 64;
+/// A sandbox can fail without end. The journal has every failure.
+const LOG_INTERVAL: Duration = Duration::from_secs(10);

@@ -1,0 +1,253 @@
+//! Connecting upstream. Each address needs a permit, and gets a record before it gets a payload.
+
+mod chain;
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::pin::pin;
+use std::time::Duration;
+
+use futures_util::future::{TryFutureExt, join, ready, try_join};
+use futures_util::stream::{self, FuturesUnordered, Stream, StreamExt};
+use outgate_api::chain::UpstreamProxy;
+use outgate_api::record::Ending;
+use outgate_policy::{Decision, Permit, Protocol, Reason};
+use socket2::{SockRef, TcpKeepalive};
+use tokio::net::{TcpSocket, TcpStream, UdpSocket};
+use tokio::time::{Instant, sleep_until, timeout};
+
+use crate::flow::Flow;
+use crate::route::{Destination, Route};
+use crate::{decide, lookup, socket};
+
+/// Why there is no upstream connection.
+pub(crate) enum DialError {
+    /// For the caller to record.
+    Denied(Decision),
+    /// Recorded already.
+    Unreachable(String),
+}
+
+impl<T: Into<Decision>> From<T> for DialError {
+    fn from(denial: T) -> Self {
+        Self::Denied(denial.into())
+    }
+}
+
+/// Dials the route's addresses, starting the next whenever one fails or is slow.
+pub(crate) async fn connect(flow: &Flow, route: &Route) -> Result<TcpStream, DialError> {
+    check_journal_and_budget(flow)?;
+    let outcome = timeout(DIAL_DEADLINE, race(flow, route)).await;
+    let outcome = outcome.unwrap_or_else(|_| Err(DialError::Unreachable("timed out".into())));
+    record_failure(flow, route, outcome)
+}
+
+/// Opens a UDP socket to the address that the sandbox aimed at, which the route vouches for.
+pub(crate) async fn associate(flow: &Flow, route: &Route) -> Result<UdpSocket, DialError> {
+    check_journal_and_budget(flow)?;
+    let open = async {
+        let permit =
+            flow.permit(Destination { route: route.clone(), address: flow.destination })?;
+        flow.commit(&permit).await?;
+        let remote = permit.address();
+        let any = if remote.is_ipv4() { IpAddr::from([0u8; 4]) } else { IpAddr::from([0u16; 8]) };
+        let socket = UdpSocket::bind((any, 0)).await.map_err(unreachable)?;
+        socket.connect(remote).await.map_err(unreachable)?;
+        check_connected(flow, route, (socket.local_addr().map_err(unreachable)?, remote), remote)?;
+        Ok(socket)
+    };
+    record_failure(flow, route, open.await)
+}
+
+fn check_journal_and_budget(flow: &Flow) -> Result<(), Reason> {
+    if !flow.thread.journal.is_available() {
+        return Err(Reason::JournalUnavailable);
+    }
+    flow.sandbox.budget.check(&flow.sandbox.limits(flow.shared()))
+}
+
+fn record_failure<T>(
+    flow: &Flow,
+    route: &Route,
+    outcome: Result<T, DialError>,
+) -> Result<T, DialError> {
+    match &outcome {
+        Ok(_) => {}
+        Err(DialError::Denied(_)) => flow.finish(Ending::Aborted, None),
+        Err(DialError::Unreachable(cause)) => {
+            if !flow.has_upstream() {
+                flow.thread.record(&flow.begin(route.decision(), flow.destination));
+            }
+            flow.finish(Ending::Unreachable, Some(cause.clone()));
+        }
+    }
+    outcome
+}
+
+async fn race(flow: &Flow, route: &Route) -> Result<TcpStream, DialError> {
+    let destination = |ip| Destination {
+        route: route.clone(),
+        address: SocketAddr::new(ip, flow.destination.port()),
+    };
+    let mut candidates = pin!(candidates(flow, route).fuse());
+    let host = flow.shared().host.load_full();
+    let mut attempts = FuturesUnordered::new();
+    let (mut started, mut next_start, mut exhausted) = (0, None, false);
+    let mut failure = None;
+    loop {
+        let next_candidate = async {
+            if let Some(time) = next_start {
+                sleep_until(time).await;
+            }
+            candidates.next().await
+        };
+        tokio::select! {
+            biased;
+            Some((ip, attempt)) = attempts.next() => match attempt {
+                Ok(Dialled { stream, peer, remote }) => {
+                    // The ticket holds the latest attempt's claim, which need not be the winner's.
+                    if started > 1 {
+                        drop(flow.permit(destination(ip))?);
+                    }
+                    check_connected(flow, route, (stream.local_addr().map_err(unreachable)?, peer), remote)?;
+                    return Ok(stream);
+                }
+                Err(denied @ DialError::Denied(_)) => return Err(denied),
+                Err(failed) => (failure, next_start) = (Some(failed), None),
+            },
+            candidate = next_candidate, if !exhausted && started < MAX_ATTEMPTS => {
+                match candidate.map(|ip| ip.and_then(|ip| Ok((ip, flow.permit(destination(ip))?)))) {
+                    Some(Ok((ip, permit))) => {
+                        let proxy = host.upstream_proxy.as_ref().filter(|it| chain::applies_to(it, route, ip));
+                        // Asked for the name, the proxy tries its addresses by itself.
+                        exhausted = proxy.is_some_and(|proxy| proxy.by_name);
+                        attempts.push(async move { (ip, attempt(flow, route, permit, proxy).await) });
+                        (started, next_start) = (started + 1, Some(Instant::now() + STAGGER));
+                    }
+                    Some(Err(refused)) => failure = failure.or(Some(refused)),
+                    None => exhausted = true,
+                }
+            }
+            else => return Err(failure.unwrap_or(DialError::Unreachable("the name has no address".into()))),
+        }
+    }
+}
+
+/// The sandbox's own choice if the route vouches for it, and then, only when asked for, whatever
+/// our resolver gives for the name.
+fn candidates<'a>(
+    flow: &'a Flow,
+    route: &'a Route,
+) -> impl Stream<Item = Result<IpAddr, DialError>> + 'a {
+    let aimed = flow.destination.ip();
+    let (first, name) = match route {
+        Route::Name { name, .. } => (decide::is_pinned(flow, name).then_some(aimed), Some(name)),
+        Route::Service { .. } | Route::Address { .. } => (Some(aimed), None),
+    };
+    let resolve = move |name| {
+        Box::pin(async move {
+            let lookup =
+                async |v6| lookup::addresses(flow, name, v6).await?.map_err(DialError::Unreachable);
+            let v6 = async {
+                if flow.shared().host.load().ipv6 { lookup(true).await } else { Ok(Vec::new()) }
+            };
+            let found = match join(lookup(false), v6).await {
+                (Err(failure), v6) if v6.as_ref().is_ok_and(Vec::is_empty) || v6.is_err() => {
+                    vec![Err(failure)]
+                }
+                (v4, v6) => {
+                    interleave(v4.unwrap_or_default(), v6.unwrap_or_default()).map(Ok).collect()
+                }
+            };
+            stream::iter(found)
+        })
+    };
+    let others = stream::iter(name).then(resolve).flatten();
+    let untried = move |found: &Result<IpAddr, DialError>| {
+        ready(found.as_ref().ok() != first.as_ref() || found.is_err())
+    };
+    stream::iter(first.map(Ok)).chain(others.filter(untried))
+}
+
+/// Alternates the families, so that a broken one costs a single delay.
+fn interleave(v4: Vec<IpAddr>, v6: Vec<IpAddr>) -> impl Iterator<Item = IpAddr> {
+    let rounds = v4.len().max(v6.len());
+    let (mut v4, mut v6) = (v4.into_iter(), v6.into_iter());
+    (0..rounds).flat_map(move |_| [v4.next(), v6.next()]).flatten()
+}
+
+struct Dialled {
+    stream: TcpStream,
+    /// The socket's far end, which is `remote` or the upstream proxy.
+    peer: SocketAddr,
+    remote: SocketAddr,
+}
+
+/// The handshake overlaps the wait for the record; the caller gets the socket only after both.
+async fn attempt(
+    flow: &Flow,
+    route: &Route,
+    permit: Permit,
+    proxy: Option<&UpstreamProxy>,
+) -> Result<Dialled, DialError> {
+    let remote = permit.address();
+    let connect = async {
+        let _timer = flow.shared().metrics.dial_seconds.start_timer();
+        let Some(proxy) = proxy else {
+            return Ok((open(flow, remote).await.map_err(unreachable)?, remote));
+        };
+        // Boxed, so that direct connections do not carry its size.
+        let stream = Box::pin(chain::tunnel(flow, proxy, route, remote)).await?;
+        let peer = stream.peer_addr().map_err(unreachable)?;
+        Ok((stream, peer))
+    };
+    let recorded = flow.commit(&permit).map_err(DialError::from);
+    let ((), (stream, peer)) = try_join(recorded, connect).await?;
+    Ok(Dialled { stream, peer, remote })
+}
+
+async fn open(flow: &Flow, peer: SocketAddr) -> io::Result<TcpStream> {
+    let socket = if peer.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    let options = SockRef::from(&socket);
+    // A crash must reset the connection, or the origin would take a cut upload for a whole one.
+    options.set_linger(Some(Duration::ZERO))?;
+    options.set_tcp_nodelay(true)?;
+    if flow.protocol() == Protocol::Tcp {
+        options.set_out_of_band_inline(true)?;
+    } else {
+        // The client's first bytes are at hand, and can carry the handshake's last ACK.
+        options.set_tcp_quickack(false)?;
+    }
+    options.set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE))?;
+    if flow.crowded {
+        socket::shrink_buffers(options)?;
+    }
+    socket.connect(peer).await
+}
+
+fn check_connected(
+    flow: &Flow,
+    route: &Route,
+    (local, peer): (SocketAddr, SocketAddr),
+    remote: SocketAddr,
+) -> Result<(), DialError> {
+    // The guard hears of a new address of the host a moment late, and of a local route never.
+    if local.ip() == remote.ip() && !matches!(route, Route::Service { .. }) {
+        return Err(Reason::HostAddress.into());
+    }
+    flow.connected((local, peer), remote);
+    Ok(())
+}
+
+fn unreachable(error: io::Error) -> DialError {
+    DialError::Unreachable(error.kind().to_string())
+}
+
+/// How long an address has before the next is tried beside it, as RFC 8305 advises.
+const STAGGER: Duration = Duration::from_millis(250);
+/// Each attempt holds a descriptor.
+const MAX_ATTEMPTS: usize = 8;
+const DIAL_DEADLINE: Duration = Duration::from_secs(30);
+/// The client's own keepalives stop at the gateway, so ours must keep NATs from dropping a silent
+/// stream.
+const KEEPALIVE: Duration = Duration::from_secs(60);
