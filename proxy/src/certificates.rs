@@ -1,7 +1,7 @@
-//! The certificates that we show to sandboxes, and the roots that we hold origins to.
+//! The certificates that the proxy shows to sandboxes, and the roots that it verifies origins with.
 //!
-//! The worker has a key of its own and never sees the authority's: the supervisor signs each leaf.
-//! Leaves are kept by sandbox, so that none can evict another's or learn from a date where it went.
+//! The worker never sees the CA's key: the supervisor signs each leaf for the worker's own key. Each
+//! sandbox has its own cache, so that it cannot evict another's leaves or learn from them.
 
 use std::collections::HashMap;
 use std::io;
@@ -23,7 +23,7 @@ use tokio::time::{Instant, timeout};
 
 use crate::rate::TokenBucket;
 
-/// The line to the supervisor's authority. A reload replaces it, which outdates all that it gave.
+/// Talks to the supervisor's CA. A reload replaces it, which expires its leaves and roots.
 pub(crate) struct CaClient {
     requests: mpsc::Sender<(SigningRequest, oneshot::Sender<Answer>)>,
     key: OnceCell<(Vec<u8>, Arc<dyn SigningKey>)>,
@@ -31,7 +31,7 @@ pub(crate) struct CaClient {
 }
 
 impl CaClient {
-    /// Speaks over `socket` from a task of the current runtime.
+    /// Spawns a task on the current runtime that sends the requests over `socket`.
     pub(crate) fn connect(socket: OwnedFd) -> io::Result<Self> {
         let (mut sender, mut answers) = channel::open(socket, MAX_ANSWER_BYTES)?;
         let (requests, mut queue) = mpsc::channel::<(_, oneshot::Sender<_>)>(MAX_QUEUED);
@@ -48,7 +48,7 @@ impl CaClient {
         Ok(Self { requests, key: OnceCell::new(), roots: OnceCell::new() })
     }
 
-    /// The system's roots and `--upstream-ca`.
+    /// Returns a verifier for the system's roots and those of `--upstream-ca`.
     pub(crate) async fn roots(&self) -> Result<Arc<Verifier>, String> {
         let fetch = async || self.ask(SigningRequest::Roots).await.map(Verifier::new).map(Arc::new);
         self.roots.get_or_try_init(fetch).await.cloned()
@@ -73,19 +73,19 @@ impl CaClient {
     }
 }
 
-/// One sandbox's leaves.
+/// The leaf certificates that have been signed for one sandbox.
 #[derive(Default)]
 pub(crate) struct LeafCache {
     kept: Mutex<HashMap<Hostname, Leaf>>,
-    /// Held while one is signed, so that a sandbox waits behind its own signing requests, and a burst of
-    /// connections to one name costs one signature.
+    /// This is locked while a leaf is signed, so that a sandbox waits only behind its own signing
+    /// requests, and a burst of connections to one name needs one signature.
     turn: tokio::sync::Mutex<TokenBucket>,
 }
 
 struct Leaf {
     key: Arc<CertifiedKey>,
     authority: Weak<CaClient>,
-    /// By the wall clock, as the certificate's own dates are.
+    /// This is wall-clock time, like the certificate's own dates.
     signed: Timestamp,
 }
 
@@ -136,7 +136,7 @@ impl LeafCache {
     }
 }
 
-/// A key's public point, and the key.
+/// Generates a key, and returns its public point and its private half.
 fn new_key() -> Result<(Vec<u8>, Arc<dyn SigningKey>), String> {
     let failed = |cause: &dyn std::fmt::Display| format!("cannot make a key: {cause}");
     let pair =
@@ -145,18 +145,18 @@ fn new_key() -> Result<(Vec<u8>, Arc<dyn SigningKey>), String> {
     Ok((pair.public_key_raw().into(), private.map_err(|error| failed(&error))?))
 }
 
-/// Under a kilobyte each. A name that has been evicted is signed again.
+/// Each leaf takes under a kilobyte. A name that has been evicted is signed again.
 const MAX_LEAVES: usize = 128;
-/// A small part of a leaf's day, so that a client with a fast clock still takes it.
+/// A leaf is valid for a day. It is renewed early, so that a client with a fast clock accepts it.
 const RENEWAL: SignedDuration = SignedDuration::from_hours(1);
-/// With the slowest key, RSA of 4096 bits, this is a fraction of one core.
+/// With the slowest key, RSA of 4096 bits, this rate takes a fraction of one core.
 const SIGNATURES_PER_SECOND: u32 = 20;
 const SIGNATURE_BURST: u32 = 200;
-/// Further askers wait for a place.
+/// This many signing requests may be queued. Further callers wait for a place.
 const MAX_QUEUED: usize = 64;
-/// The first answer may wait for a disk.
+/// The CA's first reply may have to wait for a disk.
 const DEADLINE: Duration = Duration::from_secs(10);
-/// Many times a system's roots.
+/// This is many times the size of a system's roots.
 const MAX_ANSWER_BYTES: usize = 64 << 20;
 
 #[cfg(test)]

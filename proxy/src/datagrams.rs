@@ -1,4 +1,4 @@
-//! UDP with sandboxes, which may aim at any address and port and expect the reply to come from it.
+//! UDP with sandboxes, which may send to any address and port and expect the reply to come from it.
 
 use std::io::{self, IoSliceMut};
 use std::net::{IpAddr, SocketAddr};
@@ -24,7 +24,7 @@ use tokio::net::UdpSocket;
 /// The two ends of a datagram from a sandbox.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct AddressPair {
-    /// The sandbox, by its alias.
+    /// The sandbox's address, which is its alias.
     pub(crate) source: SocketAddr,
     pub(crate) destination: SocketAddr,
 }
@@ -46,7 +46,7 @@ impl DatagramSocket {
         Ok(Self { socket, raw })
     }
 
-    /// The next datagram that fits in `buffer`.
+    /// Returns the next datagram that fits in `buffer`.
     pub(crate) async fn receive<'a>(&self, buffer: &'a mut [u8]) -> (AddressPair, &'a [u8]) {
         loop {
             let received = self.socket.async_io(Interest::READABLE, || self.try_receive(buffer));
@@ -56,7 +56,7 @@ impl DatagramSocket {
         }
     }
 
-    /// Answers from the address that the sandbox aimed at.
+    /// Replies from the address that the sandbox sent to.
     pub(crate) fn reply(&self, ends: AddressPair, payload: &[u8]) {
         let Some(packet) = datagram(ends.destination, ends.source, payload) else { return };
         let to = ends.source.ip();
@@ -108,14 +108,14 @@ impl DatagramSocket {
             .map(|ends| (ends, message.bytes)))
     }
 
-    /// Like any datagram, it is lost if it cannot go now.
+    /// Sends a packet, or drops it if the socket cannot take it now.
     fn send(&self, packet: &[u8], to: IpAddr) -> Result<(), Errno> {
         let to = SocketAddr::new(to, 0);
         rustix::net::sendto(&*self.raw, packet, SendFlags::DONTWAIT, &to).map(drop)
     }
 }
 
-/// Cuts one of our own packets into pieces that any IPv6 link can carry. A raw socket will not.
+/// Splits a packet into fragments that any IPv6 link can carry. A raw socket does not do that.
 fn fragments(packet: &[u8], id: u32) -> Vec<Vec<u8>> {
     let Ok((headers, IpPayloadSlice { payload, .. })) = IpHeaders::from_slice(packet) else {
         return Vec::new();
@@ -169,5 +169,5 @@ fn ip(from: IpAddr, to: IpAddr) -> Option<PacketBuilderStep<IpHeaders>> {
 
 /// Tells one datagram's fragments from another's.
 static NEXT_ID: AtomicU32 = AtomicU32::new(0);
-/// With its headers, the 1,280 bytes that every IPv6 link carries.
+/// With its headers, a fragment then has the 1,280 bytes that every IPv6 link carries.
 const FRAGMENT_BYTES: usize = 1232;

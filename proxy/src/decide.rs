@@ -47,8 +47,8 @@ pub(crate) fn by_requested_name(
     if is_allowed(&addressed) { addressed } else { count_name(flow, named?) }
 }
 
-/// For a client that has sent no name, by the names that its address was looked up for.
-/// `pinned` is those names; a denial comes with the one that it is about.
+/// Finds the route for a client that sent no name, by the `pinned` names that its address was looked
+/// up for. A denial comes with the name that it is about.
 pub(crate) fn by_pins(
     flow: &Flow,
     pinned: &[Hostname],
@@ -68,8 +68,8 @@ pub(crate) fn by_pins(
     }
 }
 
-/// Like [`by_pins`], but an address that we never gave out (a resumed snapshot has them)
-/// is first compared with fresh lookups of the exact names allowed on its port.
+/// Works like [`by_pins`]. But an address that the resolver never gave out, as in a resumed
+/// snapshot, is first compared with fresh lookups of the exact names allowed on its port.
 pub(crate) async fn by_pins_or_lookup(
     flow: &Flow,
     spoken: Protocol,
@@ -131,7 +131,7 @@ fn count_name(flow: &Flow, route: Route) -> Result<Route, Decision> {
     Ok(route)
 }
 
-/// The names that the sandbox was given the flow's destination for, the latest first.
+/// Returns the names that resolved to the flow's destination for this sandbox, the latest first.
 pub(crate) fn names_of_destination(flow: &Flow) -> Vec<Hostname> {
     let address = flow.destination.ip();
     flow.shared()
@@ -145,7 +145,7 @@ pub(crate) fn is_pinned(flow: &Flow, name: &Hostname) -> bool {
     service.map_or_else(|| flow.sandbox.is_pinned(name, address), |service| service == *name)
 }
 
-/// Whether our resolver gives `address` for an allowed name now. If so, it is pinned.
+/// Whether an allowed name resolves to `address` now. If it does, the address is pinned.
 pub(crate) async fn resolves_to(flow: &Flow, name: &Hostname, address: IpAddr) -> bool {
     let found = lookup::addresses(flow, name, address.is_ipv6()).await;
     let is_match = matches!(found, Ok(Ok(addresses)) if addresses.contains(&address));

@@ -21,7 +21,7 @@ pub use crate::tls::fuzz::follow;
 /// The host that was named, or the reason and the escaped text if what was named is invalid.
 pub type ParsedHost = Result<Option<String>, (Reason, Option<String>)>;
 
-/// What the sniffer makes of a stream that comes in segments of this size, once it has decided.
+/// Feeds the sniffer a stream in segments of this size, and returns what it detects.
 pub fn sniff(stream: &[u8], segment: usize) -> Option<(Protocol, ParsedHost)> {
     let mut sniffer = Sniffer::default();
     let detected = stream.chunks(segment).find_map(|segment| {
@@ -35,18 +35,18 @@ pub fn sniff(stream: &[u8], segment: usize) -> Option<(Protocol, ParsedHost)> {
     })
 }
 
-/// Whom a request on port 80 names. It is left as the origin would get it.
+/// Returns the host that a request on port 80 names, and edits the request as for its origin.
 pub fn validate(request: &mut Request<()>) -> ParsedHost {
     parsed_host(crate::http::request::validate(request, "http", 80))
 }
 
-/// A request's target as hyper is given it.
+/// Returns a request's target as hyper is given it.
 pub fn escape_target(sent: &str) -> Vec<u8> {
     target::escape(sent.as_bytes()).into()
 }
 
-/// A client's HTTP/2, in segments of this size, with its targets escaped or restored; and the
-/// method and path of each request in it. `None` if it is refused.
+/// Escapes or restores the targets in a client's HTTP/2, which comes in segments of this size. Also
+/// returns each request's method and path. Returns `None` if the stream is refused.
 pub fn rewrite_frames(
     stream: &[u8],
     segment: usize,
@@ -64,8 +64,8 @@ pub fn rewrite_frames(
     Some((rewritten, unserved.take_refused().into_iter().map(|it| [it.method, it.path]).collect()))
 }
 
-/// What the origin gets of a push that comes in chunks of this size; or else the record's detail
-/// and the client's answer.
+/// Checks a push that comes in chunks of this size. Returns what the origin gets, or else the
+/// record's detail and the client's response.
 pub async fn push(
     body: &[u8],
     chunk: usize,

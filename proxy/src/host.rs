@@ -16,15 +16,15 @@ pub(crate) struct HostState {
 }
 
 impl HostState {
-    /// The address that stands for `name`, if the operator offers services under it.
+    /// Returns the address that stands for `name`, if the operator offers services under it.
     ///
-    /// It is from a withdrawn range that the guard never lets us dial, and the same in every run.
+    /// The address is the same in every run, and from a withdrawn range that the guard never allows.
     pub(crate) fn service_address(&self, name: &Hostname) -> Option<IpAddr> {
         let index = self.host.load().services.iter().position(|service| service.name == *name)?;
         Some(Ipv4Addr::new(192, 88, 99, u8::try_from(index + 1).ok()?).into())
     }
 
-    /// The inverse of [`Self::service_address`].
+    /// Returns the service that `address` stands for.
     pub(crate) fn service_at(&self, address: IpAddr) -> Option<Hostname> {
         let IpAddr::V4(address) = address else { return None };
         let [192, 88, 99, number] = address.octets() else { return None };

@@ -17,7 +17,7 @@ pub(crate) async fn look_up(
     name: &Hostname,
     kind: RecordType,
 ) -> Result<Resolution, Reason> {
-    // A query can carry data, so none leaves that could not be recorded.
+    // A query can carry data, so none is sent while it could not be recorded.
     if !thread.journal.is_available() {
         return Err(Reason::JournalUnavailable);
     }

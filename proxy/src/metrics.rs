@@ -61,7 +61,7 @@ impl WorkerMetrics {
     }
 }
 
-/// One thread's handles on the counters of verdicts, since finding one by its labels takes a lock.
+/// One thread's cache of the verdict counters, since finding a counter by its labels takes a lock.
 #[derive(Default)]
 pub(crate) struct VerdictCounters(RefCell<Vec<(Labels, IntCounter)>>);
 

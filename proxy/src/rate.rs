@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-/// Kept as the time at which it is full again, so the rate may differ from one call to the next.
+/// Stores the time at which the bucket is full again, so the rate may change between calls.
 #[derive(Default)]
 pub(crate) struct TokenBucket(Option<Instant>);
 
 impl TokenBucket {
-    /// Takes a token, unless `burst` of them are missing already.
+    /// Takes a token, and returns false if the bucket, which holds `burst` tokens, is empty.
     pub(crate) fn admit(&mut self, per_second: u32, burst: u32, now: Instant) -> bool {
         let interval = Duration::from_secs(1) / per_second.max(1);
         let start = self.0.map_or(now, |full| full.max(now));
@@ -20,7 +20,7 @@ impl TokenBucket {
         admitted
     }
 
-    /// Takes tokens on credit, and says when the debts before this one are paid.
+    /// Reserves tokens and returns the earliest time to send.
     pub(crate) fn reserve(&mut self, tokens: u64, per_second: u64, now: Instant) -> Instant {
         let cost = Duration::from_nanos(tokens.saturating_mul(1_000_000_000) / per_second.max(1));
         let turn = self.0.map_or(now, |full| full.max(now));

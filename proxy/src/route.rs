@@ -1,4 +1,4 @@
-//! Which rule a connection goes by: one for a name, or one for the address that it aimed at.
+//! The route of a connection, which says whether a rule for a name or for an address covers it.
 
 use std::net::SocketAddr;
 
@@ -6,11 +6,11 @@ use outgate_policy::{Decision, Hostname, Judge, NameDecision, Permit, Protocol, 
 
 #[derive(Clone)]
 pub(crate) enum Route {
-    /// To any address that our resolver gives for the name.
+    /// The connection may go to any address that the resolver gives for the name.
     Name { name: Hostname, decision: NameDecision },
-    /// To where the operator offers the name.
+    /// The connection goes to the host's service that the operator offers under the name.
     Service { name: Hostname, decision: NameDecision, target: SocketAddr },
-    /// To the address that the sandbox aimed at, whatever name it claims.
+    /// The connection goes to the address that the sandbox chose, whatever name it sends.
     Address { spoken: Protocol, requested: Option<Hostname>, decision: Decision },
 }
 

@@ -1,4 +1,4 @@
-//! What all threads share. Readers take no lock: the main thread swaps in whole new values.
+//! The state that all threads share. Readers take no lock, since the main thread swaps whole values.
 
 use std::collections::HashMap;
 use std::io;
@@ -60,12 +60,12 @@ impl SharedState {
         self.authority.load_full().ok_or_else(|| "the gateway has no CA".into())
     }
 
-    /// Who may vouch for an inspected origin. They are fetched on first use, and after a reload.
+    /// Returns the roots for verifying origins. They are fetched on first use, and after a reload.
     pub(crate) async fn origin_roots(&self) -> Result<Arc<Verifier>, String> {
         self.authority()?.roots().await
     }
 
-    /// For the main thread alone.
+    /// Only the main thread may call this.
     pub(crate) fn edit_sandboxes<T>(
         &self,
         edit: impl FnOnce(&mut HashMap<Alias, Arc<SandboxState>>) -> T,
@@ -76,12 +76,12 @@ impl SharedState {
         result
     }
 
-    /// The sandbox that a packet from `source` came from, unless it has gone since.
+    /// Returns the sandbox that a packet from `source` came from, unless it has been removed since.
     pub(crate) fn sandbox(&self, source: IpAddr) -> Option<Arc<SandboxState>> {
         self.sandboxes.load().get(&Alias::of(source)).cloned()
     }
 
-    /// How many flows our descriptors suffice for, at two each.
+    /// Returns how many flows the worker has descriptors for, at two each.
     pub(crate) fn flow_capacity(&self) -> usize {
         self.descriptor_limit.saturating_sub(SPARE_DESCRIPTORS + self.sandboxes.load().len()) / 2
     }
@@ -96,5 +96,5 @@ impl Deref for SharedState {
     }
 }
 
-/// For pipes, upstream DNS, parallel dials and our own sockets.
+/// These are kept for pipes, upstream DNS, parallel dials and the worker's own sockets.
 const SPARE_DESCRIPTORS: usize = 512;

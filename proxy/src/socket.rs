@@ -82,14 +82,14 @@ pub(crate) async fn send(mut bytes: &[u8], to: &TcpStream) -> io::Result<()> {
     Ok(())
 }
 
-/// Asks the kernel, since tokio takes a socket for writable until a write has failed.
+/// Waits until a write would succeed. tokio assumes that it would, so this asks the kernel.
 pub(crate) async fn await_room(stream: &TcpStream) {
     let has_room = || {
         let mut polls = [PollFd::new(stream, PollFlags::OUT)];
         let ready = poll(&mut polls, Some(&Timespec::default()))?;
         if ready > 0 { Ok(()) } else { Err(io::ErrorKind::WouldBlock.into()) }
     };
-    // The next write meets the same error.
+    // An error can be ignored, since the next write meets it too.
     let _ = stream.async_io(Interest::WRITABLE, has_room).await;
 }
 

@@ -1,5 +1,5 @@
-//! One thread of the worker. The kernel spreads connections over the threads, and each stays on
-//! the one that accepted it.
+//! The state of one worker thread. The kernel spreads connections over the threads, and each stays
+//! on the thread that accepted it.
 
 use std::cell::Cell;
 use std::io;
@@ -19,7 +19,7 @@ pub(crate) struct ThreadState {
     pub(crate) journal: Journal,
     protocol_names: [Arc<str>; 4],
     verdicts: VerdictCounters,
-    /// Starts at random, so that flows of different threads and runs do not share ids.
+    /// This starts at random, so that flows of different threads and runs do not share ids.
     next_flow: Cell<u64>,
 }
 

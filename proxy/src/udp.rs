@@ -1,4 +1,4 @@
-//! UDP flows. Each pair of ends is judged once, like a connection, and lasts while it is used.
+//! UDP flows. Each pair of addresses is judged once, like a connection, and lasts while it is used.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -116,9 +116,9 @@ async fn exchange(
     }
 }
 
-/// A jumbo frame's worth. A sandbox cannot send more, since the datapath refuses its fragments.
+/// This is a jumbo frame. A sandbox cannot send more, since the datapath refuses its fragments.
 const MAX_DATAGRAM_BYTES: usize = 9216;
-/// Datagrams of one flow that await its verdict or its turn.
+/// This many datagrams of one flow may wait for its verdict or for bandwidth.
 const MAX_QUEUED: usize = 16;
-/// Longer than the keepalives of QUIC and WireGuard.
+/// This is longer than the keepalive intervals of QUIC and WireGuard.
 const IDLE: Duration = Duration::from_secs(60);

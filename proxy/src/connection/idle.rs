@@ -18,9 +18,9 @@ use crate::route::Route;
 pub(super) enum FirstRead {
     /// The sniffer has the first bytes.
     Spoke,
-    /// It could have been used for TLS or HTTP, and was not. It has its record.
+    /// The client sent nothing where TLS or HTTP is allowed. That has been recorded.
     Unused,
-    /// It sent nothing, and no rule allows TLS or HTTP where it aimed.
+    /// The client sent nothing, and no rule allows TLS or HTTP at its destination.
     Silent,
 }
 
@@ -44,12 +44,12 @@ pub(super) async fn await_first_bytes(
     start
 }
 
-/// The route of a [`FirstRead::Silent`] client, given the route for opaque bytes.
+/// Returns the route of a [`FirstRead::Silent`] client, given the route for opaque bytes.
 pub(super) fn route_for_silent_client(
     flow: &Flow,
     opaque: Result<Route, Decision>,
 ) -> Result<Route, Decision> {
-    // On the web's ports it is a browser's, and the advice must not be to open raw TCP.
+    // On a web port the client is a browser, so the advice must not be to allow raw TCP.
     if opaque.as_ref().is_err_and(|refusal| refusal.reason == Reason::NoRule) {
         let protocol = Protocol::usual_on(flow.destination.port());
         flow.set_client_info(ClientInfo { protocol, ..flow.client_info() });
@@ -57,7 +57,7 @@ pub(super) fn route_for_silent_client(
     opaque
 }
 
-/// Whether a hello or a request could be allowed where the client aimed.
+/// Whether a hello or a request could be allowed at the client's destination.
 fn may_name_a_host(flow: &Flow) -> bool {
     let pinned = decide::names_of_destination(flow);
     // Audit mode lets anything pass, which says nothing about who speaks first.
@@ -67,7 +67,7 @@ fn may_name_a_host(flow: &Flow) -> bool {
     })
 }
 
-/// Written on drop, so that a connection that is cut while it idles has a record too.
+/// Writes its record when dropped, so that a connection that is terminated while idle has one too.
 struct UnusedRecord<'a>(Option<&'a Flow>);
 
 impl Drop for UnusedRecord<'_> {

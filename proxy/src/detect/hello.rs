@@ -3,13 +3,13 @@
 //! A TLS library would refuse versions, suites and extensions that it does not know but the origin
 //! may. This reads only the framing, and is strict only where two readers could see two names.
 
-/// How a handshake record of any version begins.
+/// A handshake record of any version begins with these bytes.
 pub(super) const START: &[u8] = &[22, 3];
 
 #[derive(Debug, PartialEq)]
 pub(super) struct ClientHello<'a> {
     pub(super) name: Option<&'a [u8]>,
-    /// It has an ECH extension, real or GREASE; `name` is then the outer one.
+    /// The hello has an ECH extension, real or GREASE, so `name` is the outer name.
     pub(super) ech: bool,
 }
 
@@ -25,7 +25,8 @@ pub(super) struct HelloReader {
 }
 
 impl HelloReader {
-    /// `stream` is all that the client has sent. `None` means that the hello is not yet whole.
+    /// Reads on in `stream`, which is all that the client has sent. Returns `None` until the hello
+    /// is complete.
     pub(super) fn read(&mut self, stream: &[u8]) -> Result<Option<ClientHello<'_>>, Malformed> {
         while !self.is_whole()? {
             let rest = stream.get(self.consumed..).unwrap_or_default();
@@ -46,7 +47,7 @@ impl HelloReader {
         parse(ByteReader(&self.message)).map(Some).ok_or(Malformed)
     }
 
-    /// How much of the stream a whole hello took.
+    /// Returns how many bytes of the stream the complete hello took.
     pub(super) fn end(&self) -> usize {
         self.consumed
     }
@@ -100,13 +101,13 @@ impl<'a> ByteReader<'a> {
         Some(self.take(width)?.iter().fold(0, |number, &byte| number << 8 | usize::from(byte)))
     }
 
-    /// Bytes that follow their own length.
+    /// Takes a field that is prefixed with its length.
     fn vector(&mut self, width: usize) -> Option<Self> {
         let size = self.number(width)?;
         self.take(size).map(Self)
     }
 
-    /// A vector with nothing after it.
+    /// Takes such a field, and fails if anything follows it.
     fn last_vector(mut self, width: usize) -> Option<Self> {
         self.vector(width).filter(|_| self.0.is_empty())
     }
@@ -117,9 +118,9 @@ const SERVER_NAME: usize = 0;
 const HOST_NAME: usize = 0;
 const ENCRYPTED_CLIENT_HELLO: usize = 0xfe0d;
 const MAX_RECORD_BYTES: usize = 1 << 14;
-/// As much as any common TLS server takes.
+/// No common TLS server takes a larger hello.
 const MAX_HELLO_BYTES: usize = 1 << 16;
-/// Room for a hello of 20 KB in records of one byte.
+/// This leaves room for a hello of 20 KB in records of one byte.
 const MAX_STREAM_BYTES: usize = 1 << 17;
 
 #[cfg(test)]

@@ -13,7 +13,7 @@ pub(crate) enum RequestedHost {
     Name(Hostname),
     Address(IpAddr),
     Missing,
-    /// With the text, escaped, if there was one.
+    /// The host is refused for this reason. The text is what was sent, escaped.
     Invalid(Reason, Option<String>),
 }
 
@@ -62,7 +62,7 @@ pub(super) fn host_of_head(head: &[u8]) -> RequestedHost {
     host_of_request(&target, hosts.map(|header| header.value), None)
 }
 
-/// The target and the Host must agree with each other, and with `port` where they give one.
+/// Reads the host from the target and `Host`, which must agree with each other and with `port`.
 pub(crate) fn host_of_request<'a>(
     target: &'a Uri,
     hosts: impl Iterator<Item = &'a [u8]>,

@@ -1,4 +1,4 @@
-//! Tells from a client's first bytes what it speaks and whom it names.
+//! Detects from a client's first bytes which protocol it speaks and which host it names.
 
 pub(crate) mod hello;
 mod host;
@@ -39,7 +39,7 @@ impl DetectedProtocol {
     }
 }
 
-/// Holds what has been read. No byte is examined twice, however it is cut up.
+/// Collects a client's first bytes. It examines each byte once, however the bytes arrive.
 #[derive(Default)]
 pub(crate) struct Sniffer {
     bytes: Vec<u8>,
@@ -48,12 +48,12 @@ pub(crate) struct Sniffer {
     scanned: usize,
     /// How many line ends come before anything else.
     blank: usize,
-    /// The first line is a request's.
+    /// The first line is an HTTP request line.
     is_request: bool,
 }
 
 impl Sniffer {
-    /// As if it had read `bytes`.
+    /// Returns a sniffer that has read `bytes` already.
     pub(crate) fn with_bytes(bytes: Vec<u8>) -> Self {
         Self { bytes, ..Self::default() }
     }
@@ -107,7 +107,7 @@ impl Sniffer {
         &self.bytes
     }
 
-    /// Where the hello ends, once it is whole.
+    /// Returns the offset at which the hello ends, once it is complete.
     pub(crate) fn hello_end(&self) -> usize {
         self.hello.end()
     }
@@ -121,14 +121,14 @@ impl Sniffer {
         self.is_request || self.bytes.starts_with(hello::START)
     }
 
-    /// Whether they begin as a hello or a request would: with its first byte, or a word in capitals.
+    /// Whether the bytes begin with a hello's first byte, or with a word in capitals.
     pub(crate) fn may_be_hello_or_request(&self) -> bool {
         let method = self.bytes.split(|&byte| byte == b' ').next().unwrap_or_default();
         !method.is_empty()
             && (hello::START.starts_with(method) || method.iter().all(u8::is_ascii_uppercase))
     }
 
-    /// What opaque bytes are all the same: HTTP/2 in clear, or TLS with a record before its hello.
+    /// Recognises HTTP/2 in clear, and TLS with a record before its hello, among opaque bytes.
     pub(crate) fn apparent_protocol(&self) -> Option<Protocol> {
         match self.bytes.as_slice() {
             [20..=23] | [20..=23, 3, ..] => Some(Protocol::Tls),
@@ -136,7 +136,7 @@ impl Sniffer {
         }
     }
 
-    /// `None` until more bytes have come.
+    /// Returns the protocol, or `None` if more bytes are needed to tell.
     pub(crate) fn detect(&mut self) -> Option<DetectedProtocol> {
         if hello::START.iter().zip(&self.bytes).all(|(expected, byte)| expected == byte) {
             return self.tls();
@@ -186,7 +186,7 @@ impl Sniffer {
     }
 }
 
-/// Lenient, since some origin may be.
+/// This is lenient, because some origin may be lenient too.
 fn is_request_line(line: &[u8]) -> bool {
     let last_word = line.trim_ascii().rsplit(u8::is_ascii_whitespace).next();
     last_word
@@ -196,7 +196,7 @@ fn is_request_line(line: &[u8]) -> bool {
 
 /// An unfinished hello or head holds memory. Real clients send all of one within a round trip.
 pub(crate) const HELLO_DEADLINE: Duration = Duration::from_secs(5);
-/// Holds most hellos, post-quantum ones included.
+/// One read of this size holds most hellos, including post-quantum ones.
 const READ_BYTES: usize = 4096;
 
 #[cfg(test)]

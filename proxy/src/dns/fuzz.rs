@@ -7,7 +7,7 @@ use outgate_policy::Reason;
 
 use super::message::{DnsReply, DnsTransport};
 
-/// The reply over UDP to a query for a name with this many addresses. With none, it is blocked.
+/// Returns the UDP reply to a query for a name with this many addresses. Zero means a denied name.
 pub fn reply(query: &[u8], addresses: u8) -> Option<Vec<u8>> {
     let (mut reply, question) = DnsReply::to(query, DnsTransport::Udp)?;
     let code = match question {

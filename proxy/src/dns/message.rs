@@ -1,4 +1,4 @@
-//! A sandbox's query and our reply, on the wire.
+//! Parses a sandbox's DNS query, and encodes the reply.
 
 use hickory_proto::op::{Edns, Message, MessageType, Metadata, OpCode, Query, ResponseCode};
 use hickory_proto::rr::rdata::opt::EdnsOption;
@@ -13,16 +13,16 @@ pub(super) enum DnsTransport {
     Tcp,
 }
 
-/// A reply in the making.
+/// A reply that is being built.
 pub(super) struct DnsReply {
     message: Message,
-    /// How much the client can take.
+    /// The size of the largest reply that the client can take.
     room: usize,
 }
 
 impl DnsReply {
-    /// Reads a query. Gives its one question, or the code to refuse it with; or nothing at all if
-    /// the bytes do not even begin like a query.
+    /// Parses a query, and starts its reply. Also returns the one question, or the code to refuse it
+    /// with. Returns `None` if the bytes do not even begin like a query.
     pub(super) fn to(
         bytes: &[u8],
         transport: DnsTransport,
@@ -58,12 +58,12 @@ impl DnsReply {
         Some((Self { message, room: room.into() }, question))
     }
 
-    /// Adds an answer under the name as it was asked, so that aliases stay unseen.
+    /// Adds an answer under the name that was asked for, so that the sandbox never sees an alias.
     pub(super) fn add(&mut self, question: &Query, ttl: u32, data: RData) {
         self.message.answers.push(Record::from_rdata(question.name.clone(), ttl, data));
     }
 
-    /// Says why, with the extended error "Blocked" of RFC 8914, to a client that speaks EDNS.
+    /// Adds the reason as the extended error "Blocked" of RFC 8914, if the client speaks EDNS.
     pub(super) fn explain(&mut self, reason: Reason) {
         const EXTENDED_ERROR: u16 = 15;
         const BLOCKED: [u8; 2] = 15u16.to_be_bytes();
@@ -73,7 +73,7 @@ impl DnsReply {
         }
     }
 
-    /// Too large a reply keeps the answers that fit and is marked as truncated.
+    /// Encodes the reply. If it is too large, it keeps the answers that fit and is marked truncated.
     pub(super) fn encode(mut self, code: ResponseCode) -> Option<Vec<u8>> {
         self.message.metadata.response_code = code;
         loop {
@@ -91,7 +91,7 @@ impl DnsReply {
     }
 }
 
-/// The mnemonic of a code that we send.
+/// Returns the name of a response code, for a record.
 pub(super) fn mnemonic(code: ResponseCode) -> &'static str {
     match code {
         ResponseCode::NoError => "NOERROR",

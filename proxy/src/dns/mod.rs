@@ -71,7 +71,7 @@ async fn read_query(client: &mut TcpStream) -> Option<Vec<u8>> {
 
 /// A question is under 300 bytes; this leaves room for padding and options.
 const MAX_QUERY_BYTES: usize = 4096;
-/// How long a TCP client that is over its rate waits.
+/// How long a TCP client that is over its rate waits before its query is tried again.
 const RATE_WAIT: Duration = Duration::from_millis(10);
 /// How long a TCP client may take to send a query or to take an answer.
 const IDLE: Duration = Duration::from_secs(10);

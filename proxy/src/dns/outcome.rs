@@ -1,4 +1,4 @@
-//! What became of a query, and its record.
+//! The outcome of a DNS query, and its record.
 
 use std::fmt::Write;
 use std::net::IpAddr;
@@ -29,9 +29,9 @@ pub(super) struct QueryOutcome {
 /// Where the reply came from.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum ReplySource {
-    /// The decision alone.
+    /// The policy's decision alone produced the reply.
     Policy,
-    /// The gateway, for the decision's reason. There is no verdict.
+    /// The gateway answered by itself, for the decision's reason. The record has no verdict.
     Local,
     Upstream,
 }
@@ -55,7 +55,7 @@ impl QueryOutcome {
         Self { source: ReplySource::Local, ..Self::new(code, reason.into()) }
     }
 
-    /// NXDOMAIN has no SOA, so that nobody caches it and a new rule works at once.
+    /// Refuses a query. NXDOMAIN has no SOA, so that nobody caches it and a new rule works at once.
     pub(super) fn refused(decision: Decision) -> Self {
         let code = match decision.reason {
             Reason::QueryLimit | Reason::JournalUnavailable | Reason::DownloadLimit => {
@@ -115,7 +115,7 @@ impl QueryOutcome {
             detail: self.detail.or(unlisted),
             ..sandbox.entry(Event::Dns, &self.decision)
         };
-        // One that went upstream is never folded, even if all its answers were withheld.
+        // A query that went upstream is never folded into a count, even if it ends as a denial.
         if self.source != ReplySource::Upstream && self.decision.verdict == Verdict::Deny {
             thread.record_denial(sandbox, entry);
         } else if self.decision.verdict == Verdict::Deny {

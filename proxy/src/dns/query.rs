@@ -1,4 +1,4 @@
-//! Judging one query and making its answer.
+//! Judges one DNS query and builds its reply.
 
 use std::sync::Arc;
 
@@ -14,7 +14,7 @@ use crate::resolver::Resolution;
 use crate::sandbox::{DataDirection, SandboxState};
 use crate::thread::ThreadState;
 
-/// Records the query in `bytes`, and gives the reply if it deserves one.
+/// Judges and records the query in `bytes`. Returns `None` if it gets no reply.
 pub(super) async fn answer(
     thread: &ThreadState,
     sandbox: &Arc<SandboxState>,
@@ -95,8 +95,8 @@ impl SandboxQuery<'_> {
         Ok(outcome)
     }
 
-    /// No such name exists, but for the reverse of an address that we gave out. That gets the name
-    /// it was given for, which passes a client's forward check where the real one would be denied.
+    /// Answers NXDOMAIN, except to a reverse lookup of a pinned address. That gets the pinned name,
+    /// which passes a client's forward check, whereas the address's real name would be denied.
     fn answer_locally(&self, reason: Reason, reply: &mut DnsReply) -> QueryOutcome {
         let owner = self.name.reversed_address().and_then(|address| {
             let service =
@@ -135,7 +135,7 @@ impl SandboxQuery<'_> {
         Ok(outcome)
     }
 
-    /// Text must not be a way round a `download` limit.
+    /// Charges records other than addresses to the `download` limit, so that DNS cannot evade it.
     fn charge_download(&self, found: &Resolution) -> Result<(), Reason> {
         if self.question.query_type.is_ip_addr() {
             return Ok(());
@@ -228,5 +228,5 @@ fn is_ordinary(kind: RecordType) -> bool {
     ) || matches!(kind.into(), LOC | SPF | URI)
 }
 
-/// For the answers that the gateway makes itself.
+/// The TTL of the answers that the gateway makes itself.
 const LOCAL_TTL: u32 = 60;

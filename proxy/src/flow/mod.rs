@@ -23,7 +23,7 @@ use crate::thread::ThreadState;
 pub(crate) struct Flow {
     pub(crate) thread: Rc<ThreadState>,
     pub(crate) sandbox: Arc<SandboxState>,
-    /// Where the sandbox aimed.
+    /// The address and port that the sandbox connected to.
     pub(crate) destination: SocketAddr,
     /// The sandbox has so many connections that this one gets small socket buffers.
     pub(crate) crowded: bool,
@@ -33,11 +33,11 @@ pub(crate) struct Flow {
     handle: Arc<FlowHandle>,
     client_info: RefCell<ClientInfo>,
     upstream: RefCell<Option<UpstreamConnection>>,
-    /// Out and in, since the last `close` record.
+    /// The bytes sent and received since the last `close` record.
     bytes: [Cell<u64>; 2],
 }
 
-/// What the client has shown of itself, for the records.
+/// What the client's first bytes or latest request showed, for the records.
 #[derive(Clone)]
 pub(crate) struct ClientInfo {
     pub(crate) protocol: Protocol,
@@ -45,13 +45,13 @@ pub(crate) struct ClientInfo {
     pub(crate) ech: bool,
 }
 
-/// An upstream connection that has a `connect` record and is owed a `close`. Only a flow whose
-/// requests we read can have more than one, in turn.
+/// An upstream connection that has a `connect` record and still needs a `close`. Only a flow whose
+/// requests are read can have several, one after another.
 struct UpstreamConnection {
     client_info: ClientInfo,
     decision: Decision,
     remote: SocketAddr,
-    /// The upstream socket's, once it is connected. The far one may be the upstream proxy.
+    /// The local and peer address of the connected socket. The peer may be the upstream proxy.
     ends: Option<(SocketAddr, SocketAddr)>,
     started: Instant,
 }
@@ -97,10 +97,10 @@ impl Flow {
         }
     }
 
-    /// Runs `work` until it is done or the flow is cut. Its sockets must be its own, so that they
-    /// are closed by the time the flow leaves the register.
+    /// Runs `work` until it is done or the flow is terminated. `work` must own its sockets, so that
+    /// they are closed by the time the flow leaves the registry.
     ///
-    /// It is borrowed, since an `async fn` keeps room for an argument twice.
+    /// The future is borrowed, because an `async fn` reserves room for an argument twice.
     pub(crate) async fn run(&self, work: Pin<&mut impl Future<Output = ()>>) {
         tokio::select! {
             biased;
@@ -120,7 +120,7 @@ impl Flow {
         self.sandbox.judge(self.shared(), ask)
     }
 
-    /// Judges `destination`, and keeps it so that a change can judge it again.
+    /// Judges `destination`, and stores it so that a change of policy can judge it again.
     pub(crate) fn permit(&self, destination: Destination) -> Result<Permit, Decision> {
         let mut kept = self.handle.destination();
         let permit = self.judge(|judge| destination.permit(judge))?;
@@ -129,7 +129,7 @@ impl Flow {
         Ok(permit)
     }
 
-    /// Judges the kept claim again, now that the client has turned out to speak TLS or HTTP.
+    /// Judges the stored destination again, now that the client turns out to speak TLS or HTTP.
     pub(crate) fn check_protocol(&self, spoken: Protocol) -> Result<(), Decision> {
         self.handle
             .destination()
@@ -178,7 +178,7 @@ impl Flow {
         self.client_info.replace(client_info);
     }
 
-    /// An entry for a decision on the flow as it now stands.
+    /// Builds a record of a decision on this flow.
     pub(crate) fn entry(&self, event: Event, decision: &Decision) -> Entry {
         let mut entry = self.sandbox.entry(event, decision);
         self.describe(&self.client_info.borrow(), &mut entry);
@@ -208,7 +208,8 @@ impl Flow {
         self.sandbox.advise(self.shared(), entry)
     }
 
-    /// Begins an upstream connection to `remote`, or turns the one being dialled to it. Returns its `connect` entry.
+    /// Starts an upstream connection to `remote`, or redirects the one being dialled, and returns
+    /// its `connect` record.
     pub(crate) fn begin(&self, decision: &Decision, remote: SocketAddr) -> Entry {
         let (ends, started) = self
             .upstream
@@ -236,7 +237,7 @@ impl Flow {
         committed.await.map_err(|_| Reason::JournalUnavailable)
     }
 
-    /// Where the present upstream connection goes.
+    /// Returns the address of the current upstream connection.
     pub(crate) fn remote(&self) -> SocketAddr {
         self.upstream.borrow().as_ref().map_or(self.destination, |upstream| upstream.remote)
     }
@@ -277,18 +278,18 @@ impl Flow {
         self.sandbox.budget.save_if_stale();
     }
 
-    /// Ends the flow from within, because something in it is not allowed.
+    /// Terminates the flow from its own task, because something in it is not allowed.
     pub(crate) fn revoke(&self, decision: Decision) -> io::Error {
         self.handle.end(Termination::Revoked(decision));
         io::ErrorKind::PermissionDenied.into()
     }
 
-    /// The most to read at once.
+    /// Returns the most bytes that may be read at once.
     pub(crate) fn allowance(&self, direction: DataDirection) -> usize {
         self.sandbox.budget.allowance(direction, &self.sandbox.limits(self.shared()))
     }
 
-    /// Pays for bytes before they are sent on. If it gives a time, they must wait for it.
+    /// Charges bytes to the sandbox before they are sent on. They must wait for any time returned.
     pub(crate) fn spend(
         &self,
         direction: DataDirection,

@@ -1,6 +1,6 @@
 //! The list of commands that opens a push, as `gitprotocol-pack(5)` has it.
 //!
-//! Only what every server reads alike is taken. The rest is a [`PushError`], and refused.
+//! The parser takes only what every server reads alike. Anything else is a [`PushError`].
 
 /// The list as far as it has been read.
 #[derive(Default)]
@@ -13,7 +13,7 @@ pub(super) struct CommandList {
     /// How many bytes have been read.
     pub(super) length: usize,
     pub(super) is_complete: bool,
-    /// Kept until the list ends, so that the refusal can name every ref.
+    /// This error is kept until the list ends, so that the refusal can name every ref.
     deferred_error: Option<PushError>,
 }
 
@@ -108,12 +108,12 @@ impl CommandList {
     }
 }
 
-/// SHA-1 or SHA-256.
+/// Whether `text` is a SHA-1 or SHA-256 object id.
 fn is_object_id(text: &str) -> bool {
     matches!(text.len(), 40 | 64) && text.bytes().all(|b| matches!(b, b'0'..=b'9' | b'a'..=b'f'))
 }
 
-/// The rules of `git-check-ref-format(1)`, so that no name under an allowed prefix means another.
+/// Applies `git-check-ref-format(1)`, so that no name under an allowed prefix means another ref.
 fn is_ref_name(name: &str) -> bool {
     let is_part =
         |part: &str| !(part.is_empty() || part.starts_with('.') || part.ends_with(".lock"));
@@ -125,7 +125,7 @@ fn is_ref_name(name: &str) -> bool {
         && !name.ends_with('.')
 }
 
-/// They change nothing of which refs move. git's list begins with a space, hence the empty one.
+/// These capabilities do not affect which refs move. The first is for the space that git starts with.
 const HARMLESS: [&str; 9] = [
     "",
     "agent",
@@ -139,5 +139,5 @@ const HARMLESS: [&str; 9] = [
 ];
 /// The list is held in memory. This is room for about a thousand refs.
 pub(super) const MAX_LIST_BYTES: usize = 128 << 10;
-/// Above what forges take, and small enough that a line of the report fits in a packet.
+/// This is above what forges take, and small enough that a line of the report fits in a packet.
 const MAX_NAME_BYTES: usize = 1024;

@@ -41,13 +41,13 @@ pub(crate) async fn check_push<B: Body<Data = Bytes> + Unpin>(
     Err(Box::new(RefusedPush { reason, detail, commands, objections, rest }))
 }
 
-/// A push of which nothing went upstream.
+/// A refused push, of which nothing went upstream.
 pub(crate) struct RefusedPush<B> {
     pub(crate) reason: Reason,
-    /// For the record: the first ref that was refused, or what was not understood.
+    /// The record's detail, which names the first refused ref or what was not understood.
     pub(crate) detail: String,
     commands: CommandList,
-    /// What speaks against each command.
+    /// The reason why each command is refused, if it is.
     objections: Vec<Option<&'static str>>,
     rest: B,
 }
@@ -57,7 +57,7 @@ impl<B: Body<Data = Bytes> + Unpin> RefusedPush<B> {
     pub(crate) fn describe(&self, entry: Entry) -> Entry {
         let commands = self.commands.list.iter().zip(&self.objections);
         let refused: Vec<_> = commands.filter_map(|(it, why)| why.and(Some(it))).collect();
-        // A rule is made of the refs in the record, so those must be all, and whole.
+        // The advised rule is made from the record's refs, so the record must list them all in full.
         let is_curable = refused.len() <= MAX_RECORDED_REFS
             && refused.iter().all(|it| !it.deletes && it.name.len() <= MAX_RECORDED_NAME);
         let refs = refused.iter().take(MAX_RECORDED_REFS).map(|it| recorded(&it.name));
@@ -70,8 +70,8 @@ impl<B: Body<Data = Bytes> + Unpin> RefusedPush<B> {
         }
     }
 
-    /// The answer that git prints, which ends in `advice`. git reads none before it has sent its
-    /// pack, so that is read and dropped first.
+    /// Builds the response that git prints, which ends in `advice`. git reads no response before it
+    /// has sent its pack, so the pack is read and dropped first.
     pub(crate) async fn respond(mut self, advice: &str) -> Response<Full<Bytes>> {
         let drain = async { while let Some(Ok(_)) = self.rest.frame().await {} };
         let _ = timeout(DRAIN_DEADLINE, drain).await;

@@ -1,4 +1,4 @@
-//! Reading a push's body as far as the end of its commands, through gzip if need be.
+//! Reads a push's body as far as the end of its commands, through gzip if necessary.
 
 use std::io::Write;
 
@@ -11,7 +11,7 @@ use hyper::header::CONTENT_ENCODING;
 use super::commands::{CommandList, MAX_LIST_BYTES, PushError};
 
 pub(super) struct ListReader {
-    /// As it was sent. The origin gets this and not what it inflates to, which no budget has paid for.
+    /// The bytes as they were sent. The origin gets these, since only these were charged for.
     held: Vec<u8>,
     inflater: Option<GzDecoder<Vec<u8>>>,
 }
@@ -53,7 +53,7 @@ impl ListReader {
     fn take(&mut self, mut chunk: &[u8], commands: &mut CommandList) -> Result<(), PushError> {
         self.held.extend_from_slice(chunk);
         let Some(inflater) = &mut self.inflater else { return commands.advance(&self.held) };
-        // A little at a time, so that no more is inflated than the list needs.
+        // Inflate a little at a time, so that no more is inflated than the list needs.
         while !chunk.is_empty() && !commands.is_complete {
             let step = chunk.get(..INFLATE_STEP).unwrap_or(chunk);
             let taken = inflater.write(step).ok().filter(|&taken| taken > 0);
@@ -65,7 +65,7 @@ impl ListReader {
     }
 }
 
-/// The next bytes, or none at the end.
+/// Returns the body's next bytes, or `None` at its end.
 async fn next_chunk<B: Body<Data = Bytes> + Unpin>(
     body: &mut B,
 ) -> Result<Option<Bytes>, PushError> {

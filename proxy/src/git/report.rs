@@ -1,4 +1,4 @@
-//! A refused push, told the way a server would tell it, so that git prints it beside each ref.
+//! Reports a refused push as a git server would, so that git prints the reason beside each ref.
 
 use http_body_util::Full;
 use hyper::body::Bytes;
@@ -7,8 +7,8 @@ use hyper::{Response, StatusCode};
 
 use super::commands::CommandList;
 
-/// `objections` has an entry for each command. git drops the body of any status but 200 here, so
-/// only a client that asked for no way to be told gets a 403.
+/// Builds the response. `objections` has an entry for each command. git drops the body of any status
+/// but 200 here, so only a client that asked for no report and no side band gets a 403.
 pub(super) fn refusal(
     commands: &CommandList,
     objections: &[Option<&str>],
@@ -56,5 +56,5 @@ const FLUSH: &[u8] = b"0000";
 const DATA: u8 = 1;
 const PROGRESS: u8 = 2;
 const FATAL: u8 = 3;
-/// The longest packet, less its length and its band.
+/// This is the longest packet, less its length prefix and its band number.
 const MAX_BAND_BYTES: usize = 65515;

@@ -22,29 +22,29 @@ use crate::message::{self, Body, BoxError};
 use crate::sandbox::JudgedRequest;
 use crate::secrets::{AppliedSecrets, Masker, WebSocketMasker, Withheld};
 
-/// One request, from its head to the head of its response. It is recorded when dropped, so that
-/// one which is cut short is too.
+/// One request, from its head to the head of its response. It writes its record when it is dropped,
+/// so that an interrupted request is recorded too.
 pub(super) struct Exchange<'a> {
     flow: &'a Flow,
     /// This moves into `entry` when the request is sent.
     line: RequestLine,
     /// The request's record, once the request is on its way upstream.
     entry: Option<Box<Entry>>,
-    /// Shared with both bodies, either of which may outlast the other.
+    /// Both bodies share the registration, since either may outlast the other.
     active: Option<Rc<ActiveRequest>>,
-    /// What the rules for requests said, if there are any.
+    /// The decision of the request rules, if the host has any.
     decision: Option<Decision>,
-    /// If the sandbox has secrets: what was done to the request, until it leaves.
+    /// The secrets that were applied to the request, until the request is sent.
     applied: Option<Box<AppliedSecrets>>,
-    /// From then on, if its host has some.
+    /// Masks the response, if the host has secrets.
     masker: Option<Box<Masker>>,
 }
 
-/// What a request leaves behind when its origin has agreed to switch protocols.
+/// What remains of a request after its origin has agreed to switch protocols.
 pub(super) struct Upgrade {
-    /// A change judges the request for as long as the tunnel lasts.
+    /// A change of policy judges the request for as long as the tunnel lasts.
     _active: Option<Rc<ActiveRequest>>,
-    /// What the origin's bytes must pass through, if it has a secret.
+    /// The origin's bytes must pass through this if its host has a secret.
     pub(super) masker: Option<Box<WebSocketMasker>>,
 }
 
@@ -53,7 +53,7 @@ impl<'a> Exchange<'a> {
         Self { flow, line, entry: None, active: None, decision: None, applied: None, masker: None }
     }
 
-    /// Readies a request to `name` for its origin, or records its refusal and gives the answer.
+    /// Prepares a request to `name` for its origin, or records its refusal and returns the response.
     ///
     /// With [`Protocol::Tls`], the caller must send it only to an origin verified for that name.
     pub(super) async fn admit(
@@ -100,7 +100,7 @@ impl<'a> Exchange<'a> {
         self.apply_secrets(Some(name), spoken, request)
     }
 
-    /// Records a denial, and says it to the client.
+    /// Records a denial, and returns the response that explains it.
     pub(super) fn deny(&self, event: Event, decision: &Decision) -> Response<Body> {
         let entry = self.flow.advise(self.describe(event, decision));
         let response = refusal::denied(&entry);
@@ -109,7 +109,8 @@ impl<'a> Exchange<'a> {
         response.map(|body| boxed(body, None))
     }
 
-    /// From here on the request is owed a record. `connection` is the decision on its connection.
+    /// Notes that the request is being sent, and so needs a record. `connection` is the decision on
+    /// its connection.
     pub(super) fn record_sent(&mut self, connection: &Decision) {
         let decision = self.decision.as_ref().unwrap_or(connection);
         let mut entry = Box::new(self.flow.entry(Event::Request, decision));
@@ -132,7 +133,7 @@ impl<'a> Exchange<'a> {
         let Some(masker) = self.masker.take() else {
             return self.note_status(response.map(|body| boxed(body, active)), None);
         };
-        // For the record, should the client leave while a short body is awaited.
+        // The record gets the status now, in case the client leaves while a short body is awaited.
         self.entry.iter_mut().for_each(|entry| entry.status = Some(response.status().as_u16()));
         match Box::pin(masker.response(response.map(|body| boxed(body, None)))).await {
             Ok(response) => self.note_status(response.map(|body| boxed(body, active)), None),
@@ -140,7 +141,7 @@ impl<'a> Exchange<'a> {
         }
     }
 
-    /// Passes on the origin's 101. There is no tunnel if we could not read it for secrets.
+    /// Passes on the origin's 101, unless the tunnel could not be searched for secrets.
     pub(super) fn switch_protocols(
         &mut self,
         response: Response<Incoming>,
@@ -158,7 +159,7 @@ impl<'a> Exchange<'a> {
         }
     }
 
-    /// Answers for an origin that failed.
+    /// Returns the 502 for an origin that failed.
     pub(super) fn fail(&mut self, cause: &str) -> Response<Body> {
         self.note_status(refusal::bad_gateway(cause).map(|body| boxed(body, None)), Some(cause))
     }
@@ -198,7 +199,7 @@ impl<'a> Exchange<'a> {
     ) -> Result<Request<Body>, Box<Response<Body>>> {
         let share = self.flow.sandbox.pushes.take();
         let _slot = share.ok_or_else(|| self.refuse(&Reason::ConnectionLimit.into()))?;
-        // Reading the list has hyper tell the client to go on.
+        // hyper sends "100 Continue" by itself when the list of refs is read.
         request.headers_mut().remove(EXPECT);
         let named = RefCell::new(Vec::new());
         let allows = |name: &str| {
@@ -256,13 +257,13 @@ where
     }))
 }
 
-/// A WebSocket belongs to the path that it was opened on. Of other protocols we cannot say so.
+/// Whether the request asks for an upgrade that could carry other requests. A WebSocket cannot.
 fn opens_tunnel(headers: &HeaderMap) -> bool {
     message::tokens(headers, UPGRADE).any(|token| token != "websocket")
 }
 
-/// The methods that a framework may act on in place of the request's own. CGI and its heirs read
-/// `_` in a header's name as `-`.
+/// Returns the methods that a framework may act on in place of the request's own. CGI and its
+/// successors read `_` in a header's name as `-`.
 fn overrides(headers: &HeaderMap) -> Vec<String> {
     let is_override = |name: &str| {
         let dashed = || name.bytes().map(|byte| if byte == b'_' { b'-' } else { byte });

@@ -22,7 +22,7 @@ pub(crate) trait StreamFilter {
 pub(crate) enum FilterStep {
     /// This many bytes pass as they are.
     Pass(usize),
-    /// This many bytes give way to what was appended to the output. Either may be none.
+    /// This many bytes are replaced by what was appended to the output. Either may be empty.
     Replace(usize),
     /// Nothing more passes in this read.
     Pause,

@@ -1,4 +1,4 @@
-//! The responses that we give in the origin's place. Each closes the connection.
+//! The responses that the proxy gives in the origin's place. Each closes the connection.
 
 use http_body_util::Full;
 use hyper::body::Bytes;
@@ -17,7 +17,7 @@ pub(super) fn bad_gateway(cause: &str) -> Response<Full<Bytes>> {
     respond(StatusCode::BAD_GATEWAY, format!("outgate: allowed, but the origin failed: {cause}\n"))
 }
 
-/// [`denied`], for a connection that hyper does not serve.
+/// Returns the same response as bytes, for a connection that hyper does not serve.
 pub(crate) fn refusal_bytes(entry: &Entry) -> Vec<u8> {
     let (status, text) = (status(entry), text(entry));
     let headers: String =

@@ -1,4 +1,4 @@
-//! Whom a request names, refusing whatever an origin might read differently.
+//! Validates a request's head, and refuses whatever an origin might read differently.
 
 use hyper::header::{CONNECTION, CONTENT_LENGTH, HOST, HeaderMap, TRANSFER_ENCODING, UPGRADE};
 use hyper::{Method, Request};
@@ -11,7 +11,7 @@ use crate::message::{target, tokens};
 #[derive(Debug, PartialEq)]
 pub(crate) struct RequestLine {
     pub(crate) method: String,
-    /// As it was sent, without a query or a fragment, which may hold secrets.
+    /// The path as it was sent. The query and fragment are left out, since they may hold secrets.
     pub(crate) path: String,
 }
 
@@ -54,8 +54,8 @@ pub(crate) fn validate<B>(request: &mut Request<B>, scheme: &str, port: u16) -> 
     named
 }
 
-/// After an upgrade to HTTP/2 or TLS, further requests would pass unjudged. Servers are free to
-/// decline those, so clients cope when we do it for them.
+/// Removes an offer to upgrade to HTTP/2 or TLS, after which requests would pass unjudged. Servers
+/// may decline such an offer, so clients cope with that.
 fn decline_opaque_http(headers: &mut HeaderMap) {
     if tokens(headers, UPGRADE)
         .any(|token| ["h2", "http", "tls"].iter().any(|p| token.starts_with(p)))

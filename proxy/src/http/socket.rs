@@ -1,4 +1,4 @@
-//! A socket as hyper reads and writes it, which stays ours to close, reset or splice afterwards.
+//! Lets hyper use a socket that the session can still close, reset or splice afterwards.
 
 use std::io::{self, IoSlice};
 use std::ops::Deref;
@@ -17,11 +17,11 @@ use crate::socket;
 
 pub(crate) struct SocketIo<'a, S> {
     stream: S,
-    /// On the sandbox's side, the flow that pays for each byte.
+    /// On the sandbox's side, this is the flow that is charged for each byte.
     flow: Option<&'a Flow>,
-    /// Read from the socket before hyper took over.
+    /// These bytes were read from the socket, and have not been given to hyper yet.
     unread: Vec<u8>,
-    /// Bytes that are paid for: the start of `unread`, and what may be written.
+    /// How many bytes are charged for already: at the start of `unread`, and for writing.
     charged: [usize; 2],
     /// Under a bandwidth limit, the wait before the next read and the next write.
     pauses: [Option<Pin<Box<Sleep>>>; 2],
@@ -74,7 +74,7 @@ impl<'a, S: Deref<Target = TcpStream>> SocketIo<'a, S> {
         self.flow.map_or(usize::MAX, |flow| flow.allowance(direction))
     }
 
-    /// Pays for some of `wanted` bytes unless some are paid for, and gives their number in its turn.
+    /// Charges for up to `wanted` bytes if none are charged yet, and returns how many may pass now.
     fn poll_charge(
         &mut self,
         direction: DataDirection,
@@ -128,7 +128,7 @@ impl<S: Deref<Target = TcpStream> + Unpin> AsyncRead for SocketIo<'_, S> {
                 this.used(DataDirection::Out, size);
                 return Poll::Ready(Ok(()));
             }
-            // hyper must not have them before their turn.
+            // hyper must not get these bytes before the bandwidth limit allows it.
             this.unread = buffer.filled().get(start..).unwrap_or_default().into();
             buffer.set_filled(start);
         }

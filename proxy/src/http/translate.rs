@@ -1,5 +1,5 @@
-//! A request's head in the version of HTTP that its origin speaks. hyper sees to the framing, and
-//! drops the headers that HTTP/2 forbids.
+//! Translates a request's head into the version of HTTP that its origin speaks. hyper handles the
+//! framing, and drops the headers that HTTP/2 forbids.
 
 use hyper::header::{COOKIE, HOST, HeaderValue};
 use hyper::http::Error;

@@ -11,7 +11,7 @@ use hyper::header::{AsHeaderName, HeaderMap, HeaderName};
 pub(crate) type BoxError = Box<dyn Error + Send + Sync>;
 pub(crate) type Body = Pin<Box<dyn body::Body<Data = Bytes, Error = BoxError>>>;
 
-/// The items of a header that is a list, trimmed. Some may be empty.
+/// Returns the trimmed items of a header that is a list. Some may be empty.
 pub(crate) fn items(headers: &HeaderMap, name: impl AsHeaderName) -> impl Iterator<Item = &[u8]> {
     let values = headers.get_all(name).into_iter();
     values.flat_map(|value| value.as_bytes().split(|&b| b == b',')).map(<[u8]>::trim_ascii)
@@ -21,7 +21,7 @@ pub(crate) fn tokens(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Ite
     items(headers, name).map(|token| String::from_utf8_lossy(token).to_ascii_lowercase())
 }
 
-/// An error and all that led to it, including what an I/O error wraps.
+/// Returns an error and all of its causes, including what an I/O error wraps.
 pub(crate) fn causes<'a>(
     error: &'a (dyn Error + 'static),
 ) -> impl Iterator<Item = &'a (dyn Error + 'static)> {

@@ -9,12 +9,12 @@ use std::fmt::Write;
 
 use hyper::Uri;
 
-/// Whether this byte of a target is escaped. All bytes beyond ASCII are, so none passes for an escape.
+/// Whether this byte is escaped. All bytes beyond ASCII are, so none can be taken for an escape.
 pub(crate) fn needs_escape(byte: u8) -> bool {
     matches!(byte, b'"' | b'#' | b'<' | b'>' | b'`' | 0x80..)
 }
 
-/// The target in the form that hyper holds.
+/// Returns the target in the form that hyper holds.
 pub(crate) fn escape(target: &[u8]) -> Cow<'_, [u8]> {
     if !target.iter().copied().any(needs_escape) {
         return target.into();
@@ -30,7 +30,7 @@ pub(crate) fn escape(target: &[u8]) -> Cow<'_, [u8]> {
     escaped.into()
 }
 
-/// The target as the client sent it. Whatever the input, this makes no space or control character.
+/// Returns the target as the client sent it. No input yields a space or a control character.
 pub(crate) fn unescape(target: &[u8]) -> Cow<'_, [u8]> {
     if target.is_ascii() {
         return target.into();

@@ -1,4 +1,4 @@
-//! What carries bytes from one socket to the other.
+//! The pipes and memory buffers that carry bytes from one socket to the other.
 
 use std::cell::RefCell;
 use std::io;
@@ -12,7 +12,7 @@ pub(super) const BUFFER_BYTES: usize = 64 << 10;
 
 pub(super) struct RelayBuffer {
     kind: Storage,
-    /// How much it was filled with, and how much of that has left.
+    /// How many bytes were put in, and how many of those have been sent.
     filled: usize,
     emptied: usize,
 }
@@ -47,7 +47,7 @@ impl RelayBuffer {
         self.filled - self.emptied
     }
 
-    /// What it holds, unless it is a pipe.
+    /// Returns the bytes in a memory buffer. A pipe's bytes cannot be seen.
     pub(super) fn copied(&self) -> &[u8] {
         match &self.kind {
             Storage::Pipe { .. } => &[],
@@ -55,13 +55,13 @@ impl RelayBuffer {
         }
     }
 
-    /// How much more it takes, up to `most` in all.
+    /// Returns how many more bytes fit, if it may hold `most` in all.
     pub(super) fn room(&self, most: usize) -> usize {
         let size = if self.is_pipe() { PIPE_BYTES } else { BUFFER_BYTES };
         size.min(most).saturating_sub(self.filled)
     }
 
-    /// Reads into its room. If it has any, zero is the end of the stream.
+    /// Reads into the free space. If there was any, a result of zero is the end of the stream.
     pub(super) fn fill(&mut self, from: &TcpStream, most: usize) -> io::Result<usize> {
         let room = self.room(most);
         let size = match &mut self.kind {
@@ -105,7 +105,7 @@ thread_local! {
 }
 
 const FLAGS: SpliceFlags = SpliceFlags::MOVE.union(SpliceFlags::NONBLOCK);
-/// A uid may have 64 MiB of pipes by default: 128 of these.
+/// A uid may have 64 MiB of pipes by default, which is 128 of this size.
 const PIPE_BYTES: usize = 512 << 10;
-/// Of each kind.
+/// A thread keeps this many idle pipes, and as many memory buffers.
 const MAX_IDLE: usize = 4;

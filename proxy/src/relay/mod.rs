@@ -1,4 +1,4 @@
-//! Moves bytes between two sockets with `splice(2)`, until both ways have ended.
+//! Moves bytes between two sockets with `splice(2)`, until both directions have ended.
 //!
 //! An idle connection holds no buffer: one is borrowed only while data is in flight.
 
@@ -79,7 +79,7 @@ pub(crate) async fn relay<T>(
     None
 }
 
-/// Pays for `bytes` and sends them.
+/// Charges `bytes` to the sandbox and sends them.
 pub(crate) async fn forward(
     flow: &Flow,
     direction: DataDirection,
@@ -90,13 +90,13 @@ pub(crate) async fn forward(
     send(bytes, to).await
 }
 
-/// Which end of one way failed.
+/// Says which socket failed, for one direction of the relay.
 enum PumpError {
     Source(io::Error),
     Sink(io::Error),
 }
 
-/// What has become of the opposite way.
+/// The state of the relay's opposite direction.
 #[derive(Clone, Copy, PartialEq)]
 enum OtherDirection {
     Open,
@@ -123,8 +123,8 @@ async fn pump(
         let (mut buffer, most) =
             (pipe.unwrap_or_else(RelayBuffer::memory), flow.allowance(direction));
         let fill = || match buffer.fill(from, most) {
-            // `splice` cannot pass an urgent byte, and shows it as the end or, which no TLS stream
-            // need outlive, as no data.
+            // `splice` cannot pass an urgent byte, and reports it as the end or as no data. A read
+            // tells which it is. TLS has no urgent bytes, so there no data is taken at its word.
             filled if buffer.is_pipe() && may_be_urgent_byte(&filled, is_tls) => {
                 std::mem::replace(&mut buffer, RelayBuffer::memory()).release();
                 buffer.fill(from, most)
@@ -154,7 +154,7 @@ async fn pump(
         drop(slot);
         is_bulk |= size >= BULK_BYTES && !is_observed;
         if was_held && end.is_none() {
-            // A slow reader is better waited for with no buffer in hand.
+            // Wait for a slow reader now, while no buffer is held.
             await_room(to).await;
         } else if moved >= next_turn {
             next_turn = moved.saturating_add(TURN_BYTES);
@@ -177,7 +177,7 @@ async fn pump(
     shut_down(to).map_err(PumpError::Sink)
 }
 
-/// Says whether it took more than one write.
+/// Sends all of `buffer`, and returns whether that took more than one write.
 async fn empty(
     buffer: &mut RelayBuffer,
     to: &TcpStream,
@@ -194,7 +194,7 @@ async fn empty(
     Ok(writes > 1)
 }
 
-/// How the stream ended, if a read shows that it has.
+/// Returns how the stream ended, if a read shows that it has.
 fn end_of(read: io::Result<usize>) -> Option<io::Result<()>> {
     match read {
         Ok(size) => (size == 0).then_some(Ok(())),
@@ -210,7 +210,7 @@ fn is_blocked(error: &io::Error) -> bool {
     error.kind() == io::ErrorKind::WouldBlock
 }
 
-/// Boxed, so that only a connection under a bandwidth limit pays for the timer's size.
+/// Waits until the given time. The timer is boxed, so that other connections do not carry its size.
 async fn pause(until: Option<tokio::time::Instant>) {
     if let Some(time) = until {
         Box::pin(sleep_until(time)).await;
@@ -219,7 +219,7 @@ async fn pause(until: Option<tokio::time::Instant>) {
 
 /// A read of this size marks a stream that is worth a pipe.
 const BULK_BYTES: usize = 16 << 10;
-/// About a tenth of a millisecond's work.
+/// A transfer yields after this many bytes, which is about a tenth of a millisecond's work.
 const TURN_BYTES: usize = 384 << 10;
 /// How long the last bytes of a peer that has reset may take to reach the other.
 const RESET_GRACE: Duration = Duration::from_secs(1);

@@ -1,4 +1,4 @@
-//! The answers of the upstream servers, which all sandboxes share.
+//! Caches the answers of the upstream servers. All sandboxes share the cache.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -48,7 +48,7 @@ impl AnswerCache {
         }
     }
 
-    /// A fresh answer, with what is left of its TTL.
+    /// Returns an answer that has not expired, with what is left of its TTL.
     pub(super) fn get(&self, name: &Hostname, kind: RecordType) -> Option<Resolution> {
         let (mut found, expiry) = self.answers.get(&(name.clone(), kind))?;
         let left = expiry.checked_duration_since(Instant::now())?;
@@ -75,7 +75,7 @@ impl AnswerCache {
         lookup
     }
 
-    /// Gives the answer and for how many seconds it may be kept.
+    /// Returns the answer, and for how many seconds it may be cached.
     async fn resolve(
         &self,
         name: &Hostname,
@@ -103,7 +103,7 @@ impl AnswerCache {
             if message.metadata.response_code == ResponseCode::NXDomain {
                 return Ok((Resolution::NoSuchName, ttl));
             }
-            // Otherwise the server has left it to us to look up the target of an alias.
+            // Otherwise the answer ends in an alias, whose target needs another query.
             if !data.is_empty() || negative_ttl.is_some() || name == question.name {
                 return Ok((Resolution::Records { data, ttl }, ttl));
             }
@@ -118,7 +118,7 @@ impl AnswerCache {
     }
 }
 
-/// A lookup's entry in [`AnswerCache::pending`], which goes when it is dropped.
+/// A lookup's entry in [`AnswerCache::pending`], which is removed when this is dropped.
 struct PendingLookup {
     cache: Arc<AnswerCache>,
     key: CacheKey,
@@ -144,7 +144,7 @@ impl Drop for PendingLookup {
 }
 
 impl Resolution {
-    /// The size of its records' data on the wire.
+    /// Returns the size of the records' data on the wire.
     pub(crate) fn bytes(&self) -> usize {
         self.data().iter().map(|data| data.to_bytes().map_or(0, |bytes| bytes.len())).sum()
     }
@@ -161,7 +161,7 @@ impl Resolution {
     }
 }
 
-/// The name at the end of the answer's aliases, whose TTLs lower `ttl`.
+/// Returns the name at the end of the answer's aliases, and lowers `ttl` to theirs.
 fn follow_aliases(message: &Message, question: &Query, ttl: &mut u32) -> Name {
     let mut name = &question.name;
     for _ in (0..MAX_ALIASES).filter(|_| question.query_type != RecordType::CNAME) {
@@ -175,7 +175,7 @@ fn follow_aliases(message: &Message, question: &Query, ttl: &mut u32) -> Name {
     name.clone()
 }
 
-/// For how long the absence of a name or a type may be kept (RFC 2308).
+/// Returns for how long the absence of a name or a type may be cached (RFC 2308).
 fn negative_ttl(message: &Message) -> Option<u32> {
     message.authorities.iter().find_map(|record| match &record.data {
         RData::SOA(soa) => Some(record.ttl.min(soa.minimum)),
@@ -185,16 +185,16 @@ fn negative_ttl(message: &Message) -> Option<u32> {
 
 /// Each address of an answer becomes a pin and part of a record.
 pub(super) const MAX_RECORDS: usize = 256;
-/// As long as the C library waits for one server, in its two tries of five seconds.
+/// The C library waits this long for one server, in its two tries of five seconds.
 const DEADLINE: Duration = Duration::from_secs(10);
-/// Some 15,000 ordinary answers.
+/// This holds some 15,000 ordinary answers.
 const CAPACITY_BYTES: u64 = 16 << 20;
-/// What an entry takes beside its records, with the longest name.
+/// An entry with the longest name takes this much memory beside its records.
 const ENTRY_BYTES: usize = 600;
 const MAX_TTL: u32 = 86_400;
-/// For the answers of a later server, so that the first one's view soon returns when it does.
+/// A fallback server's answers expire soon, so that the first server's view returns when it does.
 const FALLBACK_TTL: u32 = 5;
-/// In one answer.
+/// The most aliases that are followed in one answer.
 const MAX_ALIASES: usize = 16;
-/// For one lookup, when each answer ends in another alias.
+/// The most queries for one lookup, when each answer ends in another alias.
 const MAX_QUERIES: usize = 8;

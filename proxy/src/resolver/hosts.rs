@@ -1,6 +1,6 @@
 //! The host's `/etc/hosts`.
 //!
-//! A line or a name that makes no sense is passed over, as the C library does.
+//! An invalid line or name is skipped, as the C library does.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -29,7 +29,7 @@ impl HostsFile {
         Self(hosts)
     }
 
-    /// The addresses of both families, if the file has the name.
+    /// Returns the addresses of both families, if the file has the name.
     pub(super) fn addresses(&self, name: &Hostname) -> Option<&[IpAddr]> {
         self.0.get(name).map(Vec::as_slice)
     }

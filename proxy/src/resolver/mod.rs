@@ -1,4 +1,4 @@
-//! Resolving a name as the host would: from its `/etc/hosts`, or else from its DNS servers.
+//! Resolves a name as the host would: from its `/etc/hosts`, or else from its DNS servers.
 
 mod cache;
 mod hosts;
@@ -27,17 +27,17 @@ impl Default for UpstreamResolver {
 }
 
 impl UpstreamResolver {
-    /// The same with other servers, and an empty cache.
+    /// Returns a copy with other servers and an empty cache.
     pub(crate) fn with_servers(&self, servers: &[SocketAddr]) -> Self {
         Self { hosts: Arc::clone(&self.hosts), cache: Arc::new(AnswerCache::new(servers)) }
     }
 
-    /// The same with this text of `/etc/hosts`.
+    /// Returns a copy with this text of `/etc/hosts`.
     pub(crate) fn with_hosts(&self, text: &str) -> Self {
         Self { hosts: Arc::new(HostsFile::parse(text)), cache: Arc::clone(&self.cache) }
     }
 
-    /// Resolves a name of the operator's, which no policy speaks of. IPv6 is the last resort.
+    /// Resolves a name from the operator's config, which no policy covers. IPv6 is the last resort.
     pub(crate) async fn addresses_of(&self, name: &Hostname) -> Result<Vec<IpAddr>, String> {
         for kind in [RecordType::A, RecordType::AAAA] {
             let found = match self.known(name, kind) {
@@ -64,7 +64,7 @@ impl UpstreamResolver {
         self.cache.fetch(name, kind)
     }
 
-    /// An answer that needs no server. A name in `/etc/hosts` has no other addresses, in either family.
+    /// Answers without a server, if it can. A name in `/etc/hosts` has no other addresses at all.
     pub(crate) fn known(&self, name: &Hostname, kind: RecordType) -> Option<Resolution> {
         let Some(addresses) = self.hosts.addresses(name).filter(|_| kind.is_ip_addr()) else {
             return self.cache.get(name, kind);
@@ -77,7 +77,7 @@ impl UpstreamResolver {
 
 pub(crate) const HEADER_BYTES: usize = 12;
 pub(crate) const IS_RESPONSE: u8 = 0x80;
-/// Fits the smallest IPv6 link, since the datapath passes no fragments.
+/// A reply of this size fits the smallest IPv6 link. The datapath passes no fragments.
 pub(crate) const MAX_UDP_BYTES: u16 = 1232;
-/// The file is read again each second.
+/// The supervisor reads `/etc/hosts` again each second.
 const HOSTS_TTL: u32 = 1;

@@ -1,4 +1,4 @@
-//! One question put to one upstream server.
+//! Sends one question to one upstream server.
 //!
 //! Like the C library, it asks without EDNS, which some servers and middleboxes refuse or drop.
 
@@ -18,7 +18,7 @@ use super::{HEADER_BYTES, IS_RESPONSE, MAX_UDP_BYTES};
 pub(super) struct ServerQuery {
     pub(super) server: SocketAddr,
     pub(super) question: Query,
-    /// Once this is gone nothing more is sent, and the exchange only listens.
+    /// Once the caller has dropped this, the query is not sent again and only waits for a reply.
     pub(super) asker: Weak<()>,
 }
 
@@ -38,7 +38,7 @@ pub(super) enum ServerError {
 }
 
 impl ServerQuery {
-    /// Gives an answer with NOERROR or NXDOMAIN. It waits for ever for a silent server.
+    /// Returns an answer with NOERROR or NXDOMAIN. It waits for ever for a silent server.
     pub(super) async fn run(self) -> Result<Message, ServerError> {
         match self.over_udp(None).await {
             Err(ServerError::Truncated) if self.is_wanted() => {
@@ -95,7 +95,7 @@ impl ServerQuery {
         Ok((query.metadata.id, query.to_vec().map_err(io::Error::other)?))
     }
 
-    /// Gives nothing for the answer to some other query.
+    /// Parses a reply. Returns `None` if it answers some other query.
     fn read(&self, id: u16, bytes: &[u8]) -> Result<Option<Message>, ServerError> {
         let &[high, low, flags, ..] =
             bytes.first_chunk::<HEADER_BYTES>().ok_or(ServerError::Malformed)?;
@@ -105,7 +105,7 @@ impl ServerQuery {
         if flags & IS_RESPONSE == 0 {
             return Err(ServerError::Malformed);
         }
-        // It may have been cut in the middle of a record.
+        // A truncated reply may end in the middle of a record, so it is not parsed.
         if flags & IS_TRUNCATED != 0
             || bytes.len() == MAX_DATAGRAM_BYTES && Message::from_vec(bytes).is_err()
         {

@@ -1,4 +1,4 @@
-//! Failing over between the upstream servers.
+//! Fails over between the upstream servers.
 //!
 //! They are always asked in the order given, since a later one may have another view of private
 //! zones. A server that is known to be down keeps its place, but the next is asked almost at once.
@@ -20,7 +20,7 @@ use super::query::{ServerError, ServerQuery};
 pub(super) struct DnsServers(Vec<Arc<DnsServer>>);
 
 struct DnsServer {
-    /// Its place in the order, from 0.
+    /// The server's place in the order, from 0.
     rank: usize,
     address: SocketAddr,
     is_down: AtomicBool,
@@ -31,11 +31,11 @@ struct DnsServer {
 /// The answer of a server, with NOERROR or NXDOMAIN.
 pub(super) struct ServerResponse {
     pub(super) message: Message,
-    /// It is not from the first server.
+    /// The answer is not from the first server.
     pub(super) is_fallback: bool,
 }
 
-/// An exchange under way.
+/// A query to one server that is under way.
 struct QueryAttempt<'a> {
     server: &'a Arc<DnsServer>,
     began: Instant,
@@ -61,7 +61,7 @@ impl DnsServers {
         let mut queue: VecDeque<_> = self.0.iter().collect();
         let mut attempts = Vec::<QueryAttempt>::new();
         let mut errors = HashMap::new();
-        // Those that failed in a way that says more about the server than about the name.
+        // The servers that failed in a way that says more about the server than about the name.
         let mut suspects = Vec::new();
         let mut next_turn = Instant::now();
         while !(queue.is_empty() && attempts.is_empty()) && Instant::now() < deadline {
@@ -91,7 +91,7 @@ impl DnsServers {
                         suspects.push(server);
                     }
                     queue.extend(errors.insert(server.rank, error).is_none().then_some(server));
-                    // It was the latest to be asked, so the rest of its turn is not waited for.
+                    // This server was the latest to be asked, so the next need not wait for its turn.
                     if position == attempts.len() {
                         next_turn = Instant::now();
                     }
@@ -114,8 +114,8 @@ impl DnsServers {
     }
 }
 
-/// Notes who answered, and who held the answer up. A lookup that fails everywhere says nothing
-/// about the servers: the name may be at fault.
+/// Marks the server that answered as up, and those that delayed the answer as down. A lookup that
+/// fails everywhere says nothing about the servers, since the name may be at fault.
 fn conclude<'a>(
     winner: &DnsServer,
     suspects: Vec<&'a Arc<DnsServer>>,
@@ -136,7 +136,7 @@ fn conclude<'a>(
 }
 
 impl DnsServer {
-    /// How long it has to itself before the next server is asked too.
+    /// Returns how long this server has to answer before the next is asked too.
     fn turn(&self) -> Duration {
         match (self.is_down.load(Ordering::Relaxed), self.rank) {
             (true, _) => TURN_WHILE_DOWN,
@@ -151,7 +151,7 @@ impl DnsServer {
         }
     }
 
-    /// A server that is back may need more than its short turn, so one of its queries is waited for.
+    /// Waits for one late answer, since a server that is back may need more than its short turn.
     fn watch(self: &Arc<Self>, outcome: BoxFuture<'static, Result<Message, ServerError>>) {
         if self.is_down.load(Ordering::Relaxed) && !self.is_watched.swap(true, Ordering::Relaxed) {
             let server = Arc::clone(self);
@@ -165,10 +165,10 @@ impl DnsServer {
     }
 }
 
-/// Nearly the C library's five seconds, but short enough for a client that waits only that long.
+/// This is nearly the C library's five seconds, but in time for a client that waits only that long.
 const FIRST_TURN: Duration = Duration::from_secs(4);
 const LATER_TURN: Duration = Duration::from_secs(2);
-/// Enough for a near server to win at once when it is back.
+/// This is enough for a nearby server to answer first as soon as it is back.
 const TURN_WHILE_DOWN: Duration = Duration::from_millis(50);
 /// A server that takes this long to say that it failed holds lookups up as a silent one does.
 const SLOW_FAILURE: Duration = Duration::from_secs(1);

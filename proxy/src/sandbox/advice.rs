@@ -1,4 +1,4 @@
-//! Adding to a denial the rule that would cure it.
+//! Adds to a denial the rule that would allow it.
 
 use outgate_api::denial::{self, is_for_want_of_a_rule};
 use outgate_api::record::{Entry, Remedy};
@@ -8,7 +8,7 @@ use super::SandboxState;
 use crate::host::HostState;
 
 impl SandboxState {
-    /// `entry` with its `remedy` and `allow_with`, under the terms of this moment.
+    /// Fills in the `remedy` and `allow_with` of `entry`, by the current policy.
     pub(crate) fn advise(&self, host_state: &HostState, mut entry: Entry) -> Entry {
         if entry.remedy.is_some() || !entry.reason.is_some_and(is_for_want_of_a_rule) {
             return entry;

@@ -1,4 +1,4 @@
-//! What a sandbox has spent: bytes each way, and names under wildcards.
+//! What a sandbox has used: bytes in each direction, and names under wildcards.
 
 use std::collections::HashSet;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -20,7 +20,7 @@ pub(crate) enum DataDirection {
 }
 
 impl DataDirection {
-    /// This way's half of an out-and-in pair.
+    /// Picks this direction's item from a pair of out and in.
     pub(crate) fn pick<T>(self, [out, into]: [T; 2]) -> T {
         match self {
             Self::Out => out,
@@ -32,9 +32,9 @@ impl DataDirection {
 pub(crate) struct UsageBudget {
     state_file: Arc<StateFile>,
     spent: [AtomicU64; 2],
-    /// Their sum, as the state file has it.
+    /// The sum of both directions, as it was last written to the state file.
     saved: AtomicU64,
-    /// Shared by both ways. Its lock also keeps an older total from overwriting a newer one.
+    /// Both directions share this. Its lock also keeps an older total from overwriting a newer one.
     bandwidth: Mutex<TokenBucket>,
     names: Mutex<HashSet<u64>>,
 }
@@ -54,7 +54,7 @@ impl UsageBudget {
         self.spent.each_ref().map(|spent| spent.load(Ordering::Relaxed))
     }
 
-    /// Fails if either way has nothing left, so that a new connection would be of no use.
+    /// Fails if either direction has nothing left, so that a new connection would be of no use.
     pub(crate) fn check(&self, limits: &Limits) -> Result<(), Reason> {
         let spent = |&direction: &DataDirection| self.remaining(direction, limits) == 0;
         [DataDirection::Out, DataDirection::In]
@@ -63,14 +63,14 @@ impl UsageBudget {
             .map_or(Ok(()), |&direction| Err(limit_reason(direction)))
     }
 
-    /// The most to read at once: what is left, and a twentieth of a second of the bandwidth.
-    /// It is never zero, since only a read can tell the end of a stream from one byte too many.
+    /// Returns the most to read at once: what is left, and a twentieth of a second of bandwidth. It
+    /// is never zero, since only a read can tell the end of a stream from one byte too many.
     pub(crate) fn allowance(&self, direction: DataDirection, limits: &Limits) -> usize {
         let slice = limits.bandwidth.map_or(u64::MAX, |bandwidth| bandwidth / 20);
         self.remaining(direction, limits).min(slice).max(1).try_into().unwrap_or(usize::MAX)
     }
 
-    /// Pays for bytes before they are sent on. With a bandwidth, says when their turn comes.
+    /// Charges bytes before they are sent on. Under a bandwidth limit, returns when they may go.
     pub(crate) fn spend(
         &self,
         direction: DataDirection,
@@ -92,7 +92,7 @@ impl UsageBudget {
         }))
     }
 
-    /// Writes the totals to the state file. Under a limit every payment does.
+    /// Writes the totals to the state file. Under a limit, every charge does this.
     pub(super) fn save(&self) {
         let _in_order = lock(&self.bandwidth);
         let spent = self.spent();
@@ -100,14 +100,14 @@ impl UsageBudget {
         self.state_file.write_spent(spent);
     }
 
-    /// For a flow's end. Bytes that no limit counts are not worth a write for each small flow.
+    /// Saves at a flow's end, unless few bytes are unsaved. A write for each small flow is too slow.
     pub(crate) fn save_if_stale(&self) {
         if total(self.spent()).abs_diff(self.saved.load(Ordering::Relaxed)) >= UNSAVED_BYTES {
             self.save();
         }
     }
 
-    /// Says whether the name is new.
+    /// Counts a name against the limit on wildcard names, and returns whether it is new.
     pub(super) fn count_name(&self, name: &Hostname, limits: &Limits) -> Result<bool, Reason> {
         let digest = Sha256::digest(name.as_str());
         let digest = u64::from_le_bytes(digest.first_chunk().copied().unwrap_or_default());
@@ -137,7 +137,7 @@ fn limit_reason(direction: DataDirection) -> Reason {
     direction.pick([Reason::UploadLimit, Reason::DownloadLimit])
 }
 
-/// How much of its ended flows a sandbox without a limit may have forgotten by a crash.
+/// A crash may lose the count of this many bytes of ended flows, if the sandbox has no limit.
 const UNSAVED_BYTES: u64 = 256 << 10;
 /// Bounds the set's memory, whatever a policy says.
 const MAX_NAMES: u32 = 1_000_000;

@@ -1,7 +1,7 @@
 //! Keeps a flood of denials from flooding the journal, without losing count of any.
 //!
-//! Within an allowance each is a record of its own. Past it, alike ones are folded into one record
-//! with a `count` each second, and when there are too many kinds, into a `gap` for each reason.
+//! Within an allowance, each denial is a record of its own. Past it, similar ones are folded into
+//! one record with a `count` each second, or into a `gap` for each reason if there are many kinds.
 //!
 //! Entries without a verdict, such as unused connections, are folded too, but never into a `gap`.
 //! They have an allowance of their own, so that they cannot cost a denial its record.
@@ -45,7 +45,7 @@ impl DenialLog {
         journal: &Journal,
         entry: Entry,
     ) {
-        // Advice takes a trial of rules, which a denial that is only counted is spared.
+        // Advice has to try out rules, so it is not computed for a denial that is only counted.
         let advise = |entry| sandbox.advise(host_state, entry);
         let mut state = lock(&self.0);
         let class = if entry.verdict.is_some() { &mut state.denied } else { &mut state.unjudged };
@@ -58,7 +58,8 @@ impl DenialLog {
             let (sandbox, journal) = (Arc::downgrade(sandbox), journal.clone());
             tokio::spawn(async move {
                 tokio::time::sleep(FOLD_FOR).await;
-                // Counts take no room while they wait, where queued records would.
+                // Keep counting while the journal is unavailable, since queued records would use
+                // memory.
                 while !journal.is_available() && sandbox.strong_count() > 0 {
                     tokio::time::sleep(FOLD_FOR).await;
                 }
@@ -88,7 +89,7 @@ impl DenialClass {
     }
 
     fn fold(&mut self, mut entry: Entry, advise: impl FnOnce(Entry) -> Entry) {
-        // A gap would read as lost denials. What is left of these entries has only a few kinds.
+        // A gap would read as lost denials. Without these fields, only a few kinds remain.
         if entry.verdict.is_none() && self.folded.len() >= MAX_KINDS {
             (entry.host, entry.address, entry.port) = (None, None, None);
             (entry.query_type, entry.rcode, entry.answers) = (None, None, None);
@@ -102,7 +103,7 @@ impl DenialClass {
         if let Some(other) = self.folded.iter_mut().find(alike) {
             other.count = Some(other.count.unwrap_or(1) + 1);
         } else if self.folded.len() < MAX_KINDS || entry.verdict.is_none() {
-            // These tell apart denials that are otherwise alike.
+            // These fields differ among the denials that this record counts.
             self.folded.push(Entry {
                 flow: None,
                 method: None,

@@ -1,7 +1,7 @@
-//! The register of a sandbox's open flows, through which a change reaches them.
+//! The registry of a sandbox's open flows, through which a change of policy reaches them.
 //!
-//! A flow is registered before it is judged, and is judged while it holds its ticket's lock. A
-//! change stores the new terms and then takes each lock in turn, so no flow falls between the two.
+//! A flow is registered before it is judged, and is judged under its handle's lock. A change stores
+//! the new policy and then takes each lock in turn, so no flow falls between the two.
 
 use std::collections::HashMap;
 use std::pin::pin;
@@ -32,15 +32,15 @@ struct OpenFlows {
 /// The part of a flow that other threads can see.
 #[derive(Default)]
 pub(crate) struct FlowHandle {
-    /// What it was last permitted, if anything yet.
+    /// The destination that the flow was last permitted, if any.
     destination: Mutex<Option<Destination>>,
-    /// Where both are held, this is locked second.
+    /// Whoever holds both locks takes this one second.
     inspection: Mutex<InspectionState>,
     termination: OnceLock<Termination>,
     wake: Notify,
 }
 
-/// Why we end a flow.
+/// The reason why the proxy ends a flow.
 #[derive(Clone)]
 pub(crate) enum Termination {
     Revoked(Decision),
@@ -48,8 +48,8 @@ pub(crate) enum Termination {
 }
 
 impl FlowRegistry {
-    /// Registers a flow, and says how many others are open. `scarce` is whether the worker as a
-    /// whole is short of descriptors, and keeps the rest for sandboxes that have few.
+    /// Registers a flow, and returns how many others are open. `scarce` means that the worker is
+    /// short of descriptors, and keeps the rest for sandboxes that have few connections.
     pub(crate) fn admit(
         &self,
         id: u64,
@@ -134,5 +134,5 @@ impl FlowHandle {
     }
 }
 
-/// What a sandbox can count on, however many connections the others hold.
+/// A sandbox can always open this many connections, however many the others hold.
 const ASSURED_CONNECTIONS: usize = 16;

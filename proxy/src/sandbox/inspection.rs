@@ -13,14 +13,14 @@ use crate::route::{Destination, Route};
 pub(crate) struct InspectionState {
     /// The client has shown itself to speak TLS or HTTP.
     pub(crate) is_web: bool,
-    /// Each of its requests is judged.
+    /// The proxy judges each of the client's requests.
     pub(crate) is_read: bool,
     /// The requests under way, each with its number. The limit on HTTP/2 streams bounds them.
     requests: Vec<(u64, JudgedRequest)>,
     serial: u64,
 }
 
-/// What the rules may ask about a request.
+/// The parts of a request that the rules look at.
 pub(crate) struct JudgedRequest {
     pub(crate) name: Hostname,
     pub(crate) port: u16,
@@ -28,14 +28,14 @@ pub(crate) struct JudgedRequest {
     pub(crate) method: hyper::Method,
     pub(crate) target: hyper::Uri,
     pub(crate) overrides: Vec<String>,
-    /// It asks for a protocol that might carry further requests.
+    /// The request asks for a protocol that might carry further requests.
     pub(crate) opens_tunnel: bool,
-    /// For a push that is screened, the refs that have passed.
+    /// For a push whose refs are checked, these are the refs that have passed.
     pub(crate) refs: Option<Vec<String>>,
 }
 
-/// Whether rules for requests close this port of the host to all but TLS and HTTP. Not all do: a
-/// `deny` of some path speaks of every port, and leaves SSH alone.
+/// Whether request rules close this port of the host to all but TLS and HTTP. Not all rules do: a
+/// `deny` of some path applies to every port, and still leaves SSH open.
 pub(crate) fn forbids_opaque(judge: &Judge, name: &Hostname, port: u16) -> bool {
     let forbids = |denial: Decision| matches!(denial.reason, Reason::Restricted | Reason::Ceiling);
     judge.inspects(name, port) && judge.name(name, port, Protocol::Tcp).is_err_and(forbids)
@@ -64,7 +64,7 @@ impl InspectionState {
         if self.is_web && !matches!(destination.route, Route::Address { .. }) {
             return Ok(());
         }
-        // With no name, or one that is not this address's, a server answers as whoever lives there.
+        // A server that gets no name, or an unknown one, answers as whichever host it serves.
         let pinned = sandbox.names_for(destination.address.ip());
         let names_pinned_host = self.is_web && name.is_some_and(|name| pinned.contains(name));
         if !names_pinned_host && pinned.iter().any(is_inspected) {

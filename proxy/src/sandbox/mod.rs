@@ -1,5 +1,5 @@
-//! All that the worker holds for one sandbox. Each part is bounded, and has a lock of its own that
-//! no other sandbox touches.
+//! The state that the worker holds for one sandbox. Each part is bounded, and has a lock of its own
+//! that no other sandbox touches.
 
 mod advice;
 mod budget;
@@ -50,9 +50,9 @@ pub(crate) struct SandboxState {
     pub(crate) pushes: Quota,
     /// Queries that await the upstream resolver.
     pub(crate) lookups: Quota,
-    /// Tells them to give up.
+    /// Tells those queries to give up.
     pub(crate) cancel_lookups: Notify,
-    /// Pipes that hold its data.
+    /// Pipes that hold the sandbox's data.
     pub(crate) pipes: Quota,
     tcp_queries: Mutex<TokenBucket>,
     pins: Mutex<Pins>,
@@ -69,7 +69,7 @@ pub(crate) struct SandboxConfig {
 }
 
 impl SandboxState {
-    /// Picks up from whatever an earlier worker wrote to the state file.
+    /// Restores whatever an earlier worker wrote to the state file.
     pub(crate) fn new(config: SandboxConfig, state_file: File) -> io::Result<Self> {
         let (state_file, saved) = StateFile::open(state_file)?;
         let state_file = Arc::new(state_file);
@@ -95,7 +95,7 @@ impl SandboxState {
         })
     }
 
-    /// Asks the judge, under the terms of this moment.
+    /// Calls `ask` with a judge for the current policy. A quarantined sandbox is denied at once.
     pub(crate) fn judge<T>(
         &self,
         host_state: &HostState,
@@ -115,8 +115,8 @@ impl SandboxState {
         self.config.load().policy.limits().min(ceiling.unwrap_or_default())
     }
 
-    /// Counts a name that only a wildcard allows, before anything about it goes upstream. Says
-    /// whether it is such a name, and new.
+    /// Counts a name that only a wildcard allows, before anything about it goes upstream. Returns
+    /// true if it is such a name and has not been counted before.
     pub(crate) fn count_name(
         &self,
         host_state: &HostState,
@@ -146,7 +146,7 @@ impl SandboxState {
         )
     }
 
-    /// An entry for a decision on this sandbox.
+    /// Builds a record of a decision on this sandbox.
     pub(crate) fn entry(&self, event: Event, decision: &Decision) -> Entry {
         let config = self.config.load();
         Entry {
@@ -165,12 +165,12 @@ impl SandboxState {
         }
     }
 
-    /// The names that the sandbox was given `address` for, the latest first.
+    /// Returns the names that the sandbox was given `address` for, the latest first.
     pub(crate) fn names_for(&self, address: IpAddr) -> Vec<Hostname> {
         lock(&self.pins).names_for(address)
     }
 
-    /// Returns once every flow that the present terms do not allow has been reset.
+    /// Resets every flow that the current policy does not allow, and returns once they are closed.
     pub(crate) async fn judge_again(&self, host_state: &HostState) {
         let verdict = |handle: &FlowHandle| {
             let (destination, inspection) = (handle.destination(), handle.inspection());
@@ -189,7 +189,7 @@ impl SandboxState {
         self.flows.terminate(verdict).await;
     }
 
-    /// Returns once every flow has been reset. No new one is admitted.
+    /// Resets every flow and admits no new one. It returns once they are closed.
     pub(crate) async fn close(&self) {
         self.flows.close();
         self.end_lookups().await;
@@ -202,7 +202,7 @@ impl SandboxState {
         Usage { connections: self.flows.count() as u64, bytes_out, bytes_in }
     }
 
-    /// A query that has gone upstream must get its record before its asker is cut off.
+    /// Ends the pending lookups, so that each is recorded before the flow that made it is reset.
     async fn end_lookups(&self) {
         for _ in (0..CANCEL_ATTEMPTS).take_while(|_| self.lookups.used.load(Ordering::Relaxed) > 0)
         {
@@ -238,15 +238,15 @@ impl Drop for QuotaGuard<'_> {
     }
 }
 
-/// Each may hold a hello's worth of memory for the length of the deadline.
+/// Each such connection may hold a hello's worth of memory until its deadline.
 const MAX_UNNAMED: usize = 1024;
-/// Each may hold an inflated list, which flow control no longer bounds.
+/// Each push may hold an inflated list of refs, which flow control does not bound.
 const MAX_PUSHES: usize = 32;
-/// As many as the datapath lets through over UDP.
+/// This is the rate that the datapath allows over UDP.
 const TCP_QUERIES_PER_SECOND: u32 = 2000;
-/// Each holds a socket until the resolver answers.
+/// Each lookup holds a socket until the resolver answers.
 const MAX_LOOKUPS: usize = 128;
-/// A millisecond apart. One is enough unless a thread is busy.
+/// The attempts are a millisecond apart. One is enough unless a thread is busy.
 const CANCEL_ATTEMPTS: usize = 100;
 /// Pipe memory is limited by uid. Past this, a sandbox's streams are copied instead.
 const MAX_PIPES: usize = 16;

@@ -1,6 +1,6 @@
-//! Pins: the addresses that our resolver gave a sandbox, and for which names.
+//! A pin is an address that the resolver gave a sandbox, with the name that it was given for.
 //!
-//! They have no expiry, since clients use addresses long after their TTL. The oldest make room.
+//! Pins do not expire, since clients use addresses long after their TTL. The oldest are evicted.
 
 use std::collections::{HashMap, VecDeque};
 use std::net::IpAddr;
@@ -16,7 +16,7 @@ pub(super) struct Pins {
 }
 
 impl Pins {
-    /// Returns the pin's serial number, unless it is there already and far from being evicted.
+    /// Adds a pin and returns its serial number. Returns `None` if it exists and is still recent.
     pub(super) fn insert(&mut self, name: &Hostname, address: IpAddr) -> Option<u64> {
         let next = self.order.back().map_or(1, |(serial, _)| serial + 1);
         let is_fresh =

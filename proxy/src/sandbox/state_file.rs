@@ -1,4 +1,4 @@
-//! The state file: a file in which a sandbox's pins and spending outlive the worker.
+//! The file in which a sandbox's pins and usage outlive the worker.
 //!
 //! The supervisor makes it and never reads it. Format version 1, little-endian, mostly holes:
 //!
@@ -24,7 +24,7 @@ pub(super) struct StateFile(File);
 #[derive(Debug, Default, PartialEq)]
 pub(super) struct SavedUsage {
     pub(super) spent: [u64; 2],
-    /// In the order of their serial numbers.
+    /// These are in the order of their serial numbers.
     pub(super) pins: Vec<(u64, Hostname, IpAddr)>,
     pub(super) names: HashSet<u64>,
 }
@@ -36,7 +36,7 @@ impl StateFile {
         if version > VERSION {
             return Err(io::Error::other(format!("its version {version} needs a newer Outgate")));
         }
-        // Now, so that the disk has given the block before the budget depends on it.
+        // Write now, so that the disk has allocated the block before the budget depends on it.
         state_file.write_spent([out, into]);
 
         let mut pins = Vec::new();
@@ -71,13 +71,13 @@ impl StateFile {
         self.write(NAMES + 8 * index as u64, &digest.to_le_bytes());
     }
 
-    /// A failure costs nothing while this worker lives. Its cause, a full disk, stops the journal
-    /// too, and with it all new spending.
+    /// Ignores a failure, which does no harm while this worker lives. Its cause, a full disk, also
+    /// stops the journal, and with it all new traffic.
     fn write(&self, offset: u64, bytes: &[u8]) {
         let _ = self.0.write_all_at(bytes, offset);
     }
 
-    /// As much of the range as the file has.
+    /// Reads as much of the range as the file has.
     fn read(&self, offset: u64, size: u64) -> io::Result<Vec<u8>> {
         let mut bytes = vec![0; usize::try_from(size).map_err(io::Error::other)?];
         let read = self.0.read_at(&mut bytes, offset)?;
@@ -107,7 +107,7 @@ fn parse_pin(bytes: &[u8]) -> Option<(u64, Hostname, IpAddr)> {
 
 const VERSION: u64 = 1;
 const PINS: u64 = 512;
-/// A divisor of the page size, so that a crash cannot tear a pin.
+/// This divides the page size, so that a crash cannot tear a pin.
 const PIN_BYTES: u64 = 512;
 const NAMES: u64 = PINS + MAX_PINS * PIN_BYTES;
 

@@ -17,9 +17,9 @@ use super::report::EchoPlace;
 use crate::message::{Body, BoxError};
 
 pub(super) struct FilteredBody {
-    /// Until it has ended.
+    /// The host's body, until it has ended.
     host: Option<Body>,
-    /// Without one, `input` is fit to be sent.
+    /// Without a filter, `input` can be sent as it is.
     filter: Option<Box<dyn BodyFilter>>,
     echoes: Rc<Echoes>,
     input: Bytes,
@@ -68,7 +68,7 @@ impl FilteredBody {
         Box::pin(Self { filter: Some(Box::new(filter)), ..self })
     }
 
-    /// The data of a frame from the host. Anything else ends the body.
+    /// Returns the data in a frame from the host. Any other kind of frame ends the body.
     fn receive(&mut self, frame: Option<Result<Frame<Bytes>, BoxError>>) -> Bytes {
         match frame.map(|frame| frame.map(Frame::into_data)) {
             Some(Ok(Ok(data))) => return data,
@@ -112,7 +112,7 @@ impl hyper::body::Body for FilteredBody {
                 this.input = this.receive(frame);
                 continue;
             } else if let Some(failure) = this.failure.take() {
-                // What is held stays unsent: it may be most of a value.
+                // What the filter still holds is not sent, since it may be most of a secret.
                 this.filter = None;
                 return Poll::Ready(Some(Err(failure)));
             } else if let Some(mut filter) = this.filter.take() {

@@ -1,4 +1,4 @@
-//! The compressions that we can read, and keeping a host from choosing others.
+//! Decodes the compressions that can be searched, and keeps a host from choosing others.
 
 use std::io::{self, Write};
 use std::mem::take;
@@ -26,13 +26,13 @@ pub(super) enum Coding {
 /// Decompresses a stream in steps of bounded size.
 pub(super) struct Decoder {
     coding: Coding,
-    /// Made when the first byte has shown which kind of `deflate` it is.
+    /// This is made when the first byte has shown which kind of `deflate` the stream is.
     inner: Option<Box<dyn Codec>>,
 }
 
 pub(super) struct Encoder(Box<dyn Codec>);
 
-/// Takes out of a request's offers the compressions that we could not read.
+/// Removes from a request's offers the compressions that cannot be searched.
 pub(super) fn narrow_offers(headers: &mut HeaderMap) {
     // The middle of a compressed stream cannot be read.
     let is_range = headers.contains_key(RANGE);
@@ -64,30 +64,30 @@ pub(super) fn retain_items(
     };
 }
 
-/// The items of a header that is a list, as text and without the empty ones.
+/// Returns the items of a header that is a list, as text and without the empty ones.
 pub(super) fn items(headers: &HeaderMap, header: &str) -> impl Iterator<Item = String> {
     let items = message::items(headers, header).filter(|item| !item.is_empty());
     items.map(|item| String::from_utf8_lossy(item).into_owned())
 }
 
-/// An item in lower case, without its parameters.
+/// Returns an item in lower case, without its parameters.
 pub(super) fn name_of(item: &str) -> String {
     item.split(';').next().unwrap_or_default().trim().to_ascii_lowercase()
 }
 
-/// In lower case and without parameters. It is empty if there is none.
+/// Returns the content type in lower case and without parameters, or an empty string.
 pub(super) fn content_type(headers: &HeaderMap) -> String {
     name_of(headers.get(CONTENT_TYPE).and_then(|it| it.to_str().ok()).unwrap_or_default())
 }
 
-/// The refusal of an `item` of `header`. Mask the header first, since this quotes it.
+/// Builds the error for an unknown `item` of `header`. It quotes the item, so mask that first.
 pub(super) fn unknown(header: &'static str, item: &str) -> Withheld {
     let shown = item.as_bytes().get(..MAX_QUOTED_BYTES).unwrap_or(item.as_bytes());
     Withheld::Unknown(header, escape(shown))
 }
 
 impl Coding {
-    /// The compression that `header` of a response declares.
+    /// Returns the compression that `header` of a response declares.
     pub(super) fn declared(
         headers: &HeaderMap,
         header: &'static str,
@@ -100,7 +100,7 @@ impl Coding {
         }
     }
 
-    /// All of a text, unless it is longer than `limit` once it is decompressed.
+    /// Decompresses a whole text. Returns `None` if the result is longer than `limit`.
     pub(super) fn decode(self, mut input: Bytes, limit: usize) -> Result<Option<Bytes>, Withheld> {
         let (mut decoder, mut text) = (Decoder::new(self), Vec::new());
         while !input.is_empty() {
@@ -131,7 +131,7 @@ impl Decoder {
         self.step_to_end(input)?.ok_or(self.coding.malformed())
     }
 
-    /// The same, but gives `None` if the stream has ended before `input`.
+    /// Works like [`Self::step`], but returns `None` if the stream has ended before `input`.
     pub(super) fn step_to_end(&mut self, input: &mut Bytes) -> Result<Option<Bytes>, Withheld> {
         let Some(&first) = input.first() else { return Ok(Some(Bytes::new())) };
         let codec = self.inner.get_or_insert_with(|| match self.coding {
@@ -163,7 +163,7 @@ impl Encoder {
         })
     }
 
-    /// Gives enough for the client to read all of `text` at once.
+    /// Compresses `text` and flushes, so that the client can read all of it at once.
     pub(super) fn pass(&mut self, text: &[u8]) -> Result<Bytes, Withheld> {
         if text.is_empty() {
             return Ok(Bytes::new());
@@ -211,10 +211,10 @@ fn named(name: &str) -> Option<Coding> {
     }
 }
 
-/// gRPC in Base64, whose messages we cannot decompress.
+/// This is gRPC in Base64, whose messages cannot be decompressed here.
 pub(super) const GRPC_WEB_TEXT: &str = "application/grpc-web-text";
-/// What servers and stored objects declare for a body that is not compressed.
+/// Servers and stored objects declare these for a body that is not compressed.
 const NO_CODINGS: [&str; 8] =
     ["identity", "none", "utf-8", "utf8", "binary", "7bit", "8bit", "aws-chunked"];
-/// Enough to know a coding by.
+/// This much of a coding's name is enough to recognise it.
 const MAX_QUOTED_BYTES: usize = 40;

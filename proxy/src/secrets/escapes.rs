@@ -47,7 +47,7 @@ pub(super) const INTRODUCERS: [u8; 3] = *b"%\\&";
 /// in `%5C%2F`.
 struct EscapeReader<'a> {
     rest: &'a [u8],
-    /// How many escapes may still stand around one of its characters.
+    /// How many layers of escaping one of these characters may still have.
     depth: usize,
 }
 
@@ -61,7 +61,7 @@ impl EscapeReader<'_> {
         }
     }
 
-    /// No escape goes on with `%` or `&`, so either can only begin another.
+    /// Returns the next character. No escape continues with `%` or `&`, so those begin another.
     fn next(&mut self) -> Result<u8, EscapeError> {
         let mut byte = *self.rest.split_off_first().ok_or(EscapeError::Unfinished)?;
         for depth in (0..self.depth).rev() {
@@ -134,9 +134,9 @@ impl EscapeReader<'_> {
     }
 }
 
-/// JSON in a URL that is itself the parameter of another takes two.
+/// JSON in a URL that is itself a parameter of another URL has two layers.
 const MAX_OUTER_ESCAPES: usize = 2;
-/// Room for `#x0010FFFF`, and for the longest name below.
+/// This leaves room for `#x0010FFFF`, and for the longest name below.
 const MAX_ENTITY_BYTES: usize = 10;
 
 /// HTML's names for the punctuation of ASCII.

@@ -1,4 +1,4 @@
-//! Keeping a stranger's credentials from a host, so that nothing is uploaded to a stranger's account.
+//! Keeps a stranger's credentials from a host, so that nothing is uploaded to a stranger's account.
 
 use hyper::header::{COOKIE, HeaderMap, HeaderName, HeaderValue};
 use hyper::{Method, Request};
@@ -7,7 +7,7 @@ use super::coding::content_type;
 use super::fill::basic_credentials;
 use super::issued::{OwnCredentials, TokenKind};
 
-/// Whose credentials the headers of a request hold. The greatest stands for all.
+/// Whose credentials a request holds. If it has several, the latest variant here counts.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Owner {
     Nobody,
@@ -16,7 +16,7 @@ pub(super) enum Owner {
 }
 
 pub(super) fn owner<B>(credentials: &OwnCredentials, request: &Request<B>) -> Owner {
-    // There the user is an OAuth client's id, which may be long and is no credential.
+    // In a token request the user is an OAuth client's id, which may be long and is no credential.
     let is_token_request = request.method() == Method::POST
         && request.uri().path().ends_with("/token")
         && content_type(request.headers()) == "application/x-www-form-urlencoded";
@@ -32,7 +32,7 @@ pub(super) fn owner<B>(credentials: &OwnCredentials, request: &Request<B>) -> Ow
     request.headers().iter().map(owner).max().unwrap_or(Owner::Nobody)
 }
 
-/// The cookies that are the sandbox's own, if the request has others too.
+/// Returns the sandbox's own cookies, or `None` if the request has no others.
 pub(super) fn own_cookies(credentials: &OwnCredentials, headers: &HeaderMap) -> Option<Vec<u8>> {
     let (own, others): (Vec<_>, Vec<_>) = cookies(headers).partition(|cookie| {
         is_of_cdn(cookie)
@@ -43,14 +43,14 @@ pub(super) fn own_cookies(credentials: &OwnCredentials, headers: &HeaderMap) -> 
     (!others.is_empty()).then(|| own.join(b"; ".as_slice()))
 }
 
-/// Each as `name=value`.
+/// Returns each cookie as `name=value`.
 pub(super) fn cookies(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
     let cookies = headers.get_all(COOKIE).iter().flat_map(|it| it.as_bytes().split(|&b| b == b';'));
     cookies.map(<[u8]>::trim_ascii).filter(|cookie| !cookie.is_empty())
 }
 
 pub(super) fn is_credential(name: &HeaderName) -> bool {
-    // Some servers take one for the other.
+    // Some servers read `_` in a header's name as `-`.
     let name = name.as_str().replace('_', "-");
     CREDENTIAL_ENDINGS.iter().any(|ending| name.ends_with(ending))
 }
@@ -60,8 +60,8 @@ pub(super) fn split(text: &[u8], at: u8) -> Option<(&[u8], &[u8])> {
     halves.next().zip(halves.next())
 }
 
-/// The credential alone, after a scheme, or as in `Token token="…"`. To contain it is not enough:
-/// a server might read the rest.
+/// Whether `value` is the sandbox's credential: alone, after a scheme, or in `Token token="…"`. It
+/// is not enough to contain the credential, since a server might read the rest.
 fn is_own(value: &[u8], credentials: &OwnCredentials) -> bool {
     fn after_word(text: &[u8], separator: u8) -> Option<&[u8]> {
         let (word, rest) = split(text, separator)?;
@@ -76,7 +76,7 @@ fn is_own(value: &[u8], credentials: &OwnCredentials) -> bool {
         .any(|text| credentials.has(text))
 }
 
-/// Forges take a token in either half, so the other must not be one.
+/// Forges take a token as the user or as the password, so the other half must not be a token.
 fn is_own_basic(value: &[u8], credentials: &OwnCredentials, takes_any_user: bool) -> bool {
     let is_user = |user: &[u8]| {
         takes_any_user
@@ -92,7 +92,7 @@ fn is_own_basic(value: &[u8], credentials: &OwnCredentials, takes_any_user: bool
     })
 }
 
-/// A server that parts cookies at a space or a comma must not find another inside it.
+/// Whether a CDN set the cookie. It must not hide another cookie behind a space or a comma.
 fn is_of_cdn(cookie: &[u8]) -> bool {
     CDN_COOKIES.iter().any(|start| cookie.starts_with(start.as_bytes()))
         && cookie.iter().all(|&byte| byte.is_ascii_graphic() && byte != b',')
@@ -114,7 +114,7 @@ const CREDENTIAL_ENDINGS: [&str; 10] = [
     "job-token",
     "security-token",
 ];
-/// How the cookies of CDNs and load balancers begin. They name no account, and scripts set some.
+/// The cookies of CDNs and load balancers begin so. They name no account, and scripts set some.
 const CDN_COOKIES: [&str; 13] = [
     "__cf",
     "_cfuvid=",
@@ -130,9 +130,9 @@ const CDN_COOKIES: [&str; 13] = [
     "GCLB=",
     "BIGipServer",
 ];
-/// What clients put after a token that stands in the user's place.
+/// Clients send one of these as the password when the token is in the user's place.
 const FILLER_PASSWORDS: [&[u8]; 4] = [b"", b"x", b"X", b"x-oauth-basic"];
-/// Enough for `x-access-token` and `oauth2accesstoken`, and shorter than a forge's tokens.
+/// This is enough for `x-access-token` and `oauth2accesstoken`, and shorter than a forge's tokens.
 const MAX_WORD_BYTES: usize = 19;
 /// Mail addresses and the robot accounts of registries have one of these, and forges' tokens none.
 const ACCOUNT_MARKS: &[u8] = b"@$+";

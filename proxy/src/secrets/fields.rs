@@ -9,7 +9,7 @@ pub(super) type FormField = (String, String);
 pub(super) enum FieldKind {
     Credential,
     NoCredential,
-    /// As for `license_key` and `sort_key`, or `mfa_code` and `country_code`.
+    /// The name may mean either, like `license_key` and `sort_key`, or `mfa_code` and `zip_code`.
     Either,
 }
 
@@ -27,12 +27,12 @@ pub(super) fn holds(name: &str) -> FieldKind {
 }
 
 pub(super) fn of_form(text: &[u8]) -> Vec<FormField> {
-    // Some servers still part fields at a semicolon.
+    // Some servers still separate fields with a semicolon.
     let pairs = text.split(|&byte| byte == b';').flat_map(form_urlencoded::parse);
     pairs.map(|(name, value)| (plain(&name), value.into_owned())).collect()
 }
 
-/// Every reading of a body that a server might have, or `None` if it is neither JSON nor a form.
+/// Returns the fields in every reading of a body, or `None` if it is neither JSON nor a form.
 pub(super) fn of_body(content_type: &str, body: &[u8]) -> Option<Vec<FormField>> {
     let may_be_form = ["", "application/x-www-form-urlencoded"].contains(&content_type);
     match of_json(body) {
@@ -46,7 +46,7 @@ pub(super) fn of_body(content_type: &str, body: &[u8]) -> Option<Vec<FormField>>
     }
 }
 
-/// Each string and number under the latest key. A parsed document would hide a repeated key.
+/// Returns each string and number with the latest key. A parsed document would hide repeated keys.
 fn of_json(mut text: &[u8]) -> Option<Vec<FormField>> {
     serde_json::from_slice::<Value>(text).ok()?;
     let (mut fields, mut key) = (Vec::new(), String::new());
@@ -63,16 +63,16 @@ fn of_json(mut text: &[u8]) -> Option<Vec<FormField>> {
     Some(fields)
 }
 
-/// Names are judged by how they end, so of a long one that is all that is kept.
+/// Keeps a name's letters and digits. A long name keeps only its end, which is what is judged.
 pub(super) fn plain(name: &str) -> String {
-    // Laravel and Symfony call their CSRF token so.
+    // That is the name of the CSRF token in Laravel and Symfony.
     let name = if name == "_token" || name.ends_with("[_token]") { "csrf" } else { name };
     let letters = name.bytes().rev().filter(u8::is_ascii_alphanumeric).take(MAX_NAME_BYTES);
     let letters: Vec<_> = letters.collect();
     letters.into_iter().rev().map(|byte| char::from(byte.to_ascii_lowercase())).collect()
 }
 
-/// Of the names of the fields in which a login form or a token request holds a credential.
+/// In a login form or a token request, a field whose name has such an ending holds a credential.
 #[rustfmt::skip]
 const CREDENTIAL_ENDINGS: [&str; 26] = [
     "token", "password", "passwd", "passphrase", "pwd", "secret", "secretid", "assertion",
@@ -80,10 +80,10 @@ const CREDENTIAL_ENDINGS: [&str; 26] = [
     "samlresponse", "apikey", "accesskey", "secretkey", "privatekey", "authkey", "authcode",
     "authorizationcode", "devicecode", "passcode",
 ];
-/// Alone, each names a credential.
+/// Each of these names a credential when it is the whole name.
 const AMBIGUOUS_ENDINGS: [&str; 3] = ["key", "code", "pass"];
-/// In the names of the tokens that guard a form or turn a page.
+/// These occur in the names of tokens that guard a form or select a page.
 const HARMLESS_WORDS: [&str; 6] =
     ["csrf", "xsrf", "authenticity", "requestverification", "page", "continuation"];
-/// A key is copied for each item of its array.
+/// Names are bounded, because a key is copied for each item of its array.
 const MAX_NAME_BYTES: usize = 48;

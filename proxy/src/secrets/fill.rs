@@ -1,4 +1,4 @@
-//! Putting values where a request's headers hold placeholders, and noticing those that stay.
+//! Replaces the placeholders in a request's headers with values, and reports those that stay.
 
 use std::cmp::Reverse;
 use std::sync::Arc;
@@ -19,9 +19,9 @@ use super::report::Notice;
 /// What was put into one request.
 #[derive(Default)]
 pub(super) struct Filled {
-    /// Of the secrets, in order and each once.
+    /// The names of the secrets, sorted and each once.
     pub(super) names: Vec<Arc<str>>,
-    /// Basic credentials as they left, so that their echo can be what the client sent.
+    /// Patterns for the Basic credentials as sent, so that an echo becomes what the client wrote.
     pub(super) patterns: Vec<(Arc<str>, SecretPattern)>,
     uses: usize,
 }
@@ -29,7 +29,7 @@ pub(super) struct Filled {
 /// What the sandbox sends, what the host gets for it, and the secret's name.
 type Swap<'a> = (&'a [u8], Option<&'a [u8]>, Option<&'a Arc<str>>);
 
-/// The caller must send the request only over TLS that is verified for the host.
+/// Fills the placeholders. The caller must send the request only over TLS verified for the host.
 pub(super) fn fill(
     credentials: &OwnCredentials,
     headers: &mut HeaderMap,
@@ -56,7 +56,7 @@ pub(super) fn fill(
     Ok(filled)
 }
 
-/// A notice for each secret whose placeholder will leave in this request to `host`.
+/// Returns a notice for each secret whose placeholder stays in this request to `host`.
 pub(super) fn unfilled<B>(
     secrets: &[SecretConfig],
     host: Option<&Hostname>,
@@ -89,14 +89,14 @@ pub(super) fn unfilled<B>(
     notices
 }
 
-/// The `user:password` of an `Authorization` value in the Basic scheme.
+/// Returns the `user:password` of an `Authorization` value in the Basic scheme.
 pub(super) fn basic_credentials(value: &[u8]) -> Option<Vec<u8>> {
     let (scheme, encoded) = value.split_at_checked("Basic ".len())?;
     scheme.eq_ignore_ascii_case(b"Basic ").then(|| BASE64.decode(encoded.trim_ascii()).ok())?
 }
 
 impl Filled {
-    /// `text` with values for placeholders, if it has any.
+    /// Replaces the placeholders in `text` with values. Returns `None` if it has none.
     fn swap(&mut self, swaps: &[Swap], mut text: &[u8]) -> Result<Option<Vec<u8>>, Reason> {
         let mut swapped = Vec::new();
         loop {
@@ -115,7 +115,7 @@ impl Filled {
         Ok((!swapped.is_empty()).then(|| [&swapped, text].concat()))
     }
 
-    /// The same for the credentials of the Basic scheme, which come and go in Base64.
+    /// Does the same for the credentials of the Basic scheme, which are in Base64.
     fn swap_basic(&mut self, swaps: &[Swap], value: &[u8]) -> Result<Option<Vec<u8>>, Reason> {
         let Some(pair) = basic_credentials(value) else { return Ok(None) };
         let Some(filled) = self.swap(swaps, &pair)? else { return Ok(None) };

@@ -1,4 +1,4 @@
-//! The ways in which a stream is masked: as it is, or under a compression.
+//! The filters that mask a stream, whether it is compressed or not.
 
 use std::collections::VecDeque;
 use std::mem::take;
@@ -25,19 +25,19 @@ pub(super) trait BodyFilter {
 
 pub(super) struct Uncompressed(pub(super) Mask, pub(super) Length);
 
-/// For compressed data of no declared length: it is decompressed, masked and compressed again.
+/// Decompresses, masks and compresses again. It is for compressed data of no declared length.
 pub(super) struct Recompress {
     decoder: Decoder,
     mask: Uncompressed,
     encoder: Encoder,
 }
 
-/// For compressed data whose length is declared, and which may have a digest. Its bytes pass
-/// unchanged once they are known to be clean, and an echo ends it.
+/// Checks compressed data that has a declared length, and may have a digest. The bytes pass
+/// unchanged once they are known to be clean, and an echo ends the stream.
 pub(super) struct Verify {
     decoder: Decoder,
     mask: Mask,
-    /// For the compressed bytes themselves.
+    /// This searches the compressed bytes themselves.
     raw_mask: Mask,
     /// Input that may hold the start of an echo, each piece with the length of the text so far.
     waiting: VecDeque<(Vec<u8>, usize)>,
@@ -109,7 +109,7 @@ impl BodyFilter for Verify {
         self.release(false)
     }
 
-    /// A stream that stops early, as a range does, is the client's to judge.
+    /// A stream may stop early, as a range does. Only the client can tell whether that is an error.
     fn end(&mut self) -> Result<Bytes, Withheld> {
         self.mask.end(Bytes::new(), Length::Fixed);
         self.release(true)

@@ -16,8 +16,8 @@ use tokio::io::AsyncReadExt;
 use super::{AppliedSecrets, MaskedReader};
 use crate::message::Body;
 
-/// What the sandbox gets of `response`, whose body comes in chunks of this size. `None` if the
-/// request is refused or the whole response is withheld.
+/// Returns what the sandbox gets of `response`, whose body comes in chunks of this size. Returns
+/// `None` if the request is refused or the whole response is withheld.
 pub async fn exchange(
     secret: &SecretConfig,
     request: Request<&[u8]>,

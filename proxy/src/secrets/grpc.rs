@@ -1,4 +1,4 @@
-//! Masking a stream of gRPC, gRPC-Web or Connect message by message, so that none waits for the next.
+//! Masks gRPC, gRPC-Web or Connect message by message, so that no message waits for the next.
 
 use std::mem::take;
 
@@ -11,11 +11,11 @@ use super::mask::{Length, Mask};
 use super::report::Withheld;
 
 pub(super) struct GrpcMasker {
-    /// Copied for each message.
+    /// Each message is searched with a copy of this.
     mask: Mask,
-    /// Of the messages that are marked as compressed.
+    /// The compression of the messages that are marked as compressed.
     coding: Option<Coding>,
-    /// What has come of a message's prefix, and of its data if that is read whole.
+    /// The part received so far of a message's prefix, and of its data if that is read whole.
     gathered: Vec<u8>,
     /// The filter of a message that streams, and how much of it is still to come.
     streaming: Option<(Box<dyn BodyFilter>, usize)>,
@@ -34,7 +34,7 @@ impl GrpcMasker {
         Ok(Self { mask, coding, gathered: Vec::new(), streaming: None, backlog: Bytes::new() })
     }
 
-    /// If so, masking may change their length.
+    /// Whether the messages are compressed, in which case masking may change their length.
     pub(super) fn are_compressed(&self) -> bool {
         self.coding.is_some()
     }
@@ -116,7 +116,7 @@ impl BodyFilter for GrpcMasker {
     }
 }
 
-/// A byte of flags, and four of length.
+/// A message starts with one byte of flags and four of length.
 const PREFIX_BYTES: usize = 5;
 const COMPRESSED: u8 = 1;
 /// The flags with which gRPC-Web and Connect mark the message that holds the trailers.

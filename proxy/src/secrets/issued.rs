@@ -7,13 +7,13 @@ use outgate_api::secret::SecretConfig;
 use outgate_policy::Hostname;
 use sha2::{Digest, Sha256};
 
-/// One sandbox's. Each list forgets what was used longest ago.
+/// What one sandbox has been issued. Each list evicts the item that was used longest ago.
 #[derive(Default)]
 pub(crate) struct IssuedTokens(Mutex<Lists>);
 
 #[derive(Default)]
 struct Lists {
-    /// Digests, by [`TokenKind`], so that a flood of cookies pushes out no token.
+    /// There is a list of digests for each [`TokenKind`], so that cookies cannot evict a token.
     known: [VecDeque<[u8; 32]>; 3],
     masked: VecDeque<Arc<MaskedToken>>,
 }
@@ -21,7 +21,7 @@ struct Lists {
 #[derive(Clone, Copy)]
 pub(super) enum TokenKind {
     Token,
-    /// As `name=value`.
+    /// A cookie, as `name=value`.
     Cookie,
     /// The host and path to which a challenge has sent the client for a token.
     Realm,
@@ -44,7 +44,7 @@ pub(super) struct OwnCredentials {
 }
 
 impl OwnCredentials {
-    /// `None` if `host` has no secret.
+    /// Returns `None` if `host` has no secret.
     pub(super) fn of(
         host: &Hostname,
         secrets: &[SecretConfig],
@@ -83,7 +83,7 @@ impl OwnCredentials {
         }
     }
 
-    /// Has `original` sent to this host wherever the sandbox puts `masked`.
+    /// Remembers to send `original` to this host wherever the sandbox puts `masked`.
     pub(super) fn learn_masked(&self, masked: &[u8], original: &[u8]) {
         let is_placeholder = self.secrets.iter().any(|it| it.placeholder.as_bytes() == masked);
         let fits = [masked, original].iter().all(|it| MASKED_BYTES.contains(&it.len()));
@@ -99,7 +99,7 @@ impl OwnCredentials {
         }
     }
 
-    /// None while a secret has no value, since they may hold the one that was withdrawn.
+    /// Returns no tokens while a secret has no value, since they may hold the withdrawn one.
     pub(super) fn masked_tokens(&self) -> Vec<Arc<MaskedToken>> {
         let are_good = self.secrets.iter().all(|secret| secret.value.is_some());
         self.lists().masked.iter().filter(|it| are_good && it.host == self.host).cloned().collect()
@@ -129,9 +129,9 @@ impl Lists {
     }
 }
 
-/// Of each kind. A registry client holds a token for each repository that it works on.
+/// The limit for each kind. A registry client holds a token for each repository that it works on.
 const MAX_KNOWN: usize = 1024;
-/// These are kept whole, and looked for in every request to their host.
+/// Masked tokens are stored whole, and are looked for in every request to their host.
 const MAX_MASKED: usize = 32;
-/// A shorter one could occur in a request by chance.
+/// A shorter token could occur in a request by chance.
 const MASKED_BYTES: std::ops::RangeInclusive<usize> = 8..=outgate_api::secret::Value::MAX_BYTES;

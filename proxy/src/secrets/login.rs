@@ -1,8 +1,8 @@
-//! Deciding whether a token or cookie in a response was issued to the sandbox itself.
+//! Decides whether a token or cookie in a response was issued to the sandbox itself.
 //!
-//! A sandbox would like a stranger's token to be taken for its own. So nothing is learned from a
-//! request that shows a stranger's credential, nor is text that the request held, and tokens are
-//! learned only where hosts issue them, not where they serve what someone has stored.
+//! A sandbox may try to have a stranger's token taken for its own. So nothing is learned from a
+//! request that shows a stranger's credential, nor is text that the request held. Tokens are learned
+//! only where hosts issue them, and not where they serve what someone has stored.
 
 use std::cell::{OnceCell, RefCell};
 use std::pin::Pin;
@@ -28,16 +28,16 @@ use super::mask::Patterns;
 use super::pattern::SecretPattern;
 use crate::message::{Body, BoxError};
 
-/// A request to a secret's host, as the sandbox sent it.
+/// Keeps a request to a secret's host as the sandbox sent it, to judge what the response issues.
 pub(super) struct LoginObserver {
     credentials: OwnCredentials,
-    /// Of the credentials in its headers.
+    /// The owner of the credentials in the request's headers.
     owner: Owner,
     method: Method,
     target: Uri,
     headers: HeaderMap,
     upload: Rc<RefCell<UploadCopy>>,
-    /// Of all its credentials, worked out if the response issues something.
+    /// The owner of all of its credentials, which is worked out if the response issues something.
     final_owner: OnceCell<Option<Owner>>,
 }
 
@@ -49,7 +49,7 @@ enum UploadCopy {
 }
 
 impl LoginObserver {
-    /// Call it before the placeholders are filled.
+    /// Starts observing a request. Call it before the placeholders are filled.
     pub(super) fn watch(
         credentials: OwnCredentials,
         owner: Owner,
@@ -85,7 +85,7 @@ impl LoginObserver {
                 .is_some_and(|fields| fields.iter().any(|(_, value)| value == text))
     }
 
-    /// `head` is masked, and `original` has its headers as the host sent them.
+    /// Learns from a masked `head`. `original` has its headers as the host sent them.
     pub(super) fn learn_from_head(&self, head: &Parts, original: &HeaderMap) {
         let both = |name| head.headers.get_all(name).iter().zip(original.get_all(name));
         if head.status == StatusCode::UNAUTHORIZED {
@@ -116,7 +116,7 @@ impl LoginObserver {
         }
     }
 
-    /// Both texts are the whole body, decompressed.
+    /// Learns from the whole decompressed body, which is given before and after masking.
     pub(super) fn learn_from_body(&self, head: &Parts, original: &[u8], masked: &[u8]) {
         if !self.issues_tokens(head) {
             return;
@@ -174,8 +174,8 @@ impl LoginObserver {
         }
     }
 
-    /// Counts the query and the body too. It is unknown if we cannot read the body, or cannot tell
-    /// whether a field holds a credential.
+    /// Returns the owner of the credentials in the headers, query and body. Returns `None` if the
+    /// body cannot be read, or if a field may or may not hold a credential.
     fn owner(&self) -> Option<Owner> {
         *self.final_owner.get_or_init(|| {
             let body = match &*self.upload.borrow() {
@@ -212,8 +212,8 @@ impl LoginObserver {
             || cookies(&self.headers).any(|cookie| own.knows(TokenKind::Cookie, cookie))
     }
 
-    /// Whether the request held `text`, in any encoding that we know. The end of a token is what
-    /// sets it apart from others.
+    /// Whether the request held `text`, in any known encoding. Only the end of a token is compared,
+    /// since that is what sets it apart from others.
     fn reflects(&self, text: &[u8]) -> bool {
         if text.len() < MIN_REFLECTED_BYTES {
             return false;
@@ -274,14 +274,14 @@ impl hyper::body::Body for CopiedBody {
     }
 }
 
-/// The host and path that a `Bearer` challenge names.
+/// Returns the host and path that a `Bearer` challenge names.
 fn realm(challenge: &str) -> Option<String> {
     let (_, rest) = challenge.split_once("realm=\"")?;
     let url: Uri = rest.split('"').next()?.parse().ok()?;
     Some(format!("{}{}", url.host()?.to_ascii_lowercase(), url.path()))
 }
 
-/// The name and the value that a `Set-Cookie` header sets.
+/// Returns the name and the value that a `Set-Cookie` header sets.
 fn cookie(header: &[u8]) -> Option<(&[u8], &[u8])> {
     let (name, value) = split(header.split(|&byte| byte == b';').next()?, b'=')?;
     Some((name.trim_ascii(), value.trim_ascii()))
@@ -291,14 +291,14 @@ fn is_token(name: &str) -> bool {
     name.ends_with("token") || name.ends_with("jwt")
 }
 
-/// Whether a POST to it logs in, as to `/realms/acme/protocol/openid-connect/token`.
+/// Whether a POST to `path` logs in, as one to `/realms/acme/protocol/openid-connect/token` does.
 fn is_login_path(path: &str) -> bool {
     let mut segments = path.split('/').filter(|it| !it.is_empty()).map(fields::plain);
     segments.next_back().is_some_and(|last| is_login_word(&last))
         || segments.any(|segment| ["auth", "login", "oauth", "oauth2"].contains(&&*segment))
 }
 
-/// Whether a GET of it logs in. Whoever stores a file can name it `token`, so every segment counts.
+/// Whether a GET of `path` logs in. Anyone can name a stored file `token`, so every segment counts.
 fn is_token_path(path: &str) -> bool {
     let mut segments = path.split('/').filter(|it| !it.is_empty()).map(fields::plain);
     let is_version = |word: &str| word.trim_start_matches('v').parse::<u8>().is_ok();
@@ -314,13 +314,13 @@ fn is_login_word(segment: &str) -> bool {
 const LOGIN_ENDINGS: [&str; 9] = [
     "token", "login", "signin", "auth", "authenticate", "session", "refresh", "exchange", "jwt",
 ];
-/// What stands before the name of a token service.
+/// These segments may come before the name of a token service.
 const PREFIXES: [&str; 5] = ["api", "rest", "service", "oauth2", "user"];
-/// Above any login form or token request.
+/// This is larger than any login form or token request.
 const MAX_UPLOAD_BYTES: usize = 16 << 10;
-/// Of each kind, from one response.
+/// The most tokens or cookies of each kind that are learned from one response.
 const MAX_LEARNED: usize = 32;
 /// A shorter text, such as a language in a cookie, is in many requests and is no credential.
 const MIN_REFLECTED_BYTES: usize = 6;
-/// Enough to tell tokens apart, and it bounds the search.
+/// This many bytes tell tokens apart, and bound the search.
 const COMPARED_BYTES: usize = 32;

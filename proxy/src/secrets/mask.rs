@@ -1,4 +1,4 @@
-//! Replacing the echoes of a host's secrets, in a whole text or in one that is still arriving.
+//! Replaces the echoes of a host's secrets, in a whole text or in one that is still arriving.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -12,8 +12,8 @@ use super::report::{EchoPlace, SecretRecorder, Withheld};
 /// The patterns to find, each with the name of its secret.
 pub(super) struct Patterns {
     all: Vec<(Arc<str>, SecretPattern)>,
-    /// For each byte, a [`bit`] for the patterns that may have it first, and second. Two look-ups
-    /// thus pass over nearly every place.
+    /// Two tables give each byte a [`bit`] for the patterns that may have it first, or second. Two
+    /// look-ups thus rule out nearly every position.
     starts: [[u16; 256]; 2],
 }
 
@@ -68,7 +68,7 @@ impl Patterns {
         matches!(self.find(text, 0, true), ScanResult::Echo { .. })
     }
 
-    /// The leftmost echo at or after `from`, and the longest there.
+    /// Finds the leftmost echo at or after `from`, and the longest one there.
     fn find(&self, text: &[u8], from: usize, is_whole: bool) -> ScanResult<'_> {
         let mut start = from;
         while let Some((at, candidates)) = self.next_candidates(text, start) {
@@ -93,7 +93,7 @@ impl Patterns {
         ScanResult::Undecided(text.len())
     }
 
-    /// The next place where a match may start, and the bits of the patterns to try there.
+    /// Returns the next position where a match may start, and the bits of the patterns to try.
     #[allow(clippy::indexing_slicing, reason = "a table has an item for every byte")]
     fn next_candidates(&self, text: &[u8], from: usize) -> Option<(usize, u16)> {
         let [firsts, seconds] = &self.starts;
@@ -131,22 +131,22 @@ impl Mask {
         Self { patterns, report, place, tail: Vec::new(), released: 0, has_found: false }
     }
 
-    /// What can be sent now that `data` has come. Text without an echo is not copied.
+    /// Takes more of the text, and returns what can be sent now. Text without an echo is not copied.
     pub(super) fn pass(&mut self, data: Bytes, length: Length) -> Bytes {
         self.replace(data, length, false)
     }
 
-    /// The same for the last of a text, or all of one.
+    /// Takes the end of a text, or all of one, and returns all that is left to send.
     pub(super) fn end(&mut self, data: Bytes, length: Length) -> Bytes {
         self.replace(data, length, true)
     }
 
-    /// A whole text after masking, if it has an echo.
+    /// Masks a whole text. Returns `None` if it has no echo.
     pub(super) fn changed(&mut self, text: &[u8], length: Length) -> Option<Bytes> {
         self.patterns.occur_in(text).then(|| self.end(Bytes::copy_from_slice(text), length))
     }
 
-    /// The same for a long text. Other connections get a turn after each slice of it.
+    /// Does the same for a long text, and lets other connections run after each slice of it.
     pub(super) async fn changed_in_slices(&self, mut text: Bytes, length: Length) -> Option<Bytes> {
         let (mut mask, mut masked) = (self.clone(), Vec::with_capacity(text.len()));
         while text.len() > SLICE_BYTES {
@@ -164,7 +164,7 @@ impl Mask {
         if self.has_found { Err(Withheld::Echo) } else { Ok(data) }
     }
 
-    /// How many bytes wait for more of the text.
+    /// Returns how many bytes are held back until more of the text comes.
     pub(super) fn held(&self) -> usize {
         self.tail.len() - self.released
     }
@@ -200,7 +200,7 @@ impl Mask {
                 }
             }
         };
-        // Base64 may go on in the next line, but a line must not wait for a chance resemblance.
+        // Base64 may continue on the next line, but a line that matches by chance must not be delayed.
         let is_line = text.ends_with(b"\n") && text.len() - undecided <= MAX_CHANCE_BYTES;
         let start = done.max(self.released);
         let end = if is_line { text.len() } else { undecided.max(start) };
@@ -213,14 +213,14 @@ impl Mask {
     }
 }
 
-/// Patterns share a bit when there are many.
+/// Returns a pattern's bit. Patterns share a bit when there are many.
 fn bit(index: usize) -> u16 {
     1 << (index % ESCAPE.trailing_zeros() as usize)
 }
 
-/// Marks what begins an escape, behind which any pattern may start.
+/// This bit marks a byte that begins an escape, behind which any pattern may start.
 const ESCAPE: u16 = 1 << 15;
 /// How much of a long text is searched while the thread's other connections wait.
 const SLICE_BYTES: usize = 32 << 10;
-/// With its line break. No longer start of a value's Base64 ends a line by chance.
+/// A line ends in at most this much of a value's Base64 by chance, counting its line break.
 const MAX_CHANCE_BYTES: usize = 8;

@@ -1,8 +1,8 @@
 //! Secrets on the wire: a placeholder becomes its value on the way out, and an echo of the value
 //! becomes the placeholder on the way back.
 //!
-//! A request passes `exclusive` and `fill`. Its `response` is searched by a `mask`, behind the
-//! `filter` that can read it, while `login` notes the tokens and cookies that the host has `issued`.
+//! `exclusive` refuses a stranger's credentials, and `fill` puts the values into a request.
+//! `response` masks what comes back, and `login` notes the tokens and cookies that the host issues.
 
 mod body;
 mod coding;
@@ -48,7 +48,7 @@ pub(crate) use self::tunnel::MaskedReader;
 pub(crate) use self::websocket::WebSocketMasker;
 use crate::message::Body;
 
-/// What was done to one request.
+/// The result of applying a sandbox's secrets to one request.
 #[derive(Default)]
 pub(crate) struct AppliedSecrets {
     filled: Filled,
@@ -83,7 +83,7 @@ impl AppliedSecrets {
         let own_cookies = exclusive::own_cookies(&credentials, request.headers());
         match (credentials.secrets.iter().any(|secret| secret.exclusive), own_cookies) {
             (true, _) if owner == Owner::Stranger => return Err(Reason::ForeignCredential),
-            // Pages set cookies by script, so to refuse these would refuse every browser.
+            // Pages set cookies by script, so refusing these requests would refuse every browser.
             (true, Some(own)) => {
                 match HeaderValue::from_bytes(&own).ok().filter(|own| !own.is_empty()) {
                     Some(own) => request.headers_mut().insert(COOKIE, own),
@@ -105,12 +105,12 @@ impl AppliedSecrets {
         Ok(Self { filled, notices, login: Some(login) })
     }
 
-    /// For the record: the secrets that the request carries, between commas.
+    /// Returns the names of the secrets that the request carries, joined by commas for its record.
     pub(crate) fn name(&self) -> Option<String> {
         (!self.filled.names.is_empty()).then(|| self.filled.names.join(","))
     }
 
-    /// Records what there is to say of the request, now that it leaves with the record `request`.
+    /// Records the notices of a request that is being sent with the record `request`.
     pub(crate) fn record_sent(
         self,
         request: &Entry,
@@ -133,7 +133,7 @@ impl AppliedSecrets {
 }
 
 impl Masker {
-    /// The response as the sandbox may see it. A short body is awaited, and any other streams.
+    /// Masks a response. It waits for a short body, and lets any other stream.
     pub(crate) async fn response(
         self,
         response: Response<Body>,

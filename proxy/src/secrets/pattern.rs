@@ -10,7 +10,7 @@ use base64::prelude::BASE64_STANDARD_NO_PAD;
 
 use super::escapes::{Decoded, EscapeError, INTRODUCERS};
 
-/// It holds a value, so it has no `Debug`.
+/// A pattern holds a secret's value, so it must not implement `Debug`.
 pub(super) struct SecretPattern {
     alphabet: Alphabet,
     text: Vec<u8>,
@@ -22,9 +22,9 @@ pub(super) struct SecretPattern {
 #[derive(Clone, Copy, PartialEq)]
 enum Alphabet {
     Literal,
-    /// The standard one or that for URLs, perhaps broken into lines.
+    /// Base64 in the standard or the URL alphabet, perhaps broken into lines.
     Base64,
-    /// In either case.
+    /// Hexadecimal digits in upper or lower case.
     Hex,
 }
 
@@ -36,7 +36,7 @@ struct Edge {
     new: usize,
 }
 
-/// What stands at one place of a text.
+/// The result of trying a pattern at one position of a text.
 #[derive(Default)]
 pub(super) struct PatternMatch {
     /// The end of the longest match.
@@ -54,7 +54,7 @@ impl SecretPattern {
         Self::new(Alphabet::Base64, text.as_bytes(), replacement.as_bytes())
     }
 
-    /// Every form of `value`, each with the same form of `placeholder` to replace it.
+    /// Returns every form of `value`, each with the same form of `placeholder` to replace it.
     pub(super) fn all_for(value: &[u8], placeholder: &[u8]) -> Vec<Self> {
         let mut patterns = vec![Self::literal(value, placeholder)];
         if value.len() >= MIN_ENCODED_BYTES {
@@ -79,7 +79,7 @@ impl SecretPattern {
         })
     }
 
-    /// The bytes that [`Self::accepts`] at `place`.
+    /// Returns the bytes that [`Self::accepts`] at `place`.
     pub(super) fn accepted(&self, place: usize) -> impl Iterator<Item = u8> {
         let wanted = self.text.get(place).copied().unwrap_or_default();
         let candidates = [wanted, wanted.to_ascii_uppercase(), b'+', b'-', b'_'];
@@ -89,7 +89,8 @@ impl SecretPattern {
     /// Follows every reading of `text` from `start`, since a value may itself hold `%`, `\` or `&`.
     pub(super) fn search(&self, text: &[u8], start: usize) -> PatternMatch {
         let (mut search, mut readings) = (PatternMatch::default(), BTreeSet::new());
-        // How much of the pattern is matched, up to where, and the line break just passed over.
+        // A reading is how much of the pattern has matched, up to where, and any line break just
+        // skipped.
         let mut first = Some((0, start, None));
         while let Some((mut done, mut at, mut line_break)) =
             first.take().or_else(|| readings.pop_first())
@@ -131,7 +132,7 @@ impl SecretPattern {
         &self.replacement
     }
 
-    /// What the characters before and after a match become, if they hold bits of the value.
+    /// Returns what the characters before and after a match become, if they hold bits of the value.
     pub(super) fn replace_edges(&self, neighbours: [Option<u8>; 2]) -> [Option<u8>; 2] {
         let replace = |edge: Option<Edge>, byte: Option<u8>| {
             let (Edge { mask, old, new }, bits) = edge.zip(sextet(byte?))?;
@@ -146,7 +147,7 @@ impl SecretPattern {
         Self { alphabet, text: text.into(), replacement: replacement.into(), edges: [None; 2] }
     }
 
-    /// The Base64 of `value` where it begins `offset` bytes into a group of three.
+    /// Returns the Base64 of `value` where it begins `offset` bytes into a group of three.
     fn base64_at(offset: usize, value: &[u8], replacement: &[u8]) -> Self {
         let encode = |text: &[u8]| BASE64_STANDARD_NO_PAD.encode([&vec![0; offset], text].concat());
         let [old, new] = [value, replacement].map(|text| encode(text).into_bytes());
@@ -165,7 +166,7 @@ impl SecretPattern {
     }
 }
 
-/// `text`, cut or padded with zeros to `length`.
+/// Returns `text`, cut or padded with zeros to `length`.
 pub(super) fn fit(text: &[u8], length: usize) -> Vec<u8> {
     text.iter().copied().chain(std::iter::repeat(b'0')).take(length).collect()
 }
@@ -176,5 +177,5 @@ fn sextet(character: u8) -> Option<usize> {
 
 /// The Base64 of a shorter value would occur by chance, and spoil large downloads.
 const MIN_ENCODED_BYTES: usize = 6;
-/// `\\\/`, which is JSON within JSON, takes three.
+/// JSON within JSON writes `/` as `\\\/`, which takes three steps to decode.
 const MAX_NESTED_ESCAPES: usize = 4;

@@ -8,7 +8,7 @@ use outgate_api::record::{Action, Entry, Event};
 
 /// Records the first echo of a secret in each place at once, and a count of the others when dropped.
 pub(super) struct SecretRecorder {
-    /// Says which request it is.
+    /// The fields that identify the request, which every record repeats.
     template: Entry,
     record: Box<dyn Fn(&Entry)>,
     repeats: RefCell<BTreeMap<(Arc<str>, EchoPlace), u64>>,

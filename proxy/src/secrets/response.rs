@@ -1,5 +1,4 @@
-//! Keeping a host's secrets out of its response: the head at once, and the body by the filter
-//! that suits it.
+//! Keeps a host's secrets out of its response, and chooses the filter that suits the body.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -146,9 +145,9 @@ fn is_text(content_type: &str) -> bool {
 /// The most that a body may decompress to if it is to be masked whole, and so get a new length.
 const MAX_WHOLE_BYTES: usize = 4 << 20;
 const TRANSFER: &str = "transfer-encoding";
-/// The types whose head never waits for the body.
+/// The head of a response with one of these content types never waits for its body.
 const STREAMS: [&str; 3] = ["text/event-stream", "application/x-ndjson", "application/jsonl"];
-/// How long a head waits for a short body. One that trickles streams from then on.
+/// How long a head waits for a short body. A slower body is streamed from then on.
 const BODY_WAIT: Duration = Duration::from_millis(500);
-/// A token must be known before the client can use it.
+/// The wait is longer for a token, which must be learned before the client can use it.
 const TOKEN_WAIT: Duration = Duration::from_secs(2);

@@ -1,4 +1,4 @@
-//! The connection to a secret's host after it has become a WebSocket.
+//! Reads from a secret's host after its connection has become a WebSocket.
 
 use std::io;
 use std::pin::Pin;
@@ -9,7 +9,7 @@ use tokio::io::{AsyncRead, ReadBuf};
 
 use super::websocket::WebSocketMasker;
 
-/// What the host sends, read through [`WebSocketMasker`] if there are any.
+/// Reads what the host sends, through a [`WebSocketMasker`] if there is one.
 pub(crate) struct MaskedReader<R> {
     host: R,
     frames: Option<Box<WebSocketMasker>>,
@@ -35,14 +35,14 @@ impl<R: AsyncRead + Unpin> AsyncRead for MaskedReader<R> {
             return Pin::new(&mut this.host).poll_read(context, buffer);
         };
         while this.output.is_empty() && !this.has_failed {
-            // So that a flood of frames, or a bomb, leaves other connections their turn.
+            // A flood of frames, or a decompression bomb, must leave other connections their turn.
             let progress = ready!(tokio::task::coop::poll_proceed(context));
             if this.input.is_empty() {
                 let start = buffer.filled().len();
                 ready!(Pin::new(&mut this.host).poll_read(context, buffer))?;
                 this.input = Bytes::copy_from_slice(buffer.filled().split_at(start).1);
                 buffer.set_filled(start);
-                // What is held stays unsent: it may be most of a value.
+                // What the masker still holds is not sent, since it may be most of a secret.
                 if this.input.is_empty() {
                     break;
                 }

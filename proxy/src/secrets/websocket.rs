@@ -1,4 +1,4 @@
-//! Masking the messages that a host sends on a WebSocket (RFC 6455 and 7692).
+//! Masks the messages that a host sends on a WebSocket (RFC 6455 and 7692).
 //!
 //! A frame leaves as it came, unless it is compressed or an echo may run on into the next. What
 //! was compressed leaves uncompressed, which the extension allows for any message.
@@ -17,12 +17,12 @@ use super::report::{SecretRecorder, Withheld};
 /// Turns the host's frames into those that the sandbox may see.
 pub(crate) struct WebSocketMasker {
     mask: Mask,
-    /// For control frames, which may come between the fragments of a message.
+    /// Control frames have their own mask, since they may come between a message's fragments.
     control_mask: Mask,
     report: Rc<SecretRecorder>,
     /// Present if the host has agreed to compress. Its state lasts from message to message.
     decoder: Option<Decoder>,
-    /// What has come of the next frame's header.
+    /// The part received so far of the next frame's header.
     header: Vec<u8>,
     frame: Option<Frame>,
     message: Option<Message>,
@@ -35,20 +35,20 @@ struct Frame {
     /// The flags and the opcode.
     first: u8,
     left: u64,
-    /// Its header has left, since it is too long to be read whole.
+    /// The frame is too long to be read whole, so its header has been sent already.
     is_streaming: bool,
 }
 
 struct Message {
-    /// Of the next frame that leaves.
+    /// The opcode of the next frame that is sent.
     opcode: u8,
     length: Length,
     is_compressed: bool,
-    /// Its deflate stream has had a final block, so that the rest is padding.
+    /// The message's deflate stream has had a final block, so the rest is padding.
     is_spent: bool,
 }
 
-/// Takes out of a request's offers the extensions that we could not read.
+/// Removes from a request's offers the extensions that cannot be searched.
 pub(super) fn narrow_offers(headers: &mut HeaderMap) {
     coding::retain_items(headers, EXTENSIONS, |name| name == DEFLATE, None);
 }
@@ -219,7 +219,7 @@ fn write_header(first: u8, length: u64, output: &mut Vec<u8>) {
 
 const EXTENSIONS: &str = "sec-websocket-extensions";
 const DEFLATE: &str = "permessage-deflate";
-/// What a sender takes off the end of each compressed message.
+/// A sender removes these bytes from the end of each compressed message.
 const OMITTED_TAIL: &[u8] = &[0, 0, 0xff, 0xff];
 
 const FINAL: u8 = 0x80;

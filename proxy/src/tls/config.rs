@@ -1,4 +1,4 @@
-//! The settings of both handshakes, and what is said when one fails.
+//! The settings of both handshakes of an inspected connection, and the messages for their failures.
 //!
 //! Neither side resumes sessions: a ticket would be state that one sandbox leaves for another.
 
@@ -15,7 +15,7 @@ use rustls::{AlertDescription, ClientConfig, ServerConfig, SignatureScheme};
 
 pub(super) const H2: &[u8] = b"h2";
 
-/// The versions of HTTP that we offer an origin.
+/// The versions of HTTP that are offered to an origin.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum AlpnOffer {
     /// The client cannot speak HTTP/2, and may want an upgrade, which only HTTP/1.1 has.
@@ -30,7 +30,7 @@ impl AlpnOffer {
     }
 }
 
-/// Presents no certificate to an origin, since only the client has the key. Notes if it asks for one.
+/// Presents no certificate, since only the client has the key, and notes if the origin asks for one.
 #[derive(Debug, Default)]
 pub(super) struct NoClientCertificate {
     was_asked_for: AtomicBool,
@@ -101,12 +101,12 @@ pub(super) fn wants_another_protocol(error: &io::Error) -> bool {
     )
 }
 
-/// Whether the origin ended the handshake, and not we.
+/// Whether it was the origin that ended the handshake.
 pub(super) fn is_refusal(error: &io::Error) -> bool {
     matches!(cause(error), None | Some(rustls::Error::AlertReceived(_)))
 }
 
-/// Why the handshake with the origin failed.
+/// Says why the handshake with the origin failed.
 pub(super) fn describe_origin_error(name: &Hostname, error: &io::Error) -> String {
     match cause(error).and_then(Rejection::behind) {
         Some(rejection @ Rejection { flaw: Flaw::Untrusted | Flaw::CommonNameOnly, .. }) => {
@@ -117,7 +117,7 @@ pub(super) fn describe_origin_error(name: &Hostname, error: &io::Error) -> Strin
     }
 }
 
-/// Why the handshake with the client failed.
+/// Says why the handshake with the client failed.
 pub(super) fn describe_client_error(error: &io::Error) -> String {
     use AlertDescription::{BadCertificate, CertificateUnknown, UnknownCA};
     match cause(error) {

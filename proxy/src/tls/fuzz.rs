@@ -1,4 +1,4 @@
-//! The watch for a second hello without its sockets, for `fuzz/`.
+//! The search for a second hello, without its sockets, for `fuzz/`.
 
 use super::records::{NextRecord, RecordScanner};
 use super::server_hello::{OriginReply, ServerHelloObserver};

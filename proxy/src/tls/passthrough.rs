@@ -1,5 +1,5 @@
-//! What a client sends between its ClientHello and its first encrypted record. A second hello there
-//! must name what the first did, or the origin might serve a name that was never judged.
+//! Checks what a client sends between its ClientHello and its first encrypted record. A second hello
+//! there must have the same name, or the origin might serve a name that was never judged.
 //!
 //! The client's records alone do not show where that stretch ends: a ChangeCipherSpec and early data
 //! may come before a second hello. It ends with the first such record after the origin's ServerHello.
@@ -17,15 +17,15 @@ use crate::flow::{ClientInfo, Flow};
 use crate::sandbox::DataDirection;
 use crate::{relay, socket};
 
-/// What has been read from a client whose greeting was allowed, and is still to be sent.
+/// The client's first bytes, which have been allowed and are still to be sent.
 pub(crate) struct FirstBytes {
     bytes: Vec<u8>,
-    /// If they begin with a hello: its name, and where it ends.
+    /// The name in the hello and the offset of its end, if the bytes begin with one.
     hello: Option<(RequestedHost, usize)>,
 }
 
 impl FirstBytes {
-    /// The origin has had the first `sent` bytes, which are less than a hello.
+    /// The origin has been sent the first `sent` bytes already, which are less than a hello.
     pub(crate) fn new(detected: DetectedProtocol, sniffer: Sniffer, sent: usize) -> Self {
         let hello = match detected {
             DetectedProtocol::Tls { name, .. } => {
@@ -42,7 +42,7 @@ impl FirstBytes {
         self.hello.is_some()
     }
 
-    /// Returns when the rest of the client's stream can be relayed unread.
+    /// Sends the bytes, and returns when the rest of the client's stream can be relayed unread.
     pub(crate) async fn send(
         self,
         flow: &Flow,
@@ -121,8 +121,8 @@ async fn check_second_hello(
     Err(refuse(flow, reason))
 }
 
-/// What is not a record may go only to an origin that is no TLS server. One that is might skip it,
-/// and find a hello behind.
+/// Fails unless the origin turns out not to speak TLS. A TLS server might skip bytes that are not a
+/// record, and find a hello behind them.
 async fn require_other_protocol(flow: &Flow, observer: &ServerHelloObserver) -> io::Result<()> {
     match timeout(HELLO_DEADLINE, observer.await_reply()).await {
         Ok(OriginReply::NotTls) => Ok(()),

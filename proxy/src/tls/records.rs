@@ -12,20 +12,20 @@ pub(super) struct RecordScanner {
     message_left: usize,
 }
 
-/// What the unvetted bytes begin with.
+/// What the unchecked bytes begin with.
 #[derive(Debug, PartialEq)]
 pub(super) enum NextRecord {
     /// A harmless record of this size.
     Record(usize),
     /// Less than a record.
     Partial,
-    /// What can only be a second hello.
+    /// A record that can only be a second hello.
     Hello,
     /// A third hello, or one behind another message in its record.
     Malformed,
-    /// No TLS record.
+    /// Bytes that are not a TLS record.
     NotTls,
-    /// The record from which on nothing is in clear.
+    /// The first encrypted record. Nothing after it is in clear.
     Encrypted,
 }
 
@@ -82,7 +82,7 @@ impl RecordScanner {
 
 const CHANGE_CIPHER_SPEC: u8 = 20;
 const APPLICATION_DATA: u8 = 23;
-/// The largest that any version allows, encrypted.
+/// No version of TLS allows a larger encrypted record.
 const MAX_RECORD_BYTES: usize = (1 << 14) + 2048;
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! Overhears how an origin answers a ClientHello. Until it has sent a ServerHello that is no
+//! Observes how an origin replies to a ClientHello. Until it has sent a ServerHello that is not a
 //! HelloRetryRequest, it may still take its name from another hello.
 
 use std::cell::{Cell, RefCell};
@@ -7,16 +7,16 @@ use tokio::sync::Notify;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) enum OriginReply {
-    /// Nothing yet, or only alerts and a request to try again.
+    /// The origin has sent nothing yet, or only alerts and a HelloRetryRequest.
     #[default]
     Awaited,
-    /// It has accepted a hello.
+    /// The origin has accepted a hello.
     ServerHello,
-    /// It is no TLS server.
+    /// The origin is not a TLS server.
     NotTls,
 }
 
-/// Shared by the two ways of one relay.
+/// Both directions of one relay share this.
 #[derive(Default)]
 pub(crate) struct ServerHelloObserver {
     reader: RefCell<ReplyReader>,
@@ -25,7 +25,7 @@ pub(crate) struct ServerHelloObserver {
 }
 
 impl ServerHelloObserver {
-    /// Takes the origin's next bytes, before the client does. Says whether it needs more.
+    /// Takes the origin's next bytes before the client gets them. Returns whether it needs more.
     pub(crate) fn observe(&self, bytes: &[u8]) -> bool {
         if self.reply() == OriginReply::Awaited
             && let Some(reply) = bytes.iter().find_map(|&byte| self.reader.borrow_mut().take(byte))
@@ -47,13 +47,13 @@ impl ServerHelloObserver {
         self.reply()
     }
 
-    /// Stops listening, once nothing depends on the answer.
+    /// Stops observing, once nothing depends on the reply.
     pub(crate) fn close(&self) {
         self.reply.set(OriginReply::NotTls);
     }
 }
 
-/// Works a byte at a time, so that no cut matters. The usual answer takes 43.
+/// Reads one byte at a time, so that it does not matter how they arrive. It usually needs 43.
 #[derive(Default)]
 struct ReplyReader {
     record: FixedBytes<5>,
@@ -106,7 +106,7 @@ pub(super) struct FixedBytes<const SIZE: usize> {
 }
 
 impl<const SIZE: usize> FixedBytes<SIZE> {
-    /// Returns what it has so far.
+    /// Adds a byte, and returns the bytes gathered so far.
     pub(super) fn push(&mut self, byte: u8) -> &[u8] {
         let filled = self.filled + 1;
         if let Some(slot) = self.bytes.get_mut(self.filled) {

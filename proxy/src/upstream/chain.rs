@@ -1,4 +1,4 @@
-//! Reaching an origin through the operator's HTTP proxy, with `CONNECT`.
+//! Reaches an origin through the operator's HTTP proxy, with `CONNECT`.
 
 use std::cell::Cell;
 use std::io;
@@ -17,7 +17,7 @@ use super::DialError;
 use crate::flow::Flow;
 use crate::route::Route;
 
-/// Whether a connection to `address` goes through `proxy`. Services are the host's own.
+/// Whether a connection to `address` goes through `proxy`. The host's own services never do.
 pub(super) fn applies_to(proxy: &UpstreamProxy, route: &Route, address: IpAddr) -> bool {
     !matches!(route, Route::Service { .. }) && !proxy.bypass.iter().any(|it| it.contains(&address))
 }
@@ -35,7 +35,7 @@ pub(super) async fn tunnel(
     }
     let target = match route {
         Route::Name { name, .. } if proxy.by_name => format!("{name}:{}", checked.port()),
-        // No rule vouches for a name that a client claims at an allowed address.
+        // No rule has checked the name that a client sends to an allowed address.
         Route::Name { .. } | Route::Service { .. } | Route::Address { .. } => checked.to_string(),
     };
     let open = async {
@@ -55,19 +55,19 @@ pub(super) async fn tunnel(
     })
 }
 
-/// The guard never hears of a local route. A direct connection shows one by its two ends; here a
-/// datagram socket does, which sends nothing.
+/// Whether a local route leads `address` to the host itself, which the guard cannot know. Connecting
+/// a UDP socket shows that, and sends nothing.
 fn is_local(address: SocketAddr) -> bool {
     let any = if address.is_ipv4() { IpAddr::from([0u8; 4]) } else { IpAddr::from([0u16; 8]) };
     let source = UdpSocket::bind((any, 0)).and_then(|it| it.connect(address).and(it.local_addr()));
     match source {
         Ok(source) => source.ip() == address.ip(),
-        // The kernel's fence knows it for one of the host's.
+        // The worker's connect filter has refused it as one of the host's addresses.
         Err(error) => error.kind() == io::ErrorKind::PermissionDenied,
     }
 }
 
-/// Connects to the first of the proxy's addresses that answers. The guard has no say in these.
+/// Connects to the first of the proxy's addresses that answers. The guard does not judge them.
 async fn connect_to_proxy(flow: &Flow, proxy: &UpstreamProxy) -> Result<TcpStream, String> {
     let addresses = match &proxy.host {
         ProxyHost::Address(address) => vec![*address],
@@ -120,7 +120,7 @@ async fn read_head(stream: &mut TcpStream) -> io::Result<StatusCode> {
     Err(io::ErrorKind::InvalidData.into())
 }
 
-/// How many of `bytes` belong to the head, and its status once it is whole.
+/// Returns how many of `bytes` belong to the head, and its status once it is complete.
 fn parse(bytes: &[u8]) -> Option<(usize, Option<StatusCode>)> {
     let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
     let mut response = httparse::Response::new(&mut headers);
@@ -130,7 +130,7 @@ fn parse(bytes: &[u8]) -> Option<(usize, Option<StatusCode>)> {
     })
 }
 
-/// In our own words alone, since the proxy's may quote the credentials.
+/// Explains a refusal without quoting the proxy, whose text might hold the credentials.
 fn explain(proxy: &UpstreamProxy, status: StatusCode, target: &str) -> String {
     let advice = match status.as_u16() {
         407 if proxy.credentials.is_some() => "; it does not accept the credentials",
@@ -142,7 +142,7 @@ fn explain(proxy: &UpstreamProxy, status: StatusCode, target: &str) -> String {
     format!("answered {status} for {target}{advice}")
 }
 
-/// A client that is reset learns nothing, so the log says why too.
+/// Logs the cause, since a client that is reset learns nothing.
 fn log_failure(cause: &str) {
     thread_local!(static LATEST: Cell<Option<Instant>> = const { Cell::new(None) });
     if LATEST.get().is_none_or(|latest| latest.elapsed() > LOG_INTERVAL) {
@@ -151,9 +151,9 @@ fn log_failure(cause: &str) {
     }
 }
 
-/// For one of the proxy's addresses. It is near, and the next must get its turn within the dial.
+/// The time for one of the proxy's addresses. It is short, so that the next is tried within the dial.
 const PROXY_DEADLINE: Duration = Duration::from_secs(5);
 const MAX_HEAD_BYTES: usize = 16 << 10;
 const MAX_HEADERS: usize = 64;
-/// A sandbox can fail without end. The journal has every failure.
+/// A sandbox can fail without end, so the log is limited. The journal has every failure.
 const LOG_INTERVAL: Duration = Duration::from_secs(10);

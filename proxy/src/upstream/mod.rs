@@ -1,4 +1,4 @@
-//! Connecting upstream. Each address needs a permit, and gets a record before it gets a payload.
+//! Dials upstream. Each address needs a permit, and is recorded before any payload is sent to it.
 
 mod chain;
 
@@ -22,9 +22,9 @@ use crate::{decide, lookup, socket};
 
 /// Why there is no upstream connection.
 pub(crate) enum DialError {
-    /// For the caller to record.
+    /// The connection is denied, and the caller must record that.
     Denied(Decision),
-    /// Recorded already.
+    /// The origin cannot be reached, and that has been recorded.
     Unreachable(String),
 }
 
@@ -42,7 +42,7 @@ pub(crate) async fn connect(flow: &Flow, route: &Route) -> Result<TcpStream, Dia
     record_failure(flow, route, outcome)
 }
 
-/// Opens a UDP socket to the address that the sandbox aimed at, which the route vouches for.
+/// Opens a UDP socket to the address that the sandbox sent to, if the route permits it.
 pub(crate) async fn associate(flow: &Flow, route: &Route) -> Result<UdpSocket, DialError> {
     check_journal_and_budget(flow)?;
     let open = async {
@@ -105,7 +105,7 @@ async fn race(flow: &Flow, route: &Route) -> Result<TcpStream, DialError> {
             biased;
             Some((ip, attempt)) = attempts.next() => match attempt {
                 Ok(Dialled { stream, peer, remote }) => {
-                    // The ticket holds the latest attempt's claim, which need not be the winner's.
+                    // The flow has stored the latest attempt's address, which may not be this one.
                     if started > 1 {
                         drop(flow.permit(destination(ip))?);
                     }
@@ -119,7 +119,7 @@ async fn race(flow: &Flow, route: &Route) -> Result<TcpStream, DialError> {
                 match candidate.map(|ip| ip.and_then(|ip| Ok((ip, flow.permit(destination(ip))?)))) {
                     Some(Ok((ip, permit))) => {
                         let proxy = host.upstream_proxy.as_ref().filter(|it| chain::applies_to(it, route, ip));
-                        // Asked for the name, the proxy tries its addresses by itself.
+                        // A proxy that is asked for the name tries the name's addresses by itself.
                         exhausted = proxy.is_some_and(|proxy| proxy.by_name);
                         attempts.push(async move { (ip, attempt(flow, route, permit, proxy).await) });
                         (started, next_start) = (started + 1, Some(Instant::now() + STAGGER));
@@ -133,8 +133,8 @@ async fn race(flow: &Flow, route: &Route) -> Result<TcpStream, DialError> {
     }
 }
 
-/// The sandbox's own choice if the route vouches for it, and then, only when asked for, whatever
-/// our resolver gives for the name.
+/// Yields the address that the sandbox chose, if the route covers it. The name is looked up for
+/// further addresses only when the caller asks for more.
 fn candidates<'a>(
     flow: &'a Flow,
     route: &'a Route,
@@ -183,7 +183,7 @@ struct Dialled {
     remote: SocketAddr,
 }
 
-/// The handshake overlaps the wait for the record; the caller gets the socket only after both.
+/// Dials and records at the same time, and returns the socket only when both are done.
 async fn attempt(
     flow: &Flow,
     route: &Route,
@@ -196,7 +196,7 @@ async fn attempt(
         let Some(proxy) = proxy else {
             return Ok((open(flow, remote).await.map_err(unreachable)?, remote));
         };
-        // Boxed, so that direct connections do not carry its size.
+        // This is boxed, so that direct connections do not carry its size.
         let stream = Box::pin(chain::tunnel(flow, proxy, route, remote)).await?;
         let peer = stream.peer_addr().map_err(unreachable)?;
         Ok((stream, peer))
@@ -209,7 +209,7 @@ async fn attempt(
 async fn open(flow: &Flow, peer: SocketAddr) -> io::Result<TcpStream> {
     let socket = if peer.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     let options = SockRef::from(&socket);
-    // A crash must reset the connection, or the origin would take a cut upload for a whole one.
+    // A crash must reset the connection, or the origin would take a partial upload for a whole one.
     options.set_linger(Some(Duration::ZERO))?;
     options.set_tcp_nodelay(true)?;
     if flow.protocol() == Protocol::Tcp {
@@ -231,7 +231,7 @@ fn check_connected(
     (local, peer): (SocketAddr, SocketAddr),
     remote: SocketAddr,
 ) -> Result<(), DialError> {
-    // The guard hears of a new address of the host a moment late, and of a local route never.
+    // The guard learns of a new host address a moment late, and never learns of a local route.
     if local.ip() == remote.ip() && !matches!(route, Route::Service { .. }) {
         return Err(Reason::HostAddress.into());
     }

@@ -28,14 +28,14 @@ pub(crate) struct ClientLayer {
     unsent: Bytes,
 }
 
-/// What a session's service must pass each request through.
+/// The session passes each request through this, to keep the [`ClientLayer`] in step with hyper.
 pub(crate) struct ClientHandle(Rc<ClientState>);
 
 #[derive(Default)]
 struct ClientState {
     scanner: RequestScanner,
     interim: Arc<InterimQueue>,
-    /// Of the request under way, until the client closes or sends another.
+    /// This belongs to the request under way, until the client closes or sends another.
     half_close: Cell<Option<HalfClose>>,
     awaits_flush: Cell<bool>,
     is_closing: Cell<bool>,
@@ -46,7 +46,7 @@ struct ClientState {
 pub(crate) struct ResponseBody {
     body: Body,
     state: Rc<ClientState>,
-    /// The client can tell its end from a close.
+    /// The body has a length or is chunked, so the client can tell its end from a close.
     is_framed: bool,
     error: Option<BoxError>,
 }

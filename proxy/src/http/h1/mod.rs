@@ -1,4 +1,4 @@
-//! HTTP/1 on either side of the gateway: hyper's settings, and what hyper alone would not pass on.
+//! HTTP/1 on either side of the gateway: hyper's settings, and layers for what hyper would drop.
 
 mod client;
 mod origin;
@@ -11,7 +11,7 @@ pub(super) use self::client::{client_stream, unwrap_client_stream};
 pub(super) use self::origin::{OriginHandle, OriginStream, origin_stream};
 use crate::message::MAX_HEADERS;
 
-/// HTTP/1 towards a sandbox.
+/// Returns the settings for serving a sandbox.
 pub(super) fn server() -> ServerBuilder {
     let mut builder = ServerBuilder::new();
     builder
@@ -24,19 +24,19 @@ pub(super) fn server() -> ServerBuilder {
     builder
 }
 
-/// HTTP/1 towards an origin.
+/// Returns the settings for talking to an origin.
 pub(super) fn client() -> ClientBuilder {
     let mut builder = ClientBuilder::new();
     builder
         .preserve_header_case(true)
         .max_buf_size(MAX_BUFFER_BYTES)
         .max_headers(MAX_HEADERS)
-        // What clients put up with, we must too.
+        // The proxy must accept the faulty responses that clients accept.
         .allow_spaces_after_header_name_in_responses(true)
         .allow_obsolete_multiline_headers_in_responses(true)
         .ignore_invalid_headers_in_responses(true);
     builder
 }
 
-/// For each of hyper's buffers; it also bounds the head of a later request.
+/// The size of each of hyper's buffers. It also bounds the head of a request after the first.
 const MAX_BUFFER_BYTES: usize = 128 << 10;

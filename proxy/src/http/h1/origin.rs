@@ -30,10 +30,10 @@ pub(crate) struct OriginLayer {
     has_ended: bool,
 }
 
-/// What each request must pass through just before it is sent.
+/// Each request passes through this just before it is sent.
 pub(crate) struct OriginHandle(Rc<RefCell<PendingRequest>>);
 
-/// What the stream still owes the latest request.
+/// What the layer still has to do for the latest request.
 #[derive(Default)]
 struct PendingRequest {
     /// A random token that hyper writes for the target, and the target. Since the sandbox cannot
@@ -65,7 +65,7 @@ impl OriginHandle {
         if request.uri().path_and_query().is_none_or(|it| it.as_str().is_ascii()) {
             return Ok(());
         }
-        // hyper may not have written the one before yet, if the origin answered it unread.
+        // hyper may not have written the previous request yet, if the origin answered it unread.
         if pending.target.is_some() {
             return Err(io::Error::other("it answered a request that it had not been sent"));
         }
@@ -104,7 +104,7 @@ impl OriginLayer {
         let Some(start) = memmem::find(first, token.as_bytes()) else {
             return stream.poll_write(context, first);
         };
-        // It leaves in one write. An origin that refuses the target would reset on a later piece.
+        // The head goes in one write. An origin that refuses the target would reset on a later piece.
         let (before, rest) = first.split_at(start);
         self.unsent = [before, sent, rest.split_at(token.len()).1].concat().into();
         *target = None;

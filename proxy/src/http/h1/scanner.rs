@@ -1,7 +1,7 @@
 //! Finds each request line in a client's bytes, and escapes its [target](crate::message::target).
 //!
-//! It decides nothing. hyper parses and refuses as ever, and tells it how long each body is, so a
-//! mistake here could garble a request but could not hide one.
+//! The scanner decides nothing. hyper still parses and refuses, and tells it each body's length, so
+//! a mistake here could garble a request but could not hide one.
 
 use std::cell::Cell;
 use std::io;
@@ -34,10 +34,10 @@ enum ScanState {
     /// The head has passed, and hyper has yet to say how long the body is.
     AwaitingLength,
     Body(u64),
-    /// The digits so far.
+    /// In a chunk's size. The number is the value of its digits so far.
     ChunkSize(u64),
     ChunkExtension(u64),
-    /// What is left of a chunk, with its line end.
+    /// In a chunk. The number is how many bytes are left, including its line end.
     Chunk(u64),
     /// The request has passed. What follows it is no request if the origin switches protocols.
     End,
@@ -116,7 +116,8 @@ impl StreamFilter for RequestScanner {
                 }
             }
             ScanState::LineStart(FieldSection::Head) if is_line_end => {
-                // Only then does hyper pass on a response's trailers, which origins send unasked.
+                // hyper passes on a response's trailers only with this header, but origins send them
+                // unasked.
                 output.reserve("TE: trailers\r\n\r\n".len());
                 output.extend_from_slice(b"TE: trailers\r\n");
                 (FilterStep::Replace(0), ScanState::LastLine(FieldSection::Head))

@@ -13,7 +13,7 @@ pub(crate) struct FrameRewriter {
     unserved: Option<UnservedRequests>,
     /// How many bytes pass before the next frame begins.
     passing: usize,
-    /// As much as has come of a frame's header, or of a whole frame of a header block.
+    /// The part received so far of a frame's header, or of a whole frame of a header block.
     frame: Vec<u8>,
     /// The header block under way.
     block: Option<HeaderBlock>,
@@ -22,7 +22,7 @@ pub(crate) struct FrameRewriter {
 
 struct HeaderBlock {
     stream: u32,
-    /// `END_STREAM` and `PRIORITY`, of its first frame.
+    /// The `END_STREAM` and `PRIORITY` flags of the block's first frame.
     flags: u8,
     priority: Vec<u8>,
     fields: Vec<u8>,
@@ -186,7 +186,7 @@ impl HeaderBlock {
 
 const PREFACE_BYTES: usize = 24;
 const HEADER_BYTES: usize = 9;
-/// What every peer must take in one frame.
+/// Every peer must accept a frame of this size.
 const MAX_PAYLOAD_BYTES: usize = 16 << 10;
 const RESERVED_BIT: u32 = 1 << 31;
 

@@ -21,7 +21,7 @@ pub(super) struct PathRewriter {
     has_diverged: bool,
 }
 
-/// Its strings are still encoded, each with its length.
+/// A header whose name and value are still encoded, each with its length.
 #[derive(Clone)]
 struct HeaderField<'a> {
     name: HeaderFieldName<'a>,
@@ -57,7 +57,7 @@ impl PathRewriter {
             };
             let entry = (INDEXING..INDEXED).contains(&first).then(|| field.to_owned());
             let mut is_changed = false;
-            // `h2` refuses a block that repeats either.
+            // Only the first of each matters, since `h2` refuses a block that repeats either.
             if method.is_none() && field.name.is(b":method", METHOD) {
                 method = Some(text(&field.value)?);
             } else if path.is_none() && field.name.is(b":path", PATH) {
@@ -81,7 +81,7 @@ impl PathRewriter {
         Some((output, [method, path].map(Option::unwrap_or_default)))
     }
 
-    /// The inner `None` is for a field of the static table that we do not read.
+    /// Looks up an indexed field. The inner `None` is for a static field that is of no interest.
     fn indexed(&self, index: usize) -> Option<Option<HeaderField<'_>>> {
         let value: &[u8] = match index {
             2 => b"\x03GET",
@@ -135,13 +135,13 @@ impl HeaderField<'_> {
         HeaderField { name, value: self.value.to_vec().into() }
     }
 
-    /// No more than its size in a table. Huffman's code takes under four bytes for a character.
+    /// Returns a lower bound of its size in a table. A Huffman character takes under four bytes.
     fn least_size(&self) -> usize {
         let name = if let HeaderFieldName::Literal(name) = &self.name { name.len() } else { 0 };
         32 + (name + self.value.len()) / 8
     }
 
-    /// As a literal that enters no table.
+    /// Writes the field as a literal that enters no table.
     fn write(&self, output: &mut Vec<u8>) {
         match &self.name {
             HeaderFieldName::Static(index) => write_integer(output, *index, 4),
@@ -216,7 +216,7 @@ fn string(text: &[u8]) -> Vec<u8> {
     encoded
 }
 
-/// Four times the largest head that is served, so that one which is merely too large gets its 431.
+/// This is four times the largest head served, so that one which is merely too large gets its 431.
 pub(super) const MAX_BLOCK_BYTES: usize = 256 << 10;
 /// The dynamic table's size until a peer's settings change it, which hyper's do not.
 const TABLE_BYTES: usize = 4096;
@@ -224,7 +224,7 @@ const FIRST_DYNAMIC: usize = 62;
 const METHOD: [usize; 2] = [2, 3];
 const PATH: [usize; 2] = [4, 5];
 
-// The least first byte of each kind of representation. Below them are literals that enter no table.
+// The lowest first byte of each representation. Below them are literals that enter no table.
 const INDEXED: u8 = 0x80;
 const INDEXING: u8 = 0x40;
 const SIZE_UPDATE: u8 = 0x20;

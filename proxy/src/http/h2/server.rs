@@ -75,7 +75,7 @@ pub(in crate::http) async fn serve<F: Future<Output = Result<Response<Body>, Box
     served
 }
 
-/// What the client did wrong, if that is why we ended its connection.
+/// Returns what the client did wrong, if that is why its connection ended.
 fn client_error(error: &hyper::Error) -> Option<String> {
     causes(error).find_map(|cause| match cause.downcast_ref::<h2::Error>() {
         Some(error) if error.is_library() => Some(format!("HTTP/2: {}", error.reason()?)),
@@ -92,5 +92,5 @@ fn record_refusal(flow: &Flow, request: Option<RequestLine>, detail: String) {
 }
 
 const REFUSED: &str = "the request is not valid HTTP/2, or its head or its number is over a limit";
-/// At once on one connection: the least that RFC 9113 advises. As many may be reset unanswered.
+/// The most streams open at once, which is the least that RFC 9113 advises. As many may be reset.
 const MAX_STREAMS: u32 = 100;

@@ -7,20 +7,20 @@ use std::rc::Rc;
 
 use crate::http::request::RequestLine;
 
-/// The requests that a client has sent and hyper has not handed to us. Clones share them.
+/// The requests that a client has sent and hyper has not yet handed over. Clones share them.
 #[derive(Clone, Default)]
 pub(crate) struct UnservedRequests(Rc<RefCell<RequestQueue>>);
 
 #[derive(Default)]
 struct RequestQueue {
-    /// In the order of their streams, which is the order in which hyper serves them.
+    /// These are in the order of their streams, which is the order in which hyper serves them.
     requests: VecDeque<RequestLine>,
     /// How many of them, from the front, `h2` has decoded.
     decoded: usize,
 }
 
 impl UnservedRequests {
-    /// Notes that hyper has handed us this request.
+    /// Notes that hyper has handed this request over.
     pub(crate) fn remove(&self, served: &RequestLine) {
         let RequestQueue { requests, decoded } = &mut *self.0.borrow_mut();
         if let Some(index) = requests.iter().position(|it| it == served) {
