@@ -63,9 +63,9 @@ impl WorkerMetrics {
 
 /// One thread's cache of the verdict counters, since finding a counter by its labels takes a lock.
 #[derive(Default)]
-pub(crate) struct VerdictCounters(RefCell<Vec<(Labels, IntCounter)>>);
+pub(crate) struct VerdictCounters(RefCell<Vec<(VerdictLabels, IntCounter)>>);
 
-type Labels = (Arc<str>, Verdict, Reason);
+type VerdictLabels = (Arc<str>, Verdict, Reason);
 
 impl VerdictCounters {
     pub(crate) fn count(&self, metrics: &WorkerMetrics, entry: &Entry) {
@@ -75,7 +75,7 @@ impl VerdictCounters {
             return;
         };
         let mut known = self.0.borrow_mut();
-        let is_it = |(p, v, r): &Labels| (*v, *r) == (verdict, reason) && p == protocol;
+        let is_it = |(p, v, r): &VerdictLabels| (*v, *r) == (verdict, reason) && p == protocol;
         if let Some((_, counter)) = known.iter().find(|(labels, _)| is_it(labels)) {
             return counter.inc();
         }

@@ -1,9 +1,10 @@
-//! Operations on a TCP socket that every protocol needs: writing, waiting and closing.
+//! Operations on a socket that every protocol needs: writing, waiting and closing.
 //!
 //! The proxy's sockets reset when they are dropped, so that a crash never looks like a complete
 //! message. A clean close has to be asked for.
 
 use std::io;
+use std::net::SocketAddr;
 use std::pin::Pin;
 use std::time::Duration;
 
@@ -91,6 +92,11 @@ pub(crate) async fn await_room(stream: &TcpStream) {
     };
     // An error can be ignored, since the next write meets it too.
     let _ = stream.async_io(Interest::WRITABLE, has_room).await;
+}
+
+/// Returns the local address to bind, for a socket that will connect to `peer`.
+pub(crate) fn any_local(peer: SocketAddr) -> SocketAddr {
+    if peer.is_ipv4() { ([0u8; 4], 0).into() } else { ([0u16; 8], 0).into() }
 }
 
 /// Bounds a socket's buffers, once its sandbox has many.

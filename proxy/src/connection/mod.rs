@@ -42,11 +42,11 @@ pub(crate) async fn listen(thread: Rc<ThreadState>, listener: TcpListener) {
             }
         };
         // Whatever is not admitted is dropped, which resets it.
-        let (Some(sandbox), Ok(aimed)) = (thread.shared.sandbox(source.ip()), client.local_addr())
+        let (Some(sandbox), Ok(chosen)) = (thread.shared.sandbox(source.ip()), client.local_addr())
         else {
             continue;
         };
-        let destination = SocketAddr::new(aimed.ip(), aimed.port());
+        let destination = SocketAddr::new(chosen.ip(), chosen.port());
         if let Some(flow) = Flow::admit(&thread, sandbox, destination, Protocol::Tcp) {
             spawn_local(async move { flow.run(pin!(serve(&flow, client))).await });
         }

@@ -20,6 +20,7 @@ use tokio::time::timeout;
 
 use self::commands::{CommandList, PushError, RefUpdate};
 use self::reader::ListReader;
+use crate::message::PollFrame;
 
 /// Passes a `git-receive-pack` request on, byte for byte, if `allows` takes each ref that it names.
 pub(crate) async fn check_push<B: Body<Data = Bytes> + Unpin>(
@@ -89,12 +90,9 @@ impl<B: Body<Data = Bytes> + Unpin> Body for CheckedPush<B> {
     type Data = Bytes;
     type Error = B::Error;
 
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        context: &mut Context,
-    ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> PollFrame<B::Error> {
         if self.held.is_empty() {
-            return Pin::new(&mut self.rest).poll_frame(context);
+            return Pin::new(&mut self.rest).poll_frame(cx);
         }
         Poll::Ready(Some(Ok(Frame::data(std::mem::take(&mut self.held)))))
     }

@@ -7,7 +7,7 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use tokio::io::ReadBuf;
 
-use super::layer::{Io, StreamLayer, poll_send};
+use super::layer::{Io, PollIo, StreamLayer, Written, poll_send};
 
 /// Edits a stream of bytes, however it is cut into pieces.
 pub(crate) trait StreamFilter {
@@ -55,19 +55,14 @@ impl<F> FilteredReads<F> {
 }
 
 impl<F: StreamFilter + Unpin> StreamLayer for FilteredReads<F> {
-    fn poll_read(
-        &mut self,
-        stream: &mut impl Io,
-        context: &mut Context,
-        buffer: &mut ReadBuf,
-    ) -> Poll<io::Result<()>> {
-        let start = buffer.filled().len();
+    fn poll_read(&mut self, io: &mut impl Io, cx: &mut Context, buf: &mut ReadBuf) -> PollIo {
+        let start = buf.filled().len();
         while self.ready.is_empty() {
             self.filter.resume();
             let mut output = Vec::new();
             if self.unread.is_empty() {
-                ready!(Pin::new(&mut *stream).poll_read(context, buffer))?;
-                let fresh = buffer.filled().get(start..).unwrap_or_default();
+                ready!(Pin::new(&mut *io).poll_read(cx, buf))?;
+                let fresh = buf.filled().get(start..).unwrap_or_default();
                 if fresh.is_empty() {
                     return Poll::Ready(Ok(()));
                 }
@@ -75,7 +70,7 @@ impl<F: StreamFilter + Unpin> StreamLayer for FilteredReads<F> {
                 if !rest.is_empty() {
                     self.unread = Bytes::copy_from_slice(rest);
                 }
-                buffer.set_filled(start + unchanged.len());
+                buf.set_filled(start + unchanged.len());
             } else {
                 let (unchanged, rest) = run(&mut self.filter, &self.unread, &mut output)?;
                 if unchanged.is_empty() && output.is_empty() && rest.len() == self.unread.len() {
@@ -84,17 +79,17 @@ impl<F: StreamFilter + Unpin> StreamLayer for FilteredReads<F> {
                 output = [unchanged, &output].concat();
                 self.unread = self.unread.slice_ref(rest);
             }
-            if output.len() > buffer.remaining() {
+            if output.len() > buf.remaining() {
                 self.ready = output.into();
                 break;
             }
-            buffer.put_slice(&output);
-            if buffer.filled().len() > start {
+            buf.put_slice(&output);
+            if buf.filled().len() > start {
                 return Poll::Ready(Ok(()));
             }
         }
-        let (taken, rest) = self.ready.split_at(self.ready.len().min(buffer.remaining()));
-        buffer.put_slice(taken);
+        let (taken, rest) = self.ready.split_at(self.ready.len().min(buf.remaining()));
+        buf.put_slice(taken);
         self.ready = self.ready.slice_ref(rest);
         Poll::Ready(Ok(()))
     }
@@ -108,16 +103,11 @@ impl<F> FilteredWrites<F> {
 }
 
 impl<F: StreamFilter + Unpin> StreamLayer for FilteredWrites<F> {
-    fn poll_write(
-        &mut self,
-        stream: &mut impl Io,
-        context: &mut Context,
-        slices: &[IoSlice],
-    ) -> Poll<io::Result<usize>> {
-        ready!(poll_send(stream, &mut self.unsent, context))?;
-        let total = slices.iter().map(|slice| slice.len()).sum();
+    fn poll_write(&mut self, io: &mut impl Io, cx: &mut Context, bufs: &[IoSlice]) -> Written {
+        ready!(poll_send(io, &mut self.unsent, cx))?;
+        let total = bufs.iter().map(|slice| slice.len()).sum();
         let (mut unsent, mut output) = (Vec::with_capacity(total), Vec::new());
-        for slice in slices {
+        for slice in bufs {
             let (unchanged, _) = run(&mut self.filter, slice, &mut output)?;
             unsent.extend_from_slice(unchanged);
             unsent.append(&mut output);
@@ -126,18 +116,14 @@ impl<F: StreamFilter + Unpin> StreamLayer for FilteredWrites<F> {
         Poll::Ready(Ok(total))
     }
 
-    fn poll_flush(&mut self, stream: &mut impl Io, context: &mut Context) -> Poll<io::Result<()>> {
-        ready!(poll_send(stream, &mut self.unsent, context))?;
-        Pin::new(stream).poll_flush(context)
+    fn poll_flush(&mut self, io: &mut impl Io, cx: &mut Context) -> PollIo {
+        ready!(poll_send(io, &mut self.unsent, cx))?;
+        Pin::new(io).poll_flush(cx)
     }
 
-    fn poll_shutdown(
-        &mut self,
-        stream: &mut impl Io,
-        context: &mut Context,
-    ) -> Poll<io::Result<()>> {
-        ready!(self.poll_flush(stream, context))?;
-        Pin::new(stream).poll_shutdown(context)
+    fn poll_shutdown(&mut self, io: &mut impl Io, cx: &mut Context) -> PollIo {
+        ready!(self.poll_flush(io, cx))?;
+        Pin::new(io).poll_shutdown(cx)
     }
 }
 

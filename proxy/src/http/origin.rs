@@ -88,17 +88,17 @@ impl<'a, T: HttpTransport> OriginClient<'a, T> {
 
     /// Polls `server`, and an HTTP/1 origin after it each time. Calls `on_close` when that origin's
     /// connection ends.
-    pub(super) fn run_with<F: Future>(
+    pub(super) fn run_with<F: Future + Unpin>(
         &self,
-        mut server: Pin<&mut F>,
+        mut server: F,
         on_close: impl Fn(),
     ) -> impl Future<Output = F::Output> {
-        poll_fn(move |context| {
+        poll_fn(move |cx| {
             loop {
-                if let Poll::Ready(output) = server.as_mut().poll(context) {
+                if let Poll::Ready(output) = Pin::new(&mut server).poll(cx) {
                     return Poll::Ready(output);
                 }
-                ready!(self.poll_http1(context));
+                ready!(self.poll_http1(cx));
                 on_close();
             }
         })
@@ -116,7 +116,7 @@ impl<'a, T: HttpTransport> OriginClient<'a, T> {
         let mut is_last_try = false;
         loop {
             let mut slot = self.connection.lock().await;
-            let is_ready = poll_fn(|context| self.poll_ready(&mut slot, context)).await;
+            let is_ready = poll_fn(|cx| self.poll_ready(&mut slot, cx)).await;
             let connection = match &mut *slot {
                 Some(connection) if is_ready && connection.host == *host => connection,
                 // This is boxed, so that the future of every request does not have the size of a dial.
@@ -149,7 +149,7 @@ impl<'a, T: HttpTransport> OriginClient<'a, T> {
     /// Returns the stream after a 101, and what the origin has sent of the new protocol already.
     pub(super) async fn take_upgraded(&self) -> Option<(T::OriginStream, Bytes)> {
         if self.http1.borrow().is_some() {
-            poll_fn(|context| self.poll_http1(context)).await;
+            poll_fn(|cx| self.poll_http1(cx)).await;
         }
         self.upgraded.take().map(|upgraded| *upgraded)
     }
@@ -176,10 +176,10 @@ impl<'a, T: HttpTransport> OriginClient<'a, T> {
 
     /// Drives an HTTP/1 connection, and is ready once, when it ends. The connection's errors reach
     /// the request or the body under way.
-    fn poll_http1(&self, context: &mut Context) -> Poll<()> {
+    fn poll_http1(&self, cx: &mut Context) -> Poll<()> {
         let mut http1 = self.http1.borrow_mut();
         let Some(driver) = http1.as_mut() else { return Poll::Pending };
-        let result = ready!(driver.poll_without_shutdown(context));
+        let result = ready!(driver.poll_without_shutdown(cx));
         match (http1.take(), result) {
             (Some(ended), Ok(())) if self.wants_upgrade.get() => {
                 let parts = ended.into_parts();
@@ -195,15 +195,15 @@ impl<'a, T: HttpTransport> OriginClient<'a, T> {
     fn poll_ready(
         &self,
         connection: &mut Option<OriginConnection>,
-        context: &mut Context,
+        cx: &mut Context,
     ) -> Poll<bool> {
         match connection.as_mut().map(|it| &mut it.sender) {
             None => Poll::Ready(false),
             Some(RequestSender::Http2(sender)) => Poll::Ready(!sender.is_closed()),
             // The connection is polled first, to notice a close that has only just arrived.
-            Some(RequestSender::Http1(sender, _)) => match self.poll_http1(context) {
+            Some(RequestSender::Http1(sender, _)) => match self.poll_http1(cx) {
                 Poll::Ready(()) => Poll::Ready(false),
-                Poll::Pending => sender.poll_ready(context).map(|ready| ready.is_ok()),
+                Poll::Pending => sender.poll_ready(cx).map(|ready| ready.is_ok()),
             },
         }
     }

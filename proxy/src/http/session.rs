@@ -44,7 +44,7 @@ pub(crate) struct HttpSession<'a, T: HttpTransport> {
 }
 
 /// The outcome of dialling an origin before the first request, and the host that it was dialled for.
-type Dialled<S> = (RequestedHost, Result<Connected<S>, String>);
+type FirstOrigin<S> = (RequestedHost, Result<Connected<S>, String>);
 
 impl<'a, T: HttpTransport> HttpSession<'a, T> {
     pub(crate) fn new(flow: &'a Flow, client: &'a TcpStream, transport: &'a T) -> Self {
@@ -67,7 +67,7 @@ impl<'a, T: HttpTransport> HttpSession<'a, T> {
         &self,
         stream: T::ClientStream,
         is_h2: bool,
-        dialled: Option<Dialled<T::OriginStream>>,
+        dialled: Option<FirstOrigin<T::OriginStream>>,
     ) {
         let work = pin!(async {
             if let Some((host, connected)) = dialled
@@ -99,7 +99,7 @@ impl<'a, T: HttpTransport> HttpSession<'a, T> {
     async fn serve_http2(&self, stream: T::ClientStream) -> SessionEnd {
         let exchange = |request, line| self.exchange(request, line);
         let server = pin!(h2::serve(self.flow, stream, &self.go_away, &self.spawner, exchange));
-        match socket::unless_reset(self.client, pin!(self.origin.run_with(server, || ()))).await {
+        match self.run(server, || ()).await {
             Some(Ok(())) => SessionEnd::Closed,
             Some(Err(error)) => SessionEnd::Reset(Some(error.to_string())),
             None => SessionEnd::Reset(None),
@@ -114,17 +114,13 @@ impl<'a, T: HttpTransport> HttpSession<'a, T> {
         });
         // `poll_without_shutdown` is not used, since it drops what is in hyper's write buffer.
         let mut server = h1::server().serve_connection(TokioIo::new(stream), service);
-        // A plain client learns of its origin's close. Inspected TLS is costly, so it is kept.
+        // A plain client learns of its origin's close. An inspected origin is dialled again instead.
         let on_origin_close = || {
             if !T::IS_TLS {
                 handle.close_when_idle();
             }
         };
-        let served = socket::unless_reset(
-            self.client,
-            pin!(self.origin.run_with(pin!(&mut server), on_origin_close)),
-        )
-        .await;
+        let served = self.run(&mut server, on_origin_close).await;
 
         let parts = server.into_parts();
         let (mut stream, unread) = h1::unwrap_client_stream(parts.io.into_inner());
@@ -157,6 +153,11 @@ impl<'a, T: HttpTransport> HttpSession<'a, T> {
             Some(Err(error)) => return SessionEnd::Reset(Some(error.to_string())),
         }
         SessionEnd::Closed
+    }
+
+    /// Runs `server` beside the origin's connection. Returns `None` if the client resets.
+    async fn run<F: Future + Unpin>(&self, server: F, on_close: impl Fn()) -> Option<F::Output> {
+        socket::unless_reset(self.client, pin!(self.origin.run_with(server, on_close))).await
     }
 
     async fn tunnel(&self, tunnel: Tunnel<T::ClientStream, T::OriginStream>) -> SessionEnd {

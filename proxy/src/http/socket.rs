@@ -11,6 +11,7 @@ use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 use tokio::time::{Sleep, sleep_until};
 
+use super::layer::{PollIo, Written};
 use crate::flow::Flow;
 use crate::sandbox::DataDirection;
 use crate::socket;
@@ -79,8 +80,8 @@ impl<'a, S: Deref<Target = TcpStream>> SocketIo<'a, S> {
         &mut self,
         direction: DataDirection,
         wanted: usize,
-        context: &mut Context,
-    ) -> Poll<io::Result<usize>> {
+        cx: &mut Context,
+    ) -> PollIo<usize> {
         let Some(flow) = self.flow else { return Poll::Ready(Ok(wanted)) };
         let (charged, pause) =
             (direction.pick(self.charged.each_mut()), direction.pick(self.pauses.each_mut()));
@@ -90,7 +91,7 @@ impl<'a, S: Deref<Target = TcpStream>> SocketIo<'a, S> {
             *charged = bytes;
         }
         if let Some(sleep) = pause {
-            ready!(sleep.as_mut().poll(context));
+            ready!(sleep.as_mut().poll(cx));
             *pause = None;
         }
         Poll::Ready(Ok(wanted.min(*charged)))
@@ -103,18 +104,14 @@ impl<'a, S: Deref<Target = TcpStream>> SocketIo<'a, S> {
 }
 
 impl<S: Deref<Target = TcpStream> + Unpin> AsyncRead for SocketIo<'_, S> {
-    fn poll_read(
-        self: Pin<&mut Self>,
-        context: &mut Context,
-        buffer: &mut ReadBuf,
-    ) -> Poll<io::Result<()>> {
+    fn poll_read(self: Pin<&mut Self>, cx: &mut Context, buf: &mut ReadBuf) -> PollIo {
         let this = self.get_mut();
         if this.unread.is_empty() {
-            let (start, capacity) = (buffer.filled().len(), buffer.remaining());
+            let (start, capacity) = (buf.filled().len(), buf.remaining());
             let (size, room) = loop {
-                ready!(this.stream.poll_read_ready(context))?;
+                ready!(this.stream.poll_read_ready(cx))?;
                 let most = this.allowance(DataDirection::Out);
-                match this.stream.try_read_buf(&mut bytes::BufMut::limit(&mut *buffer, most)) {
+                match this.stream.try_read_buf(&mut bytes::BufMut::limit(&mut *buf, most)) {
                     Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                     result => break (result?, most.min(capacity)),
                 }
@@ -122,46 +119,36 @@ impl<S: Deref<Target = TcpStream> + Unpin> AsyncRead for SocketIo<'_, S> {
             if (1..room).contains(&size) {
                 socket::note_emptied(&this.stream);
             }
-            if size == 0
-                || this.poll_charge(DataDirection::Out, size, context)? == Poll::Ready(size)
-            {
+            if size == 0 || this.poll_charge(DataDirection::Out, size, cx)? == Poll::Ready(size) {
                 this.used(DataDirection::Out, size);
                 return Poll::Ready(Ok(()));
             }
             // hyper must not get these bytes before the bandwidth limit allows it.
-            this.unread = buffer.filled().get(start..).unwrap_or_default().into();
-            buffer.set_filled(start);
+            this.unread = buf.filled().get(start..).unwrap_or_default().into();
+            buf.set_filled(start);
         }
-        let wanted = this.unread.len().min(buffer.remaining());
-        let size = ready!(this.poll_charge(DataDirection::Out, wanted, context))?;
-        buffer.put_slice(this.unread.drain(..size).as_slice());
+        let wanted = this.unread.len().min(buf.remaining());
+        let size = ready!(this.poll_charge(DataDirection::Out, wanted, cx))?;
+        buf.put_slice(this.unread.drain(..size).as_slice());
         this.used(DataDirection::Out, size);
         Poll::Ready(Ok(()))
     }
 }
 
 impl<S: Deref<Target = TcpStream> + Unpin> AsyncWrite for SocketIo<'_, S> {
-    fn poll_write(
-        self: Pin<&mut Self>,
-        context: &mut Context,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        self.poll_write_vectored(context, &[IoSlice::new(bytes)])
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Written {
+        self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
     }
 
-    fn poll_write_vectored(
-        self: Pin<&mut Self>,
-        context: &mut Context,
-        slices: &[IoSlice],
-    ) -> Poll<io::Result<usize>> {
+    fn poll_write_vectored(self: Pin<&mut Self>, cx: &mut Context, bufs: &[IoSlice]) -> Written {
         let this = self.get_mut();
-        let total = slices.iter().map(|slice| slice.len()).sum();
-        let most = ready!(this.poll_charge(DataDirection::In, total, context))?;
-        let first = slices.iter().find(|slice| !slice.is_empty()).map_or(&[][..], |slice| slice);
+        let total = bufs.iter().map(|slice| slice.len()).sum();
+        let most = ready!(this.poll_charge(DataDirection::In, total, cx))?;
+        let first = bufs.iter().find(|slice| !slice.is_empty()).map_or(&[][..], |slice| slice);
         loop {
-            ready!(this.stream.poll_write_ready(context))?;
+            ready!(this.stream.poll_write_ready(cx))?;
             let written = if total <= most {
-                this.stream.try_write_vectored(slices)
+                this.stream.try_write_vectored(bufs)
             } else {
                 this.stream.try_write(first.get(..most).unwrap_or(first))
             };
@@ -180,12 +167,12 @@ impl<S: Deref<Target = TcpStream> + Unpin> AsyncWrite for SocketIo<'_, S> {
         true
     }
 
-    fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> PollIo {
         Poll::Ready(Ok(()))
     }
 
     /// The session decides how a sandbox's socket ends.
-    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context) -> PollIo {
         if self.flow.is_none() {
             // It fails only if the origin has gone, which the next read shows.
             let _ = socket::shut_down(&self.stream);

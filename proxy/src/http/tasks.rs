@@ -29,10 +29,10 @@ impl<'a> Tasks<'a> {
     /// Runs the tasks for as long as `main` lasts, and then drops them.
     pub(super) async fn run_with<T>(self, mut main: Pin<&mut impl Future<Output = T>>) -> T {
         let mut running = FuturesUnordered::new();
-        poll_fn(|context| {
+        poll_fn(|cx| {
             loop {
-                while !running.is_empty() && running.poll_next_unpin(context).is_ready() {}
-                if let Poll::Ready(output) = main.as_mut().poll(context) {
+                while !running.is_empty() && running.poll_next_unpin(cx).is_ready() {}
+                if let Poll::Ready(output) = main.as_mut().poll(cx) {
                     return Poll::Ready(output);
                 }
                 let mut added = self.0.borrow_mut();

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use futures_util::task::AtomicWaker;
 use http_body_util::BodyExt;
-use hyper::body::{self, Bytes, Frame, Incoming, SizeHint};
+use hyper::body::{self, Bytes, Incoming, SizeHint};
 use hyper::header::{EXPECT, HeaderMap};
 use hyper::rt::Executor;
 use hyper::{Request, StatusCode, Version};
@@ -21,6 +21,7 @@ use tokio::time::timeout;
 
 use super::tasks::Spawner;
 use crate::lock;
+use crate::message::PollFrame;
 
 /// The body of a client's request.
 pub(super) struct Upload {
@@ -86,15 +87,12 @@ impl body::Body for Upload {
     type Data = Bytes;
     type Error = hyper::Error;
 
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        context: &mut Context,
-    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> PollFrame<hyper::Error> {
         if let Some(continued) = &mut self.continued {
-            ready!(continued.as_mut().poll(context));
+            ready!(continued.as_mut().poll(cx));
             self.continued = None;
         }
-        self.body.as_mut().map_or(Poll::Ready(None), |body| Pin::new(body).poll_frame(context))
+        self.body.as_mut().map_or(Poll::Ready(None), |body| Pin::new(body).poll_frame(cx))
     }
 
     fn is_end_stream(&self) -> bool {

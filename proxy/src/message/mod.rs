@@ -4,12 +4,14 @@ pub(crate) mod target;
 
 use std::error::Error;
 use std::pin::Pin;
+use std::task::Poll;
 
-use hyper::body::{self, Bytes};
+use hyper::body::{self, Bytes, Frame};
 use hyper::header::{AsHeaderName, HeaderMap, HeaderName};
 
 pub(crate) type BoxError = Box<dyn Error + Send + Sync>;
 pub(crate) type Body = Pin<Box<dyn body::Body<Data = Bytes, Error = BoxError>>>;
+pub(crate) type PollFrame<E = BoxError> = Poll<Option<Result<Frame<Bytes>, E>>>;
 
 /// Returns the trimmed items of a header that is a list. Some may be empty.
 pub(crate) fn items(headers: &HeaderMap, name: impl AsHeaderName) -> impl Iterator<Item = &[u8]> {

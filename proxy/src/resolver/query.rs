@@ -3,7 +3,7 @@
 //! Like the C library, it asks without EDNS, which some servers and middleboxes refuse or drop.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Weak;
 use std::time::Duration;
 
@@ -14,12 +14,13 @@ use tokio::net::{TcpStream, UdpSocket};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::{HEADER_BYTES, IS_RESPONSE, MAX_UDP_BYTES};
+use crate::socket;
 
 pub(super) struct ServerQuery {
     pub(super) server: SocketAddr,
     pub(super) question: Query,
     /// Once the caller has dropped this, the query is not sent again and only waits for a reply.
-    pub(super) asker: Weak<()>,
+    pub(super) caller: Weak<()>,
 }
 
 /// Why a server gave no usable answer.
@@ -58,9 +59,7 @@ impl ServerQuery {
     /// Each query has a port and an id of its own, both random, which a forger must guess.
     async fn over_udp(&self, edns: Option<Edns>) -> Result<Message, ServerError> {
         let (id, query) = self.query(edns)?;
-        let any =
-            if self.server.is_ipv4() { IpAddr::from([0u8; 4]) } else { IpAddr::from([0u16; 8]) };
-        let socket = UdpSocket::bind((any, 0)).await?;
+        let socket = UdpSocket::bind(socket::any_local(self.server)).await?;
         socket.connect(self.server).await?;
         let (mut datagram, mut pause) = (vec![0; MAX_DATAGRAM_BYTES], FIRST_RESEND);
         loop {
@@ -125,7 +124,7 @@ impl ServerQuery {
     }
 
     fn is_wanted(&self) -> bool {
-        self.asker.strong_count() > 0
+        self.caller.strong_count() > 0
     }
 }
 

@@ -57,7 +57,7 @@ impl DnsServers {
         question: &Query,
         deadline: Instant,
     ) -> Result<ServerResponse, String> {
-        let asker = Arc::new(());
+        let caller = Arc::new(());
         let mut queue: VecDeque<_> = self.0.iter().collect();
         let mut attempts = Vec::<QueryAttempt>::new();
         let mut errors = HashMap::new();
@@ -70,7 +70,7 @@ impl DnsServers {
                 let exchange = ServerQuery {
                     server: server.address,
                     question: question.clone(),
-                    asker: Arc::downgrade(&asker),
+                    caller: Arc::downgrade(&caller),
                 };
                 attempts.push(QueryAttempt { server, began: now, outcome: exchange.run().boxed() });
                 next_turn = now + server.turn();

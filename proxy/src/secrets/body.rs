@@ -14,7 +14,7 @@ use hyper::body::Frame;
 use super::echoes::Echoes;
 use super::filter::{BodyFilter, MAX_GATHERED_BYTES};
 use super::report::EchoPlace;
-use crate::message::{Body, BoxError};
+use crate::message::{Body, BoxError, PollFrame};
 
 pub(super) struct FilteredBody {
     /// The host's body, until it has ended.
@@ -90,14 +90,11 @@ impl hyper::body::Body for FilteredBody {
     type Data = Bytes;
     type Error = BoxError;
 
-    fn poll_frame(
-        self: Pin<&mut Self>,
-        context: &mut Context,
-    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context) -> PollFrame {
         let this = self.get_mut();
         loop {
             if take(&mut this.must_yield) {
-                context.waker().wake_by_ref();
+                cx.waker().wake_by_ref();
                 return Poll::Pending;
             }
             let output = if this.has_work() {
@@ -108,7 +105,7 @@ impl hyper::body::Body for FilteredBody {
                 this.must_yield = this.has_work();
                 output
             } else if let Some(host) = &mut this.host {
-                let frame = ready!(host.as_mut().poll_frame(context));
+                let frame = ready!(host.as_mut().poll_frame(cx));
                 this.input = this.receive(frame);
                 continue;
             } else if let Some(failure) = this.failure.take() {

@@ -26,7 +26,7 @@ use super::fields::{self, FieldKind, FormField};
 use super::issued::{OwnCredentials, TokenKind};
 use super::mask::Patterns;
 use super::pattern::SecretPattern;
-use crate::message::{Body, BoxError};
+use crate::message::{Body, BoxError, PollFrame};
 
 /// Keeps a request to a secret's host as the sandbox sent it, to judge what the response issues.
 pub(super) struct LoginObserver {
@@ -243,11 +243,8 @@ impl hyper::body::Body for CopiedBody {
     type Data = Bytes;
     type Error = BoxError;
 
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        context: &mut Context,
-    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        let frame = ready!(self.body.as_mut().poll_frame(context)).transpose()?;
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> PollFrame {
+        let frame = ready!(self.body.as_mut().poll_frame(cx)).transpose()?;
         let data = frame.as_ref().and_then(Frame::data_ref);
         let mut upload = self.upload.borrow_mut();
         if let UploadCopy::Arriving(copy) = &mut *upload {

@@ -27,9 +27,8 @@ mod websocket;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use hyper::Request;
 use hyper::header::{COOKIE, HeaderValue};
-use hyper::http::response::Parts;
-use hyper::{Request, Response};
 use outgate_api::record::{Action, Entry};
 use outgate_api::secret::SecretConfig;
 use outgate_policy::{Hostname, Reason};
@@ -44,6 +43,7 @@ use self::mask::Patterns;
 use self::pattern::SecretPattern;
 pub(crate) use self::report::Withheld;
 use self::report::{Notice, SecretRecorder};
+pub(crate) use self::response::Masker;
 pub(crate) use self::tunnel::MaskedReader;
 pub(crate) use self::websocket::WebSocketMasker;
 use crate::message::Body;
@@ -55,13 +55,6 @@ pub(crate) struct AppliedSecrets {
     notices: Vec<Notice>,
     /// Present if the host has a secret, whether or not this request carries one.
     login: Option<LoginObserver>,
-}
-
-/// Keeps a host's secrets out of its response to one request.
-pub(crate) struct Masker {
-    echoes: Echoes,
-    login: LoginObserver,
-    report: Rc<SecretRecorder>,
 }
 
 impl AppliedSecrets {
@@ -127,30 +120,8 @@ impl AppliedSecrets {
                 lowered.push((Arc::clone(name), value.expose().to_ascii_lowercase()));
             }
         }
-        let echoes = Echoes::new(Patterns::new(patterns), lowered, Rc::clone(&report));
-        Some(Box::new(Masker { echoes, login, report }))
-    }
-}
-
-impl Masker {
-    /// Masks a response. It waits for a short body, and lets any other stream.
-    pub(crate) async fn response(
-        self,
-        response: Response<Body>,
-    ) -> Result<Response<Body>, Withheld> {
-        let secrets = self.login.credentials().secrets.iter();
-        for SecretConfig { name, .. } in secrets.filter(|it| self.login.has_field(&it.placeholder))
-        {
-            self.report
-                .note(Notice::unfilled(name, "a value goes only into headers, not the body"));
-        }
-        let masked = self.echoes.mask_response(response, &self.login).await;
-        masked.inspect_err(|why| self.report.withheld(why))
-    }
-
-    /// Masks the head of a 101, and gives the filter for the WebSocket that follows it.
-    pub(crate) fn upgrade(self, head: &mut Parts) -> Result<WebSocketMasker, Withheld> {
-        self.echoes.mask_upgrade(head, &self.login).inspect_err(|why| self.report.withheld(why))
+        let echoes = Echoes::new(Patterns::new(patterns), lowered, report);
+        Some(Box::new(Masker { echoes: Rc::new(echoes), login }))
     }
 }
 

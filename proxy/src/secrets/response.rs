@@ -17,44 +17,48 @@ use super::filter::{MAX_GATHERED_BYTES, Recompress, Uncompressed, Verify};
 use super::grpc::GrpcMasker;
 use super::login::LoginObserver;
 use super::mask::Length;
-use super::report::{EchoPlace, Withheld};
+use super::report::{EchoPlace, Notice, Withheld};
 use super::websocket::WebSocketMasker;
 use crate::message::Body;
 
-impl Echoes {
-    /// Masks a response, and lets `login` learn what the host issued in it.
-    pub(super) async fn mask_response(
+/// Keeps a host's secrets out of its response to one request.
+pub(crate) struct Masker {
+    pub(super) echoes: Rc<Echoes>,
+    pub(super) login: LoginObserver,
+}
+
+impl Masker {
+    /// Masks a response, and learns what the host issued in it. It waits for a short body, and lets
+    /// any other stream.
+    pub(crate) async fn response(
         self,
         response: Response<Body>,
-        login: &LoginObserver,
     ) -> Result<Response<Body>, Withheld> {
-        let (mut head, body) = response.into_parts();
-        self.mask_head(&mut head, login);
-        if body.is_end_stream() {
-            return Ok(Response::from_parts(head, body));
+        let (report, secrets) = (self.echoes.report(), &self.login.credentials().secrets);
+        for secret in secrets.iter().filter(|it| self.login.has_field(&it.placeholder)) {
+            let why = "a value goes only into headers, not the body";
+            report.note(Notice::unfilled(&secret.name, why));
         }
-        let body = Rc::new(self).mask_body(&mut head, body, login).await?;
+        let (mut head, mut body) = response.into_parts();
+        self.mask_head(&mut head);
+        if !body.is_end_stream() {
+            body = self.mask_body(&mut head, body).await.inspect_err(|why| report.withheld(why))?;
+        }
         Ok(Response::from_parts(head, body))
     }
 
-    /// Masks the head of a 101, and gives the filter for what follows it.
-    pub(super) fn mask_upgrade(
-        self,
-        head: &mut Parts,
-        login: &LoginObserver,
-    ) -> Result<WebSocketMasker, Withheld> {
-        self.mask_head(head, login);
-        WebSocketMasker::new(
-            &head.headers,
-            self.mask(EchoPlace::WebSocket),
-            Rc::clone(self.report()),
-        )
+    /// Masks the head of a 101, and returns the masker for the WebSocket that follows it.
+    pub(crate) fn upgrade(self, head: &mut Parts) -> Result<WebSocketMasker, Withheld> {
+        self.mask_head(head);
+        let (mask, report) = (self.echoes.mask(EchoPlace::WebSocket), self.echoes.report());
+        WebSocketMasker::new(&head.headers, mask, Rc::clone(report))
+            .inspect_err(|why| report.withheld(why))
     }
 
-    fn mask_head(&self, head: &mut Parts, login: &LoginObserver) {
+    fn mask_head(&self, head: &mut Parts) {
         let phrase = head.extensions.get::<ReasonPhrase>();
-        let masked =
-            phrase.and_then(|it| self.mask(EchoPlace::Head).changed(it.as_bytes(), Length::Free));
+        let masked = phrase
+            .and_then(|it| self.echoes.mask(EchoPlace::Head).changed(it.as_bytes(), Length::Free));
         if let Some(masked) = masked {
             head.extensions.remove::<ReasonPhrase>();
             if let Ok(phrase) = ReasonPhrase::try_from(masked) {
@@ -62,16 +66,11 @@ impl Echoes {
             }
         }
         let original = head.headers.clone();
-        self.mask_headers(&mut head.headers, EchoPlace::Head);
-        login.learn_from_head(head, &original);
+        self.echoes.mask_headers(&mut head.headers, EchoPlace::Head);
+        self.login.learn_from_head(head, &original);
     }
 
-    async fn mask_body(
-        self: Rc<Self>,
-        head: &mut Parts,
-        body: Body,
-        login: &LoginObserver,
-    ) -> Result<Body, Withheld> {
+    async fn mask_body(&self, head: &mut Parts, body: Body) -> Result<Body, Withheld> {
         let is_framing = |item: &String| ["chunked", "identity"].contains(&&*coding::name_of(item));
         if let Some(item) = coding::items(&head.headers, TRANSFER).find(|item| !is_framing(item)) {
             return Err(coding::unknown(TRANSFER, &item));
@@ -79,7 +78,7 @@ impl Echoes {
         let coding = Coding::declared(&head.headers, "content-encoding")?;
         let (kind, declared) = (content_type(&head.headers), body.size_hint().exact());
         let (mut body, mut mask) =
-            (FilteredBody::new(body, Rc::clone(&self)), self.mask(EchoPlace::Body));
+            (FilteredBody::new(body, Rc::clone(&self.echoes)), self.echoes.mask(EchoPlace::Body));
         if kind.starts_with(GRPC_WEB_TEXT) {
             if GrpcMasker::new(&head.headers, mask.clone())?.are_compressed() {
                 return Err(Withheld::Malformed("uncompressed gRPC-Web text"));
@@ -103,7 +102,7 @@ impl Echoes {
         let length = if is_text(&kind) && !is_range { Length::Free } else { Length::Fixed };
         let is_short = declared.is_some_and(|bytes| bytes <= MAX_GATHERED_BYTES as u64);
         let may_change = !is_range && (length == Length::Free || coding.is_some());
-        let whole = match (login.issues_tokens(head), is_short && may_change) {
+        let whole = match (self.login.issues_tokens(head), is_short && may_change) {
             _ if STREAMS.contains(&kind.as_str()) => None,
             (true, _) => body.gather(TOKEN_WAIT).await,
             (false, true) => body.gather(BODY_WAIT).await,
@@ -114,7 +113,7 @@ impl Echoes {
                 .map_or(Ok(Some(whole.clone())), |it| it.decode(whole.clone(), MAX_WHOLE_BYTES))?
         {
             let masked = mask.changed_in_slices(text.clone(), length).await;
-            login.learn_from_body(head, &text, masked.as_ref().unwrap_or(&text));
+            self.login.learn_from_body(head, &text, masked.as_ref().unwrap_or(&text));
             let Some(masked) = masked else {
                 let whole = if coding.is_some() { mask.verify(whole, true)? } else { whole };
                 return Ok(body.replaced_by(whole));

@@ -27,19 +27,19 @@ impl<R> MaskedReader<R> {
 impl<R: AsyncRead + Unpin> AsyncRead for MaskedReader<R> {
     fn poll_read(
         self: Pin<&mut Self>,
-        context: &mut Context,
+        cx: &mut Context,
         buffer: &mut ReadBuf,
     ) -> Poll<io::Result<()>> {
         let this = self.get_mut();
         let Some(frames) = &mut this.frames else {
-            return Pin::new(&mut this.host).poll_read(context, buffer);
+            return Pin::new(&mut this.host).poll_read(cx, buffer);
         };
         while this.output.is_empty() && !this.has_failed {
             // A flood of frames, or a decompression bomb, must leave other connections their turn.
-            let progress = ready!(tokio::task::coop::poll_proceed(context));
+            let progress = ready!(tokio::task::coop::poll_proceed(cx));
             if this.input.is_empty() {
                 let start = buffer.filled().len();
-                ready!(Pin::new(&mut this.host).poll_read(context, buffer))?;
+                ready!(Pin::new(&mut this.host).poll_read(cx, buffer))?;
                 this.input = Bytes::copy_from_slice(buffer.filled().split_at(start).1);
                 buffer.set_filled(start);
                 // What the masker still holds is not sent, since it may be most of a secret.

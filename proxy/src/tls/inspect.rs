@@ -8,7 +8,7 @@ use std::cell::Cell;
 use std::io;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::Context;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -27,7 +27,7 @@ use super::config::{self, AlpnOffer, H2, NoClientCertificate};
 use crate::detect::RequestedHost;
 use crate::flow::Flow;
 use crate::http::HttpSession;
-use crate::http::layer::{Io, Layered, StreamLayer};
+use crate::http::layer::{Io, Layered, PollIo, StreamLayer};
 use crate::http::socket::{OriginSocket, SocketIo};
 use crate::http::transport::{Connected, HttpTransport};
 use crate::route::Route;
@@ -178,13 +178,8 @@ impl<'a> HttpTransport for InspectedTls<'a> {
 struct LenientClose;
 
 impl StreamLayer for LenientClose {
-    fn poll_read(
-        &mut self,
-        stream: &mut impl Io,
-        context: &mut Context,
-        buffer: &mut ReadBuf,
-    ) -> Poll<io::Result<()>> {
-        Pin::new(stream).poll_read(context, buffer).map(|read| match read {
+    fn poll_read(&mut self, io: &mut impl Io, cx: &mut Context, buf: &mut ReadBuf) -> PollIo {
+        Pin::new(io).poll_read(cx, buf).map(|read| match read {
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Ok(()),
             Err(error) if cause(&error).is_some() => {
                 Err(io::Error::new(error.kind(), describe(&error)))
@@ -194,12 +189,8 @@ impl StreamLayer for LenientClose {
     }
 
     /// It is no error if the peer has gone before it could be sent `close_notify`.
-    fn poll_shutdown(
-        &mut self,
-        stream: &mut impl Io,
-        context: &mut Context,
-    ) -> Poll<io::Result<()>> {
-        Pin::new(stream).poll_shutdown(context).map(|_| Ok(()))
+    fn poll_shutdown(&mut self, io: &mut impl Io, cx: &mut Context) -> PollIo {
+        Pin::new(io).poll_shutdown(cx).map(|_| Ok(()))
     }
 }
 

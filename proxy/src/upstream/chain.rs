@@ -16,6 +16,7 @@ use tracing::warn;
 use super::DialError;
 use crate::flow::Flow;
 use crate::route::Route;
+use crate::socket;
 
 /// Whether a connection to `address` goes through `proxy`. The host's own services never do.
 pub(super) fn applies_to(proxy: &UpstreamProxy, route: &Route, address: IpAddr) -> bool {
@@ -58,8 +59,8 @@ pub(super) async fn tunnel(
 /// Whether a local route leads `address` to the host itself, which the guard cannot know. Connecting
 /// a UDP socket shows that, and sends nothing.
 fn is_local(address: SocketAddr) -> bool {
-    let any = if address.is_ipv4() { IpAddr::from([0u8; 4]) } else { IpAddr::from([0u16; 8]) };
-    let source = UdpSocket::bind((any, 0)).and_then(|it| it.connect(address).and(it.local_addr()));
+    let source = UdpSocket::bind(socket::any_local(address))
+        .and_then(|it| it.connect(address).and(it.local_addr()));
     match source {
         Ok(source) => source.ip() == address.ip(),
         // The worker's connect filter has refused it as one of the host's addresses.

@@ -50,8 +50,7 @@ pub(crate) async fn associate(flow: &Flow, route: &Route) -> Result<UdpSocket, D
             flow.permit(Destination { route: route.clone(), address: flow.destination })?;
         flow.commit(&permit).await?;
         let remote = permit.address();
-        let any = if remote.is_ipv4() { IpAddr::from([0u8; 4]) } else { IpAddr::from([0u16; 8]) };
-        let socket = UdpSocket::bind((any, 0)).await.map_err(unreachable)?;
+        let socket = UdpSocket::bind(socket::any_local(remote)).await.map_err(unreachable)?;
         socket.connect(remote).await.map_err(unreachable)?;
         check_connected(flow, route, (socket.local_addr().map_err(unreachable)?, remote), remote)?;
         Ok(socket)
@@ -139,10 +138,10 @@ fn candidates<'a>(
     flow: &'a Flow,
     route: &'a Route,
 ) -> impl Stream<Item = Result<IpAddr, DialError>> + 'a {
-    let aimed = flow.destination.ip();
+    let chosen = flow.destination.ip();
     let (first, name) = match route {
-        Route::Name { name, .. } => (decide::is_pinned(flow, name).then_some(aimed), Some(name)),
-        Route::Service { .. } | Route::Address { .. } => (Some(aimed), None),
+        Route::Name { name, .. } => (decide::is_pinned(flow, name).then_some(chosen), Some(name)),
+        Route::Service { .. } | Route::Address { .. } => (Some(chosen), None),
     };
     let resolve = move |name| {
         Box::pin(async move {

@@ -9,16 +9,16 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use hyper::body::{self, Body as _, Bytes, Frame, Incoming, SizeHint};
+use hyper::body::{self, Body as _, Bytes, Incoming, SizeHint};
 use hyper::header::{CONTENT_LENGTH, UPGRADE};
 use hyper::{Request, Response, Version};
 use tokio::io::ReadBuf;
 
 use super::scanner::RequestScanner;
 use crate::http::filter::FilteredReads;
-use crate::http::layer::{Io, Layered, StreamLayer, poll_send};
+use crate::http::layer::{Io, Layered, PollIo, StreamLayer, Written, poll_send};
 use crate::http::upload::{HalfClose, InterimQueue, Upload};
-use crate::message::{Body, BoxError, causes};
+use crate::message::{Body, BoxError, PollFrame, causes};
 
 /// Escapes the client's targets, writes interim responses, and watches for the client's close.
 pub(crate) struct ClientLayer {
@@ -80,8 +80,8 @@ impl ClientHandle {
         let request = request.map(|body| Upload::of_http1(body, interim, half_close));
         async move {
             let interim = &state.interim;
-            poll_fn(|context| {
-                interim.waker.register(context.waker());
+            poll_fn(|cx| {
+                interim.waker.register(cx.waker());
                 Poll::Ready(())
             })
             .await;
@@ -110,60 +110,50 @@ impl ClientHandle {
 
 impl ClientLayer {
     /// hyper does not read while a request is being answered, so this reads one byte ahead.
-    fn watch_for_close(&mut self, stream: &mut impl Io, context: &mut Context) -> io::Result<()> {
+    fn watch_for_close(&mut self, io: &mut impl Io, cx: &mut Context) -> io::Result<()> {
         if !self.state.scanner.is_at_end() || !self.reads.unread.is_empty() {
             return Ok(());
         }
         let Some(half_close) = self.state.half_close.take() else { return Ok(()) };
         let mut byte = [0];
-        let mut buffer = ReadBuf::new(&mut byte);
-        match Pin::new(stream).poll_read(context, &mut buffer)? {
+        let mut buf = ReadBuf::new(&mut byte);
+        match Pin::new(io).poll_read(cx, &mut buf)? {
             Poll::Pending => self.state.half_close.set(Some(half_close)),
-            Poll::Ready(()) if buffer.filled().is_empty() => half_close.note_client_closed(),
-            Poll::Ready(()) => self.reads.unread = Bytes::copy_from_slice(buffer.filled()),
+            Poll::Ready(()) if buf.filled().is_empty() => half_close.note_client_closed(),
+            Poll::Ready(()) => self.reads.unread = Bytes::copy_from_slice(buf.filled()),
         }
         Ok(())
     }
 }
 
 impl StreamLayer for ClientLayer {
-    fn poll_read(
-        &mut self,
-        stream: &mut impl Io,
-        context: &mut Context,
-        buffer: &mut ReadBuf,
-    ) -> Poll<io::Result<()>> {
+    fn poll_read(&mut self, io: &mut impl Io, cx: &mut Context, buf: &mut ReadBuf) -> PollIo {
         let is_idle = self.state.scanner.is_between_requests() && self.reads.is_drained();
         if is_idle && self.state.is_closing.get() {
             return Poll::Ready(Ok(()));
         }
-        self.reads.poll_read(stream, context, buffer)
+        self.reads.poll_read(io, cx, buf)
     }
 
-    fn poll_write(
-        &mut self,
-        stream: &mut impl Io,
-        context: &mut Context,
-        slices: &[IoSlice],
-    ) -> Poll<io::Result<usize>> {
-        ready!(poll_send(stream, &mut self.unsent, context))?;
-        Pin::new(stream).poll_write_vectored(context, slices)
+    fn poll_write(&mut self, io: &mut impl Io, cx: &mut Context, bufs: &[IoSlice]) -> Written {
+        ready!(poll_send(io, &mut self.unsent, cx))?;
+        Pin::new(io).poll_write_vectored(cx, bufs)
     }
 
     /// hyper calls this each time it is polled, once its own buffer is empty.
-    fn poll_flush(&mut self, stream: &mut impl Io, context: &mut Context) -> Poll<io::Result<()>> {
-        self.watch_for_close(stream, context)?;
+    fn poll_flush(&mut self, io: &mut impl Io, cx: &mut Context) -> PollIo {
+        self.watch_for_close(io, cx)?;
         loop {
-            ready!(poll_send(stream, &mut self.unsent, context))?;
+            ready!(poll_send(io, &mut self.unsent, cx))?;
             let Some(head) = self.state.interim.pop() else { break };
             self.unsent = head;
             // The final response may be waiting for the queue, and the next push needs a waker.
-            self.state.interim.waker.register(context.waker());
-            context.waker().wake_by_ref();
+            self.state.interim.waker.register(cx.waker());
+            cx.waker().wake_by_ref();
         }
-        ready!(Pin::new(stream).poll_flush(context))?;
+        ready!(Pin::new(io).poll_flush(cx))?;
         if self.state.awaits_flush.take() {
-            context.waker().wake_by_ref();
+            cx.waker().wake_by_ref();
         }
         Poll::Ready(Ok(()))
     }
@@ -173,10 +163,7 @@ impl body::Body for ResponseBody {
     type Data = Bytes;
     type Error = BoxError;
 
-    fn poll_frame(
-        self: Pin<&mut Self>,
-        context: &mut Context,
-    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context) -> PollFrame {
         let this = self.get_mut();
         if this.state.awaits_flush.get() {
             return Poll::Pending;
@@ -185,7 +172,7 @@ impl body::Body for ResponseBody {
             this.state.origin_closed_early.set(this.is_framed && is_eof(&error));
             return Poll::Ready(Some(Err(error)));
         }
-        match ready!(this.body.as_mut().poll_frame(context)) {
+        match ready!(this.body.as_mut().poll_frame(cx)) {
             Some(Err(error)) => {
                 this.error = Some(error);
                 this.state.awaits_flush.set(true);

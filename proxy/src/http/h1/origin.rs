@@ -12,7 +12,7 @@ use memchr::memmem;
 use rustix::rand::{GetRandomFlags, getrandom};
 use tokio::io::ReadBuf;
 
-use crate::http::layer::{Io, Layered, StreamLayer, poll_send};
+use crate::http::layer::{Io, Layered, PollIo, StreamLayer, Written, poll_send};
 use crate::http::upload::HalfClose;
 use crate::message::target;
 
@@ -88,21 +88,16 @@ impl OriginHandle {
 }
 
 impl OriginLayer {
-    fn poll_restore(
-        &mut self,
-        stream: &mut impl Io,
-        context: &mut Context,
-        slices: &[IoSlice],
-    ) -> Poll<io::Result<usize>> {
-        ready!(poll_send(stream, &mut self.unsent, context))?;
-        let (stream, target) = (Pin::new(&mut *stream), &mut self.request.borrow_mut().target);
+    fn poll_restore(&mut self, io: &mut impl Io, cx: &mut Context, bufs: &[IoSlice]) -> Written {
+        ready!(poll_send(io, &mut self.unsent, cx))?;
+        let (io, target) = (Pin::new(&mut *io), &mut self.request.borrow_mut().target);
         let Some((token, sent)) = target else {
-            return stream.poll_write_vectored(context, slices);
+            return io.poll_write_vectored(cx, bufs);
         };
         // hyper keeps a head in one slice.
-        let first = slices.iter().find(|slice| !slice.is_empty()).map_or(&[][..], |slice| slice);
+        let first = bufs.iter().find(|slice| !slice.is_empty()).map_or(&[][..], |slice| slice);
         let Some(start) = memmem::find(first, token.as_bytes()) else {
-            return stream.poll_write(context, first);
+            return io.poll_write(cx, first);
         };
         // The head goes in one write. An origin that refuses the target would reset on a later piece.
         let (before, rest) = first.split_at(start);
@@ -111,22 +106,19 @@ impl OriginLayer {
         Poll::Ready(Ok(first.len()))
     }
 
-    fn poll_finish(&mut self, stream: &mut impl Io, context: &mut Context) -> Poll<io::Result<()>> {
-        ready!(poll_send(stream, &mut self.unsent, context))?;
-        ready!(Pin::new(&mut *stream).poll_flush(context))?;
+    fn poll_finish(&mut self, io: &mut impl Io, cx: &mut Context) -> PollIo {
+        ready!(poll_send(io, &mut self.unsent, cx))?;
+        ready!(Pin::new(&mut *io).poll_flush(cx))?;
         let half_close = &mut self.request.borrow_mut().half_close;
         if half_close.as_ref().is_some_and(HalfClose::is_due) {
-            ready!(Pin::new(&mut *stream).poll_shutdown(context))?;
+            ready!(Pin::new(&mut *io).poll_shutdown(cx))?;
             *half_close = None;
         }
         Poll::Ready(Ok(()))
     }
 
     /// Tries to write. After an error it is never ready; the socket's next read ends the connection.
-    fn deferring_error<T>(
-        &mut self,
-        write: impl FnOnce(&mut Self) -> Poll<io::Result<T>>,
-    ) -> Poll<io::Result<T>> {
+    fn deferring_error<T>(&mut self, write: impl FnOnce(&mut Self) -> PollIo<T>) -> PollIo<T> {
         if self.write_error.is_none() {
             match ready!(write(self)) {
                 Err(error) if !self.has_ended => self.write_error = Some(error),
@@ -138,33 +130,23 @@ impl OriginLayer {
 }
 
 impl StreamLayer for OriginLayer {
-    fn poll_read(
-        &mut self,
-        stream: &mut impl Io,
-        context: &mut Context,
-        buffer: &mut ReadBuf,
-    ) -> Poll<io::Result<()>> {
-        let before = buffer.filled().len();
-        ready!(Pin::new(&mut *stream).poll_read(context, buffer))?;
-        let is_end = buffer.filled().len() == before;
+    fn poll_read(&mut self, io: &mut impl Io, cx: &mut Context, buf: &mut ReadBuf) -> PollIo {
+        let before = buf.filled().len();
+        ready!(Pin::new(&mut *io).poll_read(cx, buf))?;
+        let is_end = buf.filled().len() == before;
         self.has_ended = is_end;
         // A broken pipe means that the origin closed before it reset, so its answer is whole.
         let error = self.write_error.take_if(|_| is_end);
         Poll::Ready(error.filter(|it| it.kind() != io::ErrorKind::BrokenPipe).map_or(Ok(()), Err))
     }
 
-    fn poll_write(
-        &mut self,
-        stream: &mut impl Io,
-        context: &mut Context,
-        slices: &[IoSlice],
-    ) -> Poll<io::Result<usize>> {
-        self.deferring_error(|this| this.poll_restore(stream, context, slices))
+    fn poll_write(&mut self, io: &mut impl Io, cx: &mut Context, bufs: &[IoSlice]) -> Written {
+        self.deferring_error(|this| this.poll_restore(io, cx, bufs))
     }
 
     /// hyper calls this each time it is polled, once its own buffer is empty.
-    fn poll_flush(&mut self, stream: &mut impl Io, context: &mut Context) -> Poll<io::Result<()>> {
-        self.deferring_error(|this| this.poll_finish(stream, context))
+    fn poll_flush(&mut self, io: &mut impl Io, cx: &mut Context) -> PollIo {
+        self.deferring_error(|this| this.poll_finish(io, cx))
     }
 }
 

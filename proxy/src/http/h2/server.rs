@@ -54,12 +54,12 @@ pub(in crate::http) async fn serve<F: Future<Output = Result<Response<Body>, Box
         .serve_connection(TokioIo::new(client), service);
 
     let (mut go_away, said_go_away) = (pin!(go_away.notified()), Cell::new(false));
-    let served = poll_fn(|context| {
-        if !said_go_away.get() && go_away.as_mut().poll(context).is_ready() {
+    let served = poll_fn(|cx| {
+        if !said_go_away.get() && go_away.as_mut().poll(cx).is_ready() {
             said_go_away.set(true);
             Pin::new(&mut server).graceful_shutdown();
         }
-        let served = Pin::new(&mut server).poll(context);
+        let served = Pin::new(&mut server).poll(cx);
         if served.is_pending() {
             // After a GOAWAY, the client sends what was not served again.
             for request in unserved.take_refused().into_iter().filter(|_| !said_go_away.get()) {

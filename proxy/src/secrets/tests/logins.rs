@@ -147,9 +147,9 @@ async fn a_login_is_read_once_its_declared_length_has_left() {
 
         fn poll_frame(
             mut self: Pin<&mut Self>,
-            context: &mut Context,
+            cx: &mut Context,
         ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-            self.0.as_mut().poll_frame(context)
+            self.0.as_mut().poll_frame(cx)
         }
 
         fn size_hint(&self) -> SizeHint {

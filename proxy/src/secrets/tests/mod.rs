@@ -13,6 +13,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use futures_util::{FutureExt, Stream, StreamExt, stream};
 use http_body_util::{BodyExt, Full, StreamBody};
+use hyper::Response;
 use hyper::body::Frame;
 use hyper::header::{HeaderMap, HeaderName};
 use outgate_api::record::Event;
