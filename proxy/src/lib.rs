@@ -9,8 +9,8 @@
 //! | Layer | Modules |
 //! |---|---|
 //! | Entry points | `control`, `listeners`, `connection`, `udp`, `dns` |
-//! | Protocols | `tls`, `http`, `detect`, `relay` |
-//! | One connection | `upstream`, `decide`, `lookup`, `flow` |
+//! | Protocols | `tls`, `http`, `relay` |
+//! | One connection | `upstream`, `decide`, `detect`, `lookup`, `flow` |
 //! | State | `thread`, `shared`, `sandbox`, `metrics`, `host` |
 //! | Parts that know no sandbox | `secrets`, `git`, `resolver`, `certificates`, `route`, `message`, `datagrams`, `socket`, `rate` |
 #![warn(clippy::indexing_slicing)]

@@ -111,7 +111,8 @@ enum Dialling {
 }
 
 /// Returns the route for bytes that name no host, and whether the client must speak before anything
-/// is dialled. It need not if a `tcp` rule covers its destination, or no rule reads names on the port.
+/// is dialled. It need not if a `tcp` rule covers its destination, or no rule reads names on the
+/// port.
 async fn route_by_destination(flow: &Flow) -> (Result<Route, Decision>, bool) {
     let (port, pinned) = (flow.destination.port(), decide::names_of_destination(flow));
     let ask = |judge: &Judge| {

@@ -226,7 +226,8 @@ impl Flow {
         self.entry(Event::Connect, decision)
     }
 
-    /// Begins the upstream connection that `permit` allows, and resolves once its record is in the journal.
+    /// Begins the upstream connection that `permit` allows, and resolves once its record is in the
+    /// journal.
     pub(crate) async fn commit(&self, permit: &Permit) -> Result<(), Reason> {
         let _timer = self.shared().metrics.commit_seconds.start_timer();
         let committed = {

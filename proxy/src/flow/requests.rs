@@ -14,7 +14,8 @@ pub(crate) struct ActiveRequest {
 }
 
 impl ActiveRequest {
-    /// Judges a request and registers it. The decision is `None` if the host has no HTTP or git rules.
+    /// Judges a request and registers it. The decision is `None` if the host has no HTTP or git
+    /// rules.
     pub(crate) fn admit(
         flow: &Flow,
         mut request: JudgedRequest,

@@ -42,11 +42,12 @@ pub(super) struct OriginClient<'a, T: HttpTransport> {
     socket: RefCell<Weak<TcpStream>>,
     /// The latest request asked for an upgrade, so the stream is kept when HTTP ends on it.
     wants_upgrade: Cell<bool>,
-    /// That stream, and what had been read from it beyond the last response.
-    upgraded: Cell<Option<Box<(T::OriginStream, Bytes)>>>,
+    upgraded: Cell<Option<Box<Upgraded<T::OriginStream>>>>,
 }
 
 type Http1Driver<S> = http1::Connection<TokioIo<OriginStream<S>>, Body>;
+/// A stream on which HTTP has ended, and what was read from it beyond the last response.
+type Upgraded<S> = (S, Bytes);
 
 /// The reason why a request got no response.
 pub(super) enum SendError {
@@ -119,7 +120,8 @@ impl<'a, T: HttpTransport> OriginClient<'a, T> {
             let is_ready = poll_fn(|cx| self.poll_ready(&mut slot, cx)).await;
             let connection = match &mut *slot {
                 Some(connection) if is_ready && connection.host == *host => connection,
-                // This is boxed, so that the future of every request does not have the size of a dial.
+                // This is boxed, so that the future of every request does not have the size of a
+                // dial.
                 slot => Box::pin(self.reconnect(slot, host, route)).await?,
             };
             on_send();
@@ -147,7 +149,7 @@ impl<'a, T: HttpTransport> OriginClient<'a, T> {
     }
 
     /// Returns the stream after a 101, and what the origin has sent of the new protocol already.
-    pub(super) async fn take_upgraded(&self) -> Option<(T::OriginStream, Bytes)> {
+    pub(super) async fn take_upgraded(&self) -> Option<Upgraded<T::OriginStream>> {
         if self.http1.borrow().is_some() {
             poll_fn(|cx| self.poll_http1(cx)).await;
         }

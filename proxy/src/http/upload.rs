@@ -58,7 +58,8 @@ impl Upload {
     /// if `keeps_headers` returns true.
     ///
     /// hyper itself tells a client "100 Continue" when its body is first read. So under `Expect`,
-    /// that read waits until the origin has said so, and an origin that refuses the upload never gets it.
+    /// that read waits until the origin has said so, and an origin that refuses the upload never
+    /// gets it.
     pub(super) fn relay_interim(request: &mut Request<Self>, keeps_headers: impl FnOnce() -> bool) {
         let expects = request.version() < Version::HTTP_2 && request.headers().contains_key(EXPECT);
         let (upload, said) = (request.body_mut(), expects.then(|| Arc::new(Notify::new())));

@@ -56,7 +56,8 @@ pub(crate) async fn relay<T>(
             other.await
         }
         Err(PumpError::Sink(error)) => {
-            // A peer may answer and then reset, as it does to refuse an upload. Its answer still passes.
+            // A peer may answer and then reset, as it does to refuse an upload. Its answer still
+            // passes.
             other_direction.set(OtherDirection::Broken);
             match timeout(RESET_GRACE, other).await {
                 Ok(Ok(Some(value))) => Ok(Some(value)),

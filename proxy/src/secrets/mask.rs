@@ -200,7 +200,8 @@ impl Mask {
                 }
             }
         };
-        // Base64 may continue on the next line, but a line that matches by chance must not be delayed.
+        // Base64 may continue on the next line, but a line that matches by chance must not be
+        // delayed.
         let is_line = text.ends_with(b"\n") && text.len() - undecided <= MAX_CHANCE_BYTES;
         let start = done.max(self.released);
         let end = if is_line { text.len() } else { undecided.max(start) };

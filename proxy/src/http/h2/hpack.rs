@@ -39,7 +39,8 @@ impl PathRewriter {
         Self { rewrite, table: VecDeque::new(), table_size: 0, has_diverged: false }
     }
 
-    /// Returns the new block, and the method and path as they were sent. Returns `None` if the block is invalid.
+    /// Returns the new block, and the method and path as they were sent. Returns `None` if the
+    /// block is invalid.
     pub(super) fn rewrite(&mut self, mut block: &[u8]) -> Option<(Vec<u8>, [Vec<u8>; 2])> {
         let (mut output, mut method, mut path) = (Vec::with_capacity(block.len()), None, None);
         while let Some(&first) = block.first() {
