@@ -1,4 +1,4 @@
-//! UDP with sandboxes, which may aim at any address and port and expect the reply to come from it.
+//! UDP with sandboxes, which may send to any address and port and expect the reply to come from it.
 
 use std::io::{self, IoSliceMut};
 use std::net::{IpAddr, SocketAddr};
@@ -23,19 +23,19 @@ use tokio::net::UdpSocket;
 
 /// The two ends of a datagram from a sandbox.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Ends {
-    /// The sandbox, by its alias.
+pub(crate) struct AddressPair {
+    /// The sandbox's address, which is its alias.
     pub(crate) source: SocketAddr,
     pub(crate) destination: SocketAddr,
 }
 
-pub(crate) struct Datagrams {
+pub(crate) struct DatagramSocket {
     socket: UdpSocket,
     /// Sends whole IP packets into the gateway namespace.
     raw: Rc<OwnedFd>,
 }
 
-impl Datagrams {
+impl DatagramSocket {
     pub(crate) fn new(socket: OwnedFd, raw: Rc<OwnedFd>) -> io::Result<Self> {
         let socket = UdpSocket::from_std(socket.into())?;
         if socket.local_addr()?.is_ipv4() {
@@ -46,8 +46,8 @@ impl Datagrams {
         Ok(Self { socket, raw })
     }
 
-    /// The next datagram that fits in `buffer`.
-    pub(crate) async fn receive<'a>(&self, buffer: &'a mut [u8]) -> (Ends, &'a [u8]) {
+    /// Returns the next datagram that fits in `buffer`.
+    pub(crate) async fn receive<'a>(&self, buffer: &'a mut [u8]) -> (AddressPair, &'a [u8]) {
         loop {
             let received = self.socket.async_io(Interest::READABLE, || self.try_receive(buffer));
             if let Ok(Some((ends, size))) = received.await {
@@ -56,8 +56,8 @@ impl Datagrams {
         }
     }
 
-    /// Answers from the address that the sandbox aimed at.
-    pub(crate) fn reply(&self, ends: Ends, payload: &[u8]) {
+    /// Replies from the address that the sandbox sent to.
+    pub(crate) fn reply(&self, ends: AddressPair, payload: &[u8]) {
         let Some(packet) = datagram(ends.destination, ends.source, payload) else { return };
         let to = ends.source.ip();
         if self.send(&packet, to) == Err(Errno::MSGSIZE) {
@@ -67,7 +67,7 @@ impl Datagrams {
     }
 
     /// Answers with ICMP "port unreachable".
-    pub(crate) fn refuse(&self, ends: Ends) {
+    pub(crate) fn refuse(&self, ends: AddressPair) {
         let quoted = datagram(ends.source, ends.destination, &[]);
         let Some((quoted, ip)) = quoted.zip(ip(ends.destination.ip(), ends.source.ip())) else {
             return;
@@ -85,7 +85,7 @@ impl Datagrams {
         }
     }
 
-    fn try_receive(&self, buffer: &mut [u8]) -> io::Result<Option<(Ends, usize)>> {
+    fn try_receive(&self, buffer: &mut [u8]) -> io::Result<Option<(AddressPair, usize)>> {
         let mut control = [0; 64];
         let mut buffers = [IoSliceMut::new(buffer)];
         let fd = self.socket.as_raw_fd();
@@ -100,21 +100,22 @@ impl Datagrams {
             ControlMessageOwned::Ipv6OrigDstAddr(v6) => Some(SockaddrIn6::from(v6).into()),
             _ => None,
         });
-        let ends =
-            source.zip(destination).map(|(source, destination)| Ends { source, destination });
+        let ends = source
+            .zip(destination)
+            .map(|(source, destination)| AddressPair { source, destination });
         Ok(ends
             .filter(|_| !message.flags.contains(MsgFlags::MSG_TRUNC))
             .map(|ends| (ends, message.bytes)))
     }
 
-    /// Like any datagram, it is lost if it cannot go now.
+    /// Sends a packet, or drops it if the socket cannot take it now.
     fn send(&self, packet: &[u8], to: IpAddr) -> Result<(), Errno> {
         let to = SocketAddr::new(to, 0);
         rustix::net::sendto(&*self.raw, packet, SendFlags::DONTWAIT, &to).map(drop)
     }
 }
 
-/// Cuts one of our own packets into pieces that any IPv6 link can carry. A raw socket will not.
+/// Splits a packet into fragments that any IPv6 link can carry. A raw socket does not do that.
 fn fragments(packet: &[u8], id: u32) -> Vec<Vec<u8>> {
     let Ok((headers, IpPayloadSlice { payload, .. })) = IpHeaders::from_slice(packet) else {
         return Vec::new();
@@ -168,5 +169,5 @@ fn ip(from: IpAddr, to: IpAddr) -> Option<PacketBuilderStep<IpHeaders>> {
 
 /// Tells one datagram's fragments from another's.
 static NEXT_ID: AtomicU32 = AtomicU32::new(0);
-/// With its headers, the 1,280 bytes that every IPv6 link carries.
+/// With its headers, a fragment then has the 1,280 bytes that every IPv6 link carries.
 const FRAGMENT_BYTES: usize = 1232;

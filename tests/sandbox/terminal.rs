@@ -17,11 +17,11 @@ struct Session {
 
 impl Session {
     fn start(flags: &str, command: &[&str]) -> Self {
-        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-        let master = File::from(openpt(flags).unwrap());
+        let open = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+        let master = File::from(openpt(open).unwrap());
         unlockpt(&master).unwrap();
         resize(&master, 30, 100);
-        let device = || ioctl_tiocgptpeer(&master, flags).unwrap();
+        let device = || ioctl_tiocgptpeer(&master, open).unwrap();
         let host = Host::new();
         let mut run = host.command_under(&["setsid", "--ctty"], flags, command);
         let run = Running(run.stdin(device()).stdout(device()).stderr(device()).spawn().unwrap());

@@ -1,29 +1,31 @@
-//! A sandbox's query and our reply, on the wire.
+//! Parses a sandbox's DNS query, and encodes the reply.
 
 use hickory_proto::op::{Edns, Message, MessageType, Metadata, OpCode, Query, ResponseCode};
 use hickory_proto::rr::rdata::opt::EdnsOption;
 use hickory_proto::rr::{DNSClass, RData, Record};
 use outgate_policy::Reason;
 
+use crate::resolver::{HEADER_BYTES, IS_RESPONSE, MAX_UDP_BYTES};
+
 #[derive(Clone, Copy)]
-pub(super) enum Transport {
+pub(super) enum DnsTransport {
     Udp,
     Tcp,
 }
 
-/// A reply in the making.
-pub(super) struct Reply {
+/// A reply that is being built.
+pub(super) struct DnsReply {
     message: Message,
-    /// How much the client can take.
+    /// The size of the largest reply that the client can take.
     room: usize,
 }
 
-impl Reply {
-    /// Reads a query. Gives its one question, or the code to refuse it with; or nothing at all if
-    /// the bytes do not even begin like a query.
+impl DnsReply {
+    /// Parses a query, and starts its reply. Also returns the one question, or the code to refuse it
+    /// with. Returns `None` if the bytes do not even begin like a query.
     pub(super) fn to(
         bytes: &[u8],
-        transport: Transport,
+        transport: DnsTransport,
     ) -> Option<(Self, Result<Query, ResponseCode>)> {
         let &[high, low, flags, ..] = bytes.first_chunk::<HEADER_BYTES>()?;
         if flags & IS_RESPONSE != 0 {
@@ -40,8 +42,10 @@ impl Reply {
             message.edns.insert(Edns::new()).set_max_payload(MAX_UDP_BYTES);
         }
         let room = match transport {
-            Transport::Udp => query.as_ref().map_or(512, Message::max_payload).min(MAX_UDP_BYTES),
-            Transport::Tcp => u16::MAX,
+            DnsTransport::Udp => {
+                query.as_ref().map_or(512, Message::max_payload).min(MAX_UDP_BYTES)
+            }
+            DnsTransport::Tcp => u16::MAX,
         };
         let question = query.ok_or(ResponseCode::FormErr).and_then(|query| {
             let [question] =
@@ -54,12 +58,12 @@ impl Reply {
         Some((Self { message, room: room.into() }, question))
     }
 
-    /// Adds an answer under the name as it was asked, so that aliases stay unseen.
+    /// Adds an answer under the name that was asked for, so that the sandbox never sees an alias.
     pub(super) fn add(&mut self, question: &Query, ttl: u32, data: RData) {
         self.message.answers.push(Record::from_rdata(question.name.clone(), ttl, data));
     }
 
-    /// Says why, with the extended error "Blocked" of RFC 8914, to a client that speaks EDNS.
+    /// Adds the reason as the extended error "Blocked" of RFC 8914, if the client speaks EDNS.
     pub(super) fn explain(&mut self, reason: Reason) {
         const EXTENDED_ERROR: u16 = 15;
         const BLOCKED: [u8; 2] = 15u16.to_be_bytes();
@@ -69,7 +73,7 @@ impl Reply {
         }
     }
 
-    /// Too large a reply keeps the answers that fit and is marked as truncated.
+    /// Encodes the reply. If it is too large, it keeps the answers that fit and is marked truncated.
     pub(super) fn encode(mut self, code: ResponseCode) -> Option<Vec<u8>> {
         self.message.metadata.response_code = code;
         loop {
@@ -87,7 +91,7 @@ impl Reply {
     }
 }
 
-/// The mnemonic of a code that we send.
+/// Returns the name of a response code, for a record.
 pub(super) fn mnemonic(code: ResponseCode) -> &'static str {
     match code {
         ResponseCode::NoError => "NOERROR",
@@ -97,8 +101,3 @@ pub(super) fn mnemonic(code: ResponseCode) -> &'static str {
         _ => "SERVFAIL",
     }
 }
-
-pub(super) const HEADER_BYTES: usize = 12;
-pub(super) const IS_RESPONSE: u8 = 0x80;
-/// Fits the smallest IPv6 link, since the datapath passes no fragments.
-pub(super) const MAX_UDP_BYTES: u16 = 1232;

@@ -1,16 +1,16 @@
-//! A refused push, told the way a server would tell it, so that git prints it beside each ref.
+//! Reports a refused push as a git server would, so that git prints the reason beside each ref.
 
 use http_body_util::Full;
 use hyper::body::Bytes;
 use hyper::header::{CACHE_CONTROL, CONTENT_TYPE, HeaderValue, X_CONTENT_TYPE_OPTIONS};
 use hyper::{Response, StatusCode};
 
-use super::commands::Commands;
+use super::commands::CommandList;
 
-/// `objections` has an entry for each command. git drops the body of any status but 200 here, so
-/// only a client that asked for no way to be told gets a 403.
+/// Builds the response. `objections` has an entry for each command. git drops the body of any status
+/// but 200 here, so only a client that asked for no report and no side band gets a 403.
 pub(super) fn refusal(
-    commands: &Commands,
+    commands: &CommandList,
     objections: &[Option<&str>],
     detail: &str,
     advice: &str,
@@ -56,5 +56,5 @@ const FLUSH: &[u8] = b"0000";
 const DATA: u8 = 1;
 const PROGRESS: u8 = 2;
 const FATAL: u8 = 3;
-/// The longest packet, less its length and its band.
+/// This is the longest packet, less its length prefix and its band number.
 const MAX_BAND_BYTES: usize = 65515;

@@ -1,7 +1,7 @@
 //! Keeps a flood of denials from flooding the journal, without losing count of any.
 //!
-//! Within an allowance each is a record of its own. Past it, alike ones are folded into one record
-//! with a `count` each second, and when there are too many kinds, into a `gap` for each reason.
+//! Within an allowance, each denial is a record of its own. Past it, similar ones are folded into
+//! one record with a `count` each second, or into a `gap` for each reason if there are many kinds.
 //!
 //! Entries without a verdict, such as unused connections, are folded too, but never into a `gap`.
 //! They have an allowance of their own, so that they cannot cost a denial its record.
@@ -15,37 +15,38 @@ use outgate_api::record::{Entry, Event};
 use outgate_policy::Reason;
 use tokio::time::Instant;
 
-use super::{Sandbox, lock};
-use crate::pace::Pace;
-use crate::shared::SharedState;
+use super::SandboxState;
+use crate::host::HostState;
+use crate::lock;
+use crate::rate::TokenBucket;
 
 #[derive(Default)]
-pub(crate) struct Denials(Mutex<State>);
+pub(crate) struct DenialLog(Mutex<Classes>);
 
 #[derive(Default)]
-struct State {
-    denied: Overflow,
-    unjudged: Overflow,
+struct Classes {
+    denied: DenialClass,
+    unjudged: DenialClass,
     flush_due: bool,
 }
 
 #[derive(Default)]
-struct Overflow {
-    allowance: Pace,
+struct DenialClass {
+    allowance: TokenBucket,
     folded: Vec<Entry>,
     gaps: BTreeMap<Reason, u64>,
 }
 
-impl Denials {
+impl DenialLog {
     pub(crate) fn record(
         &self,
-        sandbox: &Arc<Sandbox>,
-        shared: &SharedState,
+        sandbox: &Arc<SandboxState>,
+        host_state: &HostState,
         journal: &Journal,
         entry: Entry,
     ) {
-        // Advice takes a trial of rules, which a denial that is only counted is spared.
-        let advise = |entry| sandbox.advise(shared, entry);
+        // Advice has to try out rules, so it is not computed for a denial that is only counted.
+        let advise = |entry| sandbox.advise(host_state, entry);
         let mut state = lock(&self.0);
         let class = if entry.verdict.is_some() { &mut state.denied } else { &mut state.unjudged };
         if journal.is_available() && class.allowance.admit(PER_SECOND, BURST, Instant::now()) {
@@ -57,7 +58,8 @@ impl Denials {
             let (sandbox, journal) = (Arc::downgrade(sandbox), journal.clone());
             tokio::spawn(async move {
                 tokio::time::sleep(FOLD_FOR).await;
-                // Counts take no room while they wait, where queued records would.
+                // Keep counting while the journal is unavailable, since queued records would use
+                // memory.
                 while !journal.is_available() && sandbox.strong_count() > 0 {
                     tokio::time::sleep(FOLD_FOR).await;
                 }
@@ -69,7 +71,7 @@ impl Denials {
     }
 
     /// Writes out the counts so far.
-    pub(crate) fn flush(&self, sandbox: &Sandbox, journal: &Journal) {
+    pub(crate) fn flush(&self, sandbox: &SandboxState, journal: &Journal) {
         let mut state = lock(&self.0);
         state.flush_due = false;
         state.denied.flush(sandbox, journal);
@@ -77,8 +79,8 @@ impl Denials {
     }
 }
 
-impl Overflow {
-    fn flush(&mut self, sandbox: &Sandbox, journal: &Journal) {
+impl DenialClass {
+    fn flush(&mut self, sandbox: &SandboxState, journal: &Journal) {
         std::mem::take(&mut self.folded).iter().for_each(|entry| journal.append(entry));
         for (reason, count) in std::mem::take(&mut self.gaps) {
             journal
@@ -87,7 +89,7 @@ impl Overflow {
     }
 
     fn fold(&mut self, mut entry: Entry, advise: impl FnOnce(Entry) -> Entry) {
-        // A gap would read as lost denials. What is left of these entries has only a few kinds.
+        // A gap would read as lost denials. Without these fields, only a few kinds remain.
         if entry.verdict.is_none() && self.folded.len() >= MAX_KINDS {
             (entry.host, entry.address, entry.port) = (None, None, None);
             (entry.query_type, entry.rcode, entry.answers) = (None, None, None);
@@ -101,7 +103,7 @@ impl Overflow {
         if let Some(other) = self.folded.iter_mut().find(alike) {
             other.count = Some(other.count.unwrap_or(1) + 1);
         } else if self.folded.len() < MAX_KINDS || entry.verdict.is_none() {
-            // These tell apart denials that are otherwise alike.
+            // These fields differ among the denials that this record counts.
             self.folded.push(Entry {
                 flow: None,
                 method: None,

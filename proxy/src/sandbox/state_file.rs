@@ -1,4 +1,4 @@
-//! The state file: a file in which a sandbox's pins and spending outlive the worker.
+//! The file in which a sandbox's pins and usage outlive the worker.
 //!
 //! The supervisor makes it and never reads it. Format version 1, little-endian, mostly holes:
 //!
@@ -22,21 +22,21 @@ pub(super) struct StateFile(File);
 
 /// What a state file holds.
 #[derive(Debug, Default, PartialEq)]
-pub(super) struct Saved {
+pub(super) struct SavedUsage {
     pub(super) spent: [u64; 2],
-    /// In the order of their serial numbers.
+    /// These are in the order of their serial numbers.
     pub(super) pins: Vec<(u64, Hostname, IpAddr)>,
     pub(super) names: HashSet<u64>,
 }
 
 impl StateFile {
-    pub(super) fn open(file: File) -> io::Result<(Self, Saved)> {
+    pub(super) fn open(file: File) -> io::Result<(Self, SavedUsage)> {
         let state_file = Self(file);
         let [version, out, into] = state_file.words(0, 3)?.try_into().unwrap_or_default();
         if version > VERSION {
             return Err(io::Error::other(format!("its version {version} needs a newer Outgate")));
         }
-        // Now, so that the disk has given the block before the budget depends on it.
+        // Write now, so that the disk has allocated the block before the budget depends on it.
         state_file.write_spent([out, into]);
 
         let mut pins = Vec::new();
@@ -49,7 +49,7 @@ impl StateFile {
         pins.sort_unstable_by_key(|&(serial, ..)| serial);
         let names = state_file.0.metadata()?.len().saturating_sub(NAMES) / 8;
         let names = state_file.words(NAMES, names)?.into_iter().collect();
-        Ok((state_file, Saved { spent: [out, into], pins, names }))
+        Ok((state_file, SavedUsage { spent: [out, into], pins, names }))
     }
 
     pub(super) fn write_spent(&self, [out, into]: [u64; 2]) {
@@ -71,13 +71,13 @@ impl StateFile {
         self.write(NAMES + 8 * index as u64, &digest.to_le_bytes());
     }
 
-    /// A failure costs nothing while this worker lives. Its cause, a full disk, stops the journal
-    /// too, and with it all new spending.
+    /// Ignores a failure, which does no harm while this worker lives. Its cause, a full disk, also
+    /// stops the journal, and with it all new traffic.
     fn write(&self, offset: u64, bytes: &[u8]) {
         let _ = self.0.write_all_at(bytes, offset);
     }
 
-    /// As much of the range as the file has.
+    /// Reads as much of the range as the file has.
     fn read(&self, offset: u64, size: u64) -> io::Result<Vec<u8>> {
         let mut bytes = vec![0; usize::try_from(size).map_err(io::Error::other)?];
         let read = self.0.read_at(&mut bytes, offset)?;
@@ -107,7 +107,7 @@ fn parse_pin(bytes: &[u8]) -> Option<(u64, Hostname, IpAddr)> {
 
 const VERSION: u64 = 1;
 const PINS: u64 = 512;
-/// A divisor of the page size, so that a crash cannot tear a pin.
+/// This divides the page size, so that a crash cannot tear a pin.
 const PIN_BYTES: u64 = 512;
 const NAMES: u64 = PINS + MAX_PINS * PIN_BYTES;
 
@@ -130,7 +130,7 @@ mod tests {
             (1, "a.test".parse().unwrap(), "203.0.113.10".parse().unwrap()),
             (2, "b.test".parse().unwrap(), "2001:db8::1".parse().unwrap()),
         ];
-        let expected = Saved { spent: [256, 513], pins, names: [7].into() };
+        let expected = SavedUsage { spent: [256, 513], pins, names: [7].into() };
         assert_eq!(StateFile::open(file).unwrap().1, expected);
     }
 
@@ -138,7 +138,7 @@ mod tests {
     fn the_latest_pins_come_back_in_order() {
         let file = tempfile::tempfile().unwrap();
         let (state_file, saved) = StateFile::open(file.try_clone().unwrap()).unwrap();
-        assert_eq!(saved, Saved::default());
+        assert_eq!(saved, SavedUsage::default());
         let (name, address) = ("a.test".parse().unwrap(), "203.0.113.10".parse().unwrap());
         (1..=5000).for_each(|serial| state_file.write_pin(serial, &name, address));
         state_file.write_spent([3, 4]);

@@ -11,16 +11,16 @@ use http_body_util::BodyExt;
 use hyper::HeaderMap;
 use hyper::body::Frame;
 
-use super::filter::{Filter, MAX_GATHERED_BYTES};
-use super::report::Place;
-use super::response::Echoes;
-use crate::http::body::{Body, BoxError};
+use super::echoes::Echoes;
+use super::filter::{BodyFilter, MAX_GATHERED_BYTES};
+use super::report::EchoPlace;
+use crate::message::{Body, BoxError, PollFrame};
 
-pub(super) struct Filtered {
-    /// Until it has ended.
+pub(super) struct FilteredBody {
+    /// The host's body, until it has ended.
     host: Option<Body>,
-    /// Without one, `input` is fit to be sent.
-    filter: Option<Box<dyn Filter>>,
+    /// Without a filter, `input` can be sent as it is.
+    filter: Option<Box<dyn BodyFilter>>,
     echoes: Rc<Echoes>,
     input: Bytes,
     /// These wait while the data before them goes out.
@@ -30,7 +30,7 @@ pub(super) struct Filtered {
     must_yield: bool,
 }
 
-impl Filtered {
+impl FilteredBody {
     pub(super) fn new(host: Body, echoes: Rc<Echoes>) -> Self {
         Self {
             host: Some(host).filter(|body| !hyper::body::Body::is_end_stream(body)),
@@ -43,8 +43,8 @@ impl Filtered {
         }
     }
 
-    /// Reads ahead, and gives the whole body if it is short and comes within `patience`.
-    pub(super) async fn gather(&mut self, patience: Duration) -> Option<Bytes> {
+    /// Reads ahead, and gives the whole body if it is short and comes within `wait`.
+    pub(super) async fn gather(&mut self, wait: Duration) -> Option<Bytes> {
         let mut gathered = Vec::new();
         let read = async {
             while let Some(host) =
@@ -54,7 +54,7 @@ impl Filtered {
                 gathered.extend_from_slice(&self.receive(frame));
             }
         };
-        let _ = tokio::time::timeout(patience, read).await;
+        let _ = tokio::time::timeout(wait, read).await;
         self.input = gathered.into();
         (self.host.is_none() && self.failure.is_none()).then(|| self.input.clone())
     }
@@ -64,11 +64,11 @@ impl Filtered {
         Box::pin(Self { input: masked, ..self })
     }
 
-    pub(super) fn through(self, filter: impl Filter + 'static) -> Body {
+    pub(super) fn through(self, filter: impl BodyFilter + 'static) -> Body {
         Box::pin(Self { filter: Some(Box::new(filter)), ..self })
     }
 
-    /// The data of a frame from the host. Anything else ends the body.
+    /// Returns the data in a frame from the host. Any other kind of frame ends the body.
     fn receive(&mut self, frame: Option<Result<Frame<Bytes>, BoxError>>) -> Bytes {
         match frame.map(|frame| frame.map(Frame::into_data)) {
             Some(Ok(Ok(data))) => return data,
@@ -76,7 +76,7 @@ impl Filtered {
             Some(Err(failure)) => self.failure = Some(failure),
             None => {}
         }
-        self.trailers.iter_mut().for_each(|it| self.echoes.mask_headers(it, Place::Trailers));
+        self.trailers.iter_mut().for_each(|it| self.echoes.mask_headers(it, EchoPlace::Trailers));
         self.host = None;
         Bytes::new()
     }
@@ -86,18 +86,15 @@ impl Filtered {
     }
 }
 
-impl hyper::body::Body for Filtered {
+impl hyper::body::Body for FilteredBody {
     type Data = Bytes;
     type Error = BoxError;
 
-    fn poll_frame(
-        self: Pin<&mut Self>,
-        context: &mut Context,
-    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context) -> PollFrame {
         let this = self.get_mut();
         loop {
             if take(&mut this.must_yield) {
-                context.waker().wake_by_ref();
+                cx.waker().wake_by_ref();
                 return Poll::Pending;
             }
             let output = if this.has_work() {
@@ -108,11 +105,11 @@ impl hyper::body::Body for Filtered {
                 this.must_yield = this.has_work();
                 output
             } else if let Some(host) = &mut this.host {
-                let frame = ready!(host.as_mut().poll_frame(context));
+                let frame = ready!(host.as_mut().poll_frame(cx));
                 this.input = this.receive(frame);
                 continue;
             } else if let Some(failure) = this.failure.take() {
-                // What is held stays unsent: it may be most of a value.
+                // What the filter still holds is not sent, since it may be most of a secret.
                 this.filter = None;
                 return Poll::Ready(Some(Err(failure)));
             } else if let Some(mut filter) = this.filter.take() {

@@ -1,4 +1,4 @@
-//! The ways in which a stream is masked: as it is, or under a compression.
+//! The filters that mask a stream, whether it is compressed or not.
 
 use std::collections::VecDeque;
 use std::mem::take;
@@ -10,7 +10,7 @@ use super::mask::{Length, Mask};
 use super::report::Withheld;
 
 /// Turns what a host sends into what the sandbox may see.
-pub(super) trait Filter {
+pub(super) trait BodyFilter {
     /// Takes some of `input`, and gives what can be sent now. Its time and memory are bounded.
     fn step(&mut self, input: &mut Bytes) -> Result<Bytes, Withheld>;
 
@@ -23,21 +23,21 @@ pub(super) trait Filter {
     fn end(&mut self) -> Result<Bytes, Withheld>;
 }
 
-pub(super) struct Plain(pub(super) Mask, pub(super) Length);
+pub(super) struct Uncompressed(pub(super) Mask, pub(super) Length);
 
-/// For compressed data of no declared length: it is decompressed, masked and compressed again.
+/// Decompresses, masks and compresses again. It is for compressed data of no declared length.
 pub(super) struct Recompress {
     decoder: Decoder,
-    mask: Plain,
+    mask: Uncompressed,
     encoder: Encoder,
 }
 
-/// For compressed data whose length is declared, and which may have a digest. Its bytes pass
-/// unchanged once they are known to be clean, and an echo ends it.
+/// Checks compressed data that has a declared length, and may have a digest. The bytes pass
+/// unchanged once they are known to be clean, and an echo ends the stream.
 pub(super) struct Verify {
     decoder: Decoder,
     mask: Mask,
-    /// For the compressed bytes themselves.
+    /// This searches the compressed bytes themselves.
     raw_mask: Mask,
     /// Input that may hold the start of an echo, each piece with the length of the text so far.
     waiting: VecDeque<(Vec<u8>, usize)>,
@@ -45,7 +45,7 @@ pub(super) struct Verify {
     decoded: usize,
 }
 
-impl Filter for Plain {
+impl BodyFilter for Uncompressed {
     fn step(&mut self, input: &mut Bytes) -> Result<Bytes, Withheld> {
         Ok(self.0.pass(take(input), self.1))
     }
@@ -56,12 +56,12 @@ impl Filter for Plain {
 }
 
 impl Recompress {
-    pub(super) fn new(coding: Coding, mask: Plain) -> Self {
+    pub(super) fn new(coding: Coding, mask: Uncompressed) -> Self {
         Self { decoder: Decoder::new(coding), mask, encoder: Encoder::new(coding) }
     }
 }
 
-impl Filter for Recompress {
+impl BodyFilter for Recompress {
     fn step(&mut self, input: &mut Bytes) -> Result<Bytes, Withheld> {
         self.encoder.pass(&self.mask.step(&mut self.decoder.step(input)?)?)
     }
@@ -94,7 +94,7 @@ impl Verify {
     }
 }
 
-impl Filter for Verify {
+impl BodyFilter for Verify {
     fn step(&mut self, input: &mut Bytes) -> Result<Bytes, Withheld> {
         let before = input.clone();
         let text = self.decoder.step(input)?;
@@ -109,7 +109,7 @@ impl Filter for Verify {
         self.release(false)
     }
 
-    /// A stream that stops early, as a range does, is the client's to judge.
+    /// A stream may stop early, as a range does. Only the client can tell whether that is an error.
     fn end(&mut self) -> Result<Bytes, Withheld> {
         self.mask.end(Bytes::new(), Length::Fixed);
         self.release(true)

@@ -1,4 +1,4 @@
-//! Masking a stream of gRPC, gRPC-Web or Connect message by message, so that none waits for the next.
+//! Masks gRPC, gRPC-Web or Connect message by message, so that no message waits for the next.
 
 use std::mem::take;
 
@@ -6,24 +6,24 @@ use bytes::Bytes;
 use hyper::HeaderMap;
 
 use super::coding::Coding;
-use super::filter::{Filter, MAX_GATHERED_BYTES, Plain, Verify};
+use super::filter::{BodyFilter, MAX_GATHERED_BYTES, Uncompressed, Verify};
 use super::mask::{Length, Mask};
 use super::report::Withheld;
 
-pub(super) struct Messages {
-    /// Copied for each message.
+pub(super) struct GrpcMasker {
+    /// Each message is searched with a copy of this.
     mask: Mask,
-    /// Of the messages that are marked as compressed.
+    /// The compression of the messages that are marked as compressed.
     coding: Option<Coding>,
-    /// What has come of a message's prefix, and of its data if that is read whole.
+    /// The part received so far of a message's prefix, and of its data if that is read whole.
     gathered: Vec<u8>,
     /// The filter of a message that streams, and how much of it is still to come.
-    streaming: Option<(Box<dyn Filter>, usize)>,
+    streaming: Option<(Box<dyn BodyFilter>, usize)>,
     /// Data that was gathered, and then proved too long to decompress whole.
     backlog: Bytes,
 }
 
-impl Messages {
+impl GrpcMasker {
     pub(super) fn is_type(content_type: &str) -> bool {
         ["application/grpc", "application/connect+"].iter().any(|it| content_type.starts_with(it))
     }
@@ -34,7 +34,7 @@ impl Messages {
         Ok(Self { mask, coding, gathered: Vec::new(), streaming: None, backlog: Bytes::new() })
     }
 
-    /// If so, masking may change their length.
+    /// Whether the messages are compressed, in which case masking may change their length.
     pub(super) fn are_compressed(&self) -> bool {
         self.coding.is_some()
     }
@@ -54,8 +54,8 @@ impl Messages {
         if flags & !(COMPRESSED | LAST) != 0 || (flags & COMPRESSED != 0 && coding.is_none()) {
             return Err(MALFORMED);
         }
-        let filter: Box<dyn Filter> = match coding {
-            None => Box::new(Plain(self.mask.clone(), Length::Fixed)),
+        let filter: Box<dyn BodyFilter> = match coding {
+            None => Box::new(Uncompressed(self.mask.clone(), Length::Fixed)),
             Some(coding) if length > MAX_GATHERED_BYTES => {
                 Box::new(Verify::new(coding, self.mask.clone()))
             }
@@ -81,7 +81,7 @@ impl Messages {
     }
 }
 
-impl Filter for Messages {
+impl BodyFilter for GrpcMasker {
     fn step(&mut self, input: &mut Bytes) -> Result<Bytes, Withheld> {
         let mut output = Vec::new();
         loop {
@@ -116,7 +116,7 @@ impl Filter for Messages {
     }
 }
 
-/// A byte of flags, and four of length.
+/// A message starts with one byte of flags and four of length.
 const PREFIX_BYTES: usize = 5;
 const COMPRESSED: u8 = 1;
 /// The flags with which gRPC-Web and Connect mark the message that holds the trailers.

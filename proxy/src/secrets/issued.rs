@@ -1,27 +1,27 @@
 //! The tokens and cookies that a sandbox was given by its secrets' hosts, and so may send back.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use outgate_api::secret::SecretConfig;
 use outgate_policy::Hostname;
 use sha2::{Digest, Sha256};
 
-/// One sandbox's. Each list forgets what was used longest ago.
+/// What one sandbox has been issued. Each list evicts the item that was used longest ago.
 #[derive(Default)]
-pub(crate) struct Issued(Mutex<Lists>);
+pub(crate) struct IssuedTokens(Mutex<Lists>);
 
 #[derive(Default)]
 struct Lists {
-    /// Digests, by [`Kind`], so that a flood of cookies pushes out no token.
+    /// There is a list of digests for each [`TokenKind`], so that cookies cannot evict a token.
     known: [VecDeque<[u8; 32]>; 3],
     masked: VecDeque<Arc<MaskedToken>>,
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Kind {
+pub(super) enum TokenKind {
     Token,
-    /// As `name=value`.
+    /// A cookie, as `name=value`.
     Cookie,
     /// The host and path to which a challenge has sent the client for a token.
     Realm,
@@ -37,18 +37,18 @@ pub(super) struct MaskedToken {
 /// The credentials that are the sandbox's own on one host. What a host issues is good on every
 /// host that has a secret of the same name, as a registry and its token service do.
 #[derive(Clone)]
-pub(super) struct Credentials {
+pub(super) struct OwnCredentials {
     pub(super) host: Hostname,
     pub(super) secrets: Vec<SecretConfig>,
-    issued: Arc<Issued>,
+    issued: Arc<IssuedTokens>,
 }
 
-impl Credentials {
-    /// `None` if `host` has no secret.
+impl OwnCredentials {
+    /// Returns `None` if `host` has no secret.
     pub(super) fn of(
         host: &Hostname,
         secrets: &[SecretConfig],
-        issued: &Arc<Issued>,
+        issued: &Arc<IssuedTokens>,
     ) -> Option<Self> {
         let secrets: Vec<_> = secrets.iter().filter(|it| it.host == *host).cloned().collect();
         (!secrets.is_empty()).then(|| Self {
@@ -61,10 +61,10 @@ impl Credentials {
     /// Whether `text` is a placeholder or an issued token.
     pub(super) fn has(&self, text: &[u8]) -> bool {
         self.secrets.iter().any(|secret| secret.placeholder.as_bytes() == text)
-            || self.knows(Kind::Token, text)
+            || self.knows(TokenKind::Token, text)
     }
 
-    pub(super) fn knows(&self, kind: Kind, text: &[u8]) -> bool {
+    pub(super) fn knows(&self, kind: TokenKind, text: &[u8]) -> bool {
         self.digests(text).any(|digest| {
             let mut lists = self.lists();
             let list = lists.of(kind);
@@ -73,7 +73,7 @@ impl Credentials {
         })
     }
 
-    pub(super) fn learn(&self, kind: Kind, text: &[u8]) {
+    pub(super) fn learn(&self, kind: TokenKind, text: &[u8]) {
         for digest in self.digests(text) {
             let mut lists = self.lists();
             let list = lists.of(kind);
@@ -83,7 +83,7 @@ impl Credentials {
         }
     }
 
-    /// Has `original` sent to this host wherever the sandbox puts `masked`.
+    /// Remembers to send `original` to this host wherever the sandbox puts `masked`.
     pub(super) fn learn_masked(&self, masked: &[u8], original: &[u8]) {
         let is_placeholder = self.secrets.iter().any(|it| it.placeholder.as_bytes() == masked);
         let fits = [masked, original].iter().all(|it| MASKED_BYTES.contains(&it.len()));
@@ -99,7 +99,7 @@ impl Credentials {
         }
     }
 
-    /// None while a secret has no value, since they may hold the one that was withdrawn.
+    /// Returns no tokens while a secret has no value, since they may hold the withdrawn one.
     pub(super) fn masked_tokens(&self) -> Vec<Arc<MaskedToken>> {
         let are_good = self.secrets.iter().all(|secret| secret.value.is_some());
         self.lists().masked.iter().filter(|it| are_good && it.host == self.host).cloned().collect()
@@ -114,24 +114,24 @@ impl Credentials {
     }
 
     fn lists(&self) -> MutexGuard<'_, Lists> {
-        self.issued.0.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.issued.0)
     }
 }
 
 impl Lists {
-    fn of(&mut self, kind: Kind) -> &mut VecDeque<[u8; 32]> {
+    fn of(&mut self, kind: TokenKind) -> &mut VecDeque<[u8; 32]> {
         let [tokens, cookies, realms] = &mut self.known;
         match kind {
-            Kind::Token => tokens,
-            Kind::Cookie => cookies,
-            Kind::Realm => realms,
+            TokenKind::Token => tokens,
+            TokenKind::Cookie => cookies,
+            TokenKind::Realm => realms,
         }
     }
 }
 
-/// Of each kind. A registry client holds a token for each repository that it works on.
+/// The limit for each kind. A registry client holds a token for each repository that it works on.
 const MAX_KNOWN: usize = 1024;
-/// These are kept whole, and looked for in every request to their host.
+/// Masked tokens are stored whole, and are looked for in every request to their host.
 const MAX_MASKED: usize = 32;
-/// A shorter one could occur in a request by chance.
+/// A shorter token could occur in a request by chance.
 const MASKED_BYTES: std::ops::RangeInclusive<usize> = 8..=outgate_api::secret::Value::MAX_BYTES;

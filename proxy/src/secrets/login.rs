@@ -1,8 +1,8 @@
-//! Deciding whether a token or cookie in a response was issued to the sandbox itself.
+//! Decides whether a token or cookie in a response was issued to the sandbox itself.
 //!
-//! A sandbox would like a stranger's token to be taken for its own. So nothing is learned from a
-//! request that shows a stranger's credential, nor is text that the request held, and tokens are
-//! learned only where hosts issue them, not where they serve what someone has stored.
+//! A sandbox may try to have a stranger's token taken for its own. So nothing is learned from a
+//! request that shows a stranger's credential, nor is text that the request held. Tokens are learned
+//! only where hosts issue them, and not where they serve what someone has stored.
 
 use std::cell::{OnceCell, RefCell};
 use std::pin::Pin;
@@ -22,45 +22,45 @@ use memchr::memmem;
 
 use super::coding::content_type;
 use super::exclusive::{Owner, cookies, is_credential, split};
-use super::fields::{self, Field, Holds};
-use super::issued::{Credentials, Kind};
+use super::fields::{self, FieldKind, FormField};
+use super::issued::{OwnCredentials, TokenKind};
 use super::mask::Patterns;
-use super::pattern::Pattern;
-use crate::http::body::{Body, BoxError};
+use super::pattern::SecretPattern;
+use crate::message::{Body, BoxError, PollFrame};
 
-/// A request to a secret's host, as the sandbox sent it.
-pub(super) struct Login {
-    credentials: Credentials,
-    /// Of the credentials in its headers.
+/// Keeps a request to a secret's host as the sandbox sent it, to judge what the response issues.
+pub(super) struct LoginObserver {
+    credentials: OwnCredentials,
+    /// The owner of the credentials in the request's headers.
     owner: Owner,
     method: Method,
     target: Uri,
     headers: HeaderMap,
-    upload: Rc<RefCell<Upload>>,
-    /// Of all its credentials, worked out if the response issues something.
+    upload: Rc<RefCell<UploadCopy>>,
+    /// The owner of all of its credentials, which is worked out if the response issues something.
     final_owner: OnceCell<Option<Owner>>,
 }
 
 /// A copy of a request's body, for as long as it is short.
-enum Upload {
+enum UploadCopy {
     Arriving(Vec<u8>),
     Whole(Vec<u8>),
     TooLong,
 }
 
-impl Login {
-    /// Call it before the placeholders are filled.
+impl LoginObserver {
+    /// Starts observing a request. Call it before the placeholders are filled.
     pub(super) fn watch(
-        credentials: Credentials,
+        credentials: OwnCredentials,
         owner: Owner,
         request: &mut Request<Body>,
     ) -> Self {
-        let upload = Rc::new(RefCell::new(Upload::Whole(Vec::new())));
+        let upload = Rc::new(RefCell::new(UploadCopy::Whole(Vec::new())));
         if !request.body().is_end_stream() {
-            upload.replace(Upload::Arriving(Vec::new()));
+            upload.replace(UploadCopy::Arriving(Vec::new()));
             let nothing: Body = Box::pin(Empty::new().map_err(Into::into));
             let body = std::mem::replace(request.body_mut(), nothing);
-            *request.body_mut() = Box::pin(Copied { body, upload: Rc::clone(&upload) });
+            *request.body_mut() = Box::pin(CopiedBody { body, upload: Rc::clone(&upload) });
         }
         Self {
             credentials,
@@ -73,25 +73,25 @@ impl Login {
         }
     }
 
-    pub(super) fn credentials(&self) -> &Credentials {
+    pub(super) fn credentials(&self) -> &OwnCredentials {
         &self.credentials
     }
 
     /// Whether a field of the body is `text`. A conversation that only quotes it does not count.
     pub(super) fn has_field(&self, text: &str) -> bool {
-        let Upload::Whole(body) = &*self.upload.borrow() else { return false };
+        let UploadCopy::Whole(body) = &*self.upload.borrow() else { return false };
         memmem::find(body, text.as_bytes()).is_some()
             && fields::of_body(&content_type(&self.headers), body)
                 .is_some_and(|fields| fields.iter().any(|(_, value)| value == text))
     }
 
-    /// `head` is masked, and `original` has its headers as the host sent them.
+    /// Learns from a masked `head`. `original` has its headers as the host sent them.
     pub(super) fn learn_from_head(&self, head: &Parts, original: &HeaderMap) {
         let both = |name| head.headers.get_all(name).iter().zip(original.get_all(name));
         if head.status == StatusCode::UNAUTHORIZED {
             let challenges = head.headers.get_all(WWW_AUTHENTICATE).iter().take(MAX_LEARNED);
             for realm in challenges.filter_map(|it| realm(it.to_str().ok()?)) {
-                self.credentials.learn(Kind::Realm, realm.as_bytes());
+                self.credentials.learn(TokenKind::Realm, realm.as_bytes());
             }
         }
         for (masked, original) in both(&SET_COOKIE).take(MAX_LEARNED) {
@@ -100,7 +100,7 @@ impl Login {
                 && self.sets_cookie(name)
                 && !self.reflects(value)
             {
-                self.credentials.learn(Kind::Cookie, &[name, b"=", value].concat());
+                self.credentials.learn(TokenKind::Cookie, &[name, b"=", value].concat());
                 self.credentials.learn_masked(value, original);
             }
         }
@@ -116,7 +116,7 @@ impl Login {
         }
     }
 
-    /// Both texts are the whole body, decompressed.
+    /// Learns from the whole decompressed body, which is given before and after masking.
     pub(super) fn learn_from_body(&self, head: &Parts, original: &[u8], masked: &[u8]) {
         if !self.issues_tokens(head) {
             return;
@@ -142,7 +142,7 @@ impl Login {
         }
         let path = self.target.path();
         let realm = format!("{}{path}", self.credentials.host);
-        let is_realm = self.credentials.knows(Kind::Realm, realm.as_bytes());
+        let is_realm = self.credentials.knows(TokenKind::Realm, realm.as_bytes());
         let is_service =
             is_realm || if is_read { is_token_path(path) } else { is_login_path(path) };
         // Registries give anyone a token for what is public.
@@ -169,31 +169,31 @@ impl Login {
 
     fn learn_token(&self, masked: &[u8], original: &[u8]) {
         if !masked.is_empty() && !self.reflects(masked) {
-            self.credentials.learn(Kind::Token, masked);
+            self.credentials.learn(TokenKind::Token, masked);
             self.credentials.learn_masked(masked, original);
         }
     }
 
-    /// Counts the query and the body too. It is unknown if we cannot read the body, or cannot tell
-    /// whether a field holds a credential.
+    /// Returns the owner of the credentials in the headers, query and body. Returns `None` if the
+    /// body cannot be read, or if a field may or may not hold a credential.
     fn owner(&self) -> Option<Owner> {
         *self.final_owner.get_or_init(|| {
             let body = match &*self.upload.borrow() {
-                Upload::Whole(body) if !self.headers.contains_key(CONTENT_ENCODING) => {
+                UploadCopy::Whole(body) if !self.headers.contains_key(CONTENT_ENCODING) => {
                     fields::of_body(&content_type(&self.headers), body)
                 }
-                Upload::Whole(_) | Upload::Arriving(_) | Upload::TooLong => None,
+                UploadCopy::Whole(_) | UploadCopy::Arriving(_) | UploadCopy::TooLong => None,
             };
             let own = if self.shows_own_credential() { Owner::Sandbox } else { Owner::Nobody };
             let (mut owner, mut is_known) = (self.owner.max(own), body.is_some());
             for (name, value) in self.query().into_iter().chain(body.unwrap_or_default()) {
                 match (fields::holds(&name), value.as_str()) {
-                    (Holds::NoCredential, _) | (_, "" | "true" | "false") => {}
+                    (FieldKind::NoCredential, _) | (_, "" | "true" | "false") => {}
                     _ if self.credentials.has(value.as_bytes()) => {
                         owner = owner.max(Owner::Sandbox)
                     }
-                    (Holds::Credential, _) => owner = Owner::Stranger,
-                    (Holds::Either, _) => is_known = false,
+                    (FieldKind::Credential, _) => owner = Owner::Stranger,
+                    (FieldKind::Either, _) => is_known = false,
                 }
             }
             (is_known || owner == Owner::Stranger).then_some(owner)
@@ -209,56 +209,53 @@ impl Login {
         let is_own =
             |name: &str, value| has_placeholder(value) || (is_token(name) && own.has(value));
         self.headers.iter().any(|(name, value)| is_own(name.as_str(), value.as_bytes()))
-            || cookies(&self.headers).any(|cookie| own.knows(Kind::Cookie, cookie))
+            || cookies(&self.headers).any(|cookie| own.knows(TokenKind::Cookie, cookie))
     }
 
-    /// Whether the request held `text`, in any encoding that we know. The end of a token is what
-    /// sets it apart from others.
+    /// Whether the request held `text`, in any known encoding. Only the end of a token is compared,
+    /// since that is what sets it apart from others.
     fn reflects(&self, text: &[u8]) -> bool {
         if text.len() < MIN_REFLECTED_BYTES {
             return false;
         }
         let (_, end) = text.split_at(text.len().saturating_sub(COMPARED_BYTES));
-        let forms = Pattern::all_for(end, b"").into_iter().map(|form| ("".into(), form));
+        let forms = SecretPattern::all_for(end, b"").into_iter().map(|form| ("".into(), form));
         let patterns = Patterns::new(forms.collect());
         let mut headers =
             self.headers.iter().filter(|(name, _)| *name != COOKIE && !is_credential(name));
         self.target.path_and_query().is_some_and(|it| patterns.occur_in(it.as_str().as_bytes()))
             || headers.any(|(_, value)| patterns.occur_in(value.as_bytes()))
-            || matches!(&*self.upload.borrow(), Upload::Whole(body) if patterns.occur_in(body))
+            || matches!(&*self.upload.borrow(), UploadCopy::Whole(body) if patterns.occur_in(body))
     }
 
-    fn query(&self) -> Vec<Field> {
+    fn query(&self) -> Vec<FormField> {
         fields::of_form(self.target.query().unwrap_or_default().as_bytes())
     }
 }
 
 /// A request's body, which leaves a copy of itself in `upload`.
-struct Copied {
+struct CopiedBody {
     body: Body,
-    upload: Rc<RefCell<Upload>>,
+    upload: Rc<RefCell<UploadCopy>>,
 }
 
-impl hyper::body::Body for Copied {
+impl hyper::body::Body for CopiedBody {
     type Data = Bytes;
     type Error = BoxError;
 
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        context: &mut Context,
-    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        let frame = ready!(self.body.as_mut().poll_frame(context)).transpose()?;
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> PollFrame {
+        let frame = ready!(self.body.as_mut().poll_frame(cx)).transpose()?;
         let data = frame.as_ref().and_then(Frame::data_ref);
         let mut upload = self.upload.borrow_mut();
-        if let Upload::Arriving(copy) = &mut *upload {
+        if let UploadCopy::Arriving(copy) = &mut *upload {
             if copy.len() + data.map_or(0, Bytes::len) > MAX_UPLOAD_BYTES {
-                *upload = Upload::TooLong;
+                *upload = UploadCopy::TooLong;
             } else {
                 copy.extend_from_slice(data.map_or(&[], |data| data));
                 // hyper asks for no more once it has sent the declared length.
                 let is_complete = self.body.size_hint().exact() == Some(0);
                 if data.is_none() || is_complete || self.body.is_end_stream() {
-                    *upload = Upload::Whole(std::mem::take(copy));
+                    *upload = UploadCopy::Whole(std::mem::take(copy));
                 }
             }
         }
@@ -274,14 +271,14 @@ impl hyper::body::Body for Copied {
     }
 }
 
-/// The host and path that a `Bearer` challenge names.
+/// Returns the host and path that a `Bearer` challenge names.
 fn realm(challenge: &str) -> Option<String> {
     let (_, rest) = challenge.split_once("realm=\"")?;
     let url: Uri = rest.split('"').next()?.parse().ok()?;
     Some(format!("{}{}", url.host()?.to_ascii_lowercase(), url.path()))
 }
 
-/// The name and the value that a `Set-Cookie` header sets.
+/// Returns the name and the value that a `Set-Cookie` header sets.
 fn cookie(header: &[u8]) -> Option<(&[u8], &[u8])> {
     let (name, value) = split(header.split(|&byte| byte == b';').next()?, b'=')?;
     Some((name.trim_ascii(), value.trim_ascii()))
@@ -291,14 +288,14 @@ fn is_token(name: &str) -> bool {
     name.ends_with("token") || name.ends_with("jwt")
 }
 
-/// Whether a POST to it logs in, as to `/realms/acme/protocol/openid-connect/token`.
+/// Whether a POST to `path` logs in, as one to `/realms/acme/protocol/openid-connect/token` does.
 fn is_login_path(path: &str) -> bool {
     let mut segments = path.split('/').filter(|it| !it.is_empty()).map(fields::plain);
     segments.next_back().is_some_and(|last| is_login_word(&last))
         || segments.any(|segment| ["auth", "login", "oauth", "oauth2"].contains(&&*segment))
 }
 
-/// Whether a GET of it logs in. Whoever stores a file can name it `token`, so every segment counts.
+/// Whether a GET of `path` logs in. Anyone can name a stored file `token`, so every segment counts.
 fn is_token_path(path: &str) -> bool {
     let mut segments = path.split('/').filter(|it| !it.is_empty()).map(fields::plain);
     let is_version = |word: &str| word.trim_start_matches('v').parse::<u8>().is_ok();
@@ -314,13 +311,13 @@ fn is_login_word(segment: &str) -> bool {
 const LOGIN_ENDINGS: [&str; 9] = [
     "token", "login", "signin", "auth", "authenticate", "session", "refresh", "exchange", "jwt",
 ];
-/// What stands before the name of a token service.
+/// These segments may come before the name of a token service.
 const PREFIXES: [&str; 5] = ["api", "rest", "service", "oauth2", "user"];
-/// Above any login form or token request.
+/// This is larger than any login form or token request.
 const MAX_UPLOAD_BYTES: usize = 16 << 10;
-/// Of each kind, from one response.
+/// The most tokens or cookies of each kind that are learned from one response.
 const MAX_LEARNED: usize = 32;
 /// A shorter text, such as a language in a cookie, is in many requests and is no credential.
 const MIN_REFLECTED_BYTES: usize = 6;
-/// Enough to tell tokens apart, and it bounds the search.
+/// This many bytes tell tokens apart, and bound the search.
 const COMPARED_BYTES: usize = 32;

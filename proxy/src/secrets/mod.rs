@@ -1,11 +1,12 @@
 //! Secrets on the wire: a placeholder becomes its value on the way out, and an echo of the value
 //! becomes the placeholder on the way back.
 //!
-//! A request passes `exclusive` and `fill`. Its `response` is searched by a `mask`, behind the
-//! `filter` that can read it, while `login` notes the tokens and cookies that the host has `issued`.
+//! `exclusive` refuses a stranger's credentials, and `fill` puts the values into a request.
+//! `response` masks what comes back, and `login` notes the tokens and cookies that the host issues.
 
 mod body;
 mod coding;
+mod echoes;
 mod escapes;
 mod exclusive;
 mod fields;
@@ -26,82 +27,56 @@ mod websocket;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use hyper::Request;
 use hyper::header::{COOKIE, HeaderValue};
-use hyper::http::response::Parts;
-use hyper::{Request, Response};
 use outgate_api::record::{Action, Entry};
 use outgate_api::secret::SecretConfig;
 use outgate_policy::{Hostname, Reason};
 
+use self::echoes::Echoes;
 use self::exclusive::Owner;
 use self::fill::Filled;
-use self::issued::Credentials;
-pub(crate) use self::issued::Issued;
-use self::login::Login;
+pub(crate) use self::issued::IssuedTokens;
+use self::issued::OwnCredentials;
+use self::login::LoginObserver;
 use self::mask::Patterns;
-use self::pattern::Pattern;
+use self::pattern::SecretPattern;
 pub(crate) use self::report::Withheld;
-use self::report::{Notice, Report};
-use self::response::Echoes;
-pub(crate) use self::tunnel::{Masked, relay_plain};
-pub(crate) use self::websocket::Frames;
-use crate::http::body::Body;
-use crate::sandbox::Sandbox;
+use self::report::{Notice, SecretRecorder};
+pub(crate) use self::response::Masker;
+pub(crate) use self::tunnel::MaskedReader;
+pub(crate) use self::websocket::WebSocketMasker;
+use crate::message::Body;
 
-/// What was done to one request.
+/// The result of applying a sandbox's secrets to one request.
 #[derive(Default)]
-pub(crate) struct Applied {
+pub(crate) struct AppliedSecrets {
     filled: Filled,
     notices: Vec<Notice>,
     /// Present if the host has a secret, whether or not this request carries one.
-    login: Option<Login>,
+    login: Option<LoginObserver>,
 }
 
-/// Keeps a host's secrets out of its response to one request.
-pub(crate) struct Masker {
-    echoes: Echoes,
-    login: Login,
-    report: Rc<Report>,
-}
-
-impl Sandbox {
-    /// If so, TLS to that host is inspected. It allows nothing.
-    pub(crate) fn has_secret_for(&self, name: &Hostname) -> bool {
-        self.config.load().secrets.iter().any(|secret| secret.host == *name)
-    }
-}
-
-/// Puts the secrets of the host `name` into the headers of a request that policy has allowed.
-/// Unless it will travel over `verified_tls` to that name, the placeholders stay.
-pub(crate) fn apply(
-    sandbox: &Sandbox,
-    name: Option<&Hostname>,
-    verified_tls: bool,
-    request: &mut Request<Body>,
-) -> Result<Option<Box<Applied>>, Reason> {
-    let secrets = &sandbox.config.load().secrets;
-    let apply =
-        || Applied::new(secrets, &sandbox.issued, name, verified_tls, request).map(Box::new);
-    (!secrets.is_empty()).then(apply).transpose()
-}
-
-impl Applied {
-    fn new(
+impl AppliedSecrets {
+    /// Puts the secrets of the host `name` into the headers of a request that policy has allowed.
+    /// The placeholders stay unless the request will travel over `verified_tls` to that name.
+    pub(crate) fn new(
         secrets: &[SecretConfig],
-        issued: &Arc<Issued>,
+        issued: &Arc<IssuedTokens>,
         name: Option<&Hostname>,
         verified_tls: bool,
         request: &mut Request<Body>,
     ) -> Result<Self, Reason> {
         let mut notices = fill::unfilled(secrets, name, verified_tls, request);
-        let Some(credentials) = name.and_then(|name| Credentials::of(name, secrets, issued)) else {
+        let Some(credentials) = name.and_then(|name| OwnCredentials::of(name, secrets, issued))
+        else {
             return Ok(Self { notices, ..Self::default() });
         };
         let mut owner = exclusive::owner(&credentials, request);
         let own_cookies = exclusive::own_cookies(&credentials, request.headers());
         match (credentials.secrets.iter().any(|secret| secret.exclusive), own_cookies) {
             (true, _) if owner == Owner::Stranger => return Err(Reason::ForeignCredential),
-            // Pages set cookies by script, so to refuse these would refuse every browser.
+            // Pages set cookies by script, so refusing these requests would refuse every browser.
             (true, Some(own)) => {
                 match HeaderValue::from_bytes(&own).ok().filter(|own| !own.is_empty()) {
                     Some(own) => request.headers_mut().insert(COOKIE, own),
@@ -115,7 +90,7 @@ impl Applied {
         }
         coding::narrow_offers(request.headers_mut());
         websocket::narrow_offers(request.headers_mut());
-        let login = Login::watch(credentials, owner, request);
+        let login = LoginObserver::watch(credentials, owner, request);
         let filled = match verified_tls {
             true => fill::fill(login.credentials(), request.headers_mut())?,
             false => Filled::default(),
@@ -123,52 +98,30 @@ impl Applied {
         Ok(Self { filled, notices, login: Some(login) })
     }
 
-    /// For the record: the secrets that the request carries, between commas.
+    /// Returns the names of the secrets that the request carries, joined by commas for its record.
     pub(crate) fn name(&self) -> Option<String> {
         (!self.filled.names.is_empty()).then(|| self.filled.names.join(","))
     }
 
-    /// Records what there is to say of the request, now that it leaves with the record `request`.
-    pub(crate) fn depart(
+    /// Records the notices of a request that is being sent with the record `request`.
+    pub(crate) fn record_sent(
         self,
         request: &Entry,
         record: impl Fn(&Entry) + 'static,
     ) -> Option<Box<Masker>> {
-        let report = Rc::new(Report::new(request, record));
+        let report = Rc::new(SecretRecorder::new(request, record));
         self.notices.into_iter().for_each(|notice| report.note(notice));
         let login = self.login?;
         let (mut patterns, mut lowered) = (self.filled.patterns, Vec::new());
         for SecretConfig { name, placeholder, value, retired, .. } in &login.credentials().secrets {
             for value in value.iter().chain(retired) {
-                let forms = Pattern::all_for(value.expose(), placeholder.as_bytes());
+                let forms = SecretPattern::all_for(value.expose(), placeholder.as_bytes());
                 patterns.extend(forms.into_iter().map(|form| (Arc::clone(name), form)));
                 lowered.push((Arc::clone(name), value.expose().to_ascii_lowercase()));
             }
         }
-        let echoes = Echoes::new(Patterns::new(patterns), lowered, Rc::clone(&report));
-        Some(Box::new(Masker { echoes, login, report }))
-    }
-}
-
-impl Masker {
-    /// The response as the sandbox may see it. A short body is awaited, and any other streams.
-    pub(crate) async fn response(
-        self,
-        response: Response<Body>,
-    ) -> Result<Response<Body>, Withheld> {
-        let secrets = self.login.credentials().secrets.iter();
-        for SecretConfig { name, .. } in secrets.filter(|it| self.login.has_field(&it.placeholder))
-        {
-            self.report
-                .note(Notice::unfilled(name, "a value goes only into headers, not the body"));
-        }
-        let masked = self.echoes.mask_response(response, &self.login).await;
-        masked.inspect_err(|why| self.report.withheld(why))
-    }
-
-    /// Masks the head of a 101, and gives the filter for the WebSocket that follows it.
-    pub(crate) fn upgrade(self, head: &mut Parts) -> Result<Frames, Withheld> {
-        self.echoes.mask_upgrade(head, &self.login).inspect_err(|why| self.report.withheld(why))
+        let echoes = Echoes::new(Patterns::new(patterns), lowered, report);
+        Some(Box::new(Masker { echoes: Rc::new(echoes), login }))
     }
 }
 

@@ -8,10 +8,10 @@ use base64::Engine;
 use base64::alphabet::STANDARD;
 use base64::prelude::BASE64_STANDARD_NO_PAD;
 
-use super::escapes::{Decoded, INTRODUCERS, Miss};
+use super::escapes::{Decoded, EscapeError, INTRODUCERS};
 
-/// It holds a value, so it has no `Debug`.
-pub(super) struct Pattern {
+/// A pattern holds a secret's value, so it must not implement `Debug`.
+pub(super) struct SecretPattern {
     alphabet: Alphabet,
     text: Vec<u8>,
     replacement: Vec<u8>,
@@ -22,9 +22,9 @@ pub(super) struct Pattern {
 #[derive(Clone, Copy, PartialEq)]
 enum Alphabet {
     Literal,
-    /// The standard one or that for URLs, perhaps broken into lines.
+    /// Base64 in the standard or the URL alphabet, perhaps broken into lines.
     Base64,
-    /// In either case.
+    /// Hexadecimal digits in upper or lower case.
     Hex,
 }
 
@@ -36,16 +36,16 @@ struct Edge {
     new: usize,
 }
 
-/// What stands at one place of a text.
+/// The result of trying a pattern at one position of a text.
 #[derive(Default)]
-pub(super) struct Search {
+pub(super) struct PatternMatch {
     /// The end of the longest match.
     pub(super) end: Option<usize>,
     /// More text could make a match, or a longer one.
     pub(super) is_open: bool,
 }
 
-impl Pattern {
+impl SecretPattern {
     pub(super) fn literal(text: &[u8], replacement: &[u8]) -> Self {
         Self::new(Alphabet::Literal, text, replacement)
     }
@@ -54,7 +54,7 @@ impl Pattern {
         Self::new(Alphabet::Base64, text.as_bytes(), replacement.as_bytes())
     }
 
-    /// Every form of `value`, each with the same form of `placeholder` to replace it.
+    /// Returns every form of `value`, each with the same form of `placeholder` to replace it.
     pub(super) fn all_for(value: &[u8], placeholder: &[u8]) -> Vec<Self> {
         let mut patterns = vec![Self::literal(value, placeholder)];
         if value.len() >= MIN_ENCODED_BYTES {
@@ -79,7 +79,7 @@ impl Pattern {
         })
     }
 
-    /// The bytes that [`Self::accepts`] at `place`.
+    /// Returns the bytes that [`Self::accepts`] at `place`.
     pub(super) fn accepted(&self, place: usize) -> impl Iterator<Item = u8> {
         let wanted = self.text.get(place).copied().unwrap_or_default();
         let candidates = [wanted, wanted.to_ascii_uppercase(), b'+', b'-', b'_'];
@@ -87,9 +87,10 @@ impl Pattern {
     }
 
     /// Follows every reading of `text` from `start`, since a value may itself hold `%`, `\` or `&`.
-    pub(super) fn search(&self, text: &[u8], start: usize) -> Search {
-        let (mut search, mut readings) = (Search::default(), BTreeSet::new());
-        // How much of the pattern is matched, up to where, and the line break just passed over.
+    pub(super) fn search(&self, text: &[u8], start: usize) -> PatternMatch {
+        let (mut search, mut readings) = (PatternMatch::default(), BTreeSet::new());
+        // A reading is how much of the pattern has matched, up to where, and any line break just
+        // skipped.
         let mut first = Some((0, start, None));
         while let Some((mut done, mut at, mut line_break)) =
             first.take().or_else(|| readings.pop_first())
@@ -106,7 +107,7 @@ impl Pattern {
                 continue;
             }
             let mut reading =
-                text.get(at).map(|&byte| (Decoded::from(byte), 1)).ok_or(Miss::Unfinished);
+                text.get(at).map(|&byte| (Decoded::from(byte), 1)).ok_or(EscapeError::Unfinished);
             for _ in 0..=MAX_NESTED_ESCAPES {
                 let Ok((decoded, length)) = reading else { break };
                 at += length;
@@ -122,7 +123,7 @@ impl Pattern {
                 }
                 reading = decoded.unescape(text.get(at..).unwrap_or_default());
             }
-            search.is_open |= matches!(reading, Err(Miss::Unfinished));
+            search.is_open |= matches!(reading, Err(EscapeError::Unfinished));
         }
         search
     }
@@ -131,7 +132,7 @@ impl Pattern {
         &self.replacement
     }
 
-    /// What the characters before and after a match become, if they hold bits of the value.
+    /// Returns what the characters before and after a match become, if they hold bits of the value.
     pub(super) fn replace_edges(&self, neighbours: [Option<u8>; 2]) -> [Option<u8>; 2] {
         let replace = |edge: Option<Edge>, byte: Option<u8>| {
             let (Edge { mask, old, new }, bits) = edge.zip(sextet(byte?))?;
@@ -146,7 +147,7 @@ impl Pattern {
         Self { alphabet, text: text.into(), replacement: replacement.into(), edges: [None; 2] }
     }
 
-    /// The Base64 of `value` where it begins `offset` bytes into a group of three.
+    /// Returns the Base64 of `value` where it begins `offset` bytes into a group of three.
     fn base64_at(offset: usize, value: &[u8], replacement: &[u8]) -> Self {
         let encode = |text: &[u8]| BASE64_STANDARD_NO_PAD.encode([&vec![0; offset], text].concat());
         let [old, new] = [value, replacement].map(|text| encode(text).into_bytes());
@@ -165,7 +166,7 @@ impl Pattern {
     }
 }
 
-/// `text`, cut or padded with zeros to `length`.
+/// Returns `text`, cut or padded with zeros to `length`.
 pub(super) fn fit(text: &[u8], length: usize) -> Vec<u8> {
     text.iter().copied().chain(std::iter::repeat(b'0')).take(length).collect()
 }
@@ -176,5 +177,5 @@ fn sextet(character: u8) -> Option<usize> {
 
 /// The Base64 of a shorter value would occur by chance, and spoil large downloads.
 const MIN_ENCODED_BYTES: usize = 6;
-/// `\\\/`, which is JSON within JSON, takes three.
+/// JSON within JSON writes `/` as `\\\/`, which takes three steps to decode.
 const MAX_NESTED_ESCAPES: usize = 4;
