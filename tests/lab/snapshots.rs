@@ -1,17 +1,10 @@
 //! What scripts and clients depend on, kept in files so that a change shows in review.
+//! The manual's reference pages do that for the commands, the config, the metrics and the reasons.
 
 use std::path::Path;
 use std::{env, fs};
 
 use crate::support::*;
-
-#[test]
-fn the_help_of_every_command_is_as_it_was() -> Result<()> {
-    let mut text = String::new();
-    describe(&lab()?, "outgate", &mut text)?;
-    assert_contains(&text, "$ outgate policy explain --help");
-    compare("tests/snapshots/help.txt", &text)
-}
 
 #[test]
 fn the_description_of_the_api_is_as_it_was() -> Result<()> {
@@ -28,23 +21,8 @@ fn the_policy_schema_is_as_it_was() -> Result<()> {
     compare("policy/schema.json", &lab()?.outgate().args(["policy", "schema"]).read()?)
 }
 
-/// Appends the help of a command and of all those below it.
-fn describe(lab: &Lab, line: &str, text: &mut String) -> Result<()> {
-    // The help shows the values of our variables.
-    let command = lab.outgate().with(|command| command.env_clear());
-    let help = command.args(line.split(' ').skip(1)).arg("--help").read()?;
-    text.push_str(&format!("$ {line} --help\n"));
-    text.extend(help.lines().flat_map(|line| [line.trim_end(), "\n"]));
-    text.push('\n');
-
-    let list = help.lines().skip_while(|line| *line != "Commands:").skip(1);
-    let names = list.map_while(|line| line.split_whitespace().next());
-    names
-        .filter(|name| *name != "help")
-        .try_for_each(|name| describe(lab, &format!("{line} {name}"), text))
-}
-
-fn compare(name: &str, now: &str) -> Result<()> {
+/// Fails unless the file holds `now`. Under `make snapshots`, writes it instead.
+pub(crate) fn compare(name: &str, now: &str) -> Result<()> {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(name);
     let kept = fs::read_to_string(&path).with_context(|| format!("cannot read {name}"))?;
     if kept == now {

@@ -4,12 +4,16 @@
 //! write an example.
 
 mod examples;
+mod guides;
+mod help;
 mod page;
 mod references;
 mod scenes;
+mod snapshots;
 mod stage;
 
 const REPOSITORY: &str = env!("CARGO_MANIFEST_DIR");
+const GUIDES: &str = "docs/guides/";
 
 /// Fails with every fault at once, a line or more each.
 #[track_caller]

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use pulldown_cmark::{CodeBlockKind, Event, Options, Parser, Tag, TagEnd};
 
-use super::REPOSITORY;
+use super::{GUIDES, REPOSITORY};
 use crate::support::{Context, Result};
 
 #[derive(Default)]
@@ -42,10 +42,10 @@ pub(super) struct Example {
 }
 
 impl Page {
-    /// The Markdown files at the top and in `docs/`.
+    /// The Markdown files at the top, and in `docs/` and its folders.
     pub(super) fn all() -> Result<Vec<Self>> {
         let mut paths = Vec::new();
-        for folder in ["", "docs/"] {
+        for folder in ["", "docs/", GUIDES, "docs/reference/"] {
             for entry in fs::read_dir(Path::new(REPOSITORY).join(folder))? {
                 paths.push(format!("{folder}{}", entry?.file_name().display()));
             }
@@ -101,9 +101,14 @@ impl Block {
         (self.language == "yaml" && name.ends_with(".yaml") && !name.contains(' ')).then_some(name)
     }
 
+    /// Whether its fence says that the lab cannot run it. Its commands must still parse.
+    pub(super) fn is_not_in_lab(&self) -> bool {
+        self.language == "sh not-in-lab"
+    }
+
     pub(super) fn examples(&self) -> Vec<Example> {
         let prompt = match &*self.language {
-            "sh" | "bash" => "",
+            "sh" | "bash" | "sh not-in-lab" => "",
             "console" => "$ ",
             _ => return Vec::new(),
         };

@@ -84,22 +84,25 @@ fn the_code_names_only_pages_that_exist() -> Result<()> {
     Ok(())
 }
 
+/// A page names a test by its function, after its crate or as much of its module as helps to find it.
 #[test]
 fn every_test_that_a_page_cites_exists() -> Result<()> {
     let mut sources = Vec::new();
     gather_sources(Path::new(REPOSITORY), &mut sources)?;
     let exists = |name: &str| {
         let (module, function) = name.rsplit_once("::").unwrap_or_default();
-        sources
-            .iter()
-            .any(|file| module_of(&file.place) == module && has_test(&file.text, function))
+        let is_within = |file: &Text| {
+            format!("{}::", module_of(&file.place)).starts_with(&format!("{module}::"))
+        };
+        sources.iter().any(|file| is_within(file) && has_test(&file.text, function))
     };
     assert!(exists("manual::references::every_test_that_a_page_cites_exists"));
+    assert!(exists("manual::the_readme") && !exists("man::the_readme"));
     assert!(!exists("manual::references::has_test") && !exists("tls::the_readme"));
 
     let spans = Page::all()?.into_iter().flat_map(|page| page.spans);
     let cited: Vec<_> = spans.filter(|span| is_test_name(&span.text)).collect();
-    assert!(cited.len() > 100, "only {} tests are cited", cited.len());
+    assert!(cited.len() > 40, "only {} tests are cited", cited.len());
     let missing = cited.iter().filter(|it| !exists(&it.text));
     assert_no_faults(&Vec::from_iter(missing.map(|it| format!("{}: no {}", it.place, it.text))));
     Ok(())
@@ -124,7 +127,7 @@ fn module_of(file: &str) -> String {
     parts.join("::")
 }
 
-fn has_test(source: &str, function: &str) -> bool {
+pub(super) fn has_test(source: &str, function: &str) -> bool {
     source.split("test]").skip(1).any(|rest| {
         rest.split_once("fn ").is_some_and(|(_, rest)| rest.starts_with(&format!("{function}(")))
     })

@@ -13,6 +13,7 @@ use std::process::Child;
 use outgate_lab::{Command, Process};
 use rustix::process::Signal;
 
+use super::GUIDES;
 use super::page::{Example, Page};
 use crate::support::engine::{private_mounts, tool};
 use crate::support::*;
@@ -23,8 +24,12 @@ pub(super) fn machine() -> Result<Lab> {
     let lab = lab()?;
     let _ = fs::remove_dir_all("/etc/outgate");
     ["/etc/outgate/policies", "/run/bin", HOME].into_iter().try_for_each(fs::create_dir_all)?;
-    let config = json!({"state_dir": lab.path("state"), "public_range": "203.0.113.0/24"});
-    write(&lab, "/etc/outgate/config.yaml", &config.to_string())?;
+    // Variables beat the config file, so a page that installs its own config stays in the lab.
+    let state = lab.path("state").display().to_string();
+    fs::write(
+        VARIABLES,
+        format!("OUTGATE_STATE_DIR='{state}' OUTGATE_PUBLIC_RANGE=203.0.113.0/24"),
+    )?;
     let mut roots = File::options().append(true).open("/etc/ssl/certs/ca-certificates.crt")?;
     roots.write_all(&fs::read(lab.shared().join("ca.pem"))?)?;
     // The machine's own may ask a service that is now hidden.
@@ -47,9 +52,9 @@ pub(super) fn write(lab: &Lab, path: &str, text: &str) -> Result<()> {
 /// A shell in the reader's folder. Variables last from one to the next.
 pub(super) fn shell(lab: &Lab, command: &str) -> Command {
     let script = format!(
-        "set -a; PATH=/run/bin:$PATH; [ ! -e /run/variables ] || . /run/variables
+        "set -a; PATH=/run/bin:$PATH; . {VARIABLES}
          {command}
-         status=$?; export -p > /run/variables; exit $status"
+         status=$?; export -p > {VARIABLES}; exit $status"
     );
     tool(lab, "bash").args(["-c", &script]).with(|it| it.current_dir(HOME))
 }
@@ -57,35 +62,50 @@ pub(super) fn shell(lab: &Lab, command: &str) -> Command {
 /// Follows a page from its top: saves its files, and runs each command that calls only `outgate` and
 /// `programs`. The rest would install things, or need what the lab does not have.
 pub(super) fn follow(lab: &Lab, path: &str, programs: &[&str]) -> Result<()> {
-    let (mut reader, mut count) = (Reader { lab, daemon: None }, 0);
-    for block in Page::read(path)?.blocks {
-        if let Some(file) = block.file() {
-            write(lab, file, &block.text)?;
-        }
-        for example in block.examples() {
-            let calls = example.calls();
-            let is_offered =
-                |call: &Vec<String>| call[0] == "outgate" || programs.contains(&&*call[0]);
-            let done = match calls.first().map(Vec::as_slice) {
-                _ if !calls.iter().all(is_offered) => continue,
-                Some([_, command, ..]) if command == "daemon" => reader.start_daemon(&example),
-                Some(_) => reader.run(&example),
-                None => continue,
-            };
-            done.with_context(|| format!("{}: {}", block.place, example.command))?;
-            count += 1;
-        }
-    }
-    anyhow::ensure!(count > 0, "{path} has no command to run");
-    Ok(())
+    let is_offered = |program: &str| program == "outgate" || programs.contains(&program);
+    Reader { lab, daemon: None }.follow(path, is_offered)
 }
 
-struct Reader<'a> {
+/// Follows a guide from its top, and runs every command outside the blocks marked `not-in-lab`.
+/// A daemon that the guide started runs until the reader is dropped.
+pub(super) fn follow_guide<'a>(lab: &'a Lab, name: &str) -> Result<Reader<'a>> {
+    let mut reader = Reader { lab, daemon: None };
+    reader.follow(&format!("{GUIDES}{name}"), |_| true)?;
+    Ok(reader)
+}
+
+/// Reads a file that the page's commands wrote.
+pub(super) fn read(file: &str) -> Result<String> {
+    fs::read_to_string(Path::new(HOME).join(file)).with_context(|| format!("no {file} was written"))
+}
+
+pub(super) struct Reader<'a> {
     lab: &'a Lab,
     daemon: Option<Child>,
 }
 
 impl Reader<'_> {
+    fn follow(&mut self, path: &str, is_offered: impl Fn(&str) -> bool) -> Result<()> {
+        let mut count = 0;
+        for block in Page::read(path)?.blocks.iter().filter(|block| !block.is_not_in_lab()) {
+            if let Some(file) = block.file() {
+                write(self.lab, file, &block.text)?;
+            }
+            for example in block.examples() {
+                let calls = example.calls();
+                let done = match calls.first().map(Vec::as_slice) {
+                    _ if !calls.iter().all(|call| is_offered(&call[0])) => continue,
+                    Some([_, command, ..]) if command == "daemon" => self.start_daemon(&example),
+                    _ => self.run(&example),
+                };
+                done.with_context(|| format!("{}: {}", block.place, example.command))?;
+                count += 1;
+            }
+        }
+        anyhow::ensure!(count > 0, "{path} has no command to run");
+        Ok(())
+    }
+
     /// Requires the output that the page shows, or else the status that its comment gives.
     fn run(&self, example: &Example) -> Result<()> {
         // Not a pipe, which a process that outlives the command could hold open.
@@ -148,3 +168,5 @@ fn reads_as(line: &str, shown: &str) -> bool {
 pub(super) const HOME: &str = "/run/reader";
 /// What the reader types into a command that reads.
 const TYPED: &str = "/run/typed";
+/// The variables that one shell leaves to the next.
+const VARIABLES: &str = "/run/variables";
