@@ -149,7 +149,7 @@ tests:
           - exp_labels: {job: outgate, instance: host-3, exporter: siem, severity: warning}
             exp_annotations:
               summary: "The receiver of siem refused records from host-3"
-              description: "They are set aside in a file, each with the receiver's reason."
+              description: "They are kept as dead letters, each with the receiver's reason."
   - interval: 1m
     input_series:
       - series: 'outgate_export_missing_total{job="outgate", instance="host-3", exporter="siem"}'

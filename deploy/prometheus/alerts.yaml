@@ -85,7 +85,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The receiver of {{ $labels.exporter }} refused records from {{ $labels.instance }}"
-          description: They are set aside in a file, each with the receiver's reason.
+          description: They are kept as dead letters, each with the receiver's reason.
       - alert: OutgateExportMissing
         expr: increase(outgate_export_missing_total[1h]) > 0
         labels: {severity: critical}
