@@ -22,8 +22,6 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use outgate_daemon::{Options, Settings};
 use outgate_integrations::cni::run_as_plugin;
 
-use outgate_common::text;
-
 use crate::output::conclude;
 
 /// An egress firewall for AI-agent sandboxes.

@@ -5,8 +5,6 @@ use std::ffi::{CString, OsString};
 use std::os::unix::ffi::OsStrExt;
 
 use anyhow::{Context, ensure};
-use outgate_api::client::{self, Client};
-use outgate_api::control::Attachment;
 use outgate_api::denial::Denial;
 use outgate_api::record::{Action, Entry};
 use outgate_api::secret::{Secret, Status, Value};

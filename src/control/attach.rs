@@ -6,7 +6,6 @@ use std::path::{self, Path, PathBuf};
 use anyhow::Context;
 use outgate_api::client::Client;
 use outgate_api::control::{Attachment, Layer};
-use outgate_api::record::Labels;
 
 use super::{Output, is_inspected, warn_of_distrust};
 use crate::flags::LabelArgs;

@@ -4,7 +4,6 @@ mod attach;
 mod ps;
 
 use std::io::Write;
-use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 

@@ -1,19 +1,15 @@
 //! `outgate log export`: one exporter in the foreground.
 
-use std::fs::File;
-use std::io::{self, Read, Write};
-use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
-use std::process::{self, ExitCode};
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, ensure};
-use outgate_api::exporter::{FOLDER, Progress, Spec};
+use anyhow::anyhow;
+use outgate_api::exporter::{FOLDER, Progress};
 use outgate_audit::{ExportError, Exporter, Outlet, ProgressHandler};
 use outgate_common::duration::parse_duration;
 use outgate_daemon::{Export, Options};
-use rustix::event::{PollFd, PollFlags};
 use serde_json::json;
 use tracing::Level;
 

@@ -1,9 +1,7 @@
 //! `outgate policy presets`: the built-in presets and the operator's.
 
 use std::io::Write;
-use std::path::Path;
 use std::process::ExitCode;
-use std::sync::OnceLock;
 
 use anyhow::{anyhow, ensure};
 use outgate_daemon::Options;

@@ -1,7 +1,6 @@
 //! Keeps a container's queries on its veth. Left alone, Docker's resolver at 127.0.0.11 may forward
 //! them from the host's namespace, where no policy applies.
 
-use std::fs::{self};
 use std::io::Read;
 use std::net::IpAddr;
 
