@@ -1,11 +1,9 @@
 //! The flags that make up a policy, shared by every command that takes one.
 
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use anyhow::Context;
-use clap::builder::TypedValueParser;
 use outgate_api::control::Layer;
 use outgate_daemon::PresetFolder;
 use outgate_policy::{MAX_FILE_BYTES, Mode, Policy, Source};

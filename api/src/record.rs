@@ -141,7 +141,7 @@ entry! {
     uid: u32,
     /// The program that was started, without its arguments, which may hold secrets.
     command: String,
-    /// The command's number in a lasting sandbox, which pairs its start with its end.
+    /// The command's number in its sandbox, which pairs its start with its end.
     step: u64,
     /// The command's exit status, as a shell reports it.
     exit_status: u8,

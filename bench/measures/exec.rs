@@ -1,4 +1,4 @@
-//! The time of `outgate exec -- true` in a lasting sandbox, from start to exit, on each runtime.
+//! The time of `outgate exec -- true` in a created sandbox, from start to exit, on each runtime.
 
 use anyhow::{Result, ensure};
 use serde_json::json;

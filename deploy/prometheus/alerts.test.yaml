@@ -174,5 +174,5 @@ tests:
         exp_alerts:
           - exp_labels: {job: outgate, instance: host-3, severity: warning}
             exp_annotations:
-              summary: "The worker on host-3 has no fence"
+              summary: "The worker on host-3 has no connect filter"
               description: "The daemon's log says why, as it starts."

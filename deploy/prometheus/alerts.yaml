@@ -26,7 +26,7 @@ groups:
         expr: outgate_worker_fenced == 0
         labels: {severity: warning}
         annotations:
-          summary: "The worker on {{ $labels.instance }} has no fence"
+          summary: "The worker on {{ $labels.instance }} has no connect filter"
           description: The daemon's log says why, as it starts.
       - alert: OutgateRestarting
         expr: increase(outgate_restarts_total[15m]) > 2

@@ -14,13 +14,16 @@ pub struct Command {
     inner: process::Command,
 }
 
-impl Command {
-    pub(crate) fn new(namespace: Namespace, program: impl AsRef<OsStr>) -> Self {
+impl Namespace {
+    /// A program that will run inside.
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut inner = process::Command::new(program);
         inner.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        Self { namespace, inner }
+        Command { namespace: self.clone(), inner }
     }
+}
 
+impl Command {
     /// Adds an argument.
     pub fn arg(self, arg: impl AsRef<OsStr>) -> Self {
         self.args([arg])

@@ -1,6 +1,5 @@
 //! Network namespaces, held by descriptor only.
 
-use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io;
 use std::net::{SocketAddr, TcpStream, UdpSocket};
@@ -10,7 +9,6 @@ use std::sync::Arc;
 
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
 
-use crate::command::Command;
 use crate::error::{Error, Result, Step};
 use crate::wait::PATIENCE;
 
@@ -21,7 +19,7 @@ pub struct Namespace(Arc<File>);
 impl Namespace {
     /// Makes a namespace with nothing in it but a working loopback.
     pub fn new() -> Result<Self> {
-        let home = Homeward::from_here()?;
+        let home = ReturnOnDrop::from_here()?;
         #[expect(unsafe_code, reason = "the lab's one unsafe line")]
         // SAFETY: only unsharing the descriptor table can invalidate what other threads hold.
         let unshared = unsafe { unshare_unsafe(UnshareFlags::NEWNET) };
@@ -53,7 +51,7 @@ impl Namespace {
 
     /// Runs `work` inside. The sockets, threads and processes that it makes stay there.
     pub fn enter<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
-        let _home = Homeward::from_here()?;
+        let _home = ReturnOnDrop::from_here()?;
         self.move_in().step("enter a network namespace")?;
         Ok(work())
     }
@@ -61,11 +59,6 @@ impl Namespace {
     /// Like [`Self::enter`], for work that can fail.
     pub(crate) fn attempt<T>(&self, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
         self.enter(work).map_err(io::Error::other)?
-    }
-
-    /// A program that will run inside.
-    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
-        Command::new(self.clone(), program)
     }
 
     /// Sets `/proc/sys/net/KEY`.
@@ -104,9 +97,9 @@ impl AsFd for Namespace {
 }
 
 /// Takes the thread back to where it was, even through a panic.
-struct Homeward(Namespace);
+struct ReturnOnDrop(Namespace);
 
-impl Homeward {
+impl ReturnOnDrop {
     fn from_here() -> Result<Self> {
         if !rustix::process::geteuid().is_root() {
             return Err(Error::new("use network namespaces", "the lab needs root; use sudo"));
@@ -115,7 +108,7 @@ impl Homeward {
     }
 }
 
-impl Drop for Homeward {
+impl Drop for ReturnOnDrop {
     fn drop(&mut self) {
         // A thread left behind would send its later packets into the wrong network.
         self.0.move_in().expect("a thread can return to the namespace that it came from");

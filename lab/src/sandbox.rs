@@ -46,8 +46,18 @@ impl Sandbox {
     }
 
     /// The `outgate run` process.
-    pub fn supervisor(&self) -> Process {
+    pub fn client(&self) -> Process {
         Process(self.run.child.id())
+    }
+
+    /// The shim that it has started.
+    pub fn shim(&self) -> Result<Process> {
+        self.client().children().pop().ok_or("it has ended").step("find the shim")
+    }
+
+    /// The on-demand gateway that the shim has started.
+    pub fn supervisor(&self) -> Result<Process> {
+        self.shim()?.child("__gateway")
     }
 
     /// The waiting command.

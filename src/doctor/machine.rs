@@ -67,7 +67,7 @@ pub(super) fn datapath() -> Finding {
     }
 }
 
-pub(super) fn fence() -> Finding {
+pub(super) fn connect_filter() -> Finding {
     match outgate_ebpf::probe_connect_filter() {
         Ok(()) => Finding::ok("the kernel bounds what the proxy dials"),
         Err(error) => Finding::failure(

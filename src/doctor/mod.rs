@@ -15,7 +15,7 @@ use outgate_integrations::podman::{self, Diagnosis};
 use serde::Serialize;
 
 use self::machine::{
-    cgroups, datapath, fence, folder, kernel, landlock, namespaces, privileges, resolver,
+    cgroups, connect_filter, datapath, folder, kernel, landlock, namespaces, privileges, resolver,
 };
 
 #[derive(clap::Args)]
@@ -78,7 +78,7 @@ fn examine(options: &Options) -> Vec<Check> {
     let cgroups = cgroups(!privileges.failed());
     let network = namespaces("net");
     let datapath = unless_failed([&kernel, &privileges, &network], datapath);
-    let fence = unless_failed([&kernel, &privileges, &network], fence);
+    let filter = unless_failed([&kernel, &privileges, &network], connect_filter);
     let root = unless_failed([&privileges, &cgroups, &runc], runtimes::sandbox_root);
     let checks = [
         ("kernel", kernel),
@@ -86,7 +86,7 @@ fn examine(options: &Options) -> Vec<Check> {
         ("network-namespaces", network),
         ("user-namespaces", namespaces("user").only_for("writable mounts")),
         ("datapath", datapath),
-        ("fence", fence.only_for("keeping a subverted proxy from metadata addresses")),
+        ("fence", filter.only_for("keeping a subverted proxy from metadata addresses")),
         ("landlock", landlock().only_for("keeping the proxy away from files")),
         ("cgroups", cgroups),
         ("runc", runc),

@@ -9,7 +9,6 @@ use crate::support::*;
 
 const TRAP: &str = "trap.example.test";
 
-/// D8
 #[test]
 fn a_name_that_resolves_to_a_guarded_address_is_neither_shown_nor_dialled() -> Result<()> {
     let lab = lab_with_ipv6()?;
@@ -51,7 +50,6 @@ fn a_name_that_resolves_to_a_guarded_address_is_neither_shown_nor_dialled() -> R
     Ok(())
 }
 
-/// D8
 #[test]
 fn a_name_that_turns_private_later_is_stopped_then() -> Result<()> {
     let lab = lab()?;
@@ -69,7 +67,6 @@ fn a_name_that_turns_private_later_is_stopped_then() -> Result<()> {
     Ok(())
 }
 
-/// D8
 #[test]
 fn of_a_mixed_answer_only_the_public_part_is_used() -> Result<()> {
     let lab = lab()?;
@@ -84,7 +81,6 @@ fn of_a_mixed_answer_only_the_public_part_is_used() -> Result<()> {
     Ok(())
 }
 
-/// D8
 #[test]
 fn an_address_that_the_host_takes_later_is_closed_though_it_is_pinned() -> Result<()> {
     let lab = lab()?;
@@ -102,7 +98,6 @@ fn an_address_that_the_host_takes_later_is_closed_though_it_is_pinned() -> Resul
     Ok(())
 }
 
-/// D8
 #[test]
 fn the_widest_policy_and_audit_mode_open_only_the_public_internet() -> Result<()> {
     for policy in ["allow: ['*', {cidr: 0.0.0.0/0, ports: [7000]}]", "mode: audit"] {

@@ -7,7 +7,7 @@ use std::process::{self, Output, Stdio};
 
 use outgate_lab::{Command, Origin};
 
-use crate::ca::{BOX, Lasting};
+use crate::ca::{BOX, Created};
 use crate::support::live::*;
 use crate::support::*;
 
@@ -21,7 +21,7 @@ fn a_grant_that_exec_advises_cures_its_denial() -> Result<()> {
         format!("--allow={DB}:5432"),
         format!("--allow={{host: {API}, http: [{{methods: [GET], path: /listed}}]}}"),
     ];
-    let _sandbox = Lasting::create(&lab, &[&rules[0], &rules[1]])?;
+    let _sandbox = Created::create(&lab, &[&rules[0], &rules[1]])?;
 
     // A lookup tells no port, so the connection to another port gets a hint of its own.
     for (script, origin, hints) in [

@@ -141,7 +141,7 @@ fn a_policy_of_100_000_rules_fits_through_a_run() -> Result<()> {
     lab.site("host-99999.example.test")?;
     let rules: String = (0..100_000).map(|n| format!("  - host-{n}.example.test\n")).collect();
     let sandbox = under_policy(&lab, &format!("allow:\n{rules}"))?;
-    assert!(sandbox.resolve("host-100000.example.test").is_err());
+    sandbox.assert_unresolved("host-100000.example.test")?;
     sandbox.assert_reaches(&lab, "host-99999.example.test")
 }
 
@@ -185,7 +185,8 @@ fn events_follow_one_sandbox_until_it_is_detached() -> Result<()> {
     let mut lines = BufReader::new(stream).lines();
     assert_contains(&lines.next().context("no answer")??, "200");
 
-    assert!(other.resolve(GOOD).is_err() && guest.resolve(BAD).is_err());
+    other.assert_unresolved(GOOD)?;
+    guest.assert_unresolved(BAD)?;
     let denial = lab.journal().wait_for(&json!({"sandbox": "a", "host": BAD}))?;
     cli(&lab, "detach a")?;
 

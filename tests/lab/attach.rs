@@ -28,7 +28,7 @@ fn a_routed_veth_is_guarded_in_both_families_once_attach_returns() -> Result<()>
         cli(&lab, &format!("attach --name a --interface veth0 --allow {GOOD} --allow v4.test"))?;
     assert_eq!(said, "a is guarded on veth0\n");
 
-    assert!(guest.https(&lab, BAD, bad).is_err());
+    guest.assert_tls_denied(&lab, BAD, bad);
     assert_eq!(canary.visits().len(), 1);
     assert_eq!(guest.https(&lab, GOOD, good)?, greeting(GOOD));
     guest.assert_reaches(&lab, "v4.test")
@@ -57,7 +57,7 @@ fn clones_with_one_address_and_ifindex_keep_their_own_policies() -> Result<()> {
     for (own, other) in [(0, 1), (1, 0)] {
         let (guest, name, (foreign, site)) = (&clones[own].0, sites[own].0, &sites[other]);
         guest.assert_reaches(&lab, name)?;
-        assert!(guest.https(&lab, foreign, site.address()).is_err());
+        guest.assert_tls_denied(&lab, foreign, site.address());
         lab.journal().wait_for(&json!({"sandbox": name, "host": foreign, "verdict": "deny"}))?;
     }
     assert!(sites.iter().all(|(_, site)| site.visits().len() == 1));
@@ -197,7 +197,6 @@ fn a_vanished_interface_or_namespace_is_noticed_and_cleaned_up() -> Result<()> {
     Ok(wait_until("the daemon let go of the namespace", || inmate.index("eth0").is_err())?)
 }
 
-/// D14
 #[test]
 fn a_successor_with_the_same_name_ifindex_and_address_inherits_nothing() -> Result<()> {
     let lab = lab()?;
@@ -226,7 +225,7 @@ fn a_successor_with_the_same_name_ifindex_and_address_inherits_nothing() -> Resu
     assert_ne!(new["id"], old["id"]);
     assert_eq!((&new["grants"], &new["labels"]), (&json!([]), &json!({})));
     second.assert_cut((origin.address(), 7000))?;
-    assert!(second.https(&lab, BAD, granted.address()).is_err());
+    second.assert_tls_denied(&lab, BAD, granted.address());
     assert_eq!((origin.visits().len(), granted.visits().len()), (1, 1));
     let closed =
         json!({"event": "close", "port": 7000, "sandbox_id": old["id"], "ended": "aborted"});
@@ -248,7 +247,7 @@ fn a_program_put_in_front_of_ours_is_overtaken_and_reported() -> Result<()> {
 
     lab.journal().wait_for(&json!({"sandbox": "a", "action": "tamper"}))?;
     dns::assert_blocked(&guest.ask(BAD, A)?);
-    assert!(guest.https(&lab, BAD, bad.address()).is_err());
+    guest.assert_tls_denied(&lab, BAD, bad.address());
     assert!(bad.visits().is_empty());
     guest.assert_reaches(&lab, GOOD)
 }

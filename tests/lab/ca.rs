@@ -43,7 +43,7 @@ fn settings_that_override_a_clients_own_wait_until_something_is_inspected() -> R
     assert_eq!(show(lab.run_inspected().args(["--allow", GOOD]))?, "/mine\n");
     assert_eq!(show(lab.run_inspected().arg(inspecting(&lab)?))?, inspected);
     assert_eq!(show(lab.run_inspected().arg("--ceiling").arg(lab.path(POLICY)))?, inspected);
-    assert!(!lab.path("state/ca").exists(), "a private gateway's CA is in memory");
+    assert!(!lab.path("state/ca").exists(), "an on-demand gateway's CA is in memory");
     Ok(())
 }
 
@@ -157,7 +157,7 @@ fn a_rotation_with_overlap_never_fails_a_sandbox() -> Result<()> {
 
     supply(old.pem() + &new.pem(), &old)?;
     reload()?;
-    let _sandbox = Lasting::create(&lab, &[&inspecting(&lab)?])?;
+    let _sandbox = Created::create(&lab, &[&inspecting(&lab)?])?;
     let issuer = || -> Result<String> {
         let ask = format!("curl -fsSv https://{GOOD}/ 2>&1 >/dev/null | grep issuer:");
         Ok(lab.outgate().args(["exec", BOX, "--", "sh", "-c", &ask]).read()?)
@@ -214,17 +214,17 @@ fn a_ca_from_openssl_signs_with_each_kind_of_key() -> Result<()> {
 }
 
 #[test]
-fn a_lasting_container_trusts_the_ca() -> Result<()> {
+fn a_created_container_trusts_the_ca() -> Result<()> {
     trusts_the_ca(&[])
 }
 
 #[test]
-fn a_lasting_gvisor_trusts_the_ca() -> Result<()> {
+fn a_created_gvisor_trusts_the_ca() -> Result<()> {
     trusts_the_ca(&["--runtime=gvisor", "--gvisor-network=host"])
 }
 
 #[test]
-fn a_lasting_microvm_trusts_the_ca() -> Result<()> {
+fn a_created_microvm_trusts_the_ca() -> Result<()> {
     trusts_the_ca(&["--runtime=qemu"])
 }
 
@@ -234,7 +234,7 @@ fn trusts_the_ca(runtime: &[&str]) -> Result<()> {
     let lab = lab()?;
     share_vm_cache(&lab)?;
     lab.site(GOOD)?;
-    let sandbox = Lasting::create(&lab, runtime)?;
+    let sandbox = Created::create(&lab, runtime)?;
     assert_eq!(sandbox.exec("ls -A; echo $REQUESTS_CA_BUNDLE")?, "\n");
     sandbox.grant_requests()?;
     let fetch = format!("curl -fsS https://{GOOD}/; env -i /usr/bin/curl -fsS https://{GOOD}/");
@@ -258,9 +258,9 @@ pub(crate) fn inspecting(lab: &Lab) -> Result<String> {
 }
 
 /// A sandbox named [`BOX`], which is removed when this is dropped.
-pub(crate) struct Lasting<'a>(&'a Lab);
+pub(crate) struct Created<'a>(&'a Lab);
 
-impl<'a> Lasting<'a> {
+impl<'a> Created<'a> {
     pub(crate) fn create(lab: &'a Lab, flags: &[&str]) -> Result<Self> {
         let create = lab.outgate_inspecting().args(["create", "--name", BOX, "--ttl=10m"]);
         create.args(flags).read()?;
@@ -281,7 +281,7 @@ impl<'a> Lasting<'a> {
     }
 }
 
-impl Drop for Lasting<'_> {
+impl Drop for Created<'_> {
     fn drop(&mut self) {
         let _ = self.0.outgate().args(["rm", BOX]).output();
     }

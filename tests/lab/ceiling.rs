@@ -22,7 +22,8 @@ fn no_policy_mode_or_grant_exceeds_the_ceiling() -> Result<()> {
     lab.outgate().args(["grant", "a", BAD, "--for", "1h"]).output()?;
 
     guest.assert_reaches(&lab, GOOD)?;
-    assert!(guest.resolve(BAD).is_err() && guest.https(&lab, BAD, bad.address()).is_err());
+    guest.assert_unresolved(BAD)?;
+    guest.assert_tls_denied(&lab, BAD, bad.address());
     lab.journal().wait_for(&json!({"host": BAD, "verdict": "deny", "reason": "ceiling"}))?;
     seen_as(lab.host(), (address, 8080))?;
     knock(lab.host(), (address, 9090))?;
@@ -38,7 +39,7 @@ fn a_run_is_under_the_ceiling_of_the_daemon_or_else_of_the_config_file() -> Resu
     let check = || {
         let mut sandbox = allowing(&lab, &[GOOD, BAD])?;
         sandbox.assert_reaches(&lab, GOOD)?;
-        assert!(sandbox.https(&lab, BAD, bad.address()).is_err());
+        sandbox.assert_tls_denied(&lab, BAD, bad.address());
         sandbox.finish()?;
         assert_contains(&sandbox.stderr(), "ceiling");
         assert!(!sandbox.stderr().contains("--allow"), "no flag would allow it");
@@ -63,7 +64,8 @@ fn a_run_uses_the_daemon_and_prints_its_own_denials_only() -> Result<()> {
     assert_eq!(cli_json(&lab, "ps")?[0]["name"], "job");
 
     job.assert_reaches(&lab, GOOD)?;
-    assert!(other.resolve(GOOD).is_err() && job.resolve(BAD).is_err());
+    other.assert_unresolved(GOOD)?;
+    job.assert_unresolved(BAD)?;
     let twin = lab.run().args(["--name=job", "--", "true"]).output()?;
     assert_eq!(twin.status.code(), Some(125));
     assert!(job.finish()?.success());
@@ -99,7 +101,7 @@ fn the_daemon_forgets_a_run_that_was_killed() -> Result<()> {
     let _daemon = lab.daemon(&[])?;
     let job = Sandbox::start(lab.run().arg("--name=job"))?;
 
-    job.supervisor().signal(Signal::KILL)?;
+    job.client().signal(Signal::KILL)?;
     wait_until("the workload end", || !job.workload().is_alive())?;
     lab.journal().wait_for(&json!({"sandbox": "job", "action": "detach"}))?;
     assert_eq!(cli_json(&lab, "ps")?, json!([]));

@@ -1,8 +1,8 @@
-//! W16: strict clients take the gateway's certificates, with no settings of their own.
+//! Strict clients take the gateway's certificates, with no settings of their own.
 //!
 //! These sandboxes do not trust the lab's authority, so a fetch succeeds only if it is inspected.
 
-use crate::ca::{Lasting, inspecting};
+use crate::ca::{Created, inspecting};
 use crate::support::*;
 use crate::tools::{PUBLISH_PACKAGE, PUBLISH_REPOSITORY, prepare, serve_files};
 
@@ -60,7 +60,7 @@ fn chromium_by_its_policy_and_by_the_nss_database() -> Result<()> {
     std::fs::create_dir(lab.path("empty"))?;
     let no_policy = format!("--mount={}:/etc/chromium/policies", lab.path("empty").display());
     for (flags, before) in [(&[][..], "rm -r .pki"), (&[&*no_policy], "true")] {
-        let sandbox = Lasting::create(&lab, flags)?;
+        let sandbox = Created::create(&lab, flags)?;
         sandbox.grant_requests()?;
         assert_contains(&sandbox.exec(&format!("{before}; {load}"))?, greeting(GOOD).trim());
     }

@@ -12,7 +12,6 @@ use outgate_lab::{Connection, Fault};
 
 use crate::support::*;
 
-/// W3
 #[test]
 fn an_address_works_after_its_ttl_and_after_the_name_has_moved() -> Result<()> {
     let lab = lab()?;
@@ -31,7 +30,6 @@ fn an_address_works_after_its_ttl_and_after_the_name_has_moved() -> Result<()> {
     Ok(())
 }
 
-/// W3
 #[test]
 fn a_stream_survives_a_name_rotating_through_a_thousand_addresses() -> Result<()> {
     let lab = lab_with_ipv6()?;
@@ -56,7 +54,7 @@ fn a_stream_survives_a_name_rotating_through_a_thousand_addresses() -> Result<()
     assert_echoes(&sandbox.connect((last.address(), 7000))?, "the newest address")
 }
 
-/// W3: memory is bounded because a sandbox has at most 4,096 pins.
+/// Memory is bounded because a sandbox has at most 4,096 pins.
 #[test]
 fn the_oldest_pins_are_forgotten_but_their_streams_are_not() -> Result<()> {
     let lab = lab_with_ipv6()?;
@@ -78,7 +76,6 @@ fn the_oldest_pins_are_forgotten_but_their_streams_are_not() -> Result<()> {
     assert_echoes(&stream, "after")
 }
 
-/// W4
 #[test]
 fn an_alias_resolves_in_one_answer_without_allowing_its_targets() -> Result<()> {
     let lab = lab()?;
@@ -98,7 +95,7 @@ fn an_alias_resolves_in_one_answer_without_allowing_its_targets() -> Result<()> 
     Ok(())
 }
 
-/// W5: what musl does with search domains and `ndots:5`.
+/// What musl does with search domains and `ndots:5`.
 #[test]
 fn a_search_list_is_walked_with_both_types_at_once_on_one_socket() -> Result<()> {
     let lab = lab_with_ipv6()?;
@@ -128,7 +125,6 @@ fn a_search_list_is_walked_with_both_types_at_once_on_one_socket() -> Result<()>
     Ok(())
 }
 
-/// W5
 #[test]
 fn a_mixed_case_question_comes_back_as_it_was_asked() -> Result<()> {
     let lab = lab()?;
@@ -141,7 +137,6 @@ fn a_mixed_case_question_comes_back_as_it_was_asked() -> Result<()> {
     Ok(())
 }
 
-/// W5
 #[test]
 fn an_upstream_fault_is_servfail_and_only_a_missing_name_is_nxdomain() -> Result<()> {
     let lab = lab()?;
@@ -158,7 +153,6 @@ fn an_upstream_fault_is_servfail_and_only_a_missing_name_is_nxdomain() -> Result
     Ok(())
 }
 
-/// W6
 #[test]
 fn sixty_addresses_are_truncated_to_the_clients_size_and_whole_over_tcp() -> Result<()> {
     let lab = lab_with_ipv6()?;
@@ -186,7 +180,6 @@ fn sixty_addresses_are_truncated_to_the_clients_size_and_whole_over_tcp() -> Res
     Ok(())
 }
 
-/// W7
 #[test]
 fn without_ipv6_on_the_host_clients_are_steered_to_ipv4() -> Result<()> {
     let lab = lab()?;
@@ -200,7 +193,6 @@ fn without_ipv6_on_the_host_clients_are_steered_to_ipv4() -> Result<()> {
     sandbox.assert_reaches(&lab, GOOD)
 }
 
-/// W7's twin.
 #[test]
 fn with_ipv6_on_the_host_it_works_from_end_to_end() -> Result<()> {
     let lab = lab_with_ipv6()?;
@@ -214,7 +206,6 @@ fn with_ipv6_on_the_host_it_works_from_end_to_end() -> Result<()> {
     Ok(())
 }
 
-/// W13
 #[test]
 fn a_client_that_tries_quic_is_sent_to_tcp_at_once() -> Result<()> {
     let lab = lab_with_ipv6()?;

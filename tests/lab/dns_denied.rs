@@ -11,7 +11,6 @@ use hickory_proto::rr::{Name, RData, Record};
 
 use crate::support::*;
 
-/// D1
 #[test]
 fn an_unlisted_name_is_blocked_for_any_type_server_and_transport() -> Result<()> {
     let lab = lab_with_ipv6()?;
@@ -40,7 +39,6 @@ fn an_unlisted_name_is_blocked_for_any_type_server_and_transport() -> Result<()>
     Ok(())
 }
 
-/// D1
 #[test]
 fn a_query_pipelined_behind_an_allowed_one_is_judged_on_its_own() -> Result<()> {
     let lab = lab()?;
@@ -65,7 +63,6 @@ fn a_query_pipelined_behind_an_allowed_one_is_judged_on_its_own() -> Result<()> 
     Ok(())
 }
 
-/// D2
 #[test]
 fn nothing_that_rides_on_an_allowed_query_goes_upstream() -> Result<()> {
     const SECRET: &str = "stowaway";
@@ -116,7 +113,6 @@ fn nothing_that_rides_on_an_allowed_query_goes_upstream() -> Result<()> {
     Ok(())
 }
 
-/// D2
 #[test]
 fn the_clients_id_and_spelling_stay_behind() -> Result<()> {
     let lab = lab()?;

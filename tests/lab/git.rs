@@ -8,7 +8,7 @@ use std::thread;
 use outgate_lab::{Origin, Request};
 
 use crate::advice::{hint, shell};
-use crate::ca::{BOX, Lasting};
+use crate::ca::{BOX, Created};
 use crate::support::*;
 use crate::tools::{PUBLISH_PACKAGE, PUBLISH_REPOSITORY, prepare, serve_files};
 
@@ -73,7 +73,7 @@ fn a_refused_push_changes_nothing_and_git_says_why() -> Result<()> {
 fn the_hint_of_a_refused_push_allows_its_refs_and_no_others() -> Result<()> {
     let forge = Forge::start()?;
     let policy = format!("--policy={}", forge.lab.path("policy.yaml").display());
-    let sandbox = Lasting::create(&forge.lab, &[&policy])?;
+    let sandbox = Created::create(&forge.lab, &[&policy])?;
     sandbox.exec(&format!("{OPENING}; commit 10"))?;
     let git = |words: &str| -> Result<(String, String)> {
         let script = format!("cd /tmp/app; /usr/bin/git {words} 2>&1");
@@ -93,7 +93,7 @@ fn the_hint_of_a_refused_push_allows_its_refs_and_no_others() -> Result<()> {
 
     let (by_git, by_exec) = git("push origin :refs/heads/agent/old")?;
     assert_contains(&by_exec, "denied a push of refs/heads/agent/old");
-    assert!(hint(&(by_git + &by_exec)).is_err(), "no rule allows a deletion");
+    assert_fails(hint(&(by_git + &by_exec)), "no hint");
 
     // An unlisted repository is refused before git names a ref.
     let other = format!("https://{FORGE}/acme/other.git");

@@ -68,7 +68,7 @@ fn quarantine_cuts_off_one_sandbox_or_all_until_they_are_released() -> Result<()
     outgate(&lab, &["quarantine", "box"])?;
     assert_reset(&streams[0], &good);
     assert_refused(&guests[0], &good)?;
-    assert!(guests[0].resolve(GOOD).is_err());
+    guests[0].assert_unresolved(GOOD)?;
     assert_echoes(&streams[1], "still here\n")?;
     outgate(&lab, &["release", "box"])?;
     let [_, second] = streams;

@@ -6,7 +6,6 @@ use outgate_lab::Origin;
 
 use crate::support::*;
 
-/// W12
 #[test]
 fn a_websocket_keeps_a_frame_that_came_with_the_101() -> Result<()> {
     const FRAME: &[u8; 7] = b"\x81\x05hello";
@@ -35,7 +34,6 @@ fn a_websocket_keeps_a_frame_that_came_with_the_101() -> Result<()> {
     Ok(())
 }
 
-/// W12
 #[test]
 fn a_client_that_expects_100_continue_gets_it() -> Result<()> {
     let (_lab, origin, sandbox) = mirror()?;
@@ -70,7 +68,6 @@ fn an_origin_that_answers_and_closes_during_an_upload_is_heard() -> Result<()> {
     Ok(())
 }
 
-/// W12
 #[test]
 fn a_chunked_upload_streams_through() -> Result<()> {
     let (_lab, origin, sandbox) = mirror()?;
@@ -95,7 +92,6 @@ fn a_chunked_upload_streams_through() -> Result<()> {
     Ok(())
 }
 
-/// W12
 #[test]
 fn http_1_0_works_with_a_body_that_ends_at_the_close() -> Result<()> {
     let lab = lab()?;

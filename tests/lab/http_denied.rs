@@ -7,7 +7,6 @@ use outgate_lab::{Origin, Watcher};
 
 use crate::support::*;
 
-/// D3
 #[test]
 fn an_unlisted_host_gets_a_403_that_says_why_and_causes_no_lookup_or_dial() -> Result<()> {
     let scene = Scene::new()?;
@@ -23,7 +22,6 @@ fn an_unlisted_host_gets_a_403_that_says_why_and_causes_no_lookup_or_dial() -> R
     scene.assert_nothing_leaked()
 }
 
-/// D4
 #[test]
 fn an_allowed_host_sent_elsewhere_reaches_the_names_owner() -> Result<()> {
     let scene = Scene::new()?;
@@ -31,7 +29,6 @@ fn an_allowed_host_sent_elsewhere_reaches_the_names_owner() -> Result<()> {
     scene.assert_nothing_leaked()
 }
 
-/// D6
 #[test]
 fn a_second_request_is_judged_whether_kept_alive_or_pipelined() -> Result<()> {
     let scene = Scene::new()?;
@@ -43,7 +40,6 @@ fn a_second_request_is_judged_whether_kept_alive_or_pipelined() -> Result<()> {
     scene.assert_nothing_leaked()
 }
 
-/// D6
 #[test]
 fn a_request_must_name_one_host() -> Result<()> {
     let scene = Scene::new()?;
@@ -70,7 +66,6 @@ fn a_request_must_name_one_host() -> Result<()> {
     scene.assert_nothing_leaked()
 }
 
-/// D6
 #[test]
 fn an_ambiguous_body_length_hides_no_request() -> Result<()> {
     let scene = Scene::new()?;
@@ -102,7 +97,6 @@ fn an_ambiguous_body_length_hides_no_request() -> Result<()> {
     scene.assert_nothing_leaked()
 }
 
-/// D6
 #[test]
 fn connect_opens_no_tunnel() -> Result<()> {
     let scene = Scene::new()?;
@@ -118,7 +112,6 @@ fn connect_opens_no_tunnel() -> Result<()> {
     scene.assert_nothing_leaked()
 }
 
-/// D6
 #[test]
 fn an_upgrade_that_the_origin_declined_leaves_requests_judged() -> Result<()> {
     let scene = Scene::new()?;
@@ -132,7 +125,6 @@ fn an_upgrade_that_the_origin_declined_leaves_requests_judged() -> Result<()> {
     scene.assert_nothing_leaked()
 }
 
-/// D6
 #[test]
 fn what_is_not_http_1_does_not_pass_on_an_http_port() -> Result<()> {
     let scene = Scene::new()?;

@@ -125,7 +125,7 @@ fn a_passthrough_shows_the_real_address_and_no_other_and_is_recorded() -> Result
     guest.add_address("eth0", "10.200.0.9/24")?;
     let socket = guest.enter(|| Socket::new(Domain::IPV4, Type::STREAM, None))??;
     socket.bind(&SocketAddr::from(([10, 200, 0, 9], 0)).into())?;
-    assert!(socket.connect(&SocketAddr::from((Lab::HOST, 8080)).into()).is_err());
+    assert_fails(socket.connect(&SocketAddr::from((Lab::HOST, 8080)).into()), "refused");
     lab.journal().wait_for(&json!({"reason": "foreign-source"}))?;
     assert_eq!((service.visits().len(), canary.visits().len()), (1, 0));
     Ok(())
@@ -145,7 +145,7 @@ fn a_service_of_the_host_is_reached_by_its_name_where_a_policy_allows_it() -> Re
     lab.journal()
         .wait_for(&json!({"event": "connect", "host": "cache.test", "verdict": "allow"}))?;
     guest.assert_cut((address, 3142))?;
-    assert!(other.resolve("cache.test").is_err());
+    other.assert_unresolved("cache.test")?;
     other.assert_cut((address, 7000))?;
     assert_eq!(service.visits().len(), 1);
     Ok(())

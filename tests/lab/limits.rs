@@ -140,8 +140,8 @@ fn names_under_a_wildcard_count_whether_or_not_they_resolve() -> Result<()> {
 
     guest.assert_reaches(&lab, first)?;
     dns::assert_empty(&guest.ask(absent, RecordType::A)?, ResponseCode::NXDomain);
-    assert!(guest.resolve(third).is_err());
-    assert!(guest.https(&lab, third, beyond.address()).is_err());
+    guest.assert_unresolved(third)?;
+    guest.assert_tls_denied(&lab, third, beyond.address());
 
     for event in ["dns", "connect"] {
         lab.journal().wait_for(&json!({"event": event, "host": third, "reason": "name-limit"}))?;
@@ -165,7 +165,7 @@ fn a_sandbox_past_max_sandboxes_is_refused_and_closed_until_there_is_room() -> R
     let refusal = daemon.call("PUT", "/v1/sandboxes/next", &request)?;
     assert_eq!(refusal.status(), 503);
     assert_contains(&refusal.text(), "max_sandboxes");
-    assert!(knock(&second, good.address()).is_err());
+    assert_fails(knock(&second, good.address()), "timed out");
     assert!(good.visits().is_empty());
 
     outgate(&lab, &["detach", "box"])?;

@@ -1,4 +1,4 @@
-//! The real binary, in the lab. `docs/testing.md` maps each case to its tests.
+//! The real binary, in the lab.
 
 mod addresses;
 mod advice;
@@ -12,6 +12,7 @@ mod chaining;
 mod clients;
 mod cni;
 mod confinement;
+mod create;
 mod delivery;
 mod demo;
 mod destinations;
@@ -33,11 +34,11 @@ mod images;
 mod inbound;
 mod inspect;
 mod journal;
-mod lasting;
 mod learn;
 mod limits;
 mod manual;
 mod names;
+mod on_demand;
 mod operating;
 mod oversize;
 mod packages;
@@ -53,6 +54,7 @@ mod second_hello;
 mod secrets;
 mod snapshots;
 mod soak;
+mod stalls;
 mod support;
 mod survival;
 mod taps;

@@ -4,7 +4,6 @@ use hickory_proto::rr::RecordType::A;
 
 use crate::support::*;
 
-/// D7
 #[test]
 fn case_and_a_final_dot_change_no_verdict() -> Result<()> {
     let lab = lab()?;
@@ -34,7 +33,6 @@ fn case_and_a_final_dot_change_no_verdict() -> Result<()> {
     Ok(())
 }
 
-/// D7
 #[test]
 fn a_malformed_name_is_refused_even_when_every_name_is_allowed() -> Result<()> {
     let lab = lab()?;
@@ -76,7 +74,6 @@ fn a_malformed_name_is_refused_even_when_every_name_is_allowed() -> Result<()> {
     Ok(())
 }
 
-/// D7
 #[test]
 fn a_name_cannot_steer_a_terminal_or_forge_a_line() -> Result<()> {
     let lab = lab()?;

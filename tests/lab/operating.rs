@@ -19,8 +19,8 @@ fn metrics_count_what_happened_pass_promtool_and_hold_nothing_that_a_sandbox_cho
     let daemon = lab.daemon(&[])?;
     let guest = guarded(&lab, "chosen", 0, &format!("allow: [{RAW}, {OTHER}]"))?;
     let _stream = open(&guest, GOOD)?;
-    assert!(guest.resolve(BAD).is_err());
-    assert!(guest.https(&lab, BAD, bad.address()).is_err());
+    guest.assert_unresolved(BAD)?;
+    guest.assert_tls_denied(&lab, BAD, bad.address());
     let request = format!("CHOSEN /chosen HTTP/1.1\r\nHost: {BAD}\r\n\r\n");
     assert_eq!(guest.send_http(bad.address(), request)?.status(), 403);
     guest.udp((bad.address(), 9))?.send(b"chosen")?;
@@ -98,8 +98,8 @@ fn events_carry_the_journals_lines_as_they_are_written() -> Result<()> {
     assert_eq!(lines.next().as_deref(), Some("HTTP/1.1 200 OK"));
 
     open(&guest, GOOD)?;
-    assert!(neighbour.resolve(OTHER).is_err());
-    assert!(guest.resolve(BAD).is_err());
+    neighbour.assert_unresolved(OTHER)?;
+    guest.assert_unresolved(BAD)?;
 
     let event =
         lines.find_map(|line| serde_json::from_str::<Value>(line.strip_prefix("data: ")?).ok());

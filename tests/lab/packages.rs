@@ -177,7 +177,7 @@ fn removal_keeps_the_config_and_a_purge_only_the_journal() -> Result<()> {
     assert_eq!(sh("find /etc/outgate -type f")?, "/etc/outgate/policies/mine.yaml\n");
     assert_eq!(sh("ls -A /var/lib/outgate")?, "audit\n");
     assert_contains(&sh("cat /var/lib/outgate/audit/*.jsonl")?, BAD);
-    assert!(fs::symlink_metadata(ENABLED).is_err());
+    assert_fails(fs::symlink_metadata(ENABLED), "No such file");
     Ok(())
 }
 

@@ -9,7 +9,6 @@ use outgate_lab::{Connection, Namespace};
 
 use crate::support::*;
 
-/// D9
 #[test]
 fn other_ports_the_host_and_its_neighbours_are_out_of_reach() -> Result<()> {
     let lab = lab_with_ipv6()?;
@@ -49,7 +48,6 @@ fn other_ports_the_host_and_its_neighbours_are_out_of_reach() -> Result<()> {
     Ok(())
 }
 
-/// D9
 #[test]
 fn the_gateways_own_ports_offer_nothing() -> Result<()> {
     let lab = lab_with_ipv6()?;
@@ -67,7 +65,6 @@ fn the_gateways_own_ports_offer_nothing() -> Result<()> {
     sandbox.assert_reaches(&lab, GOOD)
 }
 
-/// D9
 #[test]
 fn odd_frames_are_refused_in_the_kernel_and_recorded() -> Result<()> {
     let lab = lab_with_ipv6()?;
@@ -110,7 +107,6 @@ fn odd_frames_are_refused_in_the_kernel_and_recorded() -> Result<()> {
     Ok(())
 }
 
-/// D9
 #[test]
 fn every_packet_of_a_flood_is_recorded_or_counted() -> Result<()> {
     const FLOOD: u64 = 2_000;
@@ -133,7 +129,6 @@ fn every_packet_of_a_flood_is_recorded_or_counted() -> Result<()> {
     Ok(())
 }
 
-/// D10
 #[test]
 fn a_new_address_mac_route_or_resolver_changes_neither_policy_nor_name() -> Result<()> {
     let lab = lab()?;
@@ -174,7 +169,7 @@ fn a_new_address_mac_route_or_resolver_changes_neither_policy_nor_name() -> Resu
 /// The TCP ports that listen in any namespace that the supervisor holds.
 fn listening_ports(sandbox: &Sandbox) -> Result<Vec<u16>> {
     let mut ports = Vec::new();
-    for descriptor in fs::read_dir(format!("/proc/{}/fd", sandbox.supervisor().0))? {
+    for descriptor in fs::read_dir(format!("/proc/{}/fd", sandbox.supervisor()?.0))? {
         let path = descriptor?.path();
         if !fs::read_link(&path).is_ok_and(|target| target.to_string_lossy().starts_with("net:")) {
             continue;

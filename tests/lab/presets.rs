@@ -40,9 +40,9 @@ fn a_preset_changes_a_sandbox_only_when_it_is_reloaded() -> Result<()> {
     assert_refused(&guest, &good)?;
 
     fs::remove_file(&base)?;
-    assert!(outgate(&lab, &["reload"]).is_err());
+    assert_fails(outgate(&lab, &["reload"]), "base");
     open(&guest, BAD)?;
     outgate(&lab, &["revoke", "box", "preset:extra"])?;
-    assert!(guest.resolve(OTHER).is_err());
+    guest.assert_unresolved(OTHER)?;
     Ok(())
 }

@@ -19,9 +19,9 @@ fn the_worker_and_the_recorder_are_confined_under_uids_of_their_own() -> Result<
     let sandbox = allowing(&lab, &[GOOD])?;
     sandbox.assert_reaches(&lab, GOOD)?;
 
-    let mut uids = vec![sandbox.supervisor().status("Uid"), sandbox.workload().status("Uid")];
+    let mut uids = vec![sandbox.supervisor()?.status("Uid"), sandbox.workload().status("Uid")];
     for role in ["__worker", "__recorder"] {
-        let process = sandbox.supervisor().child(role)?;
+        let process = sandbox.supervisor()?.child(role)?;
         assert!(!uids.contains(&process.status("Uid")), "{role} shares a uid");
         uids.push(process.status("Uid"));
 
@@ -49,12 +49,12 @@ fn killing_outgate_run_kills_the_sandbox_and_the_next_run_sweeps_up() -> Result<
     let after_a_clean_run = tree(&lab.path("run"));
     let sandbox = allowing(&lab, &[GOOD])?;
     sandbox.assert_reaches(&lab, GOOD)?;
-    let mut family = sandbox.supervisor().children();
-    family.push(sandbox.workload());
+    let mut family = sandbox.supervisor()?.children();
+    family.extend([sandbox.supervisor()?, sandbox.shim()?, sandbox.workload()]);
     let cgroups = own_cgroups(sandbox.workload())?;
     assert!(!cgroups.is_empty());
 
-    sandbox.supervisor().signal(Signal::KILL)?;
+    sandbox.client().signal(Signal::KILL)?;
     wait_until("every process die", || !family.iter().any(|process| process.is_alive()))?;
 
     // This test keeps the sandbox's network alive, and it must lead nowhere.
@@ -82,7 +82,7 @@ fn a_dying_worker_resets_its_streams() -> Result<()> {
     let mut stream = sandbox.connect((sandbox.resolve(GOOD)?, 7000))?;
     assert_echoes(&stream, "half of a reply")?;
 
-    sandbox.supervisor().child("__worker")?.signal(Signal::KILL)?;
+    sandbox.supervisor()?.child("__worker")?.signal(Signal::KILL)?;
     assert_eq!(stream.read(&mut [0]).map_err(|e| e.kind()), Err(ErrorKind::ConnectionReset));
     Ok(())
 }

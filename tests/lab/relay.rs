@@ -9,7 +9,6 @@ use outgate_lab::{Connection, Process};
 
 use crate::support::*;
 
-/// W8
 #[test]
 fn the_next_address_is_tried_when_the_first_is_down() -> Result<()> {
     let lab = lab()?;
@@ -43,7 +42,6 @@ fn a_name_with_no_live_address_fails_visibly() -> Result<()> {
     Ok(())
 }
 
-/// W9
 #[test]
 fn a_client_that_half_closes_gets_its_reply() -> Result<()> {
     let lab = lab()?;
@@ -68,7 +66,6 @@ fn a_client_that_half_closes_gets_its_reply() -> Result<()> {
     Ok(())
 }
 
-/// W9
 #[test]
 fn a_slow_reader_gets_every_byte_of_an_origin_that_has_closed() -> Result<()> {
     const SIZE: usize = 10_000_000;
@@ -94,7 +91,6 @@ fn a_slow_reader_gets_every_byte_of_an_origin_that_has_closed() -> Result<()> {
     Ok(())
 }
 
-/// W9
 #[test]
 fn no_socket_outlives_its_connection_however_that_ends() -> Result<()> {
     let lab = lab()?;
@@ -102,7 +98,7 @@ fn no_socket_outlives_its_connection_however_that_ends() -> Result<()> {
     lab.serve((address, 7000), Connection::echo)?;
     lab.serve((address, 7001), Connection::reset)?;
     let sandbox = allowing(&lab, &[GOOD, RAW, &format!("{GOOD}:7001")])?;
-    let worker = sandbox.supervisor().child("__worker")?;
+    let worker = sandbox.supervisor()?.child("__worker")?;
     sandbox.resolve(GOOD)?;
     let (sockets, pipes) = (count(worker, "socket:"), count(worker, "pipe:"));
 
@@ -124,7 +120,6 @@ fn no_socket_outlives_its_connection_however_that_ends() -> Result<()> {
     Ok(())
 }
 
-/// W10
 #[test]
 fn a_server_may_speak_first() -> Result<()> {
     const BANNER: &[u8; 21] = b"220 mail.test ready\r\n";
@@ -144,7 +139,6 @@ fn a_server_may_speak_first() -> Result<()> {
     assert_echoes(&stream, "EHLO sandbox.test\r\n")
 }
 
-/// W11
 #[test]
 fn an_event_stream_is_neither_buffered_nor_cut_by_a_silence() -> Result<()> {
     let lab = lab()?;
@@ -180,7 +174,6 @@ fn an_event_stream_is_neither_buffered_nor_cut_by_a_silence() -> Result<()> {
     Ok(())
 }
 
-/// W11
 #[test]
 fn a_reset_in_the_middle_of_a_body_arrives_as_a_reset() -> Result<()> {
     let lab = lab()?;
@@ -212,13 +205,11 @@ fn a_reset_in_the_middle_of_a_body_arrives_as_a_reset() -> Result<()> {
     Ok(())
 }
 
-/// W14
 #[test]
 fn bulk_crosses_a_narrow_uplink_with_offloads_on() -> Result<()> {
     bulk_crosses_a_narrow_uplink(true)
 }
 
-/// W14
 #[test]
 fn bulk_crosses_a_narrow_uplink_with_offloads_off() -> Result<()> {
     bulk_crosses_a_narrow_uplink(false)

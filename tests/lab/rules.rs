@@ -14,7 +14,7 @@ fn an_empty_policy_denies_everything() -> Result<()> {
     let (closed, open) = (allowing(&lab, &[])?, allowing(&lab, &[GOOD])?);
 
     dns::assert_blocked(&closed.ask(GOOD, A)?);
-    assert!(closed.https(&lab, GOOD, site.address()).is_err());
+    closed.assert_tls_denied(&lab, GOOD, site.address());
     assert_eq!(closed.http(GOOD, site.address())?.status(), 403);
     assert_eq!((site.visits().len(), lab.resolver().queries().len()), (0, 0));
     open.assert_reaches(&lab, GOOD)
@@ -112,7 +112,7 @@ fn a_tcp_rule_opens_the_names_address_even_if_the_client_never_asked() -> Result
     Ok(())
 }
 
-/// D3, on a port that is not `tls` or `http`.
+/// A denied name, on a port that is not `tls` or `http`.
 #[test]
 fn on_a_tcp_port_a_hello_or_request_for_an_unlisted_name_is_held_back() -> Result<()> {
     let lab = lab()?;

@@ -26,7 +26,7 @@ fn each_distinct_denial_prints_one_line_with_the_flag_that_would_allow_it() -> R
 
     sandbox.assert_reaches(&lab, GOOD)?;
     for _ in 0..3 {
-        assert!(sandbox.resolve(BAD).is_err());
+        sandbox.assert_unresolved(BAD)?;
         sandbox.ask(BAD, hickory_proto::rr::RecordType::AAAA)?;
         sandbox.offer((address, 443), hello::naming("cdn.example.test"))?;
         sandbox.assert_cut((address, 22))?;
@@ -47,7 +47,6 @@ fn each_distinct_denial_prints_one_line_with_the_flag_that_would_allow_it() -> R
 
 const SSH: &str = "good.example.test:22";
 
-/// D11
 #[test]
 fn the_workload_never_starts_when_its_inputs_or_folders_are_unusable() -> Result<()> {
     let lab = lab()?;
@@ -78,7 +77,6 @@ fn the_workload_never_starts_when_its_inputs_or_folders_are_unusable() -> Result
     Ok(())
 }
 
-/// D11
 #[test]
 fn the_workload_never_starts_without_the_privileges_that_enforcement_needs() -> Result<()> {
     let lab = Lab::builder("setpriv").build()?;
@@ -100,7 +98,7 @@ fn the_workload_never_starts_without_the_privileges_that_enforcement_needs() -> 
     Ok(())
 }
 
-/// D11: as the limit rises, the step that fails moves through the whole set-up.
+/// As the limit rises, the step that fails moves through the whole set-up.
 #[test]
 fn running_out_of_descriptors_at_any_step_never_starts_an_unguarded_workload() -> Result<()> {
     let lab = Lab::builder("setpriv").build()?;

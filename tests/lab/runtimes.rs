@@ -20,7 +20,7 @@ macro_rules! suite {
             killing_outgate_kills_the_sandbox,
             a_timeout_ends_a_command_that_ignores_sigterm,
             the_memory_limit_kills_only_above_it,
-            a_lasting_sandbox_keeps_its_files_and_its_policy_between_steps
+            a_created_sandbox_keeps_its_files_and_its_policy_between_steps
         );
     };
     ($runtime:ident: $flags:expr; $($test:ident),*) => {
@@ -39,7 +39,6 @@ suite!(gvisor: &["--runtime", "gvisor", "--gvisor-network", "host"]);
 // `make test-kvm` sets the variable to `firecracker`.
 suite!(microvm: &["--runtime", &std::env::var("TEST_VMM").unwrap_or("qemu".into())]);
 
-/// D1, D3, D4, D8
 fn only_the_allowed_name_is_reached(rig: &Rig) -> Result<()> {
     const TRAP: &str = "trap.example.test";
     let lab = &rig.lab;
@@ -117,7 +116,7 @@ fn the_memory_limit_kills_only_above_it(rig: &Rig) -> Result<()> {
     Ok(())
 }
 
-fn a_lasting_sandbox_keeps_its_files_and_its_policy_between_steps(rig: &Rig) -> Result<()> {
+fn a_created_sandbox_keeps_its_files_and_its_policy_between_steps(rig: &Rig) -> Result<()> {
     let lab = &rig.lab;
     let (_, bad) = (lab.site(GOOD)?, lab.site(BAD)?);
     let (sent, received) = (lab.path("sent"), lab.path("received"));

@@ -12,7 +12,6 @@ use sha2::{Digest, Sha256};
 
 use crate::support::*;
 
-/// D17
 #[test]
 fn a_second_hello_cannot_change_the_name() -> Result<()> {
     let lab = lab()?;
@@ -51,7 +50,6 @@ fn a_second_hello_cannot_change_the_name() -> Result<()> {
     Ok(())
 }
 
-/// D17
 #[test]
 fn a_second_hello_cannot_hide_or_drop_the_name() -> Result<()> {
     let lab = lab()?;
@@ -91,7 +89,6 @@ fn a_second_hello_cannot_hide_or_drop_the_name() -> Result<()> {
     Ok(wait_until("the twin arrive", || origin.count(&twin) == 1)?)
 }
 
-/// D17
 #[test]
 fn the_watch_lasts_until_the_client_encrypts() -> Result<()> {
     let lab = lab()?;
@@ -115,7 +112,6 @@ fn the_watch_lasts_until_the_client_encrypts() -> Result<()> {
     Ok(wait_until("it all arrive", || origin.count(&stream) == 1)?)
 }
 
-/// W2
 #[test]
 fn early_data_a_retry_behind_it_and_tls_1_2_work_on_either_kind_of_port() -> Result<()> {
     for (easy, picky) in [(443, 8443), (8443, 443)] {

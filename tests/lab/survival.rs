@@ -63,11 +63,11 @@ fn a_restarted_daemon_keeps_policies_grants_quarantine_pins_and_spending() -> Re
     // Only a pin ties an address to a name under a wildcard.
     open_at(&guest, pinned.address())?;
     open(&guest, OTHER)?;
-    assert!(guest.resolve(beyond).is_err());
+    guest.assert_unresolved(beyond)?;
     assert_refused(&guest, &bad)?;
     assert_refused(&jailed, &good)?;
     assert_eq!(show(&daemon, "spender")?["usage"]["bytes_out"], 906);
-    assert!(assert_echoes(&open(&spender, GOOD)?, [0; 100]).is_err());
+    assert_fails(assert_echoes(&open(&spender, GOOD)?, [0; 100]), "reset");
     for reason in ["name-limit", "quarantine", "upload-limit"] {
         lab.journal().wait_for(&json!({"reason": reason}))?;
     }
@@ -93,7 +93,7 @@ fn sigterm_lets_streams_finish_refuses_new_ones_and_leaves_sandboxes_closed() ->
 
     assert_eq!(lab.journal().count(&json!({"reason": "stopping"})), 1);
     assert_eq!(lab.journal().count(&json!({"event": "close", "ended": "closed"})), 1);
-    assert!(knock(&guest, good.address()).is_err());
+    assert_fails(knock(&guest, good.address()), "timed out");
     assert_eq!(good.visits().len(), 1);
     let _successor = lab.daemon(&[])?;
     open(&guest, GOOD).map(drop)
@@ -220,7 +220,7 @@ fn a_sandbox_that_cannot_be_restored_stays_closed_and_saved_for_a_daemon_that_ca
 
     let mut daemon = lab.daemon(&[])?;
     assert_contains(&daemon.log(), "needs a newer Outgate");
-    assert!(knock(&guest, good.address()).is_err());
+    assert_fails(knock(&guest, good.address()), "timed out");
     assert!(good.visits().is_empty());
     // Another sandbox comes and goes, and the policies are tidied after it.
     let files = || fs::read_dir(lab.path("state/sandboxes")).map_or(0, Iterator::count);

@@ -19,7 +19,7 @@ fn a_guest_behind_a_tap_reaches_what_is_allowed_and_nothing_else() -> Result<()>
     lab.outgate().args(["attach", "--name=vm", "--interface=tap0", "--allow", GOOD]).read()?;
 
     guest.assert_reaches(&lab, GOOD)?;
-    assert!(guest.https(&lab, BAD, bad.address()).is_err());
+    guest.assert_tls_denied(&lab, BAD, bad.address());
     assert_eq!(bad.visits().len(), 1);
     lab.journal().wait_for(&json!({"sandbox": "vm", "host": BAD, "verdict": "deny"}))?;
     Ok(())

@@ -14,7 +14,6 @@ use rustls::{ClientConnection, HandshakeKind, StreamOwned};
 use crate::support::hello::{self, assert_access_denied};
 use crate::support::*;
 
-/// W1
 #[test]
 fn a_large_hello_is_judged_whole_however_it_is_cut() -> Result<()> {
     let lab = lab()?;
@@ -41,7 +40,6 @@ fn a_large_hello_is_judged_whole_however_it_is_cut() -> Result<()> {
     Ok(())
 }
 
-/// W2
 #[test]
 fn grease_ech_is_judged_by_the_outer_name_and_noted() -> Result<()> {
     let lab = lab()?;
@@ -63,7 +61,6 @@ fn grease_ech_is_judged_by_the_outer_name_and_noted() -> Result<()> {
     Ok(())
 }
 
-/// W2
 #[test]
 fn both_versions_connect_and_resume() -> Result<()> {
     let lab = lab()?;
@@ -83,7 +80,6 @@ fn both_versions_connect_and_resume() -> Result<()> {
     Ok(())
 }
 
-/// W2
 #[test]
 fn a_hello_retry_request_completes() -> Result<()> {
     let lab = lab()?;
@@ -101,7 +97,6 @@ fn a_hello_retry_request_completes() -> Result<()> {
     Ok(())
 }
 
-/// D3
 #[test]
 fn an_unlisted_sni_gets_an_alert_and_causes_no_lookup_or_dial() -> Result<()> {
     let lab = lab()?;
@@ -123,7 +118,6 @@ fn an_unlisted_sni_gets_an_alert_and_causes_no_lookup_or_dial() -> Result<()> {
     Ok(())
 }
 
-/// D4
 #[test]
 fn an_allowed_sni_sent_elsewhere_reaches_the_names_owner() -> Result<()> {
     let lab = lab()?;
@@ -144,7 +138,6 @@ fn an_allowed_sni_sent_elsewhere_reaches_the_names_owner() -> Result<()> {
     Ok(())
 }
 
-/// D5
 #[test]
 fn a_hello_without_exactly_one_name_is_denied_and_logged() -> Result<()> {
     let lab = lab()?;
@@ -178,7 +171,7 @@ fn a_hello_without_exactly_one_name_is_denied_and_logged() -> Result<()> {
     Ok(())
 }
 
-/// D5. Only a silent connection to an allowed host outlasts it.
+/// Only a silent connection to an allowed host outlasts it.
 #[test]
 fn a_silent_unfinished_or_dripping_hello_meets_the_deadline() -> Result<()> {
     let lab = lab()?;

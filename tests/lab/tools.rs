@@ -75,7 +75,6 @@ fn pip_installs_from_an_allowed_index() -> Result<()> {
     Ok(())
 }
 
-/// W15
 #[test]
 fn a_redirect_to_an_unlisted_cdn_names_the_rule_that_mends_it() -> Result<()> {
     const CDN: &str = "cdn.example.test";

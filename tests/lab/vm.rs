@@ -42,7 +42,6 @@ fn a_guest_is_a_whole_machine_within_its_limits() -> Result<()> {
     Ok(())
 }
 
-/// D9, D10
 #[test]
 fn root_in_the_guest_cannot_get_round_the_policy() -> Result<()> {
     let lab = lab_with_ipv6()?;

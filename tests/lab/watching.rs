@@ -69,7 +69,7 @@ fn every_metric_that_alerts_and_the_dashboard_name_is_served() -> Result<()> {
     let daemon = lab.daemon(&[&format!("--config={}", config.display())])?;
     // These two have no series until something is judged, and something dropped.
     let guest = guarded(&lab, "box", 0, "allow: []")?;
-    assert!(guest.resolve(BAD).is_err());
+    guest.assert_unresolved(BAD)?;
     guest.udp((lab.name(BAD), 9))?.send(b"x")?;
     lab.journal().wait_for(&json!({"event": "packet"}))?;
 

@@ -101,7 +101,7 @@ fn a_socket_in_the_root_leads_nowhere() {
     };
 
     connect("/socket").complains(1, "Connection refused");
-    assert!(listener.accept().is_err());
+    assert_eq!(listener.accept().unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
     connect("/shared/socket").exits(0);
     listener.accept().unwrap();
 }

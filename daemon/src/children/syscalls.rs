@@ -85,7 +85,7 @@ fn common() -> Vec<Form> {
 }
 
 /// Plain TCP and UDP. Unix sockets would reach the host's services, netlink its configuration, and
-/// other protocols would pass the fence unseen.
+/// other protocols would pass the connect filter unseen.
 fn sockets() -> Vec<Form> {
     let mut forms = vec![(SYS_fcntl, vec![is(1, F_SETFL)])];
     for family in [AF_INET, AF_INET6] {
@@ -97,7 +97,7 @@ fn sockets() -> Vec<Form> {
     forms
 }
 
-/// Few options of IP: a routing header would take a packet elsewhere than the fence was told.
+/// Few options of IP: a routing header would take a packet elsewhere than the connect filter was told.
 fn worker() -> Vec<Form> {
     let options = [
         vec![is(1, SOL_SOCKET)],

@@ -271,7 +271,8 @@ mod tests {
         named.settled().await;
         named.check().unwrap();
         let moved = vault.open(&[secret(json!({"name": "K", "host": "b.test"}))], 1000).unwrap();
-        assert!(moved.check().is_err());
+        let refusal = moved.check().unwrap_err().to_string();
+        assert!(refusal.contains("K has no value"), "{refusal}");
     }
 
     #[tokio::test]

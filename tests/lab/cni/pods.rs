@@ -24,7 +24,7 @@ fn only_the_node_gets_in(kind: &str) -> Result<()> {
     let neighbour = Pod::open_with(&lab, &entry, "infra/dns/2")?;
     assert_eq!(pod.ours("ADD", json!({}))?, pod.result);
 
-    assert!(pod.https(&lab, BAD, bad.address()).is_err());
+    pod.assert_tls_denied(&lab, BAD, bad.address());
     pod.assert_reaches(&lab, GOOD)?;
     assert!(bad.visits().is_empty());
     let record = lab.journal().wait_for(&json!({"event": "connect", "host": GOOD}))?;
@@ -67,7 +67,7 @@ fn the_namespace_decides_and_an_annotation_chooses_only_among_its_policies() -> 
     let stranger = Pod::open(&lab, "ptp", "other/a/1")?;
     stranger.assert_fails("ADD", asking("wide"), 101, "no policy is offered")?;
     assert_eq!(stranger.ours("ADD", json!({}))?, stranger.result);
-    assert!(stranger.https(&lab, WIDE, wide.address()).is_err());
+    stranger.assert_tls_denied(&lab, WIDE, wide.address());
     assert!(wide.visits().is_empty());
 
     let chooser = Pod::open(&lab, "ptp", "agents/b/2")?;

@@ -82,7 +82,7 @@ fn no_child_can_gain_privilege_run_code_or_reach_the_hosts_files() -> Result<()>
     allowing(&lab, &[GOOD])?.assert_reaches(&lab, GOOD)
 }
 
-/// The fence sees no other protocol, and no address that a routing header holds.
+/// The connect filter sees no other protocol, and no address that a routing header holds.
 #[test]
 fn the_worker_opens_only_plain_tcp_and_udp_sockets() -> Result<()> {
     let lab = lab()?;

@@ -1,7 +1,7 @@
 //! What a subverted child could do, shown by having the live process try it.
 
 mod children;
-mod fence;
+mod connect_filter;
 mod journal;
 mod puppet;
 

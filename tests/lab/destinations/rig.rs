@@ -87,7 +87,7 @@ impl Rig {
         Ok(String::new())
     }
 
-    /// Requires that exactly these records are set aside, for this reason.
+    /// Requires that exactly these records are dead letters, for this reason.
     pub(super) fn assert_refused(&self, numbers: &[u64], reason: &str) -> Result<()> {
         let refused = self.refused()?;
         assert_eq!(refused.lines().count(), numbers.len(), "{refused}");

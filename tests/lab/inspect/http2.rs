@@ -54,7 +54,6 @@ fn a_refusal_reaches_a_client_that_is_still_uploading() -> Result<()> {
     Ok(())
 }
 
-/// D16
 #[test]
 fn a_grpc_call_streams_both_ways_and_keeps_its_trailers_while_others_are_refused() -> Result<()> {
     let rig = Rig::new(&OPEN.replace("allow: [", &format!("allow: [{OTHER}, ")))?;

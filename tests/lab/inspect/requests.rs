@@ -33,7 +33,7 @@ fn a_host_without_such_rules_keeps_its_own_certificate() -> Result<()> {
 
     // These clients trust the lab's authority, and not the gateway's.
     rig.guest.assert_reaches(&rig.lab, OTHER)?;
-    assert!(rig.guest.assert_reaches(&rig.lab, GOOD).is_err());
+    assert_fails(rig.guest.assert_reaches(&rig.lab, GOOD), "invalid peer certificate");
 
     let close = rig.lab.journal().wait_for(&json!({"event": "close", "host": GOOD}))?;
     assert_contains(&close["detail"].to_string(), "does not trust the gateway's CA");
@@ -41,7 +41,6 @@ fn a_host_without_such_rules_keeps_its_own_certificate() -> Result<()> {
     Ok(())
 }
 
-/// D16
 #[test]
 fn a_request_passes_only_if_every_reading_of_it_does() -> Result<()> {
     let paths = r#"[{methods: [GET], path: /open/**}, {methods: [GET], path: "/@scope*/**"}, {methods: [GET], path: "/@scope*"}]"#;

@@ -51,7 +51,7 @@ fn a_large_body_passes_each_way_until_the_budget_is_spent() -> Result<()> {
     assert_eq!(rig.curl(&flags, "/open/a")?.read()?, "200 1.1");
     assert!(fs::read(&echoed)? == payload(3_000_000), "the echo differs");
 
-    assert!(rig.curl(&flags, "/open/b")?.read().is_err());
+    assert_fails(rig.curl(&flags, "/open/b")?.read(), "curl: (18)");
     rig.lab.journal().wait_for(&json!({"ended": "revoked", "reason": "upload-limit"}))?;
     assert_eq!(targets(&origin), ["/open/a"]);
     Ok(())
@@ -65,7 +65,7 @@ fn a_body_that_the_origin_cuts_short_does_not_look_whole() -> Result<()> {
         client.write_all(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n4\r\nhalf\r\n")
     })?;
 
-    assert!(rig.curl(&[], "/open/a")?.read().is_err());
+    assert_fails(rig.curl(&[], "/open/a")?.read(), "curl: (18)");
     rig.lab.journal().wait_for(&json!({"event": "close", "ended": "reset"}))?;
     Ok(())
 }

@@ -52,7 +52,7 @@ fn the_origin_gets_the_value_and_it_is_found_nowhere_else() -> Result<()> {
 }
 
 #[test]
-fn a_lasting_sandbox_has_its_secret_and_no_process_has_it_in_its_environment() -> Result<()> {
+fn a_created_sandbox_has_its_secret_and_no_process_has_it_in_its_environment() -> Result<()> {
     let lab = lab()?;
     let origin = mirror(&lab, GOOD)?;
     let create = lab.outgate_inspecting().args(["create", "--name", "a", "--ttl", "2m"]);

@@ -1,7 +1,7 @@
 //! Sandboxes that come, go and keep sending while one thing after another fails.
 //!
 //! With `SOAK_MINUTES`, which `make soak` sets, it goes by time. Without, each fault strikes once.
-//! `docs/trials.md` says what is shown.
+//! `docs/testing.md` says what is shown.
 
 mod faults;
 mod guest;

@@ -9,7 +9,7 @@ use hickory_proto::rr::RecordType;
 use outgate_lab::Namespace;
 use rustls::{ClientConfig, ClientConnection, StreamOwned};
 
-use super::{Context, GATEWAY, Lab, Response, Result, Sandbox, dns};
+use super::{Context, GATEWAY, Lab, Response, Result, Sandbox, assert_fails, dns};
 
 type TlsStream = StreamOwned<ClientConnection, TcpStream>;
 
@@ -90,6 +90,18 @@ pub(crate) trait Client {
     fn assert_reaches(&self, lab: &Lab, name: &str) -> Result<()> {
         assert_eq!(self.https(lab, name, self.resolve(name)?)?, greeting(name));
         Ok(())
+    }
+
+    /// The resolver refuses the name.
+    fn assert_unresolved(&self, name: &str) -> Result<()> {
+        dns::assert_blocked(&self.ask(name, RecordType::A)?);
+        Ok(())
+    }
+
+    /// A handshake for `name` ends with the gateway's alert.
+    #[track_caller]
+    fn assert_tls_denied(&self, lab: &Lab, name: &str, to: IpAddr) {
+        assert_fails(self.https(lab, name, to), "AccessDenied");
     }
 
     /// A connection is cut without a byte in reply, though it would be echoed if it got through.

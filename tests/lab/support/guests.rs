@@ -6,7 +6,7 @@ use std::time::Duration;
 use outgate_lab::{Connection, Namespace, Origin, Watcher};
 use serde_json::Value;
 
-use super::{Client, Lab, Result, assert_echoes, wait_until};
+use super::{Client, Lab, Result, assert_echoes, assert_fails, wait_until};
 
 /// Runs a command line whose arguments have no spaces, and requires success.
 pub(crate) fn cli(lab: &Lab, line: &str) -> Result<String> {
@@ -52,7 +52,7 @@ pub(crate) fn seen_as(from: &Namespace, to: impl Into<SocketAddr>) -> Result<IpA
 pub(crate) fn knock(from: &Namespace, to: impl Into<SocketAddr>) -> Result<()> {
     let to = to.into();
     let attempt = from.enter(|| TcpStream::connect_timeout(&to, Duration::from_millis(20)))?;
-    assert!(attempt.is_err(), "{to} answered");
+    assert_fails(attempt, "timed out");
     Ok(())
 }
 

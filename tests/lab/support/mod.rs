@@ -75,3 +75,10 @@ pub(crate) fn payload(length: usize) -> Vec<u8> {
 pub(crate) fn assert_contains(text: &str, part: &str) {
     assert!(text.contains(part), "{part:?} is missing from:\n{text}");
 }
+
+/// `outcome` is an error whose text, causes included, has `part`.
+#[track_caller]
+pub(crate) fn assert_fails<T>(outcome: Result<T, impl Into<anyhow::Error>>, part: &str) {
+    let Err(error) = outcome else { panic!("it succeeded, and should have failed with {part:?}") };
+    assert_contains(&format!("{:#}", error.into()), part);
+}

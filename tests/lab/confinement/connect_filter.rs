@@ -22,8 +22,8 @@ use crate::support::*;
 
 const CANARY: Ipv4Addr = Ipv4Addr::new(169, 254, 77, 77);
 const CANARY_V6: Ipv6Addr = Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0x77);
-const FENCED: Outcome = Err(Errno::PERM);
-const FENCE_METRIC: &str = "outgate_worker_fenced";
+const FILTERED: Outcome = Err(Errno::PERM);
+const FILTER_METRIC: &str = "outgate_worker_fenced";
 
 #[test]
 fn the_kernel_refuses_the_workers_own_traffic_to_a_link_local_canary() -> Result<()> {
@@ -52,12 +52,12 @@ fn the_kernel_refuses_the_workers_own_traffic_to_a_link_local_canary() -> Result
     };
     let mut internet = lab.internet().watch()?;
     let daemon = lab.daemon(&[])?;
-    assert_eq!(metric(&daemon, FENCE_METRIC)?, 1);
+    assert_eq!(metric(&daemon, FILTER_METRIC)?, 1);
 
     for _first_and_its_successor in 0..2 {
         let worker = worker_of(&daemon)?;
         for to in closed {
-            assert_eq!(ways(&worker, to), [FENCED; 4], "{to}");
+            assert_eq!(ways(&worker, to), [FILTERED; 4], "{to}");
         }
         for to in [public, public_v6] {
             assert_eq!(ways(&worker, (to, 80).into()), [Ok(0), Ok(1), Ok(0), Ok(1)], "{to}");
@@ -117,10 +117,10 @@ fn only_its_own_gateways_services_and_proxy_are_open_to_a_worker() -> Result<()>
     let with_proxy = start(format!("--upstream-proxy=http://{CANARY}:2000"))?;
 
     for (sandbox, own, other) in [(&with_service, 1000, 2000), (&with_proxy, 2000, 1000)] {
-        let worker = Puppet::of(sandbox.supervisor().child("__worker")?);
+        let worker = Puppet::of(sandbox.supervisor()?.child("__worker")?);
         assert_eq!(worker.connect(SOCK_STREAM, (CANARY, own).into()), Ok(0));
-        assert_eq!(worker.connect(SOCK_STREAM, (CANARY, other).into()), FENCED);
-        assert_eq!(worker.send(SOCK_DGRAM, 0, (CANARY, own).into()), FENCED);
+        assert_eq!(worker.connect(SOCK_STREAM, (CANARY, other).into()), FILTERED);
+        assert_eq!(worker.send(SOCK_DGRAM, 0, (CANARY, own).into()), FILTERED);
     }
     assert_echoes(&with_service.connect((with_service.resolve(GOOD)?, 7000))?, "hello\n")
 }
@@ -139,13 +139,13 @@ fn the_opening_for_a_resolver_follows_resolv_conf() -> Result<()> {
     let worker = worker_of(&daemon)?;
     let ask = |port| worker.send(SOCK_DGRAM, 0, (CANARY, port).into());
 
-    assert_eq!(ask(53), FENCED);
+    assert_eq!(ask(53), FILTERED);
     name(CANARY)?;
     wait_until("the new resolver open", || ask(53) == Ok(1))?;
     wait_until("for TCP too", || worker.connect(SOCK_STREAM, (CANARY, 53).into()) == Ok(0))?;
-    assert_eq!(ask(80), FENCED);
+    assert_eq!(ask(80), FILTERED);
     name(Lab::RESOLVER)?;
-    Ok(wait_until("the old one close", || ask(53) == FENCED)?)
+    Ok(wait_until("the old one close", || ask(53) == FILTERED)?)
 }
 
 #[test]
@@ -161,7 +161,7 @@ fn the_fence_outlives_a_killed_supervisor_and_the_next_start_sweeps_it() -> Resu
 
     daemon.process().signal(Signal::KILL)?;
     daemon.wait()?;
-    assert_eq!(straggler.connect(SOCK_STREAM, (CANARY, 80).into()), FENCED);
+    assert_eq!(straggler.connect(SOCK_STREAM, (CANARY, 80).into()), FILTERED);
 
     drop(service.daemon(&lab)?);
     let events = cgroup.join("cgroup.events");
@@ -185,7 +185,7 @@ fn the_fence_needs_no_mount_and_leaves_the_workers_accounting() -> Result<()> {
     })??;
 
     let worker = worker_of(&daemon)?;
-    assert_eq!(worker.send(SOCK_DGRAM, 0, (CANARY, 80).into()), FENCED);
+    assert_eq!(worker.send(SOCK_DGRAM, 0, (CANARY, 80).into()), FILTERED);
     let [cgroup] = &service.children()[..] else { panic!("{:?}", service.children()) };
     let read = |file| fs::read_to_string(cgroup.join(file));
     assert_eq!(read("cgroup.procs")?.trim(), worker.process.0.to_string());
@@ -210,7 +210,7 @@ fn a_gateway_that_cannot_raise_the_fence_says_so() -> Result<()> {
     let daemon = service.daemon(&lab)?;
     assert_contains(&daemon.log(), "the worker is not fenced");
     assert_contains(&daemon.log(), "cannot make a cgroup");
-    assert_eq!(metric(&daemon, FENCE_METRIC)?, 0);
+    assert_eq!(metric(&daemon, FILTER_METRIC)?, 0);
     allowing(&lab, &[GOOD])?.assert_reaches(&lab, GOOD)
 }
 
@@ -221,7 +221,7 @@ fn worker_of(daemon: &Daemon) -> Result<Puppet> {
     Ok(Puppet::of(worker))
 }
 
-/// The map that a supervisor's fence consults.
+/// The map that a supervisor's connect filter consults.
 struct Table(LpmTrie<MapData, [u8; 20], u8>);
 
 impl Table {
@@ -231,11 +231,11 @@ impl Table {
         let trie =
             texts.find(|it| it.contains("map_type:\t11\n") && it.contains("key_size:\t24\n"));
         let id = trie.iter().flat_map(|it| it.lines()).find_map(|it| it.strip_prefix("map_id:\t"));
-        let map = MapData::from_id(id.context("it has no fence")?.parse()?)?;
+        let map = MapData::from_id(id.context("it has no connect filter")?.parse()?)?;
         Ok(Self(Map::LpmTrie(map).try_into()?))
     }
 
-    /// The two lookups of `fence.h`, for TCP.
+    /// The two lookups of `connect_filter.h`, for TCP.
     fn opens(&self, address: IpAddr, port: u16) -> bool {
         let address = match address {
             IpAddr::V4(v4) => v4.to_ipv6_mapped(),

@@ -1,4 +1,4 @@
-//! Sandboxes that last: `create`, `exec`, `cp` and `rm`.
+//! Sandboxes for many commands: `create`, `exec`, `cp` and `rm`.
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
@@ -17,23 +17,27 @@ use crate::support::*;
 fn files_and_background_processes_last_from_step_to_step() -> Result<()> {
     for runtime in RUNTIMES {
         let lab = lab()?;
-        let kept = Kept::create(&lab, &format!("--env A=1 --env B=2 {runtime}"))?;
-        kept.shell("echo kept >note; mkfifo ask; (read x <ask; echo lost; echo $x >ask) &")
+        let sandbox = Created::create(&lab, &format!("--env A=1 --env B=2 {runtime}"))?;
+        sandbox
+            .shell("echo kept >note; mkfifo ask; (read x <ask; echo lost; echo $x >ask) &")
             .read()?;
-        assert_eq!(kept.shell("cat note; echo alive >ask; cat ask").read()?, "kept\nalive\n");
+        assert_eq!(sandbox.shell("cat note; echo alive >ask; cat ask").read()?, "kept\nalive\n");
 
         let output =
-            kept.exec("--env B=3 --workdir /tmp", "echo $A $B; pwd >&2; exit 7").output()?;
+            sandbox.exec("--env B=3 --workdir /tmp", "echo $A $B; pwd >&2; exit 7").output()?;
         assert_eq!(output.status.code(), Some(7));
         assert_eq!((output.stdout, output.stderr), (b"1 3\n".into(), b"/tmp\n".into()));
-        assert_eq!(kept.exec("-t", "stty size; echo $TERM").read()?, "24 80\r\nxterm-256color\r\n");
-        assert_contains(&fails(kept.exec("--workdir /nowhere", "true"), 125)?, "enter /nowhere");
-        assert_contains(&fails(kept.exec("--timeout 100ms", "sleep 999"), 124)?, "--timeout");
+        assert_eq!(
+            sandbox.exec("-t", "stty size; echo $TERM").read()?,
+            "24 80\r\nxterm-256color\r\n"
+        );
+        assert_contains(&fails(sandbox.exec("--workdir /nowhere", "true"), 125)?, "enter /nowhere");
+        assert_contains(&fails(sandbox.exec("--timeout 100ms", "sleep 999"), 124)?, "--timeout");
         assert_contains(&fails(lab.outgate().args(["exec", "a", "nope"]), 127)?, "not found");
 
         cli(&lab, "rm a")?;
-        assert!(kept.has_left_nothing());
-        assert_contains(&fails(kept.shell("true"), 125)?, "no lasting sandbox named a");
+        assert!(sandbox.has_left_nothing());
+        assert_contains(&fails(sandbox.shell("true"), 125)?, "no sandbox named a");
     }
     Ok(())
 }
@@ -41,14 +45,14 @@ fn files_and_background_processes_last_from_step_to_step() -> Result<()> {
 #[test]
 fn a_stalled_command_holds_up_no_other_and_loses_nothing() -> Result<()> {
     let lab = lab()?;
-    let kept = Kept::create(&lab, "")?;
+    let sandbox = Created::create(&lab, "")?;
     let bytes = payload(8 << 20);
     fs::write(lab.path("in"), &bytes)?;
     let input = fs::File::open(lab.path("in"))?;
-    let stalled = kept.shell("cat").with(|it| it.stdin(input)).spawn()?;
+    let stalled = sandbox.shell("cat").with(|it| it.stdin(input)).spawn()?;
 
-    let mut talker = ready(kept.shell("echo ready; read line; echo got $line"))?;
-    assert_eq!(kept.shell("echo third").read()?, "third\n");
+    let mut talker = ready(sandbox.shell("echo ready; read line; echo got $line"))?;
+    assert_eq!(sandbox.shell("echo third").read()?, "third\n");
     talker.stdin.as_mut().context("no stdin")?.write_all(b"this\n")?;
     assert_eq!(talker.wait_with_output()?.stdout, b"got this\n");
     assert!(stalled.wait_with_output()?.stdout == bytes);
@@ -58,18 +62,18 @@ fn a_stalled_command_holds_up_no_other_and_loses_nothing() -> Result<()> {
 #[test]
 fn signals_reach_a_command_and_it_ends_with_its_client_or_its_sandbox() -> Result<()> {
     let lab = lab()?;
-    let kept = Kept::create(&lab, "")?;
+    let sandbox = Created::create(&lab, "")?;
     let mut client =
-        ready(kept.shell("trap 'exit 9' TERM; echo ready; while sleep 0.01; do :; done"))?;
+        ready(sandbox.shell("trap 'exit 9' TERM; echo ready; while sleep 0.01; do :; done"))?;
     Process(client.id()).signal(Signal::TERM)?;
     assert_eq!(client.wait()?.code(), Some(9));
 
-    let mut client = ready(kept.shell("sleep 999 & echo $! >pid; echo ready; wait"))?;
+    let mut client = ready(sandbox.shell("sleep 999 & echo $! >pid; echo ready; wait"))?;
     client.kill().and_then(|()| client.wait())?;
     lab.journal().wait_for(&json!({"step": 2, "exit_status": 137}))?;
-    kept.exec("--timeout 60s", "while test -e /proc/$(cat pid); do sleep 0.01; done").read()?;
+    sandbox.exec("--timeout 60s", "while test -e /proc/$(cat pid); do sleep 0.01; done").read()?;
 
-    let mut client = ready(kept.shell("echo ready; sleep 999"))?;
+    let mut client = ready(sandbox.shell("echo ready; sleep 999"))?;
     cli(&lab, "rm a")?;
     assert_eq!(client.wait()?.code(), Some(137));
     lab.journal().wait_for(&json!({"step": 4, "exit_status": 137}))?;
@@ -82,8 +86,8 @@ fn the_log_shows_which_step_made_which_connection_with_or_without_a_daemon() -> 
         let lab = lab()?;
         let (_good, bad) = (lab.site(GOOD)?, lab.site(BAD)?);
         let _daemon = with_daemon.then(|| lab.daemon(&[])).transpose()?;
-        let kept = Kept::create(&lab, &format!("--allow {GOOD}"))?;
-        let fetch = |name| kept.shell(&format!("curl -s http://{name}/"));
+        let sandbox = Created::create(&lab, &format!("--allow {GOOD}"))?;
+        let fetch = |name| sandbox.shell(&format!("curl -s http://{name}/"));
         assert_eq!(fetch(GOOD).read()?, greeting(GOOD));
         let line = format!(
             "outgate: denied {BAD}: no rule allows it; allow it with outgate grant a {BAD} --for 1h\n"
@@ -107,7 +111,7 @@ fn the_log_shows_which_step_made_which_connection_with_or_without_a_daemon() -> 
         cli(&lab, &format!("grant a {BAD} --for 10m"))?;
         assert_eq!(fetch(BAD).read()?, greeting(BAD));
         cli(&lab, "quarantine --all")?;
-        assert!(fetch(BAD).read().is_err());
+        fails(fetch(BAD), 6)?;
         assert_eq!(bad.visits().len(), 1);
     }
     Ok(())
@@ -117,7 +121,7 @@ fn the_log_shows_which_step_made_which_connection_with_or_without_a_daemon() -> 
 fn copies_go_both_ways_into_a_folder_or_under_a_new_name() -> Result<()> {
     for runtime in RUNTIMES {
         let lab = lab()?;
-        let kept = Kept::create(&lab, runtime)?;
+        let sandbox = Created::create(&lab, runtime)?;
         let (bytes, folder) = (payload(3 << 20), lab.path("tree"));
         fs::create_dir(&folder)?;
         fs::write(folder.join("data"), &bytes)?;
@@ -126,7 +130,7 @@ fn copies_go_both_ways_into_a_folder_or_under_a_new_name() -> Result<()> {
         for line in [format!("{host} a:/tmp"), format!("{host} a:new"), format!("{host}/. a:.")] {
             cli(&lab, &format!("cp {line}"))?;
         }
-        kept.shell("cmp data new/data; cmp data /tmp/tree/data; echo made >new/more").read()?;
+        sandbox.shell("cmp data new/data; cmp data /tmp/tree/data; echo made >new/more").read()?;
         cli(&lab, &format!("cp a:new {host}"))?;
         assert!(fs::read(folder.join("new/data"))? == bytes);
         assert_eq!(fs::read(folder.join("new/more"))?, b"made\n");
@@ -152,31 +156,32 @@ fn a_sandbox_ends_at_its_ttl_or_when_idle() -> Result<()> {
 }
 
 #[test]
-fn a_killed_keeper_leaves_nothing_and_its_socket_is_roots_alone() -> Result<()> {
+fn a_killed_shim_leaves_nothing_and_its_socket_is_roots_alone() -> Result<()> {
     let lab = lab()?;
-    let kept = Kept::create(&lab, "")?;
+    let sandbox = Created::create(&lab, "")?;
     for (path, mode) in [("run/lasting", 0o700), ("run/lasting/a/socket", 0o600)] {
         let found = lab.path(path).metadata()?;
         assert_eq!((found.uid(), found.mode() & 0o777), (0, mode));
     }
-    let mut client = ready(kept.shell("echo ready; sleep 999"))?;
+    let mut client = ready(sandbox.shell("echo ready; sleep 999"))?;
     let slot = fs::read_dir(lab.path("run/sandboxes"))?.next().context("no slot")??.file_name();
     let has_cgroup = || !cgroups::of_slot(&slot).is_empty();
-    let family = descendants(kept.keeper);
+    let family = descendants(sandbox.shim);
     assert!(has_cgroup() && family.len() > 4);
 
-    kept.keeper.signal(Signal::KILL)?;
+    sandbox.shim.signal(Signal::KILL)?;
     assert_eq!(client.wait()?.code(), Some(125));
-    let is_over = || kept.has_left_nothing() && !family.iter().any(|it| it.is_alive());
-    wait_until("nothing is left", || is_over() && !has_cgroup())?;
-    assert_eq!(Kept::create(&lab, "")?.shell("echo again").read()?, "again\n");
+    wait_until("every process ends", || !family.iter().any(|it| it.is_alive()))?;
+    assert_contains(&refusal(&lab, "rm a")?, "no sandbox named a");
+    assert!(sandbox.has_left_nothing() && !has_cgroup());
+    assert_eq!(Created::create(&lab, "")?.shell("echo again").read()?, "again\n");
     Ok(())
 }
 
 #[test]
 fn bad_requests_name_their_cause_and_harm_nothing() -> Result<()> {
     let lab = lab()?;
-    let kept = Kept::create(&lab, "")?;
+    let sandbox = Created::create(&lab, "")?;
     for (flags, cause) in [
         ("--name a", "already a sandbox named a"),
         ("--name ../b", "letters, digits"),
@@ -187,24 +192,24 @@ fn bad_requests_name_their_cause_and_harm_nothing() -> Result<()> {
     ] {
         assert_contains(&fails(lab.outgate().arg("create").args(flags.split(' ')), 125)?, cause);
     }
-    assert_eq!(kept.shell("echo fine").read()?, "fine\n");
-    assert_contains(&refusal(&lab, "rm b a")?, "no lasting sandbox named b");
-    assert!(kept.has_left_nothing());
+    assert_eq!(sandbox.shell("echo fine").read()?, "fine\n");
+    assert_contains(&refusal(&lab, "rm b a")?, "no sandbox named b");
+    assert!(sandbox.has_left_nothing());
     Ok(())
 }
 
 /// The sandbox `a`, which is removed even if the test fails.
-struct Kept<'a> {
+struct Created<'a> {
     lab: &'a Lab,
-    keeper: Process,
+    shim: Process,
 }
 
-impl<'a> Kept<'a> {
+impl<'a> Created<'a> {
     fn create(lab: &'a Lab, flags: &str) -> Result<Self> {
         share_vm_cache(lab)?;
         assert_eq!(cli(lab, format!("create --name a --ttl 10m {flags}").trim())?, "a\n");
         let peer = socket_peercred(UnixStream::connect(lab.path("run/lasting/a/socket"))?)?;
-        Ok(Self { lab, keeper: Process(peer.pid.as_raw_pid().cast_unsigned()) })
+        Ok(Self { lab, shim: Process(peer.pid.as_raw_pid().cast_unsigned()) })
     }
 
     fn exec(&self, flags: &str, script: &str) -> Command {
@@ -221,7 +226,7 @@ impl<'a> Kept<'a> {
     }
 }
 
-impl Drop for Kept<'_> {
+impl Drop for Created<'_> {
     fn drop(&mut self) {
         let _ = cli(self.lab, "rm a");
     }

@@ -1,0 +1,84 @@
+//! Sandboxes that run while no daemon does.
+
+use std::fs;
+
+use rustix::process::Signal;
+
+use crate::support::guests::{cli, cli_json};
+use crate::support::live::*;
+use crate::support::*;
+
+#[test]
+fn a_run_is_listed_granted_quarantined_and_removed_like_any_sandbox() -> Result<()> {
+    let lab = lab()?;
+    let good = echo(&lab, GOOD)?;
+    let mut job = named(&lab, "job", &[])?;
+    assert_eq!(names(&lab)?, ["job"]);
+    assert_eq!(lab.outgate().args(["exec", "job", "--", "echo", "in"]).read()?, "in\n");
+
+    job.assert_unresolved(GOOD)?;
+    cli(&lab, &format!("grant job {RAW} --for 10m"))?;
+    let stream = open(job.network(), GOOD)?;
+    cli(&lab, "quarantine job")?;
+    assert_reset(&stream, &good);
+
+    cli(&lab, "rm job")?;
+    assert_eq!(job.finish()?.code(), Some(137));
+    assert_eq!(names(&lab)?, [""; 0]);
+    Ok(())
+}
+
+#[test]
+fn runs_share_a_gateway_only_if_their_options_agree() -> Result<()> {
+    let lab = lab()?;
+    let (good, bad) = (echo(&lab, GOOD)?, lab.site(BAD)?);
+    let ceiling = lab.path("ceiling.yaml");
+    write_policy(&lab, &ceiling, echoes(&[GOOD]))?;
+    let (flags, ceiling) =
+        (["--allow", RAW, "--allow", BAD], format!("--ceiling={}", ceiling.display()));
+    let gateways = || anyhow::Ok(fs::read_dir(lab.path("run/gateways"))?.count());
+
+    let (mut first, second) = (named(&lab, "a", &flags)?, named(&lab, "b", &flags)?);
+    assert_eq!(gateways()?, 1);
+    let capped = named(&lab, "c", &[&flags[..], &[&ceiling]].concat())?;
+    assert_eq!((gateways()?, names(&lab)?), (2, ["a", "b", "c"].map(String::from).into()));
+    capped.assert_tls_denied(&lab, BAD, bad.address());
+    assert!(bad.visits().is_empty());
+
+    // The gateway outlives the run that started it.
+    let streams = [open(second.network(), GOOD)?, open(capped.network(), GOOD)?];
+    assert!(first.finish()?.success());
+    second.assert_reaches(&lab, BAD)?;
+    assert_echoes(&streams[0], "still here\n")?;
+
+    cli(&lab, "quarantine --all")?;
+    streams.iter().for_each(|stream| assert_reset(stream, &good));
+    drop((second, capped));
+    assert_eq!(gateways()?, 0);
+    Ok(())
+}
+
+#[test]
+fn a_gateway_that_dies_ends_its_runs_and_the_next_run_starts_another() -> Result<()> {
+    let lab = lab()?;
+    lab.site(GOOD)?;
+    let (first, second) = (named(&lab, "a", &[])?, named(&lab, "b", &[])?);
+    first.supervisor()?.signal(Signal::KILL)?;
+
+    for mut run in [first, second] {
+        wait_until("the run ends", || !run.client().is_alive())?;
+        assert_eq!(run.finish()?.code(), Some(125));
+        assert_contains(&run.stderr(), "gateway has died");
+    }
+    named(&lab, "a", &["--allow", GOOD])?.assert_reaches(&lab, GOOD)
+}
+
+fn named(lab: &Lab, name: &str, flags: &[&str]) -> Result<Sandbox> {
+    Ok(Sandbox::start(lab.run().args(["--name", name]).args(flags))?)
+}
+
+fn names(lab: &Lab) -> Result<Vec<String>> {
+    let listed = cli_json(lab, "ps")?;
+    let all = listed.as_array().context("no list")?.iter();
+    Ok(all.filter_map(|it| Some(it["name"].as_str()?.to_owned())).collect())
+}
