@@ -2,6 +2,7 @@
 # make run ARGS='…'     build, and run `outgate run …`
 # make package          build a .deb and a tarball in target/package; STATIC=1 links statically
 # make test             run every test
+# make test-quick       run the tests that need no root
 # make lint             check format and lints
 # make bench            measure the gateway; ARGS='relay start' chooses measures
 # make setup            install what those need; each does so by itself
@@ -17,19 +18,32 @@ JOBS := tests/lab/differential/jobs
 PYTHON_TOOLS := target/tools/python/bin
 PYTHON_FILES = $(shell find . -name target -prune -o -name '*.py' -print)
 
+# Most tests spend their time waiting, so more of them run at once than there are cores.
+export RUST_TEST_THREADS ?= $(shell echo $$((3 * $$(nproc))))
+
 # ARGS is for the shell: make must not expand a `$` in it, here or by exporting it.
 unexport ARGS
 
-.PHONY: run package test lint bench setup
+.PHONY: run package test test-quick build-tests lint bench setup
 .PHONY: fuzz soak snapshots deny test-kernel test-kvm test-interop test-systemd check-firecracker
 
 run:
 	@scripts/setup run
-	@cargo build --locked --release
-	@cargo run --locked --release --quiet $(AS_ROOT) -- $(if $(value ARGS),run $(value ARGS),demo)
+	@cargo build --locked
+	@cargo run --locked --quiet $(AS_ROOT) -- $(if $(value ARGS),run $(value ARGS),demo)
 
-test: setup
+# The tests' tools are installed while the tests are built.
+test:
+	@scripts/setup run
+	@$(MAKE) --no-print-directory --jobs=2 setup build-tests
 	cargo test --locked --workspace --no-fail-fast $(AS_ROOT)
+
+build-tests:
+	MAKEFLAGS= cargo test --locked --workspace --no-run
+
+test-quick:
+	@scripts/setup run
+	scripts/test-quick
 
 test-kvm: setup
 	TEST_VMM=firecracker cargo test --locked --workspace --test lab $(AS_ROOT) runtimes::microvm
@@ -58,6 +72,7 @@ lint: setup
 	$(PYTHON_TOOLS)/ruff format --check $(PYTHON_FILES)
 	$(PYTHON_TOOLS)/ruff check $(PYTHON_FILES)
 	$(PYTHON_TOOLS)/mypy $(PYTHON_FILES)
+	python3 .ci/imports.py
 	target/tools/eslint/node_modules/.bin/eslint tests
 	test -z "$$(gofmt -d $(JOBS))" && go vet $(JOBS)/*.go
 

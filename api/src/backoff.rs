@@ -12,18 +12,17 @@ use jiff::fmt::rfc2822::DateTimeParser;
 pub fn pause(failures: u32, retry_after: Option<Duration>) -> Duration {
     let longest = FIRST.saturating_mul(2_u32.saturating_pow(failures)).min(LONGEST);
     let chance = outgate_common::random::bytes::<1>();
-    let least = retry_after.unwrap_or_default().max(longest / 2);
+    let least = retry_after.unwrap_or_default().min(LONGEST_ASKED).max(longest / 2);
     least + longest / 2 * chance[0].into() / 255
 }
 
-/// The wait that `Retry-After` asks for, as a number of seconds or as a date, up to a limit.
+/// The wait that `Retry-After` asks for, as a number of seconds or as a date.
 pub fn retry_after(headers: &HeaderMap, now: Timestamp) -> Option<Duration> {
     let value = headers.get(RETRY_AFTER)?.to_str().ok()?;
-    let asked = value.parse().map(Duration::from_secs).ok().or_else(|| {
+    value.parse().map(Duration::from_secs).ok().or_else(|| {
         let date = DateTimeParser::new().parse_timestamp(value).ok()?;
         date.duration_since(now).try_into().ok()
-    });
-    asked.map(|wait| wait.min(LONGEST_ASKED))
+    })
 }
 
 const FIRST: Duration = Duration::from_millis(100);

@@ -141,7 +141,10 @@ impl Supervisor {
         work: impl FnOnce(&mut State) -> Result<T, Refusal> + Send + 'static,
     ) -> Result<T, Refusal> {
         let (outcome, generation) = self.run(work).await?;
-        tokio::join!(self.worker.reach(generation), self.flush_journal());
+        self.worker.reach(generation).await;
+        // The change's records are written before any later job.
+        self.state.run(|_| ()).await?;
+        self.flush_journal().await;
         outcome
     }
 

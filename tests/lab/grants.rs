@@ -68,7 +68,7 @@ fn quarantine_cuts_off_one_sandbox_or_all_until_they_are_released() -> Result<()
     outgate(&lab, &["quarantine", "box"])?;
     assert_reset(&streams[0], &good);
     assert_refused(&guests[0], &good)?;
-    guests[0].assert_unresolved(GOOD)?;
+    assert_fails(guests[0].resolve(GOOD), "Connection refused");
     assert_echoes(&streams[1], "still here\n")?;
     outgate(&lab, &["release", "box"])?;
     let [_, second] = streams;
@@ -104,7 +104,7 @@ fn quarantine_is_in_force_in_the_kernel_while_the_worker_is_stuck() -> Result<()
         request.join().expect("the request panicked")
     })?;
 
-    assert!(!worker.is_alive(), "a worker that is late is replaced");
+    wait_until("the late worker is replaced", || !worker.is_alive())?;
     assert_eq!(read_rest(&mut stream)?, b"");
     assert_refused(&guest, &good)?;
     lab.journal()

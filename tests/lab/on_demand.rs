@@ -4,7 +4,7 @@ use std::fs;
 
 use rustix::process::Signal;
 
-use crate::support::guests::{cli, cli_json};
+use crate::support::guests::{cli, cli_json, refusal};
 use crate::support::live::*;
 use crate::support::*;
 
@@ -24,7 +24,7 @@ fn a_run_is_listed_granted_quarantined_and_removed_like_any_sandbox() -> Result<
 
     cli(&lab, "rm job")?;
     assert_eq!(job.finish()?.code(), Some(137));
-    assert_eq!(names(&lab)?, [""; 0]);
+    assert_contains(&refusal(&lab, "rm job")?, "no sandbox named job");
     Ok(())
 }
 

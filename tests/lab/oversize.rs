@@ -33,7 +33,7 @@ fn policies_configs_and_imports() -> Result<()> {
         &lab,
         &[
             ("policy check small", 0, ""),
-            ("policy check /dev/zero", 1, too_large),
+            ("policy check /dev/zero", 2, too_large),
             ("policy check deep", 1, "more than 16 levels"),
             ("policy check aliases", 1, "more than 500000 aliases"),
             ("policy check bomb", 1, "too many values"),
@@ -45,8 +45,8 @@ fn policies_configs_and_imports() -> Result<()> {
             ("policy import --from squid includes", 2, too_large),
             ("policy import --from e2b deep", 2, "more than 16 levels"),
             ("policy import --from e2b bomb", 2, "too many values"),
-            ("daemon --upstream-ca /dev/zero", 1, "over 4194304 bytes"),
-            ("log export --to http://a.test --token-file /dev/zero", 2, "too long for a token"),
+            ("daemon --upstream-ca /dev/zero", 1, "not a regular file"),
+            ("log export --to http://a.test --token-file /dev/zero", 2, "larger than 4 MiB"),
         ],
     )
 }
@@ -126,7 +126,7 @@ fn the_input_of_the_cni_plugin() -> Result<()> {
     let plugin = lab.outgate().args(caps()).arg(OUTGATE).env("CNI_COMMAND", "ADD");
     let output = plugin.with(|it| it.stdin(endless)).output()?;
     assert_eq!(output.status.code(), Some(1), "{output:?}");
-    assert_contains(&String::from_utf8(output.stdout)?, "more than 4194304 bytes");
+    assert_contains(&String::from_utf8(output.stdout)?, "larger than 4 MiB");
     Ok(())
 }
 

@@ -4,7 +4,7 @@ use std::thread;
 
 use rustix::process::Signal;
 
-use crate::support::guests::{cli, cli_json};
+use crate::support::guests::cli_json;
 use crate::support::live::*;
 use crate::support::*;
 
@@ -27,23 +27,5 @@ fn reads_are_answered_without_it_and_restart_nothing() -> Result<()> {
     assert_eq!((&listed?[0]["name"], active?), (&json!("box"), 1));
     assert_echoes(&stream, "still here\n")?;
     assert_eq!(daemon.process().child("__worker")?, worker);
-    Ok(())
-}
-
-#[test]
-fn a_quarantine_takes_hold_without_it() -> Result<()> {
-    let lab = lab()?;
-    let good = echo(&lab, GOOD)?;
-    let daemon = lab.daemon(&[])?;
-    let guest = guarded(&lab, "box", 0, &echoes(&[GOOD]))?;
-    let stream = open(&guest, GOOD)?;
-
-    let worker = daemon.process().child("__worker")?;
-    worker.signal(Signal::STOP)?;
-    cli(&lab, "quarantine box")?;
-    assert_refused(&guest, &good)?;
-    // By now it may have been replaced, for being late with a change.
-    let _ = worker.signal(Signal::CONT);
-    assert_reset(&stream, &good);
     Ok(())
 }

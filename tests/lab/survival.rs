@@ -67,7 +67,7 @@ fn a_restarted_daemon_keeps_policies_grants_quarantine_pins_and_spending() -> Re
     assert_refused(&guest, &bad)?;
     assert_refused(&jailed, &good)?;
     assert_eq!(show(&daemon, "spender")?["usage"]["bytes_out"], 906);
-    assert_fails(assert_echoes(&open(&spender, GOOD)?, [0; 100]), "reset");
+    assert_is_reset(assert_echoes(&open(&spender, GOOD)?, [0; 100]));
     for reason in ["name-limit", "quarantine", "upload-limit"] {
         lab.journal().wait_for(&json!({"reason": reason}))?;
     }

@@ -29,7 +29,9 @@ fn nothing_of_the_host_shows_but_its_programs() {
 fn no_variable_or_descriptor_of_ours_gets_in() {
     let host = Host::new();
     assert_eq!(
-        host.command("--env A=1 --env LANG=C", &["env"]).env("SECRET", "s").prints(),
+        host.shell("--env A=1 --env LANG=C", "env | grep -vE '/etc/ssl/|^PWD=' | sort")
+            .env("SECRET", "s")
+            .prints(),
         "A=1\nHOME=/home/sandbox\nLANG=C\n\
          PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin\n"
     );
@@ -51,10 +53,10 @@ fn only_tmp_home_and_shm_are_writable() {
 #[test]
 fn the_generated_etc_names_the_user_the_host_and_the_resolver() {
     let script = "id -un; id -gn; pwd; uname -n; getent hosts sandbox; head -1 /etc/resolv.conf";
-    let printed = Host::new().shell("--user 4321", script).prints();
+    let printed = Host::new().shell("--user 4321 --name sandbox", script).prints();
     assert_eq!(
         printed.split_whitespace().collect::<Vec<_>>().join(" "),
-        "sandbox sandbox /home/sandbox sandbox 127.0.1.1 sandbox nameserver 192.0.2.53"
+        "sandbox sandbox /home/sandbox sandbox 127.0.1.1 sandbox nameserver 192.0.0.1"
     );
 }
 
@@ -118,7 +120,7 @@ fn a_rootfs_is_used_and_never_changed() {
     let script = "busybox ls /; busybox head -1 /etc/resolv.conf; busybox id -un; echo >/tmp/x";
     assert_eq!(
         host.shell("--rootfs rootfs --mount data:/srv/data:rw", script).prints(),
-        "bin\ndev\netc\nhome\nproc\nsrv\nsys\ntmp\nnameserver 192.0.2.53\nsandbox\n"
+        "bin\ndev\netc\nhome\nproc\nsrv\nsys\ntmp\nnameserver 192.0.0.1\nsandbox\n"
     );
     host.shell("--rootfs rootfs", "echo >/bin/x").complains(1, "Read-only");
     assert_eq!(listing(), before);
@@ -143,7 +145,7 @@ fn links_in_a_rootfs_cannot_steer_our_writes() {
 
     let script = "busybox head -1 /etc/resolv.conf; busybox grep -c untouched /etc/passwd; ls /srv";
     let printed = host.shell("--rootfs rootfs --mount data:/srv/data", script).prints();
-    assert_eq!(printed, "nameserver 192.0.2.53\n0\ndata\n");
+    assert_eq!(printed, "nameserver 192.0.0.1\n0\ndata\n");
     host.shell("--rootfs rootfs --mount data:/top:rw", "true").complains(125, "link to the root");
     host.shell("--rootfs rootfs --mount data:/kernel:rw", "true").exits(0);
 

@@ -147,6 +147,7 @@ impl Reconciler {
                 return;
             }
             restarts.pause().await;
+            self.catch_up();
             next = self.restart().await;
             // If there is no worker, nothing passes, and that satisfies any change.
             self.in_force.send_replace(self.desired.clone());

@@ -1,7 +1,7 @@
 //! The desired state, and the changes to it.
 //!
-//! One thread owns it, and nothing here waits for another process. A change goes to the kernel, the
-//! disk and the journal at once, and reaches the worker through the next published snapshot.
+//! One thread owns it, and nothing here waits for another process. A change goes to the kernel and
+//! the disk at once, reaches the worker through the next published snapshot, and is recorded then.
 
 mod attach;
 mod attachment;
@@ -16,7 +16,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use outgate_api::journal::Journal;
-use outgate_api::record::Action;
+use outgate_api::record::{Action, Entry};
 use outgate_common::text::error_chain;
 use outgate_ebpf::{Flow, Gateway, Host, SandboxId};
 use outgate_policy::Guard;
@@ -49,6 +49,8 @@ pub(crate) struct State {
     names: HashMap<SandboxId, String>,
     /// Sandboxes that are gone from `desired`, and whose connections the worker has yet to end.
     departures: Vec<Departure>,
+    /// The records of changes, each with the generation that the worker must reach first.
+    pending_records: Vec<(u64, Entry)>,
     /// The sandboxes whose settings the kernel did not take, and those that the disk did not.
     unconfigured: BTreeSet<String>,
     unsaved: BTreeSet<String>,
@@ -100,6 +102,7 @@ impl State {
             changed: BTreeSet::new(),
             names: HashMap::new(),
             departures: Vec::new(),
+            pending_records: Vec::new(),
             unconfigured: BTreeSet::new(),
             unsaved: BTreeSet::new(),
             flow_ids: HashMap::new(),
@@ -128,7 +131,7 @@ impl State {
 
     /// Closes every sandbox once the worker has stopped. They stay saved for a successor.
     pub(crate) fn close_all(&mut self) {
-        self.finish_departures(u64::MAX);
+        self.finish_changes(u64::MAX);
         for slot in Vec::from_iter(self.names.keys().copied()) {
             self.remove_from_kernel(slot);
         }
@@ -248,8 +251,31 @@ impl State {
         sandbox.revision += 1;
         self.put(sandbox);
         self.configure(&name);
-        self.parts.journal.append(&entry);
+        self.record_when_in_force(entry);
+        if action == Action::Quarantine {
+            // The kernel enforces it, whatever the worker does. Earlier records go first.
+            self.write_pending_records(u64::MAX);
+        }
         self.save(&name);
+    }
+
+    fn record_when_in_force(&mut self, entry: Entry) {
+        self.pending_records.push((self.desired.generation + 1, entry));
+    }
+
+    fn write_pending_records(&mut self, in_force: u64) {
+        let due = self.pending_records.extract_if(.., |(generation, _)| *generation <= in_force);
+        due.for_each(|(_, entry)| self.parts.journal.append(&entry));
+    }
+
+    fn awaits_worker(&self) -> bool {
+        !self.departures.is_empty() || !self.pending_records.is_empty()
+    }
+
+    /// Does what had to wait until the worker reached the generation `in_force`.
+    fn finish_changes(&mut self, in_force: u64) {
+        self.write_pending_records(in_force);
+        self.finish_departures(in_force);
     }
 
     fn save(&mut self, name: &str) {

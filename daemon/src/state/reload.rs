@@ -166,11 +166,8 @@ impl State {
         };
         let compiled =
             self.parts.loader.reload(&old.layers, &old.compiled, presets).inspect_err(|error| {
-                self.record_ceiling(
-                    Action::Reject,
-                    uid,
-                    format!("the ceiling: {}", shorten(error)),
-                );
+                let detail = format!("the ceiling: {}", shorten(error));
+                self.parts.journal.append(&self.ceiling_record(Action::Reject, uid, detail));
                 self.global_mut().ceiling =
                     Some(Ceiling { error: Some(error.clone()), ..old.clone() });
             })?;
@@ -191,18 +188,18 @@ impl State {
             Some(Ceiling { expiry, revision: ceiling.revision + 1, ..ceiling });
         self.configure_all();
         info!(action = serde_json::json!(action).as_str(), uid, "the ceiling changed");
-        self.record_ceiling(action, uid, "the ceiling".into());
+        self.record_when_in_force(self.ceiling_record(action, uid, "the ceiling".into()));
     }
 
-    fn record_ceiling(&self, action: Action, uid: Option<u32>, detail: String) {
+    fn ceiling_record(&self, action: Action, uid: Option<u32>, detail: String) -> Entry {
         let policy = self.desired.ceiling().map(|ceiling| Arc::clone(ceiling.hash()));
-        self.parts.journal.append(&Entry {
+        Entry {
             action: Some(action),
             uid,
             policy,
             detail: Some(detail),
             ..Entry::new(Event::Policy)
-        });
+        }
     }
 
     fn is_due(

@@ -93,37 +93,37 @@ async fn run(
     loop {
         let (mut reply, is_live) = (None, state.desired.global.phase != Phase::Stopped);
         tokio::select! {
-                    job = jobs.recv() => {
-                        let Some(job) = job else { return Ok(()) };
-                        // A caller that has waited for a generation expects its departures to be over.
-                        let reached = in_force.borrow().generation;
-        state.finish_departures(reached);
-                        reply = Some(job(&mut state));
-                    }
-                    Ok(()) = in_force.changed(), if !state.departures.is_empty() => {
-                        let reached = in_force.borrow().generation;
-        state.finish_departures(reached);
-                    }
-                    Ok(mut ready) = events.readable() => {
-                        if !state.record_kernel_events() {
-                            ready.clear_ready();
-                        }
-                    }
-                    Ok(mut ready) = links.readable(), if is_live => {
-                        ready.clear_ready();
-                        state.follow_links();
-                    }
-                    Ok(mut ready) = addresses.readable() => {
-                        ready.clear_ready();
-                        host_is_stale = true;
-                    }
-                    Ok(()) = journal.changed(), if is_live => state.follow_journal(recorder.problem()),
-                    _ = tick.tick(), if is_live => {
-                        state.follow_journal(recorder.problem());
-                        state.tick();
-                    }
-                    _ = slow_tick.tick(), if is_live => state.slow_tick(),
+            job = jobs.recv() => {
+                let Some(job) = job else { return Ok(()) };
+                // A caller that has waited for a generation expects its changes to be finished.
+                let reached = in_force.borrow().generation;
+                state.finish_changes(reached);
+                reply = Some(job(&mut state));
+            }
+            Ok(()) = in_force.changed(), if state.awaits_worker() => {
+                let reached = in_force.borrow().generation;
+                state.finish_changes(reached);
+            }
+            Ok(mut ready) = events.readable() => {
+                if !state.record_kernel_events() {
+                    ready.clear_ready();
                 }
+            }
+            Ok(mut ready) = links.readable(), if is_live => {
+                ready.clear_ready();
+                state.follow_links();
+            }
+            Ok(mut ready) = addresses.readable() => {
+                ready.clear_ready();
+                host_is_stale = true;
+            }
+            Ok(()) = journal.changed(), if is_live => state.follow_journal(recorder.problem()),
+            _ = tick.tick(), if is_live => {
+                state.follow_journal(recorder.problem());
+                state.tick();
+            }
+            _ = slow_tick.tick(), if is_live => state.slow_tick(),
+        }
         if host_is_stale {
             match host.read() {
                 Ok(host) => {

@@ -194,7 +194,7 @@ fn the_fence_needs_no_mount_and_leaves_the_workers_accounting() -> Result<()> {
 }
 
 #[test]
-fn a_gateway_that_cannot_raise_the_fence_says_so() -> Result<()> {
+fn a_gateway_without_a_connect_filter_says_so() -> Result<()> {
     let (lab, service) = (lab()?, Service::new()?);
     lab.site(GOOD)?;
     let status = || {
@@ -208,7 +208,7 @@ fn a_gateway_that_cannot_raise_the_fence_says_so() -> Result<()> {
     assert_eq!(status()?, "warning");
 
     let daemon = service.daemon(&lab)?;
-    assert_contains(&daemon.log(), "the worker is not fenced");
+    assert_contains(&daemon.log(), "the worker has no connect filter");
     assert_contains(&daemon.log(), "cannot make a cgroup");
     assert_eq!(metric(&daemon, FILTER_METRIC)?, 0);
     allowing(&lab, &[GOOD])?.assert_reaches(&lab, GOOD)

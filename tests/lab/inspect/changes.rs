@@ -12,7 +12,7 @@ fn a_host_that_becomes_inspected_loses_its_unread_connections() -> Result<()> {
     let (_, stream) = rig.guest.fetch(config, GOOD, rig.guest.resolve(GOOD)?)?;
 
     rig.set_policy(OPEN)?;
-    assert_fails(ask(&mut BufReader::new(stream), get(GOOD, "/shut")), "reset");
+    assert_is_reset(ask(&mut BufReader::new(stream), get(GOOD, "/shut")));
     rig.lab.journal().wait_for(&json!({"ended": "revoked", "reason": "restricted"}))?;
     assert_eq!(ask(&mut rig.connect(443)?, get(GOOD, "/open/a"))?.status(), 200);
     assert_eq!(targets(&origin), ["/", "/open/a"]);

@@ -51,7 +51,9 @@ fn a_large_body_passes_each_way_until_the_budget_is_spent() -> Result<()> {
     assert_eq!(rig.curl(&flags, "/open/a")?.read()?, "200 1.1");
     assert!(fs::read(&echoed)? == payload(3_000_000), "the echo differs");
 
-    assert_fails(rig.curl(&flags, "/open/b")?.read(), "curl: (18)");
+    // The reset meets curl while it sends (55) or while it receives (56).
+    let status = rig.curl(&flags, "/open/b")?.output()?.status.code();
+    assert!(matches!(status, Some(55 | 56)), "{status:?}");
     rig.lab.journal().wait_for(&json!({"ended": "revoked", "reason": "upload-limit"}))?;
     assert_eq!(targets(&origin), ["/open/a"]);
     Ok(())

@@ -98,7 +98,7 @@ fn kill_supervisor(world: &World) -> Result<()> {
 fn starve(world: &World, role: Role) -> Result<()> {
     let (process, worker) = (role.find(world)?, Role::Worker.find(world)?);
     let log = || fs::read_to_string(world.lab.path("daemon.log")).unwrap_or_default();
-    let failed_starts = || log().matches("until a child can be restarted").count();
+    let failed_starts = || log().matches("can be restarted").count();
     let export = |what| format!(r#"outgate_export_{what}_total{{exporter="siem"}}"#);
     let setbacks = || {
         let count = |what| metric(&world.daemon(), &export(what));
@@ -169,7 +169,7 @@ fn jump(world: &World, dice: &mut Dice) -> Result<()> {
     })?;
 
     world.clock.set(u8::try_from(dice.below(50))?)?;
-    ensure!(guest.open_at(passing(world)).is_err(), "the grant came back");
+    ensure_cut(guest.open_at(passing(world))).context("the grant came back")?;
     Ok(())
 }
 
@@ -180,8 +180,8 @@ fn revoke(world: &World) -> Result<()> {
     let stream = persist("the new rule", || guest.open(PASSING))?;
     publish(world.lab, "extra", "allow: []")?;
     world.call("POST", "/v1/reload", "")?;
-    ensure!(assert_echoes(&stream, "too late\n").is_err(), "the stream outlived its rule");
-    ensure!(guest.open_at(passing(world)).is_err(), "the rule outlived the reload");
+    ensure_cut(assert_echoes(&stream, "too late\n")).context("the stream outlived its rule")?;
+    ensure_cut(guest.open_at(passing(world))).context("the rule outlived the reload")?;
     Ok(())
 }
 
@@ -200,4 +200,17 @@ fn more_failures(world: &World) -> Result<()> {
     let failures = || world.counts.failures.load(SeqCst);
     let goal = failures() + 4;
     Ok(wait_until("allowed traffic fail", || failures() >= goal)?)
+}
+
+/// `outcome` failed because the gateway ended its connection.
+fn ensure_cut<T>(outcome: Result<T>) -> Result<()> {
+    use std::io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+
+    let error = outcome.err().context("it succeeded")?;
+    let kind = error.chain().find_map(|it| it.downcast_ref()).map(std::io::Error::kind);
+    if matches!(kind, Some(BrokenPipe | ConnectionReset | UnexpectedEof)) {
+        Ok(())
+    } else {
+        Err(error)
+    }
 }

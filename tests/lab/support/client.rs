@@ -155,6 +155,13 @@ pub(crate) fn assert_echoes(mut stream: &TcpStream, bytes: impl AsRef<[u8]>) -> 
     Ok(())
 }
 
+/// `outcome` failed because its connection was reset, which shows at a write or at a read.
+#[track_caller]
+pub(crate) fn assert_is_reset<T>(outcome: Result<T>) {
+    let Err(error) = outcome else { panic!("the connection stayed open") };
+    assert!(error.chain().filter_map(|it| it.downcast_ref()).any(is_reset), "{error:#}");
+}
+
 fn is_reset(error: &std::io::Error) -> bool {
     matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe)
 }
