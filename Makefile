@@ -14,6 +14,11 @@ export PATH := $(PATH):/usr/sbin:/sbin:$(CURDIR)/target/tools
 # Cargo builds as the caller, and starts what it built as root.
 AS_ROOT := --config 'target."cfg(unix)".runner = ["$(CURDIR)/scripts/as-root"]'
 
+# The crates and the test programs that need no root, less their few tests that do.
+ROOTLESS := $(addprefix --exclude outgate-,ebpf guest lab runner) --lib --bins \
+	$(addprefix --test ,channel cni_install journal log_cli policy policy_cli replay) \
+	-- --skip full_disk --skip relay::tests
+
 JOBS := tests/lab/differential/jobs
 PYTHON_TOOLS := target/tools/python/bin
 PYTHON_FILES = $(shell find . -name target -prune -o -name '*.py' -print)
@@ -43,7 +48,7 @@ build-tests:
 
 test-quick:
 	@scripts/setup run
-	scripts/test-quick
+	cargo test --locked --workspace --no-fail-fast $(ROOTLESS)
 
 test-kvm: setup
 	TEST_VMM=firecracker cargo test --locked --workspace --test lab $(AS_ROOT) runtimes::microvm
