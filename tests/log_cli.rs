@@ -136,6 +136,45 @@ pkg.example.net        3       0           0  pkg.example.net
 }
 
 #[test]
+fn a_close_adds_its_bytes_and_no_second_decision() {
+    let records = [
+        ("connect", "a.test", "allow", "rule"),
+        ("close", "a.test", "allow", "rule"),
+        ("connect", "b.test", "would-deny", "no-rule"),
+        ("close", "b.test", "would-deny", "no-rule"),
+        // Revoked for what it sent later, which has a record of its own.
+        ("connect", "c.test", "allow", "rule"),
+        ("connect", "c.test", "deny", "no-rule"),
+        ("close", "c.test", "deny", "no-rule"),
+        // Revoked for its bytes, which only the close tells.
+        ("connect", "d.test", "allow", "rule"),
+        ("close", "d.test", "deny", "upload-limit"),
+    ];
+    let state = State::with(&String::from_iter(records.map(|(event, host, verdict, reason)| {
+        let record = json!({
+            "time": "2025-12-25T10:00:00Z", "event": event, "host": host, "verdict": verdict,
+            "reason": reason, "bytes_out": if event == "close" { 100 } else { 0 },
+        });
+        format!("{record}\n")
+    })));
+    let summary: Value = serde_json::from_str(&state.stdout(&["--summary", "--json"])).unwrap();
+    let total =
+        json!({"allowed": 3, "denied": 2, "would_deny": 1, "bytes_out": 400, "bytes_in": 0});
+    assert_eq!(summary["total"], total);
+    let rule = &summary["rules"][0];
+    assert_eq!((&rule["rule"], &rule["bytes_out"]), (&json!("(rule)"), &json!(100)));
+
+    let until = "--until=2025-12-25T10:00:01Z";
+    assert!(state.top(&[until]).contains("3 allowed, 3 denied"));
+    let view: Value = serde_json::from_str(&state.top(&[until, "--json"])).unwrap();
+    let rows = view["denials"].as_array().unwrap();
+    let sum = |key| rows.iter().map(|row| row[key].as_u64().unwrap()).sum::<u64>();
+    assert_eq!([sum("denied"), sum("would_deny")], [2, 1], "{view}");
+    let page = state.stdout(&["report", "--html", "-"]);
+    assert!(page.contains("Allowed</dt><dd>3<") && page.contains("Denied</dt><dd>2<"), "{page}");
+}
+
+#[test]
 fn the_report_tells_what_happened_and_what_would_allow_it() {
     let state = State::with(FIXTURE);
     let file = state.0.path().join("page.html");

@@ -59,13 +59,12 @@ fn event<'o>(event: &'o mut Object, record: &Record) -> &'o mut Object {
         ("policy", _) => ("configuration", "change"),
         _ => ("host", "info"),
     };
+    let failed = record.word("ended") == "unreachable" || record.word("action") == "reject";
+    let failure = failed.then_some("failure");
     let (types, outcome): (&[&str], _) = match verdict {
-        "allow" | "would-deny" => (&[step, "allowed"], Some("success")),
+        "allow" | "would-deny" => (&[step, "allowed"], failure.or(Some("success"))),
         "deny" => (&[step, "denied"], Some("failure")),
-        _ if record.word("ended") == "unreachable" || record.word("action") == "reject" => {
-            (&[step], Some("failure"))
-        }
-        _ => (&[step], None),
+        _ => (&[step], failure),
     };
     // The scale of Elastic's own detection rules.
     let severity: i64 = match record.severity() {

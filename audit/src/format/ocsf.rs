@@ -143,11 +143,10 @@ fn is_judged(record: &Record) -> bool {
 
 fn control(event: &mut Object, record: &Record, version: Version) {
     let (action, disposition): (Member, Member) = match record.word("verdict") {
+        "deny" if record.word("ended") == "revoked" => ((2, "Denied"), (21, "Reset")),
         "deny" => ((2, "Denied"), (2, "Blocked")),
         "would-deny" => ((1, "Allowed"), (15, "Detected")),
         "allow" => ((1, "Allowed"), (1, "Allowed")),
-        "" if record.word("ended") == "revoked" => ((2, "Denied"), (21, "Reset")),
-        "" if record.word("event") == "close" => ((1, "Allowed"), (1, "Allowed")),
         _ => ((0, "Unknown"), (0, "Unknown")),
     };
     event

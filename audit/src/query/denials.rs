@@ -29,7 +29,7 @@ pub(crate) struct Kind {
 
 impl Denials {
     pub(crate) fn add(&mut self, line: Line<'_>, fields: &Fields<'_>) {
-        if !fields.is_denial() {
+        if !fields.is_denial() || !fields.is_decision() {
             return;
         }
         let Fields { reason, protocol, rule, port, .. } = fields;

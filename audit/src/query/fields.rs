@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use outgate_api::record::Verdict;
+use outgate_api::record::{Reason, Verdict};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -60,6 +60,14 @@ impl<'a> Fields<'a> {
 
     pub(crate) fn is_denial(&self) -> bool {
         self.is(Verdict::Deny) || self.is(Verdict::WouldDeny)
+    }
+
+    /// Whether its verdict counts as a decision. A `close` repeats the verdict of a `connect`, or
+    /// follows a refusal or a change of policy that has its own record. Only a spent byte budget
+    /// ends a connection without any other record.
+    pub(crate) fn is_decision(&self) -> bool {
+        let budgets = [Reason::UploadLimit, Reason::DownloadLimit];
+        self.event != "close" || budgets.iter().any(|reason| self.reason == reason.as_str())
     }
 
     /// The name, or else the address.

@@ -46,7 +46,7 @@ impl Summary {
         self.total.add(counts);
         let host = Some(fields.destination()).filter(|host| !host.is_empty()).unwrap_or(NO_HOST);
         let rules = self.hosts.add(host, counts, Few::default);
-        if counts.decisions() > 0 {
+        if !fields.verdict.is_empty() {
             let reason = fields.rule.is_empty().then(|| format!("({})", fields.reason));
             let rule = reason.as_deref().unwrap_or(&fields.rule);
             rules.note(rule);

@@ -23,7 +23,8 @@ pub(crate) struct Counts {
 impl Counts {
     /// A folded record counts for all the events that it stands for.
     pub(crate) fn of(fields: &Fields<'_>) -> Self {
-        let events = |verdict| if fields.is(verdict) { fields.count.unwrap_or(1) } else { 0 };
+        let count = if fields.is_decision() { fields.count.unwrap_or(1) } else { 0 };
+        let events = |verdict| if fields.is(verdict) { count } else { 0 };
         Self {
             allowed: events(Verdict::Allow),
             denied: events(Verdict::Deny),

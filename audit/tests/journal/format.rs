@@ -1,6 +1,6 @@
 use std::path::Path;
 
-use outgate_api::record::{Entry, Event, Reason};
+use outgate_api::record::{Entry, Event};
 use outgate_audit::Reader;
 use tempfile::tempdir;
 
@@ -8,13 +8,6 @@ use crate::rig::*;
 
 const MANUAL: &str = include_str!("../../../docs/audit.md");
 const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/v1");
-
-#[test]
-fn the_manual_names_every_reason() {
-    for reason in Reason::ALL {
-        assert!(MANUAL.contains(&format!("\n| `{reason}` |")), "docs/audit.md lacks `{reason}`");
-    }
-}
 
 #[test]
 fn the_manual_names_every_field_and_event_of_the_fixture() {

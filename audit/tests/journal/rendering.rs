@@ -15,6 +15,18 @@ const FORMATS: [Format; 5] = [Format::Json, Format::Ocsf, Format::Ocsf11, Format
 const HOSTILE: &str =
     " x\",\"action_id\":1} act=allow \\= |\r\nCEF:0|\u{1b}[31m\u{2028}\u{202e}é\\";
 
+/// The closes that a gateway writes. Each has its verdict and ending, then OCSF's activity, action
+/// and disposition, then ECS's type and outcome.
+const CLOSES: [[&str; 7]; 7] = [
+    ["allow", "closed", "Close", "Allowed", "Allowed", "allowed", "success"],
+    ["allow", "reset", "Reset", "Allowed", "Allowed", "allowed", "success"],
+    ["allow", "aborted", "Reset", "Allowed", "Allowed", "allowed", "success"],
+    ["allow", "unreachable", "Fail", "Allowed", "Allowed", "allowed", "failure"],
+    ["would-deny", "closed", "Close", "Allowed", "Detected", "allowed", "success"],
+    ["would-deny", "unreachable", "Fail", "Allowed", "Detected", "allowed", "failure"],
+    ["deny", "revoked", "Reset", "Denied", "Reset", "denied", "failure"],
+];
+
 #[test]
 fn ocsf_events_fit_the_published_schema() {
     check_schema("1.8.0", Format::Ocsf);
@@ -66,6 +78,23 @@ fn fields_land_where_the_manual_says() {
     assert!(line.starts_with("CEF:0|Outgate|Outgate|"), "{line}");
     assert!(line.contains("|dns:deny|dns deny|5|rt=1766656806120 externalId=9f3a6c1d5e7b2048-7 "));
     assert!(line.ends_with(" dhost=paste.example.com"), "{line}");
+}
+
+#[test]
+fn a_close_is_mapped_by_its_verdict_and_its_ending() {
+    for [verdict, ended, activity, action, disposition, access, outcome] in CLOSES {
+        let close = with(&fixture()[4], json!({"verdict": verdict, "ended": ended}));
+        for format in [Format::Ocsf, Format::Ocsf11] {
+            let event = parsed(format, &close);
+            let names = ["activity_name", "action", "disposition"].map(|key| &event[key]);
+            assert_eq!(names, [activity, action, disposition], "{close}");
+        }
+        let event = &parsed(Format::Ecs, &close)["event"];
+        assert_eq!(event["type"], json!(["end", access]), "{close}");
+        assert_eq!(event["outcome"], outcome, "{close}");
+        let line = parsed(Format::Cef, &close);
+        assert_eq!([&line["act"], &line["outgateEnded"]], [verdict, ended]);
+    }
 }
 
 #[test]
@@ -153,8 +182,7 @@ fn samples() -> Vec<Value> {
         let later = with(record, later.clone());
         samples.extend([record.clone(), chosen(record, HOSTILE), inbound, later, bare(record)]);
     }
-    let endings = ["reset", "unreachable", "revoked", "aborted"];
-    samples.extend(endings.map(|ended| with(&all[4], json!({"ended": ended}))));
+    samples.extend(CLOSES.map(|it| with(&all[4], json!({"verdict": it[0], "ended": it[1]}))));
     let methods = ["CONNECT", "DELETE", "HEAD", "OPTIONS", "POST", "PUT", "TRACE", "PATCH", "BREW"];
     samples.extend(methods.map(|method| with(&all[5], json!({"method": method}))));
     samples.extend([
