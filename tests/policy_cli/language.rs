@@ -95,8 +95,7 @@ for path in sys.argv[1:]:
         print(path)
 ";
     // These are refused by YAML parsers, before any schema is asked.
-    const NOT_YAML: [&str; 3] =
-        ["latin1-comment", "pasted-from-a-page", "utf16-big-endian-unmarked"];
+    const NOT_YAML: [&str; 2] = ["latin1-comment", "pasted-from-a-page"];
     let misspelt = [
         "dney: []",
         "allow: [{host: a.test, port: 22}]",

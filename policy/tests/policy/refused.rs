@@ -151,6 +151,15 @@ fn an_error_in_the_syntax_hides_no_other() {
 }
 
 #[test]
+fn utf16_needs_its_byte_order_mark() {
+    for order in [u16::to_be_bytes, u16::to_le_bytes] {
+        let encode = |text: &str| Vec::from_iter(text.encode_utf16().flat_map(order));
+        assert_refused(encode("allow: a.test"), (1, 1), "the file has NUL bytes");
+        assert_eq!(compile(encode("\u{feff}allow: a.test")).unwrap().rule_counts(), (1, 0));
+    }
+}
+
+#[test]
 fn oversized_files_and_their_errors_are_bounded() {
     assert_refused(vec![b'#'; MAX_FILE_BYTES + 1], (1, 1), "larger than 32 MiB");
     let message = |yaml: String| compile(yaml).unwrap_err().to_string();
