@@ -1,10 +1,14 @@
-//! What the recorder and the readers agree on about a journal file: its name and its lock.
+//! What the recorder and the readers agree on about a journal file: its name, its mode and its lock.
 
-use std::fs::File;
+use std::fs::{File, OpenOptions};
+use std::io;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
 
 use jiff::Timestamp;
 use jiff::civil::DateTime;
 use jiff::tz::Offset;
+use outgate_api::recorder::FILE_MODE;
 use rustix::fs::{FlockOperation, flock};
 use rustix::io::Errno;
 
@@ -19,6 +23,11 @@ pub(crate) fn name(start: Timestamp, stream: &str, number: u64) -> String {
 pub(crate) fn start(name: &str) -> Option<Timestamp> {
     let (time, _) = name.strip_suffix(EXTENSION)?.split_once('-')?;
     Offset::UTC.to_timestamp(DateTime::strptime(TIME_FORMAT, time).ok()?).ok()
+}
+
+/// The only way in which a confined recorder can open a file for writing: new, and to append.
+pub(crate) fn create(path: &Path) -> io::Result<File> {
+    OpenOptions::new().append(true).create_new(true).mode(FILE_MODE).open(path)
 }
 
 /// Whether a recorder still writes to the file. If none does, none can until `file` is closed.

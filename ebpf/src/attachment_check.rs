@@ -13,13 +13,14 @@ use rustix::event::{Timespec, epoll};
 use rustix::time::{ClockId, clock_gettime};
 use tracing::warn;
 
-use crate::datapath::SandboxId;
 use crate::entry::HOOKS;
 use crate::error::{Error, Step};
-use crate::event::{self, Event, FlowEnd, Refusal};
+use crate::event::{self, Event, FlowEnd};
 use crate::gateway::{Gateway, Guarded};
 use crate::interface::Link;
 use crate::netlink::Netlink;
+use crate::refusal::Refusal;
+use crate::sandbox_id::SandboxId;
 use crate::site::{self, Site};
 use crate::sys;
 

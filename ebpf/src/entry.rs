@@ -11,8 +11,8 @@
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
-use crate::datapath::SandboxId;
 use crate::error::{Error, Step};
+use crate::sandbox_id::SandboxId;
 use crate::sys::{self, Hook, Instruction, Position};
 
 pub(crate) const HOOKS: [Hook; 2] = [Hook::Ingress, Hook::Egress];

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use rustix::event::epoll;
 
-use crate::datapath::{Datapath, SandboxId};
+use crate::datapath::Datapath;
 use crate::entry::{self, HOOKS};
 use crate::error::{Error, Step};
 use crate::event::Event;
@@ -15,6 +15,7 @@ use crate::layout;
 use crate::listeners::{self, Listeners};
 use crate::namespace::Namespace;
 use crate::routes::Routes;
+use crate::sandbox_id::SandboxId;
 use crate::settings::Settings;
 use crate::site::{self, Site};
 

@@ -3,7 +3,7 @@
 
 use std::net::{IpAddr, Ipv6Addr};
 
-use crate::event::Refusal;
+use crate::refusal::Refusal;
 
 pub(crate) const MAX_RULES: usize = 32;
 pub(crate) const MAX_UDP_RANGES: usize = 8;

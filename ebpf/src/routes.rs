@@ -14,10 +14,10 @@ use rtnetlink::packet_route::route::{
 };
 use rtnetlink::packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 
-use crate::datapath::SandboxId;
 use crate::error::{Error, Step};
 use crate::namespace::{self, Namespace};
 use crate::netlink::Netlink;
+use crate::sandbox_id::SandboxId;
 
 pub(crate) struct Routes {
     pub(crate) netlink: Netlink,

@@ -9,13 +9,14 @@ use rtnetlink::LinkUnspec;
 use rtnetlink::packet_route::RouteNetlinkMessage as Message;
 use rtnetlink::packet_route::link::{AfSpecInet6, AfSpecUnspec, In6AddrGenMode, LinkAttribute};
 
-use crate::datapath::{Datapath, SandboxId};
+use crate::datapath::Datapath;
 use crate::entry;
 use crate::error::{Error, Step};
 use crate::interface::{Interface, Link};
 use crate::namespace::{self, Namespace};
 use crate::netlink::{Monitor, Netlink};
 use crate::routes::Routes;
+use crate::sandbox_id::SandboxId;
 use crate::sys::Hook;
 
 pub(crate) struct Site {

@@ -134,6 +134,15 @@ pub(crate) fn closed_name(name: &Hostname) -> Option<Reason> {
     (name == "localhost" || name.ends_with(".localhost")).then_some(Reason::Loopback)
 }
 
+/// The first address of a range, and the first one after it.
+pub(crate) fn bounds(net: IpNet) -> impl Iterator<Item = IpAddr> {
+    let after = match net.broadcast() {
+        IpAddr::V4(last) => last.to_bits().checked_add(1).map(|n| Ipv4Addr::from_bits(n).into()),
+        IpAddr::V6(last) => last.to_bits().checked_add(1).map(|n| Ipv6Addr::from_bits(n).into()),
+    };
+    [net.network()].into_iter().chain(after)
+}
+
 /// Why no policy can open any address of `net`, if none can.
 pub(crate) fn closed(net: IpNet) -> Option<Reason> {
     if let Some(&(_, reason)) = CLOSED.iter().find(|(range, _)| range.contains(&net)) {

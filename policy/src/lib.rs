@@ -6,6 +6,7 @@
 //! Nothing here does I/O or reads a clock: callers bring the bytes and the time.
 
 mod advice;
+mod decision;
 mod destination;
 mod diff;
 mod errors;
@@ -29,21 +30,22 @@ mod write;
 mod yaml;
 
 pub use advice::Attempt;
+pub use decision::Decision;
 pub use destination::{Destination, InvalidDestination, Place};
 pub use diff::{Access, Change, Diff, Example, Route};
 pub use errors::{Errors, Problem};
 pub use guard::Guard;
 pub use ingress::{Ingress, Peer};
-pub use judge::{Decision, Judge, Lookup, NameDecision, Permit, Question, Refs, RequestDecision};
+pub use judge::{Judge, Lookup, NameDecision, Permit, Question, Refs, RequestDecision};
 pub use limits::{InvalidSize, Limits, parse_size};
 pub use lint::{Miss, Risk, Warning, Warnings, risk};
 pub use name::{Hostname, InvalidHostname, escape};
 pub use pattern::NamePattern;
 pub use policy::Policy;
-pub use preset::{Preset, PresetSummary, Shelf};
-pub use read::{SCHEMA, scheme_defaults};
+pub use preset::{Preset, Shelf};
+pub use read::{PresetSummary, SCHEMA, Test};
 pub use requests::Request;
 pub use rule::Origin;
-pub use source::{Source, Test, one_line_rule};
-pub use verdict::{Mode, Protocol, Reason, Verdict};
+pub use source::{Source, one_line_rule};
+pub use verdict::{Mode, Protocol, Reason, Verdict, scheme_defaults};
 pub use yaml::{MAX_FILE_BYTES, from_yaml};

@@ -8,8 +8,6 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::read::unmistakable;
-
 /// Lowercase ASCII with no trailing dot, and never something a resolver might read as an address.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String")]
@@ -168,3 +166,14 @@ const MAX_NAME: usize = 253;
 const MAX_LABEL: usize = 63;
 /// Holds any real name whole, and keeps a record short whatever a sandbox sends.
 const MAX_ESCAPED: usize = 256;
+
+/// Adds the trailing dot to a name that would be taken for a mistake or a preset without it.
+pub(crate) fn unmistakable(mut name: String) -> String {
+    if name.starts_with('-') || name == "preset" || NOT_NAMES.contains(&name.as_str()) {
+        name.push('.');
+    }
+    name
+}
+
+/// Words that people write for "every name" or "no name".
+pub(crate) const NOT_NAMES: &[&str] = &["all", "any", "none", "true", "false", "yes", "no"];

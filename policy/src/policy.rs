@@ -8,13 +8,13 @@ use jiff::Timestamp;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use sha2::{Digest, Sha256};
 
+use crate::decision::Decision;
 use crate::errors::Errors;
 use crate::index::{Openings, RuleSet};
 use crate::ingress::{self, Ingress, Peer};
-use crate::judge::Decision;
 use crate::limits::Limits;
 use crate::ports::Ports;
-use crate::read::Layer;
+use crate::read::{Layer, VERSION};
 use crate::rule::{Effect, Origin, Rule, Target};
 use crate::source::Source;
 use crate::verdict::{Mode, Protocol};
@@ -233,6 +233,3 @@ impl<'de> Deserialize<'de> for Policy {
         Ok(Self::new(Layer { mode: Some(mode), allow, deny, ingress, limits, tests: Vec::new() }))
     }
 }
-
-/// The version of the language, and of the serialised form.
-pub(crate) const VERSION: u32 = 1;

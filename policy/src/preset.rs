@@ -3,8 +3,6 @@
 use serde::{Deserialize, Serialize};
 
 use crate::errors::{Errors, Flaw};
-use crate::read;
-use crate::rule::Effect;
 use crate::yaml;
 
 /// The text of one version of a preset, not yet checked.
@@ -14,17 +12,6 @@ pub struct Preset {
     pub(crate) name: String,
     pub(crate) file: String,
     pub(crate) text: String,
-}
-
-/// What a preset holds, for people.
-#[derive(Debug, Serialize)]
-pub struct PresetSummary {
-    /// What it lets out.
-    pub note: String,
-    /// Whether it may stand only in `deny`.
-    pub deny_only: bool,
-    /// Its rules, each on one line.
-    pub rules: Vec<String>,
 }
 
 /// Where the operator's presets are kept. Errors are text for people.
@@ -53,20 +40,6 @@ impl Preset {
     /// `NAME@N`, or `NAME` for one of the operator's that has no version.
     pub fn name(&self) -> &str {
         &self.name
-    }
-
-    /// Checks it, and says what it holds.
-    pub fn summary(&self) -> Result<PresetSummary, Errors> {
-        let contents = read::preset::contents(self)?;
-        let rules = contents.rules.iter().map(|rule| match contents.effect {
-            Effect::Allow => rule.spelling(),
-            Effect::Deny => rule.short_spelling(Effect::Deny),
-        });
-        Ok(PresetSummary {
-            note: contents.note.to_string(),
-            deny_only: contents.effect == Effect::Deny,
-            rules: rules.collect(),
-        })
     }
 
     /// The preset that `wanted` stands for: that very name, or else its highest version.

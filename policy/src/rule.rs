@@ -9,9 +9,9 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::guard;
+use crate::name::unmistakable;
 use crate::pattern::{Pattern, Reach};
 use crate::ports::Ports;
-use crate::read::unmistakable;
 use crate::requests::{GitEntry, HttpEntry, Requests};
 use crate::verdict::Protocol;
 

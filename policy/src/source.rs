@@ -2,19 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::hash::{Hash, Hasher};
-use std::net::IpAddr;
-use std::sync::Arc;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::destination::Destination;
 use crate::errors::{Errors, Flaw};
 use crate::preset::{Preset, Shelf};
 use crate::read::preset::Find;
-use crate::read::{self, Layer};
+use crate::read::{self, Layer, Test};
 use crate::rule::{Effect, Rule};
-use crate::verdict::{Mode, Verdict};
+use crate::verdict::Mode;
 use crate::yaml;
 
 /// One layer of a policy, not yet checked.
@@ -32,21 +29,6 @@ pub struct Source {
     /// Why the others could not be had. Compiling reports it, along with every other error.
     #[serde(skip)]
     unavailable: BTreeMap<String, Flaw>,
-}
-
-/// An entry of a file's `tests`.
-#[derive(Clone, Debug)]
-pub struct Test {
-    /// Its first line, counted from 1.
-    pub line: usize,
-    /// Allow or deny.
-    pub expected: Verdict,
-    /// What it asks about.
-    pub destination: Destination,
-    /// The address that the name is supposed to have.
-    pub resolves_to: Option<IpAddr>,
-    /// The author's `reason`.
-    pub reason: Option<Arc<str>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -136,3 +136,22 @@ spelled! {
         Passthrough = "passthrough": "the operator passes this service through",
     }
 }
+
+/// The protocol that a URL's scheme stands for, and its usual port if it has one.
+pub fn scheme_defaults(scheme: &str) -> Option<(Protocol, Option<u16>)> {
+    let found = SCHEMES.iter().find(|(name, ..)| name.eq_ignore_ascii_case(scheme));
+    found.map(|&(_, protocol, port)| (protocol, port))
+}
+
+/// Each scheme, with the protocol and the port that it implies.
+pub(crate) const SCHEMES: &[(&str, Protocol, Option<u16>)] = &[
+    ("https", Protocol::Tls, Some(443)),
+    ("http", Protocol::Http, Some(80)),
+    ("wss", Protocol::Tls, Some(443)),
+    ("ws", Protocol::Http, Some(80)),
+    ("ssh", Protocol::Tcp, Some(22)),
+    ("git", Protocol::Tcp, Some(9418)),
+    ("tls", Protocol::Tls, None),
+    ("tcp", Protocol::Tcp, None),
+    ("udp", Protocol::Udp, None),
+];

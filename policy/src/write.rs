@@ -3,8 +3,9 @@
 use std::fmt::{self, Write};
 
 use crate::ingress::{Ingress, Peer};
-use crate::policy::{Policy, VERSION};
+use crate::policy::Policy;
 use crate::ports::Ports;
+use crate::read::VERSION;
 use crate::rule::{Effect, Rule, Target};
 use crate::verdict::Mode;
 

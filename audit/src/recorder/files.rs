@@ -1,8 +1,8 @@
 //! The files of one stream: creating, appending and rotating.
 
-use std::fs::{self, File, OpenOptions, Permissions};
+use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -88,7 +88,7 @@ struct Segment {
 impl Segment {
     fn create(path: PathBuf) -> io::Result<Self> {
         loop {
-            let file = create(&path)?;
+            let file = segment::create(&path)?;
             let segment = Self { path: path.clone(), file: file.into(), length: 0, spoilt: false };
             segment.file.set_permissions(Permissions::from_mode(FILE_MODE))?;
             flock(&segment.file, FlockOperation::LockExclusive)?;
@@ -131,11 +131,6 @@ impl Drop for Segment {
         // The sync thread may hold the file open a while longer.
         let _ = flock(&self.file, FlockOperation::Unlock);
     }
-}
-
-/// The only way in which a confined recorder can open a file for writing: new, and to append.
-pub(super) fn create(path: &Path) -> io::Result<File> {
-    OpenOptions::new().append(true).create_new(true).mode(FILE_MODE).open(path)
 }
 
 fn whole_lines(bytes: &[u8]) -> &[u8] {

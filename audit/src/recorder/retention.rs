@@ -13,7 +13,6 @@ use jiff::Timestamp;
 use rustix::fs::{FlockOperation, flock};
 use serde::{Deserialize, Serialize};
 
-use super::files::create;
 use super::leases::Leases;
 use crate::segment;
 
@@ -217,5 +216,5 @@ fn read(path: &Path) -> Option<Tally> {
 fn replace(path: &Path, tally: &Tally) -> io::Result<()> {
     // If it is still there, creating it fails.
     let _ = fs::remove_file(path);
-    create(path)?.write_all(&serde_json::to_vec(tally)?)
+    segment::create(path)?.write_all(&serde_json::to_vec(tally)?)
 }

@@ -4,7 +4,8 @@ use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 
-use crate::judge::{Decision, Judge};
+use crate::decision::Decision;
+use crate::judge::Judge;
 use crate::name::Hostname;
 use crate::requests::{Request, Service};
 use crate::verdict::{Protocol, Reason};

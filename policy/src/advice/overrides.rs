@@ -4,7 +4,8 @@ use std::collections::HashSet;
 use std::net::SocketAddr;
 
 use super::Attempt;
-use crate::judge::{Decision, Judge, View};
+use crate::decision::Decision;
+use crate::judge::{Judge, View};
 use crate::lint::sample;
 use crate::name::Hostname;
 use crate::policy::Policy;

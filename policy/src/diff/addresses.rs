@@ -1,12 +1,14 @@
 //! Visits one address for each set of ranges that some address lies in.
 
 use std::collections::BTreeSet;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 
 use ipnet::IpNet;
 
 use super::Exhausted;
-use super::outbound::{Comparison, Entry, Place};
+use super::findings::Place;
+use super::outbound::{Comparison, Entry};
+use crate::guard::bounds;
 use crate::rule::Target;
 
 impl<'a> Comparison<'a> {
@@ -37,13 +39,4 @@ impl<'a> Comparison<'a> {
     pub(super) fn members(&self, nets: impl Iterator<Item = IpNet>) -> BTreeSet<IpAddr> {
         nets.chain(self.guard.ranges()).flat_map(bounds).collect()
     }
-}
-
-/// The first address of a range, and the first one after it.
-pub(super) fn bounds(net: IpNet) -> impl Iterator<Item = IpAddr> {
-    let after = match net.broadcast() {
-        IpAddr::V4(last) => last.to_bits().checked_add(1).map(|n| Ipv4Addr::from_bits(n).into()),
-        IpAddr::V6(last) => last.to_bits().checked_add(1).map(|n| Ipv6Addr::from_bits(n).into()),
-    };
-    [net.network()].into_iter().chain(after)
 }

@@ -7,11 +7,11 @@ use std::ops::RangeInclusive;
 use ipnet::IpNet;
 use jiff::Timestamp;
 
-use super::outbound::Place;
 use super::requests::Probe;
 use super::{Access, Change, Example, Route};
+use crate::decision::Decision;
 use crate::guard::{self, Class, Guard};
-use crate::judge::{Decision, Judge};
+use crate::judge::Judge;
 use crate::name::Hostname;
 use crate::pattern::Reach;
 use crate::policy::Policy;
@@ -19,6 +19,13 @@ use crate::ports::Ports;
 use crate::requests::Request;
 use crate::rule::{Effect, Rule, Target};
 use crate::verdict::{Mode, Protocol, Verdict};
+
+/// A destination that stands for its class. A name may be one that no client could use.
+#[derive(Clone, Copy)]
+pub(super) enum Place<'a> {
+    Name(&'a str),
+    Address(IpAddr),
+}
 
 /// A stretch of ports on which the rules for one place differ.
 pub(super) struct Finding<'a, 'p> {
@@ -191,7 +198,7 @@ impl<'a> Findings<'a> {
             match (&rule.target, address) {
                 // Datagrams claim no name.
                 (Target::Cidr(net), None) if !udp => {
-                    let inside = guard.ranges().flat_map(super::addresses::bounds);
+                    let inside = guard.ranges().flat_map(guard::bounds);
                     let mut members = [net.network()].into_iter().chain(inside);
                     let wanted =
                         if guard::is_private(*net) { Class::Private } else { Class::Public };

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::Exhausted;
+use super::findings::Place;
 use super::labels::{self, Glob};
-use super::outbound::{Comparison, Entry, Place};
+use super::outbound::{Comparison, Entry};
 use crate::pattern::{Reach, glob_matches};
 use crate::rule::Target;
 

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 
 use jiff::Timestamp;
 
-use super::findings::{Finding, Findings};
+use super::findings::{Finding, Findings, Place};
 use super::{Budget, Change, Exhausted, Route, requests};
 use crate::guard::{Class, Guard};
 use crate::index::Matches;
@@ -34,13 +34,6 @@ pub(super) struct Entry<'a> {
     loose: bool,
     /// Whether the other policy lacks it, and that could make the looser one allow more.
     pub(super) changed: bool,
-}
-
-/// A destination that stands for its class. A name may be one that no client could use.
-#[derive(Clone, Copy)]
-pub(super) enum Place<'a> {
-    Name(&'a str),
-    Address(IpAddr),
 }
 
 impl<'a> Comparison<'a> {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::Change;
-use super::addresses::bounds;
+use crate::guard::bounds;
 use crate::ingress::{Ingress, Peer};
 use crate::limits::Limits;
 use crate::policy::Policy;

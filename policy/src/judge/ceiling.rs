@@ -2,8 +2,9 @@
 
 use std::net::IpAddr;
 
+use super::Judge;
 use super::view::View;
-use super::{Decision, Judge};
+use crate::decision::Decision;
 use crate::guard;
 use crate::name::Hostname;
 use crate::rule::{Rule, Target};

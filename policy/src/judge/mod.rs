@@ -1,7 +1,8 @@
 //! Decisions: the guard beats `deny`, `deny` beats `allow`, and the ceiling must consent.
 
 mod ceiling;
-mod decision;
+mod destination;
+mod permit;
 mod query;
 mod request;
 mod view;
@@ -11,10 +12,11 @@ use std::ops::RangeInclusive;
 
 use jiff::Timestamp;
 
-pub use self::decision::{Decision, NameDecision, Permit};
+pub use self::permit::{NameDecision, Permit};
 pub use self::query::{Lookup, Question};
 pub use self::request::{Refs, RequestDecision};
 pub(crate) use self::view::View;
+use crate::decision::Decision;
 use crate::guard::{self, Class, Guard};
 use crate::ingress::{self, Ingress};
 use crate::limits::Limits;

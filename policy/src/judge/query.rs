@@ -3,7 +3,8 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use super::{Decision, Judge, NameDecision};
+use super::{Judge, NameDecision};
+use crate::decision::Decision;
 use crate::name::Hostname;
 use crate::verdict::{Protocol, Reason, Verdict};
 

@@ -1,6 +1,7 @@
 //! Decisions on single requests, for the hosts that have `http` or `git` rules.
 
-use super::{Decision, Judge, View};
+use super::{Judge, View};
+use crate::decision::Decision;
 use crate::name::Hostname;
 use crate::policy::Policy;
 use crate::requests::{Glob, Readings, Request, Service, is_push};

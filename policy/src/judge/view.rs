@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use jiff::Timestamp;
 
-use super::Decision;
+use crate::decision::Decision;
 use crate::guard;
 use crate::index::Matches;
 use crate::name::Hostname;

@@ -5,10 +5,11 @@ use std::net::Ipv6Addr;
 use super::values;
 use crate::errors::Flaw;
 use crate::guard;
+use crate::name::NOT_NAMES;
 use crate::pattern::Reach;
 use crate::ports::Ports;
 use crate::rule::{Effect, Rule, Target};
-use crate::verdict::Protocol;
+use crate::verdict::{Protocol, SCHEMES};
 
 /// What was written, before defaults are applied.
 pub(super) struct Entry {
@@ -69,20 +70,6 @@ impl Entry {
         };
         Ok(Rule::new(target, ports, protocol))
     }
-}
-
-/// The protocol that a URL's scheme stands for, and its usual port if it has one.
-pub fn scheme_defaults(scheme: &str) -> Option<(Protocol, Option<u16>)> {
-    let found = SCHEMES.iter().find(|(name, ..)| name.eq_ignore_ascii_case(scheme));
-    found.map(|&(_, protocol, port)| (protocol, port))
-}
-
-/// Adds the trailing dot to a name that would be taken for a slip or a preset without it.
-pub(crate) fn unmistakable(mut name: String) -> String {
-    if name.starts_with('-') || name == "preset" || NOT_NAMES.contains(&name.as_str()) {
-        name.push('.');
-    }
-    name
 }
 
 /// Reads `target[:ports]`, which is part or all of `whole`.
@@ -171,18 +158,3 @@ fn refuse_slips(text: &str) -> Result<(), Flaw> {
     };
     Err(flaw)
 }
-
-const NOT_NAMES: &[&str] = &["all", "any", "none", "true", "false", "yes", "no"];
-
-/// Each scheme, with the protocol and the port that it implies.
-const SCHEMES: &[(&str, Protocol, Option<u16>)] = &[
-    ("https", Protocol::Tls, Some(443)),
-    ("http", Protocol::Http, Some(80)),
-    ("wss", Protocol::Tls, Some(443)),
-    ("ws", Protocol::Http, Some(80)),
-    ("ssh", Protocol::Tcp, Some(22)),
-    ("git", Protocol::Tcp, Some(9418)),
-    ("tls", Protocol::Tls, None),
-    ("tcp", Protocol::Tcp, None),
-    ("udp", Protocol::Udp, None),
-];

@@ -8,16 +8,16 @@ mod rule;
 mod test;
 mod values;
 
-pub use self::entry::scheme_defaults;
-pub(crate) use self::entry::unmistakable;
 pub use self::fields::SCHEMA;
 use self::fields::{Fields, INGRESS, LIMITS, POLICY, PRESET, RULE};
+pub use self::preset::PresetSummary;
 use self::preset::{Expander, Find, Mention};
+pub use self::test::Test;
+pub(crate) use self::values::VERSION;
 use crate::errors::{Errors, Flaw, Report};
 use crate::ingress::{Ingress, Peer};
 use crate::limits::Limits;
 use crate::rule::{Effect, Rule};
-use crate::source::Test;
 use crate::verdict::Mode;
 use crate::yaml::{self, Node, Value};
 

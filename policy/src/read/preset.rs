@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use jiff::Timestamp;
+use serde::Serialize;
 
 use super::fields::{Fields, PRESET, PRESET_FILE};
 use super::{rule, values};
@@ -23,13 +24,40 @@ pub(super) struct Mention {
     reason: Option<Arc<str>>,
 }
 
+/// What a preset holds, for people.
+#[derive(Debug, Serialize)]
+pub struct PresetSummary {
+    /// What it lets out.
+    pub note: String,
+    /// Whether it may stand only in `deny`.
+    pub deny_only: bool,
+    /// Its rules, each on one line.
+    pub rules: Vec<String>,
+}
+
+impl Preset {
+    /// Checks it, and says what it holds.
+    pub fn summary(&self) -> Result<PresetSummary, Errors> {
+        let contents = contents(self)?;
+        let rules = contents.rules.iter().map(|rule| match contents.effect {
+            Effect::Allow => rule.spelling(),
+            Effect::Deny => rule.short_spelling(Effect::Deny),
+        });
+        Ok(PresetSummary {
+            note: contents.note.to_string(),
+            deny_only: contents.effect == Effect::Deny,
+            rules: rules.collect(),
+        })
+    }
+}
+
 /// What a preset's file says.
-pub(crate) struct Contents {
+struct Contents {
     name: Arc<str>,
-    pub(crate) note: Arc<str>,
+    note: Arc<str>,
     /// The list that its rules were written for.
-    pub(crate) effect: Effect,
-    pub(crate) rules: Vec<Rule>,
+    effect: Effect,
+    rules: Vec<Rule>,
 }
 
 /// Turns the entries of one source into rules, reading each preset once.
@@ -135,7 +163,7 @@ pub(super) fn is_mention(node: &Node) -> bool {
 }
 
 /// Reads a preset's file.
-pub(crate) fn contents(preset: &Preset) -> Result<Contents, Errors> {
+fn contents(preset: &Preset) -> Result<Contents, Errors> {
     yaml::read(&preset.file, &preset.text, |root, report| {
         let fields = Fields::of(root, &PRESET_FILE, report);
         fields.value("version", report, values::version);

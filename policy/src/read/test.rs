@@ -1,13 +1,30 @@
 //! One entry of `tests`.
 
+use std::net::IpAddr;
+use std::sync::Arc;
+
 use super::fields::{Fields, TEST};
 use super::values;
 use crate::destination::{Destination, Place};
 use crate::errors::{Flaw, Report};
 use crate::requests::{self, GitEntry};
-use crate::source::Test;
 use crate::verdict::{Protocol, Verdict};
 use crate::yaml::Node;
+
+/// An entry of a file's `tests`.
+#[derive(Clone, Debug)]
+pub struct Test {
+    /// Its first line, counted from 1.
+    pub line: usize,
+    /// Allow or deny.
+    pub expected: Verdict,
+    /// What it asks about.
+    pub destination: Destination,
+    /// The address that the name is supposed to have.
+    pub resolves_to: Option<IpAddr>,
+    /// The author's `reason`.
+    pub reason: Option<Arc<str>>,
+}
 
 /// The test, or `None` once something has been reported.
 pub(super) fn read(node: &Node, report: &mut Report) -> Option<Test> {

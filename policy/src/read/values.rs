@@ -11,7 +11,6 @@ use jiff::tz::Offset;
 use crate::errors::{Flaw, is_unprintable};
 use crate::guard;
 use crate::limits::parse_size;
-use crate::policy::VERSION;
 
 pub(super) fn version(text: &str) -> Result<(), Flaw> {
     match text.strip_suffix(".0").unwrap_or(text).parse::<u32>() {
@@ -136,6 +135,9 @@ pub(super) fn rate<T: Default + PartialEq>(rate: T) -> Result<T, Flaw> {
     }
     Ok(rate)
 }
+
+/// The version of the language, and of the serialised form.
+pub(crate) const VERSION: u32 = 1;
 
 /// An id is copied into every record that its rule decides.
 const MAX_ID: usize = 128;

@@ -26,7 +26,7 @@ pub(super) fn explain(text: &str, error: &ScanError) -> (Range<usize>, Flaw) {
     let flaw = Flaw::new(format!("invalid YAML: {}", error.info()));
     let flaw = match error.kind() {
         ErrorKind::MissingAnchorOrAliasName if word.starts_with('*') => unquoted_wildcard(word),
-        ErrorKind::RecursionLimitExceeded => super::tree::too_deep(),
+        ErrorKind::RecursionLimitExceeded => too_deep(),
         _ if line.trim_start().starts_with("- [") && line.contains("]:") => {
             flaw.help("put quotes round an entry that starts with `[`")
         }
@@ -47,8 +47,15 @@ pub(super) fn unquoted_wildcard(word: &str) -> Flaw {
     Flaw::new("YAML reads a leading `*` as an alias").help(format!("write \"{word}\" in quotes"))
 }
 
+pub(super) fn too_deep() -> Flaw {
+    Flaw::new(format!("the file nests more than {MAX_DEPTH} levels deep"))
+}
+
 /// From `at` to the end of the word there.
 pub(super) fn word_at(text: &str, at: usize) -> Range<usize> {
     let ends = |c: char| c.is_whitespace() || matches!(c, ',' | ']' | '}');
     at..at + text[at..].split(ends).next().unwrap_or_default().trim_end_matches(':').len()
 }
+
+/// A policy needs about six levels; the builder recurses once for each.
+pub(super) const MAX_DEPTH: usize = 16;

@@ -112,8 +112,8 @@ impl<'a> Builder<'a, '_> {
 
     fn node(&mut self, event: Event<'a>, at: Span, depth: usize) -> Result<Node<'a>, Stop> {
         let span = bytes(at);
-        if depth > MAX_DEPTH {
-            return Err(Stop::Final(span, too_deep()));
+        if depth > syntax::MAX_DEPTH {
+            return Err(Stop::Final(span, syntax::too_deep()));
         }
         if event.tag().is_some() {
             let start = at.tag_start().and_then(|tag| tag.byte_offset()).unwrap_or(span.start);
@@ -226,18 +226,12 @@ impl<'a> Builder<'a, '_> {
     }
 }
 
-pub(super) fn too_deep() -> Flaw {
-    Flaw::new(format!("the file nests more than {MAX_DEPTH} levels deep"))
-}
-
 fn bytes(span: Span) -> Range<usize> {
     span.byte_range().unwrap_or_default()
 }
 
 const NOTHING: Node<'static> = Node { value: Value::Null, span: 0..0, line: 1 };
 
-/// A policy needs about six levels; the builder recurses once for each.
-const MAX_DEPTH: usize = 16;
 /// Enough for every rule of the largest file to share a list of ports.
 const MAX_ALIASES: usize = 500_000;
 /// Bounds memory and time however aliases multiply: about four million values.

@@ -3,10 +3,7 @@
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufReader, Read, Seek};
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
-use std::time::Duration;
-
-use outgate_api::chain::UpstreamProxy;
+use std::path::Path;
 
 use super::compression::decompress;
 use super::config::Config;
@@ -18,25 +15,7 @@ use super::manifest::{Descriptor, Manifest, Source, checked, parse};
 use super::reference::Place;
 use super::registry::Registry;
 use super::root::Root;
-use super::{Cache, Error, Image, Reference};
-
-/// How to fetch an image.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Pull {
-    /// Ask the registry even if the reference is cached.
-    pub refresh: bool,
-    /// Speak HTTP to the registry, not HTTPS.
-    pub plain_http: bool,
-    /// PEM files with authorities to trust besides the system's.
-    pub authorities: Vec<PathBuf>,
-    /// The most bytes in all layers together, both before and after they are decompressed.
-    pub max_size: u64,
-    /// The proxy to go through, in place of one that the environment names.
-    pub proxy: Option<UpstreamProxy>,
-    /// Told why an attempt failed, and how long it is until the next.
-    pub on_retry: fn(&Error, Duration),
-}
+use super::{Cache, Image, Pull, Reference};
 
 /// How far a pull has come, in bytes of the layers as they are stored.
 #[derive(Clone, Copy, Debug, Default)]
@@ -47,19 +26,6 @@ pub struct Progress {
     pub unpacked: u64,
     /// How many there are.
     pub total: u64,
-}
-
-impl Default for Pull {
-    fn default() -> Self {
-        Self {
-            refresh: false,
-            plain_http: false,
-            authorities: Vec::new(),
-            max_size: MAX_SIZE,
-            proxy: None,
-            on_retry: |_, _| {},
-        }
-    }
 }
 
 impl Cache {
@@ -166,8 +132,6 @@ impl<R: Read, F: FnMut(u64)> Read for Watched<R, F> {
     }
 }
 
-/// Room for the large images of machine learning, and less than most disks.
-const MAX_SIZE: u64 = 32 << 30;
 /// Twice what Docker can mount.
 const MAX_LAYERS: usize = 256;
 /// Large enough that system calls do not show.

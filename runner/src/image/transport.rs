@@ -16,8 +16,8 @@ use rustls::pki_types::pem::PemObject;
 use ureq::{Agent, Proxy, ProxyProtocol};
 use url::{Position, Url};
 
-use super::Pull;
 use super::error::{During, Result, invalid};
+use super::options::Pull;
 use super::reference::is_loopback;
 
 /// A client for each host that a pull leads to. None of them follows redirects.

@@ -134,7 +134,10 @@ fn kernel(Guest { kernel, .. }: &Guest) -> &File {
 
 fn launch(machine: &Machine, command: Command, files: &[BorrowedFd]) -> Result<Vmm, Error> {
     let Machine { slot, guest } = machine;
-    Vmm::start_jailed(command, Confinement { slot, guest, network: None, files, privileged: false })
+    Vmm::start_jailed(
+        command,
+        Confinement { slot, memory_mib: guest.memory_mib, network: None, files, privileged: false },
+    )
 }
 
 /// An emulated guest reads the host's cycle counter, and may hang if left to measure its rate.

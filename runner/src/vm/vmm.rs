@@ -14,7 +14,6 @@ use std::{io, thread};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use super::console::Console;
-use super::guest::Guest;
 use super::{jail, sys};
 use crate::Error;
 use crate::error::During;
@@ -23,7 +22,8 @@ use crate::slot::Slot;
 /// What a VMM may have.
 pub(super) struct Confinement<'a> {
     pub(super) slot: &'a Slot,
-    pub(super) guest: &'a Guest,
+    /// The guest's memory.
+    pub(super) memory_mib: u64,
     /// The network namespace to run in, in place of an empty one.
     pub(super) network: Option<&'a Path>,
     /// What it inherits; see [`number`] and [`path`].
@@ -72,8 +72,8 @@ impl Vmm {
         confinement: Confinement,
     ) -> Result<Self, Error> {
         let step = format!("start {}", command.get_program().display());
-        let Confinement { slot, guest, network, files, privileged } = confinement;
-        let memory = (guest.memory_mib << 20) + OWN_MEMORY;
+        let Confinement { slot, memory_mib, network, files, privileged } = confinement;
+        let memory = (memory_mib << 20) + OWN_MEMORY;
         let cell = sys::Cell {
             cgroups: slot.cgroup().create(memory, THREADS).during("make the VMM's cgroup")?,
             network: network.map(File::open).transpose().during("open the guest's network")?,

@@ -1,5 +1,6 @@
 //! The pulling half of the OCI distribution protocol.
 
+mod download;
 mod login;
 
 use std::collections::HashMap;
@@ -13,11 +14,11 @@ use ureq::Body;
 use ureq::http::{Response, StatusCode};
 use url::{Origin, Url};
 
-use super::Pull;
+use self::download::Download;
 use super::digest::Digest;
-use super::download::Download;
 use super::error::{During, Result, invalid};
 use super::manifest::{Document, MAX_DOCUMENT, Manifest, Source, parse, slurp};
+use super::options::Pull;
 use super::reference::{Remote, Version, is_loopback};
 use super::retry::{Attempt, Failure, Retries};
 use super::transport::{Transport, authority};
@@ -59,13 +60,13 @@ impl Registry {
     }
 
     /// A fresh count of attempts.
-    pub(super) fn retries(&self) -> Retries {
+    fn retries(&self) -> Retries {
         self.retries
     }
 
     /// One attempt to get `path` from `offset` on, through any redirects and logins. The response is
     /// a success, or says that the offset cannot be served.
-    pub(super) fn get(&mut self, path: &str, offset: u64) -> Attempt<Response<Body>> {
+    fn get(&mut self, path: &str, offset: u64) -> Attempt<Response<Body>> {
         let (mut url, mut response) = self.begin(path, offset)?;
         let mut authorized = Vec::new();
         for _ in 0..MAX_HOPS {
@@ -195,15 +196,12 @@ impl Source for Registry {
     }
 }
 
-pub(super) fn header<'a>(
-    response: &'a Response<Body>,
-    name: &str,
-) -> impl Iterator<Item = &'a str> + use<'a> {
+fn header<'a>(response: &'a Response<Body>, name: &str) -> impl Iterator<Item = &'a str> + use<'a> {
     response.headers().get_all(name).into_iter().filter_map(|value| value.to_str().ok())
 }
 
 /// The failure to read a body to its end.
-pub(super) fn cut_short(error: &io::Error) -> Failure {
+fn cut_short(error: &io::Error) -> Failure {
     let wrapped = error.get_ref().and_then(|inner| inner.downcast_ref());
     let words = wrapped.map_or_else(|| tls::describe(error), https::describe);
     Failure::Transient(invalid(format_args!("the download broke off: {words}")), None)

@@ -80,7 +80,10 @@ impl Firecracker {
 
         command.args(["--no-api", "--config-file", &format!("{folder}/{}", config::CONFIG)]);
         let (network, privileged) = (Some(&*network.namespace), self.jailer.is_some());
-        Vmm::start(command, Confinement { slot, guest, network, files: &files, privileged })
+        Vmm::start(
+            command,
+            Confinement { slot, memory_mib: guest.memory_mib, network, files: &files, privileged },
+        )
     }
 }
 

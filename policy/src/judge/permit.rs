@@ -1,39 +1,10 @@
-//! What the judge hands out.
+//! Permissions that only the judge can make.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
 
+use crate::decision::Decision;
 use crate::name::Hostname;
-use crate::rule::Rule;
-use crate::verdict::{Protocol, Reason, Verdict};
-
-/// A decision, as the journal records it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Decision {
-    /// What happens.
-    pub verdict: Verdict,
-    /// Why.
-    pub reason: Reason,
-    /// The deciding rule's `id`, or else its normal spelling.
-    pub rule: Option<Arc<str>>,
-}
-
-impl Decision {
-    pub(super) fn allow(rule: &Rule) -> Self {
-        Self { verdict: Verdict::Allow, reason: Reason::Rule, rule: rule.label.clone() }
-    }
-
-    pub(super) fn deny(reason: Reason, rule: Option<&Rule>) -> Self {
-        Self { verdict: Verdict::Deny, reason, rule: rule.and_then(|rule| rule.label.clone()) }
-    }
-}
-
-/// A denial that no rule is behind.
-impl From<Reason> for Decision {
-    fn from(reason: Reason) -> Self {
-        Self::deny(reason, None)
-    }
-}
+use crate::verdict::Protocol;
 
 /// Permission to resolve a name. Its addresses have yet to be judged.
 #[derive(Clone, Debug)]

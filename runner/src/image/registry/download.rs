@@ -5,9 +5,9 @@ use std::io::{self, Read};
 use ureq::BodyReader;
 use ureq::http::StatusCode;
 
-use super::error::Result;
-use super::registry::{Registry, cut_short, header};
-use super::retry::{Attempt, Retries};
+use super::{Registry, cut_short, header};
+use crate::image::error::Result;
+use crate::image::retry::{Attempt, Retries};
 
 /// Its reader checks the digest, so a server that resumes with other bytes gains nothing.
 pub(super) struct Download<'a> {

@@ -1,0 +1,34 @@
+//! A verdict with its reason and its rule.
+
+use std::sync::Arc;
+
+use crate::rule::Rule;
+use crate::verdict::{Reason, Verdict};
+
+/// A decision, as the journal records it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Decision {
+    /// What happens.
+    pub verdict: Verdict,
+    /// Why.
+    pub reason: Reason,
+    /// The deciding rule's `id`, or else its normal spelling.
+    pub rule: Option<Arc<str>>,
+}
+
+impl Decision {
+    pub(crate) fn allow(rule: &Rule) -> Self {
+        Self { verdict: Verdict::Allow, reason: Reason::Rule, rule: rule.label.clone() }
+    }
+
+    pub(crate) fn deny(reason: Reason, rule: Option<&Rule>) -> Self {
+        Self { verdict: Verdict::Deny, reason, rule: rule.and_then(|rule| rule.label.clone()) }
+    }
+}
+
+/// A denial that no rule is behind.
+impl From<Reason> for Decision {
+    fn from(reason: Reason) -> Self {
+        Self::deny(reason, None)
+    }
+}
