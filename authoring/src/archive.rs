@@ -1,7 +1,7 @@
 //! Reads the policies that gateways have archived beside the journal.
 
 use std::fs::{self};
-use std::io::{ErrorKind, Read};
+use std::io::ErrorKind;
 use std::path::PathBuf;
 
 use anyhow::{Context, bail, ensure};

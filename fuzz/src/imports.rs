@@ -4,7 +4,7 @@ use std::fs;
 
 use jiff::Timestamp;
 use outgate_authoring::import::{Format, convert};
-use outgate_policy::{Guard, Judge, Mode, Preset, Shelf};
+use outgate_policy::{Guard, Judge, Mode, Preset, Reason, Shelf};
 
 use crate::{Target, assert_harmless, assert_printable, jail, policies, texts};
 
@@ -39,7 +39,9 @@ fn check(input: &[u8]) -> Option<()> {
     let stranger = "never.mentioned.example".parse().expect("it is a name");
     let is_announced = draft.footer.iter().any(|note| note.starts_with("open: "));
     let may_be_meant = file.contains(&b'*') || policy.mode() == Mode::Audit;
-    assert!(judge.lookup(&stranger).is_err() || is_announced || may_be_meant, "{yaml}");
+    let is_denied =
+        judge.lookup(&stranger).is_err_and(|it| matches!(it.reason, Reason::NoRule | Reason::Rule));
+    assert!(is_denied || is_announced || may_be_meant, "{yaml}");
     Some(())
 }
 

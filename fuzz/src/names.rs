@@ -45,7 +45,7 @@ fn assert_normal(name: &Hostname) {
     let text = name.as_str();
     assert!(text.bytes().all(|b| matches!(b, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'_' | b'.')));
     assert!(text.len() <= 253 && text.split('.').all(|label| (1..=63).contains(&label.len())));
-    assert!(text.parse::<IpAddr>().is_err() && text.parse::<u32>().is_err());
+    assert_eq!((text.parse::<IpAddr>().ok(), text.parse::<u32>().ok()), (None, None));
     assert_eq!(text.parse().as_ref(), Ok(name));
 }
 

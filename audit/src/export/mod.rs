@@ -20,7 +20,6 @@ use outgate_api::exporter::Progress;
 use outgate_api::exporter::Spec;
 use rustix::fs::{FlockOperation, flock};
 use rustix::io::Errno;
-use sha2::Digest;
 use tracing::warn;
 
 use self::backlog::{Backlog, Reached};

@@ -171,7 +171,10 @@ mod tests {
             assert_eq!(parse_time(text, now), Ok(expected.parse().unwrap()), "{text}");
         }
         for text in ["", "10", "soon", "2026-13-01", "7000000d"] {
-            assert!(parse_time(text, now).is_err(), "{text}");
+            assert!(
+                parse_time(text, now).unwrap_err().starts_with("expected a duration"),
+                "{text}"
+            );
         }
     }
 }

@@ -141,10 +141,20 @@ fn a_sandboxs_text_changes_its_own_fields_and_no_others() {
 
 #[test]
 fn what_is_not_a_record_is_refused() {
-    let spoilt = [json!({"time": "noon"}), json!({"seq": "1"}), json!({"stream": "a b=c"})];
-    let spoilt = spoilt.map(|fields| with(&fixture()[0], fields).to_string());
-    for line in spoilt.iter().map(String::as_str).chain(["", "[]", "{}", "{\"v\":1,"]) {
-        assert!(FORMATS.iter().all(|format| format.render(line).is_err()), "{line}");
+    let spoilt = |fields| with(&fixture()[0], fields).to_string();
+    for (line, why) in [
+        (spoilt(json!({"time": "noon"})), "no valid `time`"),
+        (spoilt(json!({"seq": "1"})), "no valid `seq`"),
+        (spoilt(json!({"stream": "a b=c"})), "no valid `stream`"),
+        (String::new(), "EOF while parsing"),
+        ("[]".into(), "expected an object"),
+        ("{}".into(), "no valid `time`"),
+        ("{\"v\":1,".into(), "EOF while parsing"),
+    ] {
+        for format in FORMATS {
+            let error = format.render(&line).unwrap_err().to_string();
+            assert!(error.contains(why), "{line}: {error}");
+        }
     }
 }
 

@@ -1,7 +1,6 @@
 //! Keeps a container's queries on its veth. Left alone, Docker's resolver at 127.0.0.11 may forward
 //! them from the host's namespace, where no policy applies.
 
-use std::io::Read;
 use std::net::IpAddr;
 
 use super::container::JoiningContainer;
@@ -62,6 +61,8 @@ const OLDEST: u32 = 20;
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     #[test]

@@ -153,6 +153,7 @@ mod tests {
     fn version_1_is_read_and_a_later_one_refused() {
         let text = include_str!("../../fixtures/docker-network-v1.json");
         assert_eq!(Network::parse(text.as_bytes()).unwrap().layers(), [Layer::Name("ci".into())]);
-        assert!(Network::parse(text.replacen(":1,", ":2,", 1).as_bytes()).is_err());
+        let error = Network::parse(text.replacen(":1,", ":2,", 1).as_bytes()).err().unwrap();
+        assert_eq!(error.to_string(), "its version 2 needs a newer Outgate");
     }
 }

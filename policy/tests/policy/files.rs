@@ -80,7 +80,8 @@ fn stored_forms_do_not_change() {
         "sha256:37915f222dbd0cbc2499c80e49b0ff169102a857eaf4173ca52081162f522799"
     );
     stored["version"] = 2.into();
-    assert!(serde_json::from_value::<Policy>(stored).is_err());
+    let error = serde_json::from_value::<Policy>(stored).unwrap_err();
+    assert_eq!(error.to_string(), "unknown policy version 2");
 }
 
 #[test]

@@ -71,7 +71,8 @@ fn a_name_resolves_only_while_some_port_is_open() {
 fn a_lookup_never_becomes_a_permit() {
     let court = Court::new("{mode: audit, allow: [a.test]}");
     let looked_up = court.judge().lookup(&host("a.test")).unwrap();
-    assert!(court.judge().permit(&looked_up, "11.0.0.1".parse().unwrap()).is_err());
+    let denial = court.judge().permit(&looked_up, "11.0.0.1".parse().unwrap()).unwrap_err();
+    assert_eq!(denial, outgate_policy::Reason::NoRule.into());
     assert_eq!(court.dial("a.test", "11.0.0.1:443"), "allow");
 }
 
@@ -81,7 +82,8 @@ fn a_name_decision_does_not_outlive_its_rule() {
     let cleared = court.judge().name(&host("a.test"), 443, Tls).unwrap();
     let ip = "11.0.0.1".parse().unwrap();
     assert!(court.judge().permit(&cleared, ip).is_ok());
-    assert!(Court::default().judge().permit(&cleared, ip).is_err());
+    let denial = Court::default().judge().permit(&cleared, ip).unwrap_err();
+    assert_eq!(denial, outgate_policy::Reason::NoRule.into());
 }
 
 #[test]

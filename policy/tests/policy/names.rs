@@ -18,10 +18,24 @@ fn people_may_type_unicode_but_the_wire_may_not() {
 
 #[test]
 fn malformed_names_are_refused() {
-    let names = ["", ".", "a..test", ".a.test", "a.test..", "[a.test]", "a\0.test", "a\r.test"];
-    for name in names.into_iter().chain(["a%2e.test", "*.test", "a.test:443", " a.test", "::1"]) {
-        assert!(Hostname::from_wire(name.as_bytes()).is_err(), "{name:?}");
-        assert!(name.parse::<Hostname>().is_err(), "{name:?}");
+    use InvalidHostname::{Character, Empty, EmptyLabel};
+    for (name, why) in [
+        ("", Empty),
+        (".", Empty),
+        ("a..test", EmptyLabel),
+        (".a.test", EmptyLabel),
+        ("a.test..", EmptyLabel),
+        ("[a.test]", Character(b'[')),
+        ("a\0.test", Character(0)),
+        ("a\r.test", Character(b'\r')),
+        ("a%2e.test", Character(b'%')),
+        ("*.test", Character(b'*')),
+        ("a.test:443", Character(b':')),
+        (" a.test", Character(b' ')),
+        ("::1", Character(b':')),
+    ] {
+        assert_eq!(Hostname::from_wire(name.as_bytes()), Err(why), "{name:?}");
+        assert_eq!(name.parse::<Hostname>(), Err(why), "{name:?}");
     }
     let dotted = Hostname::from_labels([&b"a.b"[..], b"test"].into_iter());
     assert_eq!(dotted, Err(InvalidHostname::Character(b'.')));
@@ -74,7 +88,7 @@ proptest! {
         if let Ok(name) = text.parse::<Hostname>() {
             let normal = |c: char| matches!(c, 'a'..='z' | '0'..='9' | '-' | '_' | '.');
             prop_assert!(name.as_str().chars().all(normal));
-            prop_assert!(name.as_str().parse::<IpAddr>().is_err());
+            prop_assert_eq!(name.as_str().parse::<IpAddr>().ok(), None);
             prop_assert_eq!(Hostname::from_wire(name.as_str().as_bytes()), Ok(name));
         }
     }

@@ -108,5 +108,6 @@ fn a_preset_that_cannot_be_used_is_refused_where_it_is_named() {
         let shown = errors.to_string();
         assert!(shown.contains("test.yaml:2:") && shown.contains(words), "{shown}");
     }
-    assert!(compile("deny: {preset: doh, expires: 2027-03-31}").is_err());
+    let errors = compile("deny: {preset: doh, expires: 2027-03-31}").unwrap_err();
+    assert!(errors.to_string().contains("a deny cannot expire"), "{errors}");
 }

@@ -256,7 +256,8 @@ mod tests {
         let (tar, folder) = (tar.into_inner().unwrap(), tempfile::tempdir().unwrap());
         let root = Root::open(folder.path()).unwrap();
 
-        assert!(apply(&root, &tar[..BLOCK + 2], &Budget::new(1 << 20)).is_err());
+        let error = apply(&root, &tar[..BLOCK + 2], &Budget::new(1 << 20)).unwrap_err();
+        assert!(error.to_string().contains("ends within this file"), "{error}");
         apply(&root, &tar[..BLOCK + 3], &Budget::new(1 << 20)).unwrap();
         assert_eq!(std::fs::read(folder.path().join("a")).unwrap(), b"abc");
     }

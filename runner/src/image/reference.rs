@@ -183,9 +183,18 @@ mod tests {
 
     #[test]
     fn what_is_no_name_is_refused() {
-        let odd = ["", "A", "a:", "a/../b", "a?b", "a@sha256:1", "https://example.com/a", "oci:"];
-        for text in odd.into_iter().chain(["example.com:port/a", "./a", "a.tar"]) {
-            assert!(text.parse::<Reference>().is_err(), "{text}");
+        let malformed =
+            ["", "A", "a:", "a/../b", "a?b", "https://example.com/a", "example.com:port/a"];
+        for (texts, why) in [
+            (&malformed[..], "expected [HOST/]NAME"),
+            (&["a@sha256:1"], "64 hex digits"),
+            (&["oci:"], "expected a path after `oci:`"),
+            (&["./a", "a.tar"], "write oci:PATH"),
+        ] {
+            for text in texts {
+                let error = text.parse::<Reference>().unwrap_err().to_string();
+                assert!(error.contains(why), "{text}: {error}");
+            }
         }
     }
 }

@@ -49,7 +49,7 @@ async fn only_the_vmms_first_connection_becomes_the_stream() {
     guest.read_exact(&mut word).unwrap();
     assert_eq!(&word, b"start");
     assert_eq!(stranger.read(&mut word).unwrap(), 0);
-    assert!(dial(VMM.uid).is_err());
+    assert_eq!(dial(VMM.uid).unwrap_err().kind(), std::io::ErrorKind::NotFound);
 }
 
 #[test]
