@@ -10,6 +10,7 @@ use std::io::{self, BufRead, BufReader, BufWriter, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use outgate_common::file::if_present;
 use serde::{Deserialize, Serialize};
 
 /// How far one file is dealt with.
@@ -82,9 +83,8 @@ impl Cursor {
 
 /// Reads an exporter's cursor. A line that is lost or damaged only makes it send records again.
 pub(crate) fn read(folder: &Path) -> io::Result<Positions> {
-    let file = match File::open(folder.join(FILE)) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Positions::new()),
-        opened => opened?,
+    let Some(file) = if_present(File::open(folder.join(FILE)))? else {
+        return Ok(Positions::new());
     };
     let mut lines = BufReader::new(file).split(b'\n');
     let header = lines.next().transpose()?.unwrap_or_default();

@@ -11,8 +11,7 @@ mod segment;
 mod verify;
 
 pub use export::{
-    Destination, DestinationError, ExportError, Exporter, Outlet, ProgressHandler,
-    export_supervised,
+    DestinationError, ExportError, Exporter, Outlet, ProgressHandler, export_supervised,
 };
 pub use format::{Event, Format, NotARecord, UnknownFormat};
 pub use reader::{Line, ReadError, Reader};

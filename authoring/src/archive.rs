@@ -1,6 +1,6 @@
 //! Reads the policies that gateways have archived beside the journal.
 
-use std::fs::{self};
+use std::fs;
 use std::io::ErrorKind;
 use std::path::PathBuf;
 

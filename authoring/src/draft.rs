@@ -2,7 +2,7 @@
 
 use anyhow::Context;
 use outgate_common::text::escaped;
-use outgate_policy::{Errors, Policy, Source};
+use outgate_policy::{Errors, Policy, Source, yaml_string};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
@@ -135,12 +135,7 @@ fn scalar(text: &str) -> String {
     {
         return text.to_owned();
     }
-    let quote = |c| match c {
-        '"' | '\\' => format!("\\{c}"),
-        ' '..='~' => c.to_string(),
-        _ => format!("\\U{:08x}", u32::from(c)),
-    };
-    format!("\"{}\"", text.chars().map(quote).collect::<String>())
+    yaml_string(text)
 }
 
 /// Where comments beside rules line up; most names end before it.

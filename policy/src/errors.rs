@@ -117,7 +117,7 @@ impl Problem {
 /// What is wrong with a value, before it is known where the value stands.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
-pub(crate) struct Flaw {
+pub struct Flaw {
     message: String,
     help: Option<String>,
 }

@@ -9,25 +9,33 @@ use smallvec::SmallVec;
 
 use crate::errors::Flaw;
 
-/// Sorted ranges that neither overlap nor touch, so equal sets compare equal.
+/// A set of ports, as sorted ranges that neither overlap nor touch, so equal sets compare equal.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
-pub(crate) struct Ports(SmallVec<[(u16, u16); 4]>);
+pub struct Ports(SmallVec<[(u16, u16); 4]>);
 
 impl Ports {
-    pub(crate) fn all() -> Self {
+    /// 1 to 65535.
+    pub fn all() -> Self {
         Self::from_iter([1..=u16::MAX])
     }
 
-    pub(crate) fn of(ports: &[u16]) -> Self {
-        ports.iter().map(|&port| port..=port).collect()
+    /// Just these. 0 is no port, and is left out.
+    pub fn of(ports: &[u16]) -> Self {
+        ports.iter().map(|&port| port.max(1)..=port).collect()
+    }
+
+    /// 80 and 443.
+    pub fn web() -> Self {
+        Self::of(&[80, 443])
     }
 
     pub(crate) fn is_all(&self) -> bool {
         self.0[..] == [(1, u16::MAX)]
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
+    /// Whether it has no port.
+    pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
@@ -40,14 +48,26 @@ impl Ports {
         self.0.iter().map(|&(first, last)| first..=last)
     }
 
-    pub(crate) fn difference(&self, other: &Self) -> Self {
-        let after = other.0.iter().map(|&(_, last)| last.checked_add(1));
-        let before = other.0.iter().map(|&(first, _)| first.saturating_sub(1));
-        let gaps = [Some(1)].into_iter().chain(after).zip(before.chain([u16::MAX]));
-        self.intersection(&gaps.filter_map(|(first, last)| Some(first?..=last)).collect())
+    /// Its ports that `other` lacks.
+    pub fn difference(&self, other: &Self) -> Self {
+        self.intersection(&other.complement())
     }
 
-    pub(crate) fn intersection(&self, other: &Self) -> Self {
+    /// All other ports.
+    pub fn complement(&self) -> Self {
+        let after = self.0.iter().map(|&(_, last)| last.checked_add(1));
+        let before = self.0.iter().map(|&(first, _)| first.saturating_sub(1));
+        let gaps = [Some(1)].into_iter().chain(after).zip(before.chain([u16::MAX]));
+        gaps.filter_map(|(first, last)| Some(first?..=last)).collect()
+    }
+
+    /// The ports that either has.
+    pub fn union(&self, other: &Self) -> Self {
+        self.ranges().chain(other.ranges()).collect()
+    }
+
+    /// The ports that both have.
+    pub fn intersection(&self, other: &Self) -> Self {
         let overlaps = |&(first, last): &(u16, u16)| {
             other.0.iter().map(move |&(from, to)| first.max(from)..=last.min(to))
         };

@@ -128,7 +128,7 @@ impl Rule {
     /// Where a deny with `http` refuses what it cannot read: on the ports that it names. One for
     /// every port does so on the web's only, or it would shut SSH too.
     pub(crate) fn barred_ports(&self) -> Ports {
-        if self.ports.is_all() { Ports::of(&[80, 443]) } else { self.ports.clone() }
+        if self.ports.is_all() { Ports::web() } else { self.ports.clone() }
     }
 
     /// The ports on which the rule expects `protocol`.
@@ -197,9 +197,7 @@ impl Rule {
         let implied = match (effect, &self.target) {
             (Effect::Deny, _) => self.ports.is_all(),
             (Effect::Allow, Target::Host(_)) => {
-                self.protocol.is_none()
-                    && self.requests.is_none()
-                    && self.ports == Ports::of(&[80, 443])
+                self.protocol.is_none() && self.requests.is_none() && self.ports == Ports::web()
             }
             (Effect::Allow, Target::Cidr(_)) => false,
         };

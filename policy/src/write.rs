@@ -31,18 +31,15 @@ impl Policy {
             }
             writeln!(out, "    ports: [{}]", Ports::from_iter([ports.clone()]))?;
         }
-        let limits = self.limits();
-        let limits = [
-            ("connections", limits.connections.map(u64::from), ""),
-            ("connections_per_second", limits.connections_per_second.map(u64::from), ""),
-            ("upload", limits.upload, " B"),
-            ("download", limits.download, " B"),
-            ("bandwidth", limits.bandwidth, " B/s"),
-            ("wildcard_names", limits.wildcard_names.map(u64::from), ""),
-        ];
-        out.extend(limits.iter().any(|(_, value, _)| value.is_some()).then_some("limits:\n"));
+        let limits = self.limits().by_key();
+        out.extend(limits.iter().any(|(_, value)| value.is_some()).then_some("limits:\n"));
+        let unit = |key| match key {
+            "upload" | "download" => " B",
+            "bandwidth" => " B/s",
+            _ => "",
+        };
         out.extend(
-            limits.iter().filter_map(|&(key, n, unit)| Some(format!("  {key}: {}{unit}\n", n?))),
+            limits.iter().filter_map(|&(key, n)| Some(format!("  {key}: {}{}\n", n?, unit(key)))),
         );
         Ok(())
     }
@@ -54,7 +51,7 @@ fn write_rule(out: &mut String, rule: &Rule, effect: Effect) -> fmt::Result {
         rule.depth.map(|depth| format!("    depth: {depth}\n")),
         (!private.is_empty()).then(|| format!("    private: [{}]\n", private.join(", "))),
         rule.expires.map(|expires| format!("    expires: \"{expires}\"\n")),
-        rule.id.as_deref().map(|id| format!("    id: {}\n", quoted(id))),
+        rule.id.as_deref().map(|id| format!("    id: {}\n", yaml_string(id))),
     ];
     let lists = rule.requests.iter().flat_map(|it| it.keys()).map(|key| format!("    {key}\n"));
     let extras: String = extras.into_iter().flatten().chain(lists).collect();
@@ -66,8 +63,9 @@ fn write_rule(out: &mut String, rule: &Rule, effect: Effect) -> fmt::Result {
     }
 }
 
-/// In ASCII, since YAML gives a meaning to some characters that JSON leaves bare.
-fn quoted(text: &str) -> String {
+/// A YAML string in printable ASCII, since YAML gives a meaning to some characters that JSON leaves
+/// bare.
+pub fn yaml_string(text: &str) -> String {
     let escape = |character| match character {
         '"' | '\\' => format!("\\{character}"),
         ' '..='~' => character.to_string(),

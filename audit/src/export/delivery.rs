@@ -66,8 +66,7 @@ impl Exporter {
         if batch.events.is_empty() {
             return Ok(());
         }
-        let cause = format!("the receiver put off {} records", batch.events.len());
-        Err(Outage { cause, retry_after: None, is_permanent: false })
+        Err(Outage::transient(format!("the receiver put off {} records", batch.events.len())))
     }
 
     /// Keeps the lag fresh meanwhile. Returns false if the handler wants no more waiting.

@@ -16,17 +16,15 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{io, mem};
 
-use outgate_api::exporter::Progress;
-use outgate_api::exporter::Spec;
-use rustix::fs::{FlockOperation, flock};
-use rustix::io::Errno;
+use outgate_api::exporter::{Progress, Spec};
+use outgate_common::lock::try_lock;
 use tracing::warn;
 
 use self::backlog::{Backlog, Reached};
 use self::batch::{Batch, Tail};
 use self::dead_letters::{Note, Subject};
-use self::sink::Sink;
-pub use self::sink::{Destination, Error as DestinationError};
+pub use self::sink::Error as DestinationError;
+use self::sink::{Destination, Sink};
 pub use self::supervised::export_supervised;
 use crate::ReadError;
 use crate::cursor::{self, Cursor, Position};
@@ -84,12 +82,8 @@ pub enum ExportError {
 impl Outlet {
     /// Reads an exporter's files and checks its settings, without contacting the receiver.
     pub fn of(spec: &Spec) -> Result<Self, DestinationError> {
-        Self::open(&Destination::read(spec)?)
-    }
-
-    /// Checks the destination, and reads the system's authorities if it needs them.
-    pub fn open(destination: &Destination) -> Result<Self, DestinationError> {
-        Ok(Self { sink: sink::open(destination)?, format: destination.format() })
+        let destination = Destination::read(spec)?;
+        Ok(Self { sink: sink::open(&destination)?, format: destination.format })
     }
 }
 
@@ -104,11 +98,8 @@ impl Exporter {
         fs::read_dir(journal).map_err(|source| ReadError { path: journal.into(), source })?;
         let folder = cursors.join(name);
         let unusable = |source| ExportError::State(folder.clone(), source);
-        let lock = make_folder(&folder).and_then(|()| File::open(&folder)).map_err(unusable)?;
-        match flock(&lock, FlockOperation::NonBlockingLockExclusive) {
-            Err(Errno::WOULDBLOCK) => return Err(ExportError::Busy(name.into())),
-            locked => locked.map_err(|error| unusable(error.into()))?,
-        }
+        let lock = make_folder(&folder).and_then(|()| try_lock(&folder)).map_err(unusable)?;
+        let lock = lock.ok_or_else(|| ExportError::Busy(name.into()))?;
         let cursor = Cursor::open(&folder)
             .map_err(|source| ExportError::State(folder.join(cursor::FILE), source))?;
         Ok(Self {

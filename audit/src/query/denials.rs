@@ -1,6 +1,5 @@
 //! Denials, with alike ones taken together and the rule that would allow each.
 
-use crate::reader::Line;
 use jiff::Timestamp;
 use outgate_api::denial::Denial;
 use outgate_api::record::{Entry, Event, Reason};
@@ -8,6 +7,7 @@ use serde::Serialize;
 
 use super::fields::Fields;
 use super::tally::{Counts, Few, Tally, shown};
+use crate::reader::Line;
 
 #[derive(Default)]
 pub(crate) struct Denials(pub(crate) Tally<Kind>);

@@ -3,7 +3,6 @@
 use std::net::IpAddr;
 use std::str::FromStr;
 
-use crate::reader::{Line, ReadError, Reader};
 use ipnet::IpNet;
 use jiff::civil::DateTime;
 use jiff::tz::Offset;
@@ -14,6 +13,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::fields::Fields;
+use crate::reader::{Line, ReadError, Reader};
 
 /// A record must pass every part. Several hosts or verdicts offer a choice.
 #[derive(Default)]

@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use outgate_api::recorder::MAX_ENTRY_BYTES;
+use outgate_common::file::if_present;
 use serde::Deserialize;
 
 use super::{Line, MTIME_SLACK};
@@ -127,10 +128,7 @@ impl Cursor {
 
     /// Returns `None` if the file was pruned, or ended before `since`.
     fn open(&mut self, dir: &Path, since: Timestamp) -> io::Result<Option<File>> {
-        let file = match File::open(dir.join(&*self.name)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-            opened => opened?,
-        };
+        let Some(file) = if_present(File::open(dir.join(&*self.name)))? else { return Ok(None) };
         let is_live = segment::is_live(&file);
         let metadata = file.metadata()?;
         // An empty file may be so new that its recorder waits for the lock, which we now hold.

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::{fs, io};
 
 use outgate_api::exporter::{FOLDER, LEASE_ENDING};
+use outgate_common::file::if_present;
 
 use crate::cursor::{self, Positions};
 
@@ -34,10 +35,7 @@ impl Leases {
 }
 
 fn names(dir: &Path) -> io::Result<Vec<String>> {
-    let entries = match fs::read_dir(dir.join(FOLDER)) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
-        listed => listed?,
-    };
+    let Some(entries) = if_present(fs::read_dir(dir.join(FOLDER)))? else { return Ok(Vec::new()) };
     let mut names = Vec::new();
     for entry in entries {
         let file = entry?.file_name();

@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 
 use anyhow::{bail, ensure};
+use outgate_policy::Ports;
 use serde_json::Value;
 
 use super::document::{items, other_keys, strings};
-use super::place::{Place, Reach};
+use super::place::{Place, Reach, port_range};
 use super::plan::{Plan, Step, afford};
-use super::ports::Ports;
 
 /// One `spec` of a policy.
 struct Spec<'a> {
@@ -223,9 +223,9 @@ fn ports(rule: &Value, allow: bool, at: &str, plan: &mut Plan) -> anyhow::Result
                 Ports::all()
             });
             match port["protocol"].as_str().unwrap_or_default().to_ascii_uppercase().as_str() {
-                "TCP" => tcp = tcp.or(&numbers),
-                "UDP" => udp = udp.or(&numbers),
-                "" | "ANY" => (tcp, udp) = (tcp.or(&numbers), udp.or(&numbers)),
+                "TCP" => tcp = tcp.union(&numbers),
+                "UDP" => udp = udp.union(&numbers),
+                "" | "ANY" => (tcp, udp) = (tcp.union(&numbers), udp.union(&numbers)),
                 other if allow => plan.lost(at, format!("{other} is neither TCP nor UDP")),
                 "SCTP" => plan.dropped(at, "SCTP never leaves a sandbox"),
                 other => bail!("{at} denies the protocol {other}, which is not understood"),
@@ -243,7 +243,7 @@ fn numbers(port: &Value) -> Option<Ports> {
     let end = if port["endPort"].is_null() { 0 } else { number(&port["endPort"])? };
     match (number(&port["port"])?, end) {
         (0, 0) => Some(Ports::all()),
-        (low, high) => Ports::parse(&format!("{low}-{}", high.max(low))),
+        (low, high) => port_range(&format!("{low}-{}", high.max(low))),
     }
 }
 

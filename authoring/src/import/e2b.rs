@@ -1,12 +1,12 @@
 //! E2B's sandbox options: `allowOut` beats `denyOut`, and what neither names is allowed.
 
 use anyhow::{bail, ensure};
+use outgate_policy::Ports;
 use serde_json::Value;
 
 use super::document::{other_keys, strings};
 use super::place::{Place, Reach};
 use super::plan::{Plan, afford};
-use super::ports::Ports;
 
 pub(super) fn plan(options: &Value) -> anyhow::Result<Plan> {
     // A key counts on either level, so that a misplaced deny is not lost.

@@ -1,13 +1,12 @@
 //! The named sets of hosts that a GitHub agentic workflow can list, filled in from presets.
 
 use anyhow::{Context, anyhow, ensure};
-use outgate_policy::{Preset, PresetSummary, Shelf};
+use outgate_policy::{Ports, Preset, PresetSummary, Shelf};
 use serde_json::Value;
 
 use super::document;
 use super::place::{Place, Reach};
 use super::plan::Plan;
-use super::ports::Ports;
 use crate::draft::Entry;
 
 pub(super) fn allow(name: &str, presets: &dyn Shelf, plan: &mut Plan) -> anyhow::Result<()> {

@@ -1,14 +1,13 @@
 //! The `network` of a GitHub agentic workflow: every domain brings its subdomains, and blocks win.
 
 use anyhow::{Context, bail, ensure};
-use outgate_policy::Shelf;
+use outgate_policy::{Ports, Shelf};
 use serde_json::Value;
 
 use super::document::{self, strings};
 use super::ecosystems;
 use super::place::Place;
 use super::plan::Plan;
-use super::ports::Ports;
 
 pub(super) fn plan(name: &str, text: &str, presets: &dyn Shelf) -> anyhow::Result<Plan> {
     let workflow = document::parse(name, &front_matter(text)?)?;
@@ -48,8 +47,8 @@ pub(super) fn plan(name: &str, text: &str, presets: &dyn Shelf) -> anyhow::Resul
 fn add(text: &str, allow: bool, plan: &mut Plan) {
     let entry = format!("{} {text}", if allow { "allowed" } else { "blocked" });
     let (host, ports) = match text.split_once("://") {
-        Some(("https", host)) if allow => (host, Ports::one(443)),
-        Some(("http", host)) if allow => (host, Ports::one(80)),
+        Some(("https", host)) if allow => (host, Ports::of(&[443])),
+        Some(("http", host)) if allow => (host, Ports::of(&[80])),
         Some(("https" | "http", host)) => {
             plan.denies_more(&entry, "blocks the host under both schemes");
             (host, Ports::all())

@@ -1,10 +1,10 @@
 //! A plain list. No tool defines it, so an entry means what it would mean in a policy.
 
 use anyhow::{bail, ensure};
+use outgate_policy::Ports;
 
-use super::place::Place;
+use super::place::{Place, port_range};
 use super::plan::{DENY_WORDS, Plan};
-use super::ports::Ports;
 use crate::draft::Entry;
 
 pub(super) fn plan(text: &str) -> anyhow::Result<Plan> {
@@ -59,7 +59,7 @@ fn announces_denies(word: &str) -> bool {
 
 /// `db.test 5432`, which would be read as ports 80 and 443.
 fn is_port_apart(pair: &[String]) -> bool {
-    matches!(pair, [host, port] if host.contains('.') && Ports::parse(port).is_some())
+    matches!(pair, [host, port] if host.contains('.') && port_range(port).is_some())
 }
 
 /// The entries of a line, less comments, bullets and quotes.
@@ -72,7 +72,7 @@ fn words(line: &str) -> Vec<String> {
         let piece = piece.trim_matches(['"', '\'']);
         match words.last_mut() {
             // The comma of `db.test:5432,6000` parts ports.
-            Some(last) if last.contains(':') && Ports::parse(piece).is_some() => {
+            Some(last) if last.contains(':') && port_range(piece).is_some() => {
                 last.extend([",", piece]);
             }
             _ if piece.is_empty() => {}

@@ -11,7 +11,6 @@ mod gh_aw;
 mod list;
 mod place;
 mod plan;
-mod ports;
 mod sandbox_runtime;
 mod smokescreen;
 mod squid;

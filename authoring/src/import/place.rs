@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use outgate_policy::Hostname;
+use outgate_policy::{Hostname, Ports};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Place {
@@ -159,6 +159,13 @@ impl fmt::Display for Place {
             Self::Range(net) => net.fmt(f),
         }
     }
+}
+
+/// Reads `443` or `6000-6010`. Unlike a policy, other tools take leading zeros and the port 0.
+pub(super) fn port_range(text: &str) -> Option<Ports> {
+    let (low, high) = text.split_once('-').unwrap_or((text, text));
+    let (low, high): (u16, u16) = (low.parse().ok()?, high.parse().ok()?);
+    (low <= high).then(|| Ports::from_iter([low.max(1)..=high]))
 }
 
 pub(super) fn depth(name: &str) -> usize {

@@ -3,11 +3,11 @@
 use std::fmt;
 
 use anyhow::{bail, ensure};
+use outgate_policy::Ports;
 use serde::Serialize;
 
 use super::document::other_keys;
 use super::place::Place;
-use super::ports::Ports;
 use crate::draft::Draft;
 
 #[derive(Default)]

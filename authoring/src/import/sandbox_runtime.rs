@@ -3,12 +3,12 @@
 //! Claude Code keeps them under `sandbox`, and adds the domains of its `WebFetch` permissions.
 
 use anyhow::{Context, ensure};
+use outgate_policy::Ports;
 use serde_json::Value;
 
 use super::document::strings;
 use super::place::{Place, Reach};
 use super::plan::Plan;
-use super::ports::Ports;
 
 pub(super) fn plan(file: &Value) -> anyhow::Result<Plan> {
     let (settings, permissions) = (file.get("sandbox").unwrap_or(file), &file["permissions"]);
@@ -89,7 +89,7 @@ fn add_permissions(plan: &mut Plan, permissions: &Value, list: &str) -> anyhow::
 fn destination(text: &str) -> (Option<Place>, Ports) {
     let ported = text.rsplit_once(':').and_then(|(host, port)| {
         let port = port.parse().ok().filter(|&port| port > 0)?;
-        (host.ends_with(']') || !host.contains(':')).then(|| (host, Ports::one(port)))
+        (host.ends_with(']') || !host.contains(':')).then(|| (host, Ports::of(&[port])))
     });
     let (host, ports) = ported.unwrap_or((text, Ports::all()));
     let host = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);

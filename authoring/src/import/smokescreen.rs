@@ -1,13 +1,12 @@
 //! Smokescreen's ACL: a service's domains, the global denies, the global allows, then its action.
 
 use anyhow::{Context, bail, ensure};
-use outgate_policy::Mode;
+use outgate_policy::{Mode, Ports};
 use serde_json::Value;
 
 use super::document::{items, strings};
 use super::place::{Place, Reach};
 use super::plan::Plan;
-use super::ports::Ports;
 
 pub(super) fn plan(acl: &Value, select: Option<&str>) -> anyhow::Result<Plan> {
     ensure!(acl["version"] == "v1", "expected `version: v1`");

@@ -6,12 +6,11 @@
 use std::collections::HashSet;
 
 use anyhow::bail;
-use outgate_policy::{Hostname, Mode};
+use outgate_policy::{Hostname, Mode, Ports};
 use serde_json::{Value, json};
 
 use super::place::{Place, Reach};
 use super::plan::{Note, Plan, Step, afford};
-use super::ports::Ports;
 use crate::draft::{Draft, Entry};
 
 /// A step and its position.
@@ -55,7 +54,7 @@ fn trim((rank, allow): &mut Ranked, denies: &[Ranked], plan: &mut Plan) -> bool 
         if deny.udp != allow.udp || !deny.place.covers(&allow.place) {
             continue;
         }
-        allow.ports = allow.ports.without(&deny.ports);
+        allow.ports = allow.ports.difference(&deny.ports);
         if allow.ports.is_empty() {
             let message = format!("{} is denied first, by {}", allow.place, deny.entry);
             plan.dropped(&allow.entry, message);
@@ -77,18 +76,18 @@ fn keep((rank, mut deny): Ranked, allows: &[Ranked], plan: &mut Plan) -> Option<
     let mut needed = if audit { Ports::all() } else { Ports::default() };
     for (other, allow) in near.iter().filter(|(_, allow)| allow.udp == deny.udp) {
         if *other > rank {
-            needed = needed.or(&allow.ports);
+            needed = needed.union(&allow.ports);
         } else if allow.place.covers(&deny.place) && !is_bare(allow) {
-            deny.ports = deny.ports.without(&allow.ports);
+            deny.ports = deny.ports.difference(&allow.ports);
         }
     }
     let harmed = |ports: &Ports| -> Vec<&Step> {
         let spared = near.iter().filter(|(other, allow)| *other < rank || allow.udp != deny.udp);
-        spared.map(|(_, allow)| allow).filter(|a| !a.ports.and(ports).is_empty()).collect()
+        spared.map(|(_, allow)| allow).filter(|a| !a.ports.intersection(ports).is_empty()).collect()
     };
     let ports = match harmed(&deny.ports).is_empty() {
         true => deny.ports.clone(),
-        false => deny.ports.and(&needed),
+        false => deny.ports.intersection(&needed),
     };
     if ports.is_empty() {
         let why = "an allow beats it, and what no rule allows is denied anyway";

@@ -1,7 +1,7 @@
 //! Listing and reading files that may have been laid out to hang the reader.
 
 use std::collections::VecDeque;
-use std::fs::{self};
+use std::fs;
 use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 

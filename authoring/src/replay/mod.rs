@@ -8,8 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use outgate_api::record::{Entry, Event};
-use outgate_common::text::counted;
-use outgate_common::text::escaped;
+use outgate_common::text::{counted, escaped};
 use outgate_policy::{Decision, Judge, Policy, Reason, Verdict};
 use serde::Serialize;
 use serde_json::{Value, json};

@@ -1,19 +1,18 @@
 //! Which containers may join, and what their records say of them.
 
+use anyhow::{Result, bail};
 use outgate_api::record::Labels;
 
 use super::container::JoiningContainer;
 use super::dns::{self, Dns};
-use anyhow::{Result, anyhow};
 
 pub(super) fn admit(joining: &JoiningContainer) -> Result<Dns> {
     if let Some((name, _)) = joining.networks.iter().find(|(_, is_guarded)| !is_guarded) {
-        let problem = format!("{name:?} is a second, unguarded way out");
-        return Err(anyhow!("--network: {problem}"));
+        bail!("--network: {name:?} is a second, unguarded way out");
     }
     let flags = super::disk::host_config(&joining.engine, &joining.id)?;
     if flags.publish_all_ports || flags.port_bindings.iter().any(|ports| !ports.is_empty()) {
-        return Err(anyhow!("-p: ports cannot be published on a guarded network"));
+        bail!("-p: ports cannot be published on a guarded network");
     }
     dns::arrange(joining, &flags)
 }

@@ -5,16 +5,14 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use anyhow::{Context, Result};
 use outgate_api::record::Labels;
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
-use super::container::Id;
-use super::container::Info;
-use super::container::JoiningContainer;
+use super::container::{Id, Info, JoiningContainer};
 use super::networks::Networks;
 use super::resolv_conf::ResolvConf;
-use anyhow::{Context, Result};
 
 /// The flags of `docker run` that concern us.
 #[derive(Default, Deserialize)]

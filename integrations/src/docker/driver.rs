@@ -7,6 +7,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::{Context, Result};
 use ipnet::IpNet;
 use outgate_api::client::{self, Client};
 use outgate_api::control::{Attachment, RefusedContainer, Tampering};
@@ -19,13 +20,11 @@ use tokio::time::timeout;
 use tracing::{debug, error, info};
 
 use super::admission::{self, CONTAINER_ID};
-use super::container::Id;
-use super::container::JoiningContainer;
+use super::container::{Id, JoiningContainer};
 use super::disk;
 use super::dns::Dns;
 use super::engine::Engine;
 use super::networks::{Network, Networks, NewNetwork};
-use anyhow::{Context, Result};
 
 pub(super) struct Driver {
     gateway: Client,

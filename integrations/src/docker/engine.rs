@@ -7,6 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use anyhow::{Context, Result};
 use hyper::Method;
 use outgate_api::http;
 use outgate_api::record::Labels;
@@ -15,9 +16,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use super::container::Id;
-use super::container::JoiningContainer;
-use anyhow::{Context, Result};
+use super::container::{Id, JoiningContainer};
 
 /// Docker's API, by its socket.
 #[derive(Clone)]

@@ -6,14 +6,14 @@ use std::io::{self};
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
+use anyhow::{Context, Result, bail};
 use ipnet::IpNet;
 use outgate_api::control::Layer;
 use outgate_api::record::Labels;
+use outgate_common::file;
 use serde::{Deserialize, Serialize};
 
-use super::container::Id;
-use super::container::Info;
-use anyhow::{Context, Result, anyhow};
+use super::container::{Id, Info};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Network {
@@ -58,11 +58,11 @@ pub(super) struct Networks(PathBuf);
 impl Network {
     pub(super) fn new(request: &NewNetwork) -> Result<Self> {
         if request.options.internal {
-            return Err(anyhow!("--internal: use a policy that allows nothing instead"));
+            bail!("--internal: use a policy that allows nothing instead");
         }
         let pools = [&request.v4, &request.v6].map(|pools| pools.as_deref().unwrap_or_default());
         if pools.iter().any(|pools| pools.len() > 1) {
-            return Err(anyhow!("--subnet: give at most one for each IP version"));
+            bail!("--subnet: give at most one for each IP version");
         }
         let gateways = pools.into_iter().flatten().map(|pool| pool.gateway.addr()).collect();
         let (mut policies, mut labels) = (Vec::new(), Labels::new());
@@ -70,17 +70,14 @@ impl Network {
             match key.strip_prefix("label.").filter(|label| !label.is_empty()) {
                 Some(label) => drop(labels.insert(label.into(), value.clone())),
                 None if key == "policy" => policies = value.split(',').map(Into::into).collect(),
-                None => {
-                    let problem = format!("{key:?} is unknown; there are `policy` and `label.KEY`");
-                    return Err(anyhow!("-o: {problem}"));
-                }
+                None => bail!("-o: {key:?} is unknown; there are `policy` and `label.KEY`"),
             }
         }
         if policies.is_empty() {
-            return Err(anyhow!("policy: name one with -o policy=NAME"));
+            bail!("policy: name one with -o policy=NAME");
         }
         if labels.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>() > LABEL_BYTES {
-            return Err(anyhow!("labels: they exceed {LABEL_BYTES} bytes"));
+            bail!("labels: they exceed {LABEL_BYTES} bytes");
         }
         Ok(Self { version: VERSION, policies, labels, gateways, engine: None })
     }
@@ -108,8 +105,7 @@ impl Networks {
     pub(super) fn save(&self, id: &Id, network: &Network) -> Result<()> {
         let save = || {
             fs::create_dir_all(&self.0)?;
-            outgate_common::file::replace(&self.path(id), &serde_json::to_vec(network)?, 0o600)?
-                .sync_all()?;
+            file::replace(&self.path(id), &serde_json::to_vec(network)?, 0o600)?.sync_all()?;
             fs::File::open(&self.0)?.sync_all()
         };
         save().context("cannot save the network")
@@ -122,10 +118,9 @@ impl Networks {
     }
 
     pub(super) fn remove(&self, id: &Id) -> Result<()> {
-        match fs::remove_file(self.path(id)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-            other => other.context("cannot forget the network"),
-        }
+        file::if_present(fs::remove_file(self.path(id)))
+            .map(drop)
+            .context("cannot forget the network")
     }
 
     pub(super) fn contains(&self, id: &Id) -> bool {

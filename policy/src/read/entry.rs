@@ -66,7 +66,7 @@ impl Entry {
             (None, _, Some(Protocol::Udp)) => return Err(needs_ports("a `udp` rule")),
             (None, _, Some(Protocol::Tls)) => Ports::of(&[443]),
             (None, _, Some(Protocol::Http)) => Ports::of(&[80]),
-            (None, _, Some(Protocol::Tcp) | None) => Ports::of(&[80, 443]),
+            (None, _, Some(Protocol::Tcp) | None) => Ports::web(),
         };
         Ok(Rule::new(target, ports, protocol))
     }

@@ -5,14 +5,14 @@
 //! exclusive one. `names/` maps references to ids. Locks end with their process, however it ends.
 
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use jiff::Timestamp;
-use outgate_common::file::if_present;
+use outgate_common::file::{if_present, replace};
 use outgate_common::lock::{create_and_lock, try_lock};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -204,10 +204,7 @@ fn read<T: DeserializeOwned>(path: &Path) -> Option<T> {
 }
 
 fn write(path: &Path, value: &impl Serialize) -> io::Result<()> {
-    let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
-    file.write_all(&serde_json::to_vec(value)?)?;
-    file.persist(path)?;
-    Ok(())
+    replace(path, &serde_json::to_vec(value)?, 0o600).map(drop)
 }
 
 /// The format's version is in its path, so that two versions of Outgate can share a machine.

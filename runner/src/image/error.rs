@@ -2,6 +2,8 @@
 
 use std::fmt::Display;
 
+use outgate_common::text::escaped;
+
 /// A failure to fetch, check or store an image.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -41,11 +43,7 @@ impl<T, E: Display> During<T> for std::result::Result<T, E> {
 }
 
 fn printable(text: impl Display) -> String {
-    let escape = |c: char| match c {
-        ' '..='~' => c.to_string(),
-        _ => c.escape_default().to_string(),
-    };
-    text.to_string().chars().take(MAX_MESSAGE).map(escape).collect()
+    escaped(&String::from_iter(text.to_string().chars().take(MAX_MESSAGE)))
 }
 
 /// A few lines of a terminal.

@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use super::guest::Guest;
 use super::vmm::Vmm;
-use crate::driver::Network;
-use crate::driver::{Driver, Step};
+use crate::driver::{Driver, Network, Step};
 use crate::error::During;
 use crate::files::Mounts;
 use crate::process::Init;

@@ -78,7 +78,7 @@ impl Hec {
     /// Waits, if we were asked to, until the indexers have the request that `reply` answers.
     fn confirm(&mut self, reply: &Reply, id: Option<u64>) -> Result<(), Outage> {
         let Some(url) = self.ack_url.clone() else { return Ok(()) };
-        let id = id.ok_or_else(|| Outage::is_permanent(ACK_IS_OFF))?;
+        let id = id.ok_or_else(|| Outage::permanent(ACK_IS_OFF))?;
         self.keep_cookies(reply);
         let question = json!({ "acks": [id] }).to_string();
         let deadline = Instant::now() + ACK_TIMEOUT;
@@ -92,7 +92,7 @@ impl Hec {
             }
             pause = LONGEST_PAUSE.min(pause * 2);
         }
-        Err(Outage::passing(format!("Splunk did not acknowledge a batch in {ACK_TIMEOUT:?}")))
+        Err(Outage::transient(format!("Splunk did not acknowledge a batch in {ACK_TIMEOUT:?}")))
     }
 
     /// An id means something only to the indexer that gave it. Load balancers find it by cookie.
@@ -124,8 +124,8 @@ impl Receiver for Hec {
                 })
             }
             (413, _) => Ok(Answer::Rejected(self.client.describe(&reply))),
-            (400, Some(Status { code: 10 | 28, .. })) => Err(Outage::is_permanent(ACK_IS_ON)),
-            (400, Some(Status { code: 14, .. })) => Err(Outage::is_permanent(ACK_IS_OFF)),
+            (400, Some(Status { code: 10 | 28, .. })) => Err(Outage::permanent(ACK_IS_ON)),
+            (400, Some(Status { code: 14, .. })) => Err(Outage::permanent(ACK_IS_OFF)),
             _ => Err(self.client.outage(&reply)),
         }
     }

@@ -11,14 +11,13 @@ use ureq::http::HeaderMap;
 use ureq::http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use ureq::{Agent, Proxy};
 
-use super::address::Address;
 use super::credential::Credential;
 use super::{CONNECT_TIMEOUT, Destination, EXCHANGE_TIMEOUT, Error, Outage, tls};
 
 pub(super) struct Client {
     agent: Agent,
     credential: Credential,
-    gzip: Option<bool>,
+    gzip: bool,
     /// Sent with every request.
     pub(super) headers: HeaderMap,
 }
@@ -31,7 +30,8 @@ pub(super) struct Reply {
 }
 
 impl Client {
-    pub(super) fn new(destination: &Destination, address: &Address) -> Result<Self, Error> {
+    pub(super) fn new(destination: &Destination) -> Result<Self, Error> {
+        let address = &destination.address;
         let token = destination.token.as_deref();
         let credential = token.map(|file| Credential::parse(file, address.kind)).transpose()?;
         let credential = credential.unwrap_or_default();
@@ -56,8 +56,8 @@ impl Client {
 
     pub(super) fn post(&mut self, url: &str, media: &str, body: &[u8]) -> Result<Reply, Outage> {
         let reply = self.exchange(url, media, body).map_err(|error| self.failure(&error))?;
-        if reply.status == 415 && self.gzip.is_none() {
-            self.gzip = Some(false);
+        if reply.status == 415 && self.gzip {
+            self.gzip = false;
             return self.post(url, media, body);
         }
         Ok(reply)
@@ -95,7 +95,7 @@ impl Client {
         for (name, value) in &self.headers {
             request = request.header(name, value);
         }
-        let response = if self.gzip == Some(false) {
+        let response = if !self.gzip {
             request.send(body)?
         } else {
             let mut packer = GzEncoder::new(Vec::new(), Compression::fast());
@@ -111,8 +111,8 @@ impl Client {
     fn failure(&self, error: &ureq::Error) -> Outage {
         match (https::tls_cause(error), self.quote(&https::describe(error))) {
             (Some(refusal), _) => tls::outage(refusal),
-            (None, words) if matches!(error, ureq::Error::Tls(_)) => Outage::is_permanent(words),
-            (None, words) => Outage::passing(format!("no answer from the receiver: {words}")),
+            (None, words) if matches!(error, ureq::Error::Tls(_)) => Outage::permanent(words),
+            (None, words) => Outage::transient(format!("no answer from the receiver: {words}")),
         }
     }
 }

@@ -16,8 +16,8 @@ mod tls;
 
 use std::time::Duration;
 
-use self::address::{Address, Kind};
-pub use self::destination::Destination;
+use self::address::Kind;
+pub(crate) use self::destination::Destination;
 pub use self::error::Error;
 use self::http::Client;
 use self::split::Splitting;
@@ -53,11 +53,11 @@ pub(crate) struct Outage {
 }
 
 impl Outage {
-    fn passing(cause: impl Into<String>) -> Self {
+    pub(super) fn transient(cause: impl Into<String>) -> Self {
         Self { cause: cause.into(), retry_after: None, is_permanent: false }
     }
 
-    fn is_permanent(cause: impl Into<String>) -> Self {
+    fn permanent(cause: impl Into<String>) -> Self {
         Self { cause: cause.into(), retry_after: None, is_permanent: true }
     }
 }
@@ -70,22 +70,18 @@ pub(crate) struct BatchLimits {
     pub(crate) bytes: usize,
 }
 
-/// Checks the settings and reads the system's authorities. It does not connect.
+/// Checks the credentials and reads the system's authorities. It does not connect.
 pub(crate) fn open(destination: &Destination) -> Result<Box<dyn Sink>, Error> {
-    let address = Address::parse(&destination.url)?;
-    destination.suits(&address)?;
-    let format = destination.format();
-    let client = || Client::new(destination, &address);
+    let (address, format) = (&destination.address, destination.format);
+    let client = || Client::new(destination);
     Ok(match address.kind {
         Kind::Splunk => {
-            Splitting::boxed(hec::Hec::new(client()?, &address, format, destination.ack))
+            Splitting::boxed(hec::Hec::new(client()?, address, format, destination.ack))
         }
-        Kind::Elastic => Splitting::boxed(bulk::Bulk::new(client()?, &address, format)),
-        Kind::Otlp => Splitting::boxed(otlp::Otlp::new(client()?, &address)),
-        Kind::Endpoint => Splitting::boxed(endpoint::Endpoint::new(client()?, &address, format)),
-        Kind::SyslogStream | Kind::SyslogUdp => {
-            Box::new(syslog::Syslog::new(destination, &address)?)
-        }
+        Kind::Elastic => Splitting::boxed(bulk::Bulk::new(client()?, address, format)),
+        Kind::Otlp => Splitting::boxed(otlp::Otlp::new(client()?, address)),
+        Kind::Endpoint => Splitting::boxed(endpoint::Endpoint::new(client()?, address, format)),
+        Kind::SyslogStream | Kind::SyslogUdp => Box::new(syslog::Syslog::new(destination)?),
         Kind::Stdout => Box::new(stdout::Stdout),
     })
 }

@@ -60,7 +60,7 @@ impl<R: Receiver> Sink for Splitting<R> {
         }
         match fates.first() {
             Some(Fate::Refused(why)) if !self.proven && batch.len() >= TOO_MANY_TO_BLAME => {
-                Err(Outage::is_permanent(format!("the receiver rejects every record ({why})")))
+                Err(Outage::permanent(format!("the receiver rejects every record ({why})")))
             }
             _ => Ok(fates),
         }

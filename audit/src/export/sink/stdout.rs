@@ -13,7 +13,7 @@ impl Sink for Stdout {
         let mut stdout = io::stdout().lock();
         match stdout.write_all(lines.as_bytes()).and_then(|()| stdout.flush()) {
             Ok(()) => Ok(vec![Fate::Delivered; batch.len()]),
-            Err(error) => Err(Outage::is_permanent(format!("cannot write to stdout: {error}"))),
+            Err(error) => Err(Outage::permanent(format!("cannot write to stdout: {error}"))),
         }
     }
 }

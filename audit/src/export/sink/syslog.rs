@@ -14,7 +14,7 @@ use outgate_api::tls::{cause, describe};
 use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, ClientConnection, StreamOwned};
 
-use super::address::{Address, Kind};
+use super::address::Kind;
 use super::{CONNECT_TIMEOUT, Destination, EXCHANGE_TIMEOUT, Error, Fate, Outage, Sink, tls};
 use crate::format::Event;
 
@@ -40,7 +40,8 @@ enum Framing {
 }
 
 impl Syslog {
-    pub(super) fn new(destination: &Destination, address: &Address) -> Result<Self, Error> {
+    pub(super) fn new(destination: &Destination) -> Result<Self, Error> {
+        let address = &destination.address;
         let (transport, port, largest) = if address.tls {
             let name = ServerName::try_from(address.host.clone())
                 .map_err(|_| Error::Url("has a host that no certificate can name".into()))?;
@@ -119,9 +120,10 @@ impl Sink for Syslog {
         messages.retain(|message| message.len() + ending <= self.max_size);
         self.send(&messages).map(|()| fates).map_err(|error| match cause(&error) {
             Some(refusal) => tls::outage(refusal),
-            None => {
-                Outage::passing(format!("cannot send to the syslog receiver: {}", describe(&error)))
-            }
+            None => Outage::transient(format!(
+                "cannot send to the syslog receiver: {}",
+                describe(&error)
+            )),
         })
     }
 }

@@ -39,11 +39,7 @@ pub(super) fn outage(error: &rustls::Error) -> Outage {
         };
         Some(format!("; {remedy} pin it with --fingerprint {fingerprint}"))
     });
-    Outage::is_permanent(format!(
-        "TLS failed: {}{}",
-        tls::explain(error),
-        advice.unwrap_or_default()
-    ))
+    Outage::permanent(format!("TLS failed: {}{}", tls::explain(error), advice.unwrap_or_default()))
 }
 
 fn verifier(destination: &Destination) -> Result<Verifier, Error> {

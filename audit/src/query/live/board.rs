@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 
-use crate::reader::Line;
 use jiff::Timestamp;
 use outgate_api::control::{self, Usage};
 
@@ -10,6 +9,7 @@ use super::meter::Meter;
 use crate::query::denials::Denials;
 use crate::query::filter::Filter;
 use crate::query::tally::{Counts, shown};
+use crate::reader::Line;
 
 /// Totals and recent rates, by sandbox, destination and kind of denial.
 #[derive(Default)]

@@ -5,11 +5,11 @@
 use std::net::Ipv4Addr;
 
 use ipnet::Ipv4Subnets;
+use outgate_policy::Ports;
 
 use super::config::{Acl, Value};
 use super::posix;
-use crate::import::place::{Place, Reach};
-use crate::import::ports::Ports;
+use crate::import::place::{Place, Reach, port_range};
 
 pub(super) enum Test {
     /// It holds on the ports `surely`, and may on the ports `perhaps`, which include those.
@@ -67,13 +67,13 @@ impl Acl {
         let has = |word: &str| texts().any(|text| text.eq_ignore_ascii_case(word));
         let has_all = self.values.iter().any(|value| is_all(&value.text) && !value.no_lookup);
         let when = |holds: bool, ports: Ports| if holds { ports } else { Ports::default() };
-        let (plain, tunnels) = (Ports::one(80), Ports::one(80).others());
+        let (plain, tunnels) = (Ports::of(&[80]), Ports::of(&[80]).complement());
         match self.kind.as_str() {
             "always" => Test::known(Some(true)),
             "never" => Test::known(Some(false)),
             "src" | "dst" if has_all => Test::known(Some(true)),
             "port" => {
-                let add = |all: Ports, text: &str| Some(all.or(&Ports::parse(text)?));
+                let add = |all: Ports, text: &str| Some(all.union(&port_range(text)?));
                 match texts().try_fold(Ports::default(), add) {
                     Some(ports) => Test::Ports { surely: ports.clone(), perhaps: ports },
                     None => Test::known(None),
@@ -83,13 +83,13 @@ impl Acl {
                 let others = texts().any(|text| !text.eq_ignore_ascii_case("CONNECT"));
                 let requests = when(others, if bumps { Ports::all() } else { plain });
                 let connects = when(has("CONNECT"), tunnels);
-                Test::Ports { perhaps: connects.or(&requests), surely: when(!bumps, connects) }
+                Test::Ports { perhaps: connects.union(&requests), surely: when(!bumps, connects) }
             }
             // A `CONNECT` has no scheme.
             "proto" => {
                 let surely = when(has("HTTP"), plain);
                 let unsure = has("NONE") || has("AUTHORITY_FORM") || bumps && has("HTTPS");
-                Test::Ports { perhaps: surely.or(&when(unsure, tunnels)), surely }
+                Test::Ports { perhaps: surely.union(&when(unsure, tunnels)), surely }
             }
             "dst" => self.places(|value| ranges(&value.text)),
             "dstdomain" | "ssl::server_name" => self.places(|Value { text, .. }| {

@@ -3,13 +3,13 @@
 use std::collections::VecDeque;
 
 use anyhow::ensure;
+use outgate_policy::Ports;
 
 use super::acl::Test;
 use super::config::{Acl, Config, Line};
 use super::search::Search;
 use crate::import::place::Place;
 use crate::import::plan::{Plan, Step, afford};
-use crate::import::ports::Ports;
 
 pub(super) struct Reader<'a> {
     config: &'a Config,
@@ -115,11 +115,11 @@ impl<'a> Reader<'a> {
                         doubts.push(untestable(name, acl));
                     }
                     let (surely, perhaps) = match negated {
-                        true => (perhaps.others(), surely.others()),
+                        true => (perhaps.complement(), surely.complement()),
                         false => (surely, perhaps),
                     };
-                    possible = possible.and(&perhaps);
-                    found.ports = found.ports.and(if allow { &surely } else { &perhaps });
+                    possible = possible.intersection(&perhaps);
+                    found.ports = found.ports.intersection(if allow { &surely } else { &perhaps });
                 }
                 Test::Places { .. } if restricts && acl.is_bare_addresses() => {
                     found.filters.push((name, Filter::BareAddresses));
@@ -183,16 +183,16 @@ impl<'a> Reader<'a> {
         self.charge(steps.len() * WORK_PER_STEP)?;
         let mut kept = VecDeque::new();
         for step in steps {
-            let shared = step.ports.and(&found.ports);
+            let shared = step.ports.intersection(&found.ports);
             let is_excepted = || found.except.iter().any(|hole| hole.covers(&step.place));
             if !step.allow || shared.is_empty() || is_excepted() {
                 kept.push_back(step);
                 continue;
             }
             let mut parts = self.unmatched(filter, &step.place, &shared)?;
-            let mut whole = step.ports.without(&shared);
+            let mut whole = step.ports.difference(&shared);
             for (_, ports) in parts.extract_if(.., |(place, _)| *place == step.place) {
-                whole = whole.or(&ports);
+                whole = whole.union(&ports);
             }
             parts.extend((!whole.is_empty()).then(|| (step.place.clone(), whole.clone())));
             if parts.is_empty() {
@@ -244,7 +244,7 @@ impl<'a> Reader<'a> {
         let mut steps = VecDeque::new();
         afford(places.len().saturating_mul(except.len()), self.steps.len())?;
         for step in self.steps.iter().filter(|_| !except.is_empty()) {
-            let shared = step.ports.and(ports);
+            let shared = step.ports.intersection(ports);
             let entry = if step.allow { &step.entry } else { &line.entry };
             for place in places.iter().filter(|_| !shared.is_empty()) {
                 let part = |hole| place.and(hole, step.allow)?.and(&step.place, step.allow);
@@ -268,7 +268,7 @@ impl<'a> Reader<'a> {
             for (_, filter) in filters.iter_mut().filter(|_| is_searched) {
                 let parts = self.unmatched(filter, place, &ports)?;
                 if let Some((_, spared)) = parts.iter().find(|(part, _)| part == place) {
-                    ports = ports.without(spared);
+                    ports = ports.difference(spared);
                 }
             }
             let entry = line.entry.clone();

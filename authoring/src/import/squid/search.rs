@@ -5,6 +5,7 @@
 
 use std::collections::BTreeSet;
 
+use outgate_policy::Ports;
 use regex_automata::hybrid::LazyStateID;
 use regex_automata::hybrid::dfa::{Cache, DFA};
 use regex_automata::nfa::thompson::{self, WhichCaptures};
@@ -13,7 +14,6 @@ use regex_automata::util::{start, syntax};
 use super::config::{Acl, Value};
 use super::posix;
 use crate::import::place::{Place, Reach, depth};
-use crate::import::ports::Ports;
 
 pub(super) struct Search {
     dfa: DFA,
@@ -66,11 +66,11 @@ impl Search {
     pub(super) fn unmatched(&mut self, place: &Place, ports: &Ports) -> Vec<(Place, Ports)> {
         let mut parts: Vec<(Place, Ports)> = Vec::new();
         for (class, forms) in self.forms.clone() {
-            let ports = class.and(ports);
+            let ports = class.intersection(ports);
             let places = if ports.is_empty() { Vec::new() } else { self.misses(place, &forms) };
             for place in places {
                 match parts.iter_mut().find(|(other, _)| *other == place) {
-                    Some((_, others)) => *others = others.or(&ports),
+                    Some((_, others)) => *others = others.union(&ports),
                     None => parts.push((place, ports.clone())),
                 }
             }
@@ -213,7 +213,7 @@ enum Labels {
 
 /// What an ACL of this type is tested against, on port 80, on 443 and on the others.
 fn forms(kind: &str, bumps: bool) -> Option<Vec<(Ports, Vec<Form>)>> {
-    let (plain, web) = (Ports::one(80), Ports::web());
+    let (plain, web) = (Ports::of(&[80]), Ports::web());
     let (host, path) =
         (Form { host: true, ..Form::default() }, Form { path: true, ..Form::default() });
     let url = |before| Form { before, path: true, ..host };
@@ -223,12 +223,12 @@ fn forms(kind: &str, bumps: bool) -> Option<Vec<(Ports, Vec<Form>)>> {
     Some(match kind {
         "dstdom_regex" | "ssl::server_name_regex" => vec![(Ports::all(), vec![host])],
         "urlpath_regex" => {
-            vec![(plain.others(), tunnel(Form::default(), path)), (plain, vec![path])]
+            vec![(plain.complement(), tunnel(Form::default(), path)), (plain, vec![path])]
         }
         "url_regex" => vec![
             (plain, vec![url("http://")]),
-            (Ports::one(443), tunnel(usual, url("https://"))),
-            (web.others(), tunnel(other, Form { before: "https://", path: true, ..other })),
+            (Ports::of(&[443]), tunnel(usual, url("https://"))),
+            (web.complement(), tunnel(other, Form { before: "https://", path: true, ..other })),
         ],
         _ => return None,
     })
