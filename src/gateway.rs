@@ -8,7 +8,7 @@ use std::{env, io};
 use anyhow::Context;
 use outgate_api::exporter::Spec;
 use outgate_api::on_demand;
-use outgate_audit::Outlet;
+use outgate_audit::ExportTarget;
 use outgate_common::runtime::block_on;
 use outgate_daemon::{Daemon, Options, Role, confine};
 use outgate_integrations::docker::Plugin;
@@ -20,7 +20,7 @@ use crate::output::start_logging;
 pub(crate) fn run_daemon(options: &Options) -> anyhow::Result<ExitCode> {
     start_logging(Level::INFO, options.gateway.json_logs);
     for spec in &options.gateway.exporters {
-        Outlet::of(spec).with_context(|| format!("cannot use the exporter {}", spec.name))?;
+        ExportTarget::of(spec).with_context(|| format!("cannot use the exporter {}", spec.name))?;
     }
     block_on(async {
         let daemon = Daemon::bind(options.gateway.clone(), &options.listen).await?;
@@ -82,10 +82,10 @@ fn exporter(uid: u32) -> anyhow::Result<()> {
     io::stdin().read_line(&mut line).context("cannot hear the supervisor")?;
     let spec: Spec = serde_json::from_str(&line).context("cannot hear the supervisor")?;
     // Only root may be able to read the token and the key.
-    let outlet = Outlet::of(&spec)?;
+    let target = ExportTarget::of(&spec)?;
     Ok(outgate_audit::export_supervised(
         &spec.name,
-        outlet,
+        target,
         confine(Role::Exporter(&spec.name), uid)?,
     )?)
 }

@@ -5,7 +5,7 @@
 //! somebody waits for goes at once; the others first wait a moment for company.
 
 mod backlog;
-mod link;
+mod socket;
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
@@ -20,7 +20,7 @@ use tokio::sync::oneshot;
 use tokio::time::{Instant, Sleep};
 
 use self::backlog::Backlog;
-use self::link::Link;
+use self::socket::RecorderSocket;
 use crate::record::Entry;
 
 /// How long a commit waits for a recorder that is absent or stuck. A restart takes under a second.
@@ -142,7 +142,7 @@ struct State {
     backlog: Backlog,
     /// In the order of both position and deadline.
     waiters: VecDeque<Waiter>,
-    link: Option<Link>,
+    link: Option<RecorderSocket>,
     next_socket: Option<OwnedFd>,
     flush_task: Option<Waker>,
     /// The flush task will wake by the first waiter's deadline.
@@ -188,7 +188,7 @@ impl State {
         !self.waiters.is_empty() || self.abandoned || self.backlog.unsent().len() >= BATCH_BYTES
     }
 
-    fn use_link(&mut self, work: impl FnOnce(&mut Link, &mut Backlog) -> io::Result<()>) {
+    fn use_link(&mut self, work: impl FnOnce(&mut RecorderSocket, &mut Backlog) -> io::Result<()>) {
         let Some(link) = &mut self.link else { return };
         let outcome = work(link, &mut self.backlog);
         self.refused = !link.writable();
@@ -242,7 +242,7 @@ impl FlushTask {
                 old.close(&mut state.backlog);
             }
             state.refused = false;
-            state.link = Link::new(socket, &mut state.backlog)
+            state.link = RecorderSocket::new(socket, &mut state.backlog)
                 .inspect_err(|error| tracing::error!(%error, "cannot use the recorder's socket"))
                 .ok();
         }
@@ -252,10 +252,10 @@ impl FlushTask {
         let has_paused = self.gathering && pause.as_mut().poll(context).is_ready();
         self.gathering &= !has_paused;
         if has_paused || state.is_due() {
-            state.use_link(Link::send);
+            state.use_link(RecorderSocket::send);
         }
         // Behind a batch that is under way, its receipt will wake us.
-        let is_free = state.link.as_ref().is_some_and(Link::is_free);
+        let is_free = state.link.as_ref().is_some_and(RecorderSocket::is_free);
         if !self.gathering && is_free && !state.backlog.unsent().is_empty() {
             self.gathering = true;
             pause.as_mut().reset(Instant::now() + GATHERING);

@@ -89,8 +89,8 @@ pub(crate) fn read(folder: &Path) -> io::Result<Positions> {
     let mut lines = BufReader::new(file).split(b'\n');
     let header = lines.next().transpose()?.unwrap_or_default();
     match serde_json::from_slice(&header) {
-        Ok(Header { v: VERSION }) => {}
-        Ok(Header { v }) => {
+        Ok(CursorHeader { v: VERSION }) => {}
+        Ok(CursorHeader { v }) => {
             return Err(io::Error::other(format!("this Outgate reads version {VERSION}, not {v}")));
         }
         Err(_) => {
@@ -107,14 +107,14 @@ pub(crate) fn read(folder: &Path) -> io::Result<Positions> {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Header {
+struct CursorHeader {
     v: u32,
 }
 
 fn rewrite(folder: &Path, positions: &Positions) -> io::Result<File> {
     let draft = folder.join(DRAFT);
     let mut out = BufWriter::new(File::create(&draft)?);
-    write_line(&mut out, &Header { v: VERSION })?;
+    write_line(&mut out, &CursorHeader { v: VERSION })?;
     positions.values().try_for_each(|position| write_line(&mut out, position))?;
     let file = out.into_inner()?;
     // Recorders have another uid. The journal's folder keeps strangers out.

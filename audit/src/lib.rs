@@ -11,11 +11,11 @@ mod segment;
 mod verify;
 
 pub use export::{
-    DestinationError, ExportError, Exporter, Outlet, ProgressHandler, export_supervised,
+    ExportError, ExportTarget, Exporter, ProgressHandler, SinkError, export_supervised,
 };
-pub use format::{Event, Format, NotARecord, UnknownFormat};
+pub use format::{Format, NotARecord, RenderedEvent, UnknownFormat};
 pub use reader::{Line, ReadError, Reader};
 #[cfg(feature = "fuzz")]
 pub use recorder::fuzz;
 pub use recorder::{Error, record};
-pub use verify::{Finding, FindingKind, Head, StreamReport, verify};
+pub use verify::{BreakKind, ChainBreak, Head, StreamReport, verify};

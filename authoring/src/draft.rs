@@ -15,8 +15,8 @@ pub struct Draft {
     /// Left out of the file if `None`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) mode: Option<outgate_policy::Mode>,
-    pub(crate) allow: Vec<Entry>,
-    pub(crate) deny: Vec<Entry>,
+    pub(crate) allow: Vec<DraftRule>,
+    pub(crate) deny: Vec<DraftRule>,
     /// Comments below the rules.
     #[serde(skip)]
     pub footer: Vec<String>,
@@ -27,7 +27,7 @@ pub struct Draft {
 
 /// One rule. A single comment stands beside it, and several stand above it.
 #[derive(Clone, Debug, Serialize)]
-pub(crate) struct Entry {
+pub(crate) struct DraftRule {
     rule: Value,
     comments: Vec<String>,
 }
@@ -39,9 +39,9 @@ impl Draft {
         text += "version: 1\n";
         text.extend(self.mode.map(|mode| format!("mode: {mode}\n")));
         text += if self.allow.is_empty() { "allow: []\n" } else { "allow:\n" };
-        text.extend(self.allow.iter().map(Entry::yaml));
+        text.extend(self.allow.iter().map(DraftRule::yaml));
         text += if self.deny.is_empty() { "" } else { "deny:\n" };
-        text.extend(self.deny.iter().map(Entry::yaml));
+        text.extend(self.deny.iter().map(DraftRule::yaml));
         text += if self.footer.is_empty() { "" } else { "\n" };
         text.extend(self.footer.iter().map(|line| comment(line) + "\n"));
         compile(&text).context("cannot write a valid policy")?;
@@ -59,7 +59,7 @@ impl Draft {
     }
 }
 
-impl Entry {
+impl DraftRule {
     /// A rule on one line, as a string, or a rule's keys, as a JSON object.
     pub(crate) fn new(rule: impl Into<Value>) -> Self {
         Self { rule: rule.into(), comments: Vec::new() }
@@ -152,10 +152,13 @@ mod tests {
     #[test]
     fn no_text_becomes_a_rule() {
         let hostile = "x\"}\n  - evil.test\r  - evil.test\u{85}  - evil.test\u{2028}\x1b[2J\\";
-        let entry = Entry::new(json!({ "host": "*.a.test", "ports": [22], "reason": hostile }));
+        let entry = DraftRule::new(json!({ "host": "*.a.test", "ports": [22], "reason": hostile }));
         let draft = Draft {
             header: vec![hostile.into()],
-            allow: vec![entry.comment(hostile), Entry::new("b.test:22").comment("a\n  - c.test")],
+            allow: vec![
+                entry.comment(hostile),
+                DraftRule::new("b.test:22").comment("a\n  - c.test"),
+            ],
             footer: vec![hostile.into()],
             ..Draft::default()
         };

@@ -58,7 +58,7 @@ impl Selection {
 }
 
 /// One outbound connection.
-pub(super) struct Attempt {
+pub(super) struct RecordedConnection {
     pub(super) name: Option<Hostname>,
     /// What was dialled; in a denial, only what the sandbox aimed at.
     pub(super) address: SocketAddr,
@@ -67,7 +67,7 @@ pub(super) struct Attempt {
     pub(super) is_service: bool,
 }
 
-impl Attempt {
+impl RecordedConnection {
     /// `None` if the record lacks a part, or its name is not valid.
     pub(super) fn of(entry: &Entry) -> Option<Self> {
         let name = entry.host.as_ref().filter(|host| host.parse::<IpAddr>().is_err());
@@ -85,9 +85,9 @@ impl Attempt {
 }
 
 /// Where a record's attempt was bound, in printable ASCII.
-pub(super) struct Destination<'a>(pub(super) &'a Entry);
+pub(super) struct RecordTarget<'a>(pub(super) &'a Entry);
 
-impl fmt::Display for Destination<'_> {
+impl fmt::Display for RecordTarget<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (&self.0.host, self.0.address) {
             (Some(host), _) => write!(f, "{:.MAX_NAME_CHARS$}", escaped(host))?,
@@ -114,7 +114,11 @@ impl PastPolicies {
     }
 
     /// Whether a `cidr` rule let it pass, so that its name is only the client's claim.
-    pub(super) fn went_by_address(&mut self, record: &Record, attempt: &Attempt) -> bool {
+    pub(super) fn went_by_address(
+        &mut self,
+        record: &Record,
+        attempt: &RecordedConnection,
+    ) -> bool {
         let Some(name) = &attempt.name else { return true };
         if record.entry.verdict != Some(Verdict::Allow) {
             return false;
@@ -128,7 +132,11 @@ impl PastPolicies {
 
     /// Whether the address passed though no rule opened it as private: the gateway took it for
     /// public, whatever `--public-range` says today.
-    pub(super) fn passed_as_public(&mut self, record: &Record, attempt: &Attempt) -> bool {
+    pub(super) fn passed_as_public(
+        &mut self,
+        record: &Record,
+        attempt: &RecordedConnection,
+    ) -> bool {
         match (record.entry.verdict, &attempt.name) {
             (Some(Verdict::WouldDeny), _) => record.entry.reason == Some(Reason::NoRule),
             (Some(Verdict::Allow), name) => self.judge(record).is_some_and(|judge| {

@@ -17,16 +17,16 @@ use crate::entry::HOOKS;
 use crate::error::{Error, Step};
 use crate::event::{self, Event, FlowEnd};
 use crate::gateway::{Gateway, Guarded};
+use crate::guarded_namespace::{GuardedNamespace, remove_gateway_veth};
 use crate::interface::Link;
 use crate::netlink::Netlink;
 use crate::refusal::Refusal;
 use crate::sandbox_id::SandboxId;
-use crate::site::{self, Site};
 use crate::sys;
 
 /// Something amiss with a guarded interface.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Finding {
+pub enum InterfaceFault {
     /// It is gone, or its namespace is, or nothing of ours is left on it. Remove the sandbox.
     Vanished,
     /// A program had got in front of ours, and ours is first again.
@@ -42,14 +42,14 @@ impl Gateway {
     }
 
     /// Catches up with the interfaces that changed or went.
-    pub fn follow_links(&mut self) -> Vec<(SandboxId, Finding)> {
-        let mut ready = Vec::with_capacity(self.sites.len().max(1));
+    pub fn follow_links(&mut self) -> Vec<(SandboxId, InterfaceFault)> {
+        let mut ready = Vec::with_capacity(self.namespaces.len().max(1));
         let buffer = rustix::buffer::spare_capacity(&mut ready);
         let _ = epoll::wait(&self.monitors, buffer, Some(&Timespec::default()));
         let mut changed = Vec::new();
         for key in ready.iter().map(|event| event.data.u64()) {
-            let Some(site) = self.sites.get(&key) else { continue };
-            let indexes = site.monitor.drain();
+            let Some(netns) = self.namespaces.get(&key) else { continue };
+            let indexes = netns.monitor.drain();
             let is_changed = |guarded: &Guarded| {
                 let (namespace, index) = guarded.interface.key();
                 namespace == key && indexes.as_ref().is_none_or(|all| all.contains(&index))
@@ -61,21 +61,21 @@ impl Gateway {
 
     /// Checks that our programs run first on every interface, since the kernel sends no news of
     /// that, and lets go of namespaces that only we keep alive. To be called about once a second.
-    pub fn check_attachments(&mut self) -> Vec<(SandboxId, Finding)> {
+    pub fn check_attachments(&mut self) -> Vec<(SandboxId, InterfaceFault)> {
         self.remove_idle_gateway_veths();
-        let abandoned = self.abandoned_sites();
-        let mut by_site = HashMap::<_, Vec<_>>::new();
+        let abandoned = self.abandoned_namespaces();
+        let mut by_namespace = HashMap::<_, Vec<_>>::new();
         for (&id, guarded) in &self.guarded {
-            by_site.entry(guarded.interface.namespace.id).or_default().push((id, guarded));
+            by_namespace.entry(guarded.interface.namespace.id).or_default().push((id, guarded));
         }
         let (mut findings, mut suspects) = (Vec::new(), Vec::new());
-        for (key, members) in by_site {
+        for (key, members) in by_namespace {
             if abandoned.contains(&key) {
-                findings.extend(members.iter().map(|&(id, _)| (id, Finding::Vanished)));
-            } else if let Some(site) = self.sites.get(&key) {
+                findings.extend(members.iter().map(|&(id, _)| (id, InterfaceFault::Vanished)));
+            } else if let Some(netns) = self.namespaces.get(&key) {
                 let displaced = members.iter().filter(|(_, g)| positions(g) != [Some(0); 2]);
                 let displaced =
-                    site.namespace.enter(|| Ok(displaced.map(|&(id, _)| id).collect::<Vec<_>>()));
+                    netns.namespace.enter(|| Ok(displaced.map(|&(id, _)| id).collect::<Vec<_>>()));
                 suspects.extend(displaced.unwrap_or_default());
             }
         }
@@ -93,14 +93,15 @@ impl Gateway {
     }
 
     /// Looks closely at one interface, and fixes what can be fixed.
-    pub fn inspect(&mut self, id: SandboxId) -> Option<Finding> {
+    pub fn inspect(&mut self, id: SandboxId) -> Option<InterfaceFault> {
         let guarded = self.guarded.get(&id)?;
         let interface = &guarded.interface;
         let netlink = Netlink::open(&interface.namespace).ok()?;
         let link = match netlink.link(LinkUnspec::new_with_index(interface.link.index).build()) {
             Ok(link) => Link::from(link),
             Err(error) => {
-                return (error.raw_os_error() == Some(libc::ENODEV)).then_some(Finding::Vanished);
+                return (error.raw_os_error() == Some(libc::ENODEV))
+                    .then_some(InterfaceFault::Vanished);
             }
         };
         let positions = interface.namespace.enter(|| Ok(positions(guarded))).ok()?;
@@ -111,20 +112,20 @@ impl Gateway {
             if alike && self.block(interface).is_err() {
                 let _ = netlink.set_up(link.index, false);
             }
-            return Some(Finding::Vanished);
+            return Some(InterfaceFault::Vanished);
         }
         let displaced = positions != [Some(0); 2];
-        match self.mend(id, link, displaced) {
-            Ok(()) => displaced.then_some(Finding::Restored),
+        match self.repair(id, link, displaced) {
+            Ok(()) => displaced.then_some(InterfaceFault::Restored),
             Err(error) => {
                 warn!(error = &error as &dyn std::error::Error, "cannot keep an interface guarded");
                 let _ = netlink.set_up(self.guarded.get(&id)?.interface.link.index, false);
-                Some(Finding::TakenDown)
+                Some(InterfaceFault::TakenDown)
             }
         }
     }
 
-    fn mend(&mut self, id: SandboxId, link: Link, displaced: bool) -> Result<(), Error> {
+    fn repair(&mut self, id: SandboxId, link: Link, displaced: bool) -> Result<(), Error> {
         let reattached = match self.guarded.get(&id) {
             Some(guarded) if displaced => Some(self.attach_entry_programs(&guarded.interface, id)?),
             _ => None,
@@ -180,12 +181,13 @@ impl Gateway {
     }
 
     /// Our own descriptor would keep a namespace, and a tap in it, alive for ever.
-    fn abandoned_sites(&self) -> HashSet<u64> {
+    fn abandoned_namespaces(&self) -> HashSet<u64> {
         let names = |path: &Path, id| fs::metadata(path).is_ok_and(|found| found.ino() == id);
-        let is_unnamed =
-            |site: &&Site| site.path.as_ref().is_some_and(|path| !names(path, site.namespace.id));
+        let is_unnamed = |netns: &&GuardedNamespace| {
+            netns.path.as_ref().is_some_and(|path| !names(path, netns.namespace.id))
+        };
         let mut unnamed: HashSet<_> =
-            self.sites.values().filter(is_unnamed).map(|site| site.namespace.id).collect();
+            self.namespaces.values().filter(is_unnamed).map(|netns| netns.namespace.id).collect();
         if !unnamed.is_empty() {
             for process in fs::read_dir("/proc").into_iter().flatten().flatten() {
                 if let Ok(namespace) = fs::metadata(process.path().join("ns/net")) {
@@ -198,14 +200,14 @@ impl Gateway {
 
     fn remove_idle_gateway_veths(&mut self) {
         let used: HashSet<_> = self.guarded.values().map(|g| g.interface.namespace.id).collect();
-        let idle = self.sites.extract_if(|key, _| !used.contains(key));
-        let gateway_veths: Vec<_> = idle.map(|(_, site)| site.gateway_end).collect();
+        let idle = self.namespaces.extract_if(|key, _| !used.contains(key));
+        let gateway_veths: Vec<_> = idle.map(|(_, netns)| netns.gateway_end).collect();
         if gateway_veths.is_empty() {
             return;
         }
         let remove = Netlink::open(&self.namespace).and_then(|netlink| {
             let work = move || {
-                gateway_veths.into_iter().for_each(|end| site::remove_gateway_veth(&netlink, end))
+                gateway_veths.into_iter().for_each(|end| remove_gateway_veth(&netlink, end))
             };
             std::thread::Builder::new().spawn(work).step("start a thread")
         });

@@ -18,31 +18,31 @@ use crate::error::{Error, Step};
 
 /// A cgroup in the making. Moving a process waits for every core to pass a quiet point, which the
 /// caller can spend on other work.
-pub struct PendingCgroup(io::Result<JoinHandle<Result<Cgroup, Error>>>);
+pub struct PendingCgroup(io::Result<JoinHandle<Result<WorkerCgroup, Error>>>);
 
 impl PendingCgroup {
     /// Starts to make a cgroup, and to move the process `pid` into it.
     pub fn begin(pid: Option<u32>) -> Self {
         Self(thread::Builder::new().spawn(move || {
-            let cgroup = Cgroup::create()?;
+            let cgroup = WorkerCgroup::create()?;
             pid.map_or(Ok(()), |pid| cgroup.admit(pid)).map(|()| cgroup)
         }))
     }
 
-    pub(crate) fn finish(self) -> Result<Cgroup, Error> {
+    pub(crate) fn finish(self) -> Result<WorkerCgroup, Error> {
         self.0.step("start a thread")?.join().unwrap_or_else(|panic| resume_unwind(panic))
     }
 }
 
 /// Dropping it removes the cgroup if that is empty. Otherwise the next one sweeps it up.
-pub(crate) struct Cgroup {
+pub(crate) struct WorkerCgroup {
     parent: OwnedFd,
     name: String,
     /// Its lock says that the owner lives.
     folder: OwnedFd,
 }
 
-impl Cgroup {
+impl WorkerCgroup {
     /// Leaves the calling thread in another cgroup namespace.
     fn create() -> Result<Self, Error> {
         let parent = mount_own().step("mount our cgroup, of version 2")?;
@@ -67,13 +67,13 @@ impl Cgroup {
     }
 }
 
-impl AsFd for Cgroup {
+impl AsFd for WorkerCgroup {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.folder.as_fd()
     }
 }
 
-impl Drop for Cgroup {
+impl Drop for WorkerCgroup {
     fn drop(&mut self) {
         let _ = unlinkat(&self.parent, &self.name, AtFlags::REMOVEDIR);
     }

@@ -11,7 +11,7 @@ use aya::maps::lpm_trie::{Key, LpmTrie};
 use aya::programs::CgroupSockAddr;
 use ipnet::IpNet;
 
-use crate::cgroup::{Cgroup, PendingCgroup};
+use crate::cgroup::{PendingCgroup, WorkerCgroup};
 use crate::datapath::{program, take};
 use crate::error::{Error, Step};
 use crate::gateway::Gateway;
@@ -19,17 +19,17 @@ use crate::sys::{self, SocketHook};
 
 /// It refuses everything until it is given its [`FilterRules`].
 pub struct ConnectFilter {
-    cgroup: Cgroup,
+    cgroup: WorkerCgroup,
     map: LpmTrie<MapData, [u8; 20], u8>,
     in_force: FilterRules,
 }
 
 /// Where the worker may send. The narrowest range decides, and what none covers is closed.
 #[derive(Default)]
-pub struct FilterRules(HashMap<Place, bool>);
+pub struct FilterRules(HashMap<PrefixKey, bool>);
 
 /// `struct place`: the length of the prefix, and the protocol, port and address that it is of.
-type Place = (u32, [u8; 20]);
+type PrefixKey = (u32, [u8; 20]);
 
 impl ConnectFilter {
     /// Puts the gateway's connect filter around the cgroup. A gateway has only one.
@@ -79,7 +79,7 @@ impl ConnectFilter {
             }
         }
         let is_stale =
-            |(place, open): &(&Place, &bool)| is_due(!**open) && !rules.0.contains_key(*place);
+            |(place, open): &(&PrefixKey, &bool)| is_due(!**open) && !rules.0.contains_key(*place);
         for place in in_force.iter().filter(is_stale).map(|(&place, _)| place).collect::<Vec<_>>() {
             self.map.remove(&Key::new(place.0, place.1)).step(step)?;
             in_force.remove(&place);
@@ -105,7 +105,7 @@ impl FilterRules {
     }
 }
 
-fn place(protocol: u16, port: u16, range: IpNet) -> Place {
+fn place(protocol: u16, port: u16, range: IpNet) -> PrefixKey {
     let address = match range {
         IpNet::V4(range) => range.network().to_ipv6_mapped(),
         IpNet::V6(range) => range.network(),

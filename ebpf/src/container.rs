@@ -16,13 +16,13 @@ use crate::namespace::Namespace;
 use crate::netlink::Netlink;
 
 /// A network namespace, seen from the calling thread's, which is taken for the host's.
-pub struct Container {
+pub struct ContainerNetwork {
     inside: Namespace,
     host: Namespace,
 }
 
 /// An interface by which packets can leave a container.
-pub struct Exit {
+pub struct ExitInterface {
     /// Its name in the container.
     pub name: String,
     /// The host's end of it, or why there is none that can be guarded.
@@ -37,7 +37,7 @@ pub struct HostEnd {
     pub has_entry_program: bool,
 }
 
-impl Container {
+impl ContainerNetwork {
     /// Opens the namespace at `path`, unless it is the host's own.
     pub fn open(path: &Path) -> Result<Self, Error> {
         let (inside, host) = (Namespace::open(path)?, Namespace::current()?);
@@ -49,14 +49,14 @@ impl Container {
     }
 
     /// Its ways out, as they are now.
-    pub fn exits(&self) -> Result<Vec<Exit>, Error> {
+    pub fn exits(&self) -> Result<Vec<ExitInterface>, Error> {
         let links = Netlink::open(&self.inside)?.dump(Message::GetLink(LinkMessage::default()));
         let links = links.step("list the container's interfaces")?;
         let exit = |message| match message {
             Message::NewLink(message) if !stays_inside(&message) => {
                 let kind = kind(&message).cloned();
                 let link = Link::from(message);
-                Some(Exit { host_end: self.host_end(&link, kind), name: link.name })
+                Some(ExitInterface { host_end: self.host_end(&link, kind), name: link.name })
             }
             _ => None,
         };

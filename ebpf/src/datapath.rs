@@ -16,9 +16,9 @@ use crate::{entry, layout};
 
 pub(crate) struct Datapath {
     pub(crate) programs: Ebpf,
-    pub(crate) sandboxes: HashMap<MapData, u32, layout::Sandbox>,
-    pub(crate) states: HashMap<MapData, u32, layout::State>,
-    pub(crate) flows: HashMap<MapData, layout::FlowKey, layout::Flow>,
+    pub(crate) sandboxes: HashMap<MapData, u32, layout::SandboxEntry>,
+    pub(crate) states: HashMap<MapData, u32, layout::SandboxCounters>,
+    pub(crate) flows: HashMap<MapData, layout::FlowKey, layout::FlowState>,
     pub(crate) listeners: SockMap<MapData>,
     pub(crate) from_gateway: ProgramFd,
     /// A descriptor of the program array. While it is open, and no longer, entry programs find their way.
@@ -84,7 +84,7 @@ impl Datapath {
         while events.len() < MAX_BATCH
             && let Some(bytes) = self.events.next()
         {
-            if let Some(raw) = layout::Event::read(&bytes) {
+            if let Some(raw) = layout::RawEvent::read(&bytes) {
                 event::decode(&raw, &mut events);
             }
         }

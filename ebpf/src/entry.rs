@@ -13,7 +13,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use crate::error::{Error, Step};
 use crate::sandbox_id::SandboxId;
-use crate::sys::{self, Hook, Instruction, Position};
+use crate::sys::{self, Hook, Instruction, Placement};
 
 pub(crate) const HOOKS: [Hook; 2] = [Hook::Ingress, Hook::Egress];
 
@@ -41,7 +41,7 @@ pub(crate) fn put_first(ifindex: u32, hook: Hook, program: BorrowedFd) -> Result
     let chain = sys::query(ifindex, hook).map_err(explain)?;
     let mut earlier = entry_programs(ifindex, hook)?;
     let leader = earlier.first().filter(|(id, _)| chain.programs.first() == Some(id));
-    let position = leader.map_or(Position::First, |(_, fd)| Position::InPlaceOf(fd.as_fd()));
+    let position = leader.map_or(Placement::First, |(_, fd)| Placement::InPlaceOf(fd.as_fd()));
     sys::attach(ifindex, hook, program, position, chain.revision).map_err(explain)?;
     if leader.is_some() {
         earlier.remove(0);

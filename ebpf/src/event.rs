@@ -73,7 +73,7 @@ pub enum FlowEnd {
 }
 
 /// Passes on what one entry of the ring says.
-pub(crate) fn decode(raw: &layout::Event, out: &mut Vec<(SandboxId, Event)>) {
+pub(crate) fn decode(raw: &layout::RawEvent, out: &mut Vec<(SandboxId, Event)>) {
     let id = SandboxId(raw.key.id);
     let inbound = raw.inbound != 0;
     let refusal = usize::from(raw.refusal).checked_sub(1).and_then(|n| Refusal::ALL.get(n));
@@ -90,7 +90,7 @@ pub(crate) fn decode(raw: &layout::Event, out: &mut Vec<(SandboxId, Event)>) {
     out.push((id, Event::Refused(refused)));
 }
 
-pub(crate) fn closed(key: &layout::FlowKey, entry: &layout::Flow) -> Event {
+pub(crate) fn closed(key: &layout::FlowKey, entry: &layout::FlowState) -> Event {
     let totals = FlowTotals {
         bytes_out: entry.bytes_out,
         bytes_in: entry.bytes_in,
@@ -101,7 +101,7 @@ pub(crate) fn closed(key: &layout::FlowKey, entry: &layout::Flow) -> Event {
 }
 
 /// How the flow would have ended, were it over now.
-pub(crate) fn end_of(entry: &layout::Flow) -> FlowEnd {
+pub(crate) fn end_of(entry: &layout::FlowState) -> FlowEnd {
     if entry.flags & layout::FLOW_FINISHED == layout::FLOW_FINISHED {
         FlowEnd::Finished
     } else if entry.flags & layout::FLOW_RESET != 0 {

@@ -44,7 +44,7 @@ impl Programs {
         for key in Vec::from_iter(flows.keys()) {
             key.and_then(|key| flows.remove(&key)).step("forget a flow")?;
         }
-        let mut entry = layout::Sandbox {
+        let mut entry = layout::SandboxEntry {
             id,
             ifindex: LINK,
             gateway_veth: GATEWAY_VETH,
@@ -53,7 +53,7 @@ impl Programs {
         };
         settings.encode(&mut entry);
         sandboxes.insert(id, entry, 0).step("configure the sandbox")?;
-        states.insert(id, layout::State::NEW, 0).step("clear the sandbox's state")
+        states.insert(id, layout::SandboxCounters::NEW, 0).step("clear the sandbox's state")
     }
 
     /// Runs a program on a frame that entered by `origin`, and takes what it reported.

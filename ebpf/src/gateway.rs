@@ -10,6 +10,7 @@ use crate::datapath::Datapath;
 use crate::entry::{self, HOOKS};
 use crate::error::{Error, Step};
 use crate::event::Event;
+use crate::guarded_namespace::{GuardedNamespace, remove_gateway_veth};
 use crate::interface::Interface;
 use crate::layout;
 use crate::listeners::{self, Listeners};
@@ -17,7 +18,6 @@ use crate::namespace::Namespace;
 use crate::routes::Routes;
 use crate::sandbox_id::SandboxId;
 use crate::settings::Settings;
-use crate::site::{self, Site};
 
 /// Dropping it, like dying, closes every sandbox.
 pub struct Gateway {
@@ -25,8 +25,8 @@ pub struct Gateway {
     pub(crate) namespace: Namespace,
     pub(crate) routes: Routes,
     /// By the id of their namespace.
-    pub(crate) sites: HashMap<u64, Site>,
-    /// An epoll set of the sites' monitors.
+    pub(crate) namespaces: HashMap<u64, GuardedNamespace>,
+    /// An epoll set of the namespaces' monitors.
     pub(crate) monitors: OwnedFd,
     pub(crate) guarded: BTreeMap<SandboxId, Guarded>,
     next_id: SandboxId,
@@ -56,7 +56,7 @@ impl Gateway {
             datapath,
             namespace,
             routes,
-            sites: HashMap::new(),
+            namespaces: HashMap::new(),
             monitors: epoll::create(epoll::CreateFlags::CLOEXEC).step("create an epoll set")?,
             guarded: BTreeMap::new(),
             next_id: SandboxId::FIRST,
@@ -79,15 +79,15 @@ impl Gateway {
         let entry_programs = self.attach_entry_programs(&interface, id)?;
 
         let key = interface.namespace.id;
-        if let Some(site) = self.sites.get_mut(&key) {
-            interface.namespace = Arc::clone(&site.namespace);
-            site.path.clone_from(&interface.path);
+        if let Some(netns) = self.namespaces.get_mut(&key) {
+            interface.namespace = Arc::clone(&netns.namespace);
+            netns.path.clone_from(&interface.path);
         } else {
-            let site = Site::new(&interface, id, &self.routes, &self.datapath)?;
+            let netns = GuardedNamespace::new(&interface, id, &self.routes, &self.datapath)?;
             let data = epoll::EventData::new_u64(key);
-            epoll::add(&self.monitors, &site.monitor, data, epoll::EventFlags::IN)
+            epoll::add(&self.monitors, &netns.monitor, data, epoll::EventFlags::IN)
                 .step("watch the namespace")?;
-            self.sites.insert(key, site);
+            self.namespaces.insert(key, netns);
         }
         let guarded = Guarded {
             interface,
@@ -115,7 +115,10 @@ impl Gateway {
         let is_opening = guarded.settings.replace(settings).is_none();
         let configured = checked.and_then(|()| {
             if is_opening {
-                self.datapath.states.insert(id.0, layout::State::NEW, 0).step("add the sandbox")?;
+                self.datapath
+                    .states
+                    .insert(id.0, layout::SandboxCounters::NEW, 0)
+                    .step("add the sandbox")?;
                 self.route(id)?;
             }
             self.write(id)
@@ -141,8 +144,8 @@ impl Gateway {
         let mut events = self.unreported(id);
         let _ = self.datapath.states.remove(&id.0);
         let guarded = self.guarded.remove(&id)?;
-        if let Some(site) = self.sites.get(&guarded.interface.namespace.id) {
-            self.routes.remove_sandbox(id, site.gateway_end);
+        if let Some(netns) = self.namespaces.get(&guarded.interface.namespace.id) {
+            self.routes.remove_sandbox(id, netns.gateway_end);
         }
         if guarded.settings.is_some_and(|settings| !settings.rules.is_empty()) {
             events.extend(self.sweep_flows(Some(id)).into_iter().map(|(_, event)| event));
@@ -162,8 +165,8 @@ impl Gateway {
 
     /// Removes the gateway veth in our own namespace now, where dropping leaves that to the kernel.
     pub fn remove_gateway_veths(&mut self) {
-        for (_, site) in self.sites.extract_if(|_, site| site.path.is_none()) {
-            site::remove_gateway_veth(&self.routes.netlink, site.gateway_end);
+        for (_, netns) in self.namespaces.extract_if(|_, netns| netns.path.is_none()) {
+            remove_gateway_veth(&self.routes.netlink, netns.gateway_end);
         }
     }
 
@@ -178,31 +181,31 @@ impl Gateway {
     }
 
     pub(crate) fn route(&self, id: SandboxId) -> Result<(), Error> {
-        let Some((guarded, site)) = self.find(id) else { return Ok(()) };
+        let Some((guarded, netns)) = self.find(id) else { return Ok(()) };
         let mtu = guarded.interface.link.mtu;
-        self.routes.add_sandbox(id, site.gateway_end, mtu).step("route the sandbox's aliases")
+        self.routes.add_sandbox(id, netns.gateway_end, mtu).step("route the sandbox's aliases")
     }
 
     /// Writes a sandbox's entry, unless it is closed.
     pub(crate) fn write(&mut self, id: SandboxId) -> Result<(), Error> {
-        let Some((guarded, site)) = self.find(id) else { return Ok(()) };
+        let Some((guarded, netns)) = self.find(id) else { return Ok(()) };
         let Some(settings) = &guarded.settings else { return Ok(()) };
         let link = &guarded.interface.link;
-        let mut entry = layout::Sandbox {
+        let mut entry = layout::SandboxEntry {
             id: id.0,
             ifindex: link.index,
-            gateway_veth: site.gateway_veth,
+            gateway_veth: netns.gateway_veth,
             flags: if link.peer_namespace.is_some() { layout::HAS_PEER } else { 0 },
             flows_retired: guarded.flows_retired,
             mac: link.mac,
-            ..layout::Sandbox::default()
+            ..layout::SandboxEntry::default()
         };
         settings.encode(&mut entry);
         self.datapath.sandboxes.insert(id.0, entry, 0).step("configure the sandbox")
     }
 
-    fn find(&self, id: SandboxId) -> Option<(&Guarded, &Site)> {
+    fn find(&self, id: SandboxId) -> Option<(&Guarded, &GuardedNamespace)> {
         let guarded = self.guarded.get(&id)?;
-        Some((guarded, self.sites.get(&guarded.interface.namespace.id)?))
+        Some((guarded, self.namespaces.get(&guarded.interface.namespace.id)?))
     }
 }

@@ -27,9 +27,9 @@ pub(crate) const FLOW_RESET: u32 = 8;
 
 #[derive(Clone, Copy, Default)]
 #[repr(C, align(4))]
-pub(crate) struct Address(pub(crate) [u8; 16]);
+pub(crate) struct RawAddress(pub(crate) [u8; 16]);
 
-impl From<IpAddr> for Address {
+impl From<IpAddr> for RawAddress {
     fn from(address: IpAddr) -> Self {
         match address {
             IpAddr::V4(v4) => Self(v4.to_ipv6_mapped().octets()),
@@ -38,24 +38,24 @@ impl From<IpAddr> for Address {
     }
 }
 
-impl From<Address> for IpAddr {
-    fn from(address: Address) -> Self {
+impl From<RawAddress> for IpAddr {
+    fn from(address: RawAddress) -> Self {
         Ipv6Addr::from(address.0).to_canonical()
     }
 }
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-pub(crate) struct Rule {
-    pub(crate) network: Address,
-    pub(crate) mask: Address,
+pub(crate) struct RawRule {
+    pub(crate) network: RawAddress,
+    pub(crate) mask: RawAddress,
     pub(crate) ports: [u16; 2],
     pub(crate) kind: u32,
 }
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-pub(crate) struct Sandbox {
+pub(crate) struct SandboxEntry {
     pub(crate) id: u32,
     pub(crate) ifindex: u32,
     pub(crate) gateway_veth: u32,
@@ -67,18 +67,18 @@ pub(crate) struct Sandbox {
     pub(crate) mac: [u8; 6],
     pub(crate) padding: u16,
     pub(crate) udp: [[u16; 2]; MAX_UDP_RANGES],
-    pub(crate) addresses: [Address; MAX_ADDRESSES],
-    pub(crate) rules: [Rule; MAX_RULES],
+    pub(crate) addresses: [RawAddress; MAX_ADDRESSES],
+    pub(crate) rules: [RawRule; MAX_RULES],
 }
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(crate) struct State {
+pub(crate) struct SandboxCounters {
     pub(crate) unreported: [u64; REFUSAL_COUNT],
     private: [u64; 66],
 }
 
-impl State {
+impl SandboxCounters {
     pub(crate) const NEW: Self = Self { unreported: [0; REFUSAL_COUNT], private: [0; 66] };
 }
 
@@ -86,15 +86,15 @@ impl State {
 #[repr(C)]
 pub(crate) struct FlowKey {
     pub(crate) id: u32,
-    pub(crate) own: Address,
-    pub(crate) peer: Address,
+    pub(crate) own: RawAddress,
+    pub(crate) peer: RawAddress,
     pub(crate) own_port: u16,
     pub(crate) peer_port: u16,
 }
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(crate) struct Flow {
+pub(crate) struct FlowState {
     pub(crate) bytes_out: u64,
     pub(crate) bytes_in: u64,
     pub(crate) opened: u64,
@@ -107,8 +107,8 @@ pub(crate) struct Flow {
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(crate) struct Event {
-    pub(crate) replaced: Flow,
+pub(crate) struct RawEvent {
+    pub(crate) replaced: FlowState,
     pub(crate) key: FlowKey,
     padding: u32,
     pub(crate) refusal: u8,
@@ -116,10 +116,10 @@ pub(crate) struct Event {
     pub(crate) protocol: u16,
 }
 
-impl Event {
+impl RawEvent {
     pub(crate) fn read(bytes: &[u8]) -> Option<Self> {
         let bytes: [u8; size_of::<Self>()] = bytes.try_into().ok()?;
-        // SAFETY: the sizes are equal, and `Event` is `Pod`.
+        // SAFETY: the sizes are equal, and `RawEvent` is `Pod`.
         Some(unsafe { std::mem::transmute::<[u8; size_of::<Self>()], Self>(bytes) })
     }
 }
@@ -133,4 +133,4 @@ macro_rules! shared {
     )+};
 }
 
-shared!(Sandbox = 1416, State = 696, FlowKey = 40, Flow = 48, Event = 96);
+shared!(SandboxEntry = 1416, SandboxCounters = 696, FlowKey = 40, FlowState = 48, RawEvent = 96);

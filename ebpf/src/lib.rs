@@ -13,38 +13,38 @@ mod event;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
 mod gateway;
+mod guarded_namespace;
 mod host;
 mod interface;
 mod layout;
 mod listeners;
 mod namespace;
 mod netlink;
-mod pair;
 mod refusal;
 mod routes;
 mod sandbox_id;
 mod sandbox_network;
 mod settings;
-mod site;
 mod sys;
 #[cfg(test)]
 mod tests;
+mod veth_pair;
 
-pub use attachment_check::Finding;
+pub use attachment_check::InterfaceFault;
 pub use cgroup::PendingCgroup;
 pub use connect_filter::{ConnectFilter, FilterRules};
-pub use container::{Container, Exit, HostEnd};
+pub use container::{ContainerNetwork, ExitInterface, HostEnd};
 pub use error::Error;
 pub use event::{Event, Flow, FlowEnd, FlowTotals, Refused};
 pub use gateway::Gateway;
 pub use host::{Host, HostWatch};
 pub use interface::Interface;
 pub use listeners::Listeners;
-pub use pair::Pair;
 pub use refusal::Refusal;
 pub use sandbox_id::SandboxId;
 pub use sandbox_network::SandboxNetwork;
-pub use settings::{Rule, Settings};
+pub use settings::{DirectRule, Settings};
+pub use veth_pair::VethPair;
 
 /// Checks that this kernel and this process can guard an interface, on a throwaway one.
 pub fn probe() -> Result<(), Error> {
@@ -55,7 +55,7 @@ pub fn probe() -> Result<(), Error> {
     gateway.configure(id, Settings::default())
 }
 
-/// Checks that this process can connect filter a worker, on an empty cgroup.
+/// Checks that this process can attach the worker's connect filter, to an empty cgroup.
 pub fn probe_connect_filter() -> Result<(), Error> {
     ConnectFilter::attach(&mut Gateway::new(1)?, PendingCgroup::begin(None)).map(drop)
 }

@@ -22,7 +22,7 @@ pub(crate) struct Namespace {
 impl Namespace {
     /// A new namespace with nothing in it.
     pub(crate) fn new() -> Result<Self, Error> {
-        let _home = Home::leave()?;
+        let _home = NamespaceGuard::leave()?;
         #[allow(unsafe_code)]
         // SAFETY: only the descriptor table is unsafe to unshare, and we leave it shared.
         let unshared = unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) };
@@ -37,7 +37,7 @@ impl Namespace {
 
     /// The one that `path` names, which anyone may have typed.
     pub(crate) fn open(path: &Path) -> Result<Self, Error> {
-        let _home = Home::leave()?;
+        let _home = NamespaceGuard::leave()?;
         let open = || {
             let namespace = Self::from_path(path)?;
             join(&namespace.file)?;
@@ -54,7 +54,7 @@ impl Namespace {
 
     /// Runs `work` with this thread inside.
     pub(crate) fn enter<T>(&self, work: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
-        let _home = Home::leave()?;
+        let _home = NamespaceGuard::leave()?;
         join(&self.file).step("enter a network namespace")?;
         work()
     }
@@ -102,15 +102,15 @@ fn write_sysctl(name: &str, value: &str) -> io::Result<()> {
 }
 
 /// Brings the thread back to the namespace that it was in.
-struct Home(File);
+struct NamespaceGuard(File);
 
-impl Home {
+impl NamespaceGuard {
     fn leave() -> Result<Self, Error> {
         File::open(THREAD_NAMESPACE).map(Self).step("open our own network namespace")
     }
 }
 
-impl Drop for Home {
+impl Drop for NamespaceGuard {
     fn drop(&mut self) {
         // A thread left in another namespace would go on to act on the wrong interfaces.
         let here = |home: &File| {

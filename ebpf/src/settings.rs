@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use ipnet::IpNet;
 
 use crate::error::Error;
-use crate::layout::{self, Address, MAX_ADDRESSES, MAX_RULES, MAX_UDP_RANGES};
+use crate::layout::{self, MAX_ADDRESSES, MAX_RULES, MAX_UDP_RANGES, RawAddress};
 
 /// A sandbox's settings. By default DNS and IPv4 TCP reach the proxy, and nothing else moves.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -26,12 +26,12 @@ pub struct Settings {
     /// The addresses that its direct flows may use; of a family that has none, the first it uses.
     pub addresses: Vec<IpAddr>,
     /// Which direct flows may begin.
-    pub rules: Vec<Rule>,
+    pub rules: Vec<DirectRule>,
 }
 
 /// Lets TCP pass the proxy by.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Rule {
+pub enum DirectRule {
     /// In, from the namespace that holds the interface.
     FromHost(RangeInclusive<u16>),
     /// In, from these addresses.
@@ -57,7 +57,7 @@ impl Settings {
     }
 
     /// Writes the settings' share of a map entry.
-    pub(crate) fn encode(&self, entry: &mut layout::Sandbox) {
+    pub(crate) fn encode(&self, entry: &mut layout::SandboxEntry) {
         let flag = |on, flag| if on { flag } else { 0 };
         entry.flags |= flag(self.quarantined, layout::QUARANTINED)
             | flag(!self.ipv6, layout::NO_IPV6)
@@ -77,26 +77,26 @@ impl Settings {
     }
 
     /// Whether the programs still let an entry of the flow table pass.
-    pub(crate) fn covers(&self, key: &layout::FlowKey, flow: &layout::Flow) -> bool {
+    pub(crate) fn covers(&self, key: &layout::FlowKey, flow: &layout::FlowState) -> bool {
         let kinds = u32::from(flow.kinds);
         let peer = SocketAddr::new(key.peer.into(), key.peer_port);
-        let covers = |rule: &Rule| match rule {
-            Rule::FromHost(ports) => {
+        let covers = |rule: &DirectRule| match rule {
+            DirectRule::FromHost(ports) => {
                 kinds & layout::FROM_HOST != 0 && ports.contains(&key.own_port)
             }
-            Rule::FromNetwork(network, ports) => {
+            DirectRule::FromNetwork(network, ports) => {
                 kinds != layout::TO_SERVICE
                     && network.contains(&peer.ip())
                     && ports.contains(&key.own_port)
             }
-            Rule::ToService(service) => kinds == layout::TO_SERVICE && *service == peer,
+            DirectRule::ToService(service) => kinds == layout::TO_SERVICE && *service == peer,
         };
         !self.quarantined && self.rules.iter().any(covers)
     }
 }
 
-impl Rule {
-    fn encode(&self) -> layout::Rule {
+impl DirectRule {
+    fn encode(&self) -> layout::RawRule {
         let (kind, network, ports) = match self {
             Self::FromHost(ports) => (layout::FROM_HOST, None, ports.clone()),
             Self::FromNetwork(network @ IpNet::V4(_), ports) => {
@@ -111,9 +111,9 @@ impl Rule {
         };
         let mask = |network: IpNet| {
             let host_bits = u32::from(network.max_prefix_len() - network.prefix_len());
-            Address(u128::MAX.checked_shl(host_bits).unwrap_or(0).to_be_bytes())
+            RawAddress(u128::MAX.checked_shl(host_bits).unwrap_or(0).to_be_bytes())
         };
-        layout::Rule {
+        layout::RawRule {
             network: network.map(|network| network.network().into()).unwrap_or_default(),
             mask: network.map(mask).unwrap_or_default(),
             ports: [*ports.start(), *ports.end()],

@@ -22,14 +22,14 @@ pub(crate) enum SocketHook {
 }
 
 /// The programs on a hook, in the order that they run.
-pub(crate) struct Chain {
+pub(crate) struct ProgramChain {
     pub(crate) programs: Vec<u32>,
     /// Changes to the chain can be made conditional on this.
     pub(crate) revision: u64,
 }
 
 /// Where in a chain a program goes.
-pub(crate) enum Position<'a> {
+pub(crate) enum Placement<'a> {
     First,
     InPlaceOf(BorrowedFd<'a>),
 }
@@ -102,7 +102,7 @@ pub(crate) fn open_program(id: u32) -> io::Result<OwnedFd> {
 }
 
 /// Reads a hook of an interface in this thread's namespace.
-pub(crate) fn query(ifindex: u32, hook: Hook) -> io::Result<Chain> {
+pub(crate) fn query(ifindex: u32, hook: Hook) -> io::Result<ProgramChain> {
     #[derive(Default)]
     #[repr(C)]
     struct Query {
@@ -125,7 +125,7 @@ pub(crate) fn query(ifindex: u32, hook: Hook) -> io::Result<Chain> {
     // SAFETY: the layout is the command's, and `programs` has room for `count` ids.
     unsafe { bpf(PROG_QUERY, &mut query) }?;
     let programs = programs.into_iter().take(query.count as usize).collect();
-    Ok(Chain { programs, revision: query.revision })
+    Ok(ProgramChain { programs, revision: query.revision })
 }
 
 /// Attaches `program`, unless the chain has changed since `revision`.
@@ -133,19 +133,20 @@ pub(crate) fn attach(
     ifindex: u32,
     hook: Hook,
     program: BorrowedFd,
-    position: Position,
+    position: Placement,
     revision: u64,
 ) -> io::Result<()> {
     let (flags, replaced) = match position {
-        Position::First => (F_BEFORE, 0),
-        Position::InPlaceOf(old) => (F_REPLACE, old.as_raw_fd()),
+        Placement::First => (F_BEFORE, 0),
+        Placement::InPlaceOf(old) => (F_REPLACE, old.as_raw_fd()),
     };
-    let change = Change { flags, replaced, revision, ..Change::of(ifindex, hook, program) };
+    let change =
+        AttachRequest { flags, replaced, revision, ..AttachRequest::of(ifindex, hook, program) };
     change.apply(PROG_ATTACH)
 }
 
 pub(crate) fn detach(ifindex: u32, hook: Hook, program: BorrowedFd) -> io::Result<()> {
-    Change::of(ifindex, hook, program).apply(PROG_DETACH)
+    AttachRequest::of(ifindex, hook, program).apply(PROG_DETACH)
 }
 
 /// Attaches `program`, beside those that the cgroup inherits.
@@ -154,7 +155,8 @@ pub(crate) fn attach_to_cgroup(
     hook: SocketHook,
     program: BorrowedFd,
 ) -> io::Result<()> {
-    Change { flags: F_ALLOW_MULTI, ..Change::of_cgroup(cgroup, hook, program) }.apply(PROG_ATTACH)
+    AttachRequest { flags: F_ALLOW_MULTI, ..AttachRequest::of_cgroup(cgroup, hook, program) }
+        .apply(PROG_ATTACH)
 }
 
 pub(crate) fn detach_from_cgroup(
@@ -162,13 +164,13 @@ pub(crate) fn detach_from_cgroup(
     hook: SocketHook,
     program: BorrowedFd,
 ) -> io::Result<()> {
-    Change::of_cgroup(cgroup, hook, program).apply(PROG_DETACH)
+    AttachRequest::of_cgroup(cgroup, hook, program).apply(PROG_DETACH)
 }
 
 /// The attributes of `BPF_PROG_ATTACH` and `BPF_PROG_DETACH`.
 #[derive(Default)]
 #[repr(C)]
-struct Change {
+struct AttachRequest {
     /// An interface's index, or a cgroup's descriptor.
     target: u32,
     program: i32,
@@ -179,7 +181,7 @@ struct Change {
     revision: u64,
 }
 
-impl Change {
+impl AttachRequest {
     fn of(ifindex: u32, hook: Hook, program: BorrowedFd) -> Self {
         Self { target: ifindex, program: program.as_raw_fd(), hook: hook as u32, ..Self::default() }
     }

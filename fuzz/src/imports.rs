@@ -4,7 +4,7 @@ use std::fs;
 
 use jiff::Timestamp;
 use outgate_authoring::import::{Format, convert};
-use outgate_policy::{Guard, Judge, Mode, Preset, Reason, Shelf};
+use outgate_policy::{Guard, Judge, Mode, Preset, PresetStore, Reason};
 
 use crate::{Target, assert_harmless, assert_printable, jail, policies, texts};
 
@@ -13,7 +13,7 @@ pub(crate) const TARGET: Target =
 
 struct NoPresets;
 
-impl Shelf for NoPresets {
+impl PresetStore for NoPresets {
     fn names(&self) -> Result<Vec<String>, String> {
         Ok(Vec::new())
     }

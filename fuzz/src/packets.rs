@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 
 use etherparse::{PacketBuilder, TcpHeader};
 use outgate_ebpf::fuzz::{Fate, GATEWAY_VETH, HOST, LINK, NEIGHBOUR, Programs};
-use outgate_ebpf::{Event, Rule, Settings};
+use outgate_ebpf::{DirectRule, Event, Settings};
 
 use crate::{Target, prefixed, take};
 
@@ -122,8 +122,10 @@ fn note(flags: u8, origin: u32, frame: Frame, fate: &Fate, events: &[Event]) {
 }
 
 fn settings(flags: u8) -> Settings {
-    let direct =
-        SERVICES.map(Rule::ToService).into_iter().chain([Rule::FromHost(INGRESS..=INGRESS)]);
+    let direct = SERVICES
+        .map(DirectRule::ToService)
+        .into_iter()
+        .chain([DirectRule::FromHost(INGRESS..=INGRESS)]);
     Settings {
         rules: direct.filter(|_| flags & 1 != 0).collect(),
         quarantined: flags & 2 != 0,

@@ -9,17 +9,17 @@ use outgate_api::control::{Attachment, Layer};
 use outgate_api::kubernetes::{ANNOTATION, Offer};
 use outgate_api::record::Labels;
 use outgate_common::text::escaped;
-use outgate_ebpf::{Container, HostEnd};
+use outgate_ebpf::{ContainerNetwork, HostEnd};
 use serde::Deserialize;
 
-use crate::cni::failure::{Code, Failure};
+use crate::cni::failure::{CniError, Code};
 use crate::cni::plugin::read_object;
 use crate::cni::sandboxes::{self, DELETION_PATIENCE, PATIENCE, within};
-use crate::podman::hooks::{Hook, HookFolders, Selection};
+use crate::podman::hooks::{HookFile, HookFolders, HookScope};
 
 /// The container's state, as the runtime writes it to a hook.
 #[derive(Deserialize)]
-struct State {
+struct ContainerState {
     id: String,
     status: String,
     pid: Option<u32>,
@@ -29,7 +29,7 @@ struct State {
 /// Handles one call of the hook, whose state is on stdin. The container gets the first of the
 /// `offered` policies, unless its annotation chooses another; with `offer_all` that may be any.
 pub fn run(client: Client, offered: Vec<String>, offer_all: bool) -> anyhow::Result<()> {
-    let state: State = serde_json::from_value(read_object()?.into())
+    let state: ContainerState = serde_json::from_value(read_object()?.into())
         .context("stdin is not the state of an OCI container")?;
     let mut offer = Offer { exempt: false, policies: offered };
     offer.policies.extend(state.annotation(ANNOTATION).filter(|_| offer_all).cloned());
@@ -55,10 +55,10 @@ pub fn run(client: Client, offered: Vec<String>, offer_all: bool) -> anyhow::Res
 }
 
 /// Podman looks for hooks anew at each start, and does not remember `--hooks-dir`.
-fn check_next_start(state: &State) -> anyhow::Result<()> {
+fn check_next_start(state: &ContainerState) -> anyhow::Result<()> {
     let folders = HookFolders::configured()?;
     let is_annotated = state.annotation(ANNOTATION).is_some();
-    let applies = |hook: &Hook| is_annotated || hook.selection != Selection::Annotated;
+    let applies = |hook: &HookFile| is_annotated || hook.selection != HookScope::Annotated;
     ensure!(
         folders.hooks().iter().flatten().any(|hook| hook.flaw().is_none() && applies(hook)),
         "Podman does not remember --hooks-dir, so this container's next start would be unguarded; {}",
@@ -67,7 +67,7 @@ fn check_next_start(state: &State) -> anyhow::Result<()> {
     Ok(())
 }
 
-impl State {
+impl ContainerState {
     fn annotation(&self, key: &str) -> Option<&String> {
         self.annotations.as_ref()?.get(key)
     }
@@ -78,13 +78,13 @@ impl State {
 }
 
 /// Attaches every way out of the container.
-async fn guard(client: &Client, state: &State, offer: &Offer) -> Result<(), Failure> {
+async fn guard(client: &Client, state: &ContainerState, offer: &Offer) -> Result<(), CniError> {
     let asked = state.annotation(ANNOTATION);
     let policy = offer.choose(asked.map(String::as_str))?;
     let pid =
         state.pid.ok_or_else(|| Code::Decoding.because("the container's state has no pid"))?;
     let netns = PathBuf::from(format!("/proc/{pid}/ns/net"));
-    let exits = Container::open(&netns)?.exits()?;
+    let exits = ContainerNetwork::open(&netns)?.exits()?;
     if exits.is_empty() {
         return Err(Code::Unguardable.because(
             "the container has no interface yet, and one that came later would be unguarded, \

@@ -145,14 +145,14 @@ impl Flaw {
 }
 
 /// Collects the errors of one source.
-pub(crate) struct Report<'a> {
+pub(crate) struct Reporter<'a> {
     pub(crate) file: &'a str,
     pub(crate) text: &'a str,
     flaws: Vec<(Range<usize>, Flaw)>,
     unlisted: usize,
 }
 
-impl<'a> Report<'a> {
+impl<'a> Reporter<'a> {
     pub(crate) fn new(file: &'a str, text: &'a str) -> Self {
         Self { file, text, flaws: Vec::new(), unlisted: 0 }
     }
@@ -175,8 +175,8 @@ impl<'a> Report<'a> {
     }
 
     /// The same errors, to be shown in another text of the same layout.
-    pub(crate) fn against<'b>(self, file: &'b str, text: &'b str) -> Report<'b> {
-        Report { file, text, flaws: self.flaws, unlisted: self.unlisted }
+    pub(crate) fn against<'b>(self, file: &'b str, text: &'b str) -> Reporter<'b> {
+        Reporter { file, text, flaws: self.flaws, unlisted: self.unlisted }
     }
 
     /// The value, or `None` once its flaw has been added.

@@ -43,7 +43,7 @@ pub use name::{Hostname, InvalidHostname, escape};
 pub use pattern::NamePattern;
 pub use policy::Policy;
 pub use ports::Ports;
-pub use preset::{Preset, Shelf};
+pub use preset::{Preset, PresetStore};
 pub use read::{PresetSummary, SCHEMA, Test};
 pub use requests::Request;
 pub use rule::Origin;

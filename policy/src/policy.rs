@@ -10,11 +10,11 @@ use sha2::{Digest, Sha256};
 
 use crate::decision::Decision;
 use crate::errors::Errors;
-use crate::index::{Openings, RuleSet};
+use crate::index::{PortIndex, RuleSet};
 use crate::ingress::{self, Ingress, Peer};
 use crate::limits::Limits;
 use crate::ports::Ports;
-use crate::read::{Layer, VERSION};
+use crate::read::{Parsed, VERSION};
 use crate::rule::{Effect, Origin, Rule, Target};
 use crate::source::Source;
 use crate::verdict::{Mode, Protocol};
@@ -29,7 +29,7 @@ pub struct Policy {
     pub(crate) deny: RuleSet,
     /// The denies that have `http`.
     pub(crate) filters: RuleSet,
-    pub(crate) openings: Openings,
+    pub(crate) port_index: PortIndex,
     pub(crate) ingress: Vec<Ingress>,
     mode: Mode,
     inspects: bool,
@@ -42,7 +42,7 @@ pub struct Policy {
 impl Policy {
     /// Adds the sources up, or reports the errors of all of them.
     pub fn compile(sources: &[Source]) -> Result<Self, Errors> {
-        let mut sum = Layer::default();
+        let mut sum = Parsed::default();
         let mut errors = None;
         for source in sources {
             match source.read() {
@@ -98,14 +98,14 @@ impl Policy {
         self.deny.all().iter().chain(self.filters.all())
     }
 
-    pub(crate) fn new(layer: Layer) -> Self {
+    pub(crate) fn new(layer: Parsed) -> Self {
         let mut expiries: Vec<_> = layer.allow.iter().filter_map(|rule| rule.expires).collect();
         expiries.sort_unstable();
         let allow = RuleSet::new(layer.allow, Effect::Allow);
         let mut deny = layer.deny;
         let filters: Vec<_> = deny.extract_if(.., |rule| rule.requests.is_some()).collect();
         let mut policy = Self {
-            openings: Openings::new(allow.all(), &filters),
+            port_index: PortIndex::new(allow.all(), &filters),
             inspects: allow.all().iter().chain(&filters).any(|rule| rule.requests.is_some()),
             allow,
             deny: RuleSet::new(deny, Effect::Deny),
@@ -182,7 +182,7 @@ impl Policy {
 
 impl Default for Policy {
     fn default() -> Self {
-        Self::new(Layer::default())
+        Self::new(Parsed::default())
     }
 }
 
@@ -230,6 +230,6 @@ impl<'de> Deserialize<'de> for Policy {
             return Err(de::Error::custom(format!("unknown policy version {version}")));
         }
         let (allow, deny, ingress) = (allow.into_owned(), deny.into_owned(), ingress.into_owned());
-        Ok(Self::new(Layer { mode: Some(mode), allow, deny, ingress, limits, tests: Vec::new() }))
+        Ok(Self::new(Parsed { mode: Some(mode), allow, deny, ingress, limits, tests: Vec::new() }))
     }
 }

@@ -15,7 +15,7 @@ pub struct Preset {
 }
 
 /// Where the operator's presets are kept. Errors are text for people.
-pub trait Shelf {
+pub trait PresetStore {
     /// The name of each, as `NAME` or `NAME@N`.
     fn names(&self) -> Result<Vec<String>, String>;
     /// Reads one of those.
@@ -43,20 +43,20 @@ impl Preset {
     }
 
     /// The preset that `wanted` stands for: that very name, or else its highest version.
-    pub(crate) fn find(wanted: &str, shelf: Option<&dyn Shelf>) -> Result<Self, Flaw> {
-        let own = shelf.map(Shelf::names).transpose().map_err(Flaw::new)?.unwrap_or_default();
+    pub(crate) fn find(wanted: &str, store: Option<&dyn PresetStore>) -> Result<Self, Flaw> {
+        let own = store.map(PresetStore::names).transpose().map_err(Flaw::new)?.unwrap_or_default();
         let built_in = || BUILT_IN.iter().map(|&(name, _)| name);
         let family = split(wanted).0;
-        let is_kin = |name: &&str| split(name).0 == family;
+        let is_in_family = |name: &&str| split(name).0 == family;
         // Whichever won, a reader of the policy could take it for the other.
-        if let Some(clash) = own.iter().map(String::as_str).find(is_kin)
-            && built_in().any(|name| is_kin(&name))
+        if let Some(clash) = own.iter().map(String::as_str).find(is_in_family)
+            && built_in().any(|name| is_in_family(&name))
         {
             return Err(Flaw::new(format!("the operator's preset `{clash}` has a built-in name"))
                 .help("rename the operator's file"));
         }
         let all: Vec<&str> = built_in().chain(own.iter().map(String::as_str)).collect();
-        let versions: Vec<_> = all.iter().copied().filter(is_kin).collect();
+        let versions: Vec<_> = all.iter().copied().filter(is_in_family).collect();
         let fits = versions.iter().filter(|&&name| name == wanted || family == wanted);
         let Some(&name) = fits.max_by_key(|&&name| (name == wanted, split(name).1)) else {
             let mut families: Vec<_> = all.iter().map(|name| split(name).0).collect();
@@ -68,7 +68,7 @@ impl Preset {
             });
         };
         let found = Self::built_in().find(|preset| preset.name == name).map(Ok);
-        let found = found.or_else(|| shelf.map(|shelf| shelf.read(name)));
+        let found = found.or_else(|| store.map(|store| store.read(name)));
         found.unwrap_or_else(|| Err(format!("unknown preset `{wanted}`"))).map_err(Flaw::new)
     }
 }

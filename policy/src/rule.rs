@@ -160,7 +160,7 @@ impl Rule {
         }
     }
 
-    /// Whether this allow only writes out a name that lasting wildcards among `matches`, the allows
+    /// Whether this allow only writes out a name that permanent wildcards among `matches`, the allows
     /// of that name, already open in the same way. Beyond the web ports it never does: opaque
     /// traffic can be tied to a name that is written out.
     pub(crate) fn only_repeats(&self, matches: &[&Self]) -> bool {

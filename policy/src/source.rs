@@ -7,9 +7,9 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::errors::{Errors, Flaw};
-use crate::preset::{Preset, Shelf};
+use crate::preset::{Preset, PresetStore};
 use crate::read::preset::Find;
-use crate::read::{self, Layer, Test};
+use crate::read::{self, Parsed, Test};
 use crate::rule::{Effect, Rule};
 use crate::verdict::Mode;
 use crate::yaml;
@@ -22,7 +22,7 @@ use crate::yaml;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Source {
     #[serde(flatten)]
-    kind: Kind,
+    kind: SourceKind,
     /// The presets that it names, so that a stored source means the same whatever becomes of them.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     presets: BTreeMap<String, Preset>,
@@ -33,7 +33,7 @@ pub struct Source {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase", deny_unknown_fields)]
-enum Kind {
+enum SourceKind {
     File { name: String, text: String },
     Allow(String),
     Deny(String),
@@ -51,57 +51,60 @@ impl Hash for Source {
 impl Source {
     /// A YAML or JSON file, in UTF-8 or UTF-16. Errors will call it `name`.
     pub fn file(name: &str, bytes: &[u8]) -> Result<Self, Errors> {
-        Ok(Self::of(Kind::File { name: name.to_owned(), text: yaml::decode(name, bytes)? }))
+        Ok(Self::of(SourceKind::File { name: name.to_owned(), text: yaml::decode(name, bytes)? }))
     }
 
     /// One entry of `allow`.
     pub fn allow(rule: &str) -> Self {
-        Self::of(Kind::Allow(rule.to_owned()))
+        Self::of(SourceKind::Allow(rule.to_owned()))
     }
 
     /// One entry of `deny`.
     pub fn deny(rule: &str) -> Self {
-        Self::of(Kind::Deny(rule.to_owned()))
+        Self::of(SourceKind::Deny(rule.to_owned()))
     }
 
     /// A layer that says only `mode`.
     pub fn mode(mode: Mode) -> Self {
-        Self::of(Kind::Mode(mode))
+        Self::of(SourceKind::Mode(mode))
     }
 
     /// One entry of `allow` that expires at `until`.
     pub fn grant(rule: &str, until: Timestamp) -> Self {
-        Self::of(Kind::Grant { rule: rule.to_owned(), until })
+        Self::of(SourceKind::Grant { rule: rule.to_owned(), until })
     }
 
     /// What errors call it: the file's name, or the flag.
     pub fn name(&self) -> &str {
         match &self.kind {
-            Kind::File { name, .. } => name,
-            Kind::Allow(_) => "--allow",
-            Kind::Deny(_) => "--deny",
-            Kind::Mode(_) => "--mode",
-            Kind::Grant { .. } => "grant",
+            SourceKind::File { name, .. } => name,
+            SourceKind::Allow(_) => "--allow",
+            SourceKind::Deny(_) => "--deny",
+            SourceKind::Mode(_) => "--mode",
+            SourceKind::Grant { .. } => "grant",
         }
     }
 
     /// The content, if it is a file.
     pub fn text(&self) -> Option<&str> {
         match &self.kind {
-            Kind::File { text, .. } => Some(text),
-            Kind::Allow(_) | Kind::Deny(_) | Kind::Mode(_) | Kind::Grant { .. } => None,
+            SourceKind::File { text, .. } => Some(text),
+            SourceKind::Allow(_)
+            | SourceKind::Deny(_)
+            | SourceKind::Mode(_)
+            | SourceKind::Grant { .. } => None,
         }
     }
 
     /// Whether it is a file with nothing but comments and white space, as a truncated one may be.
     pub fn is_blank(&self) -> bool {
-        matches!(&self.kind, Kind::File { text, .. } if yaml::is_blank(text))
+        matches!(&self.kind, SourceKind::File { text, .. } if yaml::is_blank(text))
     }
 
     /// Takes in the presets that it names: as one of `kept` has them, or else as they are now,
-    /// built in or on the shelf. A source that is not given its presets knows the built-in ones.
+    /// built in or in the store. A source that is not given its presets knows the built-in ones.
     #[must_use]
-    pub fn with_presets(self, shelf: &dyn Shelf, kept: &[Self]) -> Self {
+    pub fn with_presets(self, store: &dyn PresetStore, kept: &[Self]) -> Self {
         // Most large files name none, and are spared a second reading.
         if self.text().is_some_and(|text| !text.contains("preset") && !text.contains('\\')) {
             return self;
@@ -109,7 +112,7 @@ impl Source {
         let (mut presets, mut unavailable) = (BTreeMap::new(), BTreeMap::new());
         let _errors_wait_for_compiling = self.read_with(&mut |name| {
             let kept = kept.iter().find_map(|source| source.presets.get(name).cloned());
-            (kept.map_or_else(|| Preset::find(name, Some(shelf)), Ok))
+            (kept.map_or_else(|| Preset::find(name, Some(store)), Ok))
                 .inspect(|preset| drop(presets.insert(name.into(), preset.clone())))
                 .inspect_err(|flaw| drop(unavailable.insert(name.into(), flaw.clone())))
         });
@@ -126,7 +129,7 @@ impl Source {
         Ok(self.read()?.tests)
     }
 
-    pub(crate) fn read(&self) -> Result<Layer, Errors> {
+    pub(crate) fn read(&self) -> Result<Parsed, Errors> {
         self.read_with(&mut |name| match (self.presets.get(name), self.unavailable.get(name)) {
             (Some(preset), _) => Ok(preset.clone()),
             (None, Some(flaw)) => Err(flaw.clone()),
@@ -134,22 +137,22 @@ impl Source {
         })
     }
 
-    fn of(kind: Kind) -> Self {
+    fn of(kind: SourceKind) -> Self {
         Self { kind, presets: BTreeMap::new(), unavailable: BTreeMap::new() }
     }
 
-    fn read_with(&self, find: Find) -> Result<Layer, Errors> {
-        let mut layer = Layer::default();
+    fn read_with(&self, find: Find) -> Result<Parsed, Errors> {
+        let mut layer = Parsed::default();
         match &self.kind {
-            Kind::File { name, text } => layer = read::file(name, text, find)?,
-            Kind::Allow(rule) => {
+            SourceKind::File { name, text } => layer = read::file(name, text, find)?,
+            SourceKind::Allow(rule) => {
                 layer.allow.extend(read::line(self.name(), rule, Effect::Allow, find)?)
             }
-            Kind::Deny(rule) => {
+            SourceKind::Deny(rule) => {
                 layer.deny.extend(read::line(self.name(), rule, Effect::Deny, find)?)
             }
-            Kind::Mode(mode) => layer.mode = Some(*mode),
-            Kind::Grant { rule, until } => {
+            SourceKind::Mode(mode) => layer.mode = Some(*mode),
+            SourceKind::Grant { rule, until } => {
                 layer.allow.extend(
                     read::line(self.name(), rule, Effect::Allow, find)?.into_iter().map(|rule| {
                         Rule { expires: rule.expires.into_iter().chain([*until]).min(), ..rule }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::anyhow;
 use outgate_api::exporter::{FOLDER, Progress};
-use outgate_audit::{ExportError, Exporter, Outlet, ProgressHandler};
+use outgate_audit::{ExportError, ExportTarget, Exporter, ProgressHandler};
 use outgate_common::duration::parse_duration;
 use outgate_daemon::{Export, Options};
 use serde_json::json;
@@ -39,8 +39,8 @@ pub(crate) fn run(args: Args, options: &Options) -> anyhow::Result<ExitCode> {
     let spec = args.export.choose(&options.gateway.exporters)?;
     let journal = options.audit_dir();
     let cursors = args.cursor_dir.unwrap_or_else(|| journal.join(FOLDER));
-    let exporter =
-        Exporter::open(&journal, &cursors, &spec.name, Outlet::of(&spec)?).map_err(explain)?;
+    let exporter = Exporter::open(&journal, &cursors, &spec.name, ExportTarget::of(&spec)?)
+        .map_err(explain)?;
     let (dead_letters, to_stdout) = (exporter.dead_letter_file(), spec.to == "-");
     // A pipe that has closed will not open again.
     let patience =

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::{anyhow, ensure};
 use outgate_daemon::Options;
 use outgate_daemon::PresetFolder;
-use outgate_policy::{Policy, Preset, Shelf, Source};
+use outgate_policy::{Policy, Preset, PresetStore, Source};
 use serde_json::json;
 
 use crate::layers::with_presets;

@@ -9,7 +9,7 @@ use crate::cursor::Positions;
 use crate::reader::MTIME_SLACK;
 use crate::segment;
 
-pub(super) struct Backlog {
+pub(super) struct PendingFiles {
     dir: PathBuf,
     /// The names at the last listing.
     known: HashSet<String>,
@@ -21,7 +21,7 @@ pub(super) struct Backlog {
     has_shrunk: bool,
 }
 
-impl Backlog {
+impl PendingFiles {
     pub(super) fn new(dir: &Path) -> Self {
         let (known, unfinished) = Default::default();
         Self { dir: dir.into(), known, unfinished, settled: None, has_shrunk: true }
@@ -67,7 +67,7 @@ impl Backlog {
 
     /// The pruned files whose positions are of no more use. A stream that has files left keeps its
     /// furthest, which is what shows a hole.
-    pub(super) fn take_pruned(&mut self, positions: &Positions, reached: &Reached) -> Vec<String> {
+    pub(super) fn take_pruned(&mut self, positions: &Positions, reached: &LastSeqs) -> Vec<String> {
         if !mem::take(&mut self.has_shrunk) {
             return Vec::new();
         }
@@ -87,10 +87,10 @@ impl Backlog {
 }
 
 /// The highest `seq` so far in each stream.
-pub(super) type Reached = HashMap<String, u64>;
+pub(super) type LastSeqs = HashMap<String, u64>;
 
-pub(super) fn reached(positions: &Positions) -> Reached {
-    let mut reached = Reached::new();
+pub(super) fn reached(positions: &Positions) -> LastSeqs {
+    let mut reached = LastSeqs::new();
     for position in positions.values() {
         let seq = reached.entry(position.stream.clone()).or_default();
         *seq = position.seq.max(*seq);

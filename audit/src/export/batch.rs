@@ -4,21 +4,21 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Take};
 use std::path::Path;
 
-use super::backlog::Reached;
-use super::dead_letters::Note;
+use super::backlog::LastSeqs;
+use super::dead_letters::DeadLetter;
 use super::sink::BatchLimits;
 use crate::cursor::Position;
-use crate::format::{Event, Format};
+use crate::format::{Format, RenderedEvent};
 use crate::reader::MAX_LINE_BYTES;
 use crate::segment;
 
 /// What one delivery settles.
 #[derive(Default)]
-pub(super) struct Batch {
-    pub(super) events: Vec<Event>,
+pub(super) struct ExportBatch {
+    pub(super) events: Vec<RenderedEvent>,
     /// The line that each event came from.
     pub(super) lines: Vec<Vec<u8>>,
-    pub(super) notes: Vec<Note>,
+    pub(super) notes: Vec<DeadLetter>,
     /// Where the cursor stands afterwards.
     pub(super) moves: Vec<Position>,
     bytes: usize,
@@ -31,14 +31,14 @@ pub(super) struct Tail {
     position: Position,
 }
 
-impl Batch {
+impl ExportBatch {
     fn is_full(&self, limits: &BatchLimits) -> bool {
         self.events.len() + self.notes.len() >= limits.events || self.bytes >= limits.bytes
     }
 
     fn add_dead_letters(&mut self, line: &[u8], reason: &str) {
         self.bytes += line.len();
-        self.notes.push(Note::line(line, reason));
+        self.notes.push(DeadLetter::line(line, reason));
     }
 }
 
@@ -64,10 +64,10 @@ impl Tail {
     /// Adds lines to the batch. Returns true if it is full, and false at the file's end.
     pub(super) fn fill(
         &mut self,
-        batch: &mut Batch,
+        batch: &mut ExportBatch,
         format: Format,
         limits: &BatchLimits,
-        reached: &mut Reached,
+        reached: &mut LastSeqs,
     ) -> io::Result<bool> {
         let mut has_more = true;
         while has_more && !batch.is_full(limits) {
@@ -80,9 +80,9 @@ impl Tail {
 
     fn take_line(
         &mut self,
-        batch: &mut Batch,
+        batch: &mut ExportBatch,
         format: Format,
-        reached: &mut Reached,
+        reached: &mut LastSeqs,
     ) -> io::Result<bool> {
         let mut line = Vec::new();
         let mut length =
@@ -110,7 +110,7 @@ impl Tail {
         Ok(true)
     }
 
-    fn follow_sequence(&mut self, id: &str, batch: &mut Batch, reached: &mut Reached) {
+    fn follow_sequence(&mut self, id: &str, batch: &mut ExportBatch, reached: &mut LastSeqs) {
         let Some((stream, Ok(seq))) = id.rsplit_once('-').map(|(it, seq)| (it, seq.parse::<u64>()))
         else {
             return;
@@ -120,7 +120,7 @@ impl Tail {
             None => reached.entry(stream.into()).or_default(),
         };
         if seq.saturating_sub(*last) > 1 {
-            batch.notes.push(Note::hole(stream, *last + 1, Some(seq - 1)));
+            batch.notes.push(DeadLetter::hole(stream, *last + 1, Some(seq - 1)));
         }
         *last = seq.max(*last);
         stream.clone_into(&mut self.position.stream);

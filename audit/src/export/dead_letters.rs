@@ -10,7 +10,7 @@ use serde::Serialize;
 
 /// One line of the file.
 #[derive(Serialize)]
-pub(super) struct Note {
+pub(super) struct DeadLetter {
     v: u32,
     time: Timestamp,
     reason: String,
@@ -27,7 +27,7 @@ pub(super) enum Subject {
     Hole { stream: String, first_seq: u64, last_seq: Option<u64> },
 }
 
-impl Note {
+impl DeadLetter {
     pub(super) fn line(line: &[u8], reason: impl Into<String>) -> Self {
         Self::new(reason.into(), Subject::Line { line: String::from_utf8_lossy(line).into() })
     }
@@ -55,7 +55,7 @@ impl Note {
 }
 
 /// Returns once the notes are on disk, and says whether older ones had to make room.
-pub(super) fn keep(folder: &Path, notes: &[Note]) -> io::Result<bool> {
+pub(super) fn keep(folder: &Path, notes: &[DeadLetter]) -> io::Result<bool> {
     let (path, older) = (folder.join(FILE), folder.join(OLDER_FILE));
     let mut displaced = false;
     if path.metadata().is_ok_and(|file| file.len() >= MAX_FILE_BYTES) {
@@ -91,13 +91,13 @@ mod tests {
     #[test]
     fn version_1_is_still_what_is_written() {
         let notes = [
-            Note::line(b"{\"v\":1,\"seq\":\xff", "it is not a record"),
-            Note::hole("9f3a6c1d5e7b2048", 3, Some(5)),
-            Note::hole("9f3a6c1d5e7b2048", 11, None),
+            DeadLetter::line(b"{\"v\":1,\"seq\":\xff", "it is not a record"),
+            DeadLetter::hole("9f3a6c1d5e7b2048", 3, Some(5)),
+            DeadLetter::hole("9f3a6c1d5e7b2048", 11, None),
         ];
         let time = "2025-12-25T10:00:00.123456Z".parse().unwrap();
         let folder = tempfile::tempdir().unwrap();
-        keep(folder.path(), &notes.map(|note| Note { time, ..note })).unwrap();
+        keep(folder.path(), &notes.map(|note| DeadLetter { time, ..note })).unwrap();
         assert_eq!(
             fs::read_to_string(folder.path().join(FILE)).unwrap(),
             include_str!("../../tests/fixtures/refused-v1.ndjson")

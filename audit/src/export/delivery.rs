@@ -6,16 +6,16 @@ use std::time::{Duration, Instant};
 use outgate_api::backoff;
 use tracing::warn;
 
-use super::batch::Batch;
-use super::dead_letters::Note;
-use super::sink::{Fate, Outage};
+use super::batch::ExportBatch;
+use super::dead_letters::DeadLetter;
+use super::sink::{EventOutcome, Outage};
 use super::{ExportError, Exporter, ProgressHandler};
 
 impl Exporter {
     /// Leaves the batch without events, and with a note for each that was refused.
     pub(super) fn deliver(
         &mut self,
-        batch: &mut Batch,
+        batch: &mut ExportBatch,
         handler: &mut dyn ProgressHandler,
     ) -> Result<(), ExportError> {
         let (mut failures, mut stuck_since) = (0, Instant::now());
@@ -49,15 +49,17 @@ impl Exporter {
     }
 
     /// One attempt. The events that are left in the batch are to be sent again.
-    fn offer(&mut self, batch: &mut Batch) -> Result<(), Outage> {
-        let mut fates = self.outlet.sink.deliver(&batch.events)?.into_iter();
+    fn offer(&mut self, batch: &mut ExportBatch) -> Result<(), Outage> {
+        let mut fates = self.target.sink.deliver(&batch.events)?.into_iter();
         for (event, line) in
             mem::take(&mut batch.events).into_iter().zip(mem::take(&mut batch.lines))
         {
             match fates.next() {
-                Some(Fate::Delivered) => self.progress.delivered += 1,
-                Some(Fate::Refused(reason)) => batch.notes.push(Note::line(&line, reason)),
-                Some(Fate::Retry) | None => {
+                Some(EventOutcome::Delivered) => self.progress.delivered += 1,
+                Some(EventOutcome::Refused(reason)) => {
+                    batch.notes.push(DeadLetter::line(&line, reason))
+                }
+                Some(EventOutcome::Retry) | None => {
                     batch.events.push(event);
                     batch.lines.push(line);
                 }

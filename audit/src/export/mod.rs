@@ -20,18 +20,18 @@ use outgate_api::exporter::{Progress, Spec};
 use outgate_common::lock::try_lock;
 use tracing::warn;
 
-use self::backlog::{Backlog, Reached};
-use self::batch::{Batch, Tail};
-use self::dead_letters::{Note, Subject};
-pub use self::sink::Error as DestinationError;
-use self::sink::{Destination, Sink};
+use self::backlog::{LastSeqs, PendingFiles};
+use self::batch::{ExportBatch, Tail};
+use self::dead_letters::{DeadLetter, Subject};
+pub use self::sink::Error as SinkError;
+use self::sink::{Sink, SinkConfig};
 pub use self::supervised::export_supervised;
 use crate::ReadError;
 use crate::cursor::{self, Cursor, Position};
 use crate::format::Format;
 
 /// A destination that is ready for use, and needs no more files. Nothing is connected yet.
-pub struct Outlet {
+pub struct ExportTarget {
     sink: Box<dyn Sink>,
     format: Format,
 }
@@ -39,12 +39,12 @@ pub struct Outlet {
 /// The only user of its cursor, for as long as it lives.
 pub struct Exporter {
     name: String,
-    outlet: Outlet,
+    target: ExportTarget,
     journal: PathBuf,
     folder: PathBuf,
     cursor: Cursor,
-    backlog: Backlog,
-    reached: Reached,
+    backlog: PendingFiles,
+    reached: LastSeqs,
     progress: Progress,
     /// When the backlog was last measured, and when the cursor was last synced.
     measured: Instant,
@@ -79,10 +79,10 @@ pub enum ExportError {
     Undelivered(String),
 }
 
-impl Outlet {
+impl ExportTarget {
     /// Reads an exporter's files and checks its settings, without contacting the receiver.
-    pub fn of(spec: &Spec) -> Result<Self, DestinationError> {
-        let destination = Destination::read(spec)?;
+    pub fn of(spec: &Spec) -> Result<Self, SinkError> {
+        let destination = SinkConfig::read(spec)?;
         Ok(Self { sink: sink::open(&destination)?, format: destination.format })
     }
 }
@@ -93,7 +93,7 @@ impl Exporter {
         journal: &Path,
         cursors: &Path,
         name: &str,
-        outlet: Outlet,
+        target: ExportTarget,
     ) -> Result<Self, ExportError> {
         fs::read_dir(journal).map_err(|source| ReadError { path: journal.into(), source })?;
         let folder = cursors.join(name);
@@ -104,12 +104,12 @@ impl Exporter {
             .map_err(|source| ExportError::State(folder.join(cursor::FILE), source))?;
         Ok(Self {
             name: name.into(),
-            outlet,
+            target,
             journal: journal.into(),
             folder,
             reached: backlog::reached(cursor.positions()),
             cursor,
-            backlog: Backlog::new(journal),
+            backlog: PendingFiles::new(journal),
             progress: Progress::default(),
             measured: Instant::now(),
             synced: Instant::now(),
@@ -143,7 +143,7 @@ impl Exporter {
         // Listing comes first. A stream's next file appears only when the last is complete, so
         // reading in order afterwards cannot skip records.
         self.survey()?;
-        let mut batch = Batch::default();
+        let mut batch = ExportBatch::default();
         for file in self.backlog.unfinished() {
             let path = self.journal.join(&file);
             let unreadable = |source| ReadError { path: path.clone(), source };
@@ -152,7 +152,7 @@ impl Exporter {
             let Some(mut tail) = Tail::open(&self.journal, position).map_err(unreadable)? else {
                 continue;
             };
-            let (format, limits) = (self.outlet.format, self.outlet.sink.limits());
+            let (format, limits) = (self.target.format, self.target.sink.limits());
             while tail.fill(&mut batch, format, &limits, &mut self.reached).map_err(unreadable)? {
                 self.settle(mem::take(&mut batch), handler)?;
             }
@@ -179,7 +179,7 @@ impl Exporter {
             (pruned.iter().filter_map(|file| self.cursor.positions().get(file)))
                 .filter(|it| !it.ended && it.seq > 0 && !streams.contains(&*it.stream))
                 .filter(|it| self.reached.get(&it.stream) == Some(&it.seq))
-                .map(|it| Note::hole(&it.stream, it.seq.saturating_add(1), None))
+                .map(|it| DeadLetter::hole(&it.stream, it.seq.saturating_add(1), None))
                 .collect();
         self.add_dead_letters(&cut_short)?;
         self.cursor.forget(&pruned).map_err(|error| self.unusable(cursor::FILE, error))?;
@@ -194,7 +194,7 @@ impl Exporter {
 
     fn settle(
         &mut self,
-        mut batch: Batch,
+        mut batch: ExportBatch,
         handler: &mut dyn ProgressHandler,
     ) -> Result<(), ExportError> {
         if batch.moves.is_empty() {
@@ -210,7 +210,7 @@ impl Exporter {
         Ok(())
     }
 
-    fn add_dead_letters(&mut self, notes: &[Note]) -> Result<(), ExportError> {
+    fn add_dead_letters(&mut self, notes: &[DeadLetter]) -> Result<(), ExportError> {
         if notes.is_empty() {
             return Ok(());
         }

@@ -11,20 +11,24 @@ use outgate_api::exporter::{FOLDER, Progress};
 use rustix::event::{PollFd, PollFlags, poll};
 use serde_json::json;
 
-use super::{ExportError, Exporter, Outlet, ProgressHandler};
+use super::{ExportError, ExportTarget, Exporter, ProgressHandler};
 
 /// Exports the journal in the working folder, until the supervisor closes its half of `socket`.
-pub fn export_supervised(name: &str, outlet: Outlet, socket: OwnedFd) -> Result<(), ExportError> {
-    let exporter = Exporter::open(Path::new("."), Path::new(FOLDER), name, outlet)?;
-    exporter.run(true, &mut Supervisor { socket: socket.into(), told: None })
+pub fn export_supervised(
+    name: &str,
+    target: ExportTarget,
+    socket: OwnedFd,
+) -> Result<(), ExportError> {
+    let exporter = Exporter::open(Path::new("."), Path::new(FOLDER), name, target)?;
+    exporter.run(true, &mut ProgressSocket { socket: socket.into(), told: None })
 }
 
-struct Supervisor {
+struct ProgressSocket {
     socket: UnixStream,
     told: Option<Progress>,
 }
 
-impl ProgressHandler for Supervisor {
+impl ProgressHandler for ProgressSocket {
     fn report(&mut self, progress: &Progress) {
         let is_news = self.told.replace(*progress) != Some(*progress);
         if is_news && self.socket.write_all(format!("{}\n", json!(progress)).as_bytes()).is_err() {

@@ -5,12 +5,12 @@
 use std::fmt::Write;
 
 use super::json::{IN_MEMORY, USUAL_EVENT_BYTES};
-use super::record::{Raw, Record, Severity, is_plain};
+use super::record::{RawJson, RawRecord, Severity, is_plain};
 use super::{PRODUCT, PRODUCT_VERSION};
 use crate::printable;
 
-pub(super) fn render(record: &Record) -> String {
-    let mut line = Line(String::with_capacity(USUAL_EVENT_BYTES));
+pub(super) fn render(record: &RawRecord) -> String {
+    let mut line = CefLine(String::with_capacity(USUAL_EVENT_BYTES));
     line.header(record);
     line.text("cat", record.text("event"));
     line.text("act", record.text("verdict").or_else(|| record.text("action")));
@@ -39,10 +39,10 @@ pub(super) fn render(record: &Record) -> String {
     line.0
 }
 
-struct Line(String);
+struct CefLine(String);
 
-impl Line {
-    fn header(&mut self, record: &Record) {
+impl CefLine {
+    fn header(&mut self, record: &RawRecord) {
         let plain = |name| Some(record.word(name)).filter(|w| !w.is_empty() && is_plain(w));
         let kind = plain("event").unwrap_or("unknown");
         let outcome = plain("verdict").or_else(|| plain("action"));
@@ -63,7 +63,7 @@ impl Line {
         write!(self.0, "{severity}|rt={time} externalId={}", record.id).expect(IN_MEMORY);
     }
 
-    fn traffic(&mut self, record: &Record) {
+    fn traffic(&mut self, record: &RawRecord) {
         let inbound = record.is_inbound();
         self.number("deviceDirection", Some(i64::from(!inbound)));
         if let Some(transport) = record.transport() {
@@ -73,7 +73,7 @@ impl Line {
 
         // Older readers take only IPv4 in `src` and `dst`.
         let address = record.address();
-        match (address.and_then(Raw::ip).is_some_and(|ip| ip.is_ipv6()), inbound) {
+        match (address.and_then(RawJson::ip).is_some_and(|ip| ip.is_ipv6()), inbound) {
             (false, true) => self.text("src", address),
             (false, false) => self.text("dst", address),
             (true, true) => self.text("c6a2Label=source c6a2", address),
@@ -92,7 +92,7 @@ impl Line {
         }
     }
 
-    fn text(&mut self, key: &str, value: Option<Raw>) {
+    fn text(&mut self, key: &str, value: Option<RawJson>) {
         if let Some(value) = value {
             self.0.extend([" ", key]);
             self.value(value);
@@ -100,7 +100,7 @@ impl Line {
     }
 
     /// Keys are letters and digits: `query_type` becomes `outgateQueryType`.
-    fn own(&mut self, name: Raw, value: Raw) {
+    fn own(&mut self, name: RawJson, value: RawJson) {
         self.0.push_str(" outgate");
         let name = name.string().unwrap_or_default();
         for word in name.split(|letter: char| !letter.is_ascii_alphanumeric()) {
@@ -112,7 +112,7 @@ impl Line {
         self.value(value);
     }
 
-    fn value(&mut self, value: Raw) {
+    fn value(&mut self, value: RawJson) {
         self.0.push('=');
         let text = value.string().unwrap_or(value.json());
         let is_safe = |byte| matches!(byte, b' '..=b'~') && !matches!(byte, b'\\' | b'=' | b'|');

@@ -3,10 +3,10 @@
 use serde_json::{Map, Value};
 
 use super::json::{Each, Object};
-use super::record::{Raw, Record, Severity};
+use super::record::{RawJson, RawRecord, Severity};
 use super::{PRODUCT, PRODUCT_VERSION};
 
-pub(super) fn render(record: &Record) -> String {
+pub(super) fn render(record: &RawRecord) -> String {
     Object::build(|document| {
         document
             .put("@timestamp", record.text("time"))
@@ -43,7 +43,7 @@ pub(super) fn render(record: &Record) -> String {
     })
 }
 
-fn event<'o>(event: &'o mut Object, record: &Record) -> &'o mut Object {
+fn event<'o>(event: &'o mut Object, record: &RawRecord) -> &'o mut Object {
     let (kind, verdict) = (record.word("event"), record.word("verdict"));
     let (category, step) = match (kind, record.word("action")) {
         ("dns" | "request", _) => ("network", "protocol"),
@@ -88,7 +88,7 @@ fn event<'o>(event: &'o mut Object, record: &Record) -> &'o mut Object {
         .put("duration", record.take("duration_ms", |ms| ms.number()?.checked_mul(1_000_000)))
 }
 
-fn traffic(document: &mut Object, record: &Record) {
+fn traffic(document: &mut Object, record: &RawRecord) {
     let kind = record.word("event");
     let inbound = record.is_inbound();
     let (host, address, port) = (record.text("host"), record.address(), record.port());
@@ -105,7 +105,7 @@ fn traffic(document: &mut Object, record: &Record) {
                 .put("bytes", received)
         })
         .nest("network", |network| {
-            let family = address.and_then(Raw::ip);
+            let family = address.and_then(RawJson::ip);
             network
                 .put("direction", if inbound { "inbound" } else { "outbound" })
                 .put("type", family.map(|ip| if ip.is_ipv4() { "ipv4" } else { "ipv6" }))
@@ -130,7 +130,7 @@ fn traffic(document: &mut Object, record: &Record) {
     }
 }
 
-fn dns<'o>(dns: &'o mut Object, record: &Record, name: Option<Raw>) -> &'o mut Object {
+fn dns<'o>(dns: &'o mut Object, record: &RawRecord, name: Option<RawJson>) -> &'o mut Object {
     let answers = record.texts("answers");
     let addresses: Vec<_> =
         answers.iter().flatten().copied().filter(|answer| answer.ip().is_some()).collect();
@@ -143,7 +143,7 @@ fn dns<'o>(dns: &'o mut Object, record: &Record, name: Option<Raw>) -> &'o mut O
 
 /// Elasticsearch reads a dot in a key as nesting, and would refuse `app` beside `app.tier`. If keys
 /// had to be changed for that, returns the labels as they were.
-fn labels<'a>(document: &mut Object, record: &Record<'a>) -> Option<&'a str> {
+fn labels<'a>(document: &mut Object, record: &RawRecord<'a>) -> Option<&'a str> {
     let labels =
         record.take("labels", |labels| labels.json().starts_with('{').then_some(labels))?;
     let dotted = labels.json().contains('.').then(|| serde_json::from_str(labels.json()).ok());

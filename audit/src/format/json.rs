@@ -2,13 +2,13 @@
 
 use std::fmt::Write;
 
-use super::record::{Raw, Record};
+use super::record::{RawJson, RawRecord};
 
 /// An object that is being written. Its keys are ours, and need no escapes.
 pub(super) struct Object(String);
 
 /// What can stand after a key.
-pub(super) trait Value {
+pub(super) trait ToJson {
     /// Writes nothing if the key is to be left out.
     fn write(self, out: &mut String);
 }
@@ -22,7 +22,7 @@ impl Object {
         object.0
     }
 
-    pub(super) fn put(&mut self, key: &'static str, value: impl Value) -> &mut Self {
+    pub(super) fn put(&mut self, key: &'static str, value: impl ToJson) -> &mut Self {
         let start = self.key(key);
         let empty = self.0.len();
         value.write(&mut self.0);
@@ -50,7 +50,7 @@ impl Object {
     }
 
     /// Adds the fields that have not been taken.
-    pub(super) fn rest(&mut self, record: &Record) -> &mut Self {
+    pub(super) fn rest(&mut self, record: &RawRecord) -> &mut Self {
         for (key, value) in record.rest() {
             self.separate();
             self.0.extend([key.json(), ":", value.json()]);
@@ -76,9 +76,9 @@ impl Object {
 }
 
 /// A list of objects that each have one value, under this key.
-pub(super) struct Each<'a>(pub(super) &'static str, pub(super) &'a [Raw<'a>]);
+pub(super) struct Each<'a>(pub(super) &'static str, pub(super) &'a [RawJson<'a>]);
 
-impl Value for Each<'_> {
+impl ToJson for Each<'_> {
     fn write(self, out: &mut String) {
         out.push('[');
         for (index, value) in self.1.iter().enumerate() {
@@ -88,13 +88,13 @@ impl Value for Each<'_> {
     }
 }
 
-impl Value for Raw<'_> {
+impl ToJson for RawJson<'_> {
     fn write(self, out: &mut String) {
         out.push_str(self.json());
     }
 }
 
-impl Value for &str {
+impl ToJson for &str {
     fn write(self, out: &mut String) {
         if self.bytes().all(|byte| byte >= b' ' && byte != b'"' && byte != b'\\') {
             out.extend(["\"", self, "\""]);
@@ -104,19 +104,19 @@ impl Value for &str {
     }
 }
 
-impl Value for serde_json::Value {
+impl ToJson for serde_json::Value {
     fn write(self, out: &mut String) {
         write!(out, "{self}").expect(IN_MEMORY);
     }
 }
 
-impl Value for i64 {
+impl ToJson for i64 {
     fn write(self, out: &mut String) {
         write!(out, "{self}").expect(IN_MEMORY);
     }
 }
 
-impl<T: Value> Value for Option<T> {
+impl<T: ToJson> ToJson for Option<T> {
     fn write(self, out: &mut String) {
         if let Some(value) = self {
             value.write(out);
@@ -124,7 +124,7 @@ impl<T: Value> Value for Option<T> {
     }
 }
 
-impl<T: Value + Copy> Value for &[T] {
+impl<T: ToJson + Copy> ToJson for &[T] {
     fn write(self, out: &mut String) {
         out.push('[');
         for (index, value) in self.iter().enumerate() {

@@ -14,7 +14,7 @@ use std::str::FromStr;
 
 use jiff::Timestamp;
 
-use self::record::Record;
+use self::record::RawRecord;
 
 /// A schema for exported events.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,7 +33,7 @@ pub enum Format {
 
 /// A record in some format, and what a transport needs to know about it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Event {
+pub struct RenderedEvent {
     /// `STREAM-SEQ`: the same each time that the record is rendered.
     pub id: String,
     /// When it was recorded.
@@ -62,16 +62,16 @@ impl Format {
     const ALL: [Self; 5] = [Self::Json, Self::Ocsf, Self::Ocsf11, Self::Ecs, Self::Cef];
 
     /// Renders one line of the journal, given without its newline.
-    pub fn render(self, line: &str) -> Result<Event, NotARecord> {
-        let record = Record::parse(line)?;
+    pub fn render(self, line: &str) -> Result<RenderedEvent, NotARecord> {
+        let record = RawRecord::parse(line)?;
         let text = match self {
             Self::Json => line.to_owned(),
-            Self::Ocsf => ocsf::render(&record, ocsf::Version::V1_8),
-            Self::Ocsf11 => ocsf::render(&record, ocsf::Version::V1_1),
+            Self::Ocsf => ocsf::render(&record, ocsf::OcsfVersion::V1_8),
+            Self::Ocsf11 => ocsf::render(&record, ocsf::OcsfVersion::V1_1),
             Self::Ecs => ecs::render(&record),
             Self::Cef => cef::render(&record),
         };
-        Ok(Event {
+        Ok(RenderedEvent {
             time: record.time,
             node: record.get("node").and_then(|node| node.decoded()).unwrap_or_default(),
             kind: record.word("event").to_owned(),
@@ -81,7 +81,7 @@ impl Format {
         })
     }
 
-    /// Whether [`Event::text`] is a JSON object.
+    /// Whether [`RenderedEvent::text`] is a JSON object.
     pub fn is_json(self) -> bool {
         self != Self::Cef
     }

@@ -1,17 +1,17 @@
 //! OCSF: Network, DNS and HTTP Activity for traffic, and the base event for the rest.
 
 use super::json::{Each, Object};
-use super::record::{Raw, Record, Severity};
+use super::record::{RawJson, RawRecord, Severity};
 use super::{PRODUCT, PRODUCT_VERSION};
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Version {
+pub(super) enum OcsfVersion {
     V1_1,
     V1_8,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Class {
+enum EventClass {
     Base = 0,
     Network = 4001,
     Http = 4002,
@@ -19,30 +19,31 @@ enum Class {
 }
 
 /// A member of one of the schema's enumerations: its number and its caption.
-type Member = (i64, &'static str);
+type EnumValue = (i64, &'static str);
 
-pub(super) fn render(record: &Record, version: Version) -> String {
+pub(super) fn render(record: &RawRecord, version: OcsfVersion) -> String {
     let class = match record.word("event") {
-        "dns" => Class::Dns,
-        "request" => Class::Http,
-        "connect" | "close" | "packet" => Class::Network,
-        _ => Class::Base,
+        "dns" => EventClass::Dns,
+        "request" => EventClass::Http,
+        "connect" | "close" | "packet" => EventClass::Network,
+        _ => EventClass::Base,
     };
     // In 1.1 the profile does not reach the base event.
-    let is_control = class != Class::Base || (version == Version::V1_8 && is_judged(record));
+    let is_control =
+        class != EventClass::Base || (version == OcsfVersion::V1_8 && is_judged(record));
     Object::build(|event| {
         classify(event, record, class, version);
         event.nest("metadata", |into| metadata(into, record, version, is_control));
         if is_control {
             control(event, record, version);
         }
-        if class != Class::Base {
+        if class != EventClass::Base {
             connection(event, record, version);
         }
         match class {
-            Class::Dns => dns(event, record, version),
-            Class::Http => http(event, record, version),
-            Class::Network | Class::Base => {}
+            EventClass::Dns => dns(event, record, version),
+            EventClass::Http => http(event, record, version),
+            EventClass::Network | EventClass::Base => {}
         }
         event
             .put("status_detail", record.text("reason"))
@@ -53,12 +54,12 @@ pub(super) fn render(record: &Record, version: Version) -> String {
     })
 }
 
-fn classify(event: &mut Object, record: &Record, class: Class, version: Version) {
+fn classify(event: &mut Object, record: &RawRecord, class: EventClass, version: OcsfVersion) {
     let (class_name, (category, category_name)) = match class {
-        Class::Base => ("Base Event", (0, "Uncategorized")),
-        Class::Network => ("Network Activity", NETWORK),
-        Class::Http => ("HTTP Activity", NETWORK),
-        Class::Dns => ("DNS Activity", NETWORK),
+        EventClass::Base => ("Base Event", (0, "Uncategorized")),
+        EventClass::Network => ("Network Activity", NETWORK),
+        EventClass::Http => ("HTTP Activity", NETWORK),
+        EventClass::Dns => ("DNS Activity", NETWORK),
     };
     let (severity, severity_name) = match record.severity() {
         Severity::Informational => (1, "Informational"),
@@ -67,10 +68,10 @@ fn classify(event: &mut Object, record: &Record, class: Class, version: Version)
         Severity::High => (4, "High"),
     };
     let activity = match class {
-        Class::Base => None,
-        Class::Network => Some(network_activity(record)),
-        Class::Http => http_activity(record, version),
-        Class::Dns => Some((6, "Traffic")),
+        EventClass::Base => None,
+        EventClass::Network => Some(network_activity(record)),
+        EventClass::Http => http_activity(record, version),
+        EventClass::Dns => Some((6, "Traffic")),
     };
     let activity_id = activity.map_or(OTHER, |(id, _)| id);
     event
@@ -87,12 +88,12 @@ fn classify(event: &mut Object, record: &Record, class: Class, version: Version)
         Some((_, name)) => event.put("activity_name", name),
         None => {
             let own = record.get("action").or_else(|| record.get("event"));
-            event.put("activity_name", own.and_then(Raw::text))
+            event.put("activity_name", own.and_then(RawJson::text))
         }
     };
 }
 
-fn network_activity(record: &Record) -> Member {
+fn network_activity(record: &RawRecord) -> EnumValue {
     match (record.word("event"), record.word("verdict"), record.word("ended")) {
         ("close", _, "unreachable") => (4, "Fail"),
         ("close", _, "reset" | "revoked" | "aborted") => (3, "Reset"),
@@ -103,7 +104,7 @@ fn network_activity(record: &Record) -> Member {
     }
 }
 
-fn http_activity(record: &Record, version: Version) -> Option<Member> {
+fn http_activity(record: &RawRecord, version: OcsfVersion) -> Option<EnumValue> {
     Some(match record.word("method") {
         "CONNECT" => (1, "Connect"),
         "DELETE" => (2, "Delete"),
@@ -113,19 +114,19 @@ fn http_activity(record: &Record, version: Version) -> Option<Member> {
         "POST" => (6, "Post"),
         "PUT" => (7, "Put"),
         "TRACE" => (8, "Trace"),
-        "PATCH" if version == Version::V1_8 => (9, "Patch"),
+        "PATCH" if version == OcsfVersion::V1_8 => (9, "Patch"),
         _ => return None,
     })
 }
 
 fn metadata<'o>(
     metadata: &'o mut Object,
-    record: &Record,
-    version: Version,
+    record: &RawRecord,
+    version: OcsfVersion,
     is_control: bool,
 ) -> &'o mut Object {
     metadata
-        .put("version", if version == Version::V1_8 { "1.8.0" } else { "1.1.0" })
+        .put("version", if version == OcsfVersion::V1_8 { "1.8.0" } else { "1.1.0" })
         .nest("product", |product| {
             product.put("name", PRODUCT).put("vendor_name", PRODUCT).put("version", PRODUCT_VERSION)
         })
@@ -137,12 +138,12 @@ fn metadata<'o>(
         .put("original_time", record.text("time"))
 }
 
-fn is_judged(record: &Record) -> bool {
+fn is_judged(record: &RawRecord) -> bool {
     record.get("verdict").is_some()
 }
 
-fn control(event: &mut Object, record: &Record, version: Version) {
-    let (action, disposition): (Member, Member) = match record.word("verdict") {
+fn control(event: &mut Object, record: &RawRecord, version: OcsfVersion) {
+    let (action, disposition): (EnumValue, EnumValue) = match record.word("verdict") {
         "deny" if record.word("ended") == "revoked" => ((2, "Denied"), (21, "Reset")),
         "deny" => ((2, "Denied"), (2, "Blocked")),
         "would-deny" => ((1, "Allowed"), (15, "Detected")),
@@ -155,12 +156,12 @@ fn control(event: &mut Object, record: &Record, version: Version) {
         .put("disposition_id", disposition.0)
         .put("disposition", disposition.1)
         .nest("firewall_rule", |rule| rule.put("name", record.text("rule")));
-    if version == Version::V1_8 {
+    if version == OcsfVersion::V1_8 {
         event.nest("policy", |policy| policy.put("uid", record.text("policy")));
     }
 }
 
-fn connection(event: &mut Object, record: &Record, version: Version) {
+fn connection(event: &mut Object, record: &RawRecord, version: OcsfVersion) {
     let inbound = record.is_inbound();
     let (own, peer, (direction, direction_name)) = match inbound {
         true => ("dst_endpoint", "src_endpoint", (1, "Inbound")),
@@ -195,7 +196,7 @@ fn connection(event: &mut Object, record: &Record, version: Version) {
         .nest("traffic", |traffic| traffic.put("bytes_out", sent).put("bytes_in", received));
 }
 
-fn dns(event: &mut Object, record: &Record, version: Version) {
+fn dns(event: &mut Object, record: &RawRecord, version: OcsfVersion) {
     if let Some(hostname) = hostname(record, version) {
         event.nest("query", |query| {
             query.put("hostname", hostname).put("type", record.text("query_type"))
@@ -209,7 +210,7 @@ fn dns(event: &mut Object, record: &Record, version: Version) {
         .put("answers", record.texts("answers").as_deref().map(|all| Each("rdata", all)));
 }
 
-fn http(event: &mut Object, record: &Record, version: Version) {
+fn http(event: &mut Object, record: &RawRecord, version: OcsfVersion) {
     let method = http_activity(record, version).and_then(|_| record.text("method"));
     event.nest("http_request", |request| {
         request.put("uid", record.id.as_str()).put("http_method", method);
@@ -222,24 +223,24 @@ fn http(event: &mut Object, record: &Record, version: Version) {
         })
     });
     // 1.1 demands a response, even to a request that got none.
-    let code = record.number("status").or((version == Version::V1_1).then_some(0));
+    let code = record.number("status").or((version == OcsfVersion::V1_1).then_some(0));
     event.nest("http_response", |response| response.put("code", code));
 }
 
 /// Takes `host` if the schema does: 1.1 wants letters, digits and inner hyphens.
-fn hostname<'a>(record: &Record<'a>, version: Version) -> Option<Raw<'a>> {
+fn hostname<'a>(record: &RawRecord<'a>, version: OcsfVersion) -> Option<RawJson<'a>> {
     let is_strict = |label: &str| {
         !label.is_empty()
             && label.trim_matches('-') == label
             && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
     };
     record.take("host", |host| {
-        let fits = version == Version::V1_8 || host.string()?.split('.').all(is_strict);
+        let fits = version == OcsfVersion::V1_8 || host.string()?.split('.').all(is_strict);
         host.text().filter(|_| fits)
     })
 }
 
-const NETWORK: Member = (4, "Network Activity");
+const NETWORK: EnumValue = (4, "Network Activity");
 
 /// Every enumeration's number for what it does not list.
 const OTHER: i64 = 99;

@@ -15,15 +15,15 @@ use super::NotARecord;
 
 /// Remembers which fields a format has taken. A field of an unexpected type cannot be taken, so it
 /// ends up in [`Self::rest`] instead of breaking a schema.
-pub(super) struct Record<'a> {
+pub(super) struct RawRecord<'a> {
     pub(super) id: String,
     pub(super) time: Timestamp,
-    fields: Fields<'a>,
+    fields: RawFields<'a>,
 }
 
 /// One valid JSON value.
 #[derive(Clone, Copy)]
-pub(super) struct Raw<'a>(&'a str);
+pub(super) struct RawJson<'a>(&'a str);
 
 /// How much a record should worry its reader.
 #[derive(Clone, Copy)]
@@ -34,7 +34,7 @@ pub(super) enum Severity {
     High,
 }
 
-impl<'a> Record<'a> {
+impl<'a> RawRecord<'a> {
     pub(super) fn parse(line: &'a str) -> Result<Self, NotARecord> {
         let fields = serde_json::from_str(line).map_err(|error| NotARecord(error.to_string()))?;
         let mut record = Self { id: String::new(), time: Timestamp::MIN, fields };
@@ -52,34 +52,34 @@ impl<'a> Record<'a> {
     }
 
     /// Looks at a field without taking it.
-    pub(super) fn get(&self, name: &str) -> Option<Raw<'a>> {
+    pub(super) fn get(&self, name: &str) -> Option<RawJson<'a>> {
         self.field(name).map(|field| field.value)
     }
 
     /// Looks at a string, escapes and all. It is empty if there is none.
     pub(super) fn word(&self, name: &str) -> &'a str {
-        self.get(name).and_then(Raw::string).unwrap_or_default()
+        self.get(name).and_then(RawJson::string).unwrap_or_default()
     }
 
     /// Takes a field if `convert` accepts it.
     pub(super) fn take<T>(
         &self,
         name: &str,
-        convert: impl FnOnce(Raw<'a>) -> Option<T>,
+        convert: impl FnOnce(RawJson<'a>) -> Option<T>,
     ) -> Option<T> {
         let field = self.field(name)?;
         convert(field.value).inspect(|_| field.taken.set(true))
     }
 
-    pub(super) fn text(&self, name: &str) -> Option<Raw<'a>> {
-        self.take(name, Raw::text)
+    pub(super) fn text(&self, name: &str) -> Option<RawJson<'a>> {
+        self.take(name, RawJson::text)
     }
 
     pub(super) fn number(&self, name: &str) -> Option<i64> {
-        self.take(name, Raw::number)
+        self.take(name, RawJson::number)
     }
 
-    pub(super) fn address(&self) -> Option<Raw<'a>> {
+    pub(super) fn address(&self) -> Option<RawJson<'a>> {
         self.take("address", |value| value.ip().map(|_| value))
     }
 
@@ -88,10 +88,10 @@ impl<'a> Record<'a> {
     }
 
     /// Takes a list of strings.
-    pub(super) fn texts(&self, name: &str) -> Option<Vec<Raw<'a>>> {
+    pub(super) fn texts(&self, name: &str) -> Option<Vec<RawJson<'a>>> {
         self.take(name, |value| {
             let items: Vec<&RawValue> = serde_json::from_str(value.0).ok()?;
-            items.into_iter().map(|item| Raw(item.get()).text()).collect()
+            items.into_iter().map(|item| RawJson(item.get()).text()).collect()
         })
     }
 
@@ -102,7 +102,7 @@ impl<'a> Record<'a> {
     }
 
     /// The names and values that were not taken, in their order.
-    pub(super) fn rest(&self) -> impl Iterator<Item = (Raw<'a>, Raw<'a>)> {
+    pub(super) fn rest(&self) -> impl Iterator<Item = (RawJson<'a>, RawJson<'a>)> {
         self.fields.0.iter().filter(|field| !field.taken.get()).map(|f| (f.key, f.value))
     }
 
@@ -148,7 +148,7 @@ impl<'a> Record<'a> {
     }
 }
 
-impl<'a> Raw<'a> {
+impl<'a> RawJson<'a> {
     pub(super) fn json(self) -> &'a str {
         self.0
     }
@@ -182,23 +182,23 @@ pub(super) fn is_plain(word: &str) -> bool {
     word.bytes().all(|byte| byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'_'))
 }
 
-struct Fields<'a>(Vec<Field<'a>>);
+struct RawFields<'a>(Vec<Field<'a>>);
 
 struct Field<'a> {
-    key: Raw<'a>,
+    key: RawJson<'a>,
     /// The key without its quotes.
     name: &'a str,
-    value: Raw<'a>,
+    value: RawJson<'a>,
     taken: Cell<bool>,
 }
 
-impl<'de> Deserialize<'de> for Fields<'de> {
+impl<'de> Deserialize<'de> for RawFields<'de> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_map(Self(Vec::with_capacity(USUAL_FIELDS)))
     }
 }
 
-impl<'de> Visitor<'de> for Fields<'de> {
+impl<'de> Visitor<'de> for RawFields<'de> {
     type Value = Self;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -207,7 +207,7 @@ impl<'de> Visitor<'de> for Fields<'de> {
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
         while let Some((key, value)) = map.next_entry::<&RawValue, &RawValue>()? {
-            let (key, value) = (Raw(key.get()), Raw(value.get()));
+            let (key, value) = (RawJson(key.get()), RawJson(value.get()));
             let name = key.string().unwrap_or_default();
             self.0.push(Field { key, name, value, taken: Cell::new(false) });
         }

@@ -10,11 +10,11 @@ use super::tally::{Counts, Few, Tally, shown};
 use crate::reader::Line;
 
 #[derive(Default)]
-pub(crate) struct Denials(pub(crate) Tally<Kind>);
+pub(crate) struct DenialTally(pub(crate) Tally<DenialKind>);
 
 /// One kind of denial, in printable ASCII.
 #[derive(Serialize)]
-pub(crate) struct Kind {
+pub(crate) struct DenialKind {
     pub(crate) target: String,
     pub(crate) reason: String,
     /// The reason, for people.
@@ -27,14 +27,14 @@ pub(crate) struct Kind {
     pub(crate) last: Timestamp,
 }
 
-impl Denials {
+impl DenialTally {
     pub(crate) fn add(&mut self, line: Line<'_>, fields: &Fields<'_>) {
         if !fields.is_denial() || !fields.is_decision() {
             return;
         }
         let Fields { reason, protocol, rule, port, .. } = fields;
         let key = format!("{reason} {protocol} {port:?} {} {rule}", fields.destination());
-        let kind = self.0.add(&key, Counts::of(fields), || Kind::of(line, fields));
+        let kind = self.0.add(&key, Counts::of(fields), || DenialKind::of(line, fields));
         if kind.sandboxes.note(&fields.sandbox) {
             let entry = serde_json::from_str::<Entry>(line.text).ok();
             kind.grants.extend(entry.and_then(|entry| Denial(&entry).grant()));
@@ -43,7 +43,7 @@ impl Denials {
     }
 }
 
-impl Kind {
+impl DenialKind {
     fn of(line: Line<'_>, fields: &Fields<'_>) -> Self {
         // A later release's reason is no `Entry` of ours, and is shown as it is spelled.
         let entry = serde_json::from_str::<Entry>(line.text).ok();

@@ -106,11 +106,11 @@ impl Filter {
 #[derive(Clone)]
 pub struct HostFilter {
     text: String,
-    place: Place,
+    place: HostMatcher,
 }
 
 #[derive(Clone)]
-enum Place {
+enum HostMatcher {
     Names(NamePattern),
     Addresses(IpNet),
 }
@@ -118,8 +118,8 @@ enum Place {
 impl HostFilter {
     fn matches(&self, fields: &Fields<'_>) -> bool {
         match &self.place {
-            Place::Names(pattern) => pattern.matches(&fields.host),
-            Place::Addresses(net) => {
+            HostMatcher::Names(pattern) => pattern.matches(&fields.host),
+            HostMatcher::Addresses(net) => {
                 fields.address.parse().is_ok_and(|ip: IpAddr| net.contains(&ip))
             }
         }
@@ -131,8 +131,8 @@ impl FromStr for HostFilter {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let place = match text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from)) {
-            Ok(net) => Place::Addresses(net),
-            Err(_) => Place::Names(text.parse()?),
+            Ok(net) => HostMatcher::Addresses(net),
+            Err(_) => HostMatcher::Names(text.parse()?),
         };
         Ok(Self { text: text.into(), place })
     }

@@ -3,7 +3,7 @@
 //! A file is opened only when the merge reaches the time in its name, so memory and descriptors
 //! go by how many streams overlap, not by how many there are.
 
-mod cursor;
+mod file;
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashSet};
@@ -15,8 +15,8 @@ use std::{fs, io, mem};
 
 use jiff::Timestamp;
 
-pub(crate) use self::cursor::MAX_LINE_BYTES;
-use self::cursor::{Cursor, Step};
+pub(crate) use self::file::MAX_LINE_BYTES;
+use self::file::{Advance, FileReader};
 use crate::segment;
 
 /// Where more streams than this overlap, the others are opened anew for each read.
@@ -34,11 +34,11 @@ pub struct Reader {
     /// The folder's modification time, once it is too old to hide a later change.
     settled: Option<SystemTime>,
     /// Each has a line ready, or is yet to be read.
-    merging: BinaryHeap<Reverse<Cursor>>,
-    /// The cursor whose line was handed out last.
-    current: Option<Cursor>,
+    merging: BinaryHeap<Reverse<FileReader>>,
+    /// The reader whose line was handed out last.
+    current: Option<FileReader>,
     /// Read to their end, but a recorder may add more.
-    tails: Vec<Cursor>,
+    tails: Vec<FileReader>,
     open_files: usize,
     damaged: u64,
 }
@@ -102,14 +102,14 @@ impl Reader {
 
     /// The next record, or `None` until a [`refresh`](Self::refresh) finds more.
     pub fn next_line(&mut self) -> Result<Option<Line<'_>>, ReadError> {
-        if let Some(cursor) = self.current.take() {
-            self.advance(cursor)?;
+        if let Some(reader) = self.current.take() {
+            self.advance(reader)?;
         }
-        while let Some(Reverse(cursor)) = self.merging.pop() {
-            if cursor.line_time().is_some_and(|time| time >= self.since) {
-                return Ok(self.current.insert(cursor).line());
+        while let Some(Reverse(reader)) = self.merging.pop() {
+            if reader.line_time().is_some_and(|time| time >= self.since) {
+                return Ok(self.current.insert(reader).line());
             }
-            self.advance(cursor)?;
+            self.advance(reader)?;
         }
         Ok(None)
     }
@@ -129,17 +129,17 @@ impl Reader {
         self.damaged
     }
 
-    fn advance(&mut self, mut cursor: Cursor) -> Result<(), ReadError> {
-        self.open_files -= usize::from(cursor.is_open());
+    fn advance(&mut self, mut reader: FileReader) -> Result<(), ReadError> {
+        self.open_files -= usize::from(reader.is_open());
         let keep_open = self.open_files < MAX_OPEN_FILES;
-        let step = cursor
+        let step = reader
             .advance(&self.dir, self.since, keep_open, &mut self.damaged)
-            .map_err(|source| ReadError { path: self.dir.join(cursor.name()), source })?;
-        self.open_files += usize::from(cursor.is_open());
+            .map_err(|source| ReadError { path: self.dir.join(reader.name()), source })?;
+        self.open_files += usize::from(reader.is_open());
         match step {
-            Step::Line => self.merging.push(Reverse(cursor)),
-            Step::Waiting => self.tails.push(cursor),
-            Step::Finished => {}
+            Advance::Line => self.merging.push(Reverse(reader)),
+            Advance::Waiting => self.tails.push(reader),
+            Advance::Finished => {}
         }
         Ok(())
     }
@@ -159,7 +159,7 @@ impl Reader {
             };
             let name = before.get(name).cloned().unwrap_or_else(|| {
                 let name = Arc::from(name);
-                self.merging.push(Reverse(Cursor::new(Arc::clone(&name))));
+                self.merging.push(Reverse(FileReader::new(Arc::clone(&name))));
                 name
             });
             self.known.insert(name);

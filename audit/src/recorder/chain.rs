@@ -12,7 +12,7 @@ use serde::Serialize;
 
 use crate::printable;
 
-pub(super) struct Chain {
+pub(super) struct HashChain {
     /// The fields `node` and `stream`.
     origin: Vec<u8>,
     /// A line up to the value of `seq`.
@@ -22,7 +22,7 @@ pub(super) struct Chain {
     prev: [u8; 64],
 }
 
-impl Chain {
+impl HashChain {
     pub(super) fn new(node: &str, stream: &str) -> Self {
         let mut origin = Vec::from(r#""node":"#);
         encode(&node, &mut origin);

@@ -11,11 +11,11 @@ use outgate_api::recorder::FILE_MODE;
 use rustix::fs::{FlockOperation, flock};
 
 use super::Error;
-use super::retention::Budget;
+use super::retention::SizeLimit;
 use super::sync_thread::SyncThread;
 use crate::segment;
 
-pub(super) struct Files {
+pub(super) struct SegmentWriter {
     dir: PathBuf,
     stream: String,
     segment_bytes: u64,
@@ -26,12 +26,12 @@ pub(super) struct Files {
     sync_thread: SyncThread,
 }
 
-impl Files {
+impl SegmentWriter {
     pub(super) fn new(dir: &Path, stream: String, max_bytes: u64) -> Result<Self, Error> {
         let latest = Timestamp::now();
         let current = Segment::create(dir.join(segment::name(latest, &stream, 1)))
             .map_err(|source| Error::Create { dir: dir.into(), source })?;
-        let budget = Budget(max_bytes);
+        let budget = SizeLimit(max_bytes);
         let sync_thread = SyncThread::start(dir, budget).map_err(Error::Start)?;
         let segment_bytes = budget.segment_bytes();
         Ok(Self { dir: dir.into(), stream, segment_bytes, latest, number: 1, current, sync_thread })

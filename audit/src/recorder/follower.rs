@@ -35,14 +35,18 @@ impl Topic {
 
 #[derive(Default)]
 pub(super) struct Followers {
-    of_all: Vec<Weak<Feed>>,
-    of_one: HashMap<String, Vec<Weak<Feed>>>,
+    of_all: Vec<Weak<FollowerQueue>>,
+    of_one: HashMap<String, Vec<Weak<FollowerQueue>>>,
 }
 
 impl Followers {
     /// The follower lasts as long as the feed that is returned.
-    pub(super) fn add(&mut self, sandbox_id: Option<String>, denied_only: bool) -> Rc<Feed> {
-        let feed = Rc::new(Feed { denied_only, ..Feed::default() });
+    pub(super) fn add(
+        &mut self,
+        sandbox_id: Option<String>,
+        denied_only: bool,
+    ) -> Rc<FollowerQueue> {
+        let feed = Rc::new(FollowerQueue { denied_only, ..FollowerQueue::default() });
         let feeds = match sandbox_id {
             Some(id) => self.of_one.entry(id).or_default(),
             None => &mut self.of_all,
@@ -52,7 +56,8 @@ impl Followers {
     }
 
     pub(super) fn publish(&mut self, topic: &Topic, line: &[u8]) {
-        let offer = |feed: &Weak<Feed>| feed.upgrade().is_some_and(|feed| feed.offer(topic, line));
+        let offer =
+            |feed: &Weak<FollowerQueue>| feed.upgrade().is_some_and(|feed| feed.offer(topic, line));
         self.of_all.retain(offer);
         if let Some(id) = topic.sandbox_id.as_deref()
             && let Some(feeds) = self.of_one.get_mut(id)
@@ -70,20 +75,20 @@ impl Followers {
     }
 }
 
-fn end(feeds: &[Weak<Feed>]) {
+fn end(feeds: &[Weak<FollowerQueue>]) {
     feeds.iter().filter_map(Weak::upgrade).for_each(|feed| feed.end());
 }
 
 /// The lines on their way to one follower.
 #[derive(Default)]
-pub(super) struct Feed {
+pub(super) struct FollowerQueue {
     denied_only: bool,
     unsent: RefCell<VecDeque<u8>>,
     ended: Cell<bool>,
     changed: Notify,
 }
 
-impl Feed {
+impl FollowerQueue {
     /// Returns whether the feed goes on.
     fn offer(&self, topic: &Topic, line: &[u8]) -> bool {
         if self.denied_only && !topic.concerns_denials {
@@ -109,13 +114,13 @@ impl Feed {
     }
 }
 
-pub(super) async fn serve(descriptor: OwnedFd, feed: Rc<Feed>) {
+pub(super) async fn serve(descriptor: OwnedFd, feed: Rc<FollowerQueue>) {
     if let Err(error) = deliver(descriptor, &feed).await {
         tracing::debug!(%error, "lost a follower");
     }
 }
 
-async fn deliver(descriptor: OwnedFd, feed: &Feed) -> io::Result<()> {
+async fn deliver(descriptor: OwnedFd, feed: &FollowerQueue) -> io::Result<()> {
     rustix::io::ioctl_fionbio(&descriptor, true)?;
     let sink = pipe::Sender::from_owned_fd_unchecked(descriptor)?;
     loop {

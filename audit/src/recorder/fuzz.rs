@@ -2,12 +2,13 @@
 
 use jiff::Timestamp;
 
-use super::chain::Chain;
+use super::chain::HashChain;
 use super::writer::{Lines, parse};
 
 /// What is stored of bytes that come in batches of this size.
 pub fn record(bytes: &[u8], batch: usize, stream: &str) -> Vec<u8> {
-    let (mut lines, mut chain, mut stored) = (Lines::default(), Chain::new("node", stream), vec![]);
+    let (mut lines, mut chain, mut stored) =
+        (Lines::default(), HashChain::new("node", stream), vec![]);
     chain.set_time(Timestamp::UNIX_EPOCH);
     for batch in bytes.chunks(batch) {
         lines.feed(batch, |line| {

@@ -35,9 +35,9 @@ const LOCK_PAUSE: Duration = Duration::from_millis(2);
 
 /// The folder's size limit, and the sizes that follow from it.
 #[derive(Clone, Copy)]
-pub(super) struct Budget(pub(super) u64);
+pub(super) struct SizeLimit(pub(super) u64);
 
-impl Budget {
+impl SizeLimit {
     pub(super) fn segment_bytes(self) -> u64 {
         (self.0 / 16).clamp(BLOCK_BYTES, MAX_SEGMENT_BYTES)
     }
@@ -65,7 +65,7 @@ impl Budget {
 
 pub(super) struct Retention {
     dir: PathBuf,
-    budget: Budget,
+    budget: SizeLimit,
     /// Written, but not in the tally yet.
     owed: u64,
     total: u64,
@@ -74,7 +74,7 @@ pub(super) struct Retention {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Tally {
+struct UsageFile {
     v: u32,
     bytes: u64,
     /// When the folder was last measured, in Unix seconds.
@@ -82,7 +82,7 @@ struct Tally {
 }
 
 impl Retention {
-    pub(super) fn new(dir: &Path, budget: Budget) -> Self {
+    pub(super) fn new(dir: &Path, budget: SizeLimit) -> Self {
         Self { dir: dir.into(), budget, owed: 0, total: 0, filled_by: None }
     }
 
@@ -107,7 +107,7 @@ impl Retention {
         let now = Timestamp::now().as_second();
         let known = read(&path)
             .filter(|tally| tally.measured.abs_diff(now) < TALLY_LIFETIME_SECONDS)
-            .map(|tally| Tally { bytes: tally.bytes.saturating_add(self.owed), ..tally })
+            .map(|tally| UsageFile { bytes: tally.bytes.saturating_add(self.owed), ..tally })
             .filter(|tally| tally.bytes <= self.budget.high_water());
         let can_wait = known.is_some() && self.owed < self.budget.small_change() && !is_last;
         let tally = match known {
@@ -115,7 +115,7 @@ impl Retention {
                 self.filled_by = None;
                 tally
             }
-            None => Tally { v: TALLY_VERSION, bytes: self.measure()?, measured: now },
+            None => UsageFile { v: TALLY_VERSION, bytes: self.measure()?, measured: now },
         };
         // Without the tally, as on a full disk, the limit still holds, only at a higher cost.
         if !can_wait && replace(&path, &tally).is_ok() {
@@ -154,14 +154,14 @@ impl Retention {
 
 /// Ordered by the age of its newest record.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Stored {
+struct SegmentFile {
     modified: SystemTime,
     name: String,
     bytes: u64,
 }
 
 /// The files that a recorder named. Whatever else is in the folder is not ours to delete.
-fn list(dir: &Path) -> io::Result<Vec<Stored>> {
+fn list(dir: &Path) -> io::Result<Vec<SegmentFile>> {
     let mut files = Vec::new();
     for entry in fs::read_dir(dir)? {
         let entry = entry?;
@@ -171,7 +171,7 @@ fn list(dir: &Path) -> io::Result<Vec<Stored>> {
             && metadata.is_file()
         {
             let bytes = metadata.len().max(1).next_multiple_of(BLOCK_BYTES);
-            files.push(Stored { modified: metadata.modified()?, name, bytes });
+            files.push(SegmentFile { modified: metadata.modified()?, name, bytes });
         }
     }
     Ok(files)
@@ -206,14 +206,14 @@ fn lock(folder: &File) -> bool {
     false
 }
 
-fn read(path: &Path) -> Option<Tally> {
+fn read(path: &Path) -> Option<UsageFile> {
     let mut text = Vec::new();
     File::open(path).ok()?.take(MAX_TALLY_BYTES).read_to_end(&mut text).ok()?;
-    serde_json::from_slice(&text).ok().filter(|tally: &Tally| tally.v == TALLY_VERSION)
+    serde_json::from_slice(&text).ok().filter(|tally: &UsageFile| tally.v == TALLY_VERSION)
 }
 
 /// With a new file, since a recorder may write to no other.
-fn replace(path: &Path, tally: &Tally) -> io::Result<()> {
+fn replace(path: &Path, tally: &UsageFile) -> io::Result<()> {
     // If it is still there, creating it fails.
     let _ = fs::remove_file(path);
     segment::create(path)?.write_all(&serde_json::to_vec(tally)?)

@@ -9,14 +9,14 @@ use outgate_api::recorder::FromRecorder;
 use tokio::sync::watch;
 
 use super::Error;
-use super::chain::Chain;
-use super::files::Files;
+use super::chain::HashChain;
+use super::files::SegmentWriter;
 use super::follower::{Followers, Topic};
 
 pub(super) struct Stream {
     pub(super) followers: Followers,
-    chain: Chain,
-    files: Files,
+    chain: HashChain,
+    files: SegmentWriter,
     /// The lines of one batch. They have their `seq`, so they stay until they are written.
     batch: Vec<u8>,
     /// The length and topic of each of them.
@@ -32,8 +32,8 @@ impl Stream {
         let id = outgate_common::random::id::<8>();
         Ok(Self {
             followers: Followers::default(),
-            chain: Chain::new(node, &id),
-            files: Files::new(dir, id, max_bytes)?,
+            chain: HashChain::new(node, &id),
+            files: SegmentWriter::new(dir, id, max_bytes)?,
             batch: Vec::new(),
             topics: Vec::new(),
             written_bytes: 0,

@@ -8,20 +8,20 @@ use std::time::Duration;
 use std::{io, mem};
 
 use super::leases::Leases;
-use super::retention::{BLOCK_BYTES, Budget, Retention};
+use super::retention::{BLOCK_BYTES, Retention, SizeLimit};
 
 /// How long writes gather before a sync; half of the second that is promised.
 const SYNC_DELAY: Duration = Duration::from_millis(500);
 
 /// Dropping it waits for the last sync.
 pub(super) struct SyncThread {
-    shared: Arc<Shared>,
+    shared: Arc<SyncShared>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl SyncThread {
-    pub(super) fn start(dir: &Path, budget: Budget) -> io::Result<Self> {
-        let shared = Arc::new(Shared {
+    pub(super) fn start(dir: &Path, budget: SizeLimit) -> io::Result<Self> {
+        let shared = Arc::new(SyncShared {
             dir: dir.into(),
             budget,
             state: Mutex::default(),
@@ -80,15 +80,15 @@ impl Drop for SyncThread {
     }
 }
 
-struct Shared {
+struct SyncShared {
     dir: PathBuf,
-    budget: Budget,
-    state: Mutex<State>,
+    budget: SizeLimit,
+    state: Mutex<SyncState>,
     wake: Condvar,
 }
 
 #[derive(Default)]
-struct State {
+struct SyncState {
     unsynced: Vec<Arc<File>>,
     new_files: bool,
     /// The folder's size at the last tally, and what we have added since.
@@ -100,7 +100,7 @@ struct State {
     stopping: bool,
 }
 
-impl Shared {
+impl SyncShared {
     fn keep(&self, mut retention: Retention) {
         loop {
             let (files, new_files, stopping) = {
@@ -142,20 +142,20 @@ impl Shared {
 
     fn await_work(&self) {
         // No write will wake us while the folder is full, so then we keep looking.
-        let is_idle = |state: &mut State| {
+        let is_idle = |state: &mut SyncState| {
             state.unsynced.is_empty() && state.refusal.is_none() && !state.stopping
         };
         let state =
             self.wake.wait_while(self.lock(), is_idle).unwrap_or_else(PoisonError::into_inner);
-        let can_wait = |state: &mut State| !state.stopping && !self.is_pressing(state);
+        let can_wait = |state: &mut SyncState| !state.stopping && !self.is_pressing(state);
         drop(self.wake.wait_timeout_while(state, SYNC_DELAY, can_wait));
     }
 
-    fn is_pressing(&self, state: &State) -> bool {
+    fn is_pressing(&self, state: &SyncState) -> bool {
         state.untallied >= self.budget.tally_bytes()
     }
 
-    fn lock(&self) -> MutexGuard<'_, State> {
+    fn lock(&self) -> MutexGuard<'_, SyncState> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

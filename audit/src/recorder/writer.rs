@@ -21,7 +21,7 @@ use super::stream::Stream;
 /// The most that is taken from one writer before the others get their turn.
 const BATCH_BYTES: usize = 64 << 10;
 
-/// How long a writer that leaves its receipts unread is put aside.
+/// How long a writer that leaves its receipts unread is left unserved.
 const DEAF_PAUSE: Duration = Duration::from_millis(10);
 
 pub(super) async fn serve(

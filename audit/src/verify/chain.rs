@@ -6,34 +6,34 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
-use super::report::{Finding, FindingKind as Kind, Head, StreamReport};
+use super::report::{BreakKind as Kind, ChainBreak, Head, StreamReport};
 
-pub(super) struct Chain<'a> {
+pub(super) struct ChainVerifier<'a> {
     stream: &'a str,
     report: StreamReport,
-    here: Place<'a>,
+    here: FileLine<'a>,
     file_number: u64,
     /// A file number was passed over since the last record.
     skipped_file: bool,
     /// Lines since the last record that are none. Each may once have been one.
     damaged: u64,
     /// The record with the highest `seq` so far.
-    head: Option<Link<'a>>,
+    head: Option<SeenRecord<'a>>,
     /// A second record in the head's position. The next `prev` tells which one belongs.
-    rival: Option<Link<'a>>,
+    rival: Option<SeenRecord<'a>>,
     /// The head is known to be edited, so nothing can be expected of the next record.
     in_doubt: bool,
 }
 
 #[derive(Clone, Copy)]
-struct Place<'a> {
+struct FileLine<'a> {
     file: &'a str,
     line: u64,
 }
 
 #[derive(Clone, Copy)]
-struct Link<'a> {
-    place: Place<'a>,
+struct SeenRecord<'a> {
+    place: FileLine<'a>,
     seq: u64,
     time: Timestamp,
     prev: Hash,
@@ -43,19 +43,19 @@ struct Link<'a> {
 type Hash = [u8; 32];
 
 #[derive(Deserialize)]
-struct Stored<'a> {
+struct ChainFields<'a> {
     time: Timestamp,
     stream: &'a str,
     seq: u64,
     prev: &'a str,
 }
 
-impl<'a> Chain<'a> {
+impl<'a> ChainVerifier<'a> {
     pub(super) fn new(stream: &'a str) -> Self {
         Self {
             stream,
             report: StreamReport { stream: Some(stream.into()), intact: true, ..<_>::default() },
-            here: Place { file: "", line: 0 },
+            here: FileLine { file: "", line: 0 },
             file_number: 0,
             skipped_file: false,
             damaged: 0,
@@ -69,7 +69,7 @@ impl<'a> Chain<'a> {
         // Alone that means nothing: a recorder deletes a file that it could write nothing to.
         self.skipped_file |= number.saturating_sub(self.file_number) > 1;
         self.file_number = number;
-        self.here = Place { file, line: 0 };
+        self.here = FileLine { file, line: 0 };
     }
 
     pub(super) fn set_live(&mut self, live: bool) {
@@ -85,14 +85,14 @@ impl<'a> Chain<'a> {
     pub(super) fn line(&mut self, line: &[u8]) {
         self.here.line += 1;
         let mut prev = Hash::default();
-        let stored = serde_json::from_slice::<Stored>(line).ok().filter(|stored| {
+        let stored = serde_json::from_slice::<ChainFields>(line).ok().filter(|stored| {
             stored.seq > 0 && hex::decode_to_slice(stored.prev, &mut prev).is_ok()
         });
         match stored {
-            Some(Stored { time, stream, seq, .. }) if stream == self.stream => {
+            Some(ChainFields { time, stream, seq, .. }) if stream == self.stream => {
                 self.report.records += 1;
                 let hash = Sha256::digest(line).into();
-                self.record(Link { place: self.here, seq, time, prev, hash });
+                self.record(SeenRecord { place: self.here, seq, time, prev, hash });
             }
             other => {
                 self.damaged += 1;
@@ -113,7 +113,7 @@ impl<'a> Chain<'a> {
 
     pub(super) fn finish(mut self) -> StreamReport {
         self.settle_rival(None);
-        let head = self.head.map(|Link { seq, time, prev, hash, .. }| Head {
+        let head = self.head.map(|SeenRecord { seq, time, prev, hash, .. }| Head {
             seq,
             time,
             prev: hex::encode(prev),
@@ -122,7 +122,7 @@ impl<'a> Chain<'a> {
         StreamReport { head, ..self.report }
     }
 
-    fn record(&mut self, link: Link<'a>) {
+    fn record(&mut self, link: SeenRecord<'a>) {
         self.settle_rival(Some(link.prev));
         let (seq, hash) = self.head.map_or((0, Hash::default()), |head| (head.seq, head.hash));
         let (follows, is_next) = (link.prev == hash, link.seq - 1 == seq);
@@ -161,7 +161,7 @@ impl<'a> Chain<'a> {
     }
 
     /// A record from before the head was moved if it had been missed, and is a copy if not.
-    fn late(&mut self, Link { seq, place, .. }: Link<'a>) {
+    fn late(&mut self, SeenRecord { seq, place, .. }: SeenRecord<'a>) {
         let findings = &mut self.report.findings;
         let hole = findings.iter().enumerate().find_map(|(index, finding)| {
             let (first, last) = finding.seqs?;
@@ -171,10 +171,10 @@ impl<'a> Chain<'a> {
         let Some((index, first, last)) = hole else {
             return self.find(Kind::Inserted, place, Some((seq, seq)));
         };
-        let Finding { kind, file, line, .. } = findings.remove(index);
+        let ChainBreak { kind, file, line, .. } = findings.remove(index);
         for (first, last) in [(seq + 1, last), (first, seq - 1)] {
             if first <= last {
-                let rest = Finding { kind, file: file.clone(), line, seqs: Some((first, last)) };
+                let rest = ChainBreak { kind, file: file.clone(), line, seqs: Some((first, last)) };
                 findings.insert(index, rest);
             }
         }
@@ -185,18 +185,23 @@ impl<'a> Chain<'a> {
         }
     }
 
-    fn find(&mut self, kind: Kind, place: Place, seqs: Option<(u64, u64)>) {
+    fn find(&mut self, kind: Kind, place: FileLine, seqs: Option<(u64, u64)>) {
         let report = &mut self.report;
         report.intact &= kind.is_harmless();
         // A run of records with the same fault is one finding.
-        if let Some(Finding { kind: earlier, seqs: Some((_, last)), .. }) =
+        if let Some(ChainBreak { kind: earlier, seqs: Some((_, last)), .. }) =
             report.findings.last_mut()
             && let Some((first, new_last)) = seqs
             && (*earlier, *last) == (kind, first - 1)
         {
             *last = new_last;
         } else if report.findings.len() < MAX_FINDINGS {
-            report.findings.push(Finding { kind, file: place.file.into(), line: place.line, seqs });
+            report.findings.push(ChainBreak {
+                kind,
+                file: place.file.into(),
+                line: place.line,
+                seqs,
+            });
         } else {
             report.unlisted += 1;
         }

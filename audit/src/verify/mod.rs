@@ -10,8 +10,8 @@ use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
-use self::chain::Chain;
-pub use self::report::{Finding, FindingKind, Head, StreamReport};
+use self::chain::ChainVerifier;
+pub use self::report::{BreakKind, ChainBreak, Head, StreamReport};
 use crate::reader::MAX_LINE_BYTES;
 use crate::{ReadError, segment};
 
@@ -29,11 +29,11 @@ pub fn verify(
 }
 
 /// A stream's file names, by number.
-type Files = BTreeMap<u64, String>;
+type StreamFiles = BTreeMap<u64, String>;
 
 #[derive(Default)]
 struct Listing {
-    streams: BTreeMap<String, Files>,
+    streams: BTreeMap<String, StreamFiles>,
     /// `outgate log` and the exporters would read these too.
     foreign: Vec<String>,
 }
@@ -75,8 +75,8 @@ fn place(name: &str) -> Option<(&str, u64)> {
     is_ours.then_some((stream, number))
 }
 
-fn check(dir: &Path, stream: &str, files: &Files) -> Result<StreamReport, ReadError> {
-    let mut chain = Chain::new(stream);
+fn check(dir: &Path, stream: &str, files: &StreamFiles) -> Result<StreamReport, ReadError> {
+    let mut chain = ChainVerifier::new(stream);
     let mut last_read = None;
     for (&number, name) in files {
         let path = dir.join(name);
@@ -98,7 +98,7 @@ fn check(dir: &Path, stream: &str, files: &Files) -> Result<StreamReport, ReadEr
     Ok(chain.finish())
 }
 
-fn read(file: File, chain: &mut Chain) -> io::Result<()> {
+fn read(file: File, chain: &mut ChainVerifier) -> io::Result<()> {
     // Asked first: a recorder that ends later may have finished the line that we saw half of.
     let is_live = segment::is_live(&file);
     chain.set_live(is_live);

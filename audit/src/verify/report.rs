@@ -19,7 +19,7 @@ pub struct StreamReport {
     /// Its last record.
     pub head: Option<Head>,
     /// What was found, in the order of reading.
-    pub findings: Vec<Finding>,
+    pub findings: Vec<ChainBreak>,
     /// How many more there were than the list may hold.
     pub unlisted: u64,
 }
@@ -39,9 +39,9 @@ pub struct Head {
 
 /// A place where a stream is not an unbroken chain.
 #[derive(Debug, Serialize)]
-pub struct Finding {
+pub struct ChainBreak {
     /// What is the matter.
-    pub kind: FindingKind,
+    pub kind: BreakKind,
     /// The file's name.
     pub file: String,
     /// The line in it, from 1.
@@ -50,10 +50,10 @@ pub struct Finding {
     pub seqs: Option<(u64, u64)>,
 }
 
-/// The simplest explanation of a [`Finding`].
+/// The simplest explanation of a [`ChainBreak`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum FindingKind {
+pub enum BreakKind {
     /// The record does not fit its neighbour's hash.
     Edited,
     /// Records are missing before this line.
@@ -76,19 +76,19 @@ pub enum FindingKind {
 
 impl StreamReport {
     pub(super) fn foreign(file: String) -> Self {
-        let finding = Finding { kind: FindingKind::ForeignFile, file, line: 1, seqs: None };
+        let finding = ChainBreak { kind: BreakKind::ForeignFile, file, line: 1, seqs: None };
         Self { findings: vec![finding], ..Self::default() }
     }
 }
 
-impl FindingKind {
+impl BreakKind {
     /// Whether it happens to a journal that nobody has touched.
     pub fn is_harmless(self) -> bool {
         matches!(self, Self::Torn | Self::Pruned)
     }
 }
 
-impl fmt::Display for Finding {
+impl fmt::Display for ChainBreak {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}: ", self.file.escape_default(), self.line)?;
         match self.seqs {
@@ -97,15 +97,15 @@ impl fmt::Display for Finding {
             None => {}
         }
         f.write_str(match self.kind {
-            FindingKind::Edited => "edited",
-            FindingKind::Removed => "removed before this line",
-            FindingKind::Inserted => "inserted",
-            FindingKind::Reordered => "reordered",
-            FindingKind::MissingFile => "in a file that is missing before this one",
-            FindingKind::Damaged => "not a record",
-            FindingKind::ForeignFile => "not a file of any recorder",
-            FindingKind::Torn => "an unfinished line, as a crash leaves it (harmless)",
-            FindingKind::Pruned => "gone with the oldest files, as pruning leaves it (harmless)",
+            BreakKind::Edited => "edited",
+            BreakKind::Removed => "removed before this line",
+            BreakKind::Inserted => "inserted",
+            BreakKind::Reordered => "reordered",
+            BreakKind::MissingFile => "in a file that is missing before this one",
+            BreakKind::Damaged => "not a record",
+            BreakKind::ForeignFile => "not a file of any recorder",
+            BreakKind::Torn => "an unfinished line, as a crash leaves it (harmless)",
+            BreakKind::Pruned => "gone with the oldest files, as pruning leaves it (harmless)",
         })
     }
 }

@@ -2,7 +2,7 @@ use std::fs;
 use std::path::Path;
 
 use outgate_api::record::{Entry, Event};
-use outgate_audit::FindingKind::{self, *};
+use outgate_audit::BreakKind::{self, *};
 use outgate_audit::{StreamReport, verify};
 use tempfile::tempdir;
 
@@ -115,7 +115,7 @@ async fn a_running_recorders_stream_is_intact() {
     assert_eq!((report.intact, report.live, report.records), (true, true, 3));
 }
 
-type Found = Vec<(FindingKind, u64, Option<(u64, u64)>)>;
+type Found = Vec<(BreakKind, u64, Option<(u64, u64)>)>;
 
 fn after(tamper: impl FnOnce(&mut Vec<String>)) -> Found {
     let mut lines = fixture();

@@ -7,25 +7,26 @@ use outgate_policy::Ports;
 use serde_json::Value;
 
 use super::document::{items, other_keys, strings};
-use super::place::{Place, Reach, port_range};
-use super::plan::{Plan, Step, afford};
+use super::place::{HostSet, Subdomains, port_range};
+use super::plan::{OrderedRule, RuleList, afford};
 
 /// One `spec` of a policy.
-struct Spec<'a> {
+struct CiliumSpec<'a> {
     /// The policy's name, with `/2` after it for the second of its `specs`.
     name: String,
     namespace: Option<&'a str>,
     rules: &'a Value,
 }
 
-pub(super) fn plan(documents: &[Value], select: Option<&str>) -> anyhow::Result<Plan> {
-    let mut plan = Plan::default();
+pub(super) fn plan(documents: &[Value], select: Option<&str>) -> anyhow::Result<RuleList> {
+    let mut plan = RuleList::default();
     let specs = specs(documents, &mut plan)?;
     ensure!(!specs.is_empty(), "there is no CiliumNetworkPolicy");
     let chosen = choose(&specs, select)?;
 
     // A deny holds for every pod that its policy selects, whichever policy was chosen.
-    for Spec { name, rules, .. } in specs.iter().filter(|spec| !spec.is_apart_from(chosen[0])) {
+    for CiliumSpec { name, rules, .. } in specs.iter().filter(|spec| !spec.is_apart_from(chosen[0]))
+    {
         plan.unread_rules(rules, &SPEC_KEYS)?;
         for (number, rule) in (1..).zip(items(rules, "egressDeny")?) {
             add(rule, false, &format!("{name} egressDeny {number}"), &mut plan)?;
@@ -35,7 +36,7 @@ pub(super) fn plan(documents: &[Value], select: Option<&str>) -> anyhow::Result<
         plan.lost(&chosen[0].name, "it leaves unlisted egress open, and the policy does not");
     }
     let mut lookups = Vec::new();
-    for Spec { name, rules, .. } in chosen {
+    for CiliumSpec { name, rules, .. } in chosen {
         for (number, rule) in (1..).zip(items(rules, "egress")?) {
             add(rule, true, &format!("{name} egress {number}"), &mut plan)?;
             for ports in items(rule, "toPorts")? {
@@ -43,18 +44,18 @@ pub(super) fn plan(documents: &[Value], select: Option<&str>) -> anyhow::Result<
             }
         }
     }
-    if !lookups.is_empty() && !lookups.contains(&Some(Place::every_name())) {
+    if !lookups.is_empty() && !lookups.contains(&Some(HostSet::every_name())) {
         bound_names(&lookups.into_iter().flatten().collect::<Vec<_>>(), &mut plan)?;
     }
     Ok(plan)
 }
 
-fn specs<'a>(documents: &'a [Value], plan: &mut Plan) -> anyhow::Result<Vec<Spec<'a>>> {
+fn specs<'a>(documents: &'a [Value], plan: &mut RuleList) -> anyhow::Result<Vec<CiliumSpec<'a>>> {
     let mut found = Vec::new();
     for document in documents {
         let name = document["metadata"]["name"].as_str().unwrap_or("unnamed");
         let namespace = document["metadata"]["namespace"].as_str();
-        let spec = |name, rules| Spec { name, namespace, rules };
+        let spec = |name, rules| CiliumSpec { name, namespace, rules };
         match document["kind"].as_str() {
             Some("CiliumNetworkPolicy" | "CiliumClusterwideNetworkPolicy") => {
                 found.extend(document.get("spec").map(|rules| spec(name.to_owned(), rules)));
@@ -78,23 +79,26 @@ fn specs<'a>(documents: &'a [Value], plan: &mut Plan) -> anyhow::Result<Vec<Spec
 }
 
 /// The specs that stand for the sandbox, which all select the same pods. There is at least one.
-fn choose<'a>(specs: &'a [Spec<'a>], select: Option<&str>) -> anyhow::Result<Vec<&'a Spec<'a>>> {
-    let is_chosen = |spec: &&Spec| {
+fn choose<'a>(
+    specs: &'a [CiliumSpec<'a>],
+    select: Option<&str>,
+) -> anyhow::Result<Vec<&'a CiliumSpec<'a>>> {
+    let is_chosen = |spec: &&CiliumSpec| {
         let is_it = |name: &str| select == Some(name) || name.split('/').next() == select;
         select.is_none() || is_it(&spec.name) || is_it(&spec.full_name())
     };
     let chosen: Vec<_> = specs.iter().filter(is_chosen).collect();
     let namespaces: BTreeSet<_> = chosen.iter().filter_map(|spec| spec.namespace).collect();
     let is_alike =
-        |spec: &&Spec| SELECTORS.iter().all(|key| spec.rules[key] == chosen[0].rules[key]);
+        |spec: &&CiliumSpec| SELECTORS.iter().all(|key| spec.rules[key] == chosen[0].rules[key]);
     if chosen.is_empty() || namespaces.len() > 1 || !chosen.iter().all(is_alike) {
-        let names: Vec<_> = specs.iter().map(Spec::full_name).collect();
+        let names: Vec<_> = specs.iter().map(CiliumSpec::full_name).collect();
         bail!("choose a policy with --select: {}", names.join(", "));
     }
     Ok(chosen)
 }
 
-impl Spec<'_> {
+impl CiliumSpec<'_> {
     fn full_name(&self) -> String {
         self.namespace.map_or_else(|| self.name.clone(), |space| format!("{space}:{}", self.name))
     }
@@ -114,7 +118,7 @@ impl Spec<'_> {
     }
 }
 
-fn add(rule: &Value, allow: bool, at: &str, plan: &mut Plan) -> anyhow::Result<()> {
+fn add(rule: &Value, allow: bool, at: &str, plan: &mut RuleList) -> anyhow::Result<()> {
     let others = other_keys(rule, &["toFQDNs", "toCIDR", "toCIDRSet", "toEntities", "toPorts"]);
     if allow && !others.is_empty() {
         plan.lost(at, format!("a policy has nothing like {}", others.join(" or ")));
@@ -134,14 +138,14 @@ fn add(rule: &Value, allow: bool, at: &str, plan: &mut Plan) -> anyhow::Result<(
     // Ports alone hold for every destination, but an empty list of destinations allows none.
     let alone = !allow || rule.as_object().is_some_and(|keys| keys.len() == 1);
     if alone && other_keys(rule, &[]) == ["toPorts"] {
-        places.push(("toPorts".to_owned(), Some(Place::Anywhere)));
+        places.push(("toPorts".to_owned(), Some(HostSet::Anywhere)));
     }
     let [tcp, udp] = ports(rule, allow, at, plan)?;
     for (text, place) in places {
         let before = plan.steps.len();
         plan.add(allow, &format!("{at}, {text}"), place, &tcp);
         let twin = plan.steps.get(before).cloned();
-        plan.steps.extend(twin.map(|step| Step { udp: true, ports: udp.clone(), ..step }));
+        plan.steps.extend(twin.map(|step| OrderedRule { udp: true, ports: udp.clone(), ..step }));
     }
     Ok(())
 }
@@ -151,8 +155,8 @@ fn places(
     rule: &Value,
     allow: bool,
     at: &str,
-    plan: &mut Plan,
-) -> anyhow::Result<Vec<(String, Option<Place>)>> {
+    plan: &mut RuleList,
+) -> anyhow::Result<Vec<(String, Option<HostSet>)>> {
     let mut places = Vec::new();
     for selector in items(rule, "toFQDNs")? {
         let text = selector["matchName"].as_str().or(selector["matchPattern"].as_str());
@@ -162,12 +166,14 @@ fn places(
         }
         places.push((text.to_owned(), names(selector).filter(|_| allow)));
     }
-    places.extend(strings(rule, "toCIDR")?.iter().map(|text| ((*text).into(), Place::range(text))));
+    places
+        .extend(strings(rule, "toCIDR")?.iter().map(|text| ((*text).into(), HostSet::range(text))));
     for set in items(rule, "toCIDRSet")? {
         let text = set["cidr"].as_str().unwrap_or("a CIDR group");
-        let holes: Option<Vec<_>> = strings(set, "except")?.into_iter().map(Place::range).collect();
+        let holes: Option<Vec<_>> =
+            strings(set, "except")?.into_iter().map(HostSet::range).collect();
         let is_plain = other_keys(set, &["cidr", "except"]).is_empty();
-        match Place::range(text).zip(holes).filter(|_| is_plain) {
+        match HostSet::range(text).zip(holes).filter(|_| is_plain) {
             Some((range, holes)) => {
                 places.extend(range.without(&holes).into_iter().map(|p| (text.into(), Some(p))));
             }
@@ -176,9 +182,9 @@ fn places(
     }
     for entity in strings(rule, "toEntities")? {
         match entity {
-            "world" | "all" => places.push((entity.to_owned(), Some(Place::Anywhere))),
-            "world-ipv4" => places.push((entity.to_owned(), Place::range("0.0.0.0/0"))),
-            "world-ipv6" => places.push((entity.to_owned(), Place::range("::/0"))),
+            "world" | "all" => places.push((entity.to_owned(), Some(HostSet::Anywhere))),
+            "world-ipv4" => places.push((entity.to_owned(), HostSet::range("0.0.0.0/0"))),
+            "world-ipv6" => places.push((entity.to_owned(), HostSet::range("::/0"))),
             _ if allow => places.push((entity.to_owned(), None)),
             _ => places.extend(cluster(at, plan)),
         }
@@ -187,13 +193,16 @@ fn places(
 }
 
 /// What a deny of pods or nodes must cover, when their addresses are unknown.
-fn cluster(at: &str, plan: &mut Plan) -> impl Iterator<Item = (String, Option<Place>)> + use<> {
+fn cluster(
+    at: &str,
+    plan: &mut RuleList,
+) -> impl Iterator<Item = (String, Option<HostSet>)> + use<> {
     plan.denies_more(at, "the cluster's addresses are unknown, so the private ranges are denied");
-    Place::private().map(|range| ("the cluster".to_owned(), Some(range)))
+    HostSet::private().map(|range| ("the cluster".to_owned(), Some(range)))
 }
 
 /// The ports of TCP and of UDP.
-fn ports(rule: &Value, allow: bool, at: &str, plan: &mut Plan) -> anyhow::Result<[Ports; 2]> {
+fn ports(rule: &Value, allow: bool, at: &str, plan: &mut RuleList) -> anyhow::Result<[Ports; 2]> {
     let groups = items(rule, "toPorts")?;
     if groups.is_empty() {
         return Ok([Ports::all(), Ports::all()]);
@@ -248,17 +257,17 @@ fn numbers(port: &Value) -> Option<Ports> {
 }
 
 /// A `matchName` or a `matchPattern`, in which only a leading `**.` crosses a dot.
-fn names(selector: &Value) -> Option<Place> {
+fn names(selector: &Value) -> Option<HostSet> {
     if let Some(name) = selector["matchName"].as_str() {
-        return Place::name(name, Reach::Itself);
+        return HostSet::name(name, Subdomains::Itself);
     }
     let pattern = selector["matchPattern"].as_str()?;
     match pattern.split_once('.') {
-        _ if pattern == "*" => Some(Place::every_name()),
-        Some(("**", base)) => Place::glob(base, Reach::Below),
-        Some(("*", base)) => Place::glob(base, Reach::Within(1)),
-        _ if is_suffix(pattern) => Place::glob(&pattern[1..], Reach::Itself),
-        _ => Place::glob(pattern, Reach::Itself),
+        _ if pattern == "*" => Some(HostSet::every_name()),
+        Some(("**", base)) => HostSet::glob(base, Subdomains::Below),
+        Some(("*", base)) => HostSet::glob(base, Subdomains::Within(1)),
+        _ if is_suffix(pattern) => HostSet::glob(&pattern[1..], Subdomains::Itself),
+        _ => HostSet::glob(pattern, Subdomains::Itself),
     }
 }
 
@@ -268,10 +277,10 @@ fn is_suffix(pattern: &str) -> bool {
 }
 
 /// Keeps of each allow the names that the DNS proxy would have looked up.
-fn bound_names(lookups: &[Place], plan: &mut Plan) -> anyhow::Result<()> {
+fn bound_names(lookups: &[HostSet], plan: &mut RuleList) -> anyhow::Result<()> {
     afford(lookups.len(), plan.steps.len())?;
     for step in std::mem::take(&mut plan.steps) {
-        let by_name = step.allow && !matches!(step.place, Place::Range(_));
+        let by_name = step.allow && !matches!(step.place, HostSet::Range(_));
         if !by_name || lookups.iter().any(|lookup| lookup.covers(&step.place)) {
             plan.steps.push(step);
             continue;
@@ -279,7 +288,7 @@ fn bound_names(lookups: &[Place], plan: &mut Plan) -> anyhow::Result<()> {
         plan.lost_allow = true;
         plan.changed(&step.entry, "only the names that `rules.dns` lets it look up are kept");
         let kept = lookups.iter().filter_map(|lookup| lookup.and(&step.place, true));
-        plan.steps.extend(kept.map(|place| Step { place, ..step.clone() }));
+        plan.steps.extend(kept.map(|place| OrderedRule { place, ..step.clone() }));
     }
     Ok(())
 }

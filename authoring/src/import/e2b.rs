@@ -5,10 +5,10 @@ use outgate_policy::Ports;
 use serde_json::Value;
 
 use super::document::{other_keys, strings};
-use super::place::{Place, Reach};
-use super::plan::{Plan, afford};
+use super::place::{HostSet, Subdomains};
+use super::plan::{RuleList, afford};
 
-pub(super) fn plan(options: &Value) -> anyhow::Result<Plan> {
+pub(super) fn plan(options: &Value) -> anyhow::Result<RuleList> {
     // A key counts on either level, so that a misplaced deny is not lost.
     let maps = [options, &options["network"]];
     let known = [ALLOW, DENY, INTERNET].concat();
@@ -17,7 +17,7 @@ pub(super) fn plan(options: &Value) -> anyhow::Result<Plan> {
         maps.iter().any(|map| known.iter().any(|key| map.get(key).is_some())),
         "there is no allowOut, denyOut or allowInternetAccess"
     );
-    let mut plan = Plan::default();
+    let mut plan = RuleList::default();
     let (mut allowed, mut denied, mut open) = (Vec::new(), Vec::new(), true);
     for map in maps {
         let known = [&known[..], &["network"]].concat();
@@ -51,13 +51,15 @@ pub(super) fn plan(options: &Value) -> anyhow::Result<Plan> {
                 plan.add_all_traffic(true, &entry, &range);
                 holes.push(range);
             }
-            None if text == "*" => plan.add(true, &entry, Some(Place::every_name()), &Ports::web()),
-            None => plan.add(true, &entry, Place::host(text, Reach::Below), &Ports::web()),
+            None if text == "*" => {
+                plan.add(true, &entry, Some(HostSet::every_name()), &Ports::web())
+            }
+            None => plan.add(true, &entry, HostSet::host(text, Subdomains::Below), &Ports::web()),
         }
     }
     for text in denied {
         let Some(range) = range(text) else { bail!("denyOut takes only addresses, not {text}") };
-        open &= range != Place::Anywhere;
+        open &= range != HostSet::Anywhere;
         let (entry, pieces) = (format!("denyOut {text}"), range.without(&holes));
         if pieces != [range] {
             plan.changed(&entry, "the ranges of allowOut are cut out of it, since they win");
@@ -68,13 +70,13 @@ pub(super) fn plan(options: &Value) -> anyhow::Result<Plan> {
     if open && allowed.iter().any(|text| range(text).is_none()) {
         plan.changed(entry, "E2B takes domains only along with one, so the rest is denied");
     } else if open {
-        plan.add_all_traffic(true, entry, &Place::Anywhere);
+        plan.add_all_traffic(true, entry, &HostSet::Anywhere);
     }
     Ok(plan)
 }
 
-fn range(text: &str) -> Option<Place> {
-    if text == "0.0.0.0/0" { Some(Place::Anywhere) } else { Place::range(text) }
+fn range(text: &str) -> Option<HostSet> {
+    if text == "0.0.0.0/0" { Some(HostSet::Anywhere) } else { HostSet::range(text) }
 }
 
 // Each as the JavaScript and the Python SDK spell it.

@@ -1,26 +1,30 @@
 //! The named sets of hosts that a GitHub agentic workflow can list, filled in from presets.
 
 use anyhow::{Context, anyhow, ensure};
-use outgate_policy::{Ports, Preset, PresetSummary, Shelf};
+use outgate_policy::{Ports, Preset, PresetStore, PresetSummary};
 use serde_json::Value;
 
 use super::document;
-use super::place::{Place, Reach};
-use super::plan::Plan;
-use crate::draft::Entry;
+use super::place::{HostSet, Subdomains};
+use super::plan::RuleList;
+use crate::draft::DraftRule;
 
-pub(super) fn allow(name: &str, presets: &dyn Shelf, plan: &mut Plan) -> anyhow::Result<()> {
+pub(super) fn allow(
+    name: &str,
+    presets: &dyn PresetStore,
+    plan: &mut RuleList,
+) -> anyhow::Result<()> {
     let entry = format!("allowed {name}");
     if let Some(preset) = operators(name, presets)? {
         ensure!(!preset.deny_only, "the preset {name} is a list of things to deny");
         // Its rules bypass the steps, where a deny of everything is applied and never written.
-        if plan.steps.iter().any(|step| !step.allow && step.place == Place::Anywhere) {
+        if plan.steps.iter().any(|step| !step.allow && step.place == HostSet::Anywhere) {
             plan.lost(&entry, "everything is denied first");
             return Ok(());
         }
         plan.changed(&entry, "stands for the rules of the operator's preset of that name");
         for rule in &preset.rules {
-            plan.draft.allow.push(Entry::new(parse(rule)?).comment(&entry));
+            plan.draft.allow.push(DraftRule::new(parse(rule)?).comment(&entry));
         }
     } else if let Some((_, known, outside)) = BUILT_IN.iter().find(|(other, ..)| *other == name) {
         plan.changed(&entry, format!("only its hosts in {} are kept", known.join(", ")));
@@ -28,7 +32,7 @@ pub(super) fn allow(name: &str, presets: &dyn Shelf, plan: &mut Plan) -> anyhow:
             let rules = preset.summary()?.rules;
             let hosts = rules.iter().map(|rule| target(rule));
             for host in hosts.filter(|host| !outside.iter().any(|end| host.ends_with(end))) {
-                plan.add(true, &entry, Place::name(host, Reach::Itself), &Ports::web());
+                plan.add(true, &entry, HostSet::name(host, Subdomains::Itself), &Ports::web());
             }
         }
     } else if name == LOOPBACK {
@@ -43,7 +47,11 @@ pub(super) fn allow(name: &str, presets: &dyn Shelf, plan: &mut Plan) -> anyhow:
 }
 
 /// A built-in preset is only part of an ecosystem, and so is of no use for blocking it.
-pub(super) fn block(name: &str, presets: &dyn Shelf, plan: &mut Plan) -> anyhow::Result<()> {
+pub(super) fn block(
+    name: &str,
+    presets: &dyn PresetStore,
+    plan: &mut RuleList,
+) -> anyhow::Result<()> {
     let entry = format!("blocked {name}");
     match operators(name, presets)? {
         Some(preset) => {
@@ -52,7 +60,8 @@ pub(super) fn block(name: &str, presets: &dyn Shelf, plan: &mut Plan) -> anyhow:
                 let rule = parse(rule)?;
                 let line = rule.as_str().or(rule["host"].as_str()).or(rule["cidr"].as_str());
                 let host = target(line.unwrap_or_default());
-                let place = Place::range(host).or_else(|| Place::domain(host.trim_matches('.')));
+                let place =
+                    HostSet::range(host).or_else(|| HostSet::domain(host.trim_matches('.')));
                 plan.add(false, &entry, place, &Ports::all());
             }
         }
@@ -71,7 +80,7 @@ fn how(name: &str) -> String {
 }
 
 /// The operator's preset of this name, or else its highest version.
-fn operators(name: &str, presets: &dyn Shelf) -> anyhow::Result<Option<PresetSummary>> {
+fn operators(name: &str, presets: &dyn PresetStore) -> anyhow::Result<Option<PresetSummary>> {
     let rank = |other: &str| match other.strip_prefix(name)? {
         "" => Some(u64::MAX),
         version => version.strip_prefix('@')?.parse().ok(),

@@ -1,18 +1,18 @@
 //! The `network` of a GitHub agentic workflow: every domain brings its subdomains, and blocks win.
 
 use anyhow::{Context, bail, ensure};
-use outgate_policy::{Ports, Shelf};
+use outgate_policy::{Ports, PresetStore};
 use serde_json::Value;
 
 use super::document::{self, strings};
 use super::ecosystems;
-use super::place::Place;
-use super::plan::Plan;
+use super::place::HostSet;
+use super::plan::RuleList;
 
-pub(super) fn plan(name: &str, text: &str, presets: &dyn Shelf) -> anyhow::Result<Plan> {
+pub(super) fn plan(name: &str, text: &str, presets: &dyn PresetStore) -> anyhow::Result<RuleList> {
     let workflow = document::parse(name, &front_matter(text)?)?;
     ensure!(workflow.is_object(), "there is no front matter");
-    let mut plan = Plan::default();
+    let mut plan = RuleList::default();
     for key in ["imports", "runtimes"].into_iter().filter(|key| workflow.get(key).is_some()) {
         plan.lost(key, "it may allow hosts that are not in this file");
     }
@@ -44,7 +44,7 @@ pub(super) fn plan(name: &str, text: &str, presets: &dyn Shelf) -> anyhow::Resul
     Ok(plan)
 }
 
-fn add(text: &str, allow: bool, plan: &mut Plan) {
+fn add(text: &str, allow: bool, plan: &mut RuleList) {
     let entry = format!("{} {text}", if allow { "allowed" } else { "blocked" });
     let (host, ports) = match text.split_once("://") {
         Some(("https", host)) if allow => (host, Ports::of(&[443])),
@@ -55,7 +55,7 @@ fn add(text: &str, allow: bool, plan: &mut Plan) {
         }
         _ => (text, if allow { Ports::web() } else { Ports::all() }),
     };
-    plan.add(allow, &entry, Place::domain(host), &ports);
+    plan.add(allow, &entry, HostSet::domain(host), &ports);
 }
 
 fn is_ecosystem(text: &str) -> bool {

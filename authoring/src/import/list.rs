@@ -3,12 +3,12 @@
 use anyhow::{bail, ensure};
 use outgate_policy::Ports;
 
-use super::place::{Place, port_range};
-use super::plan::{DENY_WORDS, Plan};
-use crate::draft::Entry;
+use super::place::{HostSet, port_range};
+use super::plan::{DENY_WORDS, RuleList};
+use crate::draft::DraftRule;
 
-pub(super) fn plan(text: &str) -> anyhow::Result<Plan> {
-    let mut plan = Plan::default();
+pub(super) fn plan(text: &str) -> anyhow::Result<RuleList> {
+    let mut plan = RuleList::default();
     for (number, line) in (1..).zip(text.lines()) {
         let words = words(line);
         ensure!(
@@ -28,17 +28,17 @@ pub(super) fn plan(text: &str) -> anyhow::Result<Plan> {
     Ok(plan)
 }
 
-fn add(word: &str, at: &str, plan: &mut Plan) -> anyhow::Result<()> {
+fn add(word: &str, at: &str, plan: &mut RuleList) -> anyhow::Result<()> {
     if let Some(denied) = word.strip_prefix('!') {
-        let entry = Entry::new(denied);
+        let entry = DraftRule::new(denied);
         if let Some(why) = entry.refusal_as_deny() {
             bail!("an exception (`!`) cannot be read, and must not be left out: {why}");
         }
         plan.draft.deny.push(entry);
-    } else if let Some(range) = Place::range(word) {
+    } else if let Some(range) = HostSet::range(word) {
         plan.changed(at, "an address needs ports, and gets 80 and 443");
         plan.add(true, at, Some(range), &Ports::web());
-    } else if let Some(why) = Entry::new(word).refusal_as_allow() {
+    } else if let Some(why) = DraftRule::new(word).refusal_as_allow() {
         plan.lost(at, why);
     } else if !word.contains(['.', ':', '*']) {
         plan.lost(at, "a word without a dot is more likely prose than a host");
@@ -46,7 +46,7 @@ fn add(word: &str, at: &str, plan: &mut Plan) -> anyhow::Result<()> {
         if word == "*" {
             plan.open(at, "allows every public name");
         }
-        plan.draft.allow.push(Entry::new(word));
+        plan.draft.allow.push(DraftRule::new(word));
     }
     Ok(())
 }

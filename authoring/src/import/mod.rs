@@ -1,6 +1,6 @@
 //! Another tool's rules as a policy that allows no more than they did.
 //!
-//! Each format is read into a `Plan`, a list in which the first match decides. `unordered` turns
+//! Each format is read into a `RuleList`, a list in which the first match decides. `unordered` turns
 //! that into allows and denies whose order does not matter.
 
 mod cilium;
@@ -20,10 +20,10 @@ use std::path::Path;
 
 use anyhow::{Context, ensure};
 use outgate_common::text::escaped;
-use outgate_policy::{MAX_FILE_BYTES, Shelf, Source};
+use outgate_policy::{MAX_FILE_BYTES, PresetStore, Source};
 use serde_json::json;
 
-use self::plan::Plan;
+use self::plan::RuleList;
 use crate::draft::Draft;
 
 /// A tool whose rules can be imported.
@@ -80,7 +80,7 @@ pub fn convert(
     path: &Path,
     from: Format,
     select: Option<&str>,
-    presets: &dyn Shelf,
+    presets: &dyn PresetStore,
 ) -> anyhow::Result<Draft> {
     let (file, format) = (path.to_string_lossy(), from.as_str());
     let failed = || format!("cannot import {file} as {format}");
@@ -103,8 +103,8 @@ fn plan(
     path: &Path,
     from: Format,
     select: Option<&str>,
-    presets: &dyn Shelf,
-) -> anyhow::Result<Plan> {
+    presets: &dyn PresetStore,
+) -> anyhow::Result<RuleList> {
     ensure!(
         select.is_none() || matches!(from, Format::Squid | Format::Smokescreen | Format::Cilium),
         "this format holds one policy, so there is nothing for --select to choose"

@@ -7,15 +7,15 @@ use ipnet::IpNet;
 use outgate_policy::{Hostname, Ports};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Place {
+pub(super) enum HostSet {
     Anywhere,
     /// A name, whose labels may hold `*`, and what may stand in front of it.
-    Names(String, Reach),
+    Names(String, Subdomains),
     Range(IpNet),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Reach {
+pub(super) enum Subdomains {
     Itself,
     /// At least one label, and at most so many.
     Within(usize),
@@ -23,10 +23,10 @@ pub(super) enum Reach {
     ItselfAndBelow,
 }
 
-impl Place {
+impl HostSet {
     /// Every name, but no address that is dialled without one.
     pub(super) fn every_name() -> Self {
-        Self::Names("*".into(), Reach::ItselfAndBelow)
+        Self::Names("*".into(), Subdomains::ItselfAndBelow)
     }
 
     /// A range, or one address.
@@ -52,29 +52,29 @@ impl Place {
     }
 
     /// A name without wildcards.
-    pub(super) fn name(text: &str, reach: Reach) -> Option<Self> {
+    pub(super) fn name(text: &str, reach: Subdomains) -> Option<Self> {
         Some(Self::Names(text.parse::<Hostname>().ok()?.to_string(), reach))
     }
 
     /// A name in which `*` matches within a label.
-    pub(super) fn glob(text: &str, reach: Reach) -> Option<Self> {
+    pub(super) fn glob(text: &str, reach: Subdomains) -> Option<Self> {
         Hostname::from_wire(text.replace('*', "x").as_bytes()).ok()?;
         Some(Self::Names(text.trim_end_matches('.').to_ascii_lowercase(), reach))
     }
 
     /// An address, a name, or `*.` and a name, which reaches as far as `starred`.
-    pub(super) fn host(text: &str, starred: Reach) -> Option<Self> {
+    pub(super) fn host(text: &str, starred: Subdomains) -> Option<Self> {
         match text.strip_prefix("*.") {
             Some(base) => Self::name(base, starred),
             None if text.parse::<IpAddr>().is_ok() => Self::range(text),
-            None => Self::name(text, Reach::Itself),
+            None => Self::name(text, Subdomains::Itself),
         }
     }
 
     /// An address, or a name with all that is below it, whether or not it starts with `*.`.
     pub(super) fn domain(text: &str) -> Option<Self> {
-        Self::host(text, Reach::Below).map(|place| match place {
-            Self::Names(base, _) => Self::Names(base, Reach::ItselfAndBelow),
+        Self::host(text, Subdomains::Below).map(|place| match place {
+            Self::Names(base, _) => Self::Names(base, Subdomains::ItselfAndBelow),
             address => address,
         })
     }
@@ -134,7 +134,7 @@ impl Place {
     }
 }
 
-impl Reach {
+impl Subdomains {
     /// The fewest and the most labels of a name that matches.
     pub(super) fn labels(self, base: &str) -> (usize, usize) {
         let own = depth(base);
@@ -148,14 +148,14 @@ impl Reach {
 }
 
 /// As a policy spells it, less `depth`.
-impl fmt::Display for Place {
+impl fmt::Display for HostSet {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Anywhere => f.write_str("*"),
-            Self::Names(base, Reach::ItselfAndBelow) if base == "*" => f.write_str("*"),
-            Self::Names(base, Reach::Itself) => f.write_str(base),
-            Self::Names(base, Reach::Within(_) | Reach::Below) => write!(f, "*.{base}"),
-            Self::Names(base, Reach::ItselfAndBelow) => write!(f, ".{base}"),
+            Self::Names(base, Subdomains::ItselfAndBelow) if base == "*" => f.write_str("*"),
+            Self::Names(base, Subdomains::Itself) => f.write_str(base),
+            Self::Names(base, Subdomains::Within(_) | Subdomains::Below) => write!(f, "*.{base}"),
+            Self::Names(base, Subdomains::ItselfAndBelow) => write!(f, ".{base}"),
             Self::Range(net) => net.fmt(f),
         }
     }

@@ -7,12 +7,12 @@ use outgate_policy::Ports;
 use serde::Serialize;
 
 use super::document::other_keys;
-use super::place::Place;
+use super::place::HostSet;
 use crate::draft::Draft;
 
 #[derive(Default)]
-pub(super) struct Plan {
-    pub(super) steps: Vec<Step>,
+pub(super) struct RuleList {
+    pub(super) steps: Vec<OrderedRule>,
     /// The mode, and rules that need no translation.
     pub(super) draft: Draft,
     pub(super) notes: Vec<Note>,
@@ -25,9 +25,9 @@ pub(super) struct Plan {
 }
 
 #[derive(Clone)]
-pub(super) struct Step {
+pub(super) struct OrderedRule {
     pub(super) allow: bool,
-    pub(super) place: Place,
+    pub(super) place: HostSet,
     pub(super) ports: Ports,
     pub(super) udp: bool,
     /// What the file said, for comments and notes.
@@ -42,19 +42,19 @@ pub(super) struct Note {
     message: String,
 }
 
-impl Plan {
+impl RuleList {
     /// Adds a step for TCP. An entry that could not be read allows nothing, or denies everything.
-    pub(super) fn add(&mut self, allow: bool, entry: &str, place: Option<Place>, ports: &Ports) {
+    pub(super) fn add(&mut self, allow: bool, entry: &str, place: Option<HostSet>, ports: &Ports) {
         let place = match place {
             Some(place) => place,
             None if allow => return self.lost(entry, "no rule can name this destination"),
             None => {
                 let why = "no rule can name it, so it is taken to deny every destination";
                 self.denies_more(entry, why);
-                Place::Anywhere
+                HostSet::Anywhere
             }
         };
-        self.steps.push(Step {
+        self.steps.push(OrderedRule {
             allow,
             place,
             ports: ports.clone(),
@@ -64,8 +64,8 @@ impl Plan {
     }
 
     /// Adds steps for every port of TCP and UDP.
-    pub(super) fn add_all_traffic(&mut self, allow: bool, entry: &str, place: &Place) {
-        let step = |udp| Step {
+    pub(super) fn add_all_traffic(&mut self, allow: bool, entry: &str, place: &HostSet) {
+        let step = |udp| OrderedRule {
             allow,
             place: place.clone(),
             ports: Ports::all(),
@@ -78,7 +78,7 @@ impl Plan {
     /// Adds a deny of everything, for an entry whose effect cannot be known.
     pub(super) fn deny_all(&mut self, entry: &str, why: &str) {
         self.denies_more(entry, format!("taken to deny everything: {why}"));
-        self.add_all_traffic(false, entry, &Place::Anywhere);
+        self.add_all_traffic(false, entry, &HostSet::Anywhere);
     }
 
     /// The entry allows something, and is left out.

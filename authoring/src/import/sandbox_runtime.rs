@@ -7,10 +7,10 @@ use outgate_policy::Ports;
 use serde_json::Value;
 
 use super::document::strings;
-use super::place::{Place, Reach};
-use super::plan::Plan;
+use super::place::{HostSet, Subdomains};
+use super::plan::RuleList;
 
-pub(super) fn plan(file: &Value) -> anyhow::Result<Plan> {
+pub(super) fn plan(file: &Value) -> anyhow::Result<RuleList> {
     let (settings, permissions) = (file.get("sandbox").unwrap_or(file), &file["permissions"]);
     let network = &settings["network"];
     ensure!(!network.is_null() || !permissions.is_null(), "there is no `network`");
@@ -18,7 +18,7 @@ pub(super) fn plan(file: &Value) -> anyhow::Result<Plan> {
         file.get("sandbox").is_none() || file.get("network").is_none(),
         "there is a `network` beside `sandbox`; move its lists into `sandbox.network`"
     );
-    let mut plan = Plan::default();
+    let mut plan = RuleList::default();
     plan.unread(file, &["sandbox", "network", "permissions"]);
     plan.unread(settings, &["network", "permissions"]);
     let known = [&[ALLOWED, DENIED, RESOLVED, "deniedDomainReasons"], &FILTERED[..]].concat();
@@ -37,7 +37,7 @@ pub(super) fn plan(file: &Value) -> anyhow::Result<Plan> {
     let exempt: Vec<_> = exempt.collect();
     for text in strings(network, RESOLVED)? {
         let entry = format!("{RESOLVED} {text}");
-        let range = Place::range(text).with_context(|| format!("{entry} is not a range"))?;
+        let range = HostSet::range(text).with_context(|| format!("{entry} is not a range"))?;
         plan.denies_more(&entry, "also holds for addresses that are dialled without a name");
         for piece in range.without(&exempt) {
             plan.add(false, &entry, Some(piece), &Ports::all());
@@ -48,17 +48,17 @@ pub(super) fn plan(file: &Value) -> anyhow::Result<Plan> {
     Ok(plan)
 }
 
-fn add(plan: &mut Plan, network: &Value, key: &str, allow: bool) -> anyhow::Result<()> {
+fn add(plan: &mut RuleList, network: &Value, key: &str, allow: bool) -> anyhow::Result<()> {
     for text in strings(network, key)? {
         let (place, ports) = destination(text);
         // Only the deny list may hold a bare `*`.
-        let place = place.filter(|place| !allow || *place != Place::Anywhere);
+        let place = place.filter(|place| !allow || *place != HostSet::Anywhere);
         plan.add(allow, &format!("{key} {text}"), place, &ports);
     }
     Ok(())
 }
 
-fn add_permissions(plan: &mut Plan, permissions: &Value, list: &str) -> anyhow::Result<()> {
+fn add_permissions(plan: &mut RuleList, permissions: &Value, list: &str) -> anyhow::Result<()> {
     let (allow, key) = (list == "allow", format!("permissions.{list}"));
     for rule in strings(permissions, list)? {
         let compact = rule.split_whitespace().collect::<String>().to_lowercase();
@@ -70,14 +70,14 @@ fn add_permissions(plan: &mut Plan, permissions: &Value, list: &str) -> anyhow::
         };
         let domain = argument.strip_prefix("(domain:").and_then(|rest| rest.strip_suffix(')'));
         let (place, ports) = match domain.map(|domain| (domain, destination(domain))) {
-            Some(("*", _)) if allow => (Some(Place::every_name()), Ports::all()),
+            Some(("*", _)) if allow => (Some(HostSet::every_name()), Ports::all()),
             // A `*` inside a name holds only for fetches, which are under the policy too.
             Some((domain, (None, ports))) if !allow => match domain.strip_prefix("*.") {
-                Some(base) => (Place::glob(base, Reach::Below), ports),
-                None => (Place::glob(domain, Reach::Itself), ports),
+                Some(base) => (HostSet::glob(base, Subdomains::Below), ports),
+                None => (HostSet::glob(domain, Subdomains::Itself), ports),
             },
             Some((_, (place, ports))) => {
-                (place.filter(|it| !allow || *it != Place::Anywhere), ports)
+                (place.filter(|it| !allow || *it != HostSet::Anywhere), ports)
             }
             None => (None, Ports::all()),
         };
@@ -86,14 +86,17 @@ fn add_permissions(plan: &mut Plan, permissions: &Value, list: &str) -> anyhow::
     Ok(())
 }
 
-fn destination(text: &str) -> (Option<Place>, Ports) {
+fn destination(text: &str) -> (Option<HostSet>, Ports) {
     let ported = text.rsplit_once(':').and_then(|(host, port)| {
         let port = port.parse().ok().filter(|&port| port > 0)?;
         (host.ends_with(']') || !host.contains(':')).then(|| (host, Ports::of(&[port])))
     });
     let (host, ports) = ported.unwrap_or((text, Ports::all()));
     let host = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);
-    (if host == "*" { Some(Place::Anywhere) } else { Place::host(host, Reach::Below) }, ports)
+    (
+        if host == "*" { Some(HostSet::Anywhere) } else { HostSet::host(host, Subdomains::Below) },
+        ports,
+    )
 }
 
 const ALLOWED: &str = "allowedDomains";

@@ -5,13 +5,13 @@ use outgate_policy::{Mode, Ports};
 use serde_json::Value;
 
 use super::document::{items, strings};
-use super::place::{Place, Reach};
-use super::plan::Plan;
+use super::place::{HostSet, Subdomains};
+use super::plan::RuleList;
 
-pub(super) fn plan(acl: &Value, select: Option<&str>) -> anyhow::Result<Plan> {
+pub(super) fn plan(acl: &Value, select: Option<&str>) -> anyhow::Result<RuleList> {
     ensure!(acl["version"] == "v1", "expected `version: v1`");
     let service = service(acl, select)?;
-    let mut plan = Plan::default();
+    let mut plan = RuleList::default();
     let known = ["version", "services", "default", "global_deny_list", "global_allow_list"];
     plan.unread_rules(acl, &known)?;
     plan.unread_rules(service, &["name", "project", "action", "allowed_domains"])?;
@@ -21,8 +21,8 @@ pub(super) fn plan(acl: &Value, select: Option<&str>) -> anyhow::Result<Plan> {
         (acl, "global_allow_list", true),
     ] {
         for glob in strings(map, key)? {
-            let (entry, place) = (format!("{key} {glob}"), Place::host(glob, Reach::Below));
-            if allow && place.as_ref().is_some_and(Place::is_private) {
+            let (entry, place) = (format!("{key} {glob}"), HostSet::host(glob, Subdomains::Below));
+            if allow && place.as_ref().is_some_and(HostSet::is_private) {
                 plan.lost(&entry, "Smokescreen refuses a private address unless a flag opens it");
             } else {
                 plan.add(allow, &entry, place, &Ports::all());
@@ -31,7 +31,7 @@ pub(super) fn plan(acl: &Value, select: Option<&str>) -> anyhow::Result<Plan> {
     }
     match service["action"].as_str() {
         Some("enforce") => {}
-        Some("open") => plan.add(true, "action: open", Some(Place::Anywhere), &Ports::all()),
+        Some("open") => plan.add(true, "action: open", Some(HostSet::Anywhere), &Ports::all()),
         Some("report") => {
             plan.draft.mode = Some(Mode::Audit);
             plan.open("action: report", "becomes `mode: audit`, in which unlisted traffic passes");

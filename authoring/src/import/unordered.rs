@@ -9,14 +9,14 @@ use anyhow::bail;
 use outgate_policy::{Hostname, Mode, Ports};
 use serde_json::{Value, json};
 
-use super::place::{Place, Reach};
-use super::plan::{Note, Plan, Step, afford};
-use crate::draft::{Draft, Entry};
+use super::place::{HostSet, Subdomains};
+use super::plan::{Note, OrderedRule, RuleList, afford};
+use crate::draft::{Draft, DraftRule};
 
 /// A step and its position.
-type Ranked = (usize, Step);
+type Ranked = (usize, OrderedRule);
 
-pub(super) fn draft(mut plan: Plan) -> anyhow::Result<(Draft, Vec<Note>)> {
+pub(super) fn draft(mut plan: RuleList) -> anyhow::Result<(Draft, Vec<Note>)> {
     let steps = std::mem::take(&mut plan.steps).into_iter().enumerate();
     let (mut allows, denies): (Vec<_>, Vec<_>) =
         steps.filter(|(_, step)| !step.ports.is_empty()).partition(|(_, step)| step.allow);
@@ -49,7 +49,7 @@ fn summary(notes: &[Note]) -> String {
 }
 
 /// Takes from an allow the ports on which it is wholly denied first. Says whether any are left.
-fn trim((rank, allow): &mut Ranked, denies: &[Ranked], plan: &mut Plan) -> bool {
+fn trim((rank, allow): &mut Ranked, denies: &[Ranked], plan: &mut RuleList) -> bool {
     for (_, deny) in denies.iter().take_while(|(other, _)| other < rank) {
         if deny.udp != allow.udp || !deny.place.covers(&allow.place) {
             continue;
@@ -65,14 +65,15 @@ fn trim((rank, allow): &mut Ranked, denies: &[Ranked], plan: &mut Plan) -> bool 
 }
 
 /// The deny to write for this step, if one is needed or does no harm.
-fn keep((rank, mut deny): Ranked, allows: &[Ranked], plan: &mut Plan) -> Option<Step> {
+fn keep((rank, mut deny): Ranked, allows: &[Ranked], plan: &mut RuleList) -> Option<OrderedRule> {
     let audit = plan.draft.mode == Some(Mode::Audit);
-    if deny.place == Place::Anywhere && !audit {
+    if deny.place == HostSet::Anywhere && !audit {
         // It has been taken from every later allow, and the default denies the rest.
         return None;
     }
     let near: Vec<_> = allows.iter().filter(|(_, a)| a.place.touches(&deny.place)).collect();
-    let is_bare = |allow: &Step| plan.allows_bare_range && matches!(allow.place, Place::Range(_));
+    let is_bare =
+        |allow: &OrderedRule| plan.allows_bare_range && matches!(allow.place, HostSet::Range(_));
     let mut needed = if audit { Ports::all() } else { Ports::default() };
     for (other, allow) in near.iter().filter(|(_, allow)| allow.udp == deny.udp) {
         if *other > rank {
@@ -81,7 +82,7 @@ fn keep((rank, mut deny): Ranked, allows: &[Ranked], plan: &mut Plan) -> Option<
             deny.ports = deny.ports.difference(&allow.ports);
         }
     }
-    let harmed = |ports: &Ports| -> Vec<&Step> {
+    let harmed = |ports: &Ports| -> Vec<&OrderedRule> {
         let spared = near.iter().filter(|(other, allow)| *other < rank || allow.udp != deny.udp);
         spared.map(|(_, allow)| allow).filter(|a| !a.ports.intersection(ports).is_empty()).collect()
     };
@@ -99,11 +100,11 @@ fn keep((rank, mut deny): Ranked, allows: &[Ranked], plan: &mut Plan) -> Option<
             format!("any part of it in {} is denied, since a deny always wins", deny.place);
         plan.changed(&allow.entry, message);
     }
-    Some(Step { ports, ..deny })
+    Some(OrderedRule { ports, ..deny })
 }
 
-fn write(step: &Step, rule: Value, plan: &mut Plan) -> anyhow::Result<()> {
-    let entry = Entry::new(rule).comment(&step.entry);
+fn write(step: &OrderedRule, rule: Value, plan: &mut RuleList) -> anyhow::Result<()> {
+    let entry = DraftRule::new(rule).comment(&step.entry);
     if !step.allow {
         if let Some(why) = entry.refusal_as_deny() {
             bail!("{} cannot be written as a deny: {why}", step.entry);
@@ -112,9 +113,9 @@ fn write(step: &Step, rule: Value, plan: &mut Plan) -> anyhow::Result<()> {
     } else if let Some(why) = entry.refusal_as_allow() {
         plan.lost(&step.entry, why);
     } else {
-        if step.place == Place::Anywhere || step.place == Place::every_name() {
+        if step.place == HostSet::Anywhere || step.place == HostSet::every_name() {
             plan.open(&step.entry, "allows the whole public internet, but no private range");
-        } else if matches!(&step.place, Place::Names(base, _) if base == "*") {
+        } else if matches!(&step.place, HostSet::Names(base, _) if base == "*") {
             plan.open(&step.entry, "allows every public name that has few enough labels");
         }
         plan.draft.allow.push(entry);
@@ -123,10 +124,10 @@ fn write(step: &Step, rule: Value, plan: &mut Plan) -> anyhow::Result<()> {
 }
 
 /// The step in the policy's language.
-fn rules(step: &Step) -> Vec<Value> {
+fn rules(step: &OrderedRule) -> Vec<Value> {
     let udp = step.udp && step.allow;
     let scheme = if udp { "udp://" } else { "" };
-    let by_name = matches!(step.place, Place::Names(..));
+    let by_name = matches!(step.place, HostSet::Names(..));
     let usual = match step.allow {
         true => by_name && !udp && step.ports == Ports::web(),
         false => step.ports == Ports::all(),
@@ -134,19 +135,19 @@ fn rules(step: &Step) -> Vec<Value> {
     let ports = if usual { String::new() } else { format!(":{}", step.ports) };
     let line = |target: &str| format!("{scheme}{target}{ports}");
     let place = match &step.place {
-        // A name that looks like a slip is worth dropping from an allow, but not from a deny.
-        Place::Names(name, Reach::Itself) if !step.allow => {
+        // A name that looks like a typo is worth dropping from an allow, but not from a deny.
+        HostSet::Names(name, Subdomains::Itself) if !step.allow => {
             name.parse::<Hostname>().map_or_else(|_| name.clone(), |name| name.in_rule())
         }
         place => place.to_string(),
     };
     match &step.place {
-        Place::Anywhere => ["*", "0.0.0.0/0", "[::/0]"].map(|all| line(all).into()).into(),
-        Place::Names(_, Reach::Within(most)) => {
+        HostSet::Anywhere => ["*", "0.0.0.0/0", "[::/0]"].map(|all| line(all).into()).into(),
+        HostSet::Names(_, Subdomains::Within(most)) => {
             vec![json!({ "host": line(&place), "depth": most })]
         }
-        Place::Range(net) if net.addr().is_ipv6() => vec![line(&format!("[{net}]")).into()],
-        Place::Names(..) | Place::Range(_) => vec![line(&place).into()],
+        HostSet::Range(net) if net.addr().is_ipv6() => vec![line(&format!("[{net}]")).into()],
+        HostSet::Names(..) | HostSet::Range(_) => vec![line(&place).into()],
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::files;
 use super::formats::lines;
-use super::survey::{APT, Place, Survey};
+use super::survey::{APT, Location, Survey};
 
 pub(super) fn read(survey: &mut Survey) {
     for path in survey.matching(may_install) {
@@ -47,7 +47,7 @@ fn is_list(name: &str) -> bool {
 }
 
 /// Both formats: a source on each line, or in each paragraph.
-fn sources(survey: &mut Survey, place: &Place, text: &str) {
+fn sources(survey: &mut Survey, place: &Location, text: &str) {
     for paragraph in text.replace('\r', "").split("\n\n") {
         let disabled = |line: &str| line.replace(' ', "").eq_ignore_ascii_case("enabled:no");
         if lines(paragraph).any(disabled) {
@@ -62,7 +62,7 @@ fn sources(survey: &mut Survey, place: &Place, text: &str) {
     }
 }
 
-fn source(survey: &mut Survey, place: &Place, uri: &str) {
+fn source(survey: &mut Survey, place: &Location, uri: &str) {
     match uri.strip_prefix("mirror+file:").map(|path| path.trim_start_matches('/')) {
         Some(path) if path.starts_with("etc/apt/") && !path.contains("..") => {
             for (place, text) in survey.configs(APT, &[&format!("/{path}")]) {

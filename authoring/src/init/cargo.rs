@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
-use super::formats::{Format, members, strings};
-use super::survey::{Place, Survey};
+use super::formats::{DataFormat, members, strings};
+use super::survey::{Location, Survey};
 
 pub(super) fn read(survey: &mut Survey) {
     let paths = survey.named(&["Cargo.lock", "Cargo.toml"]);
@@ -26,7 +26,7 @@ pub(super) fn read(survey: &mut Survey) {
     for path in paths {
         survey.need(CARGO, &path);
         let Some((place, text)) = survey.open(CARGO, &path) else { continue };
-        strings(&survey.parse(&place, Format::Toml, &text), |keys, text| match keys {
+        strings(&survey.parse(&place, DataFormat::Toml, &text), |keys, text| match keys {
             _ if replaced.contains(bare(text)) => {}
             ["package", "source"] => locked(survey, &place, text),
             ["package" | "workspace", "metadata", ..] => {}
@@ -58,7 +58,7 @@ pub(super) fn read(survey: &mut Survey) {
     }
 }
 
-fn configs(survey: &mut Survey) -> Vec<(Place, Value)> {
+fn configs(survey: &mut Survey) -> Vec<(Location, Value)> {
     let mut texts = survey.configs(CARGO, &["$CARGO_HOME/config.toml", "$CARGO_HOME/config"]);
     let root = survey.root.clone();
     for folder in survey.machine.above(&root) {
@@ -68,14 +68,14 @@ fn configs(survey: &mut Survey) -> Vec<(Place, Value)> {
     for path in survey.matching(|name, folder| folder == ".cargo" && NAMES.contains(&name)) {
         texts.extend(survey.open(CARGO, &path).map(|(place, text)| (place.for_parent(), text)));
     }
-    let parse = |(place, text): (Place, String)| {
-        let config = survey.parse(&place, Format::Toml, &text);
+    let parse = |(place, text): (Location, String)| {
+        let config = survey.parse(&place, DataFormat::Toml, &text);
         (place, config)
     };
     texts.into_iter().map(parse).collect()
 }
 
-fn locked(survey: &mut Survey, place: &Place, source: &str) {
+fn locked(survey: &mut Survey, place: &Location, source: &str) {
     match source.split_once('+') {
         Some(("git", url)) => survey.repository(place, "git dependency", url),
         // The default registry is recorded by its old git index, which Cargo no longer contacts.

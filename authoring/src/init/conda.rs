@@ -1,14 +1,14 @@
 //! Conda: environments, their lock files and `.condarc`.
 
-use super::formats::{Format, lines, strings, unquote};
+use super::formats::{DataFormat, lines, strings, unquote};
 use super::python::{PIP, requirement};
-use super::survey::{Place, Survey};
+use super::survey::{Location, Survey};
 
 pub(super) fn read(survey: &mut Survey) {
     let is_yaml = |name: &str| name.ends_with(".yml") || name.ends_with(".yaml");
     for path in survey.matching(|name, _| name.starts_with("environment") && is_yaml(name)) {
         let Some((place, text)) = survey.open(CONDA, &path) else { continue };
-        let document = survey.parse(&place, Format::Yaml, &text);
+        let document = survey.parse(&place, DataFormat::Yaml, &text);
         // Other tools have files of this name too.
         if !document["dependencies"].is_array() {
             continue;
@@ -62,13 +62,13 @@ pub(super) fn read(survey: &mut Survey) {
         }
     }
     for (place, text) in configs {
-        let document = survey.parse(&place, Format::Yaml, &text);
+        let document = survey.parse(&place, DataFormat::Yaml, &text);
         strings(&document, |keys, url| setting(survey, &place, keys, url));
     }
 }
 
 /// Every format has one package's URL on a line, alone or after a key.
-fn lock(survey: &mut Survey, place: &Place, text: &str) {
+fn lock(survey: &mut Survey, place: &Location, text: &str) {
     for line in lines(text).map(|line| line.trim_start_matches("- ")) {
         match line.split_once(": ").unwrap_or(("url", line)) {
             ("url" | "conda", url) => survey.registry(place, "packages", unquote(url)),
@@ -78,7 +78,7 @@ fn lock(survey: &mut Survey, place: &Place, text: &str) {
     }
 }
 
-fn setting(survey: &mut Survey, place: &Place, keys: &[&str], url: &str) {
+fn setting(survey: &mut Survey, place: &Location, keys: &[&str], url: &str) {
     match keys {
         ["channel_alias"] => survey.registry(place, "channel alias", url),
         ["channels" | "default_channels"]

@@ -8,14 +8,14 @@ use outgate_policy::{Hostname, scheme_defaults};
 /// It displays as a rule on one line.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Endpoint {
-    pub(super) host: Host,
+    pub(super) host: EndpointHost,
     scheme: &'static str,
     /// `None` for the scheme's own.
     port: Option<u16>,
 }
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Host {
+pub(super) enum EndpointHost {
     Name(Hostname),
     Address(IpAddr),
 }
@@ -55,25 +55,27 @@ impl Endpoint {
 impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.host {
-            Host::Name(name) => write!(f, "{}://{name}", self.scheme),
-            Host::Address(IpAddr::V4(address)) => write!(f, "{}://{address}", self.scheme),
-            Host::Address(IpAddr::V6(address)) => write!(f, "{}://[{address}]", self.scheme),
+            EndpointHost::Name(name) => write!(f, "{}://{name}", self.scheme),
+            EndpointHost::Address(IpAddr::V4(address)) => write!(f, "{}://{address}", self.scheme),
+            EndpointHost::Address(IpAddr::V6(address)) => {
+                write!(f, "{}://[{address}]", self.scheme)
+            }
         }?;
         self.port.map_or(Ok(()), |port| write!(f, ":{port}"))
     }
 }
 
-fn split(place: &str) -> Option<(Host, Option<&str>)> {
+fn split(place: &str) -> Option<(EndpointHost, Option<&str>)> {
     if let Some(bracketed) = place.strip_prefix('[') {
         let (address, rest) = bracketed.split_once(']')?;
         let address = address.parse::<Ipv6Addr>().ok()?;
-        return Some((Host::Address(address.into()), rest.strip_prefix(':')));
+        return Some((EndpointHost::Address(address.into()), rest.strip_prefix(':')));
     }
     let (host, port) = place.split_once(':').unwrap_or((place, ""));
     let host = match host.parse() {
-        Ok(address) => Host::Address(address),
+        Ok(address) => EndpointHost::Address(address),
         Err(_) if host.len() > MAX_HOST => return None,
-        Err(_) => Host::Name(host.parse().ok()?),
+        Err(_) => EndpointHost::Name(host.parse().ok()?),
     };
     Some((host, Some(port).filter(|port| !port.is_empty())))
 }

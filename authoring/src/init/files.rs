@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 use outgate_common::{file, text};
 
 /// What is left of the bytes that one run may read.
-pub(super) struct Budget(u64);
+pub(super) struct ReadBudget(u64);
 
-impl Budget {
+impl ReadBudget {
     pub(super) fn new() -> Self {
         Self(MAX_TOTAL_BYTES)
     }

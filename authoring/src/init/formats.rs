@@ -3,13 +3,13 @@
 use serde_json::Value;
 
 #[derive(Clone, Copy)]
-pub(super) enum Format {
+pub(super) enum DataFormat {
     Json,
     Toml,
     Yaml,
 }
 
-impl Format {
+impl DataFormat {
     /// Each parser bounds its own depth, and the one for YAML its aliases.
     pub(super) fn parse(self, text: &str) -> Result<Value, &'static str> {
         match self {

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use super::files::parent;
 use super::git_url::{as_url, rewrite};
-use super::survey::{Place, Survey};
+use super::survey::{Location, Survey};
 
 struct Setting {
     /// The section and the key in lowercase, such as `remote.url`.
@@ -58,7 +58,7 @@ pub(super) fn read(survey: &mut Survey) {
     }
 }
 
-fn note(survey: &mut Survey, place: &Place, Setting { name, value, .. }: &Setting) {
+fn note(survey: &mut Survey, place: &Location, Setting { name, value, .. }: &Setting) {
     match name.as_str() {
         "remote.url" => {
             survey.repository(place, "remote", value);

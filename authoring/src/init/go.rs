@@ -1,7 +1,7 @@
 //! Go: the module proxies, and the hosts of the modules that bypass them.
 
 use super::formats::{lines, unquote};
-use super::survey::{Place, Survey};
+use super::survey::{Location, Survey};
 
 pub(super) fn read(survey: &mut Survey) {
     let paths = survey.named(&["go.mod"]);
@@ -37,7 +37,7 @@ pub(super) fn read(survey: &mut Survey) {
 }
 
 /// The environment wins over what `go env -w` wrote, and that over the toolchain's defaults.
-fn setting(survey: &mut Survey, name: &str) -> Option<(Place, String)> {
+fn setting(survey: &mut Survey, name: &str) -> Option<(Location, String)> {
     survey.variable(GO, name).or_else(|| {
         survey.configs(GO, &CONFIGS).into_iter().find_map(|(place, text)| {
             let value = lines(&text).find_map(|line| line.strip_prefix(name)?.strip_prefix('='))?;

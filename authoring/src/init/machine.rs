@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 #[derive(Default)]
-pub(super) struct Machine {
+pub(super) struct HostFiles {
     system: Option<PathBuf>,
     pub(super) variables: BTreeMap<String, String>,
 }
 
-impl Machine {
+impl HostFiles {
     pub(super) fn this(system: PathBuf) -> Self {
         let variables = std::env::vars_os()
             .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))

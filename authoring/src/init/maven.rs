@@ -7,14 +7,14 @@ use xmlparser::{ElementEnd, Token, Tokenizer};
 
 use super::files::{name, parent};
 use super::formats::lines;
-use super::survey::{Place, Survey};
+use super::survey::{Location, Survey};
 
 /// An element's name, and the text of each child.
-type Record<'a> = (&'a str, BTreeMap<&'a str, &'a str>);
+type XmlElement<'a> = (&'a str, BTreeMap<&'a str, &'a str>);
 
 /// A repository or a mirror.
-struct Server {
-    place: Rc<Place>,
+struct Repository {
+    place: Rc<Location>,
     id: String,
     url: String,
     mirror_of: Option<String>,
@@ -42,7 +42,7 @@ pub(super) fn read(survey: &mut Survey) {
     if let Some(mirror) = mirror_for(&mirrors, CENTRAL, "") {
         survey.registry(&mirror.place, "mirror", &mirror.url);
     }
-    for Server { place, id, url, .. } in &repositories {
+    for Repository { place, id, url, .. } in &repositories {
         match mirror_for(&mirrors, id, url) {
             Some(mirror) => survey.url(&mirror.place, "mirror", &mirror.url),
             None if id == CENTRAL => survey.registry(place, "repository", url),
@@ -59,7 +59,7 @@ pub(super) fn read(survey: &mut Survey) {
     }
 }
 
-fn servers(survey: &mut Survey, texts: Vec<(Place, String)>) -> Vec<Server> {
+fn servers(survey: &mut Survey, texts: Vec<(Location, String)>) -> Vec<Repository> {
     let (mut servers, mut properties) = (Vec::new(), BTreeMap::new());
     for (place, text) in texts {
         let Some(records) = records(&text) else {
@@ -77,7 +77,7 @@ fn servers(survey: &mut Survey, texts: Vec<(Place, String)>) -> Vec<Server> {
             if servers.len() == MAX_SERVERS {
                 survey.skip(&place, &format!("it has repositories beyond the first {MAX_SERVERS}"));
             } else if let Some(url) = field("url").filter(|_| field("blocked") != Some("true")) {
-                servers.push(Server {
+                servers.push(Repository {
                     place: Rc::clone(&place),
                     id: field("id").unwrap_or_default().to_owned(),
                     url: expand(url, &properties),
@@ -90,8 +90,8 @@ fn servers(survey: &mut Survey, texts: Vec<(Place, String)>) -> Vec<Server> {
 }
 
 /// A mirror that names the repository wins over the first whose pattern covers it.
-fn mirror_for<'a>(mirrors: &'a [Server], id: &str, url: &str) -> Option<&'a Server> {
-    let covers = |mirror: &&Server| {
+fn mirror_for<'a>(mirrors: &'a [Repository], id: &str, url: &str) -> Option<&'a Repository> {
+    let covers = |mirror: &&Repository| {
         let mut parts = mirror.mirror_of.iter().flat_map(|of| of.split(',')).map(str::trim);
         !parts.clone().any(|part| part.strip_prefix('!') == Some(id))
             && parts.any(|part| match part {
@@ -118,8 +118,8 @@ fn expand(url: &str, properties: &BTreeMap<String, String>) -> String {
 }
 
 /// The properties, and the repositories and mirrors that are downloaded from.
-fn records(text: &str) -> Option<Vec<Record<'_>>> {
-    let (mut open, mut records) = (Vec::<Record>::new(), Vec::new());
+fn records(text: &str) -> Option<Vec<XmlElement<'_>>> {
+    let (mut open, mut records) = (Vec::<XmlElement>::new(), Vec::new());
     for token in Tokenizer::from(text) {
         match token.ok()? {
             Token::ElementStart { .. } if open.len() == MAX_DEPTH => return None,

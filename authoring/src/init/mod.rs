@@ -24,14 +24,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 
-use self::machine::Machine;
+use self::machine::HostFiles;
 use self::survey::Survey;
 use crate::draft::Draft;
 
 /// A policy for the project in a folder. With a `system_root`, the configuration of this user and
 /// of the system below that root counts too.
 pub fn draft(project: &Path, system_root: Option<&Path>) -> anyhow::Result<Draft> {
-    let machine = system_root.map(folder).transpose()?.map(Machine::this).unwrap_or_default();
+    let machine = system_root.map(folder).transpose()?.map(HostFiles::this).unwrap_or_default();
     let mut survey = Survey::new(folder(project)?, machine);
     // Git comes first, because its rewrites apply to the dependencies that the others find.
     let readers = [

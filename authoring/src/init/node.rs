@@ -1,8 +1,8 @@
 //! npm, Yarn and pnpm, which share their registries and `.npmrc`.
 
 use super::files::name;
-use super::formats::{Format, lines, strings, unquote};
-use super::survey::{Place, Survey};
+use super::formats::{DataFormat, lines, strings, unquote};
+use super::survey::{Location, Survey};
 
 pub(super) fn read(survey: &mut Survey) {
     for (file, read) in FILES {
@@ -29,10 +29,10 @@ pub(super) fn read(survey: &mut Survey) {
     }
 }
 
-type Reader = fn(&mut Survey, &Place, &str);
+type ConfigParser = fn(&mut Survey, &Location, &str);
 
 /// Reads files, and the variables that start with `prefix` in either case.
-fn machine(survey: &mut Survey, places: &[&str], read: Reader, prefix: &str) {
+fn machine(survey: &mut Survey, places: &[&str], read: ConfigParser, prefix: &str) {
     for (place, text) in survey.configs(NPM, places) {
         read(survey, &place, &text);
     }
@@ -45,7 +45,7 @@ fn machine(survey: &mut Survey, places: &[&str], read: Reader, prefix: &str) {
     }
 }
 
-fn setting(survey: &mut Survey, place: &Place, key: &str, value: &str) {
+fn setting(survey: &mut Survey, place: &Location, key: &str, value: &str) {
     let (key, url) = (unquote(key), unquote(value));
     if matches!(key, "registry" | "registry_server") {
         survey.registry(place, "registry", url);
@@ -54,20 +54,20 @@ fn setting(survey: &mut Survey, place: &Place, key: &str, value: &str) {
     }
 }
 
-fn npmrc(survey: &mut Survey, place: &Place, text: &str) {
+fn npmrc(survey: &mut Survey, place: &Location, text: &str) {
     for (key, value) in lines(text).filter_map(|line| line.split_once('=')) {
         setting(survey, place, key, value.split(" ;").next().unwrap_or_default());
     }
 }
 
-fn yarnrc(survey: &mut Survey, place: &Place, text: &str) {
+fn yarnrc(survey: &mut Survey, place: &Location, text: &str) {
     for (key, value) in lines(text).filter_map(|line| line.split_once(' ')) {
         setting(survey, place, key, value);
     }
 }
 
-fn yaml_settings(survey: &mut Survey, place: &Place, text: &str) {
-    strings(&survey.parse(place, Format::Yaml, text), |keys, url| match keys {
+fn yaml_settings(survey: &mut Survey, place: &Location, text: &str) {
+    strings(&survey.parse(place, DataFormat::Yaml, text), |keys, url| match keys {
         ["npmRegistryServer" | "registry"] | ["registries", "default"] => {
             survey.registry(place, "registry", url);
         }
@@ -78,16 +78,16 @@ fn yaml_settings(survey: &mut Survey, place: &Place, text: &str) {
     });
 }
 
-fn manifest(survey: &mut Survey, place: &Place, text: &str) {
-    strings(&survey.parse(place, Format::Json, text), |keys, spec| {
+fn manifest(survey: &mut Survey, place: &Location, text: &str) {
+    strings(&survey.parse(place, DataFormat::Json, text), |keys, spec| {
         if matches!(keys, ["dependencies" | "devDependencies" | "optionalDependencies", _]) {
             fetched(survey, place, spec);
         }
     });
 }
 
-fn npm_lock(survey: &mut Survey, place: &Place, text: &str) {
-    strings(&survey.parse(place, Format::Json, text), |keys, url| {
+fn npm_lock(survey: &mut Survey, place: &Location, text: &str) {
+    strings(&survey.parse(place, DataFormat::Json, text), |keys, url| {
         // The first format gives a git dependency's URL as its version.
         if matches!(keys, [.., "resolved"] | ["dependencies", .., "version"]) {
             fetched(survey, place, url);
@@ -96,7 +96,7 @@ fn npm_lock(survey: &mut Survey, place: &Place, text: &str) {
 }
 
 /// Classic Yarn's format is not YAML. Berry's is, and both put one field on a line.
-fn yarn_lock(survey: &mut Survey, place: &Place, text: &str) {
+fn yarn_lock(survey: &mut Survey, place: &Location, text: &str) {
     for (key, value) in lines(text).filter_map(|line| line.split_once(' ')) {
         let value = unquote(value);
         if key == "resolved" {
@@ -113,7 +113,7 @@ fn yarn_lock(survey: &mut Survey, place: &Place, text: &str) {
 }
 
 /// Read by line: a large lock file has more values than the YAML reader takes.
-fn pnpm_lock(survey: &mut Survey, place: &Place, text: &str) {
+fn pnpm_lock(survey: &mut Survey, place: &Location, text: &str) {
     let fields = lines(text).flat_map(|line| line.split(['{', ',', '}']));
     for (key, url) in fields.filter_map(|field| field.split_once(": ")) {
         match key.trim() {
@@ -124,7 +124,7 @@ fn pnpm_lock(survey: &mut Survey, place: &Place, text: &str) {
     }
 }
 
-fn fetched(survey: &mut Survey, place: &Place, url: &str) {
+fn fetched(survey: &mut Survey, place: &Location, url: &str) {
     if url.starts_with("git+") || url.starts_with("git@") || url.contains("#commit=") {
         survey.repository(place, "git dependency", url);
     } else if ["github:", "gitlab:", "bitbucket:"].iter().any(|short| url.starts_with(short)) {
@@ -138,7 +138,7 @@ fn fetched(survey: &mut Survey, place: &Place, url: &str) {
 }
 
 const NPM: &str = "npm";
-const FILES: [(&str, Reader); 9] = [
+const FILES: [(&str, ConfigParser); 9] = [
     ("package.json", manifest),
     ("package-lock.json", npm_lock),
     ("npm-shrinkwrap.json", npm_lock),

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 
 use super::files::{name, parent};
-use super::formats::{Format, lines, members, strings, unquote};
-use super::survey::{Place, Survey};
+use super::formats::{DataFormat, lines, members, strings, unquote};
+use super::survey::{Location, Survey};
 
 pub(super) fn read(survey: &mut Survey) {
     requirement_files(survey);
@@ -19,7 +19,8 @@ pub(super) fn read(survey: &mut Survey) {
         let tool = tool_of(&path, &locks);
         survey.need(tool, &path);
         let Some((place, text)) = survey.open(tool, &path) else { continue };
-        let format = if name(&path) == "Pipfile.lock" { Format::Json } else { Format::Toml };
+        let format =
+            if name(&path) == "Pipfile.lock" { DataFormat::Json } else { DataFormat::Toml };
         let parsed = survey.parse(&place, format, &text);
         document(survey, &place, &parsed);
     }
@@ -40,7 +41,7 @@ pub(super) fn read(survey: &mut Survey) {
     // `uv pip` installs from pip's files too, and leaves no trace of that in the project.
     if survey.uses(UV) || survey.uses(PIP) {
         for (place, text) in survey.configs(UV, &UV_CONFIGS) {
-            let parsed = survey.parse(&place, Format::Toml, &text);
+            let parsed = survey.parse(&place, DataFormat::Toml, &text);
             uv_settings(survey, &place, &parsed);
         }
         variables(survey, UV, "UV_");
@@ -50,7 +51,7 @@ pub(super) fn read(survey: &mut Survey) {
 /// Reads one line of a requirements file, and returns the file that it includes, if any.
 pub(super) fn requirement<'a>(
     survey: &mut Survey,
-    place: &Place,
+    place: &Location,
     line: &'a str,
 ) -> Option<&'a str> {
     if !line.starts_with('-') {
@@ -123,7 +124,7 @@ fn requirement_files(survey: &mut Survey) {
 }
 
 /// Any TOML or JSON file of these tools: their keys do not collide.
-fn document(survey: &mut Survey, place: &Place, document: &Value) {
+fn document(survey: &mut Survey, place: &Location, document: &Value) {
     uv_settings(survey, place, document);
     uv_settings(survey, place, &document["tool"]["uv"]);
     for source in members(&document["tool"]["poetry"]["source"]) {
@@ -165,7 +166,7 @@ fn document(survey: &mut Survey, place: &Place, document: &Value) {
     });
 }
 
-fn uv_settings(survey: &mut Survey, place: &Place, settings: &Value) {
+fn uv_settings(survey: &mut Survey, place: &Location, settings: &Value) {
     for index in members(&settings["index"]) {
         let key = if index["default"] == true { "index-url" } else { "index" };
         option(survey, place, key, index["url"].as_str().unwrap_or_default());
@@ -177,7 +178,7 @@ fn uv_settings(survey: &mut Survey, place: &Place, settings: &Value) {
     });
 }
 
-fn pip_conf(survey: &mut Survey, place: &Place, text: &str) {
+fn pip_conf(survey: &mut Survey, place: &Location, text: &str) {
     let mut key = String::new();
     for line in lines(text).filter(|line| !line.starts_with(';')) {
         // A line that is only a URL continues the value above it.
@@ -201,7 +202,7 @@ fn variables(survey: &mut Survey, tool: &'static str, prefix: &str) {
     }
 }
 
-fn option(survey: &mut Survey, place: &Place, key: &str, url: &str) {
+fn option(survey: &mut Survey, place: &Location, key: &str, url: &str) {
     match key {
         "i" | "index-url" | "default-index" => survey.registry(place, "index", url),
         "index" | "extra-index-url" => survey.url(place, "extra index", url),
@@ -211,7 +212,7 @@ fn option(survey: &mut Survey, place: &Place, key: &str, url: &str) {
 }
 
 /// One word of a requirement, which may be a URL or `name@URL`.
-fn direct(survey: &mut Survey, place: &Place, word: &str) {
+fn direct(survey: &mut Survey, place: &Location, word: &str) {
     let word = word.trim_end_matches(';');
     match word.strip_prefix("git+").or_else(|| Some(word.split_once("@git+")?.1)) {
         Some(url) => survey.repository(place, "git dependency", url),

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use outgate_policy::risk;
 use serde_json::{Value, json};
 
-use super::endpoint::Host;
-use super::survey::{Mention, Survey};
-use crate::draft::{Draft, Entry};
+use super::endpoint::EndpointHost;
+use super::survey::{Sighting, Survey};
+use crate::draft::{Draft, DraftRule};
 
 /// The policy, and the fields that `--json` adds to it.
 pub(super) fn of(survey: &Survey) -> (Draft, Value) {
@@ -15,7 +15,7 @@ pub(super) fn of(survey: &Survey) -> (Draft, Value) {
     let mut skipped: Vec<_> = survey.skipped.iter().cloned().collect();
     let mut found = Vec::new();
     for (endpoint, sightings) in &survey.found {
-        let entry = Entry::new(endpoint.to_string());
+        let entry = DraftRule::new(endpoint.to_string());
         if let Some(why) = entry.refusal_as_allow() {
             skipped.extend(sightings.first().map(|first| (first.source.clone(), why)));
             continue;
@@ -24,7 +24,7 @@ pub(super) fn of(survey: &Survey) -> (Draft, Value) {
         let shown = sightings.iter().take(MAX_SHOWN).map(describe);
         let more = (sightings.len() > MAX_SHOWN).then(|| "and in other places".to_owned());
         let review = warning.iter().map(|warning| format!("REVIEW: {warning}"));
-        draft.allow.push(shown.chain(more).chain(review).fold(entry, Entry::comment));
+        draft.allow.push(shown.chain(more).chain(review).fold(entry, DraftRule::comment));
         found.push(json!({ "rule": endpoint.to_string(), "from": sightings, "warning": warning }));
     }
 
@@ -73,14 +73,16 @@ fn by_cause(files: &BTreeMap<String, &str>) -> Vec<String> {
     lines
 }
 
-fn describe(Mention { tool, what, source }: &Mention) -> String {
+fn describe(Sighting { tool, what, source }: &Sighting) -> String {
     format!("{tool} {what}, in {source}")
 }
 
-fn warning(host: &Host) -> Option<String> {
+fn warning(host: &EndpointHost) -> Option<String> {
     match host {
-        Host::Name(name) => risk(name).map(|risk| format!("{name} {}", risk.message())),
-        Host::Address(_) => Some("a rule by address opens it even on a private network".to_owned()),
+        EndpointHost::Name(name) => risk(name).map(|risk| format!("{name} {}", risk.message())),
+        EndpointHost::Address(_) => {
+            Some("a rule by address opens it even on a private network".to_owned())
+        }
     }
 }
 

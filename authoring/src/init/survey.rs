@@ -7,16 +7,16 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::endpoint::Endpoint;
-use super::files::{self, Budget};
-use super::formats::Format;
+use super::files::{self, ReadBudget};
+use super::formats::DataFormat;
 use super::git_url::Rewrites;
-use super::machine::Machine;
+use super::machine::HostFiles;
 
 pub(super) struct Survey {
     pub(super) root: PathBuf,
-    pub(super) machine: Machine,
+    pub(super) machine: HostFiles,
     pub(super) rewrites: Rewrites,
-    pub(super) found: BTreeMap<Endpoint, BTreeSet<Mention>>,
+    pub(super) found: BTreeMap<Endpoint, BTreeSet<Sighting>>,
     /// What could not be used, by file and cause.
     pub(super) skipped: BTreeSet<(String, String)>,
     /// The dependency files that no reader understands, each with the cause.
@@ -24,7 +24,7 @@ pub(super) struct Survey {
     /// The files in which a host was found.
     with_hosts: BTreeSet<String>,
     listing: Vec<PathBuf>,
-    budget: Budget,
+    budget: ReadBudget,
     /// The files that need each tool's main registry.
     needs: BTreeMap<&'static str, Vec<PathBuf>>,
     /// The folders below which a tool's main registry is known.
@@ -32,7 +32,7 @@ pub(super) struct Survey {
 }
 
 /// A file or a variable, and the tool that reads it.
-pub(super) struct Place {
+pub(super) struct Location {
     tool: &'static str,
     label: String,
     /// The folder to which its settings apply.
@@ -40,14 +40,14 @@ pub(super) struct Place {
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub(super) struct Mention {
+pub(super) struct Sighting {
     pub(super) tool: &'static str,
     pub(super) what: &'static str,
     pub(super) source: String,
 }
 
 impl Survey {
-    pub(super) fn new(root: PathBuf, machine: Machine) -> Self {
+    pub(super) fn new(root: PathBuf, machine: HostFiles) -> Self {
         let mut survey = Self {
             root: root.clone(),
             machine,
@@ -57,7 +57,7 @@ impl Survey {
             unread: BTreeMap::new(),
             with_hosts: BTreeSet::new(),
             listing: Vec::new(),
-            budget: Budget::new(),
+            budget: ReadBudget::new(),
             needs: BTreeMap::new(),
             known: BTreeSet::new(),
         };
@@ -77,7 +77,7 @@ impl Survey {
     }
 
     /// Reads a file. One in the project may not be a link that leads out of it.
-    pub(super) fn open(&mut self, tool: &'static str, path: &Path) -> Option<(Place, String)> {
+    pub(super) fn open(&mut self, tool: &'static str, path: &Path) -> Option<(Location, String)> {
         let inside = path.starts_with(&self.root);
         if inside && path.canonicalize().is_ok_and(|real| !real.starts_with(&self.root)) {
             self.skip_file(path, "it leads out of the project");
@@ -87,7 +87,7 @@ impl Survey {
             self.skip_file(path, "it is a link to nothing");
         }
         let scope = if inside { files::parent(path) } else { &self.root }.to_owned();
-        self.read(Place { tool, label: self.label(path), scope }, path)
+        self.read(Location { tool, label: self.label(path), scope }, path)
     }
 
     /// Reads a file that applies to the whole project, wherever it is or leads.
@@ -95,23 +95,27 @@ impl Survey {
         &mut self,
         tool: &'static str,
         path: &Path,
-    ) -> Option<(Place, String)> {
-        self.read(Place { tool, label: self.label(path), scope: self.root.clone() }, path)
+    ) -> Option<(Location, String)> {
+        self.read(Location { tool, label: self.label(path), scope: self.root.clone() }, path)
     }
 
-    /// Reads the machine's files at `places`, which [`Machine::paths`] explains.
-    pub(super) fn configs(&mut self, tool: &'static str, places: &[&str]) -> Vec<(Place, String)> {
+    /// Reads the machine's files at `places`, which [`HostFiles::paths`] explains.
+    pub(super) fn configs(
+        &mut self,
+        tool: &'static str,
+        places: &[&str],
+    ) -> Vec<(Location, String)> {
         let paths = self.machine.paths(places).into_iter().filter(|path| path != "/dev/null");
         paths.filter_map(|path| self.open_global(tool, &path)).collect()
     }
 
-    pub(super) fn variable(&self, tool: &'static str, name: &str) -> Option<(Place, String)> {
+    pub(super) fn variable(&self, tool: &'static str, name: &str) -> Option<(Location, String)> {
         let value = self.machine.variables.get(name)?.clone();
-        Some((Place { tool, label: format!("${name}"), scope: self.root.clone() }, value))
+        Some((Location { tool, label: format!("${name}"), scope: self.root.clone() }, value))
     }
 
     /// The document, or null once the failure is noted. A parser's error may quote a secret.
-    pub(super) fn parse(&mut self, place: &Place, format: Format, text: &str) -> Value {
+    pub(super) fn parse(&mut self, place: &Location, format: DataFormat, text: &str) -> Value {
         format.parse(text).unwrap_or_else(|why| {
             self.skip(place, why);
             Value::Null
@@ -119,7 +123,7 @@ impl Survey {
     }
 
     /// Notes a URL that the tool fetches from.
-    pub(super) fn url(&mut self, place: &Place, what: &'static str, url: &str) {
+    pub(super) fn url(&mut self, place: &Location, what: &'static str, url: &str) {
         match Endpoint::parse(url) {
             Ok(None) => {}
             Ok(Some(new)) if self.found.len() == MAX_RULES && !self.found.contains_key(&new) => {
@@ -131,7 +135,7 @@ impl Survey {
                 }
                 let sightings = self.found.entry(endpoint).or_default();
                 if sightings.len() < MAX_SIGHTINGS {
-                    sightings.insert(Mention {
+                    sightings.insert(Sighting {
                         tool: place.tool,
                         what,
                         source: place.label.clone(),
@@ -143,7 +147,7 @@ impl Survey {
     }
 
     /// Notes a URL of the tool's main registry, as opposed to an extra one.
-    pub(super) fn registry(&mut self, place: &Place, what: &'static str, url: &str) {
+    pub(super) fn registry(&mut self, place: &Location, what: &'static str, url: &str) {
         self.url(place, what, url);
         if matches!(Endpoint::parse(url), Ok(Some(_))) {
             self.settle(place);
@@ -151,13 +155,13 @@ impl Survey {
     }
 
     /// Notes a repository that git fetches, by a URL or as `host:path`.
-    pub(super) fn repository(&mut self, place: &Place, what: &'static str, url: &str) {
+    pub(super) fn repository(&mut self, place: &Location, what: &'static str, url: &str) {
         let url = self.rewrites.fetch(url.strip_prefix("git+").unwrap_or(url));
         self.url(place, what, &url);
     }
 
     /// Notes that nothing remains to be found about the main registry where `place` applies.
-    pub(super) fn settle(&mut self, place: &Place) {
+    pub(super) fn settle(&mut self, place: &Location) {
         self.known.insert((place.tool, place.scope.clone()));
     }
 
@@ -194,7 +198,7 @@ impl Survey {
         files
     }
 
-    pub(super) fn skip(&mut self, place: &Place, why: &str) {
+    pub(super) fn skip(&mut self, place: &Location, why: &str) {
         self.note(place.label.clone(), why);
     }
 
@@ -210,7 +214,7 @@ impl Survey {
         }
     }
 
-    fn read(&mut self, place: Place, path: &Path) -> Option<(Place, String)> {
+    fn read(&mut self, place: Location, path: &Path) -> Option<(Location, String)> {
         let text = self.budget.read(path).map_err(|error| self.skip(&place, &error.to_string()));
         Some((place, text.ok()??))
     }
@@ -222,7 +226,7 @@ impl Survey {
     }
 }
 
-impl Place {
+impl Location {
     /// For the part of a file that is handed to another tool.
     pub(super) fn for_tool(self, tool: &'static str) -> Self {
         Self { tool, ..self }

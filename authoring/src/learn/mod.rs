@@ -11,8 +11,8 @@ use outgate_policy::{Guard, Hostname, Protocol, Question, risk};
 use serde::Serialize;
 use serde_json::json;
 
-use self::tally::{AddressCheck, MAX_KEYS, Place, Tally, Use};
-use super::draft::{Draft, Entry};
+use self::tally::{AddressCheck, LearnedHost, MAX_KEYS, Observations, Use};
+use super::draft::{Draft, DraftRule};
 use super::history::{PastPolicies, Selection};
 
 /// The rules that cover some records, and what was left out of them.
@@ -55,7 +55,7 @@ impl LearnedPolicy {
     ) -> anyhow::Result<Self> {
         let (address_check, mut past) =
             (AddressCheck::new(guard.clone())?, PastPolicies::new(journal, guard));
-        let mut tally = Tally::default();
+        let mut tally = Observations::default();
         let unreadable =
             selection.read(journal, |record| tally.add(record, &address_check, &mut past))?;
 
@@ -63,8 +63,8 @@ impl LearnedPolicy {
         let places = uses.chunk_by(|(a, _), (b, _)| a.place == b.place);
         let mut rules: Vec<_> = places.flat_map(|uses| rules_for(uses, &tally)).collect();
         let connected = uses.iter().filter_map(|(used, _)| match &used.place {
-            Place::Name(name) => Some(name),
-            Place::Address(_) => None,
+            LearnedHost::Name(name) => Some(name),
+            LearnedHost::Address(_) => None,
         });
         let connected: BTreeSet<_> = connected.collect();
         let is_named =
@@ -140,7 +140,7 @@ impl LearnedPolicy {
 }
 
 impl Learned {
-    fn entry(&self) -> Entry {
+    fn entry(&self) -> DraftRule {
         let remarks = [
             Some(match self.lookups {
                 Some(lookups) => {
@@ -151,12 +151,12 @@ impl Learned {
             self.risk.map(|risk| format!("RISKY: it {risk}")),
             self.private.then(|| "it led to a private address, which only `private` opens".into()),
         ];
-        remarks.into_iter().flatten().fold(Entry::new(&*self.rule), Entry::comment)
+        remarks.into_iter().flatten().fold(DraftRule::new(&*self.rule), DraftRule::comment)
     }
 }
 
 /// The rules for the uses of one place: one for each port and protocol.
-fn rules_for(uses: &[(&Use, u64)], tally: &Tally) -> Vec<Learned> {
+fn rules_for(uses: &[(&Use, u64)], tally: &Observations) -> Vec<Learned> {
     let mut rules = Vec::new();
     let is_stream = |used: &Use| used.protocol != Protocol::Udp;
     for alike in uses.chunk_by(|(a, _), (b, _)| (a.port, is_stream(a)) == (b.port, is_stream(b))) {
@@ -172,11 +172,11 @@ fn rules_for(uses: &[(&Use, u64)], tally: &Tally) -> Vec<Learned> {
     rules
 }
 
-fn rule_for(used: &Use, connections: u64, tally: &Tally) -> Learned {
+fn rule_for(used: &Use, connections: u64, tally: &Observations) -> Learned {
     let Use { place, port, protocol } = used;
     let (target, name) = match place {
-        Place::Name(name) => (format!("{}:{port}", name.in_rule()), Some(name)),
-        Place::Address(ip) => (SocketAddr::new(*ip, *port).to_string(), None),
+        LearnedHost::Name(name) => (format!("{}:{port}", name.in_rule()), Some(name)),
+        LearnedHost::Address(ip) => (SocketAddr::new(*ip, *port).to_string(), None),
     };
     let is_usual = *protocol == Protocol::usual_on(*port);
     Learned {

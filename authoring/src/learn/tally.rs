@@ -7,10 +7,10 @@ use jiff::Timestamp;
 use outgate_api::record::{Action, Direction, Entry, Event, Record};
 use outgate_policy::{Guard, Hostname, Judge, Mode, Policy, Protocol, Reason, Source, Verdict};
 
-use crate::history::{Attempt, Destination, PastPolicies};
+use crate::history::{PastPolicies, RecordTarget, RecordedConnection};
 
 #[derive(Default)]
-pub(super) struct Tally {
+pub(super) struct Observations {
     pub(super) used: Bounded<Use>,
     pub(super) looked_up: Bounded<Hostname>,
     /// The names that were asked for more than an address, as for SRV or TXT, and that exist.
@@ -28,13 +28,13 @@ pub(super) struct Tally {
 /// Ordered so that the protocols of one port stand together.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Use {
-    pub(super) place: Place,
+    pub(super) place: LearnedHost,
     pub(super) port: u16,
     pub(super) protocol: Protocol,
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Place {
+pub(super) enum LearnedHost {
     Name(Hostname),
     Address(IpAddr),
 }
@@ -46,7 +46,7 @@ pub(super) struct Bounded<K> {
     pub(super) overflow: u64,
 }
 
-impl Tally {
+impl Observations {
     pub(super) fn add(
         &mut self,
         record: &Record,
@@ -59,7 +59,7 @@ impl Tally {
         match (entry.event, entry.verdict) {
             (Event::Gap, Some(_)) => self.denied.add(note("(not recorded singly)", entry), count),
             (Event::Dns | Event::Connect | Event::Request | Event::Packet, Some(Verdict::Deny)) => {
-                self.denied.add(note(Destination(entry), entry), count);
+                self.denied.add(note(RecordTarget(entry), entry), count);
             }
             (Event::Dns, Some(_)) => {
                 let name = entry.host.as_ref().map(|host| Hostname::from_wire(host.as_bytes()));
@@ -71,7 +71,7 @@ impl Tally {
             }
             (Event::Connect, Some(_)) => {
                 if let Err(why) = self.add_use(record, address_check, past) {
-                    self.left_out.add(format!("{}: {why}", Destination(entry)), count);
+                    self.left_out.add(format!("{}: {why}", RecordTarget(entry)), count);
                 }
             }
             _ => {}
@@ -88,7 +88,7 @@ impl Tally {
         if entry.direction == Some(Direction::In) || entry.reason == Some(Reason::Passthrough) {
             return Err("inbound and passed-through flows are not learned");
         }
-        let attempt = Attempt::of(entry).filter(|it| it.address.port() != 0);
+        let attempt = RecordedConnection::of(entry).filter(|it| it.address.port() != 0);
         let attempt = attempt.ok_or("the record lacks a valid destination")?;
         let refusal = address_check.on_address(attempt.address);
         let place = match attempt.name.clone().filter(|_| !past.went_by_address(record, &attempt)) {
@@ -100,11 +100,10 @@ impl Tally {
                 if is_private && self.private.len() < MAX_KEYS {
                     self.private.insert(name.clone());
                 }
-                Place::Name(name)
+                LearnedHost::Name(name)
             }
-            None => {
-                refusal.map_or(Ok(Place::Address(attempt.address.ip())), |it| Err(it.message()))?
-            }
+            None => refusal
+                .map_or(Ok(LearnedHost::Address(attempt.address.ip())), |it| Err(it.message()))?,
         };
         let used = Use { place, port: attempt.address.port(), protocol: attempt.protocol };
         self.used.add(used, entry.count.unwrap_or(1));

@@ -14,7 +14,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use self::rejudge::rejudge;
-use super::history::{Destination, PastPolicies, Selection};
+use super::history::{PastPolicies, RecordTarget, Selection};
 
 /// Judges the chosen records again with `judge`.
 pub fn replay(selection: &Selection, journal: &Path, judge: Judge) -> anyhow::Result<Report> {
@@ -34,7 +34,7 @@ pub fn replay(selection: &Selection, journal: &Path, judge: Judge) -> anyhow::Re
 /// What would have changed.
 #[derive(Default)]
 pub struct Report {
-    changes: BTreeMap<Change, u64>,
+    changes: BTreeMap<VerdictChange, u64>,
     /// Listed in `changes` or not.
     changed: u64,
     unlisted: u64,
@@ -43,7 +43,7 @@ pub struct Report {
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord, Serialize)]
-struct Change {
+struct VerdictChange {
     was: Verdict,
     now: Verdict,
     destination: String,
@@ -66,7 +66,7 @@ impl Report {
         };
         let protocol =
             entry.protocol.as_deref().filter(|_| entry.event != Event::Dns).unwrap_or("dns");
-        let (mut destination, protocol) = (Destination(entry).to_string(), protocol.to_owned());
+        let (mut destination, protocol) = (RecordTarget(entry).to_string(), protocol.to_owned());
         // Plain HTTP that was refused for its name stands under that name, whatever its path.
         let is_by_name = was == Verdict::Deny
             && protocol == "http"
@@ -76,7 +76,7 @@ impl Report {
         {
             destination = format!("{} {destination}{}", escaped(method), escaped(path));
         }
-        let change = Change { was, now, destination, protocol, reason, rule };
+        let change = VerdictChange { was, now, destination, protocol, reason, rule };
         add(&mut self.changed);
         if self.changes.len() < MAX_GROUPS || self.changes.contains_key(&change) {
             add(self.changes.entry(change).or_default());
@@ -86,7 +86,7 @@ impl Report {
     }
 
     /// By the kind of change, and then the most frequent first.
-    fn sorted(&self) -> Vec<(&Change, u64)> {
+    fn sorted(&self) -> Vec<(&VerdictChange, u64)> {
         let mut changes: Vec<_> = self.changes.iter().map(|(it, &count)| (it, count)).collect();
         changes.sort_by_key(|&(it, count)| (it.was, it.now, std::cmp::Reverse(count)));
         changes
@@ -94,7 +94,7 @@ impl Report {
 
     /// As one object, which names the new `policy`.
     pub fn json(&self, policy: &Policy) -> Value {
-        let with_count = |(change, count): (&Change, u64)| {
+        let with_count = |(change, count): (&VerdictChange, u64)| {
             let mut change = json!(change);
             change["count"] = count.into();
             change
@@ -114,7 +114,7 @@ impl Report {
     pub fn print(&self, out: &mut impl Write) -> io::Result<()> {
         for group in self.sorted().chunk_by(|(a, _), (b, _)| (a.was, a.now) == (b.was, b.now)) {
             writeln!(out, "{} -> {}", group[0].0.was, group[0].0.now)?;
-            for (Change { destination, protocol, reason, rule, .. }, count) in group {
+            for (VerdictChange { destination, protocol, reason, rule, .. }, count) in group {
                 let rule =
                     rule.as_ref().map(|rule| format!(" ({})", escaped(rule))).unwrap_or_default();
                 writeln!(

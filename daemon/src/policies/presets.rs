@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use outgate_policy::{Preset, Shelf};
+use outgate_policy::{Preset, PresetStore};
 
 use super::file;
 
@@ -20,7 +20,7 @@ impl PresetFolder {
     }
 }
 
-impl Shelf for PresetFolder {
+impl PresetStore for PresetFolder {
     fn names(&self) -> Result<Vec<String>, String> {
         Ok(self.files()?.into_iter().map(|(name, _)| name).collect())
     }

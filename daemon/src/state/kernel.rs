@@ -1,7 +1,7 @@
 //! Tells the datapath what to let through, and follows what becomes of the guarded interfaces.
 
 use outgate_api::record::Action;
-use outgate_ebpf::{Finding, Interface, Rule, SandboxId, Settings};
+use outgate_ebpf::{DirectRule, Interface, InterfaceFault, SandboxId, Settings};
 use outgate_policy::{Guard, Ingress, Judge, Limits, Peer, Policy};
 use tracing::{error, warn};
 
@@ -65,8 +65,8 @@ impl State {
         let probes = state.attachment.pod.iter().flat_map(|_| probes(&judge));
         let ingress =
             judge.ingress().into_iter().chain(probes).map(|Ingress { from, ports }| match from {
-                Peer::Host => Rule::FromHost(ports),
-                Peer::Net(network) => Rule::FromNetwork(network, ports),
+                Peer::Host => DirectRule::FromHost(ports),
+                Peer::Net(network) => DirectRule::FromNetwork(network, ports),
             });
         // The worker holds a policy's exact limit and says why; the kernel sheds what is far past it.
         let shed_rate = match judge.limits().connections_per_second {
@@ -82,21 +82,21 @@ impl State {
             udp_ports: judge.udp_ports(),
             addresses: state.addresses.clone(),
             rules: ingress
-                .chain(state.attachment.passthrough.iter().copied().map(Rule::ToService))
+                .chain(state.attachment.passthrough.iter().copied().map(DirectRule::ToService))
                 .collect(),
         }
     }
 
-    fn act_on(&mut self, findings: Vec<(SandboxId, Finding)>) {
+    fn act_on(&mut self, findings: Vec<(SandboxId, InterfaceFault)>) {
         for (slot, finding) in findings {
             let Some(name) = self.names.get(&slot).cloned() else { continue };
             let outcome = match finding {
-                Finding::Vanished => {
+                InterfaceFault::Vanished => {
                     self.depart(&name, None, "its interface vanished");
                     continue;
                 }
-                Finding::Restored => "ours is first again",
-                Finding::TakenDown => "the link was taken down",
+                InterfaceFault::Restored => "ours is first again",
+                InterfaceFault::TakenDown => "the link was taken down",
             };
             warn!(sandbox = name, outcome, "another program got in front of ours");
             self.parts.metrics.tamperings.inc();
@@ -107,7 +107,7 @@ impl State {
                     Some(outcome.into()),
                 ));
             }
-            if finding == Finding::TakenDown {
+            if finding == InterfaceFault::TakenDown {
                 self.depart(&name, None, outcome);
             }
         }

@@ -2,7 +2,7 @@
 
 use super::frames::*;
 use super::rig::*;
-use crate::{Event, Flow, FlowEnd, Refusal, Rule, Settings};
+use crate::{DirectRule, Event, Flow, FlowEnd, Refusal, Settings};
 
 const PEER_PORT: u16 = 8080;
 
@@ -15,15 +15,15 @@ fn inward(family: Family, flags: u8) -> Packet {
     outward(family, flags).macs(OWN_MAC, PEER_MAC).reversed()
 }
 
-fn from_peer(family: Family) -> Rule {
-    Rule::FromNetwork(family.peer.into(), OWN_PORT..=OWN_PORT)
+fn from_peer(family: Family) -> DirectRule {
+    DirectRule::FromNetwork(family.peer.into(), OWN_PORT..=OWN_PORT)
 }
 
-fn to_peer(family: Family) -> Rule {
-    Rule::ToService((family.peer, PEER_PORT).into())
+fn to_peer(family: Family) -> DirectRule {
+    DirectRule::ToService((family.peer, PEER_PORT).into())
 }
 
-fn with(rules: &[Rule]) -> Settings {
+fn with(rules: &[DirectRule]) -> Settings {
     Settings { rules: rules.to_vec(), ..usual() }
 }
 
@@ -132,14 +132,14 @@ fn a_syn_from_the_sandbox_never_rides_an_inbound_flow() {
 
 #[test]
 fn a_rule_admits_whom_it_names() {
-    let network = |text: &str| Rule::FromNetwork(text.parse().unwrap(), OWN_PORT..=OWN_PORT);
+    let network = |text: &str| DirectRule::FromNetwork(text.parse().unwrap(), OWN_PORT..=OWN_PORT);
     #[rustfmt::skip]
     let table = [
         // The rule, where the SYN comes from, and whether it gets in by IPv4 and by IPv6.
-        (Rule::FromHost(OWN_PORT..=OWN_PORT),   HOST,      [true, true]),
-        (Rule::FromHost(OWN_PORT..=OWN_PORT),   NEIGHBOUR, [false, false]),
-        (Rule::FromHost(1..=OWN_PORT - 1),      HOST,      [false, false]),
-        (Rule::FromHost(OWN_PORT + 1..=65_535), HOST,      [false, false]),
+        (DirectRule::FromHost(OWN_PORT..=OWN_PORT),   HOST,      [true, true]),
+        (DirectRule::FromHost(OWN_PORT..=OWN_PORT),   NEIGHBOUR, [false, false]),
+        (DirectRule::FromHost(1..=OWN_PORT - 1),      HOST,      [false, false]),
+        (DirectRule::FromHost(OWN_PORT + 1..=65_535), HOST,      [false, false]),
         (network("0.0.0.0/0"),                  NEIGHBOUR, [true, false]),
         (network("10.0.0.2/31"),                HOST,      [true, false]),
         (network("10.0.0.4/30"),                NEIGHBOUR, [false, false]),
@@ -152,7 +152,7 @@ fn a_rule_admits_whom_it_names() {
     let mut rig = Rig::new(&usual());
     for (id, (rule, origin, expected)) in (1..).zip(table) {
         // In the last place, behind rules that do not match.
-        let mut rules = vec![Rule::FromHost(1..=1); crate::layout::MAX_RULES - 1];
+        let mut rules = vec![DirectRule::FromHost(1..=1); crate::layout::MAX_RULES - 1];
         rules.push(rule.clone());
         rig.datapath.sandboxes.remove(&rig.id.0).unwrap();
         rig.datapath.states.remove(&rig.id.0).unwrap();
@@ -163,7 +163,7 @@ fn a_rule_admits_whom_it_names() {
 
 #[test]
 fn neither_the_proxy_nor_a_neighbour_passes_for_the_host() {
-    let settings = with(&[Rule::FromHost(OWN_PORT..=OWN_PORT)]);
+    let settings = with(&[DirectRule::FromHost(OWN_PORT..=OWN_PORT)]);
     let mut rig = Rig::new(&Settings { worker_uid: 0, ..settings.clone() });
     assert!(!rig.lets_in(HOST, &inward(V4, SYN)));
     assert_eq!(rig.refusals(), [Refusal::ProxyInbound]);
@@ -181,7 +181,7 @@ fn a_flow_stops_with_its_rule_and_in_quarantine() {
             assert!(rig.lets_in(HOST, &inward(family, SYN)) ^ rig.lets_out(&outward(family, SYN)));
             for (next, flows) in [
                 (with(&[]), false),
-                (with(&[Rule::FromHost(1..=1)]), false),
+                (with(&[DirectRule::FromHost(1..=1)]), false),
                 (Settings { quarantined: true, ..settings.clone() }, false),
                 (Settings { recording: false, ..settings.clone() }, true),
             ] {
@@ -217,7 +217,7 @@ fn only_errors_about_a_flow_get_in() {
 fn a_flow_cannot_use_a_foreign_address_or_mac() {
     for family in FAMILIES {
         for addresses in [vec![], vec![V4.own, V6.own]] {
-            let rules = [to_peer(family), Rule::FromHost(OWN_PORT..=OWN_PORT)];
+            let rules = [to_peer(family), DirectRule::FromHost(OWN_PORT..=OWN_PORT)];
             let given = !addresses.is_empty();
             let mut rig = Rig::new(&Settings { addresses, ..with(&rules) });
             let syn = outward(family, SYN);

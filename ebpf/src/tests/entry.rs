@@ -13,8 +13,8 @@ use super::rig::{self, Fate, usual};
 use crate::entry::HOOKS;
 use crate::namespace::Namespace;
 use crate::netlink::Netlink;
-use crate::sys::{self, Hook, Instruction, Position};
-use crate::{Error, Finding, Gateway, Interface, SandboxId, SandboxNetwork};
+use crate::sys::{self, Hook, Instruction, Placement};
+use crate::{Error, Gateway, Interface, InterfaceFault, SandboxId, SandboxNetwork};
 
 pub(super) const PATIENCE: Duration = Duration::from_secs(30);
 const ENTRY_PROGRAM: &str = "outgate_latch";
@@ -30,7 +30,7 @@ pub(super) fn guard(network: &SandboxNetwork) -> (Gateway, SandboxId) {
     (gateway, id)
 }
 
-fn chain(network: &SandboxNetwork, hook: Hook) -> sys::Chain {
+fn chain(network: &SandboxNetwork, hook: Hook) -> sys::ProgramChain {
     let Interface { namespace, link, .. } = interface(network);
     namespace.enter(|| Ok(sys::query(link.index, hook).unwrap())).unwrap()
 }
@@ -47,7 +47,7 @@ fn intrude(network: &SandboxNetwork, hook: Hook) {
     let program: OwnedFd = sys::load_classifier("foreign", &[op(0xb7), op(0x95)]).unwrap();
     let (Interface { namespace, link, .. }, revision) =
         (interface(network), chain(network, hook).revision);
-    let attach = || sys::attach(link.index, hook, program.as_fd(), Position::First, revision);
+    let attach = || sys::attach(link.index, hook, program.as_fd(), Placement::First, revision);
     namespace.enter(|| Ok(attach())).unwrap().unwrap();
 }
 
@@ -112,7 +112,7 @@ fn a_program_put_in_front_is_overtaken() {
     for hook in HOOKS {
         assert_eq!(gateway.check_attachments(), []);
         intrude(&network, hook);
-        assert_eq!(gateway.check_attachments(), [(id, Finding::Restored)]);
+        assert_eq!(gateway.check_attachments(), [(id, InterfaceFault::Restored)]);
     }
     assert_eq!(names(&network), [[ENTRY_PROGRAM, "foreign"]; 2]);
     assert!(matches!(try_attach(&network), Fate::Redirected(_)));
@@ -123,7 +123,7 @@ fn a_stripped_interface_is_closed_again() {
     let network = SandboxNetwork::new().unwrap();
     let (mut gateway, id) = guard(&network);
     interface(&network).open().unwrap();
-    assert_eq!(gateway.check_attachments(), [(id, Finding::Vanished)]);
+    assert_eq!(gateway.check_attachments(), [(id, InterfaceFault::Vanished)]);
     assert_eq!(names(&network), [[ENTRY_PROGRAM]; 2]);
     assert_eq!(try_attach(&network), Fate::Dropped);
 }

@@ -2,7 +2,7 @@
 
 use super::frames::*;
 use super::rig::*;
-use crate::{Refusal, Rule, Settings};
+use crate::{DirectRule, Refusal, Settings};
 
 /// One frame of each kind, with the size of its headers.
 fn specimens(family: Family) -> [(Vec<u8>, usize); 6] {
@@ -34,9 +34,11 @@ fn try_run(rig: &mut Rig, program: &str, origin: u32, frame: &[u8]) -> Option<Fa
 #[test]
 fn a_frame_cut_within_its_headers_is_dropped() {
     for family in FAMILIES {
-        let service = Rule::ToService((family.remote, 443).into());
-        let mut rig =
-            Rig::new(&Settings { rules: vec![Rule::FromHost(0..=65_535), service], ..usual() });
+        let service = DirectRule::ToService((family.remote, 443).into());
+        let mut rig = Rig::new(&Settings {
+            rules: vec![DirectRule::FromHost(0..=65_535), service],
+            ..usual()
+        });
         for (frame, headers) in specimens(family) {
             for size in ETHERNET_SIZE..headers {
                 for (program, origin) in [("from_sandbox", LINK), ("to_sandbox", HOST)] {

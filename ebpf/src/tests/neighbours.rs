@@ -4,11 +4,14 @@ use ipnet::IpNet;
 
 use super::frames::*;
 use super::rig::*;
-use crate::{Rule, Settings};
+use crate::{DirectRule, Settings};
 
 /// Lets the host and the family's peer in.
 fn reachable(family: Family) -> Settings {
-    let rules = vec![Rule::FromHost(80..=80), Rule::FromNetwork(IpNet::from(family.peer), 80..=80)];
+    let rules = vec![
+        DirectRule::FromHost(80..=80),
+        DirectRule::FromNetwork(IpNet::from(family.peer), 80..=80),
+    ];
     Settings { rules, addresses: vec![family.own], ..usual() }
 }
 

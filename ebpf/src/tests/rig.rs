@@ -52,13 +52,13 @@ impl Rig {
     /// Adds a sandbox with no past, and turns to it.
     pub(super) fn attach(&mut self, id: SandboxId, settings: &Settings) {
         self.id = id;
-        self.datapath.states.insert(id.0, layout::State::NEW, 0).unwrap();
+        self.datapath.states.insert(id.0, layout::SandboxCounters::NEW, 0).unwrap();
         self.configure(settings);
     }
 
     pub(super) fn configure(&mut self, settings: &Settings) {
         let (id, mac) = (self.id.0, LINK_MAC);
-        let mut entry = layout::Sandbox {
+        let mut entry = layout::SandboxEntry {
             id,
             ifindex: LINK,
             gateway_veth: GATEWAY_VETH,
@@ -69,7 +69,7 @@ impl Rig {
         self.datapath.sandboxes.insert(id, entry, 0).unwrap();
     }
 
-    pub(super) fn edit(&mut self, change: impl FnOnce(&mut layout::Sandbox)) {
+    pub(super) fn edit(&mut self, change: impl FnOnce(&mut layout::SandboxEntry)) {
         let mut entry = self.datapath.sandboxes.get(&self.id.0, 0).unwrap();
         change(&mut entry);
         self.datapath.sandboxes.insert(self.id.0, entry, 0).unwrap();

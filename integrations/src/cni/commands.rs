@@ -6,17 +6,20 @@ use outgate_api::client;
 use outgate_api::control::{Attachment, Layer};
 use outgate_api::kubernetes::{Offer, Pod};
 use outgate_api::record::Labels;
-use outgate_ebpf::{Container, HostEnd};
+use outgate_ebpf::{ContainerNetwork, HostEnd};
 use serde_json::Value;
 
-use super::failure::{Code, Failure};
-use super::request::{Arguments, Endpoint, Entry, Mapping, NETWORK_LABEL, required};
+use super::failure::{CniError, Code};
+use super::request::{
+    Arguments, ContainerInterface, Mapping, NETWORK_LABEL, PluginConfig, required,
+};
 use super::sandboxes;
 
 /// Guards the container's interface, and gives the result of the plugins before us.
-pub(super) async fn add(entry: Entry) -> Result<Value, Failure> {
+pub(super) async fn add(entry: PluginConfig) -> Result<Value, CniError> {
     entry.check("ADD", "0.3.0")?;
-    let (endpoint, netns) = (Endpoint::from_env()?, PathBuf::from(required("CNI_NETNS")?));
+    let (endpoint, netns) =
+        (ContainerInterface::from_env()?, PathBuf::from(required("CNI_NETNS")?));
     let (arguments, mut result) = (Arguments::from_env()?, entry.previous()?);
     result.entry("cniVersion").or_insert_with(|| entry.0["cniVersion"].clone());
 
@@ -38,7 +41,7 @@ pub(super) async fn add(entry: Entry) -> Result<Value, Failure> {
     };
     labels.extend(described.into_iter().filter_map(|(key, it)| Some((key.into(), it?.into()))));
     let attachment = Attachment {
-        interface: host_end(&Container::open(&netns)?, &endpoint.ifname)?.name,
+        interface: host_end(&ContainerNetwork::open(&netns)?, &endpoint.ifname)?.name,
         policy: policy.iter().cloned().map(Layer::Name).collect(),
         labels,
         pod: namespace.map(|namespace| Pod {
@@ -52,19 +55,23 @@ pub(super) async fn add(entry: Entry) -> Result<Value, Failure> {
     Ok(result.into())
 }
 
-pub(super) async fn delete(entry: Entry, endpoint: Endpoint) -> Result<(), Failure> {
+pub(super) async fn delete(
+    entry: PluginConfig,
+    endpoint: ContainerInterface,
+) -> Result<(), CniError> {
     sandboxes::detach(&entry.client()?, &endpoint.labels(&entry.network()?)).await
 }
 
 /// Fails unless the container is exempt, or guarded on every way out.
-pub(super) async fn check(entry: Entry) -> Result<(), Failure> {
+pub(super) async fn check(entry: PluginConfig) -> Result<(), CniError> {
     entry.check("CHECK", "0.4.0")?;
-    let (endpoint, netns) = (Endpoint::from_env()?, PathBuf::from(required("CNI_NETNS")?));
+    let (endpoint, netns) =
+        (ContainerInterface::from_env()?, PathBuf::from(required("CNI_NETNS")?));
     entry.previous()?;
     if offer(&entry, &Arguments::from_env()?).await?.0.exempt {
         return Ok(());
     }
-    let end = host_end(&Container::open(&netns)?, &endpoint.ifname)?;
+    let end = host_end(&ContainerNetwork::open(&netns)?, &endpoint.ifname)?;
     let found = sandboxes::find(&entry.client()?, &endpoint.labels(&entry.network()?)).await?;
     if end.has_entry_program && found.iter().any(|sandbox| sandbox.interface == end.name) {
         return Ok(());
@@ -74,7 +81,7 @@ pub(super) async fn check(entry: Entry) -> Result<(), Failure> {
 }
 
 /// Detaches this network's sandboxes that the runtime no longer knows.
-pub(super) async fn collect_garbage(entry: Entry) -> Result<(), Failure> {
+pub(super) async fn collect_garbage(entry: PluginConfig) -> Result<(), CniError> {
     entry.check("GC", "1.1.0")?;
     // Without a list, any of them may be running.
     let Some(valid) = entry.valid_endpoints()? else { return Ok(()) };
@@ -92,19 +99,19 @@ pub(super) async fn collect_garbage(entry: Entry) -> Result<(), Failure> {
 }
 
 /// Fails if an ADD would, for want of a daemon that is ready.
-pub(super) async fn status(entry: Entry) -> Result<(), Failure> {
+pub(super) async fn status(entry: PluginConfig) -> Result<(), CniError> {
     entry.check("STATUS", "1.1.0")?;
     entry.client()?.ready().await.map_err(|error| {
         let is_ours = matches!(error, client::Error::Connect(..));
-        Failure { code: if is_ours { Code::Unavailable } else { Code::Down }, ..error.into() }
+        CniError { code: if is_ours { Code::Unavailable } else { Code::Down }, ..error.into() }
     })
 }
 
 /// What the container may have, and its Kubernetes namespace if that decided it.
 async fn offer<'a>(
-    entry: &Entry,
+    entry: &PluginConfig,
     arguments: &'a Arguments,
-) -> Result<(Offer, Option<&'a str>), Failure> {
+) -> Result<(Offer, Option<&'a str>), CniError> {
     Ok(match (entry.mapping()?, arguments.namespace()) {
         (Mapping::Fixed(policy), _) => (Offer { exempt: false, policies: vec![policy] }, None),
         (Mapping::Kubernetes { .. }, None) => (Offer::default(), None),
@@ -120,7 +127,7 @@ async fn offer<'a>(
 }
 
 /// The host's end of `ifname`, provided that every other way out is guarded already.
-fn host_end(container: &Container, ifname: &str) -> Result<HostEnd, Failure> {
+fn host_end(container: &ContainerNetwork, ifname: &str) -> Result<HostEnd, CniError> {
     let (mut own, others): (Vec<_>, _) =
         container.exits()?.into_iter().partition(|exit| exit.name == ifname);
     let Some(own) = own.pop() else {

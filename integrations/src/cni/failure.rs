@@ -4,7 +4,7 @@ use outgate_api::client;
 use outgate_api::kubernetes::NotOffered;
 
 #[derive(Debug)]
-pub(crate) struct Failure {
+pub(crate) struct CniError {
     pub(crate) code: Code,
     pub(crate) message: String,
 }
@@ -28,16 +28,16 @@ pub(crate) enum Code {
 }
 
 impl Code {
-    pub(crate) fn because(self, message: impl Into<String>) -> Failure {
-        Failure { code: self, message: message.into() }
+    pub(crate) fn because(self, message: impl Into<String>) -> CniError {
+        CniError { code: self, message: message.into() }
     }
 
-    fn caused_by(self, error: impl Into<anyhow::Error>) -> Failure {
+    fn caused_by(self, error: impl Into<anyhow::Error>) -> CniError {
         self.because(format!("{:#}", error.into()))
     }
 }
 
-impl From<client::Error> for Failure {
+impl From<client::Error> for CniError {
     fn from(error: client::Error) -> Self {
         use client::Error::*;
         let code = match &error {
@@ -53,7 +53,7 @@ impl From<client::Error> for Failure {
     }
 }
 
-impl From<outgate_ebpf::Error> for Failure {
+impl From<outgate_ebpf::Error> for CniError {
     fn from(error: outgate_ebpf::Error) -> Self {
         use outgate_ebpf::Error::*;
         let code = match &error {
@@ -65,14 +65,14 @@ impl From<outgate_ebpf::Error> for Failure {
     }
 }
 
-impl From<NotOffered> for Failure {
+impl From<NotOffered> for CniError {
     fn from(error: NotOffered) -> Self {
         Code::Refused.caused_by(error)
     }
 }
 
-impl From<Failure> for anyhow::Error {
-    fn from(failure: Failure) -> Self {
+impl From<CniError> for anyhow::Error {
+    fn from(failure: CniError) -> Self {
         Self::msg(failure.message)
     }
 }

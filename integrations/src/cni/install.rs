@@ -11,8 +11,8 @@ use outgate_api::control::SOCKET;
 use serde_json::json;
 use tracing::info;
 
-use self::files::Change;
-use self::network::{CHAINED, Network};
+use self::files::FileChange;
+use self::network::{CHAINED, PluginList};
 
 /// What a node should have.
 #[derive(Clone, Copy)]
@@ -63,13 +63,13 @@ impl Installer {
         let trusts_size = self.binary_is_ours || self.check;
         if !(files::is_like(&installed, ours) && (trusts_size || files::is_same(&installed, ours)))
         {
-            self.make(&installed, &Change::CopyProgram(ours))?;
+            self.make(&installed, &FileChange::CopyProgram(ours))?;
         }
         self.binary_is_ours = true;
 
         // Without a usable primary, an earlier copy stays: were it removed, pods would start open
         // as soon as the primary came back.
-        let chained = Network::primary(&self.conf_dir)?.with_plugin(json!({
+        let chained = PluginList::primary(&self.conf_dir)?.with_plugin(json!({
             "type": BINARY,
             "runtimeDir": self.runtime_dir.to_string_lossy(),
             "exemptNamespaces": self.exempt,
@@ -83,7 +83,7 @@ impl Installer {
     fn uninstall(&self, keep_binary: bool) -> Result<()> {
         // A runtime that reads only the gate must be left with a network.
         if let Some(gate) = self.gate() {
-            self.write(&gate, &Network::primary(&self.conf_dir)?)?;
+            self.write(&gate, &PluginList::primary(&self.conf_dir)?)?;
         }
         self.remove(&self.conf_dir.join(CHAINED))?;
         if keep_binary { Ok(()) } else { self.remove(&self.bin_dir.join(BINARY)) }
@@ -107,20 +107,20 @@ impl Installer {
         folder.is_dir().then(|| folder.join(CHAINED))
     }
 
-    fn write(&self, path: &Path, network: &Network) -> Result<()> {
+    fn write(&self, path: &Path, network: &PluginList) -> Result<()> {
         let text = network.to_string();
         if files::read(path).is_ok_and(|old| old == text.as_bytes()) {
             return Ok(());
         }
-        self.make(path, &Change::Write(&text))
+        self.make(path, &FileChange::Write(&text))
     }
 
     fn remove(&self, path: &Path) -> Result<()> {
         let exists = path.try_exists().with_context(|| format!("cannot find {}", path.display()));
-        if exists? { self.make(path, &Change::Remove) } else { Ok(()) }
+        if exists? { self.make(path, &FileChange::Remove) } else { Ok(()) }
     }
 
-    fn make(&self, path: &Path, change: &Change) -> Result<()> {
+    fn make(&self, path: &Path, change: &FileChange) -> Result<()> {
         let (verb, place) = (change.verb(), path.display());
         ensure!(!self.check, "has yet to {verb} {place}");
         change.make(path).with_context(|| format!("cannot {verb} {place}"))?;

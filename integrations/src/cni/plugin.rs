@@ -8,8 +8,8 @@ use outgate_common::text::escaped;
 use serde_json::{Map, Value, json};
 
 use super::commands;
-use super::failure::{Code, Failure};
-use super::request::{Endpoint, Entry, VERSIONS};
+use super::failure::{CniError, Code};
+use super::request::{ContainerInterface, PluginConfig, VERSIONS};
 use super::sandboxes::{DELETION_PATIENCE, PATIENCE, within};
 
 /// Runs as the plugin, if a runtime started this process as one.
@@ -21,11 +21,11 @@ pub fn run_as_plugin() -> Option<anyhow::Result<ExitCode>> {
     let version = version.or(VERSIONS.last().copied()).map(str::to_owned);
     let outcome = match &*command.to_string_lossy() {
         "VERSION" => Ok(Some(json!({"cniVersion": version, "supportedVersions": VERSIONS}))),
-        command => input.and_then(|input| perform(command, Entry(input))),
+        command => input.and_then(|input| perform(command, PluginConfig(input))),
     };
     let (output, status) = match outcome {
         Ok(output) => (output, ExitCode::SUCCESS),
-        Err(Failure { code, message }) => {
+        Err(CniError { code, message }) => {
             // A policy's errors go on to quote the file.
             let (first, rest) = message.split_once('\n').unwrap_or((&message, ""));
             let mut error =
@@ -40,11 +40,11 @@ pub fn run_as_plugin() -> Option<anyhow::Result<ExitCode>> {
     Some(written.map(|()| status).map_err(Into::into))
 }
 
-fn perform(command: &str, entry: Entry) -> Result<Option<Value>, Failure> {
+fn perform(command: &str, entry: PluginConfig) -> Result<Option<Value>, CniError> {
     match command {
         "ADD" => return within(PATIENCE, async move || commands::add(entry).await).map(Some),
         "DEL" => {
-            let endpoint = Endpoint::from_env()?;
+            let endpoint = ContainerInterface::from_env()?;
             let delete = async move || commands::delete(entry, endpoint).await;
             // An error would keep the pod terminating for as long as its cause lasts.
             if let Err(failure) = within(DELETION_PATIENCE, delete) {
@@ -57,7 +57,7 @@ fn perform(command: &str, entry: Entry) -> Result<Option<Value>, Failure> {
         "STATUS" => {
             within(PATIENCE, async move || commands::status(entry).await).map_err(|failure| {
                 match failure.code {
-                    Code::TryLater => Failure { code: Code::Unavailable, ..failure },
+                    Code::TryLater => CniError { code: Code::Unavailable, ..failure },
                     _ => failure,
                 }
             })?
@@ -72,7 +72,7 @@ fn perform(command: &str, entry: Entry) -> Result<Option<Value>, Failure> {
 }
 
 /// The JSON object on stdin.
-pub(crate) fn read_object() -> Result<Map<String, Value>, Failure> {
+pub(crate) fn read_object() -> Result<Map<String, Value>, CniError> {
     let bytes = outgate_common::file::read_all(stdin(), MAX_INPUT_BYTES).map_err(|error| {
         let code = if error.kind() == ErrorKind::FileTooLarge { Code::Decoding } else { Code::Io };
         code.because(format!("cannot read stdin: {error}"))

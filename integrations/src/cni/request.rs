@@ -12,14 +12,14 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use super::failure::{Code, Failure};
+use super::failure::{CniError, Code};
 
 /// The versions whose results can be chained, oldest first.
 pub(super) const VERSIONS: [&str; 5] = ["0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"];
 
 /// The plugin's entry, as the runtime has filled it in. Keys are read as they are needed, so that
 /// a mistake in one does not stand in the way of a DEL.
-pub(super) struct Entry(pub(super) Map<String, Value>);
+pub(super) struct PluginConfig(pub(super) Map<String, Value>);
 
 /// Where the policies of a network's containers come from.
 pub(super) enum Mapping {
@@ -31,7 +31,7 @@ pub(super) enum Mapping {
 
 /// One interface of one container, as the specification identifies it.
 #[derive(Deserialize)]
-pub(super) struct Endpoint {
+pub(super) struct ContainerInterface {
     #[serde(rename = "containerID")]
     pub(super) container: String,
     pub(super) ifname: String,
@@ -40,9 +40,9 @@ pub(super) struct Endpoint {
 /// `CNI_ARGS`.
 pub(super) struct Arguments(BTreeMap<String, String>);
 
-impl Entry {
+impl PluginConfig {
     /// Checks what every command but DEL needs to be right. `since` is the command's first version.
-    pub(super) fn check(&self, command: &str, since: &str) -> Result<(), Failure> {
+    pub(super) fn check(&self, command: &str, since: &str) -> Result<(), CniError> {
         let version = self.get::<String>("cniVersion")?.unwrap_or("0.1.0".into());
         let usable: Vec<_> = VERSIONS.into_iter().skip_while(|it| *it != since).collect();
         if !usable.contains(&version.as_str()) {
@@ -61,11 +61,11 @@ impl Entry {
         self.network().and(self.client()).and(self.mapping()).map(drop)
     }
 
-    pub(super) fn network(&self) -> Result<String, Failure> {
+    pub(super) fn network(&self) -> Result<String, CniError> {
         self.get("name")?.ok_or_else(|| Code::Config.because("the network has no name"))
     }
 
-    pub(super) fn client(&self) -> Result<Client, Failure> {
+    pub(super) fn client(&self) -> Result<Client, CniError> {
         let folder: PathBuf = self.get("runtimeDir")?.unwrap_or("/run/outgate".into());
         if folder.is_relative() {
             return Err(Code::Config.because("runtimeDir: the path must be absolute"));
@@ -73,7 +73,7 @@ impl Entry {
         Ok(Client::new(folder.join(SOCKET)))
     }
 
-    pub(super) fn mapping(&self) -> Result<Mapping, Failure> {
+    pub(super) fn mapping(&self) -> Result<Mapping, CniError> {
         match (self.get("policy")?, self.get("exemptNamespaces")?) {
             (None, exempt) => Ok(Mapping::Kubernetes { exempt: exempt.unwrap_or_default() }),
             (Some(policy), None) => Ok(Mapping::Fixed(policy)),
@@ -89,7 +89,7 @@ impl Entry {
     }
 
     /// The result of the plugins before us.
-    pub(super) fn previous(&self) -> Result<Map<String, Value>, Failure> {
+    pub(super) fn previous(&self) -> Result<Map<String, Value>, CniError> {
         self.get("prevResult")?.ok_or_else(|| {
             Code::Config.because(
                 "there is no prevResult; chain this plugin after the one that makes the interface",
@@ -98,21 +98,21 @@ impl Entry {
     }
 
     /// What GC must keep, if the runtime says.
-    pub(super) fn valid_endpoints(&self) -> Result<Option<Vec<Endpoint>>, Failure> {
+    pub(super) fn valid_endpoints(&self) -> Result<Option<Vec<ContainerInterface>>, CniError> {
         // Some releases of libcni use the second key, and write an empty list as null.
         let keys = ["cni.dev/valid-attachments", "cni.dev/attachments"];
         let key = keys.into_iter().find(|key| self.0.contains_key(*key));
         key.map(|key| Ok(self.get(key)?.unwrap_or_default())).transpose()
     }
 
-    fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, Failure> {
+    fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, CniError> {
         Option::deserialize(self.0.get(key).unwrap_or(&Value::Null))
             .map_err(|error| Code::Config.because(format!("{key}: {error}")))
     }
 }
 
-impl Endpoint {
-    pub(super) fn from_env() -> Result<Self, Failure> {
+impl ContainerInterface {
+    pub(super) fn from_env() -> Result<Self, CniError> {
         Ok(Self { container: required("CNI_CONTAINERID")?, ifname: required("CNI_IFNAME")? })
     }
 
@@ -128,7 +128,7 @@ impl Endpoint {
 }
 
 impl Arguments {
-    pub(super) fn from_env() -> Result<Self, Failure> {
+    pub(super) fn from_env() -> Result<Self, CniError> {
         let text = variable("CNI_ARGS")?.unwrap_or_default();
         let pair = |pair: &str| {
             let odd = || Code::Environment.because(format!("CNI_ARGS: {pair:?} is not KEY=VALUE"));
@@ -158,11 +158,11 @@ impl Arguments {
     }
 }
 
-pub(super) fn required(name: &str) -> Result<String, Failure> {
+pub(super) fn required(name: &str) -> Result<String, CniError> {
     variable(name)?.ok_or_else(|| Code::Environment.because(format!("{name} is not set")))
 }
 
-fn variable(name: &str) -> Result<Option<String>, Failure> {
+fn variable(name: &str) -> Result<Option<String>, CniError> {
     match env::var(name) {
         Ok(value) => Ok(Some(value).filter(|value| !value.is_empty())),
         Err(VarError::NotPresent) => Ok(None),

@@ -9,10 +9,10 @@ use outgate_api::client::Client;
 use outgate_api::control::{Attachment, Sandbox};
 use outgate_api::record::Labels;
 use outgate_common::runtime::block_on;
-use outgate_ebpf::Container;
+use outgate_ebpf::ContainerNetwork;
 use sha2::{Digest, Sha256};
 
-use super::failure::{Code, Failure};
+use super::failure::{CniError, Code};
 
 /// Attaches the host's end of one of the container's veths.
 pub(crate) async fn attach(
@@ -20,10 +20,10 @@ pub(crate) async fn attach(
     netns: &Path,
     name: &str,
     attachment: &Attachment,
-) -> Result<(), Failure> {
+) -> Result<(), CniError> {
     client.attach(name, attachment).await?;
     // The daemon knows the interface only by its name, which another namespace may have too.
-    let exits = Container::open(netns)?.exits()?;
+    let exits = ContainerNetwork::open(netns)?.exits()?;
     let mut ends = exits.into_iter().filter_map(|exit| exit.host_end.ok());
     if ends.any(|end| end.name == attachment.interface && end.has_entry_program) {
         return Ok(());
@@ -36,14 +36,14 @@ pub(crate) async fn attach(
 }
 
 /// The sandboxes that have all these labels.
-pub(crate) async fn find(client: &Client, labels: &Labels) -> Result<Vec<Sandbox>, Failure> {
+pub(crate) async fn find(client: &Client, labels: &Labels) -> Result<Vec<Sandbox>, CniError> {
     let mut sandboxes = client.sandboxes().await?;
     sandboxes.retain(|sandbox| has_labels(sandbox, labels));
     Ok(sandboxes)
 }
 
 /// Detaches them. Their interfaces stay closed.
-pub(crate) async fn detach(client: &Client, labels: &Labels) -> Result<(), Failure> {
+pub(crate) async fn detach(client: &Client, labels: &Labels) -> Result<(), CniError> {
     for sandbox in find(client, labels).await? {
         client.detach(&sandbox.name, false).await?;
     }
@@ -68,8 +68,8 @@ pub(crate) fn name(known_as: &str, identity: &Labels) -> String {
 /// Gives up on `work` after `limit`, wherever it is stuck: a runtime waits for us.
 pub(crate) fn within<T: Send + 'static>(
     limit: Duration,
-    work: impl AsyncFnOnce() -> Result<T, Failure> + Send + 'static,
-) -> Result<T, Failure> {
+    work: impl AsyncFnOnce() -> Result<T, CniError> + Send + 'static,
+) -> Result<T, CniError> {
     let (sender, receiver) = mpsc::channel();
     let run = move || {
         let outcome = block_on(async { std::io::Result::Ok(work().await) });

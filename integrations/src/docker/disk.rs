@@ -12,7 +12,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 
 use super::container::{Id, Info, JoiningContainer};
 use super::networks::Networks;
-use super::resolv_conf::ResolvConf;
+use super::resolv_conf::ResolvConfFile;
 
 /// The flags of `docker run` that concern us.
 #[derive(Default, Deserialize)]
@@ -25,30 +25,30 @@ pub(super) struct HostConfig {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Saved {
+struct SavedContainer {
     name: String,
-    state: State,
-    config: Config,
-    network_settings: Memberships,
+    state: SavedState,
+    config: SavedConfig,
+    network_settings: SavedNetworks,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct State {
+struct SavedState {
     running: bool,
     restarting: bool,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Config {
+struct SavedConfig {
     image: String,
     labels: Option<Labels>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Memberships {
+struct SavedNetworks {
     networks: BTreeMap<String, Membership>,
 }
 
@@ -63,8 +63,8 @@ pub(super) fn host_config(engine: &Info, container: &Id) -> Result<HostConfig> {
     read(&folder(engine, container).join("hostconfig.json"))
 }
 
-pub(super) fn resolv_conf(engine: &Info, container: &Id) -> ResolvConf {
-    ResolvConf(folder(engine, container).join("resolv.conf"))
+pub(super) fn resolv_conf(engine: &Info, container: &Id) -> ResolvConfFile {
+    ResolvConfFile(folder(engine, container).join("resolv.conf"))
 }
 
 /// The starting container whose namespace is `sandbox_key`. `engine` is as it was last seen.
@@ -76,7 +76,7 @@ pub(super) fn joining(
     let store = engine.docker_root_dir.join("network/files/local-kv.db");
     let bytes = fs::read(&store).context(format!("cannot read {}", store.display()))?;
     let id = owner(&bytes, sandbox_key).context(IDENTIFY)?;
-    let saved: Saved = read(&folder(&engine, &id).join("config.v2.json"))?;
+    let saved: SavedContainer = read(&folder(&engine, &id).join("config.v2.json"))?;
     if saved.state.running && !saved.state.restarting {
         return Err(io::Error::other("it is running, so its files may be behind"))
             .context(IDENTIFY);
@@ -102,7 +102,7 @@ pub(super) fn joining(
 /// used again, so a freed page does not mislead.
 fn owner(store: &[u8], sandbox_key: &Path) -> Option<Id> {
     #[derive(Deserialize)]
-    struct Sandbox {
+    struct NamespaceRecord {
         #[serde(rename = "Cid")]
         container: Id,
     }
@@ -111,7 +111,7 @@ fn owner(store: &[u8], sandbox_key: &Path) -> Option<Id> {
     let places = store.windows(start.len()).enumerate().filter(|(_, it)| *it == start.as_bytes());
     let mut owners = places.filter_map(|(at, _)| {
         let mut values = serde_json::Deserializer::from_slice(store.get(at..)?).into_iter();
-        values.next()?.ok().map(|it: Sandbox| it.container)
+        values.next()?.ok().map(|it: NamespaceRecord| it.container)
     });
     owners.next().filter(|first| owners.all(|other| other == *first))
 }

@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use ipnet::IpNet;
 use outgate_api::client::{self, Client};
 use outgate_api::control::{Attachment, RefusedContainer, Tampering};
-use outgate_ebpf::Pair;
+use outgate_ebpf::VethPair;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
@@ -23,12 +23,12 @@ use super::admission::{self, CONTAINER_ID};
 use super::container::{Id, JoiningContainer};
 use super::disk;
 use super::dns::Dns;
-use super::engine::Engine;
-use super::networks::{Network, Networks, NewNetwork};
+use super::engine::DockerApi;
+use super::networks::{GuardedNetwork, Networks, NewNetwork};
 
-pub(super) struct Driver {
+pub(super) struct NetworkDriver {
     gateway: Client,
-    engine: Engine,
+    engine: DockerApi,
     networks: Networks,
     /// The addresses of endpoints that have yet to join.
     addresses: Mutex<HashMap<Id, Vec<IpAddr>>>,
@@ -41,7 +41,7 @@ pub(super) struct OldNetwork {
 }
 
 #[derive(Deserialize)]
-pub(super) struct Endpoint {
+pub(super) struct EndpointRequest {
     #[serde(rename = "NetworkID")]
     network: Id,
     #[serde(rename = "EndpointID")]
@@ -52,13 +52,13 @@ pub(super) struct Endpoint {
     sandbox_key: PathBuf,
 }
 
-impl Driver {
-    pub(super) fn new(gateway: Client, engine: Engine, networks: Networks) -> Self {
+impl NetworkDriver {
+    pub(super) fn new(gateway: Client, engine: DockerApi, networks: Networks) -> Self {
         Self { gateway, engine, networks, addresses: Mutex::default() }
     }
 
     pub(super) async fn create_network(&self, request: NewNetwork) -> Result<()> {
-        let network = Network::new(&request)?;
+        let network = GuardedNetwork::new(&request)?;
         self.gateway.check_policy(network.layers()).await?;
         self.networks.save(&request.id, &network)
     }
@@ -67,7 +67,7 @@ impl Driver {
         self.networks.remove(&network.id)
     }
 
-    pub(super) async fn create_endpoint(&self, endpoint: Endpoint) {
+    pub(super) async fn create_endpoint(&self, endpoint: EndpointRequest) {
         let address = |key| endpoint.interface[key].as_str()?.parse().ok();
         let ranges = ["Address", "AddressIPv6"].into_iter().filter_map(address);
         let addresses = ranges.map(|range: IpNet| range.addr()).collect();
@@ -75,7 +75,7 @@ impl Driver {
     }
 
     /// Docker learns the veth's name from the answer, and so cannot use it before it is guarded.
-    pub(super) async fn join(&self, endpoint: Endpoint) -> Result<Value> {
+    pub(super) async fn join(&self, endpoint: EndpointRequest) -> Result<Value> {
         let addresses = self.addresses.lock().await.remove(&endpoint.id).unwrap_or_default();
         let mut network = self.networks.load(&endpoint.network)?;
         let container = self.identify(&endpoint, &mut network).await?;
@@ -117,8 +117,8 @@ impl Driver {
     /// containers have joined. So its files are read too if the API is slow.
     async fn identify(
         &self,
-        endpoint: &Endpoint,
-        network: &mut Network,
+        endpoint: &EndpointRequest,
+        network: &mut GuardedNetwork,
     ) -> Result<JoiningContainer> {
         let mut asking = pin!(self.engine.joining(&endpoint.network, &endpoint.id));
         let early = timeout(API_HEAD_START, &mut asking).await;
@@ -140,8 +140,8 @@ impl Driver {
 
     async fn identify_on_disk(
         &self,
-        endpoint: &Endpoint,
-        network: &Network,
+        endpoint: &EndpointRequest,
+        network: &GuardedNetwork,
     ) -> Option<JoiningContainer> {
         let (engine, ours) = (network.engine.clone()?, self.networks.clone());
         let key = endpoint.sandbox_key.clone();
@@ -156,7 +156,7 @@ impl Driver {
             .ok()
     }
 
-    pub(super) async fn leave(&self, endpoint: &Endpoint) -> Result<()> {
+    pub(super) async fn leave(&self, endpoint: &EndpointRequest) -> Result<()> {
         let outer = endpoint.pair().outer;
         if let Some(sandbox) =
             self.gateway.sandboxes().await?.iter().find(|it| it.interface == outer)
@@ -166,7 +166,7 @@ impl Driver {
         Ok(())
     }
 
-    pub(super) async fn delete_endpoint(&self, endpoint: Endpoint) -> Result<()> {
+    pub(super) async fn delete_endpoint(&self, endpoint: EndpointRequest) -> Result<()> {
         self.addresses.lock().await.remove(&endpoint.id);
         let deleted = spawn_blocking(move || endpoint.pair().delete()).await;
         Ok(deleted.context("cannot delete the veth")??)
@@ -205,7 +205,7 @@ impl Driver {
 }
 
 /// The answer to a join.
-fn joined(pair: &Pair, gateways: &[IpAddr], dns: Dns) -> Value {
+fn joined(pair: &VethPair, gateways: &[IpAddr], dns: Dns) -> Value {
     let mut reply = json!({
         "InterfaceName": { "SrcName": pair.inner, "DstPrefix": "eth" },
         "DisableGatewayService": true,
@@ -228,11 +228,11 @@ fn joined(pair: &Pair, gateways: &[IpAddr], dns: Dns) -> Value {
     reply
 }
 
-impl Endpoint {
+impl EndpointRequest {
     /// The names follow from the id, so a restarted daemon needs no record of them.
-    fn pair(&self) -> Pair {
+    fn pair(&self) -> VethPair {
         let id: String = self.id.as_str().chars().take(12).collect();
-        Pair { outer: format!("ogd{id}"), inner: format!("ogc{id}") }
+        VethPair { outer: format!("ogd{id}"), inner: format!("ogc{id}") }
     }
 }
 

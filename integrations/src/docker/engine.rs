@@ -20,7 +20,7 @@ use super::container::{Id, JoiningContainer};
 
 /// Docker's API, by its socket.
 #[derive(Clone)]
-pub(super) struct Engine(pub(super) PathBuf);
+pub(super) struct DockerApi(pub(super) PathBuf);
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -45,18 +45,18 @@ pub(super) struct Network {
     pub(super) id: String,
     pub(super) name: String,
     pub(super) driver: String,
-    containers: Option<BTreeMap<String, Member>>,
+    containers: Option<BTreeMap<String, NetworkMember>>,
 }
 
 #[derive(Deserialize)]
-struct Member {
+struct NetworkMember {
     #[serde(rename = "Name")]
     name: String,
     #[serde(rename = "EndpointID")]
     endpoint: String,
 }
 
-impl Engine {
+impl DockerApi {
     pub(super) async fn joining(&self, network: &Id, endpoint: &Id) -> Result<JoiningContainer> {
         let (container, engine, all) = tokio::try_join!(
             self.owner(network, endpoint),

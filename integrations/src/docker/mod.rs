@@ -27,8 +27,8 @@ use serde_json::{Value, json};
 use tokio::net::UnixListener;
 use tracing::warn;
 
-use self::driver::Driver;
-use self::engine::Engine;
+use self::driver::NetworkDriver;
+use self::engine::DockerApi;
 use self::networks::Networks;
 
 /// The driver's socket, and the lock that keeps another daemon from replacing it.
@@ -52,8 +52,11 @@ impl Plugin {
 
     /// Answers Docker, whose own API is at `docker_socket`. It never returns.
     pub async fn serve(self, gateway: Client, docker_socket: PathBuf, state_dir: PathBuf) {
-        let driver =
-            Arc::new(Driver::new(gateway, Engine(docker_socket), Networks::new(&state_dir)));
+        let driver = Arc::new(NetworkDriver::new(
+            gateway,
+            DockerApi(docker_socket),
+            Networks::new(&state_dir),
+        ));
         tokio::spawn(Arc::clone(&driver).watch_for_other_networks());
         let routes = Router::new().fallback(answer).with_state(driver);
         loop {
@@ -65,7 +68,7 @@ impl Plugin {
 }
 
 async fn answer(
-    State(driver): State<Arc<Driver>>,
+    State(driver): State<Arc<NetworkDriver>>,
     uri: Uri,
     body: Bytes,
 ) -> Result<Json<Value>, StatusCode> {
@@ -79,7 +82,7 @@ async fn answer(
     }
 }
 
-async fn call(driver: &Driver, method: &str, body: &[u8]) -> Result<Option<Value>> {
+async fn call(driver: &NetworkDriver, method: &str, body: &[u8]) -> Result<Option<Value>> {
     match method {
         "/Plugin.Activate" => return Ok(Some(json!({ "Implements": ["NetworkDriver"] }))),
         "GetCapabilities" => return Ok(Some(json!({ "Scope": "local" }))),

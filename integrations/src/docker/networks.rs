@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use super::container::{Id, Info};
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) struct Network {
+pub(super) struct GuardedNetwork {
     version: u32,
     policies: Vec<String>,
     pub(super) labels: Labels,
@@ -31,7 +31,7 @@ pub(super) struct NewNetwork {
     #[serde(rename = "NetworkID")]
     pub(super) id: Id,
     #[serde(rename = "Options")]
-    options: Options,
+    options: NetworkOptions,
     #[serde(rename = "IPv4Data")]
     v4: Option<Vec<Pool>>,
     #[serde(rename = "IPv6Data")]
@@ -39,7 +39,7 @@ pub(super) struct NewNetwork {
 }
 
 #[derive(Deserialize)]
-struct Options {
+struct NetworkOptions {
     #[serde(rename = "com.docker.network.generic")]
     given: Option<BTreeMap<String, String>>,
     #[serde(default, rename = "com.docker.network.internal")]
@@ -55,7 +55,7 @@ struct Pool {
 #[derive(Clone)]
 pub(super) struct Networks(PathBuf);
 
-impl Network {
+impl GuardedNetwork {
     pub(super) fn new(request: &NewNetwork) -> Result<Self> {
         if request.options.internal {
             bail!("--internal: use a policy that allows nothing instead");
@@ -102,7 +102,7 @@ impl Networks {
     }
 
     /// A network outlives the machine's boot, so it is synced.
-    pub(super) fn save(&self, id: &Id, network: &Network) -> Result<()> {
+    pub(super) fn save(&self, id: &Id, network: &GuardedNetwork) -> Result<()> {
         let save = || {
             fs::create_dir_all(&self.0)?;
             file::replace(&self.path(id), &serde_json::to_vec(network)?, 0o600)?.sync_all()?;
@@ -111,10 +111,10 @@ impl Networks {
         save().context("cannot save the network")
     }
 
-    pub(super) fn load(&self, id: &Id) -> Result<Network> {
+    pub(super) fn load(&self, id: &Id) -> Result<GuardedNetwork> {
         let path = self.path(id);
         let step = format!("cannot read {} (create the network again)", path.display());
-        fs::read(&path).and_then(|bytes| Network::parse(&bytes)).context(step)
+        fs::read(&path).and_then(|bytes| GuardedNetwork::parse(&bytes)).context(step)
     }
 
     pub(super) fn remove(&self, id: &Id) -> Result<()> {
@@ -147,8 +147,11 @@ mod tests {
     #[test]
     fn version_1_is_read_and_a_later_one_refused() {
         let text = include_str!("../../fixtures/docker-network-v1.json");
-        assert_eq!(Network::parse(text.as_bytes()).unwrap().layers(), [Layer::Name("ci".into())]);
-        let error = Network::parse(text.replacen(":1,", ":2,", 1).as_bytes()).err().unwrap();
+        assert_eq!(
+            GuardedNetwork::parse(text.as_bytes()).unwrap().layers(),
+            [Layer::Name("ci".into())]
+        );
+        let error = GuardedNetwork::parse(text.replacen(":1,", ":2,", 1).as_bytes()).err().unwrap();
         assert_eq!(error.to_string(), "its version 2 needs a newer Outgate");
     }
 }

@@ -22,15 +22,15 @@ pub(crate) struct HookFolders {
 }
 
 /// A hook file that runs `outgate oci-hook`.
-pub(crate) struct Hook {
+pub(crate) struct HookFile {
     pub(crate) file: PathBuf,
-    pub(crate) selection: Selection,
+    pub(crate) selection: HookScope,
     content: Content,
 }
 
 /// Which containers a hook is run for.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Selection {
+pub(crate) enum HookScope {
     All,
     Annotated,
     Other,
@@ -83,17 +83,17 @@ impl HookFolders {
     }
 
     /// Our hooks that Podman reads, or why one of them is not valid.
-    pub(crate) fn hooks(&self) -> Vec<anyhow::Result<Hook>> {
+    pub(crate) fn hooks(&self) -> Vec<anyhow::Result<HookFile>> {
         let files = self.read.iter().flat_map(|folder| files_in(folder, "json"));
         let by_name: BTreeMap<_, _> =
             files.map(|file| (file.file_name().map(OsStr::to_owned), file)).collect();
-        by_name.into_values().filter_map(Hook::read).collect()
+        by_name.into_values().filter_map(HookFile::read).collect()
     }
 
     /// Our hooks in the folders that Podman does not read.
-    pub(crate) fn unread_hooks(&self) -> impl Iterator<Item = Hook> {
+    pub(crate) fn unread_hooks(&self) -> impl Iterator<Item = HookFile> {
         let unread = self.known.iter().filter(|folder| !self.read.contains(folder));
-        unread.flat_map(|folder| files_in(folder, "json")).filter_map(Hook::read).flatten()
+        unread.flat_map(|folder| files_in(folder, "json")).filter_map(HookFile::read).flatten()
     }
 
     /// Where a hook belongs.
@@ -112,7 +112,7 @@ impl HookFolders {
     }
 }
 
-impl Hook {
+impl HookFile {
     /// Returns `None` if the file is not one of ours.
     fn read(file: PathBuf) -> Option<anyhow::Result<Self>> {
         let is_named_ours = file.file_name()?.to_string_lossy().starts_with("outgate");
@@ -166,13 +166,13 @@ impl Hook {
 }
 
 impl When {
-    fn selection(&self) -> Selection {
+    fn selection(&self) -> HookScope {
         if self.annotations.keys().any(|key| key.contains(ANNOTATION)) {
-            Selection::Annotated
+            HookScope::Annotated
         } else if self.annotations.is_empty() && self.others.is_empty() {
-            Selection::All
+            HookScope::All
         } else {
-            Selection::Other
+            HookScope::Other
         }
     }
 }

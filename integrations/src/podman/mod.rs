@@ -8,7 +8,7 @@ use anyhow::Result;
 use outgate_api::kubernetes::ANNOTATION;
 use outgate_common::text::escaped;
 
-use self::hooks::{Hook, HookFolders, Selection};
+use self::hooks::{HookFile, HookFolders, HookScope};
 
 /// What [`check`] found. The texts are printable ASCII.
 pub enum Diagnosis {
@@ -46,9 +46,10 @@ fn examine() -> Result<Diagnosis> {
         }
     }
     let selecting = |selection| hooks.iter().find(|hook| hook.selection == selection);
-    let widest = [Selection::All, Selection::Other, Selection::Annotated];
+    let widest = [HookScope::All, HookScope::Other, HookScope::Annotated];
     let widest = widest.into_iter().find_map(selecting);
-    let is_missed = |hook: &Hook| selecting(Selection::All).or(selecting(hook.selection)).is_none();
+    let is_missed =
+        |hook: &HookFile| selecting(HookScope::All).or(selecting(hook.selection)).is_none();
     if let Some(hook) = folders.unread_hooks().find(is_missed) {
         let detail = format!("Podman does not read {}, and so runs unguarded", hook.file.display());
         return Ok(Diagnosis::Failure(escaped(&detail), escaped(&folders.advice())));
@@ -65,9 +66,9 @@ fn examine() -> Result<Diagnosis> {
         ));
     };
     let containers = match hook.selection {
-        Selection::All => "every container".to_owned(),
-        Selection::Annotated => format!("only containers with the annotation {ANNOTATION}"),
-        Selection::Other => "only the containers that its `when` selects".to_owned(),
+        HookScope::All => "every container".to_owned(),
+        HookScope::Annotated => format!("only containers with the annotation {ANNOTATION}"),
+        HookScope::Other => "only the containers that its `when` selects".to_owned(),
     };
     Ok(Diagnosis::Ok(escaped(&format!("guards {containers} ({})", hook.file.display()))))
 }

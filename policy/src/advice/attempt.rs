@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use crate::decision::Decision;
 use crate::judge::Judge;
 use crate::name::Hostname;
-use crate::requests::{Request, Service};
+use crate::requests::{GitService, Request};
 use crate::verdict::{Protocol, Reason};
 
 /// A lookup, a connection or a request.
@@ -51,7 +51,7 @@ impl Attempt<'_> {
             _ => self.name.and(self.protocol_rule()).map(|it| format!("\"{it}\""))?,
         };
         let Request { method, path, query, .. } = *self.request?;
-        let list = match Service::of(method, path.as_bytes(), query) {
+        let list = match GitService::of(method, path.as_bytes(), query) {
             Some((repo, service)) => {
                 let repo = quoted(str::from_utf8(repo).ok()?)?;
                 format!("git: [{{repo: {repo}{}}}]", self.push(service)?)
@@ -115,12 +115,12 @@ impl Attempt<'_> {
     }
 
     /// What follows the repository in an entry of `git`.
-    fn push(&self, service: Service) -> Option<String> {
+    fn push(&self, service: GitService) -> Option<String> {
         let refs = match service {
-            Service::Fetch => return Some(String::new()),
+            GitService::Fetch => return Some(String::new()),
             // git names no ref until the server has let it begin.
-            Service::Prepare => vec!["\"refs/heads/**\"".into()],
-            Service::Push => self.refs.iter().map(|it| quoted(it)).collect::<Option<_>>()?,
+            GitService::Prepare => vec!["\"refs/heads/**\"".into()],
+            GitService::Push => self.refs.iter().map(|it| quoted(it)).collect::<Option<_>>()?,
         };
         (!refs.is_empty()).then(|| format!(", push: [{}]", refs.join(", ")))
     }

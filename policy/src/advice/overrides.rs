@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use super::Attempt;
 use crate::decision::Decision;
-use crate::judge::{Judge, View};
+use crate::judge::{Judge, MatchedRules};
 use crate::lint::sample;
 use crate::name::Hostname;
 use crate::policy::Policy;
@@ -64,8 +64,8 @@ impl Judge<'_> {
             return vec![refusal(&target, decision)];
         }
 
-        let own = View::of_name(self.policy, name, self.now);
-        let ceiling = self.ceiling.map(|ceiling| View::of_name(ceiling, name, self.now));
+        let own = MatchedRules::of_name(self.policy, name, self.now);
+        let ceiling = self.ceiling.map(|ceiling| MatchedRules::of_name(ceiling, name, self.now));
         let mut found = Vec::new();
         if rule.requests.is_some() {
             for (method, path, refs) in requests(rule) {

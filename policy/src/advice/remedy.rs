@@ -1,9 +1,9 @@
 //! The one rule that would let an attempt pass.
 
 use super::Attempt;
-use crate::judge::{Judge, View};
+use crate::judge::{Judge, MatchedRules};
 use crate::policy::Policy;
-use crate::read::Layer;
+use crate::read::Parsed;
 use crate::rule::{Effect, Rule, Target};
 use crate::source::Source;
 use crate::verdict::Reason;
@@ -17,7 +17,7 @@ impl Judge<'_> {
         let (allow, deny) = self.rules_about(attempt);
         let with = |more: Vec<Rule>| {
             let allow = allow.iter().cloned().chain(more).collect();
-            let policy = Policy::new(Layer { allow, deny: deny.clone(), ..Layer::default() });
+            let policy = Policy::new(Parsed { allow, deny: deny.clone(), ..Parsed::default() });
             attempt.put_to(&Judge { policy: &policy, ..*self }).map_err(|decision| decision.reason)
         };
         if with(Vec::new()).is_ok() {
@@ -38,11 +38,11 @@ impl Judge<'_> {
     /// The allows and the denies that bear on `attempt`. A trial with these alone costs the same
     /// however large the policy is.
     fn rules_about(&self, attempt: &Attempt) -> (Vec<Rule>, Vec<Rule>) {
-        let by_name = attempt.name.map(|name| View::of_name(self.policy, name, self.now));
+        let by_name = attempt.name.map(|name| MatchedRules::of_name(self.policy, name, self.now));
         let by_address =
-            attempt.addresses.iter().map(|&ip| View::of_address(self.policy, ip, self.now));
+            attempt.addresses.iter().map(|&ip| MatchedRules::of_address(self.policy, ip, self.now));
         let (mut allow, mut deny) = (Vec::new(), Vec::new());
-        for View { allows, denies, filters } in by_name.into_iter().chain(by_address) {
+        for MatchedRules { allows, denies, filters } in by_name.into_iter().chain(by_address) {
             allow.extend(allows.into_iter().cloned());
             deny.extend(denies.into_iter().chain(filters).cloned());
         }
@@ -57,7 +57,8 @@ impl Judge<'_> {
             // A lookup tells no port. Its addresses are wanted on those that the name has, and the
             // name itself on the web's, or else on one that the ceiling leaves open.
             (Some(name), None) => {
-                let ceiling = self.ceiling.map(|it| View::of_name(it, name, self.now).allows);
+                let ceiling =
+                    self.ceiling.map(|it| MatchedRules::of_name(it, name, self.now).allows);
                 let ceiling: Vec<_> = ceiling.into_iter().flatten().collect();
                 let own: Vec<_> = allows.iter().filter(|it| is_for_names(it)).collect();
                 let own = same_ports(attempt, &own).filter(|_| !attempt.addresses.is_empty());

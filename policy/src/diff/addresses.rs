@@ -6,13 +6,16 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use super::Exhausted;
-use super::findings::Place;
-use super::outbound::{Comparison, Entry};
+use super::findings::Witness;
+use super::outbound::{ComparedRule, Comparison};
 use crate::guard::bounds;
 use crate::rule::Target;
 
 impl<'a> Comparison<'a> {
-    pub(super) fn compare_addresses(&mut self, entries: &[Entry<'a>]) -> Result<(), Exhausted> {
+    pub(super) fn compare_addresses(
+        &mut self,
+        entries: &[ComparedRule<'a>],
+    ) -> Result<(), Exhausted> {
         let ranges = entries.iter().filter_map(|&entry| match entry.rule.target {
             Target::Cidr(net) => Some((net, entry)),
             Target::Host(_) => None,
@@ -29,7 +32,7 @@ impl<'a> Comparison<'a> {
             holding.retain(|(net, _)| net.contains(&ip));
             if holding.iter().any(|(_, entry)| entry.changed) {
                 let here = holding.iter().rev().map(|&(_, entry)| entry);
-                self.compare(Place::Address(ip), &Vec::from_iter(here))?;
+                self.compare(Witness::Address(ip), &Vec::from_iter(here))?;
             }
         }
         Ok(())

@@ -22,17 +22,17 @@ use crate::verdict::{Mode, Protocol, Verdict};
 
 /// A destination that stands for its class. A name may be one that no client could use.
 #[derive(Clone, Copy)]
-pub(super) enum Place<'a> {
+pub(super) enum Witness<'a> {
     Name(&'a str),
     Address(IpAddr),
 }
 
 /// A stretch of ports on which the rules for one place differ.
-pub(super) struct Finding<'a, 'p> {
+pub(super) struct Gain<'a, 'p> {
     pub(super) rule: &'a Rule,
     pub(super) effect: Effect,
     pub(super) route: Route,
-    pub(super) place: Place<'p>,
+    pub(super) place: Witness<'p>,
     /// The private address that the name resolves to.
     pub(super) address: Option<IpAddr>,
     pub(super) ports: RangeInclusive<u16>,
@@ -40,26 +40,26 @@ pub(super) struct Finding<'a, 'p> {
     pub(super) time: Timestamp,
 }
 
-pub(super) struct Findings<'a> {
+pub(super) struct Gains<'a> {
     strict: Judge<'a>,
     loose: Judge<'a>,
     denied_ranges: Vec<IpNet>,
     /// The looser policy's live allows, one for each way of reaching an address.
     carriers: Vec<&'a Rule>,
-    groups: BTreeMap<Key<'a>, Group>,
+    groups: BTreeMap<Key<'a>, GainGroup>,
 }
 
 /// The rule, whether it is a deny, the route, and the time from which the policies differ.
 type Key<'a> = (&'a Rule, bool, Route, Timestamp);
 
 #[derive(Default)]
-struct Group {
+struct GainGroup {
     ports: BTreeMap<Protocol, Vec<RangeInclusive<u16>>>,
     example: Option<Example>,
     request: Option<String>,
 }
 
-impl<'a> Findings<'a> {
+impl<'a> Gains<'a> {
     pub(super) fn new(
         strict: &'a Policy,
         loose: &'a Policy,
@@ -93,11 +93,11 @@ impl<'a> Findings<'a> {
     }
 
     /// Records a finding, unless it is certain that no connection follows from it.
-    pub(super) fn add(&mut self, finding: &Finding<'a, '_>) {
-        let &Finding { rule, effect, route, place, protocol, time, .. } = finding;
+    pub(super) fn add(&mut self, finding: &Gain<'a, '_>) {
+        let &Gain { rule, effect, route, place, protocol, time, .. } = finding;
         let (name, address) = match place {
-            Place::Name(name) => (Hostname::from_wire(name.as_bytes()).ok(), finding.address),
-            Place::Address(ip) => (None, Some(ip)),
+            Witness::Name(name) => (Hostname::from_wire(name.as_bytes()).ok(), finding.address),
+            Witness::Address(ip) => (None, Some(ip)),
         };
         let spelled_out = matches!(&rule.target, Target::Host(pattern)
             if pattern.reach == Reach::Itself && !pattern.base.contains('*'));
@@ -130,9 +130,9 @@ impl<'a> Findings<'a> {
     }
 
     /// Records a finding about requests, with the first of `probes` that the judge confirms.
-    pub(super) fn add_requests(&mut self, finding: &Finding<'a, '_>, probes: &[Probe]) {
-        let &Finding { rule, effect, route, place, protocol, time, .. } = finding;
-        let Place::Name(name) = place else { return };
+    pub(super) fn add_requests(&mut self, finding: &Gain<'a, '_>, probes: &[Probe]) {
+        let &Gain { rule, effect, route, place, protocol, time, .. } = finding;
+        let Witness::Name(name) = place else { return };
         let (name, port) = (Hostname::from_wire(name.as_bytes()).ok(), *finding.ports.start());
         let leniency = |judge: Judge, Probe { method, path, push }: &Probe| {
             let request = Request { method, path, query: None, overrides: &[] };
@@ -159,7 +159,7 @@ impl<'a> Findings<'a> {
     }
 
     pub(super) fn finish(self) -> Vec<Change> {
-        let change = |((rule, deny, route, time), group): (Key, Group)| {
+        let change = |((rule, deny, route, time), group): (Key, GainGroup)| {
             let ports =
                 group.ports.into_iter().map(|(key, ranges)| (key, Ports::from_iter(ranges)));
             Change::Access(Box::new(Access {
@@ -180,7 +180,7 @@ impl<'a> Findings<'a> {
     /// range also stops names that resolve into it. These are the allows that it may have stopped.
     fn ways_past_deny(
         &self,
-        finding: &Finding,
+        finding: &Gain,
         name: Option<Hostname>,
         address: Option<IpAddr>,
         ports: &Ports,

@@ -2,23 +2,23 @@
 
 use std::collections::{BTreeSet, HashSet, VecDeque};
 
-use super::{Budget, Exhausted};
+use super::{Exhausted, StepBudget};
 use crate::pattern::glob_matches;
 
 /// A label's pattern, and whether the labels that match it are of interest.
-pub(super) type Glob<'a> = (&'a str, bool);
+pub(super) type LabelGlob<'a> = (&'a str, bool);
 
 /// A label, and the indices of the globs that it matches.
-type Class = (String, Vec<usize>);
+type LabelClass = (String, Vec<usize>);
 
 /// The classes of the labels that are not `taken`. Unless `all` is set, those without a glob of
 /// interest may be left out.
 pub(super) fn classes(
-    globs: &[Glob],
+    globs: &[LabelGlob],
     all: bool,
     taken: impl Fn(&str) -> bool,
-    budget: &mut Budget,
-) -> Result<Vec<Class>, Exhausted> {
+    budget: &mut StepBudget,
+) -> Result<Vec<LabelClass>, Exhausted> {
     // A taken label that turns up becomes a pattern too, which parts it from the rest of its class.
     let mut avoided = Vec::<String>::new();
     loop {
@@ -46,7 +46,11 @@ pub(super) fn classes(
 
 /// Runs all the globs at once over every label, shortest first. A state is the set of places that
 /// the globs have got to, so the search ends when no new one turns up.
-fn search(globs: &[Glob], all: bool, budget: &mut Budget) -> Result<Vec<Class>, Exhausted> {
+fn search(
+    globs: &[LabelGlob],
+    all: bool,
+    budget: &mut StepBudget,
+) -> Result<Vec<LabelClass>, Exhausted> {
     let next = |(glob, at): (usize, usize)| globs[glob].0.as_bytes().get(at).copied();
     // A star may match nothing. Two never stand together.
     let enter = |place: (usize, usize)| {

@@ -45,12 +45,12 @@ impl Diff {
 }
 
 /// The steps that a comparison may still take.
-struct Budget(usize);
+struct StepBudget(usize);
 
 /// The budget is spent.
 struct Exhausted;
 
-impl Budget {
+impl StepBudget {
     fn spend(&mut self, steps: usize) -> Result<(), Exhausted> {
         self.0 = self.0.saturating_sub(steps);
         if self.0 == 0 { Err(Exhausted) } else { Ok(()) }

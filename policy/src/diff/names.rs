@@ -3,20 +3,20 @@
 use std::collections::BTreeMap;
 
 use super::Exhausted;
-use super::findings::Place;
-use super::labels::{self, Glob};
-use super::outbound::{Comparison, Entry};
+use super::findings::Witness;
+use super::labels::{self, LabelGlob};
+use super::outbound::{ComparedRule, Comparison};
 use crate::pattern::{Reach, glob_matches};
 use crate::rule::Target;
 
 /// A rule, and the labels of its base that a name has yet to match.
-type Pending<'a> = (Entry<'a>, &'a str);
+type Pending<'a> = (ComparedRule<'a>, &'a str);
 
 /// A rule whose base has matched, and the number of labels in front of that.
-type Matched<'a> = (Entry<'a>, usize);
+type Matched<'a> = (ComparedRule<'a>, usize);
 
 impl<'a> Comparison<'a> {
-    pub(super) fn compare_names(&mut self, entries: &[Entry<'a>]) -> Result<(), Exhausted> {
+    pub(super) fn compare_names(&mut self, entries: &[ComparedRule<'a>]) -> Result<(), Exhausted> {
         let pending = entries.iter().filter_map(|&entry| match &entry.rule.target {
             Target::Host(pattern) => Some((entry, &*pattern.base)),
             Target::Cidr(_) => None,
@@ -37,7 +37,7 @@ impl<'a> Comparison<'a> {
         let here = matched.iter().filter(|(entry, extra)| entry.rule.reaches(*extra));
         let here: Vec<_> = here.map(|&(entry, _)| entry).collect();
         if !name.is_empty() && here.iter().any(|entry| entry.changed) {
-            self.compare(Place::Name(name), &here)?;
+            self.compare(Witness::Name(name), &here)?;
         }
 
         // Further labels change nothing once every rule here matches at any depth.
@@ -69,7 +69,7 @@ impl<'a> Comparison<'a> {
             group.entry(label).or_default().push((entry, rest));
         }
         let changed = |group: &[Pending]| group.iter().any(|(entry, _)| entry.changed);
-        let globs: Vec<Glob> =
+        let globs: Vec<LabelGlob> =
             globbed.iter().map(|(&glob, group)| (glob, changed(group))).collect();
         let groups: Vec<_> = globbed.into_values().collect();
         let all = matched.iter().any(|(entry, _)| entry.changed);
@@ -86,7 +86,7 @@ impl<'a> Comparison<'a> {
             }
         }
         for (label, mut pending) in literals {
-            let matches = |glob: &Glob| glob_matches(glob.0, label);
+            let matches = |glob: &LabelGlob| glob_matches(glob.0, label);
             self.budget.spend(changed_globs.len())?;
             if all || changed(&pending) || changed_globs.iter().any(|glob| matches(glob)) {
                 self.budget.spend(globs.len())?;

@@ -6,11 +6,11 @@ use std::ops::RangeInclusive;
 
 use jiff::Timestamp;
 
-use super::findings::{Finding, Findings, Place};
-use super::{Budget, Change, Exhausted, Route, requests};
+use super::findings::{Gain, Gains, Witness};
+use super::{Change, Exhausted, Route, StepBudget, requests};
 use crate::guard::{Class, Guard};
 use crate::index::Matches;
-use crate::judge::View;
+use crate::judge::MatchedRules;
 use crate::policy::Policy;
 use crate::rule::{Effect, Rule};
 use crate::verdict::{Mode, Protocol};
@@ -18,16 +18,16 @@ use crate::verdict::{Mode, Protocol};
 /// The search for what a looser policy allows and a stricter one does not.
 pub(super) struct Comparison<'a> {
     pub(super) guard: &'a Guard,
-    pub(super) budget: Budget,
+    pub(super) budget: StepBudget,
     now: Timestamp,
     /// Both policies are in audit mode, so a lifted deny opens even what no rule allows.
     audited: bool,
-    findings: Findings<'a>,
+    findings: Gains<'a>,
 }
 
 /// A live rule of either policy.
 #[derive(Clone, Copy)]
-pub(super) struct Entry<'a> {
+pub(super) struct ComparedRule<'a> {
     pub(super) rule: &'a Rule,
     pub(super) effect: Effect,
     /// Whether it is the looser policy's.
@@ -47,10 +47,10 @@ impl<'a> Comparison<'a> {
         let entries = entries(strict, loose, now);
         let mut comparison = Self {
             guard,
-            budget: Budget(BASE_STEPS + STEPS_PER_RULE * entries.len()),
+            budget: StepBudget(BASE_STEPS + STEPS_PER_RULE * entries.len()),
             now,
             audited: strict.mode() == Mode::Audit && loose.mode() == Mode::Audit,
-            findings: Findings::new(strict, loose, guard, now),
+            findings: Gains::new(strict, loose, guard, now),
         };
         let searched = comparison.compare_addresses(&entries);
         if searched.and_then(|()| comparison.compare_names(&entries)).is_err() {
@@ -62,13 +62,17 @@ impl<'a> Comparison<'a> {
     }
 
     /// Compares the policies at a place that these rules match, and no others do.
-    pub(super) fn compare(&mut self, place: Place, here: &[Entry<'a>]) -> Result<(), Exhausted> {
+    pub(super) fn compare(
+        &mut self,
+        place: Witness,
+        here: &[ComparedRule<'a>],
+    ) -> Result<(), Exhausted> {
         let rules = || here.iter().map(|entry| entry.rule);
         let asked: Vec<_> = rules().flat_map(|rule| &rule.private).copied().collect();
         let private = |ip: &IpAddr| self.guard.plain_class(*ip) == Class::Private;
         let privates = match place {
-            Place::Name(_) if asked.is_empty() => Vec::new(),
-            Place::Name(_) => {
+            Witness::Name(_) if asked.is_empty() => Vec::new(),
+            Witness::Name(_) => {
                 // A deny of a range divides it too: it may hide the first address and not the rest.
                 let denied = self.findings.denied_ranges();
                 self.budget.spend(denied.len())?;
@@ -77,12 +81,12 @@ impl<'a> Comparison<'a> {
                     .filter(|ip| asked.iter().any(|net| net.contains(ip)) && private(ip))
                     .collect()
             }
-            Place::Address(ip) if matches!(self.guard.plain_class(ip), Class::Closed(_)) => {
+            Witness::Address(ip) if matches!(self.guard.plain_class(ip), Class::Closed(_)) => {
                 return Ok(());
             }
-            Place::Address(_) => Vec::new(),
+            Witness::Address(_) => Vec::new(),
         };
-        let closed_to_others = matches!(place, Place::Address(ip) if private(&ip));
+        let closed_to_others = matches!(place, Witness::Address(ip) if private(&ip));
 
         // The verdict changes only where a rule's ports begin or end, or its default protocol does.
         let ranges = rules().flat_map(|rule| rule.ports.ranges());
@@ -118,7 +122,7 @@ impl<'a> Comparison<'a> {
                             && seen.contains(&(route, address, port, Protocol::Tcp));
                         if !within_tcp && seen.insert((route, address, port, protocol)) {
                             let ports = ports.clone();
-                            self.findings.add(&Finding {
+                            self.findings.add(&Gain {
                                 rule,
                                 effect,
                                 route,
@@ -130,12 +134,13 @@ impl<'a> Comparison<'a> {
                             });
                         }
                     };
-                    let admits = |view: &View<'a>| {
+                    let admits = |view: &MatchedRules<'a>| {
                         view.admit(port, protocol)
                             .ok()
                             .filter(|_| view.bar(port, protocol).is_none())
                     };
-                    let opener = |view: &View<'a>, ip| view.opener(ip, Some((port, protocol)));
+                    let opener =
+                        |view: &MatchedRules<'a>, ip| view.opener(ip, Some((port, protocol)));
                     // Whether only the looser policy lets it by, given what each asks for.
                     let gained = |strict_opens: bool, loose_opens: bool| {
                         let had = lifted.is_none() && strict_opens;
@@ -144,16 +149,16 @@ impl<'a> Comparison<'a> {
                                 || admits(&loose).is_some() && !(had && admits(&strict).is_some()))
                     };
                     let (route, side_route, is_gain) = match place {
-                        Place::Name(_) => (Route::Name, Route::Claimed, gained(true, true)),
-                        Place::Address(ip) => {
+                        Witness::Name(_) => (Route::Name, Route::Claimed, gained(true, true)),
+                        Witness::Address(ip) => {
                             let opens = |view| !closed_to_others || opener(view, ip).is_some();
                             (Route::Address, Route::Resolved, gained(opens(&strict), opens(&loose)))
                         }
                     };
                     if is_gain {
                         let asking = match place {
-                            Place::Address(ip) => opener(&loose, ip),
-                            Place::Name(_) => None,
+                            Witness::Address(ip) => opener(&loose, ip),
+                            Witness::Name(_) => None,
                         };
                         found(route, None, asking.or(admits(&loose)));
                     } else if lifted.is_some() {
@@ -174,15 +179,16 @@ impl<'a> Comparison<'a> {
     /// Compares what `http` and `git` rules do on ports that neither policy denies.
     fn compare_requests(
         &mut self,
-        place: Place,
-        views @ [strict, loose]: [&View<'a>; 2],
+        place: Witness,
+        views @ [strict, loose]: [&MatchedRules<'a>; 2],
         ports: &RangeInclusive<u16>,
         time: Timestamp,
     ) -> Result<(), Exhausted> {
         let port = *ports.start();
-        let keeper = |view: &View<'a>| view.holder(port).or(view.filters_on(port).next());
+        let restricting =
+            |view: &MatchedRules<'a>| view.holder(port).or(view.filters_on(port).next());
         for &protocol in Protocol::ALL {
-            let finding = |rule, effect, route| Finding {
+            let finding = |rule, effect, route| Gain {
                 rule,
                 effect,
                 route,
@@ -192,7 +198,7 @@ impl<'a> Comparison<'a> {
                 protocol,
                 time,
             };
-            if let (Some(rule), None) = (keeper(strict), keeper(loose)) {
+            if let (Some(rule), None) = (restricting(strict), restricting(loose)) {
                 self.budget.spend(self.findings.carrier_count())?;
                 self.findings.add(&finding(rule, Effect::Deny, Route::Claimed));
             }
@@ -222,7 +228,7 @@ impl<'a> Comparison<'a> {
     }
 }
 
-fn entries<'a>(strict: &'a Policy, loose: &'a Policy, now: Timestamp) -> Vec<Entry<'a>> {
+fn entries<'a>(strict: &'a Policy, loose: &'a Policy, now: Timestamp) -> Vec<ComparedRule<'a>> {
     let meaning = |r: &'a Rule| {
         (&r.target, r.depth, &r.private, r.expires, r.protocol, &r.ports, &r.requests)
     };
@@ -240,29 +246,31 @@ fn entries<'a>(strict: &'a Policy, loose: &'a Policy, now: Timestamp) -> Vec<Ent
     let mut entries = Vec::new();
     for (effect, loose, own, other, may_widen) in lists {
         let other = BTreeSet::from_iter(other.all().iter().map(meaning));
-        entries.extend(own.all().iter().filter(|rule| rule.is_live(now)).map(|rule| Entry {
-            rule,
-            effect,
-            loose,
-            changed: (may_widen || !loose && rule.requests.is_some())
-                && !other.contains(&meaning(rule)),
+        entries.extend(own.all().iter().filter(|rule| rule.is_live(now)).map(|rule| {
+            ComparedRule {
+                rule,
+                effect,
+                loose,
+                changed: (may_widen || !loose && rule.requests.is_some())
+                    && !other.contains(&meaning(rule)),
+            }
         }));
     }
     entries
 }
 
-/// One policy's rules among `here`. Changed ones come first, so that a change is laid at their door.
-fn view<'a>(here: &[Entry<'a>], loose: bool, time: Timestamp) -> View<'a> {
+/// One policy's rules among `here`. Changed ones come first, so that a gain is attributed to them.
+fn view<'a>(here: &[ComparedRule<'a>], loose: bool, time: Timestamp) -> MatchedRules<'a> {
     let list = |effect| -> Matches<'a> {
         let sorted = [true, false].map(|first| here.iter().filter(move |e| e.changed == first));
         let own = sorted.into_iter().flatten().filter(|e| e.loose == loose && e.effect == effect);
         own.map(|entry| entry.rule).filter(|rule| rule.is_live(time)).collect()
     };
     let (filters, denies) = list(Effect::Deny).into_iter().partition(|it| it.requests.is_some());
-    View { allows: list(Effect::Allow), denies, filters }
+    MatchedRules { allows: list(Effect::Allow), denies, filters }
 }
 
-fn deny_on<'a>(view: &View<'a>, port: u16) -> Option<&'a Rule> {
+fn deny_on<'a>(view: &MatchedRules<'a>, port: u16) -> Option<&'a Rule> {
     view.denies.iter().copied().find(|rule| rule.ports.contains(port))
 }
 

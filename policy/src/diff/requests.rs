@@ -3,8 +3,8 @@
 //! A request is gained only if one of its readings is, so it is enough to compare the patterns.
 //! Each gap between them is put to the judge, and is undecided if the judge does not confirm it.
 
-use super::{Budget, Exhausted};
-use crate::judge::View;
+use super::{Exhausted, StepBudget};
+use crate::judge::MatchedRules;
 use crate::requests::{Escape, GitEntry, Glob, HttpEntry};
 use crate::rule::{Effect, Rule};
 use crate::verdict::Protocol;
@@ -26,9 +26,9 @@ pub(super) struct Probe {
 
 /// The denies with `http` that the looser policy does not keep whole.
 pub(super) fn lifted<'a>(
-    [strict, loose]: [&View<'a>; 2],
+    [strict, loose]: [&MatchedRules<'a>; 2],
     port: u16,
-    budget: &mut Budget,
+    budget: &mut StepBudget,
 ) -> Result<Vec<Gap<'a>>, Exhausted> {
     let kept: Vec<_> = loose.filters_on(port).flat_map(Rule::http).collect();
     let mut gaps = Vec::new();
@@ -41,12 +41,12 @@ pub(super) fn lifted<'a>(
 
 /// What the looser policy lists and the stricter does not, where both admit the connection.
 pub(super) fn listed<'a>(
-    [strict, loose]: [&View<'a>; 2],
+    [strict, loose]: [&MatchedRules<'a>; 2],
     port: u16,
     spoken: Protocol,
-    budget: &mut Budget,
+    budget: &mut StepBudget,
 ) -> Result<Vec<Gap<'a>>, Exhausted> {
-    let readers = |view: &View<'a>| {
+    let readers = |view: &MatchedRules<'a>| {
         Vec::from_iter(view.restrictions(port).filter(|it| it.can_read(port, spoken)))
     };
     let (had, has) = (readers(strict), readers(loose));
@@ -64,7 +64,8 @@ pub(super) fn listed<'a>(
         gaps.extend(found.map(|probes| Gap { rule, effect: Effect::Allow, probes }));
     }
     // With the last `git` entry gone, `http` entries may list pushes.
-    let with_git = |view: &View<'a>| view.restrictions(port).find(|rule| !rule.git().is_empty());
+    let with_git =
+        |view: &MatchedRules<'a>| view.restrictions(port).find(|rule| !rule.git().is_empty());
     if let (Some(rule), None) = (with_git(strict), with_git(loose)) {
         let posts = has.iter().flat_map(|rule| rule.http()).filter(|it| it.has_method("POST"));
         let push = |entry: &HttpEntry| {
@@ -84,7 +85,7 @@ pub(super) fn listed<'a>(
 fn beyond_http(
     rule: &Rule,
     others: &[&HttpEntry],
-    budget: &mut Budget,
+    budget: &mut StepBudget,
 ) -> Result<Option<Vec<Probe>>, Exhausted> {
     budget.spend(rule.http().len() * others.len())?;
     let mut probes: Option<Vec<_>> = None;
@@ -107,7 +108,7 @@ fn beyond_http(
 fn beyond_git(
     rule: &Rule,
     others: &[&GitEntry],
-    budget: &mut Budget,
+    budget: &mut StepBudget,
 ) -> Result<Option<Vec<Probe>>, Exhausted> {
     budget.spend(rule.git().len() * others.len())?;
     let repos: Vec<_> = others.iter().map(|other| &other.repo).collect();
@@ -136,7 +137,11 @@ fn beyond_git(
 }
 
 /// A text to try, unless it is certain that `others` match all that `glob` does.
-fn escape(glob: &Glob, others: &[&Glob], budget: &mut Budget) -> Result<Option<String>, Exhausted> {
+fn escape(
+    glob: &Glob,
+    others: &[&Glob],
+    budget: &mut StepBudget,
+) -> Result<Option<String>, Exhausted> {
     let (escape, steps) = glob.escape(others);
     budget.spend(steps)?;
     Ok(match escape {

@@ -1,7 +1,7 @@
 //! Finds the rules that match a name or an address without looking at the others.
 
 mod names;
-mod openings;
+mod port_index;
 
 use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use smallvec::SmallVec;
 
 use self::names::NameTree;
-pub(crate) use self::openings::Openings;
+pub(crate) use self::port_index::PortIndex;
 use crate::name::Hostname;
 use crate::rule::{Effect, Rule, Target};
 

@@ -15,7 +15,7 @@ use jiff::Timestamp;
 pub use self::permit::{NameDecision, Permit};
 pub use self::query::{Lookup, Question};
 pub use self::request::{Refs, RequestDecision};
-pub(crate) use self::view::View;
+pub(crate) use self::view::MatchedRules;
 use crate::decision::Decision;
 use crate::guard::{self, Class, Guard};
 use crate::ingress::{self, Ingress};
@@ -53,7 +53,7 @@ impl<'a> Judge<'a> {
         // Rules change only at their edges, so these few ports stand for all. The last ones are
         // the edges of the default protocols and of audit mode.
         let ports = (own.edges())
-            .chain(ceiling.iter().flat_map(View::edges))
+            .chain(ceiling.iter().flat_map(MatchedRules::edges))
             .chain(self.ranges_for(&own).flat_map(|rule| rule.ports.ranges()).map(|r| *r.start()))
             .chain([1, 80, 81, 443, 444]);
         let mut best = Err(Decision::deny(Reason::NoRule, None));
@@ -110,7 +110,7 @@ impl<'a> Judge<'a> {
         Ok(Permit { address: SocketAddr::new(ip, port), decision })
     }
 
-    /// May the cleared name be dialled at `target`, where the operator offers it as a service?
+    /// May the allowed name be dialled at `target`, where the operator offers it as a service?
     ///
     /// The target is the operator's own choice, so the guard has no say. With no address to judge,
     /// a ceiling must consent by name.
@@ -138,7 +138,7 @@ impl<'a> Judge<'a> {
     ) -> Result<Permit, Decision> {
         let (ip, port) = (address.ip(), address.port());
         let private = self.is_private(ip)?;
-        let own = View::of_address(self.policy, ip, self.now);
+        let own = MatchedRules::of_address(self.policy, ip, self.now);
         if private && own.opener(ip, Some((port, spoken))).is_none() {
             return Err(Decision::deny(Reason::PrivateAddress, None));
         }
@@ -166,7 +166,7 @@ impl<'a> Judge<'a> {
 
     /// Whether a rule may expect TLS or HTTP on this port, so that it is worth waiting for a name.
     pub fn reads_names(&self, port: u16) -> bool {
-        let expects = |policy: &Policy| policy.openings.named_ports.contains(port);
+        let expects = |policy: &Policy| policy.port_index.named_ports.contains(port);
         port == 80 || port == 443 || expects(self.policy) || self.ceiling.is_some_and(expects)
     }
 
@@ -177,7 +177,7 @@ impl<'a> Judge<'a> {
         protocol: Protocol,
     ) -> impl Iterator<Item = &'a Hostname> + use<'a> {
         let judge = *self;
-        self.policy.openings.exact_names(port, protocol).filter(move |name| {
+        self.policy.port_index.exact_names(port, protocol).filter(move |name| {
             judge.name(name, port, protocol).is_ok_and(|ok| ok.decision.verdict == Verdict::Allow)
         })
     }
@@ -209,17 +209,17 @@ impl<'a> Judge<'a> {
     }
 
     /// The policy's rules for a name that the guard lets by.
-    fn own_view(&self, name: &Hostname) -> Result<View<'a>, Decision> {
+    fn own_view(&self, name: &Hostname) -> Result<MatchedRules<'a>, Decision> {
         match guard::closed_name(name) {
             Some(reason) => Err(Decision::deny(reason, None)),
-            None => Ok(View::of_name(self.policy, name, self.now)),
+            None => Ok(MatchedRules::of_name(self.policy, name, self.now)),
         }
     }
 
     fn rule_on(
         &self,
-        own: &View,
-        ceiling: Option<&View>,
+        own: &MatchedRules,
+        ceiling: Option<&MatchedRules>,
         port: u16,
         spoken: Protocol,
     ) -> Result<Decision, Decision> {
@@ -251,14 +251,14 @@ impl<'a> Judge<'a> {
     fn check_resolved(
         &self,
         name: &Hostname,
-        own: &View<'a>,
+        own: &MatchedRules<'a>,
         ip: IpAddr,
         connection: Option<(u16, Protocol)>,
     ) -> Result<Option<&'a Rule>, Decision> {
         let private = self.is_private(ip)?;
         let unasked = Decision::deny(Reason::PrivateAddress, None);
         let opener = private.then(|| own.opener(ip, connection).ok_or(unasked)).transpose()?;
-        View::of_address(self.policy, ip, self.now)
+        MatchedRules::of_address(self.policy, ip, self.now)
             .check_denies(connection.map(|(port, _)| port), Reason::Rule)?;
         self.consent_to_address(ip, private, Some(name), connection)?;
         Ok(opener)
@@ -279,7 +279,7 @@ fn name_decision(
     name: &Hostname,
     connection: Option<(u16, Protocol)>,
     decision: Decision,
-    own: &View,
+    own: &MatchedRules,
 ) -> NameDecision {
     let spells_out =
         |rule: &&Rule| matches!(&rule.target, Target::Host(host) if *host.base == *name.as_str());

@@ -1,10 +1,10 @@
 //! Decisions on single requests, for the hosts that have `http` or `git` rules.
 
-use super::{Judge, View};
+use super::{Judge, MatchedRules};
 use crate::decision::Decision;
 use crate::name::Hostname;
 use crate::policy::Policy;
-use crate::requests::{Glob, Readings, Request, Service, is_push};
+use crate::requests::{GitService, Glob, Readings, Request, is_push};
 use crate::rule::Rule;
 use crate::verdict::{Mode, Protocol, Reason, Verdict};
 
@@ -53,7 +53,8 @@ impl Judge<'_> {
     /// Whether an `http` or `git` rule, of the policy or the ceiling, speaks of this name and port.
     pub fn inspects(&self, name: &Hostname, port: u16) -> bool {
         let speaks = |policy: &Policy| {
-            policy.inspects_anything() && View::of_name(policy, name, self.now).inspects(port)
+            policy.inspects_anything()
+                && MatchedRules::of_name(policy, name, self.now).inspects(port)
         };
         speaks(self.policy) || self.ceiling.is_some_and(speaks)
     }
@@ -77,8 +78,8 @@ impl Judge<'_> {
         own.check_filters(port, &readings, Reason::Rule)?;
         let mut lists = Vec::new();
         if let Some(first) = own.restrictions(port).next() {
-            let git = Service::of(request.method, request.path.as_bytes(), request.query);
-            let is_pushing = git.is_some_and(|(_, service)| service != Service::Fetch);
+            let git = GitService::of(request.method, request.path.as_bytes(), request.query);
+            let is_pushing = git.is_some_and(|(_, service)| service != GitService::Fetch);
             let reason = if is_pushing { Reason::GitRef } else { Reason::UnlistedRequest };
             let mut unlisted = Decision::deny(reason, Some(first));
             if self.policy.mode() == Mode::Audit {
@@ -105,7 +106,7 @@ impl Judge<'_> {
     }
 }
 
-impl<'a> View<'a> {
+impl<'a> MatchedRules<'a> {
     fn check_filters(
         &self,
         port: u16,
@@ -133,7 +134,7 @@ impl<'a> View<'a> {
         let has_git = self.restrictions(port).any(|rule| !rule.git().is_empty());
         let (mut first, mut refs) = (None, Vec::new());
         for (method, path) in readings.iter() {
-            let git = Service::of(method, path, readings.query);
+            let git = GitService::of(method, path, readings.query);
             let offers = |rule: &'a Rule| {
                 let entries = rule.git().iter();
                 entries

@@ -1,14 +1,14 @@
 //! Allows that lead round a host's `http` or `git` rules.
 
 use super::overlap::Overlaps;
-use super::{Finding, Lint};
+use super::{Lint, LintHit};
 use crate::ports::Ports;
 use crate::rule::{Effect, Rule};
 use crate::verdict::Protocol;
 
 impl Overlaps<'_> {
     /// How the host of a live rule with `http` or `git` can be reached without them.
-    pub(super) fn bypass(&self, rule: &Rule, effect: Effect) -> Option<Finding> {
+    pub(super) fn bypass(&self, rule: &Rule, effect: Effect) -> Option<LintHit> {
         rule.requests.as_ref()?;
         let (restricted, plain): (Vec<_>, Vec<_>) =
             self.near(&self.allow, rule).into_iter().partition(|other| other.requests.is_some());

@@ -8,7 +8,7 @@ use super::cover::{labels_before, sample};
 use super::hosts::{DOH_ADDRESSES, SHARED_DOMAINS};
 use super::overlap::Overlaps;
 use super::risk::{Risk, look_alike};
-use super::{Finding, Lint};
+use super::{Lint, LintHit};
 use crate::name::Hostname;
 use crate::pattern::{Pattern, Reach};
 use crate::ports::Ports;
@@ -36,7 +36,7 @@ impl<'a> Exposure<'a> {
         }
     }
 
-    pub(super) fn check(&self, rule: &Rule) -> Vec<Finding> {
+    pub(super) fn check(&self, rule: &Rule) -> Vec<LintHit> {
         let mut found = match &rule.target {
             Target::Cidr(net) => Vec::from_iter(self.resolver(rule, *net)),
             Target::Host(pattern) => {
@@ -51,7 +51,7 @@ impl<'a> Exposure<'a> {
         found
     }
 
-    fn services(&self, rule: &Rule, pattern: &Pattern) -> Vec<Finding> {
+    fn services(&self, rule: &Rule, pattern: &Pattern) -> Vec<LintHit> {
         let own = sample(pattern);
         let wild = fixed_part(pattern).is_some();
         let open = |name: &&Hostname| {
@@ -71,7 +71,7 @@ impl<'a> Exposure<'a> {
         SERVICES.iter().filter(|(risk, ..)| !is_fenced(rule, *risk)).filter_map(finding).collect()
     }
 
-    fn resolver(&self, rule: &Rule, net: IpNet) -> Option<Finding> {
+    fn resolver(&self, rule: &Rule, net: IpNet) -> Option<LintHit> {
         let ports = rule.ports.intersection(&Ports::of(RESOLVER_PORTS));
         let open = |ip: &&IpAddr| net.contains(*ip) && !self.overlaps.denies_address(**ip, &ports);
         let ip = self.resolvers.iter().find(open).filter(|_| !ports.is_empty())?;
@@ -96,7 +96,7 @@ fn is_fenced(rule: &Rule, risk: Risk) -> bool {
 }
 
 /// A wildcard whose names do not all have one owner.
-fn open_wildcard(pattern: &Pattern) -> Option<Finding> {
+fn open_wildcard(pattern: &Pattern) -> Option<LintHit> {
     let fixed = fixed_part(pattern)?;
     let below = format!("x.{fixed}");
     let holds_storage = |domain: &&str| {
@@ -128,13 +128,13 @@ fn fixed_part(pattern: &Pattern) -> Option<&str> {
     }
 }
 
-fn disguise(pattern: &Pattern) -> Option<Finding> {
+fn disguise(pattern: &Pattern) -> Option<LintHit> {
     let unicode = look_alike(&pattern.base)?;
     let message = format!("`{unicode}` {}: it is {}", Risk::LookAlike.message(), pattern.base);
     Some(Lint::LookAlike.risk(message, "type the name again by hand"))
 }
 
-fn tcp_on_web_port(rule: &Rule) -> Option<Finding> {
+fn tcp_on_web_port(rule: &Rule) -> Option<LintHit> {
     let port = [443, 80].into_iter().find(|&port| rule.ports.contains(port))?;
     (rule.protocol == Some(Protocol::Tcp)).then(|| {
         let message =

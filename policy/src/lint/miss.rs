@@ -15,7 +15,7 @@ use crate::verdict::Protocol;
 /// A rule that its author may have expected to apply.
 #[derive(Clone, Debug, Serialize)]
 pub struct Miss<'a> {
-    kind: Kind,
+    kind: MissKind,
     /// The rule's `id`, or else its normal spelling.
     pub rule: String,
     /// Why it does not apply, as a clause that follows the rule.
@@ -27,7 +27,7 @@ pub struct Miss<'a> {
 /// The nearest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "kebab-case")]
-enum Kind {
+enum MissKind {
     Expired,
     OtherTransport,
     OtherPort,
@@ -53,18 +53,22 @@ impl Policy {
                 Some(0) => {
                     let message =
                         format!("covers only the names below; .{} includes it", pattern.base);
-                    (Kind::BareName, message)
+                    (MissKind::BareName, message)
                 }
                 Some(extra) if pattern.reach == Reach::Below => {
-                    (Kind::TooDeep, format!("has a `depth`, and this name needs {extra}"))
+                    (MissKind::TooDeep, format!("has a `depth`, and this name needs {extra}"))
                 }
                 Some(_) => {
                     let message = format!("covers no names below it; .{} does", pattern.base);
-                    (Kind::Subdomain, message)
+                    (MissKind::Subdomain, message)
                 }
                 None => {
-                    let slips = slips(pattern, name.as_str())?;
-                    return Some((Kind::Spelling, slips, "is spelt almost the same".to_owned()));
+                    let typos = typos(pattern, name.as_str())?;
+                    return Some((
+                        MissKind::Spelling,
+                        typos,
+                        "is spelt almost the same".to_owned(),
+                    ));
                 }
             };
             Some((kind, usize::from(!rule.covers(port, spoken)), message))
@@ -88,7 +92,10 @@ impl Policy {
     }
 
     /// `miss` gives each rule's kind of miss, its distance within that kind, and the message.
-    fn nearest(&self, miss: impl Fn(&Rule) -> Option<(Kind, usize, String)>) -> Option<Miss<'_>> {
+    fn nearest(
+        &self,
+        miss: impl Fn(&Rule) -> Option<(MissKind, usize, String)>,
+    ) -> Option<Miss<'_>> {
         let misses = self.allow.all().iter().filter_map(|rule| Some((miss(rule)?, rule)));
         let ((kind, _, message), rule) = misses.min_by_key(|&((kind, far, _), _)| (kind, far))?;
         let name =
@@ -98,21 +105,26 @@ impl Policy {
 }
 
 /// Why a rule for the right destination does not apply.
-fn by_terms(rule: &Rule, port: u16, spoken: Protocol, now: Timestamp) -> Option<(Kind, String)> {
+fn by_terms(
+    rule: &Rule,
+    port: u16,
+    spoken: Protocol,
+    now: Timestamp,
+) -> Option<(MissKind, String)> {
     if rule.covers(port, spoken) {
         let end = rule.expires.filter(|_| !rule.is_live(now))?;
-        Some((Kind::Expired, format!("expired at {end}")))
+        Some((MissKind::Expired, format!("expired at {end}")))
     } else if !rule.is_live(now) {
         None
     } else if rule.ports.contains(port) {
-        Some((Kind::OtherTransport, format!("allows {} on this port", rule.protocol_on(port))))
+        Some((MissKind::OtherTransport, format!("allows {} on this port", rule.protocol_on(port))))
     } else {
-        Some((Kind::OtherPort, format!("allows port {}, not {port}", rule.ports)))
+        Some((MissKind::OtherPort, format!("allows port {}, not {port}", rule.ports)))
     }
 }
 
-/// The slips of the hand between a pattern and the part of `name` that it would match, if few.
-fn slips(pattern: &Pattern, name: &str) -> Option<usize> {
+/// The number of typos between a pattern and the part of `name` that it would match, if few.
+fn typos(pattern: &Pattern, name: &str) -> Option<usize> {
     let base = &*pattern.base;
     let cut = name.rmatch_indices('.').nth(base.matches('.').count());
     let tail = match cut {
@@ -121,7 +133,7 @@ fn slips(pattern: &Pattern, name: &str) -> Option<usize> {
     };
     let allowed = (base.len() / LETTERS_PER_SLIP).min(MAX_SLIPS);
     let comparable = tail.len().abs_diff(base.len()) <= allowed;
-    comparable.then(|| strsim::osa_distance(base, tail)).filter(|&slips| slips <= allowed)
+    comparable.then(|| strsim::osa_distance(base, tail)).filter(|&typos| typos <= allowed)
 }
 
 /// Short names are all alike: `a.test` is no misspelling of `b.test`.

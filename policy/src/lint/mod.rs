@@ -118,7 +118,7 @@ enum Lint {
     Expired,
 }
 
-type Finding = (Lint, Flaw);
+type LintHit = (Lint, Flaw);
 
 impl Lint {
     fn name(self) -> &'static str {
@@ -147,7 +147,7 @@ impl Lint {
     }
 
     /// A finding whose help offers the repair, and then the way to keep the rule as it is.
-    fn risk(self, message: String, repair: &str) -> Finding {
+    fn risk(self, message: String, repair: &str) -> LintHit {
         let help = match self {
             Self::Uploads | Self::Doh => format!("{repair}, or accept the risk with a `reason`"),
             _ => format!("{repair}, or accept it with [{}] in a `reason`", self.name()),

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use jiff::Timestamp;
 
 use super::cover::{holds_ports, refuses, sample, subsumes};
-use super::{Finding, Lint};
+use super::{Lint, LintHit};
 use crate::errors::Flaw;
 use crate::index::RuleSet;
 use crate::name::Hostname;
@@ -46,7 +46,7 @@ impl<'a> Overlaps<'a> {
         rule: &Rule,
         previous: Option<&Rule>,
         effect: Effect,
-    ) -> Option<Finding> {
+    ) -> Option<LintHit> {
         let own = rule.short_spelling(effect);
         if let Some(end) = rule.expires.filter(|_| !rule.is_live(self.now)) {
             let flaw = Flaw::new(format!("`{own}` expired at {end}"));
@@ -68,7 +68,7 @@ impl<'a> Overlaps<'a> {
     }
 
     /// Of a preset, the file's author answers only for when it ends.
-    pub(super) fn expired_preset(&self, rule: &Rule) -> Option<Finding> {
+    pub(super) fn expired_preset(&self, rule: &Rule) -> Option<LintHit> {
         let end = rule.expires.filter(|_| !rule.is_live(self.now))?;
         let preset = rule.origin.as_ref().filter(|at| *at.file == *self.file)?.preset.as_ref()?;
         let flaw = Flaw::new(format!("access through the preset `{preset}` expired at {end}"));
@@ -92,7 +92,7 @@ impl<'a> Overlaps<'a> {
         self.near(&self.deny, rule).into_iter().find(|deny| refuses(deny, rule))
     }
 
-    fn redundancy(&self, rule: &Rule, other: &Rule, effect: Effect) -> Option<Finding> {
+    fn redundancy(&self, rule: &Rule, other: &Rule, effect: Effect) -> Option<LintHit> {
         let itself = (&other.origin, other.span) == (&rule.origin, rule.span);
         if itself || !subsumes(other, rule, effect) {
             return None;

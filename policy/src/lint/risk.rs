@@ -73,7 +73,7 @@ pub(super) fn look_alike(name: &str) -> Option<String> {
     unicode.split('.').filter(|label| !label.is_ascii()).any(deceives).then_some(unicode)
 }
 
-/// `s3.eu-west-1.amazonaws.com` and its kin, which take the bucket from the path.
+/// `s3.eu-west-1.amazonaws.com` and the like, which take the bucket from the path.
 fn is_regional_s3(name: &str) -> bool {
     name.strip_suffix(".amazonaws.com").is_some_and(|front| {
         let region = front.strip_prefix("s3.dualstack.").or(front.strip_prefix("s3."));

@@ -12,15 +12,15 @@ use crate::rule::{Effect, Rule, Target};
 use crate::verdict::{Protocol, SCHEMES};
 
 /// What was written, before defaults are applied.
-pub(super) struct Entry {
+pub(super) struct ShortRule {
     pub(super) target: Target,
     pub(super) ports: Option<Ports>,
     pub(super) protocol: Option<Protocol>,
 }
 
-impl Entry {
+impl ShortRule {
     pub(super) fn parse(text: &str, effect: Effect) -> Result<Self, Flaw> {
-        refuse_slips(text)?;
+        refuse_typos(text)?;
         let Some((scheme, rest)) = text.split_once("://") else {
             let (target, ports) = authority(text, text)?;
             return Ok(Self { target, ports, protocol: None });
@@ -133,8 +133,8 @@ fn has_path(host: &str, path: &str) -> Flaw {
     ))
 }
 
-/// Names the slips of the hand that would otherwise read as a bad name, or as a good one.
-fn refuse_slips(text: &str) -> Result<(), Flaw> {
+/// Names the typos that would otherwise read as a bad name, or as a good one.
+fn refuse_typos(text: &str) -> Result<(), Flaw> {
     const CURLY: [char; 8] = ['“', '”', '„', '‘', '’', '‚', '«', '»'];
     let flaw = if text.contains(CURLY) {
         Flaw::new("these are typographic quotes")

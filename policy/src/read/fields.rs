@@ -1,6 +1,6 @@
 //! The shapes that keys take: a map of known keys, a list, a single value.
 
-use crate::errors::{Flaw, Report};
+use crate::errors::{Flaw, Reporter};
 use crate::yaml::{Node, Value};
 
 /// A JSON Schema of policy files. It knows their shapes; what the values say is for the reader.
@@ -79,14 +79,14 @@ pub(super) const LIMITS: Shape = Shape {
 };
 
 /// The entries of a map whose keys have been checked.
-pub(super) struct Fields<'n, 'a> {
+pub(super) struct MapEntries<'n, 'a> {
     pairs: &'n [(Node<'a>, Node<'a>)],
     /// Whether something was reported, which may be why a required key is missing.
     pub(super) flawed: bool,
 }
 
-impl<'n, 'a> Fields<'n, 'a> {
-    pub(super) fn of(node: &'n Node<'a>, shape: &Shape, report: &mut Report) -> Self {
+impl<'n, 'a> MapEntries<'n, 'a> {
+    pub(super) fn of(node: &'n Node<'a>, shape: &Shape, report: &mut Reporter) -> Self {
         let mut fields = Self { pairs: &[], flawed: false };
         match &node.value {
             Value::Null => {}
@@ -123,7 +123,7 @@ impl<'n, 'a> Fields<'n, 'a> {
     pub(super) fn rules(
         &self,
         key: &str,
-        report: &mut Report,
+        report: &mut Reporter,
     ) -> impl Iterator<Item = &'n Node<'a>> + use<'n, 'a> {
         let mut entries = self.list(key);
         if let Some((_, node)) = self.pair(key)
@@ -140,7 +140,7 @@ impl<'n, 'a> Fields<'n, 'a> {
     pub(super) fn value<T>(
         &self,
         key: &str,
-        report: &mut Report,
+        report: &mut Reporter,
         parse: impl FnOnce(&str) -> Result<T, Flaw>,
     ) -> Option<T> {
         let (name, node) = self.pair(key)?;
@@ -154,7 +154,7 @@ impl<'n, 'a> Fields<'n, 'a> {
     pub(super) fn values<T>(
         &self,
         key: &str,
-        report: &mut Report,
+        report: &mut Reporter,
         parse: impl Fn(&str) -> Result<T, Flaw>,
     ) -> Option<Vec<T>> {
         let (name, _) = self.pair(key)?;

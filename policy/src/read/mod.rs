@@ -9,12 +9,12 @@ mod test;
 mod values;
 
 pub use self::fields::SCHEMA;
-use self::fields::{Fields, INGRESS, LIMITS, POLICY, PRESET, RULE};
+use self::fields::{INGRESS, LIMITS, MapEntries, POLICY, PRESET, RULE};
 pub use self::preset::PresetSummary;
-use self::preset::{Expander, Find, Mention};
+use self::preset::{Expander, Find, PresetRef};
 pub use self::test::Test;
 pub(crate) use self::values::VERSION;
-use crate::errors::{Errors, Flaw, Report};
+use crate::errors::{Errors, Flaw, Reporter};
 use crate::ingress::{Ingress, Peer};
 use crate::limits::Limits;
 use crate::rule::{Effect, Rule};
@@ -23,7 +23,7 @@ use crate::yaml::{self, Node, Value};
 
 /// What one source says, or several added up.
 #[derive(Default)]
-pub(crate) struct Layer {
+pub(crate) struct Parsed {
     pub(crate) mode: Option<Mode>,
     pub(crate) allow: Vec<Rule>,
     pub(crate) deny: Vec<Rule>,
@@ -33,7 +33,7 @@ pub(crate) struct Layer {
     pub(crate) tests: Vec<Test>,
 }
 
-impl Layer {
+impl Parsed {
     pub(crate) fn add(&mut self, other: Self) {
         if self.mode != Some(Mode::Enforce) {
             self.mode = other.mode.or(self.mode);
@@ -46,9 +46,9 @@ impl Layer {
 }
 
 /// Reads a policy file.
-pub(crate) fn file(name: &str, text: &str, find: Find) -> Result<Layer, Errors> {
+pub(crate) fn file(name: &str, text: &str, find: Find) -> Result<Parsed, Errors> {
     yaml::read(name, text, |root, report| {
-        let fields = Fields::of(root, &POLICY, report);
+        let fields = MapEntries::of(root, &POLICY, report);
         fields.value("version", report, values::version);
         let mut expander = Expander::new(name, find);
         let mut rules = |key, effect| {
@@ -58,7 +58,7 @@ pub(crate) fn file(name: &str, text: &str, find: Find) -> Result<Layer, Errors> 
             }
             rules
         };
-        Layer {
+        Parsed {
             allow: rules("allow", Effect::Allow),
             deny: rules("deny", Effect::Deny),
             mode: fields
@@ -77,7 +77,7 @@ pub(crate) fn line(
     effect: Effect,
     find: Find,
 ) -> Result<Vec<Rule>, Errors> {
-    let (mut report, mut rules) = (Report::new(name, text), Vec::new());
+    let (mut report, mut rules) = (Reporter::new(name, text), Vec::new());
     if let Some(node) = flag(&mut report) {
         Expander::new(name, find).read(&node, effect, &mut report, &mut rules);
     }
@@ -86,10 +86,10 @@ pub(crate) fn line(
 
 /// The normal spelling of an allow from a flag.
 pub(crate) fn spelling(name: &str, text: &str) -> Result<String, Errors> {
-    let mut report = Report::new(name, text);
+    let mut report = Reporter::new(name, text);
     let spelling = flag(&mut report).and_then(|node| {
         if preset::is_mention(&node) {
-            Mention::read(&node, Effect::Allow, &mut report).as_ref().map(Mention::spelling)
+            PresetRef::read(&node, Effect::Allow, &mut report).as_ref().map(PresetRef::spelling)
         } else {
             rule::read(&node, Effect::Allow, &name.into(), &mut report).as_ref().map(Rule::spelling)
         }
@@ -98,7 +98,7 @@ pub(crate) fn spelling(name: &str, text: &str) -> Result<String, Errors> {
 }
 
 /// The entry in a flag: a word, which needs no quotes, or a YAML map on one line.
-fn flag<'a>(report: &mut Report<'a>) -> Option<Node<'a>> {
+fn flag<'a>(report: &mut Reporter<'a>) -> Option<Node<'a>> {
     let text = report.text;
     let first_key = text.split_once(": ").map(|(key, _)| key.trim());
     let is_yaml = text.trim_start().starts_with(['{', '"', '\''])
@@ -111,8 +111,8 @@ fn flag<'a>(report: &mut Report<'a>) -> Option<Node<'a>> {
     Some(node).filter(|node| !matches!(node.value, Value::Null))
 }
 
-fn ingress(node: &Node, report: &mut Report) -> Vec<Ingress> {
-    let fields = Fields::of(node, &INGRESS, report);
+fn ingress(node: &Node, report: &mut Reporter) -> Vec<Ingress> {
+    let fields = MapEntries::of(node, &INGRESS, report);
     let peers = fields.values("from", report, |text| match text {
         "host" => Ok(Peer::Host),
         _ if text.contains(['.', ':']) => values::range(text).map(Peer::Net),
@@ -128,8 +128,8 @@ fn ingress(node: &Node, report: &mut Report) -> Vec<Ingress> {
     peers.into_iter().flat_map(ways_in).collect()
 }
 
-fn limits(node: &Node, report: &mut Report) -> Limits {
-    let fields = Fields::of(node, &LIMITS, report);
+fn limits(node: &Node, report: &mut Reporter) -> Limits {
+    let fields = MapEntries::of(node, &LIMITS, report);
     Limits {
         connections: fields.value("connections", report, values::count),
         connections_per_second: fields.value("connections_per_second", report, |text| {

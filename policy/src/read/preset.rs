@@ -6,9 +6,9 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::fields::{Fields, PRESET, PRESET_FILE};
+use super::fields::{MapEntries, PRESET, PRESET_FILE};
 use super::{rule, values};
-use crate::errors::{Errors, Flaw, Report};
+use crate::errors::{Errors, Flaw, Reporter};
 use crate::ports::Ports;
 use crate::preset::Preset;
 use crate::rule::{Effect, Origin, Rule};
@@ -18,7 +18,7 @@ use crate::yaml::{self, Node, Value};
 pub(crate) type Find<'a> = &'a mut dyn FnMut(&str) -> Result<Preset, Flaw>;
 
 /// An entry that names a preset.
-pub(super) struct Mention {
+pub(super) struct PresetRef {
     name: String,
     expires: Option<Timestamp>,
     reason: Option<Arc<str>>,
@@ -78,12 +78,12 @@ impl<'a> Expander<'a> {
         &mut self,
         node: &Node,
         effect: Effect,
-        report: &mut Report,
+        report: &mut Reporter,
         rules: &mut Vec<Rule>,
     ) {
         if !is_mention(node) {
             rules.extend(rule::read(node, effect, &self.file, report));
-        } else if let Some(mention) = Mention::read(node, effect, report) {
+        } else if let Some(mention) = PresetRef::read(node, effect, report) {
             let expansion = self.expand(&mention, effect, node.line);
             let expansion = report.check(&node.span, expansion).into_iter().flatten();
             let span = (node.span.start, node.span.end);
@@ -93,7 +93,7 @@ impl<'a> Expander<'a> {
 
     fn expand(
         &mut self,
-        mention: &Mention,
+        mention: &PresetRef,
         effect: Effect,
         line: usize,
     ) -> Result<Vec<Rule>, Flaw> {
@@ -129,14 +129,14 @@ impl<'a> Expander<'a> {
     }
 }
 
-impl Mention {
+impl PresetRef {
     /// Reads a node for which [`is_mention`] holds.
-    pub(super) fn read(node: &Node, effect: Effect, report: &mut Report) -> Option<Self> {
+    pub(super) fn read(node: &Node, effect: Effect, report: &mut Reporter) -> Option<Self> {
         if let Some(text) = node.as_text() {
             let name = report.check(&node.span, name(text.strip_prefix(PREFIX)?))?;
             return Some(Self { name, expires: None, reason: None });
         }
-        let fields = Fields::of(node, &PRESET, report);
+        let fields = MapEntries::of(node, &PRESET, report);
         let expires = fields.value("expires", report, |text| match effect {
             Effect::Allow => values::expiry(text),
             Effect::Deny => Err(Flaw::new(rule::DENY_CANNOT_EXPIRE)),
@@ -165,7 +165,7 @@ pub(super) fn is_mention(node: &Node) -> bool {
 /// Reads a preset's file.
 fn contents(preset: &Preset) -> Result<Contents, Errors> {
     yaml::read(&preset.file, &preset.text, |root, report| {
-        let fields = Fields::of(root, &PRESET_FILE, report);
+        let fields = MapEntries::of(root, &PRESET_FILE, report);
         fields.value("version", report, values::version);
         let note = fields.value("note", report, values::reason).unwrap_or_default();
         let (key, effect) = match (fields.pair("allow"), fields.pair("deny")) {

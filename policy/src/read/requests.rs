@@ -1,12 +1,12 @@
 //! The `http` and `git` keys of a rule.
 
-use super::fields::{Fields, GIT, HTTP};
-use crate::errors::{Flaw, Report};
+use super::fields::{GIT, HTTP, MapEntries};
+use crate::errors::{Flaw, Reporter};
 use crate::requests::{self, GitEntry, HttpEntry, PathPattern, Requests};
 use crate::yaml::Node;
 
 /// `None` if the rule has neither key.
-pub(super) fn read(fields: &Fields, report: &mut Report) -> Option<Requests> {
+pub(super) fn read(fields: &MapEntries, report: &mut Reporter) -> Option<Requests> {
     fields.pair("http").or(fields.pair("git"))?;
     Some(Requests {
         http: entries(fields, "http", report, http),
@@ -15,10 +15,10 @@ pub(super) fn read(fields: &Fields, report: &mut Report) -> Option<Requests> {
 }
 
 fn entries<T: Ord>(
-    fields: &Fields,
+    fields: &MapEntries,
     key: &str,
-    report: &mut Report,
-    read: fn(&Node, &mut Report) -> Option<T>,
+    report: &mut Reporter,
+    read: fn(&Node, &mut Reporter) -> Option<T>,
 ) -> Vec<T> {
     // An empty list could mean everything or nothing.
     if let Some((name, _)) = fields.pair(key).filter(|_| fields.list(key).next().is_none()) {
@@ -28,8 +28,8 @@ fn entries<T: Ord>(
     sorted(fields.list(key).filter_map(|node| read(node, report)).collect())
 }
 
-fn http(node: &Node, report: &mut Report) -> Option<HttpEntry> {
-    let fields = Fields::of(node, &HTTP, report);
+fn http(node: &Node, report: &mut Reporter) -> Option<HttpEntry> {
+    let fields = MapEntries::of(node, &HTTP, report);
     if !fields.flawed && fields.pair("methods").or(fields.pair("path")).is_none() {
         let flaw = Flaw::new("an entry of `http` needs `methods` or `path`");
         return report.check(&node.span, Err(flaw.help("`path: /**` is every request")));
@@ -39,8 +39,8 @@ fn http(node: &Node, report: &mut Report) -> Option<HttpEntry> {
     Some(HttpEntry { methods, path: path.unwrap_or_else(PathPattern::everything) })
 }
 
-fn git(node: &Node, report: &mut Report) -> Option<GitEntry> {
-    let fields = Fields::of(node, &GIT, report);
+fn git(node: &Node, report: &mut Reporter) -> Option<GitEntry> {
+    let fields = MapEntries::of(node, &GIT, report);
     if !fields.flawed && fields.pair("repo").is_none() {
         report.add(node.span.clone(), Flaw::new("an entry of `git` needs `repo`"));
     }

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::entry::Entry;
-use super::fields::{Fields, RULE};
+use super::entry::ShortRule;
+use super::fields::{MapEntries, RULE};
 use super::{requests, values};
-use crate::errors::{Flaw, Report};
+use crate::errors::{Flaw, Reporter};
 use crate::pattern::Reach;
 use crate::ports::Ports;
 use crate::rule::{Effect, Origin, Rule, Target};
@@ -17,14 +17,14 @@ pub(super) fn read(
     node: &Node,
     effect: Effect,
     file: &Arc<str>,
-    report: &mut Report,
+    report: &mut Reporter,
 ) -> Option<Rule> {
     let (rule, reason) = if let Some(text) = node.as_text() {
-        let rule = Entry::parse(text, effect).and_then(|entry| entry.into_rule(effect));
+        let rule = ShortRule::parse(text, effect).and_then(|entry| entry.into_rule(effect));
         (Rule { span: (node.span.start, node.span.end), ..report.check(&node.span, rule)? }, None)
     } else {
         report.check(&node.span, refuse_split_word(node))?;
-        let fields = Fields::of(node, &RULE, report);
+        let fields = MapEntries::of(node, &RULE, report);
         let reason = fields.value("reason", report, values::reason);
         (from_map(node, &fields, effect, report)?, reason)
     };
@@ -34,15 +34,20 @@ pub(super) fn read(
     })
 }
 
-pub(super) fn ports(fields: &Fields, report: &mut Report) -> Option<Ports> {
+pub(super) fn ports(fields: &MapEntries, report: &mut Reporter) -> Option<Ports> {
     let parts = fields.values("ports", report, str::parse::<Ports>)?;
     Some(parts.iter().flat_map(Ports::ranges).collect())
 }
 
-fn from_map(node: &Node, fields: &Fields, effect: Effect, report: &mut Report) -> Option<Rule> {
-    let host = fields.value("host", report, |text| Entry::parse(text, effect));
-    let cidr = fields.value("cidr", report, |text| match Entry::parse(text, effect)? {
-        Entry { target: Target::Host(_), .. } => {
+fn from_map(
+    node: &Node,
+    fields: &MapEntries,
+    effect: Effect,
+    report: &mut Reporter,
+) -> Option<Rule> {
+    let host = fields.value("host", report, |text| ShortRule::parse(text, effect));
+    let cidr = fields.value("cidr", report, |text| match ShortRule::parse(text, effect)? {
+        ShortRule { target: Target::Host(_), .. } => {
             Err(Flaw::new(format!("`{text}` is not a range")).help("a name goes under `host`"))
         }
         entry => Ok(entry),
@@ -73,7 +78,7 @@ fn from_map(node: &Node, fields: &Fields, effect: Effect, report: &mut Report) -
     let protocol = protocol.or(entry.protocol);
     let only_tls = requests.is_some() && effect == Effect::Allow && protocol.is_none();
     let ports = ports.or(entry.ports).or_else(|| only_tls.then(|| Ports::of(&[443])));
-    let entry = Entry { ports, protocol, ..entry };
+    let entry = ShortRule { ports, protocol, ..entry };
     // A misspelt `ports` has been reported; that it is then missing is no news.
     if fields.flawed {
         return None;
@@ -87,8 +92,8 @@ fn from_map(node: &Node, fields: &Fields, effect: Effect, report: &mut Report) -
 
 /// The keys that this rule must not have, each with the reason.
 fn conflicts(
-    fields: &Fields,
-    entry: &Entry,
+    fields: &MapEntries,
+    entry: &ShortRule,
     protocol: Option<Protocol>,
     effect: Effect,
 ) -> impl Iterator<Item = (&'static str, &'static str)> {

@@ -3,10 +3,10 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use super::fields::{Fields, TEST};
+use super::fields::{MapEntries, TEST};
 use super::values;
 use crate::destination::{Destination, Place};
-use crate::errors::{Flaw, Report};
+use crate::errors::{Flaw, Reporter};
 use crate::requests::{self, GitEntry};
 use crate::verdict::{Protocol, Verdict};
 use crate::yaml::Node;
@@ -27,8 +27,8 @@ pub struct Test {
 }
 
 /// The test, or `None` once something has been reported.
-pub(super) fn read(node: &Node, report: &mut Report) -> Option<Test> {
-    let fields = Fields::of(node, &TEST, report);
+pub(super) fn read(node: &Node, report: &mut Reporter) -> Option<Test> {
+    let fields = MapEntries::of(node, &TEST, report);
     let parse =
         |text: &str| text.parse::<Destination>().map_err(|error| Flaw::new(error.to_string()));
     let allow = fields.value("allow", report, parse).map(|to| (Verdict::Allow, to));

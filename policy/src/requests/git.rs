@@ -16,7 +16,7 @@ pub(crate) struct GitEntry {
 
 /// What a git client asks of a repository.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Service {
+pub(crate) enum GitService {
     /// Its refs, or its objects.
     Fetch,
     /// Its refs, ahead of a push.
@@ -47,8 +47,8 @@ impl GitEntry {
         text.to_owned().try_into()
     }
 
-    pub(crate) fn offers(&self, repo: &[u8], service: Service) -> bool {
-        (service == Service::Fetch || !self.push.is_empty()) && self.repo.matches(repo)
+    pub(crate) fn offers(&self, repo: &[u8], service: GitService) -> bool {
+        (service == GitService::Fetch || !self.push.is_empty()) && self.repo.matches(repo)
     }
 
     pub(super) fn spelling(&self) -> String {
@@ -60,7 +60,7 @@ impl GitEntry {
     }
 }
 
-impl Service {
+impl GitService {
     /// The repository and the service, if the request is exactly as git sends it.
     pub(crate) fn of<'p>(
         method: &str,

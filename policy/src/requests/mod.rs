@@ -7,7 +7,7 @@ mod readings;
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::git::{GitEntry, Service, is_push};
+pub(crate) use self::git::{GitEntry, GitService, is_push};
 pub(crate) use self::glob::{Escape, Glob};
 pub(crate) use self::http::{HttpEntry, PathPattern, method};
 pub(crate) use self::readings::Readings;

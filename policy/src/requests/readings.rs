@@ -149,10 +149,10 @@ fn resolve_dots(path: &[u8]) -> Vec<u8> {
     [&b"/"[..], &kept.join(&b'/')].concat()
 }
 
-type Step = fn(&[u8]) -> Vec<u8>;
+type PathRewrite = fn(&[u8]) -> Vec<u8>;
 
 /// What a front end may do, and then what the server behind it may.
-const STEPS: [Step; 13] = [
+const STEPS: [PathRewrite; 13] = [
     drop_parameters,
     turn_backslashes,
     merge_slashes,

@@ -8,9 +8,9 @@ mod tree;
 use std::borrow::Cow;
 
 pub use self::settings::from_yaml;
-use self::tree::Stop;
+use self::tree::ParseError;
 pub(crate) use self::tree::{Node, Value, parse};
-use crate::errors::{Errors, Flaw, Report};
+use crate::errors::{Errors, Flaw, Reporter};
 
 /// The largest file that is read; it holds about a million short rules.
 pub const MAX_FILE_BYTES: usize = 32 << 20;
@@ -20,13 +20,13 @@ pub const MAX_FILE_BYTES: usize = 32 << 20;
 pub(crate) fn read<T>(
     name: &str,
     text: &str,
-    interpret: impl FnOnce(&Node, &mut Report) -> T,
+    interpret: impl FnOnce(&Node, &mut Reporter) -> T,
 ) -> Result<T, Errors> {
     let (mut rest, mut stops) = (Cow::Borrowed(text), Vec::new());
     loop {
-        let mut report = Report::new(name, &rest);
+        let mut report = Reporter::new(name, &rest);
         let parsed = tree::try_parse(&mut report);
-        if let Err(Stop::Syntax(span, flaw)) = &parsed
+        if let Err(ParseError::Syntax(span, flaw)) = &parsed
             && stops.len() + 1 < recover::attempts(text)
             && let Some(part) = recover::part_at(&rest, span.start)
         {
@@ -40,7 +40,7 @@ pub(crate) fn read<T>(
                 let value = interpret(&root, &mut report);
                 report.against(name, text).finish(value)
             }
-            Err(Stop::Syntax(span, flaw) | Stop::Final(span, flaw)) => {
+            Err(ParseError::Syntax(span, flaw) | ParseError::Final(span, flaw)) => {
                 Err(report.against(name, text).fail(span, flaw))
             }
         };
@@ -50,14 +50,14 @@ pub(crate) fn read<T>(
 /// The text of a YAML file. U+FFFD is harmless in a comment and refused in a value.
 pub(crate) fn decode(name: &str, bytes: &[u8]) -> Result<String, Errors> {
     if bytes.len() > MAX_FILE_BYTES {
-        return Err(Report::new(name, "").fail(0..0, too_large()));
+        return Err(Reporter::new(name, "").fail(0..0, too_large()));
     }
     let text = outgate_common::text::decode(bytes);
     if text.contains('\0') {
         let flaw = Flaw::new(
             "the file has NUL bytes; save it as UTF-8, or as UTF-16 with a byte order mark",
         );
-        return Err(Report::new(name, "").fail(0..0, flaw));
+        return Err(Reporter::new(name, "").fail(0..0, flaw));
     }
     Ok(undo_pasting(text.replace("\r\n", "\n").replace('\r', "\n")))
 }

@@ -6,7 +6,7 @@ use serde::de::DeserializeOwned;
 use serde_saphyr::Error;
 
 use super::{Node, Value, decode, read, recover, syntax};
-use crate::errors::{Errors, Flaw, Report};
+use crate::errors::{Errors, Flaw, Reporter};
 
 /// Reads a map of optional settings, with the decoding, limits and style of errors that policies
 /// have. Each key that is wrong is reported.
@@ -23,7 +23,7 @@ pub fn from_yaml<T: DeserializeOwned + Default>(name: &str, bytes: &[u8]) -> Res
 
 /// Serde stops at its first error, so the key that has it is blanked and the rest read again.
 /// `None` once something has been reported.
-fn deserialize<T: DeserializeOwned>(pairs: &[(Node, Node)], report: &mut Report) -> Option<T> {
+fn deserialize<T: DeserializeOwned>(pairs: &[(Node, Node)], report: &mut Reporter) -> Option<T> {
     let mut text = report.text.to_owned();
     let mut parts = parts(pairs, &text);
     for _ in 0..recover::attempts(&text) {

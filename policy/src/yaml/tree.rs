@@ -10,7 +10,7 @@ use std::rc::Rc;
 use serde_saphyr::granit_parser::{Event, Options, Parser, ScalarStyle, Span, StrInput};
 
 use super::{MAX_FILE_BYTES, syntax, too_large};
-use crate::errors::{Flaw, Report};
+use crate::errors::{Flaw, Reporter};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Node<'a> {
@@ -37,14 +37,16 @@ impl Node<'_> {
 }
 
 /// Parses the report's text. What cannot be read is reported, and stands as null.
-pub(crate) fn parse<'a>(report: &mut Report<'a>) -> Node<'a> {
-    try_parse(report).unwrap_or_else(|(Stop::Syntax(span, flaw) | Stop::Final(span, flaw))| {
-        report.add(span, flaw);
-        NOTHING
-    })
+pub(crate) fn parse<'a>(report: &mut Reporter<'a>) -> Node<'a> {
+    try_parse(report).unwrap_or_else(
+        |(ParseError::Syntax(span, flaw) | ParseError::Final(span, flaw))| {
+            report.add(span, flaw);
+            NOTHING
+        },
+    )
 }
 
-pub(super) fn try_parse<'a>(report: &mut Report<'a>) -> Result<Node<'a>, Stop> {
+pub(super) fn try_parse<'a>(report: &mut Reporter<'a>) -> Result<Node<'a>, ParseError> {
     let mut options = Options::default();
     options.emit_unresolved_aliases = true;
     let events = Parser::new_from_str_with_options(report.text, options);
@@ -52,7 +54,7 @@ pub(super) fn try_parse<'a>(report: &mut Report<'a>) -> Result<Node<'a>, Stop> {
 }
 
 /// An error that ends a reading.
-pub(super) enum Stop {
+pub(super) enum ParseError {
     /// The rest of the file may be sound.
     Syntax(Range<usize>, Flaw),
     /// Reading on is of no use, or is what a limit forbids.
@@ -61,7 +63,7 @@ pub(super) enum Stop {
 
 struct Builder<'a, 'r> {
     events: Parser<'a, StrInput<'a>>,
-    report: &'r mut Report<'a>,
+    report: &'r mut Reporter<'a>,
     /// Each anchored node, with its weight.
     anchors: HashMap<usize, (Node<'a>, usize)>,
     /// The size so far with every alias expanded: the bytes of text, and a charge for each node.
@@ -70,14 +72,14 @@ struct Builder<'a, 'r> {
 }
 
 impl<'a> Builder<'a, '_> {
-    fn document(&mut self) -> Result<Node<'a>, Stop> {
+    fn document(&mut self) -> Result<Node<'a>, ParseError> {
         if self.report.text.len() > MAX_FILE_BYTES {
-            return Err(Stop::Final(0..0, too_large()));
+            return Err(ParseError::Final(0..0, too_large()));
         }
         // A crash can leave a file ending in zeros, which must not read as a shorter policy.
         if let Some(at) = self.report.text.find('\0') {
             let flaw = Flaw::new("the file holds a NUL byte").help("is it binary, or damaged?");
-            return Err(Stop::Final(at..at + 1, flaw));
+            return Err(ParseError::Final(at..at + 1, flaw));
         }
         let mut root = NOTHING;
         let mut start = 0..0;
@@ -99,21 +101,23 @@ impl<'a> Builder<'a, '_> {
         }
     }
 
-    fn next(&mut self) -> Result<(Event<'a>, Span), Stop> {
+    fn next(&mut self) -> Result<(Event<'a>, Span), ParseError> {
         let text = self.report.text;
         match self.events.next() {
             Some(event) => event.map_err(|error| {
                 let (span, flaw) = syntax::explain(text, &error);
-                Stop::Syntax(span, flaw)
+                ParseError::Syntax(span, flaw)
             }),
-            None => Err(Stop::Final(text.len()..text.len(), Flaw::new("the file ends too soon"))),
+            None => {
+                Err(ParseError::Final(text.len()..text.len(), Flaw::new("the file ends too soon")))
+            }
         }
     }
 
-    fn node(&mut self, event: Event<'a>, at: Span, depth: usize) -> Result<Node<'a>, Stop> {
+    fn node(&mut self, event: Event<'a>, at: Span, depth: usize) -> Result<Node<'a>, ParseError> {
         let span = bytes(at);
         if depth > syntax::MAX_DEPTH {
-            return Err(Stop::Final(span, syntax::too_deep()));
+            return Err(ParseError::Final(span, syntax::too_deep()));
         }
         if event.tag().is_some() {
             let start = at.tag_start().and_then(|tag| tag.byte_offset()).unwrap_or(span.start);
@@ -135,12 +139,12 @@ impl<'a> Builder<'a, '_> {
                 self.report.add(span.clone(), syntax::unquoted_wildcard(&word));
                 Value::Text(word.into())
             }
-            _ => return Err(Stop::Final(span, Flaw::new("a value is missing here"))),
+            _ => return Err(ParseError::Final(span, Flaw::new("a value is missing here"))),
         };
         self.weight += NODE_WEIGHT;
         if self.weight > MAX_WEIGHT {
             let flaw = Flaw::new("the file holds too many values, counting what aliases repeat");
-            return Err(Stop::Final(span, flaw));
+            return Err(ParseError::Final(span, flaw));
         }
         // A block map has no text of its own, so errors about it point at its first key.
         let span = match &value {
@@ -168,7 +172,7 @@ impl<'a> Builder<'a, '_> {
         }
     }
 
-    fn children(&mut self, depth: usize) -> Result<Vec<Node<'a>>, Stop> {
+    fn children(&mut self, depth: usize) -> Result<Vec<Node<'a>>, ParseError> {
         let mut children = Vec::new();
         loop {
             match self.next()? {
@@ -209,14 +213,14 @@ impl<'a> Builder<'a, '_> {
         Value::Map(pairs.into())
     }
 
-    fn alias(&mut self, anchor: usize, span: &Range<usize>) -> Result<Value<'a>, Stop> {
+    fn alias(&mut self, anchor: usize, span: &Range<usize>) -> Result<Value<'a>, ParseError> {
         self.aliases += 1;
         if self.aliases > MAX_ALIASES {
             let flaw = Flaw::new(format!("the file has more than {MAX_ALIASES} aliases"));
-            return Err(Stop::Final(span.clone(), flaw));
+            return Err(ParseError::Final(span.clone(), flaw));
         }
         let Some((node, weight)) = self.anchors.get(&anchor) else {
-            return Err(Stop::Final(
+            return Err(ParseError::Final(
                 span.clone(),
                 Flaw::new("this alias stands inside its own anchor"),
             ));

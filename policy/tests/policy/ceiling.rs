@@ -1,77 +1,77 @@
 use outgate_policy::Protocol::{Tcp, Tls};
 use outgate_policy::{Ingress, Peer};
 
-use crate::Court;
+use crate::Case;
 
 #[test]
 fn neither_side_s_audit_mode_lifts_the_ceiling() {
-    let court = Court::new("{mode: audit, allow: [a.test, b.example]}")
+    let case = Case::new("{mode: audit, allow: [a.test, b.example]}")
         .under("{mode: audit, allow: ['*.test'], deny: c.test}");
-    let verdicts = ["a.test", "b.test", "c.test", "b.example"].map(|name| court.lookup(name));
+    let verdicts = ["a.test", "b.test", "c.test", "b.example"].map(|name| case.lookup(name));
     assert_eq!(verdicts, ["allow", "would-deny no-rule", "deny ceiling", "deny ceiling"]);
-    assert_eq!(court.name("a.test", 443, Tcp), "deny ceiling");
-    assert_eq!(court.judge().udp_ports(), []);
+    assert_eq!(case.name("a.test", 443, Tcp), "deny ceiling");
+    assert_eq!(case.judge().udp_ports(), []);
 }
 
 #[test]
 fn a_lookup_needs_a_port_that_both_open() {
-    let court = |ceiling| Court::new("allow: ['a.test:20-30']").under(ceiling);
-    assert_eq!(court("allow: ['a.test:30-40']").lookup("a.test"), "allow");
-    assert_eq!(court("allow: ['a.test:31-40']").lookup("a.test"), "deny ceiling");
+    let case = |ceiling| Case::new("allow: ['a.test:20-30']").under(ceiling);
+    assert_eq!(case("allow: ['a.test:30-40']").lookup("a.test"), "allow");
+    assert_eq!(case("allow: ['a.test:31-40']").lookup("a.test"), "deny ceiling");
 }
 
 #[test]
 fn a_private_address_needs_the_ceiling_s_consent_too() {
-    let court = |ceiling| Court::new("allow: {host: a.test, private: 10.0.0.0/8}").under(ceiling);
+    let case = |ceiling| Case::new("allow: {host: a.test, private: 10.0.0.0/8}").under(ceiling);
     assert_eq!(
-        court("allow: [a.test, '0.0.0.0/0:443']").dial("a.test", "10.1.0.1:443"),
+        case("allow: [a.test, '0.0.0.0/0:443']").dial("a.test", "10.1.0.1:443"),
         "deny ceiling"
     );
-    assert_eq!(court("allow: a.test").answer("a.test", "10.1.0.1"), "deny ceiling");
+    assert_eq!(case("allow: a.test").answer("a.test", "10.1.0.1"), "deny ceiling");
     for ceiling in ["allow: {host: '*', private: 10.1.0.0/16}", "allow: 10.1.0.0/16:443"] {
-        assert_eq!(court(ceiling).dial("a.test", "10.1.0.1:443"), "allow");
-        assert_eq!(court(ceiling).dial("a.test", "10.2.0.1:443"), "deny ceiling");
+        assert_eq!(case(ceiling).dial("a.test", "10.1.0.1:443"), "allow");
+        assert_eq!(case(ceiling).dial("a.test", "10.2.0.1:443"), "deny ceiling");
     }
 }
 
 #[test]
 fn a_ceiling_s_range_consents_to_a_name_inside_it() {
-    let court = Court::new("allow: a.test").under("allow: 11.0.0.0/8:443");
-    assert_eq!(court.lookup("a.test"), "allow");
-    assert_eq!(court.dial("a.test", "11.0.0.1:443"), "allow");
-    assert_eq!(court.dial("a.test", "12.0.0.1:443"), "deny ceiling");
-    assert_eq!(court.answer("a.test", "12.0.0.1"), "deny ceiling");
+    let case = Case::new("allow: a.test").under("allow: 11.0.0.0/8:443");
+    assert_eq!(case.lookup("a.test"), "allow");
+    assert_eq!(case.dial("a.test", "11.0.0.1:443"), "allow");
+    assert_eq!(case.dial("a.test", "12.0.0.1:443"), "deny ceiling");
+    assert_eq!(case.answer("a.test", "12.0.0.1"), "deny ceiling");
 }
 
 #[test]
 fn a_private_range_in_the_ceiling_does_not_let_every_name_resolve() {
-    let court = Court::new("{mode: audit, allow: '*'}").under("allow: 10.1.0.0/16:443");
-    assert_eq!(court.lookup("a.test"), "deny ceiling");
-    assert_eq!(court.name("a.test", 443, Tls), "deny ceiling");
+    let case = Case::new("{mode: audit, allow: '*'}").under("allow: 10.1.0.0/16:443");
+    assert_eq!(case.lookup("a.test"), "deny ceiling");
+    assert_eq!(case.name("a.test", 443, Tls), "deny ceiling");
 }
 
 #[test]
 fn a_ceiling_s_name_does_not_consent_to_a_range() {
-    let court = |ceiling| Court::new("allow: 11.0.0.0/8:443").under(ceiling);
-    assert_eq!(court("allow: '*'").address("11.0.0.1:443", Some("a.test")), "deny ceiling");
-    let court = court("{allow: '0.0.0.0/0:443', deny: b.test}");
-    assert_eq!(court.address("11.0.0.1:443", Some("a.test")), "allow");
-    assert_eq!(court.address("11.0.0.1:443", Some("b.test")), "deny ceiling");
+    let case = |ceiling| Case::new("allow: 11.0.0.0/8:443").under(ceiling);
+    assert_eq!(case("allow: '*'").address("11.0.0.1:443", Some("a.test")), "deny ceiling");
+    let case = case("{allow: '0.0.0.0/0:443', deny: b.test}");
+    assert_eq!(case.address("11.0.0.1:443", Some("a.test")), "allow");
+    assert_eq!(case.address("11.0.0.1:443", Some("b.test")), "deny ceiling");
 }
 
 #[test]
 fn limits_and_ingress_are_capped() {
-    let court = Court::new(
+    let case = Case::new(
         "{limits: {upload: 5 MB, connections: 10}, \
          ingress: [{from: host, ports: [22, 8000-8999]}, {from: 10.0.0.0/8, ports: 80}]}",
     )
     .under("{limits: {upload: 1 MB}, ingress: {from: [host, 10.1.0.0/16], ports: 80-8080}}");
-    let limits = court.judge().limits();
+    let limits = case.judge().limits();
     assert_eq!((limits.upload, limits.connections), (Some(1_000_000), Some(10)));
     let expected = [
         Ingress { from: Peer::Host, ports: 8000..=8080 },
         Ingress { from: Peer::Net("10.1.0.0/16".parse().unwrap()), ports: 80..=80 },
     ];
-    assert_eq!(court.judge().ingress(), expected);
-    assert_eq!(court.under("").judge().ingress(), []);
+    assert_eq!(case.judge().ingress(), expected);
+    assert_eq!(case.under("").judge().ingress(), []);
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 use outgate_policy::{InvalidSize, Mode, Policy, Source, from_yaml, one_line_rule, parse_size};
 use serde_json::Value;
 
-use crate::{Court, compile, host, policy};
+use crate::{Case, compile, host, policy};
 
 #[test]
 fn files_as_people_save_them_mean_the_same() {
@@ -56,7 +56,7 @@ fn a_name_under_a_wildcard_is_hashed_only_where_it_changes_something() {
         ("{host: '*.test', expires: 9999-12-31}", "a.test", "", true),
     ] {
         let [with, without] = [name, "null"]
-            .map(|name| Court::new(&format!("allow: [{wildcard}, {name}]\nlimits: {{{limits}}}")));
+            .map(|name| Case::new(&format!("allow: [{wildcard}, {name}]\nlimits: {{{limits}}}")));
         let counts = with.judge().lookup(&host("a.test")).unwrap().by_wildcard();
         assert_eq!(
             (with.policy.hash() != without.policy.hash(), !counts),
@@ -113,9 +113,9 @@ fn one_line_rules_have_a_normal_spelling() {
 #[test]
 fn a_hundred_thousand_rules_load() {
     let rules = (0..100_000).map(|n| format!("- host-{n}.zone-{}.test\n", n % 100));
-    let court = Court::new(&format!("allow:\n{}", String::from_iter(rules)));
-    assert_eq!(court.lookup("host-99999.zone-99.test"), "allow");
-    assert_eq!(court.lookup("host-99999.zone-98.test"), "deny no-rule");
+    let case = Case::new(&format!("allow:\n{}", String::from_iter(rules)));
+    assert_eq!(case.lookup("host-99999.zone-99.test"), "allow");
+    assert_eq!(case.lookup("host-99999.zone-98.test"), "deny no-rule");
 }
 
 #[test]

@@ -4,24 +4,24 @@ use std::net::SocketAddr;
 
 use outgate_policy::{Guard, Protocol};
 
-use crate::Court;
+use crate::Case;
 
 /// All that a policy and an operator can do to open things up.
-fn wide_open() -> Court {
+fn wide_open() -> Case {
     let private = "[10.0.0.0/8, 100.64.0.0/10, 192.0.0.0/24, 240.0.0.0/4, 'fc00::/7', '2001::/23']";
-    let mut court = Court::new(&format!(
+    let mut case = Case::new(&format!(
         "{{mode: audit, allow: [{{host: '*', private: {private}}}, '0.0.0.0/0:443', '[::/0]:443']}}"
     ));
-    court.guard = Guard::new(vec!["0.0.0.0/0".parse().unwrap(), "::/0".parse().unwrap()]);
-    court
+    case.guard = Guard::new(vec!["0.0.0.0/0".parse().unwrap(), "::/0".parse().unwrap()]);
+    case
 }
 
 /// The verdict on an address, which must be the same by every route.
-fn verdict(court: &Court, ip: &str) -> String {
+fn verdict(case: &Case, ip: &str) -> String {
     let address = SocketAddr::new(ip.parse().unwrap(), 443).to_string();
-    let verdict = court.dial("a.test", &address);
-    assert_eq!(court.address(&address, None), verdict, "{ip}");
-    assert_eq!(court.answer("a.test", ip).replace("shown", "allow"), verdict, "{ip}");
+    let verdict = case.dial("a.test", &address);
+    assert_eq!(case.address(&address, None), verdict, "{ip}");
+    assert_eq!(case.answer("a.test", ip).replace("shown", "allow"), verdict, "{ip}");
     verdict
 }
 
@@ -38,65 +38,65 @@ fn nothing_opens_a_closed_address() {
         ("reserved-address", "::ffff:0:10.0.0.1 ::ffff:11.0.0.1"),
         ("private-address", "::ffff:10.0.0.1 64:ff9b::10.0.0.1 2600::200:5efe:10.0.0.1"),
     ];
-    let court = wide_open();
+    let case = wide_open();
     for (reason, addresses) in closed {
         for ip in addresses.split(' ') {
-            assert_eq!(verdict(&court, ip), format!("deny {reason}"), "{ip}");
+            assert_eq!(verdict(&case, ip), format!("deny {reason}"), "{ip}");
         }
     }
     for ip in ["10.0.0.1", "100.100.100.201", "fd00:ec2::253", "64:ff9b::11.0.0.1"] {
-        assert_eq!(verdict(&court, ip), "allow", "{ip}");
+        assert_eq!(verdict(&case, ip), "allow", "{ip}");
     }
 }
 
 #[test]
 fn everything_means_the_public_internet() {
-    let court = Court::new("{mode: audit, allow: ['*', '0.0.0.0/0:443', '[::/0]:443']}");
+    let case = Case::new("{mode: audit, allow: ['*', '0.0.0.0/0:443', '[::/0]:443']}");
     let private = "10.255.255.255 100.64.0.0 100.127.255.255 172.16.0.0 172.31.255.255 192.0.0.8 \
         192.0.2.1 192.88.99.1 192.168.0.1 198.19.255.255 198.51.100.1 203.0.113.1 240.0.0.1 \
         fc00::1 fdff::1 fec0::1 2001:2::1 2001:db8::1 3fff::1 5f00::1";
     for ip in private.split(' ') {
-        assert_eq!(verdict(&court, ip), "deny private-address", "{ip}");
+        assert_eq!(verdict(&case, ip), "deny private-address", "{ip}");
     }
     let public = "11.0.0.0 100.63.255.255 100.128.0.0 172.32.0.0 198.20.0.0 2001:200:: 2600::1";
     for ip in public.split(' ') {
-        assert_eq!(verdict(&court, ip), "allow", "{ip}");
+        assert_eq!(verdict(&case, ip), "allow", "{ip}");
     }
 }
 
 #[test]
 fn the_host_and_other_sandboxes_are_followed_as_they_change() {
-    let mut court = wide_open();
-    court.guard.set_host_addresses(["11.0.0.1".parse().unwrap()]);
+    let mut case = wide_open();
+    case.guard.set_host_addresses(["11.0.0.1".parse().unwrap()]);
     // Two sandboxes have it, and one of them leaves.
     let shared = "10.0.0.2".parse().unwrap();
-    court.guard.add_sandbox_address(shared);
-    court.guard.add_sandbox_address(shared);
-    court.guard.remove_sandbox_address(shared);
-    court.guard = serde_json::from_value(serde_json::to_value(&court.guard).unwrap()).unwrap();
-    assert_eq!(verdict(&court, "11.0.0.1"), "deny host-address");
-    assert_eq!(verdict(&court, "64:ff9b::11.0.0.1"), "deny host-address");
-    assert_eq!(verdict(&court, "10.0.0.2"), "deny sandbox-address");
-    court.guard.set_host_addresses([]);
-    assert_eq!(verdict(&court, "11.0.0.1"), "allow");
+    case.guard.add_sandbox_address(shared);
+    case.guard.add_sandbox_address(shared);
+    case.guard.remove_sandbox_address(shared);
+    case.guard = serde_json::from_value(serde_json::to_value(&case.guard).unwrap()).unwrap();
+    assert_eq!(verdict(&case, "11.0.0.1"), "deny host-address");
+    assert_eq!(verdict(&case, "64:ff9b::11.0.0.1"), "deny host-address");
+    assert_eq!(verdict(&case, "10.0.0.2"), "deny sandbox-address");
+    case.guard.set_host_addresses([]);
+    assert_eq!(verdict(&case, "11.0.0.1"), "allow");
 }
 
 #[test]
 fn a_public_range_needs_no_private() {
-    let mut court = Court::new("allow: [a.test, '0.0.0.0/0:443']");
-    court.guard = Guard::new(vec!["203.0.113.0/25".parse().unwrap()]);
-    assert_eq!(verdict(&court, "203.0.113.127"), "allow");
-    assert_eq!(verdict(&court, "203.0.113.128"), "deny private-address");
+    let mut case = Case::new("allow: [a.test, '0.0.0.0/0:443']");
+    case.guard = Guard::new(vec!["203.0.113.0/25".parse().unwrap()]);
+    assert_eq!(verdict(&case, "203.0.113.127"), "allow");
+    assert_eq!(verdict(&case, "203.0.113.128"), "deny private-address");
 }
 
 #[test]
 fn metadata_names_are_closed() {
-    let court = wide_open();
+    let case = wide_open();
     for name in ["METADATA.google.internal.", "metadata", "instance-data.ec2.internal"] {
-        assert_eq!(court.lookup(name), "deny metadata");
-        assert_eq!(court.name(name, 80, Protocol::Http), "deny metadata");
-        assert_eq!(court.address("11.0.0.1:443", Some(name)), "deny metadata");
+        assert_eq!(case.lookup(name), "deny metadata");
+        assert_eq!(case.name(name, 80, Protocol::Http), "deny metadata");
+        assert_eq!(case.address("11.0.0.1:443", Some(name)), "deny metadata");
     }
-    assert_eq!(court.lookup("app.localhost"), "deny loopback");
-    assert_eq!(court.lookup("metadata.example.test"), "allow");
+    assert_eq!(case.lookup("app.localhost"), "deny loopback");
+    assert_eq!(case.lookup("metadata.example.test"), "allow");
 }

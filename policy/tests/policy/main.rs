@@ -21,14 +21,14 @@ use proptest::test_runner::{Config, RngSeed};
 
 /// A policy, a ceiling and a guard, asked questions in words.
 #[derive(Default)]
-struct Court {
+struct Case {
     policy: Policy,
     ceiling: Option<Policy>,
     guard: Guard,
     now: Timestamp,
 }
 
-impl Court {
+impl Case {
     fn new(yaml: &str) -> Self {
         Self { policy: policy(yaml), ..Self::default() }
     }
@@ -43,7 +43,7 @@ impl Court {
     }
 
     fn lookup(&self, name: &str) -> String {
-        words(self.judge().lookup(&host(name)).map(|cleared| cleared.decision().clone()))
+        words(self.judge().lookup(&host(name)).map(|allowed| allowed.decision().clone()))
     }
 
     fn answer(&self, name: &str, ip: &str) -> String {
@@ -53,15 +53,15 @@ impl Court {
 
     fn name(&self, name: &str, port: u16, spoken: Protocol) -> String {
         words(
-            self.judge().name(&host(name), port, spoken).map(|cleared| cleared.decision().clone()),
+            self.judge().name(&host(name), port, spoken).map(|allowed| allowed.decision().clone()),
         )
     }
 
     /// The verdict on dialling `address`, which `name` resolved to.
     fn dial(&self, name: &str, address: &str) -> String {
         let address: SocketAddr = address.parse().unwrap();
-        let cleared = self.judge().name(&host(name), address.port(), Protocol::Tls);
-        let permit = cleared.and_then(|cleared| self.judge().permit(&cleared, address.ip()));
+        let allowed = self.judge().name(&host(name), address.port(), Protocol::Tls);
+        let permit = allowed.and_then(|allowed| self.judge().permit(&allowed, address.ip()));
         words(permit.map(|permit| {
             assert_eq!(permit.address(), address);
             permit.decision().clone()

@@ -1,10 +1,10 @@
-use outgate_policy::{Policy, Preset, Protocol, Shelf, Source, one_line_rule};
+use outgate_policy::{Policy, Preset, PresetStore, Protocol, Source, one_line_rule};
 
-use crate::{Court, compile, host, policy};
+use crate::{Case, compile, host, policy};
 
 struct Own<'a>(&'a [(&'a str, &'a str)]);
 
-impl Shelf for Own<'_> {
+impl PresetStore for Own<'_> {
     fn names(&self) -> Result<Vec<String>, String> {
         Ok(self.0.iter().map(|(name, _)| name.to_string()).collect())
     }
@@ -53,10 +53,10 @@ fn the_hash_is_that_of_the_expansion() {
 
 #[test]
 fn a_decision_leads_to_the_line_and_the_preset() {
-    let court = Court::new("allow: '*'\ndeny:\n  - preset: doh");
-    assert_eq!(court.lookup("a.test"), "allow");
-    let denial = court.judge().name(&host("dns.google"), 443, Protocol::Tls).unwrap_err();
-    assert_eq!(court.policy.origin(&denial).unwrap().to_string(), "test.yaml:3 (preset doh@1)");
+    let case = Case::new("allow: '*'\ndeny:\n  - preset: doh");
+    assert_eq!(case.lookup("a.test"), "allow");
+    let denial = case.judge().name(&host("dns.google"), 443, Protocol::Tls).unwrap_err();
+    assert_eq!(case.policy.origin(&denial).unwrap().to_string(), "test.yaml:3 (preset doh@1)");
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use outgate_policy::{Destination, Lookup, Question};
 
-use crate::{Court, host, words};
+use crate::{Case, host, words};
 
 #[test]
 fn a_derived_name_follows_its_host_unless_something_denies_it() {
@@ -41,11 +41,11 @@ fn a_derived_name_follows_its_host_unless_something_denies_it() {
         (lookups, Some("mode: audit"), "a.test", "deny ceiling"),
         ("allow: ['a.test:22']", Some(listed), "a.test", "deny ceiling"),
     ] {
-        let court = Court::new(policy);
-        let court = if let Some(ceiling) = ceiling { court.under(ceiling) } else { court };
+        let case = Case::new(policy);
+        let case = if let Some(ceiling) = ceiling { case.under(ceiling) } else { case };
         let search = &[host("corp.example.com")];
         let question = Question { name: &host(name), wants_address: false, search };
-        let outcome = match court.judge().question(question) {
+        let outcome = match case.judge().question(question) {
             Ok(Lookup::Local(reason)) => reason.to_string(),
             Ok(Lookup::Upstream(decision)) => words(Ok(decision.decision().clone())),
             Err(refusal) => words(Err(refusal)),
@@ -56,14 +56,14 @@ fn a_derived_name_follows_its_host_unless_something_denies_it() {
 
 #[test]
 fn explain_takes_a_derived_name_on_port_53_for_its_lookup() {
-    let court = Court::new("allow: [a.test]");
+    let case = Case::new("allow: [a.test]");
     for (target, verdict) in [
         ("_ldap._tcp.a.test:53", "allow"),
         ("_http._tcp.a.test:53", "allow"),
         ("_ldap._tcp.a.test:389", "deny"),
         ("_ldap._tcp.b.test:53", "deny"),
     ] {
-        let (_, decision) = target.parse::<Destination>().unwrap().put_to(court.judge(), None);
+        let (_, decision) = target.parse::<Destination>().unwrap().put_to(case.judge(), None);
         assert_eq!(decision.verdict.as_str(), verdict, "{target}");
     }
 }

@@ -18,7 +18,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::cached::{Image, ROOT};
-use super::config::Config;
+use super::config::ImageConfig;
 use super::digest::Digest;
 use super::error::{During, Error, Result};
 
@@ -44,12 +44,12 @@ pub struct Summary {
 }
 
 #[derive(Deserialize, Serialize)]
-struct Record {
+struct SizeFile {
     size: u64,
 }
 
 #[derive(Deserialize, Serialize)]
-struct Name {
+struct NameFile {
     name: String,
     id: Digest,
 }
@@ -130,18 +130,19 @@ impl Cache {
         fs::write(folder.join(CONFIG), config).during(step)?;
         // After a power cut, a record must not vouch for files that never reached the disk.
         rustix::fs::syncfs(&lock).during(step)?;
-        write(&folder.join(RECORD), &Record { size }).during(step)?;
+        write(&folder.join(RECORD), &SizeFile { size }).during(step)?;
         self.load(id, &lock)?.ok_or("it cannot be read back").during(step)
     }
 
     pub(super) fn remember(&self, name: &str, image: &Image) -> Result<()> {
-        write(&self.name_file(name), &Name { name: name.to_owned(), id: image.id.clone() })
+        write(&self.name_file(name), &NameFile { name: name.to_owned(), id: image.id.clone() })
             .during("record the image's name")
     }
 
     fn load(&self, id: &Digest, lock: &Arc<File>) -> Result<Option<Image>> {
         let folder = self.place(id);
-        let whole = read::<Record>(&folder.join(RECORD)).and(read::<Config>(&folder.join(CONFIG)));
+        let whole =
+            read::<SizeFile>(&folder.join(RECORD)).and(read::<ImageConfig>(&folder.join(CONFIG)));
         let Some(config) = whole else { return Ok(None) };
         let record = File::open(folder.join(RECORD));
         record
@@ -155,12 +156,12 @@ impl Cache {
         }))
     }
 
-    fn summarise(&self, id: &Digest, names: &[Name]) -> Option<Summary> {
+    fn summarise(&self, id: &Digest, names: &[NameFile]) -> Option<Summary> {
         let record = self.place(id).join(RECORD);
         Some(Summary {
             id: id.to_string(),
             names: names.iter().filter(|it| it.id == *id).map(|it| it.name.clone()).collect(),
-            size: read::<Record>(&record)?.size,
+            size: read::<SizeFile>(&record)?.size,
             last_used: Timestamp::from_second(record.metadata().ok()?.mtime()).ok()?,
             in_use: try_lock(&self.place(id)).ok()?.is_none(),
         })
@@ -171,10 +172,10 @@ impl Cache {
         Ok(self.entries("ids")?.iter().filter_map(id).collect())
     }
 
-    fn names(&self) -> Result<Vec<Name>> {
+    fn names(&self) -> Result<Vec<NameFile>> {
         let files = self.entries("names")?;
         let finished = files.iter().filter(|path| path.extension() == Some("json".as_ref()));
-        let mut names: Vec<Name> = finished.filter_map(|path| read(path)).collect();
+        let mut names: Vec<NameFile> = finished.filter_map(|path| read(path)).collect();
         names.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(names)
     }
@@ -186,7 +187,7 @@ impl Cache {
     }
 
     fn named(&self, name: &str) -> Option<Digest> {
-        read::<Name>(&self.name_file(name)).map(|it| it.id)
+        read::<NameFile>(&self.name_file(name)).map(|it| it.id)
     }
 
     fn place(&self, id: &Digest) -> PathBuf {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use outgate_common::lock::create_and_lock;
 use serde::{Deserialize, Serialize};
 
-use super::config::{Process, find_user};
+use super::config::{ProcessConfig, find_user};
 use super::digest::Digest;
 use super::error::{During, Result, invalid};
 use super::manifest::slurp;
@@ -23,7 +23,7 @@ pub struct Image {
     pub(super) id: Digest,
     #[serde(with = "raw_path")]
     pub(super) folder: PathBuf,
-    pub(super) process: Process,
+    pub(super) process: ProcessConfig,
     /// A copy that was sent to another process has none until it is [kept](Self::keep).
     #[serde(skip)]
     pub(super) lock: Option<Arc<File>>,

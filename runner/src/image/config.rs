@@ -10,22 +10,22 @@ use crate::user::User;
 
 /// An image's configuration. Builders write `null` for what is not set.
 #[derive(Deserialize)]
-pub(super) struct Config {
+pub(super) struct ImageConfig {
     #[serde(flatten)]
     pub(super) platform: Platform,
-    pub(super) rootfs: Layers,
-    config: Option<Process>,
+    pub(super) rootfs: RootFs,
+    config: Option<ProcessConfig>,
 }
 
 #[derive(Deserialize)]
-pub(super) struct Layers {
+pub(super) struct RootFs {
     /// The digest of each layer once it is decompressed.
     pub(super) diff_ids: Option<Vec<Digest>>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub(super) struct Process {
+pub(super) struct ProcessConfig {
     pub(super) env: Option<Vec<String>>,
     pub(super) entrypoint: Option<Vec<String>>,
     pub(super) cmd: Option<Vec<String>>,
@@ -33,13 +33,13 @@ pub(super) struct Process {
     pub(super) user: Option<String>,
 }
 
-impl Config {
-    pub(super) fn process(&self) -> Process {
+impl ImageConfig {
+    pub(super) fn process(&self) -> ProcessConfig {
         self.config.clone().unwrap_or_default()
     }
 }
 
-impl Process {
+impl ProcessConfig {
     pub(super) fn workdir(&self) -> Option<&Path> {
         self.working_dir.as_deref().filter(|path| !path.is_empty()).map(Path::new)
     }

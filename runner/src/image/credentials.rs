@@ -16,7 +16,7 @@ use super::error::{During, Result, invalid};
 use super::reference::{Remote, canonical};
 use crate::User;
 
-pub(super) enum Credentials {
+pub(super) enum RegistryLogin {
     /// An `Authorization` header with a name and a password.
     Basic(String),
     /// An OAuth refresh token.
@@ -44,7 +44,7 @@ struct Login {
 }
 
 /// The credentials for a registry: from its own helper, the general one, or the file.
-pub(super) fn find(remote: &Remote) -> Result<Option<Credentials>> {
+pub(super) fn find(remote: &Remote) -> Result<Option<RegistryLogin>> {
     let person = User::invoking();
     let home = home(person);
     let folder = env::var_os("DOCKER_CONFIG").filter(|it| !it.is_empty()).map(PathBuf::from);
@@ -64,17 +64,17 @@ pub(super) fn find(remote: &Remote) -> Result<Option<Credentials>> {
 }
 
 impl Login {
-    fn credentials(self) -> Option<Credentials> {
+    fn credentials(self) -> Option<RegistryLogin> {
         let Self { auth, username, password, identitytoken } = self;
         if !identitytoken.is_empty() {
-            Some(Credentials::Identity(identitytoken))
+            Some(RegistryLogin::Identity(identitytoken))
         } else if username == "<token>" {
-            Some(Credentials::Identity(password))
+            Some(RegistryLogin::Identity(password))
         } else if !auth.is_empty() {
-            Some(Credentials::Basic(format!("Basic {auth}")))
+            Some(RegistryLogin::Basic(format!("Basic {auth}")))
         } else if !password.is_empty() {
             let pair = STANDARD.encode(format!("{username}:{password}"));
-            Some(Credentials::Basic(format!("Basic {pair}")))
+            Some(RegistryLogin::Basic(format!("Basic {pair}")))
         } else {
             None
         }

@@ -14,16 +14,16 @@ use rustix::fs::{
 };
 use tar::{Archive, Entry, EntryType, Header};
 
-use super::root::{Folder, Root};
+use super::root::{OpenFolder, Root};
 
 /// What the layers of one image may still use up.
-pub(super) struct Budget {
+pub(super) struct UnpackBudget {
     max_size: u64,
     used: Cell<u64>,
     entries_left: Cell<u32>,
 }
 
-impl Budget {
+impl UnpackBudget {
     pub(super) fn new(max_size: u64) -> Self {
         Self { max_size, used: Cell::new(0), entries_left: Cell::new(MAX_ENTRIES) }
     }
@@ -51,11 +51,11 @@ impl Budget {
 }
 
 /// Applies `tar` to `root`, and reads it to its very end so that the caller can check its digest.
-pub(super) fn apply(root: &Root, tar: impl Read, budget: &Budget) -> io::Result<()> {
+pub(super) fn apply(root: &Root, tar: impl Read, budget: &UnpackBudget) -> io::Result<()> {
     let allowance = Cell::new(MAX_HEADERS);
     let mut archive =
         Archive::new(Metered { inner: tar, budget, allowance: &allowance, position: 0 });
-    let mut layer = Layer { root, budget, own: HashSet::new() };
+    let mut layer = Unpacker { root, budget, own: HashSet::new() };
     for entry in archive.entries()? {
         let mut entry = entry?;
         allowance.set(u64::MAX);
@@ -84,14 +84,14 @@ pub(super) fn confine(path: &Path) -> io::Result<PathBuf> {
     Ok(inside)
 }
 
-struct Layer<'a> {
+struct Unpacker<'a> {
     root: &'a Root,
-    budget: &'a Budget,
+    budget: &'a UnpackBudget,
     /// The names that this layer has used, by their folder's inode. Its whiteouts spare them.
     own: HashSet<(u64, OsString)>,
 }
 
-impl Layer<'_> {
+impl Unpacker<'_> {
     fn add(&mut self, path: &Path, entry: &mut Entry<impl Read>) -> io::Result<()> {
         self.budget.count_entry()?;
         if entry.header().entry_type().is_gnu_sparse() {
@@ -119,7 +119,7 @@ impl Layer<'_> {
     }
 
     /// Removes what lower layers put at or below `name`, wherever in this one the whiteout stands.
-    fn hide(&self, folder: &Folder, name: &OsStr) -> io::Result<()> {
+    fn hide(&self, folder: &OpenFolder, name: &OsStr) -> io::Result<()> {
         if !self.own.contains(&(folder.inode()?, name.to_owned())) {
             folder.remove(name)
         } else if folder.kind(name)? == Some(FileType::Directory) {
@@ -129,13 +129,13 @@ impl Layer<'_> {
         }
     }
 
-    fn hide_all(&self, folder: &Folder) -> io::Result<()> {
+    fn hide_all(&self, folder: &OpenFolder) -> io::Result<()> {
         folder.list()?.try_for_each(|entry| self.hide(folder, &entry?.file_name()))
     }
 
     fn create(
         &self,
-        folder: &Folder,
+        folder: &OpenFolder,
         name: &OsStr,
         entry: &mut Entry<impl Read>,
     ) -> io::Result<()> {
@@ -176,7 +176,7 @@ impl Layer<'_> {
 }
 
 /// Sets the owner, mode and time of what was just made. Setuid and setgid bits are dropped.
-fn describe(folder: &Folder, name: &OsStr, header: &Header) -> io::Result<()> {
+fn describe(folder: &OpenFolder, name: &OsStr, header: &Header) -> io::Result<()> {
     let id = |id: u64| {
         let fitting = u32::try_from(id).ok().filter(|id| *id != u32::MAX);
         fitting.ok_or_else(|| io::Error::other(format!("{id} cannot be the id of an owner")))
@@ -194,7 +194,7 @@ fn describe(folder: &Folder, name: &OsStr, header: &Header) -> io::Result<()> {
 /// Charges every byte to the budget, and bounds what the parser reads into memory between files.
 struct Metered<'a, R> {
     inner: R,
-    budget: &'a Budget,
+    budget: &'a UnpackBudget,
     /// At most [`MAX_HEADERS`] between files, and as good as endless within one.
     allowance: &'a Cell<u64>,
     /// Within the current block.
@@ -227,7 +227,7 @@ const BLOCK: usize = 512;
 mod tests {
     use super::*;
 
-    fn unpack(path: &str, budget: &Budget) -> io::Result<()> {
+    fn unpack(path: &str, budget: &UnpackBudget) -> io::Result<()> {
         let mut header = Header::new_gnu();
         header.set_size(0);
         let mut tar = tar::Builder::new(Vec::new());
@@ -238,8 +238,10 @@ mod tests {
 
     #[test]
     fn implied_folders_count_as_entries() {
-        let allowing =
-            |entries| Budget { entries_left: Cell::new(entries), ..Budget::new(1 << 20) };
+        let allowing = |entries| UnpackBudget {
+            entries_left: Cell::new(entries),
+            ..UnpackBudget::new(1 << 20)
+        };
         unpack("a/b/.wh.c", &allowing(3)).unwrap();
         assert!(unpack("a/b/.wh.c", &allowing(2)).unwrap_err().to_string().contains("entries"));
     }
@@ -256,16 +258,17 @@ mod tests {
         let (tar, folder) = (tar.into_inner().unwrap(), tempfile::tempdir().unwrap());
         let root = Root::open(folder.path()).unwrap();
 
-        let error = apply(&root, &tar[..BLOCK + 2], &Budget::new(1 << 20)).unwrap_err();
+        let error = apply(&root, &tar[..BLOCK + 2], &UnpackBudget::new(1 << 20)).unwrap_err();
         assert!(error.to_string().contains("ends within this file"), "{error}");
-        apply(&root, &tar[..BLOCK + 3], &Budget::new(1 << 20)).unwrap();
+        apply(&root, &tar[..BLOCK + 3], &UnpackBudget::new(1 << 20)).unwrap();
         assert_eq!(std::fs::read(folder.path().join("a")).unwrap(), b"abc");
     }
 
     #[test]
     fn depth_and_headers_are_bounded() {
         for (levels, complaint) in [(200, "nested"), (1 << 20, "headers")] {
-            let error = unpack(&("a/".repeat(levels) + "b"), &Budget::new(1 << 30)).unwrap_err();
+            let error =
+                unpack(&("a/".repeat(levels) + "b"), &UnpackBudget::new(1 << 30)).unwrap_err();
             assert!(error.to_string().contains(complaint), "{error}");
         }
     }

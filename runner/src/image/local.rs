@@ -11,18 +11,18 @@ use serde::Deserialize;
 use super::compression::{decompress, is_compressed};
 use super::digest::Digest;
 use super::error::{During, Result, invalid};
-use super::layer::{Budget, confine};
-use super::manifest::{Descriptor, Document, Manifest, Source, parse, slurp};
+use super::layer::{UnpackBudget, confine};
+use super::manifest::{BlobSource, Descriptor, Document, Manifest, parse, slurp};
 use super::reference::Remote;
 use super::root::Root;
 
 pub(super) struct Local {
-    files: Files,
+    files: LocalFiles,
     /// The parts that are not in `blobs/` under their digest.
     elsewhere: Vec<(Digest, PathBuf)>,
 }
 
-enum Files {
+enum LocalFiles {
     Folder(Root),
     /// A tar, and the offset and length of each member.
     Archive(File, HashMap<PathBuf, (u64, u64)>),
@@ -31,7 +31,7 @@ enum Files {
 /// An entry of the `manifest.json` that `docker save` writes.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Saved {
+struct SavedImage {
     config: PathBuf,
     repo_tags: Option<Vec<String>>,
     layers: Vec<PathBuf>,
@@ -47,7 +47,7 @@ impl Local {
             )));
         }
         let files = if path.is_dir() {
-            Root::open(path).map(Files::Folder)
+            Root::open(path).map(LocalFiles::Folder)
         } else {
             File::open(path).and_then(|file| expand(file, scratch, max_size)).and_then(index)
         };
@@ -59,9 +59,9 @@ impl Local {
     pub(super) fn resolve(&mut self, name: Option<&str>) -> Result<Manifest> {
         // Newer archives have both, but their index may list platforms that were not saved.
         if let Ok(saved) = self.files.open("manifest.json".as_ref()) {
-            let saved: Vec<Saved> = parse(&slurp(saved, "manifest.json")?, "manifest.json")?;
+            let saved: Vec<SavedImage> = parse(&slurp(saved, "manifest.json")?, "manifest.json")?;
             if !saved.is_empty() {
-                let names = |it: &Saved| it.repo_tags.clone().unwrap_or_default();
+                let names = |it: &SavedImage| it.repo_tags.clone().unwrap_or_default();
                 return self.adopt(select(saved, names, name)?.swap_remove(0));
             }
         }
@@ -78,7 +78,7 @@ impl Local {
 
     /// Older archives give the digest of the configuration as its file name, and those of the layers
     /// only through it.
-    fn adopt(&mut self, saved: Saved) -> Result<Manifest> {
+    fn adopt(&mut self, saved: SavedImage) -> Result<Manifest> {
         let named = |path: &Path| Digest::from_hex(path.file_stem()?.to_str()?);
         let text = slurp(self.file(&saved.config)?, "the configuration")?;
         let config = named(&saved.config).unwrap_or_else(|| Digest::of(&text));
@@ -100,7 +100,7 @@ impl Local {
     }
 }
 
-impl Source for Local {
+impl BlobSource for Local {
     fn manifest(&mut self, digest: &Digest) -> Result<Box<dyn Read + '_>> {
         self.blob(digest)
     }
@@ -112,7 +112,7 @@ impl Source for Local {
     }
 }
 
-impl Files {
+impl LocalFiles {
     /// Members of an archive share one position, so each must be read before the next is opened.
     fn open(&self, path: &Path) -> io::Result<io::Take<File>> {
         let (file, length) = match self {
@@ -162,11 +162,11 @@ fn expand(file: File, scratch: &Path, max_size: u64) -> io::Result<File> {
     }
     let mut plain = tempfile::tempfile_in(scratch)?;
     let size = io::copy(&mut decompress(file)?.take(max_size.saturating_add(1)), &mut plain)?;
-    Budget::new(max_size).spend(size)?;
+    UnpackBudget::new(max_size).spend(size)?;
     plain.rewind().map(|()| plain)
 }
 
-fn index(file: File) -> io::Result<Files> {
+fn index(file: File) -> io::Result<LocalFiles> {
     let (mut members, mut links) = (HashMap::new(), Vec::new());
     // Raw, so that no extension header is read into memory; every name that matters is short.
     for (count, entry) in tar::Archive::new(&file).entries_with_seek()?.raw(true).enumerate() {
@@ -186,7 +186,7 @@ fn index(file: File) -> io::Result<Files> {
     for (target, path) in links {
         members.extend(members.get(&target).map(|place| (path, *place)));
     }
-    Ok(Files::Archive(file, members))
+    Ok(LocalFiles::Archive(file, members))
 }
 
 /// The annotations that name an image in a layout.

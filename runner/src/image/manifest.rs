@@ -10,7 +10,7 @@ use super::digest::Digest;
 use super::error::{During, Result, invalid};
 
 /// Something that holds an image's parts. Nothing it returns has been checked.
-pub(super) trait Source {
+pub(super) trait BlobSource {
     fn manifest(&mut self, digest: &Digest) -> Result<Box<dyn Read + '_>>;
     fn blob(&mut self, digest: &Digest) -> Result<Box<dyn Read + '_>>;
 }
@@ -51,7 +51,7 @@ pub(super) struct Document {
 
 impl Document {
     /// Follows indexes down to the manifest for this machine.
-    pub(super) fn resolve(mut self, source: &mut dyn Source) -> Result<Manifest> {
+    pub(super) fn resolve(mut self, source: &mut dyn BlobSource) -> Result<Manifest> {
         for _ in 0..MAX_NESTING {
             let digest = match (self.manifests, self.config) {
                 (Some(choices), None) => choose(&choices)?.digest.clone(),

@@ -6,14 +6,14 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use super::compression::decompress;
-use super::config::Config;
+use super::config::ImageConfig;
 use super::digest::Hashing;
 use super::error::{During, Result, invalid};
-use super::layer::{self, Budget};
+use super::layer::{self, UnpackBudget};
 use super::local::Local;
-use super::manifest::{Descriptor, Manifest, Source, checked, parse};
-use super::reference::Place;
-use super::registry::Registry;
+use super::manifest::{BlobSource, Descriptor, Manifest, checked, parse};
+use super::reference::ImageLocation;
+use super::registry::RegistryClient;
 use super::root::Root;
 use super::{Cache, Image, Pull, Reference};
 
@@ -37,41 +37,41 @@ impl Cache {
         report: &mut dyn FnMut(Progress),
     ) -> Result<Image> {
         let name = reference.to_string();
-        let (manifest, mut source): (_, Box<dyn Source>) = match &reference.0 {
-            Place::Remote(remote) => {
+        let (manifest, mut source): (_, Box<dyn BlobSource>) = match &reference.0 {
+            ImageLocation::Remote(remote) => {
                 if !how.refresh
                     && let Some(image) = self.find(&name)?
                 {
                     return Ok(image);
                 }
-                let mut registry = Registry::new(remote, how)?;
+                let mut registry = RegistryClient::new(remote, how)?;
                 (registry.resolve()?, Box::new(registry))
             }
-            Place::Local { path, name, .. } => {
+            ImageLocation::Local { path, name, .. } => {
                 let mut local = Local::open(path, &self.folder, how.max_size)?;
                 (local.resolve(name.as_deref())?, Box::new(local))
             }
         };
         let image = self.obtain(&manifest.config, |root| {
             let (source, progress) = (&mut *source, Progress::default());
-            Job { source, scratch: &self.folder, progress, report }.fill(root, &manifest, how)
+            Puller { source, scratch: &self.folder, progress, report }.fill(root, &manifest, how)
         })?;
         self.remember(&name, &image).map(|()| image)
     }
 }
 
-struct Job<'a> {
-    source: &'a mut dyn Source,
+struct Puller<'a> {
+    source: &'a mut dyn BlobSource,
     scratch: &'a Path,
     progress: Progress,
     report: &'a mut dyn FnMut(Progress),
 }
 
-impl Job<'_> {
+impl Puller<'_> {
     fn fill(&mut self, root: &Path, manifest: &Manifest, how: &Pull) -> Result<(Vec<u8>, u64)> {
         let text = self.source.blob(&manifest.config)?;
         let text = checked(text, &manifest.config, "the configuration")?;
-        let config: Config = parse(&text, "image's configuration")?;
+        let config: ImageConfig = parse(&text, "image's configuration")?;
         config.platform.require_ours()?;
         let contents = config.rootfs.diff_ids.as_deref().unwrap_or_default();
         if contents.len() != manifest.layers.len() {
@@ -81,12 +81,12 @@ impl Job<'_> {
             return Err(invalid(format_args!("it has over {MAX_LAYERS} layers")));
         }
         self.progress.total = manifest.layers.iter().fold(0, |sum, it| it.size.saturating_add(sum));
-        Budget::new(how.max_size).spend(self.progress.total).during("fetch the layers")?;
+        UnpackBudget::new(how.max_size).spend(self.progress.total).during("fetch the layers")?;
 
         let root = fs::set_permissions(root, Permissions::from_mode(0o755))
             .and_then(|()| Root::open(root))
             .during("make the image's root")?;
-        let budget = Budget::new(how.max_size);
+        let budget = UnpackBudget::new(how.max_size);
         for (number, (layer, contents)) in (1..).zip(manifest.layers.iter().zip(contents)) {
             let what = format!("layer {number}");
             let step = format_args!("unpack {what}");

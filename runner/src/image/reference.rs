@@ -13,10 +13,10 @@ use super::error::{Error, Result, invalid};
 /// Where an image comes from: `[HOST/]NAME[:TAG][@DIGEST]`, or a path after `oci:`, `oci-archive:`
 /// or `docker-archive:`.
 #[derive(Clone, Debug)]
-pub struct Reference(pub(super) Place);
+pub struct Reference(pub(super) ImageLocation);
 
 #[derive(Clone, Debug)]
-pub(super) enum Place {
+pub(super) enum ImageLocation {
     Remote(Remote),
     Local { transport: &'static str, path: PathBuf, name: Option<String> },
 }
@@ -27,11 +27,11 @@ pub(super) struct Remote {
     /// A host and perhaps a port.
     pub(super) registry: String,
     pub(super) repository: String,
-    pub(super) version: Version,
+    pub(super) version: TagOrDigest,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(super) enum Version {
+pub(super) enum TagOrDigest {
     Tag(String),
     Digest(Digest),
 }
@@ -48,14 +48,18 @@ impl FromStr for Reference {
             let (path, name) = split(rest, ':');
             let path = std::path::absolute(path)
                 .map_err(|_| invalid(format_args!("expected a path after `{transport}:`")))?;
-            return Ok(Self(Place::Local { transport, path, name: name.map(str::to_owned) }));
+            return Ok(Self(ImageLocation::Local {
+                transport,
+                path,
+                name: name.map(str::to_owned),
+            }));
         }
         if text.starts_with(['/', '.']) || text.ends_with(".tar") {
             return Err(invalid(
                 "write oci:PATH for a layout, or docker-archive:PATH for what `docker save` wrote",
             ));
         }
-        text.parse().map(|remote| Self(Place::Remote(remote)))
+        text.parse().map(|remote| Self(ImageLocation::Remote(remote)))
     }
 }
 
@@ -84,8 +88,8 @@ impl FromStr for Remote {
         let registry = canonical(registry);
         let library = if registry == HUB && !repository.contains('/') { "library/" } else { "" };
         let version = match digest {
-            Some(digest) => Version::Digest(digest.to_owned().try_into()?),
-            None => Version::Tag(tag.to_owned()),
+            Some(digest) => TagOrDigest::Digest(digest.to_owned().try_into()?),
+            None => TagOrDigest::Tag(tag.to_owned()),
         };
         Ok(Self { registry, repository: format!("{library}{repository}"), version })
     }
@@ -123,8 +127,8 @@ pub(super) fn is_loopback(authority: &str) -> bool {
 impl fmt::Display for Reference {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
-            Place::Remote(remote) => remote.fmt(f),
-            Place::Local { transport, path, name } => {
+            ImageLocation::Remote(remote) => remote.fmt(f),
+            ImageLocation::Local { transport, path, name } => {
                 write!(f, "{transport}:{}", path.display())?;
                 name.iter().try_for_each(|name| write!(f, ":{name}"))
             }
@@ -136,8 +140,8 @@ impl fmt::Display for Remote {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{}", self.registry, self.repository)?;
         match &self.version {
-            Version::Tag(tag) => write!(f, ":{tag}"),
-            Version::Digest(digest) => write!(f, "@{digest}"),
+            TagOrDigest::Tag(tag) => write!(f, ":{tag}"),
+            TagOrDigest::Digest(digest) => write!(f, "@{digest}"),
         }
     }
 }

@@ -8,16 +8,16 @@ use outgate_api::backoff;
 use super::error::{Error, Result, invalid};
 
 /// Why one attempt failed.
-pub(super) enum Failure {
+pub(super) enum AttemptError {
     /// Another attempt would fail in the same way.
     Permanent(Error),
     /// Another may succeed, after the wait that the server asked for, if any.
     Transient(Error, Option<Duration>),
 }
 
-pub(super) type Attempt<T> = std::result::Result<T, Failure>;
+pub(super) type AttemptResult<T> = std::result::Result<T, AttemptError>;
 
-impl From<Error> for Failure {
+impl From<Error> for AttemptError {
     fn from(error: Error) -> Self {
         Self::Permanent(error)
     }
@@ -35,7 +35,7 @@ impl Retries {
         Self { failures: 0, announce }
     }
 
-    pub(super) fn run<T>(&mut self, mut attempt: impl FnMut() -> Attempt<T>) -> Result<T> {
+    pub(super) fn run<T>(&mut self, mut attempt: impl FnMut() -> AttemptResult<T>) -> Result<T> {
         loop {
             match attempt() {
                 Ok(value) => return Ok(value),
@@ -45,10 +45,10 @@ impl Retries {
     }
 
     /// Returns when the next attempt is due, or with the error if there is to be none.
-    pub(super) fn wait(&mut self, failure: Failure) -> Result<()> {
+    pub(super) fn wait(&mut self, failure: AttemptError) -> Result<()> {
         let (error, asked) = match failure {
-            Failure::Permanent(error) => return Err(error),
-            Failure::Transient(error, asked) => (error, asked),
+            AttemptError::Permanent(error) => return Err(error),
+            AttemptError::Transient(error, asked) => (error, asked),
         };
         if let Some(seconds) = asked.filter(|it| *it > LONGEST_WAIT).map(|it| it.as_secs()) {
             return Err(invalid(format_args!("{error}; it asks for a wait of {seconds} s")));

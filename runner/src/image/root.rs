@@ -19,23 +19,23 @@ pub(super) struct Root {
 }
 
 /// An open folder inside a [`Root`].
-pub(super) struct Folder(pub(super) OwnedFd);
+pub(super) struct OpenFolder(pub(super) OwnedFd);
 
 impl Root {
     pub(super) fn open(path: &Path) -> io::Result<Self> {
         Ok(Self { folder: File::open(path)? })
     }
 
-    pub(super) fn folder(&self, path: &Path) -> io::Result<Folder> {
-        self.resolve(path, OFlags::PATH | OFlags::DIRECTORY).map(Folder)
+    pub(super) fn folder(&self, path: &Path) -> io::Result<OpenFolder> {
+        self.resolve(path, OFlags::PATH | OFlags::DIRECTORY).map(OpenFolder)
     }
 
     /// Opens a folder, making it if need be. `visit` sees each step, and whether it is to be made.
     pub(super) fn make_folders(
         &self,
         path: &Path,
-        mut visit: impl FnMut(&Folder, &OsStr, bool) -> io::Result<()>,
-    ) -> io::Result<Folder> {
+        mut visit: impl FnMut(&OpenFolder, &OsStr, bool) -> io::Result<()>,
+    ) -> io::Result<OpenFolder> {
         let mut walked = PathBuf::new();
         let mut folder = self.folder(&walked)?;
         for name in path {
@@ -64,7 +64,7 @@ impl Root {
     }
 }
 
-impl Folder {
+impl OpenFolder {
     /// What has this name, if anything. A link is a link.
     pub(super) fn kind(&self, name: &OsStr) -> io::Result<Option<FileType>> {
         match statat(&self.0, name, AtFlags::SYMLINK_NOFOLLOW) {

@@ -21,14 +21,14 @@ use super::options::Pull;
 use super::reference::is_loopback;
 
 /// A client for each host that a pull leads to. None of them follows redirects.
-pub(super) struct Transport {
+pub(super) struct HttpClients {
     /// The system's authorities, the given ones, and those that Docker trusts for the registry.
     roots: Vec<CertificateDer<'static>>,
     proxy: Option<UpstreamProxy>,
     agents: HashMap<String, Agent>,
 }
 
-impl Transport {
+impl HttpClients {
     pub(super) fn new(registry: &str, how: &Pull) -> Result<Self> {
         let mut roots = rustls_native_certs::load_native_certs().certs;
         roots.extend(read_authorities(dockers_files(registry).chain(how.authorities.clone()))?);

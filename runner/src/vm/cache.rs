@@ -17,19 +17,19 @@ use crate::Error;
 use crate::error::During;
 
 /// The cache of one state folder.
-pub(super) struct Cache(PathBuf);
+pub(super) struct BuildCache(PathBuf);
 
 /// A folder of the cache that is complete, and locked while this lives.
-pub(super) struct Entry {
+pub(super) struct CacheEntry {
     path: PathBuf,
     _lock: File,
 }
 
 /// A digest of all that an entry depends on.
 #[derive(Default)]
-pub(super) struct Version(Sha256);
+pub(super) struct SourceDigest(Sha256);
 
-impl Cache {
+impl BuildCache {
     pub(super) fn open(state_dir: &Path) -> Result<Self, Error> {
         let path = state_dir.join("vm");
         fs::create_dir_all(state_dir)
@@ -48,13 +48,13 @@ impl Cache {
         &self,
         kind: &str,
         source: &Path,
-        version: Version,
+        version: SourceDigest,
         make: impl FnOnce(&Path) -> Result<(), Error>,
-    ) -> Result<Entry, Error> {
-        let name = Version::default().and(source.as_os_str().as_bytes()).finish();
+    ) -> Result<CacheEntry, Error> {
+        let name = SourceDigest::default().and(source.as_os_str().as_bytes()).finish();
         let path = self.0.join(format!("{kind}-{name}"));
         let step = format!("use the cache in {}", path.display());
-        let entry = Entry::lock(path).during(&step)?;
+        let entry = CacheEntry::lock(path).during(&step)?;
         let (stamp, version) = (entry.path.join(VERSION), format!("{FORMAT} {}", version.finish()));
         if fs::read_to_string(&stamp).is_ok_and(|found| found == version) {
             return Ok(entry);
@@ -71,9 +71,9 @@ impl Cache {
     }
 
     /// A folder beside the entries, for one run. Once it is unlocked, any sweep removes it.
-    pub(super) fn workspace(&self, name: &str) -> io::Result<Entry> {
+    pub(super) fn workspace(&self, name: &str) -> io::Result<CacheEntry> {
         self.sweep();
-        Entry::lock(self.0.join(name))
+        CacheEntry::lock(self.0.join(name))
     }
 
     /// Removes what a killed run left half made, and what was made from sources that are gone.
@@ -87,7 +87,7 @@ impl Cache {
     }
 }
 
-impl Entry {
+impl CacheEntry {
     pub(super) fn path(&self) -> &Path {
         &self.path
     }
@@ -119,7 +119,7 @@ impl Entry {
     }
 }
 
-impl Version {
+impl SourceDigest {
     pub(super) fn and(mut self, bytes: impl AsRef<[u8]>) -> Self {
         self.0.update(bytes);
         self
@@ -151,12 +151,13 @@ mod tests {
     #[test]
     fn an_entry_is_made_once_for_each_version_and_goes_with_its_source() {
         let (state, source) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
-        let (cache, made) = (Cache::open(state.path()).unwrap(), AtomicU32::new(0));
+        let (cache, made) = (BuildCache::open(state.path()).unwrap(), AtomicU32::new(0));
         let get = |source: &Path, version: &str| {
-            let entry = cache.entry("test", source, Version::default().and(version), |folder| {
-                made.fetch_add(1, Ordering::Relaxed);
-                fs::write(folder.join("file"), version).during("write")
-            });
+            let entry =
+                cache.entry("test", source, SourceDigest::default().and(version), |folder| {
+                    made.fetch_add(1, Ordering::Relaxed);
+                    fs::write(folder.join("file"), version).during("write")
+                });
             entry.unwrap().open("file").unwrap()
         };
 

@@ -2,9 +2,9 @@
 
 /// An archive in the making. All that it holds belongs to root.
 #[derive(Clone, Default)]
-pub(super) struct Archive(Vec<u8>);
+pub(super) struct Cpio(Vec<u8>);
 
-impl Archive {
+impl Cpio {
     pub(super) fn folder(&mut self, path: &str) {
         self.add(path, libc::S_IFDIR | 0o755, b"");
     }
@@ -40,7 +40,7 @@ mod tests {
 
     #[test]
     fn an_archive_ends_with_a_page() {
-        let mut archive = Archive::default();
+        let mut archive = Cpio::default();
         archive.file("/init", &[1; 3500]);
         assert_eq!(archive.finish().len(), PAGE);
     }

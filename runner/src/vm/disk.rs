@@ -7,22 +7,22 @@ use std::os::unix::fs::{OpenOptionsExt, fchown};
 use std::path::Path;
 use std::process::Command;
 
-use super::cache::Cache;
-use super::survey::{BLOCK, Size, Survey};
+use super::cache::BuildCache;
+use super::root_scan::{BLOCK, DiskUsage, RootScan};
 use super::{tool, vmm};
 use crate::error::During;
 use crate::{Error, interject, root};
 
 /// The disk with `rootfs`, or the default root. If it must be made, the empty folder `at` is used.
-pub(super) fn root(rootfs: Option<&Path>, cache: &Cache, at: &Path) -> Result<File, Error> {
+pub(super) fn root(rootfs: Option<&Path>, cache: &BuildCache, at: &Path) -> Result<File, Error> {
     let named = rootfs.unwrap_or(Path::new("/usr"));
     let step = format!("use {} as the root", named.display());
     let source = named.canonicalize().during(&step)?;
-    let (kind, survey) = match rootfs {
-        Some(_) => ("root", Survey::of_folder(&source)),
-        None => ("default-root", root::default_sources().and_then(Survey::of_host)),
+    let (kind, scan) = match rootfs {
+        Some(_) => ("root", RootScan::of_folder(&source)),
+        None => ("default-root", root::default_sources().and_then(RootScan::of_host)),
     };
-    let Survey { version, size, omitted, outsized, .. } = survey.during(&step)?;
+    let RootScan { version, size, omitted, outsized, .. } = scan.during(&step)?;
 
     let entry = cache.entry(kind, &source, version, |folder| {
         let mke2fs = mke2fs()?;
@@ -36,7 +36,7 @@ pub(super) fn root(rootfs: Option<&Path>, cache: &Cache, at: &Path) -> Result<Fi
 }
 
 /// An empty disk of `size` bytes. It has no name, so it goes with the last process that holds it.
-pub(super) fn scratch(size: u64, cache: &Cache) -> Result<File, Error> {
+pub(super) fn scratch(size: u64, cache: &BuildCache) -> Result<File, Error> {
     let mut mke2fs = mke2fs()?;
     let mut make = || {
         let mut options = File::options();
@@ -51,7 +51,7 @@ pub(super) fn scratch(size: u64, cache: &Cache) -> Result<File, Error> {
     make().during(format_args!("make the writable disk in {}", cache.path().display()))
 }
 
-fn fill(mut mke2fs: Command, disk: &Path, root: &Path, size: Size) -> io::Result<()> {
+fn fill(mut mke2fs: Command, disk: &Path, root: &Path, size: DiskUsage) -> io::Result<()> {
     // The file is sparse, so room to spare costs nothing.
     let inodes = size.files + size.files / 8 + 1024;
     let bytes = size.bytes + size.bytes / 4 + inodes * BLOCK + (64 << 20);
@@ -68,7 +68,7 @@ fn mke2fs() -> Result<Command, Error> {
     Ok(command)
 }
 
-fn announcement(source: &Path, size: Size, outsized: &[impl AsRef<Path>]) -> String {
+fn announcement(source: &Path, size: DiskUsage, outsized: &[impl AsRef<Path>]) -> String {
     let mut line = format!(
         "outgate: building a root disk from {} ({} MiB), which later runs reuse",
         source.display(),

@@ -9,8 +9,8 @@ use std::time::SystemTime;
 use outgate_ebpf::SandboxNetwork;
 use outgate_guest::plan::{self, Addresses, Plan, Transport};
 
-use super::cache::Cache;
-use super::cpio::Archive;
+use super::cache::BuildCache;
+use super::cpio::Cpio;
 use super::kernel::{Kernel, find_kernel};
 use super::{disk, modules, tool};
 use crate::driver::Network;
@@ -34,9 +34,9 @@ pub(super) struct Guest {
     pub(super) scratch: File,
     pub(super) cpus: u32,
     pub(super) memory_mib: u64,
-    pub(super) cache: Cache,
+    pub(super) cache: BuildCache,
     /// The initramfs, but for what is known only at the start.
-    archive: Archive,
+    archive: Cpio,
     plan: Plan,
 }
 
@@ -51,13 +51,13 @@ impl Guest {
             return Err(Error::Invalid("microVMs need an x86-64 host".to_owned()));
         }
         let kernel = find_kernel(spec.kernel.as_deref())?;
-        let cache = Cache::open(&spec.state_dir)?;
+        let cache = BuildCache::open(&spec.state_dir)?;
         let kernel = Kernel::open(kernel, &cache)?;
         // An image's disk is kept with the image, and so is pruned with it.
-        let own = spec.image.as_ref().map(|image| Cache::open(image.folder())).transpose()?;
+        let own = spec.image.as_ref().map(|image| BuildCache::open(image.folder())).transpose()?;
         let root = disk::root(spec.rootfs.as_deref(), own.as_ref().unwrap_or(&cache), slot.path())?;
 
-        let mut archive = Archive::default();
+        let mut archive = Cpio::default();
         archive.file("/init", root::INIT_PROGRAM);
         archive.folder(plan::MODULES);
         let modules = modules::gather(&kernel.path, &kernel.release, transport)?;
@@ -96,7 +96,7 @@ impl Guest {
 }
 
 /// Adds files for the init to lay over the root, each after the folders that lead to it.
-fn add_files(archive: &mut Archive, files: &[(PathBuf, Vec<u8>)]) {
+fn add_files(archive: &mut Cpio, files: &[(PathBuf, Vec<u8>)]) {
     let place = |path: &Path| format!("{}{}", plan::FILES, path.display());
     let folders: BTreeSet<_> = files.iter().flat_map(|(at, _)| at.ancestors().skip(1)).collect();
     folders.into_iter().for_each(|path| archive.folder(place(path).trim_end_matches('/')));

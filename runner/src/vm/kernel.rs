@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use memchr::memmem;
 
-use super::cache::{Cache, Version};
+use super::cache::{BuildCache, SourceDigest};
 use super::tool;
 use crate::Error;
 use crate::error::During;
@@ -36,13 +36,13 @@ pub fn find_kernel(chosen: Option<&Path>) -> Result<PathBuf, Error> {
 }
 
 impl Kernel {
-    pub(super) fn open(path: PathBuf, cache: &Cache) -> Result<Self, Error> {
+    pub(super) fn open(path: PathBuf, cache: &BuildCache) -> Result<Self, Error> {
         let step = format!("use the kernel {}", path.display());
         let metadata = fs::metadata(&path).during(&step)?;
         if !metadata.is_file() || metadata.len() > MAX_SIZE {
             return Err(not_a_kernel(&path));
         }
-        let mut version = Version::default();
+        let mut version = SourceDigest::default();
         version.note(&metadata);
         let entry = cache.entry("kernel", &path, version, |folder| {
             let parts = take_apart(fs::read(&path).during(&step)?);

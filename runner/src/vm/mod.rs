@@ -14,7 +14,7 @@ mod jail;
 mod kernel;
 mod modules;
 mod qemu;
-mod survey;
+mod root_scan;
 #[allow(unsafe_code)]
 mod sys;
 mod tool;

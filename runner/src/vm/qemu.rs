@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use outgate_guest::plan::Transport;
 
-use super::cache::Version;
+use super::cache::SourceDigest;
 use super::driver::{Launcher, Machine, MicroVm};
 use super::guest::{COMMAND_LINE, Guest, MAC};
 use super::vmm::{self, Confinement, Vmm};
@@ -22,12 +22,12 @@ use crate::{Error, SandboxSpec, interject};
 /// How to start QEMU.
 pub(crate) struct Qemu {
     program: PathBuf,
-    engine: Engine,
+    engine: Accelerator,
 }
 
 /// What executes the guest's instructions.
 #[derive(Clone, Copy)]
-enum Engine {
+enum Accelerator {
     Kvm,
     Emulation,
 }
@@ -41,10 +41,10 @@ impl Qemu {
     pub(crate) fn prepare(spec: &SandboxSpec, slot: Slot) -> Result<Box<dyn Driver>, Error> {
         let program = find_qemu()?.canonicalize().during("find QEMU")?;
         let machine = Machine { guest: Guest::prepare(spec, &slot, Transport::Serial)?, slot };
-        let mut qemu = Self { program, engine: Engine::Kvm };
+        let mut qemu = Self { program, engine: Accelerator::Kvm };
         if let Some(why) = qemu.why_not_kvm(&machine)? {
             interject(&format!("outgate: {why}, so QEMU emulates the processor, which is slow"));
-            qemu.engine = Engine::Emulation;
+            qemu.engine = Accelerator::Emulation;
         }
         Ok(Box::new(MicroVm::new(qemu, machine, spec)))
     }
@@ -55,7 +55,7 @@ impl Qemu {
         let guest = &machine.guest;
         let Ok(device) = fs::metadata("/dev/kvm") else { return Ok(Some("there is no /dev/kvm")) };
         let day = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() / 86_400;
-        let mut version = Version::default().and(day.to_le_bytes()).and(&guest.kernel.release);
+        let mut version = SourceDigest::default().and(day.to_le_bytes()).and(&guest.kernel.release);
         version.note(&device);
         let entry = guest.cache.entry("kvm", &self.program, version, |folder| {
             // With no disk, a kernel that gets to the end of its start panics there, and resets.
@@ -96,8 +96,8 @@ impl Qemu {
     /// A machine with no devices but its console, whose kernel is the first file handed over.
     fn command(&self, guest: &Guest) -> Command {
         let (accelerator, cpu, arguments) = match self.engine {
-            Engine::Kvm => ("kvm", "host", String::new()),
-            Engine::Emulation => ("tcg,tb-size=128", "max,la57=off", emulation_arguments()),
+            Accelerator::Kvm => ("kvm", "host", String::new()),
+            Accelerator::Emulation => ("tcg,tb-size=128", "max,la57=off", emulation_arguments()),
         };
         let mut command = Command::new(&self.program);
         // Distributions' kernels find virtio-mmio devices through ACPI only. With it they never

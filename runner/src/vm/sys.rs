@@ -18,7 +18,7 @@ use rustix::thread::{
 };
 
 /// Where a child goes before it executes.
-pub(super) struct Cell {
+pub(super) struct ChildSetup {
     /// The `cgroup.procs` of each cgroup to join.
     pub(super) cgroups: Vec<File>,
     /// Its network namespace, or else it gets an empty one.
@@ -29,10 +29,10 @@ pub(super) struct Cell {
     pub(super) group: Option<u32>,
 }
 
-/// Makes `command` start in `cell` and in a session of its own, with `files` numbered from `first`.
+/// Makes `command` start in `setup` and in a session of its own, with `files` numbered from `first`.
 pub(super) fn start_confined(
     command: &mut Command,
-    cell: Cell,
+    setup: ChildSetup,
     files: &[BorrowedFd],
     first: RawFd,
 ) -> io::Result<()> {
@@ -42,16 +42,16 @@ pub(super) fn start_confined(
     let copies = copies.collect::<Result<Vec<_>, _>>()?;
     let prepare = move || {
         setsid()?;
-        cell.cgroups.iter().try_for_each(|procs| rustix::io::write(procs, b"0").map(drop))?;
-        match &cell.network {
+        setup.cgroups.iter().try_for_each(|procs| rustix::io::write(procs, b"0").map(drop))?;
+        match &setup.network {
             Some(namespace) => join_network(namespace)?,
             // SAFETY: the hazard of unshare is a private descriptor table, which is not asked for.
             None => unsafe { unshare_unsafe(UnshareFlags::NEWNET) }?,
         }
         setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })?;
-        if let Some(id) = cell.user {
+        if let Some(id) = setup.user {
             let (uid, gid) = (Uid::from_raw(id), Gid::from_raw(id));
-            set_thread_groups(cell.group.map(Gid::from_raw).as_slice())?;
+            set_thread_groups(setup.group.map(Gid::from_raw).as_slice())?;
             set_thread_res_gid(gid, gid, gid)?;
             set_thread_res_uid(uid, uid, uid)?;
             set_no_new_privs(true)?;

@@ -74,26 +74,26 @@ impl Vmm {
         let step = format!("start {}", command.get_program().display());
         let Confinement { slot, memory_mib, network, files, privileged } = confinement;
         let memory = (memory_mib << 20) + OWN_MEMORY;
-        let cell = sys::Cell {
+        let setup = sys::ChildSetup {
             cgroups: slot.cgroup().create(memory, THREADS).during("make the VMM's cgroup")?,
             network: network.map(File::open).transpose().during("open the guest's network")?,
             user: (!privileged).then(user),
             // For a VMM outside a jail, which opens the host's own node. Never root's group.
             group: fs::metadata("/dev/kvm").ok().map(|kvm| kvm.gid()).filter(|gid| *gid != 0),
         };
-        Self::spawn(command, jail, cell, files).during(step)
+        Self::spawn(command, jail, setup, files).during(step)
     }
 
     fn spawn(
         mut command: Command,
         jail: Option<PathBuf>,
-        cell: sys::Cell,
+        setup: sys::ChildSetup,
         files: &[BorrowedFd],
     ) -> io::Result<Self> {
         let (output, input) = io::pipe()?;
         command.env_clear().current_dir("/");
         command.stdin(Stdio::null()).stdout(input.try_clone()?).stderr(input);
-        sys::start_confined(&mut command, cell, files, FIRST_FILE)?;
+        sys::start_confined(&mut command, setup, files, FIRST_FILE)?;
         sys::die_with_thread(&mut command);
 
         let (console, status) = (Console::default(), Arc::new(OnceLock::new()));

@@ -9,7 +9,7 @@ use super::Error;
 
 /// The protocol that a scheme names.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(super) enum SinkKind {
     Splunk,
     Elastic,
     Otlp,
@@ -19,7 +19,7 @@ pub(super) enum Kind {
     Stdout,
 }
 
-impl Kind {
+impl SinkKind {
     pub(super) fn is_http(self) -> bool {
         matches!(self, Self::Splunk | Self::Elastic | Self::Otlp | Self::Endpoint)
     }
@@ -36,8 +36,8 @@ impl Kind {
     }
 }
 
-pub(super) struct Address {
-    pub(super) kind: Kind,
+pub(super) struct SinkUrl {
+    pub(super) kind: SinkKind,
     pub(super) tls: bool,
     /// `https://host:port`: the scheme without the receiver's name, and the authority.
     pub(super) origin: String,
@@ -48,12 +48,12 @@ pub(super) struct Address {
     pub(super) options: BTreeMap<String, String>,
 }
 
-impl Address {
+impl SinkUrl {
     pub(super) fn parse(url: &str) -> Result<Self, Error> {
         if url == "-" {
             let (origin, host, path, options) = Default::default();
             return Ok(Self {
-                kind: Kind::Stdout,
+                kind: SinkKind::Stdout,
                 tls: false,
                 origin,
                 host,
@@ -65,12 +65,12 @@ impl Address {
         let (scheme, rest) = url.split_once("://").unwrap_or_default();
         let (receiver, transport) = scheme.split_once('+').unwrap_or(("", scheme));
         let kind = match (receiver, transport) {
-            ("splunk", "http" | "https") => Kind::Splunk,
-            ("elastic", "http" | "https") => Kind::Elastic,
-            ("otlp", "http" | "https") => Kind::Otlp,
-            ("", "http" | "https") => Kind::Endpoint,
-            ("syslog", "tcp" | "tls") => Kind::SyslogStream,
-            ("syslog", "udp") => Kind::SyslogUdp,
+            ("splunk", "http" | "https") => SinkKind::Splunk,
+            ("elastic", "http" | "https") => SinkKind::Elastic,
+            ("otlp", "http" | "https") => SinkKind::Otlp,
+            ("", "http" | "https") => SinkKind::Endpoint,
+            ("syslog", "tcp" | "tls") => SinkKind::SyslogStream,
+            ("syslog", "udp") => SinkKind::SyslogUdp,
             _ => return Err(wrong(format!("must begin with {SCHEMES}"))),
         };
         if rest.contains('@') {
@@ -117,7 +117,7 @@ impl Address {
     }
 }
 
-fn options(kind: Kind, query: &str) -> Result<BTreeMap<String, String>, Error> {
+fn options(kind: SinkKind, query: &str) -> Result<BTreeMap<String, String>, Error> {
     let mut options = BTreeMap::new();
     for (key, value) in form_urlencoded::parse(query.as_bytes()).into_owned() {
         if !kind.options().contains(&key.as_str()) {

@@ -5,14 +5,14 @@ use std::fmt::Write;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::address::Address;
-use super::http::Client;
-use super::split::{Answer, Receiver};
-use super::{Fate, Outage};
-use crate::format::{Event, Format};
+use super::address::SinkUrl;
+use super::http::HttpClient;
+use super::split::{BatchProtocol, BatchResult};
+use super::{EventOutcome, Outage};
+use crate::format::{Format, RenderedEvent};
 
 pub(super) struct Bulk {
-    client: Client,
+    client: HttpClient,
     url: String,
     /// As a JSON string.
     index: String,
@@ -23,16 +23,16 @@ pub(super) struct Bulk {
 struct Results {
     errors: bool,
     #[serde(default)]
-    items: Vec<Item>,
+    items: Vec<BulkItem>,
 }
 
 #[derive(Deserialize)]
-struct Item {
-    create: Outcome,
+struct BulkItem {
+    create: ItemResult,
 }
 
 #[derive(Deserialize)]
-struct Outcome {
+struct ItemResult {
     status: u16,
     #[serde(default)]
     error: Value,
@@ -40,7 +40,7 @@ struct Outcome {
 
 impl Bulk {
     /// The path's last segment is the index or data stream, and what precedes it a proxy's prefix.
-    pub(super) fn new(client: Client, address: &Address, format: Format) -> Self {
+    pub(super) fn new(client: HttpClient, address: &SinkUrl, format: Format) -> Self {
         let path = address.path.trim_end_matches('/').trim_end_matches("/_bulk");
         let (prefix, index) = path.rsplit_once('/').unwrap_or(("", DEFAULT_INDEX));
         let mut url = format!("{}{prefix}/_bulk", address.origin);
@@ -52,9 +52,9 @@ impl Bulk {
     }
 
     /// `create` is the one action that data streams take, and with our id it stores nothing twice.
-    fn actions(&self, events: &[Event]) -> String {
+    fn actions(&self, events: &[RenderedEvent]) -> String {
         let mut body = String::new();
-        for Event { id, time, text, .. } in events {
+        for RenderedEvent { id, time, text, .. } in events {
             let (index, id) = (&self.index, json!(id));
             writeln!(body, r#"{{"create":{{"_index":{index},"_id":{id}}}}}"#)
                 .and_then(|()| match text.strip_prefix('{') {
@@ -69,33 +69,35 @@ impl Bulk {
         body
     }
 
-    fn settle(&self, items: &[Item]) -> Result<Answer, Outage> {
+    fn settle(&self, items: &[BulkItem]) -> Result<BatchResult, Outage> {
         let fates: Vec<_> = items.iter().map(|item| self.fate(&item.create)).collect();
         match items.first() {
-            Some(Item { create }) if fates.iter().all(|fate| *fate == Fate::Retry) => Err(Outage {
-                cause: format!("the index stored nothing ({})", self.describe(create)),
-                retry_after: None,
-                is_permanent: !matches!(create.status, 408 | 429 | 500..),
-            }),
-            _ => Ok(Answer::Settled(fates)),
+            Some(BulkItem { create }) if fates.iter().all(|fate| *fate == EventOutcome::Retry) => {
+                Err(Outage {
+                    cause: format!("the index stored nothing ({})", self.describe(create)),
+                    retry_after: None,
+                    is_permanent: !matches!(create.status, 408 | 429 | 500..),
+                })
+            }
+            _ => Ok(BatchResult::Settled(fates)),
         }
     }
 
-    fn fate(&self, outcome: &Outcome) -> Fate {
+    fn fate(&self, outcome: &ItemResult) -> EventOutcome {
         let kind = outcome.error["type"].as_str().unwrap_or_default();
         match outcome.status {
             // A conflict is our own earlier attempt, whose answer we missed.
-            200..300 | 409 => Fate::Delivered,
+            200..300 | 409 => EventOutcome::Delivered,
             // No permission, no index, or no room: the record is not at fault.
-            401 | 403 | 404 | 408 | 429 => Fate::Retry,
+            401 | 403 | 404 | 408 | 429 => EventOutcome::Retry,
             400..500 if !FAULTS_OF_THE_INDEX.contains(&kind) => {
-                Fate::Refused(self.describe(outcome))
+                EventOutcome::Refused(self.describe(outcome))
             }
-            _ => Fate::Retry,
+            _ => EventOutcome::Retry,
         }
     }
 
-    fn describe(&self, Outcome { status, error }: &Outcome) -> String {
+    fn describe(&self, ItemResult { status, error }: &ItemResult) -> String {
         let words = match (error["type"].as_str(), error["reason"].as_str()) {
             (Some(kind), Some(reason)) => format!("{kind}: {reason}"),
             _ => error.to_string(),
@@ -104,16 +106,16 @@ impl Bulk {
     }
 }
 
-impl Receiver for Bulk {
-    fn send(&mut self, events: &[Event]) -> Result<Answer, Outage> {
+impl BatchProtocol for Bulk {
+    fn send(&mut self, events: &[RenderedEvent]) -> Result<BatchResult, Outage> {
         let body = self.actions(events);
         let reply = self.client.post(&self.url, "application/x-ndjson", body.as_bytes())?;
         match (reply.status, reply.json()) {
-            (200, Some(Results { errors: false, .. })) => Ok(Answer::delivered(events.len())),
+            (200, Some(Results { errors: false, .. })) => Ok(BatchResult::delivered(events.len())),
             (200, Some(Results { items, .. })) if items.len() == events.len() => {
                 self.settle(&items)
             }
-            (400 | 413, _) => Ok(Answer::Rejected(self.client.describe(&reply))),
+            (400 | 413, _) => Ok(BatchResult::Rejected(self.client.describe(&reply))),
             _ => Err(self.client.outage(&reply)),
         }
     }

@@ -6,7 +6,7 @@ use ureq::http::header::AUTHORIZATION;
 use ureq::http::{HeaderName, HeaderValue};
 
 use super::Error;
-use super::address::Kind;
+use super::address::SinkKind;
 
 #[derive(Default)]
 pub(super) struct Credential {
@@ -17,7 +17,7 @@ pub(super) struct Credential {
 
 impl Credential {
     /// Reads `TOKEN`, `USER:PASSWORD` (for Elasticsearch) or a whole header, `Name: value`.
-    pub(super) fn parse(file: &[u8], kind: Kind) -> Result<Self, Error> {
+    pub(super) fn parse(file: &[u8], kind: SinkKind) -> Result<Self, Error> {
         let text = outgate_common::text::decode(file);
         let text = text.trim();
         if text.contains(char::REPLACEMENT_CHARACTER) {
@@ -31,11 +31,11 @@ impl Credential {
                 let name = name.parse().map_err(|_| Error::Token("has a malformed header name"))?;
                 (name, value.to_owned(), value)
             }
-            (_, Some((_, password)), Kind::Elastic) => {
+            (_, Some((_, password)), SinkKind::Elastic) => {
                 (AUTHORIZATION, format!("Basic {}", STANDARD.encode(text)), password)
             }
-            (.., Kind::Elastic) => (AUTHORIZATION, format!("ApiKey {text}"), text),
-            (.., Kind::Splunk) => (AUTHORIZATION, format!("Splunk {text}"), text),
+            (.., SinkKind::Elastic) => (AUTHORIZATION, format!("ApiKey {text}"), text),
+            (.., SinkKind::Splunk) => (AUTHORIZATION, format!("Splunk {text}"), text),
             _ => (AUTHORIZATION, format!("Bearer {text}"), text),
         };
         let header = HeaderValue::from_str(&value).ok();

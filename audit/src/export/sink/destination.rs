@@ -6,14 +6,14 @@ use outgate_api::exporter::Spec;
 use outgate_api::tls::Fingerprint;
 use outgate_common::file;
 
-use super::address::{Address, Kind};
+use super::address::{SinkKind, SinkUrl};
 use super::error::Error;
 use crate::format::Format;
 
 /// Where to export, and how: a [`Spec`] with its files read, so that an exporter needs no access to
 /// them.
-pub(crate) struct Destination {
-    pub(super) address: Address,
+pub(crate) struct SinkConfig {
+    pub(super) address: SinkUrl,
     /// The one that was chosen, or else ECS for Elasticsearch and our own JSON for the rest.
     pub(crate) format: Format,
     pub(super) token: Option<Vec<u8>>,
@@ -29,7 +29,7 @@ pub(crate) struct Destination {
     pub(super) gzip: bool,
 }
 
-impl Destination {
+impl SinkConfig {
     /// Reads the files and checks the settings. A URL that passes holds no password.
     pub(crate) fn read(spec: &Spec) -> Result<Self, Error> {
         let read = |path: &Path| {
@@ -37,8 +37,8 @@ impl Destination {
         };
         let read = |path: &Option<PathBuf>| path.as_deref().map(read).transpose();
         let chosen = spec.format.as_deref().map(str::parse).transpose()?;
-        let address = Address::parse(&spec.to)?;
-        let usual = if address.kind == Kind::Elastic { Format::Ecs } else { Format::Json };
+        let address = SinkUrl::parse(&spec.to)?;
+        let usual = if address.kind == SinkKind::Elastic { Format::Ecs } else { Format::Json };
         let destination = Self {
             address,
             format: chosen.unwrap_or(usual),
@@ -54,17 +54,17 @@ impl Destination {
     }
 
     fn check(&self) -> Result<(), Error> {
-        let Address { kind, tls, .. } = self.address;
+        let SinkUrl { kind, tls, .. } = self.address;
         let (certificate, key) = (self.client_cert.is_some(), self.client_key.is_some());
         let misfits = [
             (self.token.is_some() && !kind.is_http(), "a token", "HTTP destinations"),
-            (self.ack && kind != Kind::Splunk, "acknowledgement", "Splunk"),
+            (self.ack && kind != SinkKind::Splunk, "acknowledgement", "Splunk"),
             (self.ca.is_some() && !tls, "a CA file", "https and syslog+tls"),
             (!self.fingerprints.is_empty() && !tls, "a fingerprint", "https and syslog+tls"),
             (certificate && !tls, "a client certificate", "https and syslog+tls"),
             (certificate && !key, "a client certificate", "its key"),
             (key && !certificate, "a client key", "its certificate"),
-            (kind == Kind::Elastic && !self.format.is_json(), "Elasticsearch", "JSON formats"),
+            (kind == SinkKind::Elastic && !self.format.is_json(), "Elasticsearch", "JSON formats"),
         ];
         match misfits.into_iter().find(|&(misfit, ..)| misfit) {
             Some((_, setting, needs)) => Err(Error::Unsuited { setting, needs }),

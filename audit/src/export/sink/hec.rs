@@ -11,13 +11,13 @@ use ureq::http::HeaderValue;
 use ureq::http::header::{COOKIE, SET_COOKIE};
 
 use super::Outage;
-use super::address::Address;
-use super::http::{Client, Reply};
-use super::split::{Answer, Receiver};
-use crate::format::{Event, Format};
+use super::address::SinkUrl;
+use super::http::{HttpClient, HttpReply};
+use super::split::{BatchProtocol, BatchResult};
+use crate::format::{Format, RenderedEvent};
 
 pub(super) struct Hec {
-    client: Client,
+    client: HttpClient,
     url: String,
     /// Where to ask for acknowledgements, if they are wanted.
     ack_url: Option<String>,
@@ -27,7 +27,7 @@ pub(super) struct Hec {
 }
 
 #[derive(Deserialize)]
-struct Status {
+struct HecStatus {
     code: u32,
     #[serde(rename = "invalid-event-number")]
     invalid_event: Option<usize>,
@@ -41,7 +41,12 @@ struct Acks {
 }
 
 impl Hec {
-    pub(super) fn new(mut client: Client, address: &Address, format: Format, ack: bool) -> Self {
+    pub(super) fn new(
+        mut client: HttpClient,
+        address: &SinkUrl,
+        format: Format,
+        ack: bool,
+    ) -> Self {
         let mut members = address.options.clone();
         members.entry("source".into()).or_insert_with(|| "outgate".into());
         members.entry("sourcetype".into()).or_insert_with(|| format!("outgate:{format}"));
@@ -56,7 +61,7 @@ impl Hec {
     }
 
     /// Only documented keys go here: Splunk drops the rest of a batch, under HTTP 200, at any other.
-    fn envelopes(&self, events: &[Event]) -> String {
+    fn envelopes(&self, events: &[RenderedEvent]) -> String {
         let mut body = String::new();
         for event in events {
             let quoted = (!self.format.is_json()).then(|| json!(event.text).to_string());
@@ -76,7 +81,7 @@ impl Hec {
     }
 
     /// Waits, if we were asked to, until the indexers have the request that `reply` answers.
-    fn confirm(&mut self, reply: &Reply, id: Option<u64>) -> Result<(), Outage> {
+    fn confirm(&mut self, reply: &HttpReply, id: Option<u64>) -> Result<(), Outage> {
         let Some(url) = self.ack_url.clone() else { return Ok(()) };
         let id = id.ok_or_else(|| Outage::permanent(ACK_IS_OFF))?;
         self.keep_cookies(reply);
@@ -96,7 +101,7 @@ impl Hec {
     }
 
     /// An id means something only to the indexer that gave it. Load balancers find it by cookie.
-    fn keep_cookies(&mut self, reply: &Reply) {
+    fn keep_cookies(&mut self, reply: &HttpReply) {
         let cookies = reply.headers.get_all(SET_COOKIE).iter();
         let pairs: Vec<_> =
             cookies.filter_map(|set| set.to_str().ok()?.split(';').next()).collect();
@@ -106,26 +111,26 @@ impl Hec {
     }
 }
 
-impl Receiver for Hec {
-    fn send(&mut self, events: &[Event]) -> Result<Answer, Outage> {
+impl BatchProtocol for Hec {
+    fn send(&mut self, events: &[RenderedEvent]) -> Result<BatchResult, Outage> {
         let body = self.envelopes(events);
         let reply = self.client.post(&self.url, JSON, body.as_bytes())?;
         match (reply.status, reply.json()) {
-            (200, Some(Status { code: 0 | 17 | 24 | 25, ack_id, .. })) => {
-                self.confirm(&reply, ack_id).map(|()| Answer::delivered(events.len()))
+            (200, Some(HecStatus { code: 0 | 17 | 24 | 25, ack_id, .. })) => {
+                self.confirm(&reply, ack_id).map(|()| BatchResult::delivered(events.len()))
             }
             // What precedes a bad event is indexed, though never acknowledged. The event itself is
             // blamed only once it fails alone, since Splunk Cloud gives code 6 for size as well.
-            (400, Some(Status { code: 6 | 12 | 13 | 15, invalid_event, .. })) => {
+            (400, Some(HecStatus { code: 6 | 12 | 13 | 15, invalid_event, .. })) => {
                 let indexed = invalid_event.filter(|count| (1..events.len()).contains(count));
                 Ok(match indexed {
-                    Some(count) if self.ack_url.is_none() => Answer::delivered(count),
-                    _ => Answer::Rejected(self.client.describe(&reply)),
+                    Some(count) if self.ack_url.is_none() => BatchResult::delivered(count),
+                    _ => BatchResult::Rejected(self.client.describe(&reply)),
                 })
             }
-            (413, _) => Ok(Answer::Rejected(self.client.describe(&reply))),
-            (400, Some(Status { code: 10 | 28, .. })) => Err(Outage::permanent(ACK_IS_ON)),
-            (400, Some(Status { code: 14, .. })) => Err(Outage::permanent(ACK_IS_OFF)),
+            (413, _) => Ok(BatchResult::Rejected(self.client.describe(&reply))),
+            (400, Some(HecStatus { code: 10 | 28, .. })) => Err(Outage::permanent(ACK_IS_ON)),
+            (400, Some(HecStatus { code: 14, .. })) => Err(Outage::permanent(ACK_IS_OFF)),
             _ => Err(self.client.outage(&reply)),
         }
     }

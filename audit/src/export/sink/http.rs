@@ -12,9 +12,9 @@ use ureq::http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use ureq::{Agent, Proxy};
 
 use super::credential::Credential;
-use super::{CONNECT_TIMEOUT, Destination, EXCHANGE_TIMEOUT, Error, Outage, tls};
+use super::{CONNECT_TIMEOUT, EXCHANGE_TIMEOUT, Error, Outage, SinkConfig, tls};
 
-pub(super) struct Client {
+pub(super) struct HttpClient {
     agent: Agent,
     credential: Credential,
     gzip: bool,
@@ -22,15 +22,15 @@ pub(super) struct Client {
     pub(super) headers: HeaderMap,
 }
 
-pub(super) struct Reply {
+pub(super) struct HttpReply {
     pub(super) status: u16,
     pub(super) headers: HeaderMap,
     /// At most [`REPLY_LIMIT`] bytes of it.
     pub(super) body: Vec<u8>,
 }
 
-impl Client {
-    pub(super) fn new(destination: &Destination) -> Result<Self, Error> {
+impl HttpClient {
+    pub(super) fn new(destination: &SinkConfig) -> Result<Self, Error> {
         let address = &destination.address;
         let token = destination.token.as_deref();
         let credential = token.map(|file| Credential::parse(file, address.kind)).transpose()?;
@@ -54,7 +54,12 @@ impl Client {
         })
     }
 
-    pub(super) fn post(&mut self, url: &str, media: &str, body: &[u8]) -> Result<Reply, Outage> {
+    pub(super) fn post(
+        &mut self,
+        url: &str,
+        media: &str,
+        body: &[u8],
+    ) -> Result<HttpReply, Outage> {
         let reply = self.exchange(url, media, body).map_err(|error| self.failure(&error))?;
         if reply.status == 415 && self.gzip {
             self.gzip = false;
@@ -69,7 +74,7 @@ impl Client {
     }
 
     /// The status and the start of the body, safe to print.
-    pub(super) fn describe(&self, reply: &Reply) -> String {
+    pub(super) fn describe(&self, reply: &HttpReply) -> String {
         match self.quote(&String::from_utf8_lossy(&reply.body)) {
             words if words.is_empty() => format!("HTTP {}", reply.status),
             words => format!("HTTP {}: {words}", reply.status),
@@ -77,7 +82,7 @@ impl Client {
     }
 
     /// What a reply means when it says nothing about the records.
-    pub(super) fn outage(&self, reply: &Reply) -> Outage {
+    pub(super) fn outage(&self, reply: &HttpReply) -> Outage {
         let (meaning, is_permanent) = match reply.status {
             200..=299 => ("the reply is not of this protocol; is the URL right?", true),
             300..=399 => ("redirects are not followed; give the final URL", true),
@@ -90,7 +95,7 @@ impl Client {
         Outage { cause, retry_after: asked, is_permanent }
     }
 
-    fn exchange(&self, url: &str, media: &str, body: &[u8]) -> Result<Reply, ureq::Error> {
+    fn exchange(&self, url: &str, media: &str, body: &[u8]) -> Result<HttpReply, ureq::Error> {
         let mut request = self.agent.post(url).header(CONTENT_TYPE, media);
         for (name, value) in &self.headers {
             request = request.header(name, value);
@@ -105,7 +110,7 @@ impl Client {
         let (head, content) = response.into_parts();
         let mut body = Vec::new();
         content.into_reader().take(REPLY_LIMIT).read_to_end(&mut body)?;
-        Ok(Reply { status: head.status.as_u16(), headers: head.headers, body })
+        Ok(HttpReply { status: head.status.as_u16(), headers: head.headers, body })
     }
 
     fn failure(&self, error: &ureq::Error) -> Outage {
@@ -117,7 +122,7 @@ impl Client {
     }
 }
 
-impl Reply {
+impl HttpReply {
     pub(super) fn is_success(&self) -> bool {
         (200..300).contains(&self.status)
     }

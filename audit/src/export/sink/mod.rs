@@ -16,17 +16,17 @@ mod tls;
 
 use std::time::Duration;
 
-use self::address::Kind;
-pub(crate) use self::destination::Destination;
+use self::address::SinkKind;
+pub(crate) use self::destination::SinkConfig;
 pub use self::error::Error;
-use self::http::Client;
+use self::http::HttpClient;
 use self::split::Splitting;
-use crate::format::Event;
+use crate::format::RenderedEvent;
 
 /// One destination, ready to take batches.
 pub(crate) trait Sink: Send {
     /// Sends a batch, and gives one fate for each event, in order.
-    fn deliver(&mut self, batch: &[Event]) -> Result<Vec<Fate>, Outage>;
+    fn deliver(&mut self, batch: &[RenderedEvent]) -> Result<Vec<EventOutcome>, Outage>;
 
     fn limits(&self) -> BatchLimits {
         BATCH
@@ -35,7 +35,7 @@ pub(crate) trait Sink: Send {
 
 /// What became of one event.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Fate {
+pub(crate) enum EventOutcome {
     Delivered,
     Retry,
     /// Sending it again would not help. The reason is safe to print.
@@ -71,18 +71,20 @@ pub(crate) struct BatchLimits {
 }
 
 /// Checks the credentials and reads the system's authorities. It does not connect.
-pub(crate) fn open(destination: &Destination) -> Result<Box<dyn Sink>, Error> {
+pub(crate) fn open(destination: &SinkConfig) -> Result<Box<dyn Sink>, Error> {
     let (address, format) = (&destination.address, destination.format);
-    let client = || Client::new(destination);
+    let client = || HttpClient::new(destination);
     Ok(match address.kind {
-        Kind::Splunk => {
+        SinkKind::Splunk => {
             Splitting::boxed(hec::Hec::new(client()?, address, format, destination.ack))
         }
-        Kind::Elastic => Splitting::boxed(bulk::Bulk::new(client()?, address, format)),
-        Kind::Otlp => Splitting::boxed(otlp::Otlp::new(client()?, address)),
-        Kind::Endpoint => Splitting::boxed(endpoint::Endpoint::new(client()?, address, format)),
-        Kind::SyslogStream | Kind::SyslogUdp => Box::new(syslog::Syslog::new(destination)?),
-        Kind::Stdout => Box::new(stdout::Stdout),
+        SinkKind::Elastic => Splitting::boxed(bulk::Bulk::new(client()?, address, format)),
+        SinkKind::Otlp => Splitting::boxed(otlp::Otlp::new(client()?, address)),
+        SinkKind::Endpoint => {
+            Splitting::boxed(endpoint::HttpEndpoint::new(client()?, address, format))
+        }
+        SinkKind::SyslogStream | SinkKind::SyslogUdp => Box::new(syslog::Syslog::new(destination)?),
+        SinkKind::Stdout => Box::new(stdout::Stdout),
     })
 }
 

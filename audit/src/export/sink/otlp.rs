@@ -4,27 +4,27 @@ use std::fmt::{self, Write};
 
 use serde_json::{Value, json};
 
-use super::address::Address;
-use super::http::{Client, Reply};
-use super::split::{Answer, Receiver};
-use super::{Fate, Outage};
-use crate::format::Event;
+use super::address::SinkUrl;
+use super::http::{HttpClient, HttpReply};
+use super::split::{BatchProtocol, BatchResult};
+use super::{EventOutcome, Outage};
+use crate::format::RenderedEvent;
 
 pub(super) struct Otlp {
-    client: Client,
+    client: HttpClient,
     url: String,
 }
 
 impl Otlp {
-    pub(super) fn new(client: Client, address: &Address) -> Self {
+    pub(super) fn new(client: HttpClient, address: &SinkUrl) -> Self {
         Self { client, url: address.api("/v1/logs") }
     }
 
     /// A partial success must not be sent again, and does not say which records failed. So that
     /// none vanishes, all become dead letters.
-    fn read_success(&self, reply: &Reply, sent: usize) -> Result<Answer, Outage> {
+    fn read_success(&self, reply: &HttpReply, sent: usize) -> Result<BatchResult, Outage> {
         if reply.body.is_empty() {
-            return Ok(Answer::delivered(sent));
+            return Ok(BatchResult::delivered(sent));
         }
         let answer: Value = reply.json().ok_or_else(|| self.client.outage(reply))?;
         let partial = member(&answer, "partialSuccess", "partial_success");
@@ -34,25 +34,28 @@ impl Otlp {
         let words = self.client.quote(words);
         if let Some(count @ 1..) = rejected {
             let why = format!("among {sent} of which the receiver rejected {count}: {words}");
-            return Ok(Answer::Settled(vec![Fate::Refused(why); sent]));
+            return Ok(BatchResult::Settled(vec![EventOutcome::Refused(why); sent]));
         }
         if !words.is_empty() {
             tracing::warn!(warning = words, "the OTLP receiver took a batch with a warning");
         }
-        Ok(Answer::delivered(sent))
+        Ok(BatchResult::delivered(sent))
     }
 }
 
-impl Receiver for Otlp {
-    fn send(&mut self, events: &[Event]) -> Result<Answer, Outage> {
+impl BatchProtocol for Otlp {
+    fn send(&mut self, events: &[RenderedEvent]) -> Result<BatchResult, Outage> {
         let body = request(events).expect("a string takes any text");
         let reply = self.client.post(&self.url, "application/json", body.as_bytes())?;
         match reply.status {
             200..300 => self.read_success(&reply, events.len()),
-            400 | 413 => Ok(Answer::Rejected(self.client.describe(&reply))),
+            400 | 413 => Ok(BatchResult::Rejected(self.client.describe(&reply))),
             // Of the server's errors, the protocol lets us retry 502, 503 and 504 only.
             500 | 501 | 505.. => {
-                Ok(Answer::Settled(vec![Fate::Refused(self.client.describe(&reply)); events.len()]))
+                Ok(BatchResult::Settled(vec![
+                    EventOutcome::Refused(self.client.describe(&reply));
+                    events.len()
+                ]))
             }
             _ => Err(self.client.outage(&reply)),
         }
@@ -60,7 +63,7 @@ impl Receiver for Otlp {
 }
 
 /// Written as text: a tree of values would cost dozens of allocations for each record.
-fn request(events: &[Event]) -> Result<String, fmt::Error> {
+fn request(events: &[RenderedEvent]) -> Result<String, fmt::Error> {
     let scope = json!({ "name": "outgate", "version": env!("CARGO_PKG_VERSION") });
     let mut body = String::from(r#"{"resourceLogs":["#);
     for group in events.chunk_by(|one, other| one.node == other.node) {

@@ -1,23 +1,23 @@
 //! Finding the record that a receiver objects to, by halving what it rejects.
 
-use super::{Fate, Outage, Sink};
-use crate::format::Event;
+use super::{EventOutcome, Outage, Sink};
+use crate::format::RenderedEvent;
 
 /// A protocol in which one request carries many events.
-pub(super) trait Receiver: Send {
-    fn send(&mut self, events: &[Event]) -> Result<Answer, Outage>;
+pub(super) trait BatchProtocol: Send {
+    fn send(&mut self, events: &[RenderedEvent]) -> Result<BatchResult, Outage>;
 }
 
-pub(super) enum Answer {
+pub(super) enum BatchResult {
     /// The fates of the first events, at least one. The receiver did not look at the rest.
-    Settled(Vec<Fate>),
+    Settled(Vec<EventOutcome>),
     /// The request as a whole is too large, or holds something bad.
     Rejected(String),
 }
 
-impl Answer {
+impl BatchResult {
     pub(super) fn delivered(count: usize) -> Self {
-        Self::Settled(vec![Fate::Delivered; count])
+        Self::Settled(vec![EventOutcome::Delivered; count])
     }
 }
 
@@ -27,14 +27,14 @@ pub(super) struct Splitting<R> {
     proven: bool,
 }
 
-impl<R: Receiver + 'static> Splitting<R> {
+impl<R: BatchProtocol + 'static> Splitting<R> {
     pub(super) fn boxed(receiver: R) -> Box<dyn Sink> {
         Box::new(Self { receiver, proven: false })
     }
 }
 
-impl<R: Receiver> Sink for Splitting<R> {
-    fn deliver(&mut self, batch: &[Event]) -> Result<Vec<Fate>, Outage> {
+impl<R: BatchProtocol> Sink for Splitting<R> {
+    fn deliver(&mut self, batch: &[RenderedEvent]) -> Result<Vec<EventOutcome>, Outage> {
         let mut fates = Vec::with_capacity(batch.len());
         // Where each part that is still to send ends, the nearest last.
         let mut ends = vec![batch.len()];
@@ -45,21 +45,25 @@ impl<R: Receiver> Sink for Splitting<R> {
                 continue;
             }
             match self.receiver.send(part) {
-                Ok(Answer::Settled(settled)) => {
+                Ok(BatchResult::Settled(settled)) => {
                     self.proven = true;
                     fates.extend(settled);
                 }
-                Ok(Answer::Rejected(why)) if part.len() == 1 => fates.push(Fate::Refused(why)),
-                Ok(Answer::Rejected(_)) => ends.push(fates.len() + part.len() / 2),
-                Err(outage) if !fates.contains(&Fate::Delivered) => return Err(outage),
-                Err(_) => fates.resize(batch.len(), Fate::Retry),
+                Ok(BatchResult::Rejected(why)) if part.len() == 1 => {
+                    fates.push(EventOutcome::Refused(why))
+                }
+                Ok(BatchResult::Rejected(_)) => ends.push(fates.len() + part.len() / 2),
+                Err(outage) if !fates.contains(&EventOutcome::Delivered) => return Err(outage),
+                Err(_) => fates.resize(batch.len(), EventOutcome::Retry),
             }
             if fates.len() == batch.len() {
                 break;
             }
         }
         match fates.first() {
-            Some(Fate::Refused(why)) if !self.proven && batch.len() >= TOO_MANY_TO_BLAME => {
+            Some(EventOutcome::Refused(why))
+                if !self.proven && batch.len() >= TOO_MANY_TO_BLAME =>
+            {
                 Err(Outage::permanent(format!("the receiver rejects every record ({why})")))
             }
             _ => Ok(fates),

@@ -2,17 +2,17 @@
 
 use std::io::{self, Write};
 
-use super::{Fate, Outage, Sink};
-use crate::format::Event;
+use super::{EventOutcome, Outage, Sink};
+use crate::format::RenderedEvent;
 
 pub(super) struct Stdout;
 
 impl Sink for Stdout {
-    fn deliver(&mut self, batch: &[Event]) -> Result<Vec<Fate>, Outage> {
+    fn deliver(&mut self, batch: &[RenderedEvent]) -> Result<Vec<EventOutcome>, Outage> {
         let lines: String = batch.iter().flat_map(|event| [&event.text, "\n"]).collect();
         let mut stdout = io::stdout().lock();
         match stdout.write_all(lines.as_bytes()).and_then(|()| stdout.flush()) {
-            Ok(()) => Ok(vec![Fate::Delivered; batch.len()]),
+            Ok(()) => Ok(vec![EventOutcome::Delivered; batch.len()]),
             Err(error) => Err(Outage::permanent(format!("cannot write to stdout: {error}"))),
         }
     }

@@ -14,19 +14,21 @@ use outgate_api::tls::{cause, describe};
 use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, ClientConnection, StreamOwned};
 
-use super::address::Kind;
-use super::{CONNECT_TIMEOUT, Destination, EXCHANGE_TIMEOUT, Error, Fate, Outage, Sink, tls};
-use crate::format::Event;
+use super::address::SinkKind;
+use super::{
+    CONNECT_TIMEOUT, EXCHANGE_TIMEOUT, Error, EventOutcome, Outage, Sink, SinkConfig, tls,
+};
+use crate::format::RenderedEvent;
 
 pub(super) struct Syslog {
     host: String,
     port: u16,
-    transport: Transport,
+    transport: SyslogTransport,
     framing: Framing,
     max_size: usize,
 }
 
-enum Transport {
+enum SyslogTransport {
     Udp,
     Tcp,
     Tls(Arc<ClientConfig>, ServerName<'static>),
@@ -40,16 +42,16 @@ enum Framing {
 }
 
 impl Syslog {
-    pub(super) fn new(destination: &Destination) -> Result<Self, Error> {
+    pub(super) fn new(destination: &SinkConfig) -> Result<Self, Error> {
         let address = &destination.address;
         let (transport, port, largest) = if address.tls {
             let name = ServerName::try_from(address.host.clone())
                 .map_err(|_| Error::Url("has a host that no certificate can name".into()))?;
-            (Transport::Tls(tls::config(destination)?, name), 6514, LARGEST_FRAME)
-        } else if address.kind == Kind::SyslogUdp {
-            (Transport::Udp, 514, LARGEST_DATAGRAM)
+            (SyslogTransport::Tls(tls::config(destination)?, name), 6514, LARGEST_FRAME)
+        } else if address.kind == SinkKind::SyslogUdp {
+            (SyslogTransport::Udp, 514, LARGEST_DATAGRAM)
         } else {
-            (Transport::Tcp, 514, LARGEST_FRAME)
+            (SyslogTransport::Tcp, 514, LARGEST_FRAME)
         };
         let max_size = match address.options.get("max-size").map(|size| size.parse()) {
             None => DEFAULT_MAX_SIZE,
@@ -72,15 +74,15 @@ impl Syslog {
 
     fn send(&self, messages: &[String]) -> io::Result<()> {
         match &self.transport {
-            Transport::Udp => self.each_address(|to| send_datagrams(to, messages)),
-            Transport::Tcp => {
+            SyslogTransport::Udp => self.each_address(|to| send_datagrams(to, messages)),
+            SyslogTransport::Tcp => {
                 let mut socket = self.each_address(connect)?;
                 socket.write_all(self.framing.join(messages).as_bytes())?;
                 socket.shutdown(Shutdown::Write)?;
                 await_end(&mut socket)?;
                 await_closed(&socket)
             }
-            Transport::Tls(config, name) => {
+            SyslogTransport::Tls(config, name) => {
                 let session = ClientConnection::new(Arc::clone(config), name.clone());
                 let session = session.map_err(io::Error::other)?;
                 let mut stream = StreamOwned::new(session, self.each_address(connect)?);
@@ -106,15 +108,18 @@ impl Syslog {
 }
 
 impl Sink for Syslog {
-    fn deliver(&mut self, batch: &[Event]) -> Result<Vec<Fate>, Outage> {
+    fn deliver(&mut self, batch: &[RenderedEvent]) -> Result<Vec<EventOutcome>, Outage> {
         let mut messages: Vec<_> = batch.iter().map(message).collect();
         // A receiver would cut such a message short, or read its tail as another one.
         // rsyslog counts the newline as part of it.
-        let is_stream = !matches!(self.transport, Transport::Udp);
+        let is_stream = !matches!(self.transport, SyslogTransport::Udp);
         let ending = usize::from(is_stream && matches!(self.framing, Framing::Newline));
         let fate = |message: &String| match message.len() + ending {
-            size if size <= self.max_size => Fate::Delivered,
-            size => Fate::Refused(format!("{size} bytes, over the max-size of {}", self.max_size)),
+            size if size <= self.max_size => EventOutcome::Delivered,
+            size => EventOutcome::Refused(format!(
+                "{size} bytes, over the max-size of {}",
+                self.max_size
+            )),
         };
         let fates = messages.iter().map(fate).collect();
         messages.retain(|message| message.len() + ending <= self.max_size);
@@ -139,7 +144,7 @@ impl Framing {
 }
 
 /// One line of printable ASCII, as the event's text is, so that no part of it can begin another.
-fn message(event: &Event) -> String {
+fn message(event: &RenderedEvent) -> String {
     let priority = FACILITY_AUDIT * 8 + if event.denied { WARNING } else { INFORMATIONAL };
     let (host, kind) = (header_field(&event.node, 255), header_field(&event.kind, 32));
     format!("<{priority}>1 {:.6} {host} outgate - {kind} - {}", event.time, event.text)

@@ -7,10 +7,10 @@ use rustls::ClientConfig;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
-use super::{Destination, Error, Outage};
+use super::{Error, Outage, SinkConfig};
 
 /// The settings of a destination's handshakes, with its certificates checked.
-pub(super) fn config(destination: &Destination) -> Result<Arc<ClientConfig>, Error> {
+pub(super) fn config(destination: &SinkConfig) -> Result<Arc<ClientConfig>, Error> {
     let builder = Arc::new(verifier(destination)?).client();
     let (Some(chain), Some(key)) = (&destination.client_cert, &destination.client_key) else {
         return Ok(builder.with_no_client_auth().into());
@@ -42,7 +42,7 @@ pub(super) fn outage(error: &rustls::Error) -> Outage {
     Outage::permanent(format!("TLS failed: {}{}", tls::explain(error), advice.unwrap_or_default()))
 }
 
-fn verifier(destination: &Destination) -> Result<Verifier, Error> {
+fn verifier(destination: &SinkConfig) -> Result<Verifier, Error> {
     let pins = destination.fingerprints.clone();
     let verifier = match &destination.ca {
         Some(pem) => {

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use outgate_api::control::{self, Usage};
 
 use super::meter::Meter;
-use crate::query::denials::Denials;
+use crate::query::denials::DenialTally;
 use crate::query::filter::Filter;
 use crate::query::tally::{Counts, shown};
 use crate::reader::Line;
@@ -18,7 +18,7 @@ pub struct Board {
     /// By id.
     pub(super) sandboxes: HashMap<String, SandboxActivity>,
     pub(super) destinations: HashMap<String, Meter>,
-    pub(super) denials: Denials,
+    pub(super) denials: DenialTally,
 }
 
 #[derive(Default)]

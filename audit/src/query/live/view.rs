@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::board::Board;
 use super::meter::{Meter, Rates};
-use crate::query::denials::Kind;
+use crate::query::denials::DenialKind;
 use crate::query::tally::Counts;
 
 /// A [`Board`] at one moment.
@@ -61,7 +61,7 @@ pub struct DenialRow<'a> {
     denied: u64,
     would_deny: u64,
     #[serde(flatten)]
-    kind: &'a Kind,
+    kind: &'a DenialKind,
 }
 
 impl<'a> View<'a> {

@@ -8,13 +8,13 @@ use crate::query::fields::Fields;
 use crate::query::tally::shown;
 
 #[derive(Default)]
-pub(super) struct Commands {
-    pub(super) latest: VecDeque<Command>,
+pub(super) struct CommandRuns {
+    pub(super) latest: VecDeque<CommandRun>,
     /// How many records of a start there were.
     pub(super) started: u64,
 }
 
-pub(super) struct Command {
+pub(super) struct CommandRun {
     /// Of its start, or of its exit if the start is not among the records.
     pub(super) time: Timestamp,
     pub(super) sandbox: String,
@@ -25,7 +25,7 @@ pub(super) struct Command {
     awaited: Option<(String, Option<u64>)>,
 }
 
-impl Commands {
+impl CommandRuns {
     pub(super) fn add(&mut self, time: Timestamp, fields: &Fields<'_>) {
         if fields.event != "command" {
             return;
@@ -42,7 +42,7 @@ impl Commands {
         if self.latest.len() == MAX_COMMANDS {
             self.latest.pop_front();
         }
-        self.latest.push_back(Command {
+        self.latest.push_back(CommandRun {
             time,
             sandbox: shown(&fields.sandbox),
             program: shown(&fields.command),

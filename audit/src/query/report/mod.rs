@@ -5,28 +5,28 @@ mod html;
 mod page;
 mod timeline;
 
-use self::commands::Commands;
+use self::commands::CommandRuns;
 use self::timeline::Timeline;
-use super::denials::Denials;
+use super::denials::DenialTally;
 use super::filter::Filter;
 use super::summary::Summary;
 use super::tally::{Counts, Few, Tally};
 use crate::reader::{ReadError, Reader};
 
 #[derive(Default)]
-struct Report {
+struct HtmlReport {
     summary: Summary,
     timeline: Timeline,
-    denials: Denials,
+    denials: DenialTally,
     /// With the hosts that each was allowed to reach.
     sandboxes: Tally<Few>,
-    commands: Commands,
+    commands: CommandRuns,
     damaged: u64,
 }
 
 /// The page for the records that match.
 pub fn html_report(reader: &mut Reader, filter: &Filter) -> Result<String, ReadError> {
-    let mut report = Report::default();
+    let mut report = HtmlReport::default();
     filter.scan(reader, |line, fields| {
         let counts = Counts::of(fields);
         report.summary.add(line.time, fields);

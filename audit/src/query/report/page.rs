@@ -5,13 +5,13 @@ use std::cmp::Reverse;
 use jiff::Timestamp;
 use outgate_common::text::{duration, grouped, size};
 
-use super::Report;
+use super::HtmlReport;
 use super::html::{Html, html};
 use super::timeline::percent;
 use crate::query::summary::leading;
 use crate::query::tally::{Counts, Few, Tally, shown};
 
-pub(super) fn render(report: &Report, flags: &[String]) -> String {
+pub(super) fn render(report: &HtmlReport, flags: &[String]) -> String {
     let flags = flags.iter().map(|flag| html!(" <code>{}</code>", flag));
     let (span, body) = match report.summary.span {
         Some((first, last)) => {
@@ -25,8 +25,8 @@ pub(super) fn render(report: &Report, flags: &[String]) -> String {
         .into_string()
 }
 
-fn body(report: &Report) -> Html {
-    let Report { summary, sandboxes, .. } = report;
+fn body(report: &HtmlReport) -> Html {
+    let HtmlReport { summary, sandboxes, .. } = report;
     Html::from_iter([
         warnings(report),
         figures(report),
@@ -47,7 +47,7 @@ fn body(report: &Report) -> Html {
     ])
 }
 
-fn warnings(report: &Report) -> Html {
+fn warnings(report: &HtmlReport) -> Html {
     let crowded = [report.summary.hosts.rest, report.denials.0.rest, report.sandboxes.rest];
     let warnings = [
         (report.damaged > 0).then(|| {
@@ -63,7 +63,7 @@ fn warnings(report: &Report) -> Html {
     warnings.into_iter().flatten().map(|text| html!(r#"<p class="warning">{}</p>"#, text)).collect()
 }
 
-fn figures(report: &Report) -> Html {
+fn figures(report: &HtmlReport) -> Html {
     let total = report.summary.total;
     let figures = [
         ("allow", "Allowed", grouped(total.allowed)),
@@ -78,7 +78,7 @@ fn figures(report: &Report) -> Html {
     html!("<dl>{}</dl>\n", Html::from_iter(figures))
 }
 
-fn timeline(Report { timeline, .. }: &Report) -> Html {
+fn timeline(HtmlReport { timeline, .. }: &HtmlReport) -> Html {
     let charts = [
         timeline.chart(&[("allow", "allowed", |it| it.allowed)], grouped),
         timeline.chart(
@@ -92,7 +92,7 @@ fn timeline(Report { timeline, .. }: &Report) -> Html {
     section("Timeline", &note, Html::from_iter(charts))
 }
 
-fn denials(report: &Report) -> Html {
+fn denials(report: &HtmlReport) -> Html {
     let (mut kinds, mut rest) = (report.denials.0.rows(), report.denials.0.rest);
     kinds.drain(MAX_ROWS.min(kinds.len())..).for_each(|kind| rest.add(kind.1));
     let rows = kinds.into_iter().map(|(_, counts, kind)| {
@@ -124,7 +124,7 @@ fn denials(report: &Report) -> Html {
     section("Denials", note, table(head, rows.chain(rest)))
 }
 
-fn uploads(report: &Report) -> Html {
+fn uploads(report: &HtmlReport) -> Html {
     let mut hosts = report.summary.hosts.rows();
     hosts.retain(|host| host.1.bytes_out > 0);
     hosts.sort_by_key(|host| Reverse(host.1.bytes_out));
@@ -163,7 +163,7 @@ fn traffic(first: &str, last: &str, tally: &Tally<Few>) -> Html {
     table(html!("<th>{}{}<th>{}", first, counts, last), rows)
 }
 
-fn commands(Report { commands, .. }: &Report) -> Html {
+fn commands(HtmlReport { commands, .. }: &HtmlReport) -> Html {
     let rows = commands.latest.iter().rev().map(|command| {
         let status = match command.exit_status {
             Some(0) => html!("<td class=n>0"),

@@ -16,7 +16,7 @@ pub(super) struct Timeline {
 }
 
 /// One colour of a chart: its class, its name and its value.
-pub(super) type Series = (&'static str, &'static str, fn(Counts) -> u64);
+pub(super) type ChartSeries = (&'static str, &'static str, fn(Counts) -> u64);
 
 impl Timeline {
     pub(super) fn add(&mut self, time: Timestamp, counts: Counts) {
@@ -40,7 +40,7 @@ impl Timeline {
     }
 
     /// Stacked bars, on a scale of their own.
-    pub(super) fn chart(&self, series: &[Series], show: fn(u64) -> String) -> Html {
+    pub(super) fn chart(&self, series: &[ChartSeries], show: fn(u64) -> String) -> Html {
         let sum = |counts| series.iter().fold(0, |sum: u64, it| sum.saturating_add(it.2(counts)));
         let peak = self.steps.values().copied().map(sum).max().unwrap_or(0);
         let bars = self.seconds().map(|second| {

@@ -7,15 +7,15 @@ use std::net::Ipv4Addr;
 use ipnet::Ipv4Subnets;
 use outgate_policy::Ports;
 
-use super::config::{Acl, Value};
+use super::config::{Acl, AclValue};
 use super::posix;
-use crate::import::place::{Place, Reach, port_range};
+use crate::import::place::{HostSet, Subdomains, port_range};
 
-pub(super) enum Test {
+pub(super) enum AclTest {
     /// It holds on the ports `surely`, and may on the ports `perhaps`, which include those.
     Ports { surely: Ports, perhaps: Ports },
     /// It holds for these destinations, and perhaps for the values that could not be read.
-    Places { places: Vec<Place>, unread: Vec<String> },
+    Places { places: Vec<HostSet>, unread: Vec<String> },
 }
 
 impl Acl {
@@ -38,16 +38,16 @@ impl Acl {
 
     /// Whether Squid tests a bare address by the name that a reverse lookup gives.
     pub(super) fn looks_up_addresses(&self) -> bool {
-        let is_name = |value: &Value| !value.no_lookup && Place::range(&value.text).is_none();
+        let is_name = |value: &AclValue| !value.no_lookup && HostSet::range(&value.text).is_none();
         matches!(self.kind.as_str(), "dstdomain" | "dstdom_regex")
             && self.values.iter().any(is_name)
     }
 
     /// Whether it has a range that does not hold for the names that resolve into it.
     pub(super) fn spares_names(&self) -> bool {
-        let is_bare = |value: &Value| match self.kind.as_str() {
+        let is_bare = |value: &AclValue| match self.kind.as_str() {
             "dst" => value.no_lookup,
-            _ => Place::range(&value.text).is_some(),
+            _ => HostSet::range(&value.text).is_some(),
         };
         self.is_about_place() && self.values.iter().any(is_bare)
     }
@@ -62,40 +62,43 @@ impl Acl {
 
     /// `client` is the ACL that the sandbox is said to match. If Squid `bumps`, it also judges the
     /// requests inside a tunnel.
-    pub(super) fn test(&self, client: Option<&Self>, bumps: bool) -> Test {
+    pub(super) fn test(&self, client: Option<&Self>, bumps: bool) -> AclTest {
         let texts = || self.values.iter().map(|value| value.text.as_str());
         let has = |word: &str| texts().any(|text| text.eq_ignore_ascii_case(word));
         let has_all = self.values.iter().any(|value| is_all(&value.text) && !value.no_lookup);
         let when = |holds: bool, ports: Ports| if holds { ports } else { Ports::default() };
         let (plain, tunnels) = (Ports::of(&[80]), Ports::of(&[80]).complement());
         match self.kind.as_str() {
-            "always" => Test::known(Some(true)),
-            "never" => Test::known(Some(false)),
-            "src" | "dst" if has_all => Test::known(Some(true)),
+            "always" => AclTest::known(Some(true)),
+            "never" => AclTest::known(Some(false)),
+            "src" | "dst" if has_all => AclTest::known(Some(true)),
             "port" => {
                 let add = |all: Ports, text: &str| Some(all.union(&port_range(text)?));
                 match texts().try_fold(Ports::default(), add) {
-                    Some(ports) => Test::Ports { surely: ports.clone(), perhaps: ports },
-                    None => Test::known(None),
+                    Some(ports) => AclTest::Ports { surely: ports.clone(), perhaps: ports },
+                    None => AclTest::known(None),
                 }
             }
             "method" => {
                 let others = texts().any(|text| !text.eq_ignore_ascii_case("CONNECT"));
                 let requests = when(others, if bumps { Ports::all() } else { plain });
                 let connects = when(has("CONNECT"), tunnels);
-                Test::Ports { perhaps: connects.union(&requests), surely: when(!bumps, connects) }
+                AclTest::Ports {
+                    perhaps: connects.union(&requests),
+                    surely: when(!bumps, connects),
+                }
             }
             // A `CONNECT` has no scheme.
             "proto" => {
                 let surely = when(has("HTTP"), plain);
                 let unsure = has("NONE") || has("AUTHORITY_FORM") || bumps && has("HTTPS");
-                Test::Ports { perhaps: surely.union(&when(unsure, tunnels)), surely }
+                AclTest::Ports { perhaps: surely.union(&when(unsure, tunnels)), surely }
             }
             "dst" => self.places(|value| ranges(&value.text)),
-            "dstdomain" | "ssl::server_name" => self.places(|Value { text, .. }| {
+            "dstdomain" | "ssl::server_name" => self.places(|AclValue { text, .. }| {
                 let place = match text.strip_prefix('.') {
-                    Some(base) => Place::name(base, Reach::ItselfAndBelow),
-                    None => Place::host(text, Reach::Below).filter(|_| !text.contains('*')),
+                    Some(base) => HostSet::name(base, Subdomains::ItselfAndBelow),
+                    None => HostSet::host(text, Subdomains::Below).filter(|_| !text.contains('*')),
                 };
                 Some(vec![place?])
             }),
@@ -103,11 +106,11 @@ impl Acl {
                 self.places(|value| Some(vec![posix::names(value)?]))
             }
             "url_regex" | "urlpath_regex" => self.places(|_| None),
-            _ => Test::known(client.and_then(|client| self.holds_for(client))),
+            _ => AclTest::known(client.and_then(|client| self.holds_for(client))),
         }
     }
 
-    fn places(&self, parse: impl Fn(&Value) -> Option<Vec<Place>>) -> Test {
+    fn places(&self, parse: impl Fn(&AclValue) -> Option<Vec<HostSet>>) -> AclTest {
         let (mut places, mut unread) = (Vec::new(), Vec::new());
         for value in &self.values {
             match parse(value) {
@@ -115,7 +118,7 @@ impl Acl {
                 None => unread.push(value.text.clone()),
             }
         }
-        Test::Places { places, unread }
+        AclTest::Places { places, unread }
     }
 
     /// Whether it holds for all of the client's addresses, or for none.
@@ -135,7 +138,7 @@ impl Acl {
     }
 }
 
-impl Test {
+impl AclTest {
     fn known(holds: Option<bool>) -> Self {
         let ports = |all| if all { Ports::all() } else { Ports::default() };
         Self::Ports { surely: ports(holds == Some(true)), perhaps: ports(holds != Some(false)) }
@@ -148,24 +151,24 @@ fn is_all(text: &str) -> bool {
 }
 
 /// A range, whose length may be written as a netmask; two addresses with a dash; or a family.
-fn ranges(text: &str) -> Option<Vec<Place>> {
-    let (v4, v6) = (Place::range("0.0.0.0/0")?, Place::range("::/0")?);
+fn ranges(text: &str) -> Option<Vec<HostSet>> {
+    let (v4, v6) = (HostSet::range("0.0.0.0/0")?, HostSet::range("::/0")?);
     match text.split_once('-') {
         _ if is_all(text) => Some(vec![v4, v6]),
         _ if text == "ipv4" => Some(vec![v4]),
         _ if text == "ipv6" => Some(vec![v6]),
         Some((first, last)) => {
             let nets = Ipv4Subnets::new(first.parse().ok()?, last.parse().ok()?, 0);
-            Some(nets.map(|net| Place::Range(net.into())).collect())
+            Some(nets.map(|net| HostSet::Range(net.into())).collect())
         }
-        None => Place::range(text).or_else(|| masked(text)).map(|range| vec![range]),
+        None => HostSet::range(text).or_else(|| masked(text)).map(|range| vec![range]),
     }
 }
 
-fn masked(text: &str) -> Option<Place> {
+fn masked(text: &str) -> Option<HostSet> {
     let (address, mask) = text.split_once('/')?;
     let length = ipnet::ipv4_mask_to_prefix(mask.parse::<Ipv4Addr>().ok()?).ok()?;
-    Place::range(&format!("{address}/{length}"))
+    HostSet::range(&format!("{address}/{length}"))
 }
 
 const CLIENT_TYPES: [&str; 9] = [

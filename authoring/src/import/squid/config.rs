@@ -8,9 +8,9 @@ use anyhow::{Context, bail, ensure};
 use crate::import::read;
 
 #[derive(Default)]
-pub(super) struct Config {
+pub(super) struct SquidConfig {
     acls: HashMap<String, Acl>,
-    lines: Vec<Line>,
+    lines: Vec<AccessLine>,
     /// Whether there is another proxy to hand requests to.
     has_peer: bool,
     /// Whether some requests may not be handed to it.
@@ -22,12 +22,12 @@ pub(super) struct Config {
 
 pub(super) struct Acl {
     pub(super) kind: String,
-    pub(super) values: Vec<Value>,
+    pub(super) values: Vec<AclValue>,
 }
 
 /// A value of an ACL, with the options that stood before it.
 #[derive(Default)]
-pub(super) struct Value {
+pub(super) struct AclValue {
     pub(super) text: String,
     /// `-i`
     pub(super) ignores_case: bool,
@@ -37,7 +37,7 @@ pub(super) struct Value {
 
 /// A directive that decides by ACLs, such as `http_access allow a !b`.
 #[derive(Clone)]
-pub(super) struct Line {
+pub(super) struct AccessLine {
     pub(super) directive: String,
     pub(super) action: String,
     /// The names of ACLs, each perhaps after a `!`. All must hold.
@@ -45,7 +45,7 @@ pub(super) struct Line {
     pub(super) entry: String,
 }
 
-impl Line {
+impl AccessLine {
     /// A line that applies to every request.
     pub(super) fn all(action: &str, entry: String) -> Self {
         let terms = vec!["all".into()];
@@ -53,11 +53,11 @@ impl Line {
     }
 }
 
-impl Config {
+impl SquidConfig {
     pub(super) fn parse(path: &Path, text: &str) -> anyhow::Result<Self> {
         let mut config = Self::default();
         for (name, kind, values) in BUILT_IN {
-            let value = |&text: &&str| Value { text: text.into(), ..Value::default() };
+            let value = |&text: &&str| AclValue { text: text.into(), ..AclValue::default() };
             config.define(name, kind, values.iter().map(value).collect())?;
         }
         config.add_file(path, text)?;
@@ -68,7 +68,7 @@ impl Config {
         self.acls.get(&name.to_ascii_lowercase()).with_context(|| format!("there is no ACL {name}"))
     }
 
-    pub(super) fn lines_of(&self, directive: &str) -> Vec<Line> {
+    pub(super) fn lines_of(&self, directive: &str) -> Vec<AccessLine> {
         self.lines.iter().filter(|line| line.directive == directive).cloned().collect()
     }
 
@@ -126,7 +126,7 @@ impl Config {
                 let actions: &[_] = if directive == "ssl_bump" { &[] } else { &["allow", "deny"] };
                 ensure!(actions.is_empty() || actions.contains(&action), "expected allow or deny");
                 ensure!(!terms.is_empty(), "{directive} names no ACL");
-                self.lines.push(Line {
+                self.lines.push(AccessLine {
                     directive: directive.into(),
                     action: action.into(),
                     terms: terms.iter().map(|&term| term.into()).collect(),
@@ -136,7 +136,7 @@ impl Config {
             [directive, ..] if directive == "acl" || DECIDERS.contains(&directive) => {
                 bail!("{directive} is incomplete")
             }
-            [directive, ..] if FILTERS.contains(&directive) => self.lines.push(Line {
+            [directive, ..] if FILTERS.contains(&directive) => self.lines.push(AccessLine {
                 directive: directive.into(),
                 action: "deny".into(),
                 terms: vec!["(filter)".into()],
@@ -158,8 +158,13 @@ impl Config {
     }
 
     /// The values less their options, with each file replaced by its content.
-    fn values(&mut self, folder: &Path, kind: &str, given: &[&str]) -> anyhow::Result<Vec<Value>> {
-        let (mut values, mut options, mut reads_options) = (Vec::new(), Value::default(), true);
+    fn values(
+        &mut self,
+        folder: &Path,
+        kind: &str,
+        given: &[&str],
+    ) -> anyhow::Result<Vec<AclValue>> {
+        let (mut values, mut options, mut reads_options) = (Vec::new(), AclValue::default(), true);
         for &word in given {
             let file = word.strip_prefix("parameters(").and_then(|rest| rest.strip_suffix(')'));
             let file = file.or(word.starts_with(['"', '\'']).then_some(word));
@@ -178,14 +183,14 @@ impl Config {
                     "-i" | "+i" => options.ignores_case = text == "-i",
                     "-n" if reads_options => options.no_lookup = true,
                     "--" if reads_options => reads_options = false,
-                    _ => values.push(Value { text, ..options }),
+                    _ => values.push(AclValue { text, ..options }),
                 }
             }
         }
         Ok(values)
     }
 
-    fn define(&mut self, name: &str, kind: &str, values: Vec<Value>) -> anyhow::Result<()> {
+    fn define(&mut self, name: &str, kind: &str, values: Vec<AclValue>) -> anyhow::Result<()> {
         let new = || Acl { kind: kind.into(), values: Vec::new() };
         let acl = self.acls.entry(name.to_ascii_lowercase()).or_insert_with(new);
         // Old files define the built-in ACLs themselves, with types of their own.

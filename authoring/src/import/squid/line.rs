@@ -5,62 +5,63 @@ use std::collections::VecDeque;
 use anyhow::ensure;
 use outgate_policy::Ports;
 
-use super::acl::Test;
-use super::config::{Acl, Config, Line};
+use super::acl::AclTest;
+use super::config::{AccessLine, Acl, SquidConfig};
 use super::search::Search;
-use crate::import::place::Place;
-use crate::import::plan::{Plan, Step, afford};
+use crate::import::place::HostSet;
+use crate::import::plan::{OrderedRule, RuleList, afford};
 
-pub(super) struct Reader<'a> {
-    config: &'a Config,
+pub(super) struct LineReader<'a> {
+    config: &'a SquidConfig,
     /// The ACL that the sandbox is said to match.
     client: Option<&'a Acl>,
     bumps: bool,
     /// The transitions that all searches have made.
     work: usize,
-    pub(super) steps: VecDeque<Step>,
+    pub(super) steps: VecDeque<OrderedRule>,
 }
 
 /// The connections that one line matches: for an allow those that it surely does, and for a deny
 /// all that it may.
 struct Match<'a> {
-    places: Vec<Place>,
-    except: Vec<Place>,
+    places: Vec<HostSet>,
+    except: Vec<HostSet>,
     ports: Ports,
     /// ACLs that no rule can express, but that surely do not hold for some destinations.
-    filters: Vec<(&'a str, Filter)>,
+    filters: Vec<(&'a str, NameFilter)>,
     /// An ACL of names that restricts bare addresses too, by a reverse lookup.
     reverse: Option<&'a str>,
     /// Whether a condition was left out.
     is_unsure: bool,
 }
 
-enum Filter {
+enum NameFilter {
     Patterns(Box<Search>),
     BareAddresses,
 }
 
-impl<'a> Reader<'a> {
-    pub(super) fn new(config: &'a Config, client: Option<&'a Acl>) -> Self {
+impl<'a> LineReader<'a> {
+    pub(super) fn new(config: &'a SquidConfig, client: Option<&'a Acl>) -> Self {
         Self { config, client, bumps: config.bumps(), work: 0, steps: VecDeque::new() }
     }
 
-    pub(super) fn prepend(&mut self, line: &Line, plan: &mut Plan) -> anyhow::Result<()> {
+    pub(super) fn prepend(&mut self, line: &AccessLine, plan: &mut RuleList) -> anyhow::Result<()> {
         let mut found = self.matched(line, plan)?;
         if found.ports.is_empty() || found.places.is_empty() {
             return Ok(());
         }
-        let (allow, is_anywhere) = (line.action == "allow", found.places == [Place::Anywhere]);
+        let (allow, is_anywhere) = (line.action == "allow", found.places == [HostSet::Anywhere]);
         let is_filtered = !found.filters.is_empty();
         // An allow is cut down itself. A deny cuts down the allows after it.
         let mut steps = match allow {
             true => self.own_steps(line, &mut found)?,
             false => std::mem::take(&mut self.steps),
         };
-        let allows_addresses = |step: &Step| step.allow && !matches!(step.place, Place::Names(..));
+        let allows_addresses =
+            |step: &OrderedRule| step.allow && !matches!(step.place, HostSet::Names(..));
         if let Some(name) = found.reverse.filter(|_| steps.iter().any(allows_addresses)) {
             let why = format!("a reverse lookup may put any address in {name}, which lacks `-n`");
-            steps = self.narrow(steps, &mut Filter::BareAddresses, &found, &why, plan)?;
+            steps = self.narrow(steps, &mut NameFilter::BareAddresses, &found, &why, plan)?;
         }
         if allow || is_anywhere {
             for (name, mut filter) in std::mem::take(&mut found.filters) {
@@ -85,10 +86,10 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    fn matched<'l>(&self, line: &'l Line, plan: &mut Plan) -> anyhow::Result<Match<'l>> {
+    fn matched<'l>(&self, line: &'l AccessLine, plan: &mut RuleList) -> anyhow::Result<Match<'l>> {
         let allow = line.action == "allow";
         let mut found = Match {
-            places: vec![Place::Anywhere],
+            places: vec![HostSet::Anywhere],
             except: Vec::new(),
             ports: Ports::all(),
             filters: Vec::new(),
@@ -107,7 +108,7 @@ impl<'a> Reader<'a> {
             }
             plan.allows_bare_range |= !restricts && acl.spares_names();
             match acl.test(self.client, self.bumps) {
-                Test::Ports { surely, perhaps } => {
+                AclTest::Ports { surely, perhaps } => {
                     if acl.kind == "method" && line.directive == "http_access" {
                         plan.changed(&line.entry, "every port but 80 is taken to need CONNECT");
                     }
@@ -121,19 +122,21 @@ impl<'a> Reader<'a> {
                     possible = possible.intersection(&perhaps);
                     found.ports = found.ports.intersection(if allow { &surely } else { &perhaps });
                 }
-                Test::Places { .. } if restricts && acl.is_bare_addresses() => {
-                    found.filters.push((name, Filter::BareAddresses));
+                AclTest::Places { .. } if restricts && acl.is_bare_addresses() => {
+                    found.filters.push((name, NameFilter::BareAddresses));
                 }
-                Test::Places { unread, .. } if restricts && !unread.is_empty() => {
+                AclTest::Places { unread, .. } if restricts && !unread.is_empty() => {
                     match Search::new(acl, self.bumps) {
-                        Some(search) => found.filters.push((name, Filter::Patterns(search.into()))),
+                        Some(search) => {
+                            found.filters.push((name, NameFilter::Patterns(search.into())))
+                        }
                         None => {
                             doubts.extend(not_understood(name, acl, &unread));
                             found.places.retain(|_| !allow);
                         }
                     }
                 }
-                Test::Places { places, unread } => {
+                AclTest::Places { places, unread } => {
                     doubts.extend(not_understood(name, acl, &unread));
                     if negated {
                         let message = format!("`!{name}` is written out as what it leaves");
@@ -163,7 +166,7 @@ impl<'a> Reader<'a> {
             plan.dropped(&line.entry, "it never applies to this sandbox");
         }
         for (name, _) in
-            found.filters.iter().filter(|_| !allow && found.places != [Place::Anywhere])
+            found.filters.iter().filter(|_| !allow && found.places != [HostSet::Anywhere])
         {
             plan.denies_more(&line.entry, format!("denies each host for which {name} may match"));
         }
@@ -173,12 +176,12 @@ impl<'a> Reader<'a> {
     /// Keeps of the allows that the line touches what `filter` surely does not match.
     fn narrow(
         &mut self,
-        steps: VecDeque<Step>,
-        filter: &mut Filter,
+        steps: VecDeque<OrderedRule>,
+        filter: &mut NameFilter,
         found: &Match,
         why: &str,
-        plan: &mut Plan,
-    ) -> anyhow::Result<VecDeque<Step>> {
+        plan: &mut RuleList,
+    ) -> anyhow::Result<VecDeque<OrderedRule>> {
         afford(steps.len(), found.except.len())?;
         self.charge(steps.len() * WORK_PER_STEP)?;
         let mut kept = VecDeque::new();
@@ -204,7 +207,7 @@ impl<'a> Reader<'a> {
                     format!("part of {} is left out, since {why}", step.place),
                 );
             }
-            kept.extend(parts.into_iter().map(|(place, ports)| Step {
+            kept.extend(parts.into_iter().map(|(place, ports)| OrderedRule {
                 place,
                 ports,
                 ..step.clone()
@@ -215,19 +218,21 @@ impl<'a> Reader<'a> {
 
     fn unmatched(
         &mut self,
-        filter: &mut Filter,
-        place: &Place,
+        filter: &mut NameFilter,
+        place: &HostSet,
         ports: &Ports,
-    ) -> anyhow::Result<Vec<(Place, Ports)>> {
+    ) -> anyhow::Result<Vec<(HostSet, Ports)>> {
         Ok(match (filter, place) {
-            (Filter::Patterns(search), _) => {
+            (NameFilter::Patterns(search), _) => {
                 let parts = search.unmatched(place, ports);
                 self.charge(std::mem::take(&mut search.work))?;
                 parts
             }
-            (Filter::BareAddresses, Place::Range(_)) => Vec::new(),
-            (Filter::BareAddresses, Place::Anywhere) => vec![(Place::every_name(), ports.clone())],
-            (Filter::BareAddresses, Place::Names(..)) => vec![(place.clone(), ports.clone())],
+            (NameFilter::BareAddresses, HostSet::Range(_)) => Vec::new(),
+            (NameFilter::BareAddresses, HostSet::Anywhere) => {
+                vec![(HostSet::every_name(), ports.clone())]
+            }
+            (NameFilter::BareAddresses, HostSet::Names(..)) => vec![(place.clone(), ports.clone())],
         })
     }
 
@@ -238,7 +243,11 @@ impl<'a> Reader<'a> {
     }
 
     /// What the line excepts goes first, and fares as the later steps would have it.
-    fn own_steps(&mut self, line: &Line, found: &mut Match) -> anyhow::Result<VecDeque<Step>> {
+    fn own_steps(
+        &mut self,
+        line: &AccessLine,
+        found: &mut Match,
+    ) -> anyhow::Result<VecDeque<OrderedRule>> {
         let Match { places, except, ports, filters, .. } = found;
         let allow = line.action == "allow";
         let mut steps = VecDeque::new();
@@ -248,7 +257,7 @@ impl<'a> Reader<'a> {
             let entry = if step.allow { &step.entry } else { &line.entry };
             for place in places.iter().filter(|_| !shared.is_empty()) {
                 let part = |hole| place.and(hole, step.allow)?.and(&step.place, step.allow);
-                steps.extend(except.iter().filter_map(part).map(|place| Step {
+                steps.extend(except.iter().filter_map(part).map(|place| OrderedRule {
                     place,
                     ports: shared.clone(),
                     entry: entry.clone(),
@@ -264,7 +273,7 @@ impl<'a> Reader<'a> {
         for place in places.iter() {
             let mut ports = ports.clone();
             // A denied range also stands for the names that resolve into it, which are not known.
-            let is_searched = !allow && matches!(place, Place::Names(..));
+            let is_searched = !allow && matches!(place, HostSet::Names(..));
             for (_, filter) in filters.iter_mut().filter(|_| is_searched) {
                 let parts = self.unmatched(filter, place, &ports)?;
                 if let Some((_, spared)) = parts.iter().find(|(part, _)| part == place) {
@@ -272,7 +281,7 @@ impl<'a> Reader<'a> {
                 }
             }
             let entry = line.entry.clone();
-            steps.push_back(Step { allow, place: place.clone(), ports, udp: false, entry });
+            steps.push_back(OrderedRule { allow, place: place.clone(), ports, udp: false, entry });
         }
         Ok(steps)
     }
@@ -280,7 +289,11 @@ impl<'a> Reader<'a> {
 
 impl Match<'_> {
     /// Keeps what is also among `places`. Gives the reason if no rule can say that exactly.
-    fn intersect(&mut self, places: &[Place], allow: bool) -> anyhow::Result<Option<&'static str>> {
+    fn intersect(
+        &mut self,
+        places: &[HostSet],
+        allow: bool,
+    ) -> anyhow::Result<Option<&'static str>> {
         afford(self.places.len(), places.len())?;
         let pairs = || self.places.iter().flat_map(|a| places.iter().map(move |b| (a, b)));
         let is_inexact = pairs().any(|(a, b)| a.touches(b) && a.and(b, true).is_none());

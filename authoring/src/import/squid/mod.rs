@@ -12,25 +12,25 @@ use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
 
-use self::config::{Acl, Config, Line};
-use self::line::Reader;
-use super::plan::Plan;
+use self::config::{AccessLine, Acl, SquidConfig};
+use self::line::LineReader;
+use super::plan::RuleList;
 
-pub(super) fn plan(path: &Path, text: &str, select: Option<&str>) -> anyhow::Result<Plan> {
-    let config = Config::parse(path, text)?;
+pub(super) fn plan(path: &Path, text: &str, select: Option<&str>) -> anyhow::Result<RuleList> {
+    let config = SquidConfig::parse(path, text)?;
     let selected = select.map(|name| config.acl(name)).transpose()?;
     ensure!(
         selected.is_none_or(|acl| acl.is_about_client() || acl.is_about_place()),
         "--select takes an ACL of clients or of destinations"
     );
-    let mut plan = Plan::default();
+    let mut plan = RuleList::default();
     config.unread.iter().for_each(|entry| plan.dropped(entry, "a rule has no such setting"));
     let wanted = select.filter(|_| selected.is_some_and(Acl::is_about_place));
     let lines = [vetoes::of(&config), access(&config, wanted, &mut plan)?].concat();
 
     // From the last line up, because a negation is written in terms of the lines after it.
-    let end = Line::all("deny", "the end of the list".into());
-    let mut reader = Reader::new(&config, selected.filter(|acl| acl.is_about_client()));
+    let end = AccessLine::all("deny", "the end of the list".into());
+    let mut reader = LineReader::new(&config, selected.filter(|acl| acl.is_about_client()));
     let mut notes = VecDeque::from_iter(plan.notes.drain(..));
     let lost_to_select = plan.lost_allow;
     for line in lines.iter().chain([&end]).rev() {
@@ -52,7 +52,11 @@ pub(super) fn plan(path: &Path, text: &str, select: Option<&str>) -> anyhow::Res
 }
 
 /// The lines of `http_access` with their default; of the allows, only those that name `wanted`.
-fn access(config: &Config, wanted: Option<&str>, plan: &mut Plan) -> anyhow::Result<Vec<Line>> {
+fn access(
+    config: &SquidConfig,
+    wanted: Option<&str>,
+    plan: &mut RuleList,
+) -> anyhow::Result<Vec<AccessLine>> {
     let mut lines = config.lines_of("http_access");
     match (lines.last(), wanted) {
         (None, None) => {
@@ -61,11 +65,11 @@ fn access(config: &Config, wanted: Option<&str>, plan: &mut Plan) -> anyhow::Res
         (None, Some(name)) => {
             let entry = format!("acl {name}");
             plan.changed(&entry, "no http_access line uses it, so it is taken as an allowlist");
-            lines.push(Line { terms: vec![name.into()], ..Line::all("allow", entry) });
+            lines.push(AccessLine { terms: vec![name.into()], ..AccessLine::all("allow", entry) });
         }
         (Some(last), _) if last.action == "deny" && last.terms != ["all"] => {
             let entry = "the default, which is the opposite of the last line";
-            lines.push(Line::all("allow", entry.into()));
+            lines.push(AccessLine::all("allow", entry.into()));
         }
         (Some(_), _) => {}
     }

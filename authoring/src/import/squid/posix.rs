@@ -3,12 +3,13 @@
 use std::iter::Peekable;
 use std::str::Chars;
 
-use super::config::Value;
-use crate::import::place::{Place, Reach};
+use super::config::AclValue;
+use crate::import::place::{HostSet, Subdomains};
 
 /// The names that a pattern matches, if it only spells out a name or a domain.
-pub(super) fn names(value: &Value) -> Option<Place> {
-    let starts = |&(start, reach): &(&str, Reach)| Some((value.text.strip_prefix(start)?, reach));
+pub(super) fn names(value: &AclValue) -> Option<HostSet> {
+    let starts =
+        |&(start, reach): &(&str, Subdomains)| Some((value.text.strip_prefix(start)?, reach));
     let (rest, reach) = STARTS.iter().find_map(starts)?;
     let labels: Vec<_> = rest.strip_suffix('$')?.split("\\.").collect();
     // Squid lowers the case of a host, so that a capital alone never matches.
@@ -17,7 +18,7 @@ pub(super) fn names(value: &Value) -> Option<Place> {
             || value.ignores_case && c.is_ascii_uppercase()
     };
     let is_literal = labels.iter().all(|label| !label.is_empty() && label.chars().all(is_plain));
-    Place::name(&labels.join("."), reach).filter(|_| is_literal)
+    HostSet::name(&labels.join("."), reach).filter(|_| is_literal)
 }
 
 /// A pattern for `regex_automata` that matches at least what this one does on any system.
@@ -72,16 +73,16 @@ fn literal(c: char) -> String {
 }
 
 /// The ways to begin a pattern for a domain. A longer one comes before its own beginning.
-const STARTS: [(&str, Reach); 9] = [
-    ("(^|\\.)", Reach::ItselfAndBelow),
-    ("(\\.|^)", Reach::ItselfAndBelow),
-    ("^(.*\\.)?", Reach::ItselfAndBelow),
-    ("^(.+\\.)?", Reach::ItselfAndBelow),
-    ("^.*\\.", Reach::Below),
-    ("^.+\\.", Reach::Below),
-    (".*\\.", Reach::Below),
-    ("\\.", Reach::Below),
-    ("^", Reach::Itself),
+const STARTS: [(&str, Subdomains); 9] = [
+    ("(^|\\.)", Subdomains::ItselfAndBelow),
+    ("(\\.|^)", Subdomains::ItselfAndBelow),
+    ("^(.*\\.)?", Subdomains::ItselfAndBelow),
+    ("^(.+\\.)?", Subdomains::ItselfAndBelow),
+    ("^.*\\.", Subdomains::Below),
+    ("^.+\\.", Subdomains::Below),
+    (".*\\.", Subdomains::Below),
+    ("\\.", Subdomains::Below),
+    ("^", Subdomains::Itself),
 ];
 const CLASSES: [&str; 8] =
     ["alnum", "alpha", "digit", "lower", "punct", "space", "upper", "xdigit"];

@@ -11,15 +11,15 @@ use regex_automata::hybrid::dfa::{Cache, DFA};
 use regex_automata::nfa::thompson::{self, WhichCaptures};
 use regex_automata::util::{start, syntax};
 
-use super::config::{Acl, Value};
+use super::config::{Acl, AclValue};
 use super::posix;
-use crate::import::place::{Place, Reach, depth};
+use crate::import::place::{HostSet, Subdomains, depth};
 
 pub(super) struct Search {
     dfa: DFA,
     cache: Cache,
     /// The ports that share their forms of text, and the forms.
-    forms: Vec<(Ports, Vec<Form>)>,
+    forms: Vec<(Ports, Vec<UrlForm>)>,
     /// One byte of each kind that the patterns tell apart.
     any: Vec<u8>,
     /// The transitions made so far, for the caller to bound.
@@ -29,7 +29,7 @@ pub(super) struct Search {
 /// A text that Squid tests: `before`, the host if `host`, `after`, a port if `port`, and a path if
 /// `path`.
 #[derive(Clone, Copy, Default)]
-struct Form {
+struct UrlForm {
     before: &'static str,
     host: bool,
     after: &'static str,
@@ -44,7 +44,7 @@ impl Search {
     /// `None` if the ACL is of another type, or has a pattern that is not understood.
     pub(super) fn new(acl: &Acl, bumps: bool) -> Option<Self> {
         let forms = forms(&acl.kind, bumps)?;
-        let pattern = |value: &Value| {
+        let pattern = |value: &AclValue| {
             let flag = if value.ignores_case { "i" } else { "" };
             Some(format!("(?{flag}:{})", posix::translate(&value.text)?))
         };
@@ -63,8 +63,8 @@ impl Search {
     }
 
     /// The parts of an allow of `place` that no pattern can match.
-    pub(super) fn unmatched(&mut self, place: &Place, ports: &Ports) -> Vec<(Place, Ports)> {
-        let mut parts: Vec<(Place, Ports)> = Vec::new();
+    pub(super) fn unmatched(&mut self, place: &HostSet, ports: &Ports) -> Vec<(HostSet, Ports)> {
+        let mut parts: Vec<(HostSet, Ports)> = Vec::new();
         for (class, forms) in self.forms.clone() {
             let ports = class.intersection(ports);
             let places = if ports.is_empty() { Vec::new() } else { self.misses(place, &forms) };
@@ -78,49 +78,52 @@ impl Search {
         parts
     }
 
-    fn misses(&mut self, place: &Place, forms: &[Form]) -> Vec<Place> {
-        let Place::Names(base, reach) = place else {
+    fn misses(&mut self, place: &HostSet, forms: &[UrlForm]) -> Vec<HostSet> {
+        let HostSet::Names(base, reach) = place else {
             let address = |search: &mut Self, states| search.one_or_more(states, ADDRESS);
             let addresses = forms.iter().all(|form| self.read(form, address).is_some());
             let mut names = Vec::new();
-            if *place == Place::Anywhere {
-                names = self.misses(&Place::every_name(), forms);
+            if *place == HostSet::Anywhere {
+                names = self.misses(&HostSet::every_name(), forms);
             }
-            let is_whole = *place != Place::Anywhere || names == [Place::every_name()];
+            let is_whole = *place != HostSet::Anywhere || names == [HostSet::every_name()];
             return if addresses && is_whole { vec![place.clone()] } else { names };
         };
         let (fewest, most) = reach.labels(base);
         let (itself, most) = (fewest == depth(base), most - depth(base));
-        let mut misses = |more: Labels| {
+        let mut misses = |more: LabelCount| {
             let name = |search: &mut Self, states| search.name(states, more, base);
             forms.iter().all(|form| self.read(form, name).is_some())
         };
-        let keeps_itself = itself && misses(Labels::Exactly(0));
+        let keeps_itself = itself && misses(LabelCount::Exactly(0));
         let below = match most {
             0 => None,
-            _ if misses(Labels::Any) => {
-                Some(if *reach == Reach::ItselfAndBelow { Reach::Below } else { *reach })
+            _ if misses(LabelCount::Any) => {
+                Some(if *reach == Subdomains::ItselfAndBelow { Subdomains::Below } else { *reach })
             }
             // `^[0-9]+\.[0-9]+\.[0-9]+\.[0-9]+` matches some names too, but only deep ones.
             _ => (1..=most.min(MAX_LABELS))
-                .take_while(|&count| misses(Labels::Exactly(count)))
+                .take_while(|&count| misses(LabelCount::Exactly(count)))
                 .last()
-                .map(Reach::Within),
+                .map(Subdomains::Within),
         };
         let reaches = match (keeps_itself, below) {
-            (true, Some(Reach::Below)) => vec![Reach::ItselfAndBelow],
+            (true, Some(Subdomains::Below)) => vec![Subdomains::ItselfAndBelow],
             // `*` alone would be read as every name.
             _ => Vec::from_iter(
-                (keeps_itself && base != "*").then_some(Reach::Itself).into_iter().chain(below),
+                (keeps_itself && base != "*")
+                    .then_some(Subdomains::Itself)
+                    .into_iter()
+                    .chain(below),
             ),
         };
-        reaches.into_iter().map(|reach| Place::Names(base.clone(), reach)).collect()
+        reaches.into_iter().map(|reach| HostSet::Names(base.clone(), reach)).collect()
     }
 
     /// Reads every text of one form, with the hosts that `host` reads.
     fn read(
         &mut self,
-        form: &Form,
+        form: &UrlForm,
         host: impl Fn(&mut Self, States) -> Option<States>,
     ) -> Option<()> {
         let start = self.dfa.start_state(&mut self.cache, &start::Config::new()).ok()?;
@@ -141,14 +144,14 @@ impl Search {
     }
 
     /// Reads some labels and then `base`, which is `*` for any last label.
-    fn name(&mut self, mut states: States, more: Labels, base: &str) -> Option<States> {
+    fn name(&mut self, mut states: States, more: LabelCount, base: &str) -> Option<States> {
         match more {
-            Labels::Exactly(count) => {
+            LabelCount::Exactly(count) => {
                 for _ in 0..count {
                     states = self.label(states)?;
                 }
             }
-            Labels::Any => {
+            LabelCount::Any => {
                 let mut fresh = std::mem::take(&mut states);
                 while !fresh.is_empty() {
                     fresh = &self.label(fresh)? - &states;
@@ -205,30 +208,33 @@ impl Search {
 
 /// How many labels stand in front of a name.
 #[derive(Clone, Copy)]
-enum Labels {
+enum LabelCount {
     Exactly(usize),
     /// One or more.
     Any,
 }
 
 /// What an ACL of this type is tested against, on port 80, on 443 and on the others.
-fn forms(kind: &str, bumps: bool) -> Option<Vec<(Ports, Vec<Form>)>> {
+fn forms(kind: &str, bumps: bool) -> Option<Vec<(Ports, Vec<UrlForm>)>> {
     let (plain, web) = (Ports::of(&[80]), Ports::web());
-    let (host, path) =
-        (Form { host: true, ..Form::default() }, Form { path: true, ..Form::default() });
-    let url = |before| Form { before, path: true, ..host };
-    let (usual, other) = (Form { after: ":443", ..host }, Form { after: ":", port: true, ..host });
+    let (host, path) = (
+        UrlForm { host: true, ..UrlForm::default() },
+        UrlForm { path: true, ..UrlForm::default() },
+    );
+    let url = |before| UrlForm { before, path: true, ..host };
+    let (usual, other) =
+        (UrlForm { after: ":443", ..host }, UrlForm { after: ":", port: true, ..host });
     // A tunnel is judged by its `CONNECT`, and once it is decrypted by each request too.
     let tunnel = |connect, request| if bumps { vec![connect, request] } else { vec![connect] };
     Some(match kind {
         "dstdom_regex" | "ssl::server_name_regex" => vec![(Ports::all(), vec![host])],
         "urlpath_regex" => {
-            vec![(plain.complement(), tunnel(Form::default(), path)), (plain, vec![path])]
+            vec![(plain.complement(), tunnel(UrlForm::default(), path)), (plain, vec![path])]
         }
         "url_regex" => vec![
             (plain, vec![url("http://")]),
             (Ports::of(&[443]), tunnel(usual, url("https://"))),
-            (web.complement(), tunnel(other, Form { before: "https://", path: true, ..other })),
+            (web.complement(), tunnel(other, UrlForm { before: "https://", path: true, ..other })),
         ],
         _ => return None,
     })

@@ -1,8 +1,8 @@
 //! The directives besides `http_access` that can refuse a request, as denies to put before it.
 
-use super::config::{Config, FILTERS, Line};
+use super::config::{AccessLine, FILTERS, SquidConfig};
 
-pub(super) fn of(config: &Config) -> Vec<Line> {
+pub(super) fn of(config: &SquidConfig) -> Vec<AccessLine> {
     let mut vetoes: Vec<_> = FILTERS.iter().flat_map(|it| config.lines_of(it)).collect();
     for directive in ["adapted_http_access", "http_reply_access", "miss_access"] {
         vetoes.extend(denies(config.lines_of(directive), "deny"));
@@ -16,16 +16,16 @@ pub(super) fn of(config: &Config) -> Vec<Line> {
 }
 
 /// The lines whose action is `refusal`, and the default, which is the opposite of the last line.
-fn denies(mut lines: Vec<Line>, refusal: &str) -> Vec<Line> {
+fn denies(mut lines: Vec<AccessLine>, refusal: &str) -> Vec<AccessLine> {
     if let Some(last) = lines.last().filter(|last| last.action != refusal) {
-        lines.push(Line::all(refusal, format!("the default after {}", last.entry)));
+        lines.push(AccessLine::all(refusal, format!("the default after {}", last.entry)));
     }
     first_match(lines, |line| line.action == refusal, Vec::new())
 }
 
 /// Squid goes through `ssl_bump` up to three times, for as long as it peeks or stares.
-fn terminations(config: &Config) -> Vec<Line> {
-    let (mut vetoes, mut impossible) = (Vec::<Line>::new(), Vec::new());
+fn terminations(config: &SquidConfig) -> Vec<AccessLine> {
+    let (mut vetoes, mut impossible) = (Vec::<AccessLine>::new(), Vec::new());
     for step in 1..=3 {
         let lines = config.lines_of("ssl_bump").into_iter();
         let mut lines: Vec<_> = lines.filter_map(|line| at_step(config, line, step)).collect();
@@ -47,7 +47,7 @@ fn terminations(config: &Config) -> Vec<Line> {
 }
 
 /// The line less its `at_step` ACLs, if they all hold.
-fn at_step(config: &Config, mut line: Line, step: u8) -> Option<Line> {
+fn at_step(config: &SquidConfig, mut line: AccessLine, step: u8) -> Option<AccessLine> {
     let mut applies = true;
     line.terms.retain(|term| {
         let name = term.trim_start_matches('!');
@@ -65,17 +65,17 @@ fn at_step(config: &Config, mut line: Line, step: u8) -> Option<Line> {
 /// The lines that refuse, each under `terms` and less what an earlier line let through. An earlier
 /// line counts only if one ACL says what it matches.
 fn first_match(
-    lines: Vec<Line>,
-    refuses: impl Fn(&Line) -> bool,
+    lines: Vec<AccessLine>,
+    refuses: impl Fn(&AccessLine) -> bool,
     mut terms: Vec<String>,
-) -> Vec<Line> {
+) -> Vec<AccessLine> {
     let mut denies = Vec::new();
     for mut line in lines {
         line.terms.retain(|term| term != "all");
         let is_last = line.terms.is_empty();
         if refuses(&line) {
             line.terms.extend_from_slice(&terms);
-            denies.push(Line { action: "deny".into(), ..line });
+            denies.push(AccessLine { action: "deny".into(), ..line });
         } else if let [only] = &line.terms[..] {
             terms.push(only.strip_prefix('!').map_or(format!("!{only}"), String::from));
         }

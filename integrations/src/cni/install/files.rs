@@ -5,13 +5,13 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-pub(super) enum Change<'a> {
+pub(super) enum FileChange<'a> {
     CopyProgram(&'a Path),
     Write(&'a str),
     Remove,
 }
 
-impl Change<'_> {
+impl FileChange<'_> {
     pub(super) fn verb(&self) -> &'static str {
         match self {
             Self::CopyProgram(_) => "install",

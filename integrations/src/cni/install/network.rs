@@ -16,14 +16,14 @@ use super::{BINARY, files};
 pub(super) const CHAINED: &str = "0-outgate.conflist";
 
 /// A list of plugins, which prints as a `.conflist`.
-pub(super) struct Network {
+pub(super) struct PluginList {
     file: OsString,
     /// Everything but `plugins`, known to us or not.
     settings: Map<String, Value>,
     plugins: Vec<Value>,
 }
 
-impl Network {
+impl PluginList {
     /// The one that a runtime would use if ours were not there.
     pub(super) fn primary(folder: &Path) -> Result<Self> {
         let names = fs::read_dir(folder).and_then(Iterator::collect::<Result<Vec<_>, _>>);
@@ -73,7 +73,7 @@ impl Network {
     }
 }
 
-impl fmt::Display for Network {
+impl fmt::Display for PluginList {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let mut list = self.settings.clone();
         list.insert("plugins".into(), self.plugins.clone().into());

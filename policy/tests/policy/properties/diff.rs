@@ -8,8 +8,8 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use super::{Rule, addresses, at, attempts, court, rule, rules};
-use crate::{Court, host, seeded};
+use super::{Rule, addresses, at, attempts, case, rule, rules};
+use crate::{Case, host, seeded};
 
 /// Whether the attempt passes, and if so whether a rule allows it.
 fn outcome(judge: Judge, attempt: &Example, claimed: bool) -> Option<bool> {
@@ -66,7 +66,7 @@ fn near(rules: &[Rule], fillers: &[String]) -> Vec<String> {
     patterns.flat_map(|pattern| fillers.iter().map(move |filler| fill(pattern, filler))).collect()
 }
 
-fn diff(old: &Court, new: &Court) -> Diff {
+fn diff(old: &Case, new: &Case) -> Diff {
     Diff::between(&old.policy, &new.policy, &old.guard, at(0))
 }
 
@@ -83,7 +83,7 @@ proptest! {
         names.dedup();
         let expiries = old.iter().chain(&new).filter_map(|rule| rule.expires);
         let seconds = BTreeSet::from_iter(expiries.chain([0]));
-        let (old, new) = (court(&old, modes[0]), court(&new, modes[1]));
+        let (old, new) = (case(&old, modes[0]), case(&new, modes[1]));
         let wider = diff(&old, &new).wider;
         let wrapped: IpAddr = "64:ff9b::11.0.0.1".parse()?;
         let ips: Vec<_> = addresses().into_iter().chain([wrapped]).collect();
@@ -92,7 +92,7 @@ proptest! {
             if reported(&wider, port, second) {
                 continue;
             }
-            let [old, new] = [&old, &new].map(|court| Judge { now: at(second), ..court.judge() });
+            let [old, new] = [&old, &new].map(|case| Judge { now: at(second), ..case.judge() });
             for (name, &ip) in names.iter().flat_map(|name| ips.iter().map(move |ip| (name, ip))) {
                 let attempt = Example { name: name.clone(), address: Some(ip), port, protocol };
                 // Datagrams claim no name.
@@ -107,7 +107,7 @@ proptest! {
 
     #[test]
     fn every_example_is_true([old, new] in edits(), modes in modes()) {
-        let (old, new) = (court(&old, modes[0]), court(&new, modes[1]));
+        let (old, new) = (case(&old, modes[0]), case(&new, modes[1]));
         let Diff { wider, narrower } = diff(&old, &new);
         for (changes, strict, loose) in [(wider, &old, &new), (narrower, &new, &old)] {
             for change in changes {
@@ -117,8 +117,8 @@ proptest! {
                     prop_assert!(access.deny, "undecided: {access:?}");
                     continue;
                 };
-                let [strict, loose] = [strict, loose].map(|court| {
-                    let judge = Judge { now: access.from.unwrap_or(at(0)), ..court.judge() };
+                let [strict, loose] = [strict, loose].map(|case| {
+                    let judge = Judge { now: access.from.unwrap_or(at(0)), ..case.judge() };
                     outcome(judge, example, access.route == Route::Claimed)
                 });
                 prop_assert!(loose > strict, "{access:?}");
@@ -133,7 +133,7 @@ proptest! {
             Vec::from_iter(ports.map(|port| Rule { ports: (port, port), ..rule.clone() }))
         };
         let divided: Vec<_> = rules.iter().flat_map(by_port).collect();
-        let Diff { wider, narrower } = diff(&court(&rules, mode), &court(&divided, mode));
+        let Diff { wider, narrower } = diff(&case(&rules, mode), &case(&divided, mode));
         prop_assert!(wider.is_empty() && narrower.is_empty(), "{wider:?} {narrower:?}");
     }
 }

@@ -13,7 +13,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::{option, prop_oneof};
 
-use crate::{Court, host, seeded};
+use crate::{Case, host, seeded};
 
 #[derive(Clone, Debug)]
 struct Rule {
@@ -125,10 +125,10 @@ fn names() -> impl Strategy<Value = Vec<String>> {
     vec("((a|b|ab|aab|abb|b-a)\\.){0,3}test", 4)
 }
 
-fn court(rules: &[Rule], mode: Mode) -> Court {
+fn case(rules: &[Rule], mode: Mode) -> Case {
     let source = |r: &Rule| if r.deny { Source::deny(&r.text()) } else { Source::allow(&r.text()) };
     let sources: Vec<_> = rules.iter().map(source).chain([Source::mode(mode)]).collect();
-    Court { policy: Policy::compile(&sources).unwrap(), ..Court::default() }
+    Case { policy: Policy::compile(&sources).unwrap(), ..Case::default() }
 }
 
 /// Every port that rules can name, with its neighbours, by every protocol.
@@ -142,12 +142,12 @@ fn addresses() -> [IpAddr; 5] {
 
 /// The decisions on reaching an address by way of a name, and by itself.
 fn reach(
-    court: &Court,
+    case: &Case,
     name: &str,
     ip: IpAddr,
     (port, spoken): (u16, Protocol),
 ) -> [Result<Decision, Decision>; 2] {
-    let judge = court.judge();
+    let judge = case.judge();
     let by_name = judge.name(&host(name), port, spoken).and_then(|c| judge.permit(&c, ip));
     let by_address = judge.address(SocketAddr::new(ip, port), spoken, None);
     [by_name, by_address].map(|permit| permit.map(|permit| permit.decision().clone()))
@@ -158,20 +158,20 @@ proptest! {
 
     #[test]
     fn the_index_agrees_with_a_naive_matcher(rules in rules(), names in names()) {
-        let court = court(&rules, Mode::Enforce);
+        let case = case(&rules, Mode::Enforce);
         for name in &names {
             let mut some_port = false;
             for (port, spoken) in attempts() {
                 let expected = naive(rules.iter().filter(|r| r.matches_name(name)), port, spoken);
-                prop_assert_eq!(court.judge().name(&host(name), port, spoken).is_ok(), expected);
+                prop_assert_eq!(case.judge().name(&host(name), port, spoken).is_ok(), expected);
                 some_port |= expected;
             }
-            prop_assert_eq!(court.judge().lookup(&host(name)).is_ok(), some_port);
+            prop_assert_eq!(case.judge().lookup(&host(name)).is_ok(), some_port);
         }
         for &ip in &addresses()[..3] {
             for (port, spoken) in attempts() {
                 let expected = naive(rules.iter().filter(|r| r.matches_address(ip)), port, spoken);
-                let permit = court.judge().address(SocketAddr::new(ip, port), spoken, None);
+                let permit = case.judge().address(SocketAddr::new(ip, port), spoken, None);
                 prop_assert_eq!(permit.is_ok(), expected);
             }
         }
@@ -182,7 +182,7 @@ proptest! {
         (rules, shuffled) in rules().prop_flat_map(|r| (Just(r.clone()), Just(r).prop_shuffle())),
         names in names(),
     ) {
-        let (first, mut second) = (court(&rules, Mode::Enforce), court(&shuffled, Mode::Enforce));
+        let (first, mut second) = (case(&rules, Mode::Enforce), case(&shuffled, Mode::Enforce));
         second.policy = serde_json::from_value(serde_json::to_value(&second.policy)?)?;
         prop_assert_eq!(first.policy.hash(), second.policy.hash());
         for (name, ip) in names.iter().zip(addresses()) {
@@ -197,8 +197,8 @@ proptest! {
         own in rules(), ceiling in rules(), mode in select(Mode::ALL), name in names(),
     ) {
         let name = &name[0];
-        let (free, operator) = (court(&own, mode), court(&ceiling, Mode::Enforce));
-        let capped = Court { ceiling: Some(court(&ceiling, mode).policy), ..court(&own, mode) };
+        let (free, operator) = (case(&own, mode), case(&ceiling, Mode::Enforce));
+        let capped = Case { ceiling: Some(case(&ceiling, mode).policy), ..case(&own, mode) };
         for (ip, attempt) in addresses().into_iter().flat_map(|ip| attempts().map(move |a| (ip, a))) {
             let [capped_to, free_to, operator_to] =
                 [&capped, &free, &operator].map(|c| reach(c, name, ip, attempt).map(|r| r.is_ok()));

@@ -8,7 +8,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 
 use super::at;
-use crate::{Court, host, policy, seeded};
+use crate::{Case, host, policy, seeded};
 
 /// Whether it is a deny, and its text.
 type Rule = (bool, String);
@@ -49,15 +49,15 @@ fn rule() -> impl Strategy<Value = Rule> {
     ]
 }
 
-fn court(rules: &[Rule], mode: Mode) -> Court {
+fn case(rules: &[Rule], mode: Mode) -> Case {
     let list =
         |deny| Vec::from_iter(rules.iter().filter(|it| it.0 == deny).map(|it| &*it.1)).join(", ");
-    Court::new(&format!("mode: {mode}\nallow: [{}]\ndeny: [{}]", list(false), list(true)))
+    Case::new(&format!("mode: {mode}\nallow: [{}]\ndeny: [{}]", list(false), list(true)))
 }
 
 /// Whether each attempt of the small world passes at this second.
-fn passes(court: &Court, second: i64) -> Vec<(String, bool)> {
-    let judge = outgate_policy::Judge { now: at(second), ..court.judge() };
+fn passes(case: &Case, second: i64) -> Vec<(String, bool)> {
+    let judge = outgate_policy::Judge { now: at(second), ..case.judge() };
     let name = host("a.test");
     let mut all = Vec::new();
     for port in [80, 443, 444] {
@@ -95,10 +95,10 @@ proptest! {
 
     #[test]
     fn matching_agrees_with_a_naive_matcher(pattern in pattern(), paths in vec("(/[ab]{1,2}){1,4}/?", 20)) {
-        let court = Court::new(&format!("allow: {{host: a.test, http: {{path: '{pattern}'}}}}"));
+        let case = Case::new(&format!("allow: {{host: a.test, http: {{path: '{pattern}'}}}}"));
         for path in paths {
             let expected = naive(pattern.as_bytes(), path.as_bytes());
-            prop_assert_eq!(court.request_decision(&format!("GET {path}")).is_ok(), expected, "{}", path);
+            prop_assert_eq!(case.request_decision(&format!("GET {path}")).is_ok(), expected, "{}", path);
         }
     }
 
@@ -108,7 +108,7 @@ proptest! {
         path in "/(a|b|/|/|\\.\\.|\\.|%2e|%2F|%25|%|;|\\\\|é){0,10}",
     ) {
         let rule = format!("{{host: a.test, http: {{path: '{pattern}'}}}}");
-        let passes = |yaml: String| Court::new(&yaml).request_decision(&format!("GET {path}")).is_ok();
+        let passes = |yaml: String| Case::new(&yaml).request_decision(&format!("GET {path}")).is_ok();
         let (listed, spared) = (passes(format!("allow: {rule}")), passes(format!("allow: a.test\ndeny: {rule}")));
         prop_assert!(!(listed && spared));
         prop_assert!(!listed || naive(pattern.as_bytes(), path.as_bytes()));
@@ -116,11 +116,11 @@ proptest! {
 
     #[test]
     fn writing_and_serialising_keep_the_meaning(rules in vec(rule(), 0..5)) {
-        let court = court(&rules, Mode::Enforce);
-        let stored = serde_json::from_value(serde_json::to_value(&court.policy)?)?;
-        for copy in [policy(&court.policy.to_yaml(Mode::Enforce)), stored] {
-            prop_assert_eq!(copy.hash(), court.policy.hash());
-            let Diff { wider, narrower } = Diff::between(&court.policy, &copy, &court.guard, at(0));
+        let case = case(&rules, Mode::Enforce);
+        let stored = serde_json::from_value(serde_json::to_value(&case.policy)?)?;
+        for copy in [policy(&case.policy.to_yaml(Mode::Enforce)), stored] {
+            prop_assert_eq!(copy.hash(), case.policy.hash());
+            let Diff { wider, narrower } = Diff::between(&case.policy, &copy, &case.guard, at(0));
             prop_assert!(wider.is_empty() && narrower.is_empty());
         }
     }
@@ -131,8 +131,8 @@ proptest! {
     ) {
         // A range of the ceiling consents to a name only once its address is known.
         let ceiling: Vec<_> = ceiling.into_iter().filter(|it| !it.1.contains("0.0.0.0")).collect();
-        let capped = Court { ceiling: Some(court(&ceiling, mode).policy), ..court(&own, mode) };
-        let apart = passes(&court(&own, mode), 0).into_iter().zip(passes(&court(&ceiling, Mode::Enforce), 0));
+        let capped = Case { ceiling: Some(case(&ceiling, mode).policy), ..case(&own, mode) };
+        let apart = passes(&case(&own, mode), 0).into_iter().zip(passes(&case(&ceiling, Mode::Enforce), 0));
         for ((attempt, together), (own, ceiling)) in passes(&capped, 0).into_iter().zip(apart) {
             prop_assert_eq!(together, own.1 && ceiling.1, "{}", attempt);
         }
@@ -143,7 +143,7 @@ proptest! {
         kept in vec(rule(), 0..4), old in vec(rule(), 0..2), new in vec(rule(), 0..2),
         mode in select(&[Mode::Enforce, Mode::Enforce, Mode::Audit][..]),
     ) {
-        let courts = [old, new].map(|own| court(&[kept.clone(), own].concat(), mode));
+        let courts = [old, new].map(|own| case(&[kept.clone(), own].concat(), mode));
         for (old, new) in [(&courts[0], &courts[1]), (&courts[1], &courts[0])] {
             let wider = Diff::between(&old.policy, &new.policy, &old.guard, at(0)).wider;
             for second in [0, 1] {
@@ -159,8 +159,8 @@ proptest! {
 
     #[test]
     fn an_allow_without_requests_never_voids_a_restriction(rules in vec(rule(), 1..5)) {
-        let narrow = court(&rules, Mode::Enforce);
-        let wide = court(&[rules, vec![(false, "'tcp://*'".into())]].concat(), Mode::Enforce);
+        let narrow = case(&rules, Mode::Enforce);
+        let wide = case(&[rules, vec![(false, "'tcp://*'".into())]].concat(), Mode::Enforce);
         for line in PATHS.map(|path| format!("POST {path}")) {
             if narrow.request_decision(&line).is_err_and(|it| it.rule.is_some()) {
                 prop_assert_eq!(wide.request_decision(&line).err().map(|it| it.verdict), Some(Verdict::Deny));

@@ -5,13 +5,13 @@ use std::io::{self, Read};
 use ureq::BodyReader;
 use ureq::http::StatusCode;
 
-use super::{Registry, cut_short, header};
+use super::{RegistryClient, cut_short, header};
 use crate::image::error::Result;
-use crate::image::retry::{Attempt, Retries};
+use crate::image::retry::{AttemptResult, Retries};
 
 /// Its reader checks the digest, so a server that resumes with other bytes gains nothing.
 pub(super) struct Download<'a> {
-    registry: &'a mut Registry,
+    registry: &'a mut RegistryClient,
     path: String,
     body: BodyReader<'static>,
     /// How many bytes have been read.
@@ -22,7 +22,7 @@ pub(super) struct Download<'a> {
 }
 
 impl<'a> Download<'a> {
-    pub(super) fn start(registry: &'a mut Registry, path: String) -> Result<Self> {
+    pub(super) fn start(registry: &'a mut RegistryClient, path: String) -> Result<Self> {
         let mut retries = registry.retries();
         let body = retries.run(|| open(registry, &path, 0))?;
         Ok(Self { registry, path, body, offset: 0, retries, counted_from: 0 })
@@ -53,7 +53,11 @@ impl Read for Download<'_> {
 }
 
 /// The blob from `offset` on. If the server cannot send just that, the start is read and dropped.
-fn open(registry: &mut Registry, path: &str, offset: u64) -> Attempt<BodyReader<'static>> {
+fn open(
+    registry: &mut RegistryClient,
+    path: &str,
+    offset: u64,
+) -> AttemptResult<BodyReader<'static>> {
     let mut response = registry.get(path, offset)?;
     if response.status() != StatusCode::OK && offset > 0 {
         let wanted = format!("bytes {offset}-");

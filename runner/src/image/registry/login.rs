@@ -9,24 +9,28 @@ use ureq::Body;
 use ureq::http::Response;
 use url::Url;
 
-use super::{MAX_HOPS, Registry, TOO_MANY_HOPS, header, read_document, require_tls};
-use crate::image::credentials::{self, Credentials};
+use super::{MAX_HOPS, RegistryClient, TOO_MANY_HOPS, header, read_document, require_tls};
+use crate::image::credentials::{self, RegistryLogin};
 use crate::image::error::{During, invalid};
 use crate::image::manifest::parse;
 use crate::image::reference::{Remote, canonical, is_loopback};
-use crate::image::retry::Attempt;
+use crate::image::retry::AttemptResult;
 use crate::image::transport::authority;
 
-impl Registry {
+impl RegistryClient {
     /// The `Authorization` header that meets the challenge from `url`.
-    pub(super) fn authorize(&mut self, url: &Url, response: &Response<Body>) -> Attempt<String> {
+    pub(super) fn authorize(
+        &mut self,
+        url: &Url,
+        response: &Response<Body>,
+    ) -> AttemptResult<String> {
         let challenges = header(response, "www-authenticate").map(http_auth::parse_challenges);
         let challenges: Vec<_> = challenges.flatten().flatten().collect();
         let offer = |scheme| challenges.iter().find(|it| it.scheme.eq_ignore_ascii_case(scheme));
         let login = self.may_log_in(url).then(|| credentials::find(&self.remote_at(url)));
         match (offer("bearer"), offer("basic"), login.transpose()?.flatten()) {
             (Some(challenge), _, credentials) => self.token(url, challenge, credentials),
-            (None, Some(_), Some(Credentials::Basic(header))) => Ok(header),
+            (None, Some(_), Some(RegistryLogin::Basic(header))) => Ok(header),
             _ => {
                 let advice = self.how_to_log_in(url);
                 Err(invalid(format_args!("the registry wants a login; {advice}")).into())
@@ -38,8 +42,8 @@ impl Registry {
         &mut self,
         url: &Url,
         challenge: &ChallengeRef,
-        credentials: Option<Credentials>,
-    ) -> Attempt<String> {
+        credentials: Option<RegistryLogin>,
+    ) -> AttemptResult<String> {
         let parameter = |name| {
             let found = challenge.params.iter().find(|(key, _)| key.eq_ignore_ascii_case(name));
             found.map(|(_, value)| value.to_unescaped())
@@ -69,17 +73,17 @@ impl Registry {
         &mut self,
         realm: Url,
         mut fields: Vec<(&str, String)>,
-        credentials: Option<Credentials>,
-    ) -> Attempt<Response<Body>> {
+        credentials: Option<RegistryLogin>,
+    ) -> AttemptResult<Response<Body>> {
         let basic = match credentials {
-            Some(Credentials::Identity(token)) => {
+            Some(RegistryLogin::Identity(token)) => {
                 let grant = [("grant_type", "refresh_token"), ("client_id", "outgate")];
                 fields.extend(grant.map(|(name, value)| (name, value.to_owned())));
                 fields.push(("refresh_token", token));
                 let sent = self.transport.agent(&realm)?.post(realm.as_str()).send_form(fields);
                 return sent.map_err(|error| self.unreachable(&realm, &error));
             }
-            Some(Credentials::Basic(header)) => Some(header),
+            Some(RegistryLogin::Basic(header)) => Some(header),
             None => None,
         };
         let mut url = realm.clone();

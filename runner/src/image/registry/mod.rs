@@ -17,16 +17,16 @@ use url::{Origin, Url};
 use self::download::Download;
 use super::digest::Digest;
 use super::error::{During, Result, invalid};
-use super::manifest::{Document, MAX_DOCUMENT, Manifest, Source, parse, slurp};
+use super::manifest::{BlobSource, Document, MAX_DOCUMENT, Manifest, parse, slurp};
 use super::options::Pull;
-use super::reference::{Remote, Version, is_loopback};
-use super::retry::{Attempt, Failure, Retries};
-use super::transport::{Transport, authority};
+use super::reference::{Remote, TagOrDigest, is_loopback};
+use super::retry::{AttemptError, AttemptResult, Retries};
+use super::transport::{HttpClients, authority};
 
 /// One repository of a registry.
-pub(super) struct Registry {
+pub(super) struct RegistryClient {
     remote: Remote,
-    transport: Transport,
+    transport: HttpClients,
     plain: bool,
     /// Until it has, a refused connection or a silence means a wrong name rather than a restart.
     has_answered: bool,
@@ -34,11 +34,11 @@ pub(super) struct Registry {
     retries: Retries,
 }
 
-impl Registry {
+impl RegistryClient {
     pub(super) fn new(remote: &Remote, how: &Pull) -> Result<Self> {
         Ok(Self {
             remote: remote.clone(),
-            transport: Transport::new(&remote.registry, how)?,
+            transport: HttpClients::new(&remote.registry, how)?,
             plain: how.plain_http,
             has_answered: false,
             authorizations: HashMap::new(),
@@ -49,8 +49,8 @@ impl Registry {
     /// What the reference stands for at this moment.
     pub(super) fn resolve(&mut self) -> Result<Manifest> {
         let (version, pinned) = match &self.remote.version {
-            Version::Tag(tag) => (tag.clone(), None),
-            Version::Digest(digest) => (digest.to_string(), Some(digest.clone())),
+            TagOrDigest::Tag(tag) => (tag.clone(), None),
+            TagOrDigest::Digest(digest) => (digest.to_string(), Some(digest.clone())),
         };
         let (text, stated) = self.fetch_manifest(&version)?;
         if let Some(digest) = pinned.or(stated) {
@@ -66,7 +66,7 @@ impl Registry {
 
     /// One attempt to get `path` from `offset` on, through any redirects and logins. The response is
     /// a success, or says that the offset cannot be served.
-    fn get(&mut self, path: &str, offset: u64) -> Attempt<Response<Body>> {
+    fn get(&mut self, path: &str, offset: u64) -> AttemptResult<Response<Body>> {
         let (mut url, mut response) = self.begin(path, offset)?;
         let mut authorized = Vec::new();
         for _ in 0..MAX_HOPS {
@@ -100,7 +100,7 @@ impl Registry {
     }
 
     /// The request to the registry itself. One on loopback is tried over HTTP if HTTPS fails.
-    fn begin(&mut self, path: &str, offset: u64) -> Attempt<(Url, Response<Body>)> {
+    fn begin(&mut self, path: &str, offset: u64) -> AttemptResult<(Url, Response<Body>)> {
         let mut url = self.url(self.plain, path)?;
         let mut outcome = self.send(&url, offset)?;
         let may_fall_back = !self.plain && !self.has_answered && is_loopback(authority(&url));
@@ -114,7 +114,7 @@ impl Registry {
         Ok((url, response))
     }
 
-    fn send(&mut self, url: &Url, offset: u64) -> Result<Sent> {
+    fn send(&mut self, url: &Url, offset: u64) -> Result<SendOutcome> {
         let mut request = self.transport.agent(url)?.get(url.as_str()).header("accept", ACCEPT);
         if let Some(authorization) = self.authorizations.get(&url.origin()) {
             request = request.header("authorization", authorization);
@@ -141,7 +141,7 @@ impl Registry {
         require_tls(&target, self.plain).map(|()| Some(target))
     }
 
-    fn refusal(&self, url: &Url, response: Response<Body>) -> Failure {
+    fn refusal(&self, url: &Url, response: Response<Body>) -> AttemptError {
         let status = response.status();
         let asked = backoff::retry_after(response.headers(), Timestamp::now());
         let advice = match status.as_u16() {
@@ -157,12 +157,12 @@ impl Registry {
         let who = if self.is_named(url) { "the registry" } else { authority(url) };
         let error = invalid(format_args!("{who} answered {status}{said}{advice}"));
         match status.as_u16() {
-            408 | 429 | 500.. => Failure::Transient(error, asked),
-            _ => Failure::Permanent(error),
+            408 | 429 | 500.. => AttemptError::Transient(error, asked),
+            _ => AttemptError::Permanent(error),
         }
     }
 
-    fn unreachable(&self, url: &Url, error: &ureq::Error) -> Failure {
+    fn unreachable(&self, url: &Url, error: &ureq::Error) -> AttemptError {
         let (tls, proxy) = (https::tls_cause(error), https::proxy_status(error));
         let is_transient = match error {
             ureq::Error::Io(error) if is_cut(error) => true,
@@ -182,11 +182,15 @@ impl Registry {
         let way = route.map(|it| format!(" through the proxy {it}")).unwrap_or_default();
         let (host, words) = (authority(url), https::describe(error));
         let error = invalid(format_args!("cannot reach {host}{way}: {words}{advice}"));
-        if is_transient { Failure::Transient(error, None) } else { Failure::Permanent(error) }
+        if is_transient {
+            AttemptError::Transient(error, None)
+        } else {
+            AttemptError::Permanent(error)
+        }
     }
 }
 
-impl Source for Registry {
+impl BlobSource for RegistryClient {
     fn manifest(&mut self, digest: &Digest) -> Result<Box<dyn Read + '_>> {
         Ok(Box::new(Cursor::new(self.fetch_manifest(&digest.to_string())?.0)))
     }
@@ -201,13 +205,13 @@ fn header<'a>(response: &'a Response<Body>, name: &str) -> impl Iterator<Item = 
 }
 
 /// The failure to read a body to its end.
-fn cut_short(error: &io::Error) -> Failure {
+fn cut_short(error: &io::Error) -> AttemptError {
     let wrapped = error.get_ref().and_then(|inner| inner.downcast_ref());
     let words = wrapped.map_or_else(|| tls::describe(error), https::describe);
-    Failure::Transient(invalid(format_args!("the download broke off: {words}")), None)
+    AttemptError::Transient(invalid(format_args!("the download broke off: {words}")), None)
 }
 
-fn read_document(response: Response<Body>, what: &str) -> Attempt<Vec<u8>> {
+fn read_document(response: Response<Body>, what: &str) -> AttemptResult<Vec<u8>> {
     let mut bytes = Vec::new();
     let mut body = response.into_body().into_reader().take(MAX_DOCUMENT as u64 + 1);
     body.read_to_end(&mut bytes).map_err(|error| cut_short(&error))?;
@@ -236,7 +240,7 @@ fn is_cut(error: &io::Error) -> bool {
 }
 
 /// A response, or the network's failure to bring one.
-type Sent = std::result::Result<Response<Body>, ureq::Error>;
+type SendOutcome = std::result::Result<Response<Body>, ureq::Error>;
 
 /// Redirects and logins for one request. Go's client, and so Docker, follows ten redirects.
 const MAX_HOPS: usize = 16;

@@ -14,19 +14,24 @@ use std::process::Command;
 use rustix::fs::{AtFlags, CWD, linkat};
 
 use crate::User;
-use crate::vm::cache::{Cache, Entry};
+use crate::vm::cache::{BuildCache, CacheEntry};
 
 /// Dropping it removes the folder. What a killed run leaves, the next one sweeps up.
 pub(super) struct Jail {
     pub(super) root: PathBuf,
-    base: Entry,
+    base: CacheEntry,
     id: String,
     vmm: User,
 }
 
 impl Jail {
     /// Makes the folder where the jailer expects it for `firecracker`, a path without links.
-    pub(super) fn new(cache: &Cache, id: &str, firecracker: &Path, vmm: User) -> io::Result<Self> {
+    pub(super) fn new(
+        cache: &BuildCache,
+        id: &str,
+        firecracker: &Path,
+        vmm: User,
+    ) -> io::Result<Self> {
         let base = cache.workspace(id)?;
         let program = firecracker.file_name().unwrap_or(OsStr::new("firecracker"));
         let root = base.path().join(program).join(id).join("root");
@@ -36,7 +41,7 @@ impl Jail {
     }
 
     /// Gives `file` a name in the jail. It keeps its owner and mode.
-    pub(super) fn transport(&self, name: &str, file: &File) -> io::Result<()> {
+    pub(super) fn link(&self, name: &str, file: &File) -> io::Result<()> {
         let path = format!("/proc/self/fd/{}", file.as_raw_fd());
         Ok(linkat(CWD, path, CWD, self.root.join(name), AtFlags::SYMLINK_FOLLOW)?)
     }
@@ -44,7 +49,7 @@ impl Jail {
     /// The same for a file that is only read. One that is in memory, or was just replaced in the
     /// cache, cannot be linked and is copied.
     pub(super) fn share(&self, name: &str, mut file: &File) -> io::Result<()> {
-        self.transport(name, file).or_else(|_| file.rewind().and_then(|()| self.write(name, file)))
+        self.link(name, file).or_else(|_| file.rewind().and_then(|()| self.write(name, file)))
     }
 
     pub(super) fn write(&self, name: &str, mut contents: impl io::Read) -> io::Result<()> {

@@ -61,21 +61,21 @@ impl Firecracker {
             ))
         })?;
         let initramfs = guest.initramfs(network)?;
-        let open = File::open(&jail.root).during(FURNISH)?;
+        let open = File::open(&jail.root).during(MAKE_JAIL)?;
         // Without the jailer, the way to the jail is closed to the VMM's user but for a descriptor.
         let (mut command, folder, files) = match &self.jailer {
             Some(jailer) => (jail.command(jailer, &self.program), String::new(), vec![]),
             None => (Command::new(&self.program), vmm::path(0), vec![open.as_fd()]),
         };
         let settings = config::render(&folder, guest.cpus, guest.memory_mib).to_string();
-        let furnish = || -> io::Result<()> {
+        let fill = || -> io::Result<()> {
             jail.share(config::KERNEL, kernel)?;
             jail.share(config::INITRAMFS, &initramfs)?;
             jail.share(config::ROOT, &guest.root)?;
-            jail.transport(config::SCRATCH, &guest.scratch)?;
+            jail.link(config::SCRATCH, &guest.scratch)?;
             jail.write(config::CONFIG, settings.as_bytes())
         };
-        furnish().during(FURNISH)?;
+        fill().during(MAKE_JAIL)?;
 
         command.args(["--no-api", "--config-file", &format!("{folder}/{}", config::CONFIG)]);
         let (network, privileged) = (Some(&*network.namespace), self.jailer.is_some());
@@ -96,7 +96,8 @@ impl Launcher for Firecracker {
         Box::pin(async move {
             let Machine { slot, guest } = machine;
             let user = User { uid: vmm::user(), gid: vmm::user() };
-            let jail = Jail::new(&guest.cache, slot.name(), &self.program, user).during(FURNISH)?;
+            let jail =
+                Jail::new(&guest.cache, slot.name(), &self.program, user).during(MAKE_JAIL)?;
             let listener = Listener::bind(&jail.root, user).during("listen for the guest")?;
             let vmm = &*vmm.insert(self.launch(machine, &jail, network)?);
             let exited = async {
@@ -140,6 +141,6 @@ fn check_devices(dev: &Path, jailed: bool) -> Result<(), Error> {
     Ok(())
 }
 
-const FURNISH: &str = "make Firecracker's folder";
+const MAKE_JAIL: &str = "make Firecracker's folder";
 /// It only decides how soon a boot that failed is reported.
 const EXIT_POLL: Duration = Duration::from_millis(50);

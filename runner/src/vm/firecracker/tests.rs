@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use super::{Jail, Listener, check_devices, config, tool};
 use crate::User;
-use crate::vm::cache::Cache;
+use crate::vm::cache::BuildCache;
 
 /// `make check-firecracker` validates the same file against Firecracker's description of its API.
 #[test]
@@ -58,7 +58,7 @@ fn the_jail_is_where_the_jailer_looks_and_leaves_nothing() {
     let jail = jail_in(state.path());
     let mut unnamed = File::options();
     let disk = unnamed.write(true).custom_flags(libc::O_TMPFILE).open(state.path()).unwrap();
-    jail.transport("disk", &disk).unwrap();
+    jail.link("disk", &disk).unwrap();
     jail.share("memory", &tool::in_memory(b"bytes").unwrap()).unwrap();
 
     let command = jail.command(Path::new("jailer"), Path::new(PROGRAM));
@@ -106,7 +106,7 @@ fn a_device_that_is_missing_or_closed_is_explained() {
 }
 
 fn jail_in(state: &Path) -> Jail {
-    Jail::new(&Cache::open(state).unwrap(), "outgate-1", Path::new(PROGRAM), VMM).unwrap()
+    Jail::new(&BuildCache::open(state).unwrap(), "outgate-1", Path::new(PROGRAM), VMM).unwrap()
 }
 
 const PROGRAM: &str = "/opt/firecracker-v1";

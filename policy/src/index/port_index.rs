@@ -8,7 +8,7 @@ use crate::rule::{Rule, Target};
 use crate::verdict::Protocol;
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Openings {
+pub(crate) struct PortIndex {
     /// Where some rule expects TLS or HTTP.
     pub(crate) named_ports: Ports,
     /// Names written in full, by protocol and single port.
@@ -17,7 +17,7 @@ pub(crate) struct Openings {
     ranged: BTreeMap<(Protocol, u16, u16), BTreeSet<Hostname>>,
 }
 
-impl Openings {
+impl PortIndex {
     pub(crate) fn new(allows: &[Rule], filters: &[Rule]) -> Self {
         let named = |rule: &&Rule| {
             rule.requests.is_some() || matches!(rule.protocol, Some(Protocol::Tls | Protocol::Http))
@@ -25,21 +25,21 @@ impl Openings {
         let barring = filters.iter().filter(|rule| !rule.ports.is_all());
         let named_ports =
             allows.iter().filter(named).chain(barring).flat_map(|rule| rule.ports.ranges());
-        let mut openings = Self { named_ports: named_ports.collect(), ..Self::default() };
+        let mut port_index = Self { named_ports: named_ports.collect(), ..Self::default() };
         for rule in allows {
             let Target::Host(pattern) = &rule.target else { continue };
             for protocol in [Protocol::Tcp, Protocol::Udp] {
                 for (first, last) in rule.ports_with(protocol).ranges().map(|r| r.into_inner()) {
                     let names = if first == last {
-                        openings.single.entry((protocol, first)).or_default()
+                        port_index.single.entry((protocol, first)).or_default()
                     } else {
-                        openings.ranged.entry((protocol, first, last)).or_default()
+                        port_index.ranged.entry((protocol, first, last)).or_default()
                     };
                     names.extend(pattern.exact());
                 }
             }
         }
-        openings
+        port_index
     }
 
     /// Each name that some rule, live or not, spells out for this port and protocol, once.

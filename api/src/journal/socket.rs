@@ -14,18 +14,18 @@ use super::backlog::Backlog;
 use crate::recorder::Receipt;
 
 #[derive(Debug)]
-pub(super) struct Link {
+pub(super) struct RecorderSocket {
     /// As a pipe's end it is watched for reading alone. Watching for room too would wake us each
     /// time the recorder reads.
     socket: pipe::Receiver,
-    inbox: Inbox,
+    inbox: ReceiptBuffer,
 }
 
-impl Link {
+impl RecorderSocket {
     pub(super) fn new(socket: OwnedFd, backlog: &mut Backlog) -> io::Result<Self> {
         rustix::io::ioctl_fionbio(&socket, true)?;
         backlog.mark_all_unsent();
-        let inbox = Inbox {
+        let inbox = ReceiptBuffer {
             bytes: [0; _],
             filled: 0,
             base: backlog.acknowledged(),
@@ -82,7 +82,7 @@ impl Link {
 }
 
 #[derive(Debug)]
-struct Inbox {
+struct ReceiptBuffer {
     bytes: [u8; 32 * Receipt::BYTES],
     filled: usize,
     /// The backlog's position of the first line on this socket.
@@ -92,7 +92,7 @@ struct Inbox {
     awaited: bool,
 }
 
-impl Inbox {
+impl ReceiptBuffer {
     fn room(&mut self) -> &mut [u8] {
         &mut self.bytes[self.filled..]
     }

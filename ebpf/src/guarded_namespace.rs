@@ -19,7 +19,7 @@ use crate::routes::Routes;
 use crate::sandbox_id::SandboxId;
 use crate::sys::Hook;
 
-pub(crate) struct Site {
+pub(crate) struct GuardedNamespace {
     pub(crate) namespace: Arc<Namespace>,
     /// The name that it was last reached by, unless it is our own.
     pub(crate) path: Option<PathBuf>,
@@ -30,8 +30,9 @@ pub(crate) struct Site {
     pub(crate) gateway_end: u32,
 }
 
-impl Site {
-    /// Lays a gateway veth to the namespace of `interface`. `serial` makes its name unique in the gateway.
+impl GuardedNamespace {
+    /// Creates a gateway veth to the namespace of `interface`. `serial` makes its name unique in the
+    /// gateway.
     pub(crate) fn new(
         interface: &Interface,
         serial: SandboxId,
@@ -40,16 +41,16 @@ impl Site {
     ) -> Result<Self, Error> {
         let namespace = Arc::clone(&interface.namespace);
         let monitor = Monitor::open(&namespace, libc::RTMGRP_LINK)?;
-        let name = format!("trunk{}", serial.0);
+        let name = format!("veth{}", serial.0);
         let link = routes.netlink.add_veth(&name, "outgate%d", &namespace, GATEWAY_VETH_MTU);
         let link = Link::from(link.step("create the gateway veth")?);
         let gateway_veth = link.peer.unwrap_or_default();
         let path = interface.path.clone();
-        let site = Self { namespace, path, monitor, gateway_veth, gateway_end: link.index };
-        match site.connect(routes, datapath) {
-            Ok(()) => Ok(site),
+        let netns = Self { namespace, path, monitor, gateway_veth, gateway_end: link.index };
+        match netns.connect(routes, datapath) {
+            Ok(()) => Ok(netns),
             Err(error) => {
-                remove_gateway_veth(&routes.netlink, site.gateway_end);
+                remove_gateway_veth(&routes.netlink, netns.gateway_end);
                 Err(error)
             }
         }

@@ -5,13 +5,13 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::cache::Version;
+use super::cache::SourceDigest;
 
 /// What a root disk will hold.
 #[derive(Default)]
-pub(super) struct Survey {
-    pub(super) version: Version,
-    pub(super) size: Size,
+pub(super) struct RootScan {
+    pub(super) version: SourceDigest,
+    pub(super) size: DiskUsage,
     /// The host's files and folders that are to be empty in the guest.
     pub(super) omitted: Vec<PathBuf>,
     /// Those of them that are left out for their size alone.
@@ -22,31 +22,31 @@ pub(super) struct Survey {
 
 /// The room that files take on a disk.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Size {
+pub(super) struct DiskUsage {
     pub(super) bytes: u64,
     pub(super) files: u64,
 }
 
-impl Survey {
+impl RootScan {
     /// All of `folder`, without the mounts below it.
     pub(super) fn of_folder(folder: &Path) -> io::Result<Self> {
-        let (mut survey, metadata) = (Self::default(), fs::metadata(folder)?);
+        let (mut scan, metadata) = (Self::default(), fs::metadata(folder)?);
         if !metadata.is_dir() {
             return Err(io::ErrorKind::NotADirectory.into());
         }
-        survey.visit(folder, &metadata)?;
-        Ok(survey)
+        scan.visit(folder, &metadata)?;
+        Ok(scan)
     }
 
     /// What is public in these parts of the host, and worth its room.
     pub(super) fn of_host(parts: impl IntoIterator<Item = PathBuf>) -> io::Result<Self> {
-        let mut survey = Self { selective: true, ..Self::default() };
+        let mut scan = Self { selective: true, ..Self::default() };
         for path in parts {
             if let Ok(metadata) = path.symlink_metadata() {
-                survey.visit(&path, &metadata)?;
+                scan.visit(&path, &metadata)?;
             }
         }
-        Ok(survey)
+        Ok(scan)
     }
 
     fn visit(&mut self, path: &Path, metadata: &Metadata) -> io::Result<()> {
@@ -91,14 +91,16 @@ fn is_optional(folder: &Path) -> bool {
     let is_browser = ["chromium", "firefox"].iter().any(|it| name.starts_with(it));
     !shared
         && !is_browser
-        && folder.parent().is_some_and(|parent| SHELVES.iter().any(|it| parent == Path::new(it)))
+        && folder
+            .parent()
+            .is_some_and(|parent| PRODUCT_FOLDERS.iter().any(|it| parent == Path::new(it)))
 }
 
 pub(super) const BLOCK: u64 = 4096;
 /// An SDK of this size would cost every first boot seconds, and few commands need it.
 const OUTSIZED: u64 = 256 << 20;
 /// Where products keep their own folders.
-const SHELVES: [&str; 6] =
+const PRODUCT_FOLDERS: [&str; 6] =
     ["/usr/lib", "/usr/lib64", "/usr/share", "/usr/local", "/usr/local/lib", "/usr/local/share"];
 /// What is for people to read, or for the host's hardware.
 const UNWANTED: [&str; 10] = [

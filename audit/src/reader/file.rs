@@ -24,7 +24,7 @@ const FIRST_READ_BYTES: usize = 4 << 10;
 const MAX_READ_BYTES: usize = 64 << 10;
 
 /// Ordered by where it stands in the merge.
-pub(super) struct Cursor {
+pub(super) struct FileReader {
     name: Arc<str>,
     /// The latest time so far, beginning with the one in the name.
     reached: Timestamp,
@@ -40,13 +40,13 @@ pub(super) struct Cursor {
     line: Option<(Timestamp, Range<usize>)>,
 }
 
-pub(super) enum Step {
+pub(super) enum Advance {
     Line,
     Waiting,
     Finished,
 }
 
-impl Cursor {
+impl FileReader {
     pub(super) fn new(name: Arc<str>) -> Self {
         Self {
             reached: segment::start(&name).unwrap_or(Timestamp::MIN),
@@ -85,23 +85,23 @@ impl Cursor {
         since: Timestamp,
         keep_open: bool,
         damaged: &mut u64,
-    ) -> io::Result<Step> {
+    ) -> io::Result<Advance> {
         while !self.find_record(damaged) {
             let file = match self.file.take() {
                 Some(file) => file,
                 None => match self.open(dir, since)? {
                     Some(file) => file,
-                    None => return Ok(Step::Finished),
+                    None => return Ok(Advance::Finished),
                 },
             };
             if self.read(&file, if keep_open { MAX_READ_BYTES } else { FIRST_READ_BYTES })? == 0 {
                 // Half a line is read again next time: after a failed write it is cut off.
                 self.buffer = Vec::new();
-                return Ok(if self.may_grow { Step::Waiting } else { Step::Finished });
+                return Ok(if self.may_grow { Advance::Waiting } else { Advance::Finished });
             }
             self.file = keep_open.then_some(file);
         }
-        Ok(Step::Line)
+        Ok(Advance::Line)
     }
 
     fn find_record(&mut self, damaged: &mut u64) -> bool {
@@ -151,25 +151,25 @@ impl Cursor {
     }
 }
 
-impl Ord for Cursor {
+impl Ord for FileReader {
     fn cmp(&self, other: &Self) -> Ordering {
         (self.reached, &self.name).cmp(&(other.reached, &other.name))
     }
 }
 
-impl PartialOrd for Cursor {
+impl PartialOrd for FileReader {
     fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
         Some(self.cmp(other))
     }
 }
 
-impl PartialEq for Cursor {
+impl PartialEq for FileReader {
     fn eq(&self, other: &Self) -> bool {
         self.cmp(other).is_eq()
     }
 }
 
-impl Eq for Cursor {}
+impl Eq for FileReader {}
 
 fn time_of(line: &[u8]) -> Option<Timestamp> {
     #[derive(Deserialize)]

@@ -9,14 +9,14 @@ use crate::namespace::Namespace;
 use crate::netlink::Netlink;
 
 /// The names of a veth's two ends, both of which start in the calling thread's namespace.
-pub struct Pair {
+pub struct VethPair {
     /// The end that stays, and is to be guarded.
     pub outer: String,
     /// The end for the container.
     pub inner: String,
 }
 
-impl Pair {
+impl VethPair {
     /// Makes it, with the outer end up and without any address, link-local ones included.
     pub fn create(&self) -> Result<(), Error> {
         let host = Namespace::current()?;
