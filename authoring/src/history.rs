@@ -58,7 +58,7 @@ impl Selection {
 }
 
 /// One outbound connection.
-pub(super) struct RecordedConnection {
+pub(super) struct PastFlow {
     pub(super) name: Option<Hostname>,
     /// What was dialled; in a denial, only what the sandbox aimed at.
     pub(super) address: SocketAddr,
@@ -67,7 +67,7 @@ pub(super) struct RecordedConnection {
     pub(super) is_service: bool,
 }
 
-impl RecordedConnection {
+impl PastFlow {
     /// `None` if the record lacks a part, or its name is not valid.
     pub(super) fn of(entry: &Entry) -> Option<Self> {
         let name = entry.host.as_ref().filter(|host| host.parse::<IpAddr>().is_err());
@@ -114,11 +114,7 @@ impl PastPolicies {
     }
 
     /// Whether a `cidr` rule let it pass, so that its name is only the client's claim.
-    pub(super) fn went_by_address(
-        &mut self,
-        record: &Record,
-        attempt: &RecordedConnection,
-    ) -> bool {
+    pub(super) fn went_by_address(&mut self, record: &Record, attempt: &PastFlow) -> bool {
         let Some(name) = &attempt.name else { return true };
         if record.entry.verdict != Some(Verdict::Allow) {
             return false;
@@ -132,11 +128,7 @@ impl PastPolicies {
 
     /// Whether the address passed though no rule opened it as private: the gateway took it for
     /// public, whatever `--public-range` says today.
-    pub(super) fn passed_as_public(
-        &mut self,
-        record: &Record,
-        attempt: &RecordedConnection,
-    ) -> bool {
+    pub(super) fn passed_as_public(&mut self, record: &Record, attempt: &PastFlow) -> bool {
         match (record.entry.verdict, &attempt.name) {
             (Some(Verdict::WouldDeny), _) => record.entry.reason == Some(Reason::NoRule),
             (Some(Verdict::Allow), name) => self.judge(record).is_some_and(|judge| {

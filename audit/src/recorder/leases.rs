@@ -17,12 +17,12 @@ impl Leases {
     }
 
     pub(super) fn read(dir: &Path) -> io::Result<Self> {
-        let hold = |name: String| {
+        let lease = |name: String| {
             // A cursor that cannot be read vouches for nothing.
             let positions = cursor::read(&dir.join(FOLDER).join(&name)).unwrap_or_default();
             (name, positions)
         };
-        Ok(Self(names(dir)?.into_iter().map(hold).collect()))
+        Ok(Self(names(dir)?.into_iter().map(lease).collect()))
     }
 
     /// An exporter that lacks some of the file.

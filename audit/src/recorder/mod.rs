@@ -42,21 +42,21 @@ pub fn record(dir: &Path, control: OwnedFd) -> Result<(), Error> {
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::Start)?;
     LocalSet::new().block_on(&runtime, async {
-        let (answers, mut orders) =
+        let (replies, mut requests) =
             channel::open(control, MAX_CONTROL_BYTES).map_err(Error::Start)?;
-        let stream = match orders.recv().await.map_err(Error::Control)? {
+        let stream = match requests.recv().await.map_err(Error::Control)? {
             Some((ToRecorder::Start { node, max_bytes }, _)) => Stream::new(dir, &node, max_bytes)?,
             Some(_) => return Err(Error::Protocol("the first message is not `start`")),
             None => return Ok(()),
         };
         let mut recorder = Recorder {
             stream: Rc::new(RefCell::new(stream)),
-            answers,
+            replies,
             writers: JoinSet::new(),
             followers: JoinSet::new(),
             stopping: watch::Sender::new(false),
         };
-        let served = recorder.serve(orders).await;
+        let served = recorder.serve(requests).await;
         let drained = recorder.drain().await;
         served.and(drained)
     })
@@ -89,22 +89,22 @@ pub enum Error {
 
 struct Recorder {
     stream: Rc<RefCell<Stream>>,
-    answers: Sender<FromRecorder>,
+    replies: Sender<FromRecorder>,
     writers: JoinSet<()>,
     followers: JoinSet<()>,
     stopping: watch::Sender<bool>,
 }
 
 impl Recorder {
-    async fn serve(&mut self, mut orders: Receiver<ToRecorder>) -> Result<(), Error> {
+    async fn serve(&mut self, mut requests: Receiver<ToRecorder>) -> Result<(), Error> {
         let mut writable = self.stream.borrow().watch_writable();
         let mut next_retry = Instant::now();
-        self.answer(FromRecorder::Ready).await;
+        self.reply(FromRecorder::Ready).await;
         loop {
             let failing = !*writable.borrow();
             tokio::select! {
-                order = orders.recv() => match order.map_err(Error::Control)? {
-                    Some((order, descriptors)) => self.obey(order, descriptors).await?,
+                request = requests.recv() => match request.map_err(Error::Control)? {
+                    Some((request, descriptors)) => self.handle(request, descriptors).await?,
                     None => return Ok(()),
                 },
                 _ = writable.changed() => {
@@ -121,11 +121,15 @@ impl Recorder {
         }
     }
 
-    async fn obey(&mut self, order: ToRecorder, descriptors: Vec<OwnedFd>) -> Result<(), Error> {
+    async fn handle(
+        &mut self,
+        request: ToRecorder,
+        descriptors: Vec<OwnedFd>,
+    ) -> Result<(), Error> {
         let descriptor = <[OwnedFd; 1]>::try_from(descriptors)
             .map(|[only]| only)
             .map_err(|_| Error::Protocol("a writer or a follower needs exactly one descriptor"));
-        match order {
+        match request {
             ToRecorder::Start { .. } => return Err(Error::Protocol("a second `start`")),
             ToRecorder::Writer => {
                 let stream = Rc::clone(&self.stream);
@@ -135,7 +139,7 @@ impl Recorder {
             ToRecorder::Follower { sandbox_id, denied_only } => {
                 let feed = self.stream.borrow_mut().followers.add(sandbox_id, denied_only);
                 self.followers.spawn_local(follower::serve(descriptor?, feed));
-                self.answer(FromRecorder::Following).await;
+                self.reply(FromRecorder::Following).await;
             }
             ToRecorder::Status => self.report().await,
         }
@@ -144,12 +148,12 @@ impl Recorder {
 
     async fn report(&mut self) {
         let status = self.stream.borrow().status();
-        self.answer(status).await;
+        self.reply(status).await;
     }
 
-    async fn answer(&mut self, answer: FromRecorder) {
-        // A supervisor that is gone may have left orders to read; their end stops us.
-        if let Err(error) = self.answers.send(&answer, &[]).await {
+    async fn reply(&mut self, reply: FromRecorder) {
+        // A supervisor that is gone may have left requests to read; their end stops us.
+        if let Err(error) = self.replies.send(&reply, &[]).await {
             tracing::debug!(%error, "cannot answer the supervisor");
         }
     }

@@ -33,7 +33,7 @@ impl SyncThread {
             shared.tally(&mut retention, false);
         }
         let theirs = Arc::clone(&shared);
-        let thread = thread::Builder::new().spawn(move || theirs.keep(retention))?;
+        let thread = thread::Builder::new().spawn(move || theirs.run(retention))?;
         Ok(Self { shared, thread: Some(thread) })
     }
 
@@ -57,7 +57,7 @@ impl SyncThread {
         self.shared.lock().failure.take()
     }
 
-    /// Fails while an exporter's hold keeps the folder at its limit.
+    /// Fails while an exporter's lease keeps the folder at its limit.
     pub(super) fn check_room(&self) -> io::Result<()> {
         let refusal = self.shared.lock().refusal.clone();
         refusal.map_or(Ok(()), |why| Err(io::Error::new(io::ErrorKind::StorageFull, why)))
@@ -101,7 +101,7 @@ struct SyncState {
 }
 
 impl SyncShared {
-    fn keep(&self, mut retention: Retention) {
+    fn run(&self, mut retention: Retention) {
         loop {
             let (files, new_files, stopping) = {
                 let mut state = self.lock();

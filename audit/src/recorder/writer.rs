@@ -22,7 +22,7 @@ use super::stream::Stream;
 const BATCH_BYTES: usize = 64 << 10;
 
 /// How long a writer that leaves its receipts unread is left unserved.
-const DEAF_PAUSE: Duration = Duration::from_millis(10);
+const UNREAD_PAUSE: Duration = Duration::from_millis(10);
 
 pub(super) async fn serve(
     socket: OwnedFd,
@@ -104,7 +104,7 @@ pub(super) fn parse(line: &[u8]) -> Option<Entry> {
 async fn send(socket: &pipe::Receiver, receipt: Receipt) {
     // A Unix socket takes these few bytes whole or not at all.
     while rustix::net::send(socket, &receipt.to_bytes(), SendFlags::NOSIGNAL) == Err(Errno::AGAIN) {
-        tokio::time::sleep(DEAF_PAUSE).await;
+        tokio::time::sleep(UNREAD_PAUSE).await;
     }
 }
 

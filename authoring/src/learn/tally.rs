@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use outgate_api::record::{Action, Direction, Entry, Event, Record};
 use outgate_policy::{Guard, Hostname, Judge, Mode, Policy, Protocol, Reason, Source, Verdict};
 
-use crate::history::{PastPolicies, RecordTarget, RecordedConnection};
+use crate::history::{PastFlow, PastPolicies, RecordTarget};
 
 #[derive(Default)]
 pub(super) struct Observations {
@@ -88,7 +88,7 @@ impl Observations {
         if entry.direction == Some(Direction::In) || entry.reason == Some(Reason::Passthrough) {
             return Err("inbound and passed-through flows are not learned");
         }
-        let attempt = RecordedConnection::of(entry).filter(|it| it.address.port() != 0);
+        let attempt = PastFlow::of(entry).filter(|it| it.address.port() != 0);
         let attempt = attempt.ok_or("the record lacks a valid destination")?;
         let refusal = address_check.on_address(attempt.address);
         let place = match attempt.name.clone().filter(|_| !past.went_by_address(record, &attempt)) {

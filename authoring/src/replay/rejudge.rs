@@ -5,7 +5,7 @@ use outgate_policy::{
     Decision, Guard, Hostname, Judge, Lookup, Protocol, Question, Reason, Request, Verdict,
 };
 
-use crate::history::{PastPolicies, RecordedConnection};
+use crate::history::{PastFlow, PastPolicies};
 
 /// The new decision, or why the record does not tell. `None` if it is no attempt of its own.
 pub(super) fn rejudge(
@@ -61,8 +61,8 @@ fn connection(
     past: &mut PastPolicies,
 ) -> Result<Decision, &'static str> {
     let entry = &record.entry;
-    let attempt = RecordedConnection::of(entry).ok_or(INCOMPLETE)?;
-    let RecordedConnection { ref name, address, protocol, is_service } = attempt;
+    let attempt = PastFlow::of(entry).ok_or(INCOMPLETE)?;
+    let PastFlow { ref name, address, protocol, is_service } = attempt;
     let (ip, port) = (address.ip(), address.port());
     let public = past.passed_as_public(record, &attempt).then(|| Guard::new(vec![ip.into()]));
     let judge = Judge { guard: public.as_ref().unwrap_or(judge.guard), ..judge };
@@ -114,11 +114,10 @@ fn connection(
 
 /// Whether `http` or `git` rules objected to the request, or would now judge it.
 fn is_ruled(entry: &Entry, judge: Judge) -> bool {
-    let inspects = |it: RecordedConnection| {
-        it.name.is_some_and(|name| judge.inspects(&name, it.address.port()))
-    };
+    let inspects =
+        |it: PastFlow| it.name.is_some_and(|name| judge.inspects(&name, it.address.port()));
     entry.verdict == Some(Verdict::WouldDeny) && entry.reason == Some(Reason::UnlistedRequest)
-        || RecordedConnection::of(entry).is_some_and(inspects)
+        || PastFlow::of(entry).is_some_and(inspects)
 }
 
 fn request(

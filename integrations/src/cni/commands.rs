@@ -10,16 +10,13 @@ use outgate_ebpf::{ContainerNetwork, HostEnd};
 use serde_json::Value;
 
 use super::failure::{CniError, Code};
-use super::request::{
-    Arguments, ContainerInterface, Mapping, NETWORK_LABEL, PluginConfig, required,
-};
+use super::request::{Arguments, CniEndpoint, Mapping, NETWORK_LABEL, PluginConfig, required};
 use super::sandboxes;
 
 /// Guards the container's interface, and gives the result of the plugins before us.
 pub(super) async fn add(entry: PluginConfig) -> Result<Value, CniError> {
     entry.check("ADD", "0.3.0")?;
-    let (endpoint, netns) =
-        (ContainerInterface::from_env()?, PathBuf::from(required("CNI_NETNS")?));
+    let (endpoint, netns) = (CniEndpoint::from_env()?, PathBuf::from(required("CNI_NETNS")?));
     let (arguments, mut result) = (Arguments::from_env()?, entry.previous()?);
     result.entry("cniVersion").or_insert_with(|| entry.0["cniVersion"].clone());
 
@@ -55,18 +52,14 @@ pub(super) async fn add(entry: PluginConfig) -> Result<Value, CniError> {
     Ok(result.into())
 }
 
-pub(super) async fn delete(
-    entry: PluginConfig,
-    endpoint: ContainerInterface,
-) -> Result<(), CniError> {
+pub(super) async fn delete(entry: PluginConfig, endpoint: CniEndpoint) -> Result<(), CniError> {
     sandboxes::detach(&entry.client()?, &endpoint.labels(&entry.network()?)).await
 }
 
 /// Fails unless the container is exempt, or guarded on every way out.
 pub(super) async fn check(entry: PluginConfig) -> Result<(), CniError> {
     entry.check("CHECK", "0.4.0")?;
-    let (endpoint, netns) =
-        (ContainerInterface::from_env()?, PathBuf::from(required("CNI_NETNS")?));
+    let (endpoint, netns) = (CniEndpoint::from_env()?, PathBuf::from(required("CNI_NETNS")?));
     entry.previous()?;
     if offer(&entry, &Arguments::from_env()?).await?.0.exempt {
         return Ok(());

@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 
 use super::commands;
 use super::failure::{CniError, Code};
-use super::request::{ContainerInterface, PluginConfig, VERSIONS};
+use super::request::{CniEndpoint, PluginConfig, VERSIONS};
 use super::sandboxes::{DELETION_PATIENCE, PATIENCE, within};
 
 /// Runs as the plugin, if a runtime started this process as one.
@@ -44,7 +44,7 @@ fn perform(command: &str, entry: PluginConfig) -> Result<Option<Value>, CniError
     match command {
         "ADD" => return within(PATIENCE, async move || commands::add(entry).await).map(Some),
         "DEL" => {
-            let endpoint = ContainerInterface::from_env()?;
+            let endpoint = CniEndpoint::from_env()?;
             let delete = async move || commands::delete(entry, endpoint).await;
             // An error would keep the pod terminating for as long as its cause lasts.
             if let Err(failure) = within(DELETION_PATIENCE, delete) {

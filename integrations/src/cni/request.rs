@@ -31,7 +31,7 @@ pub(super) enum Mapping {
 
 /// One interface of one container, as the specification identifies it.
 #[derive(Deserialize)]
-pub(super) struct ContainerInterface {
+pub(super) struct CniEndpoint {
     #[serde(rename = "containerID")]
     pub(super) container: String,
     pub(super) ifname: String,
@@ -98,7 +98,7 @@ impl PluginConfig {
     }
 
     /// What GC must keep, if the runtime says.
-    pub(super) fn valid_endpoints(&self) -> Result<Option<Vec<ContainerInterface>>, CniError> {
+    pub(super) fn valid_endpoints(&self) -> Result<Option<Vec<CniEndpoint>>, CniError> {
         // Some releases of libcni use the second key, and write an empty list as null.
         let keys = ["cni.dev/valid-attachments", "cni.dev/attachments"];
         let key = keys.into_iter().find(|key| self.0.contains_key(*key));
@@ -111,7 +111,7 @@ impl PluginConfig {
     }
 }
 
-impl ContainerInterface {
+impl CniEndpoint {
     pub(super) fn from_env() -> Result<Self, CniError> {
         Ok(Self { container: required("CNI_CONTAINERID")?, ifname: required("CNI_IFNAME")? })
     }
