@@ -25,7 +25,7 @@ pub struct Destination {
 }
 
 /// What a client asks for.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Place {
     /// A name, which it resolves first.
     Name(Hostname),

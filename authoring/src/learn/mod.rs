@@ -7,11 +7,11 @@ use std::net::SocketAddr;
 use std::path::Path;
 
 use outgate_common::text::counted;
-use outgate_policy::{Guard, Hostname, Protocol, Question, risk};
+use outgate_policy::{Guard, Hostname, Place, Protocol, Question, risk};
 use serde::Serialize;
 use serde_json::json;
 
-use self::tally::{AddressCheck, LearnedHost, MAX_KEYS, Observations, Use};
+use self::tally::{AddressCheck, MAX_KEYS, Observations, Use};
 use super::draft::{Draft, DraftRule};
 use super::history::{PastPolicies, Selection};
 
@@ -63,8 +63,8 @@ impl LearnedPolicy {
         let places = uses.chunk_by(|(a, _), (b, _)| a.place == b.place);
         let mut rules: Vec<_> = places.flat_map(|uses| rules_for(uses, &tally)).collect();
         let connected = uses.iter().filter_map(|(used, _)| match &used.place {
-            LearnedHost::Name(name) => Some(name),
-            LearnedHost::Address(_) => None,
+            Place::Name(name) => Some(name),
+            Place::Address(_) => None,
         });
         let connected: BTreeSet<_> = connected.collect();
         let is_named =
@@ -175,8 +175,8 @@ fn rules_for(uses: &[(&Use, u64)], tally: &Observations) -> Vec<Learned> {
 fn rule_for(used: &Use, connections: u64, tally: &Observations) -> Learned {
     let Use { place, port, protocol } = used;
     let (target, name) = match place {
-        LearnedHost::Name(name) => (format!("{}:{port}", name.in_rule()), Some(name)),
-        LearnedHost::Address(ip) => (SocketAddr::new(*ip, *port).to_string(), None),
+        Place::Name(name) => (format!("{}:{port}", name.in_rule()), Some(name)),
+        Place::Address(ip) => (SocketAddr::new(*ip, *port).to_string(), None),
     };
     let is_usual = *protocol == Protocol::usual_on(*port);
     Learned {

@@ -5,7 +5,9 @@ use std::net::{IpAddr, SocketAddr};
 
 use jiff::Timestamp;
 use outgate_api::record::{Action, Direction, Entry, Event, Record};
-use outgate_policy::{Guard, Hostname, Judge, Mode, Policy, Protocol, Reason, Source, Verdict};
+use outgate_policy::{
+    Guard, Hostname, Judge, Mode, Place, Policy, Protocol, Reason, Source, Verdict,
+};
 
 use crate::history::{PastFlow, PastPolicies, RecordTarget};
 
@@ -28,15 +30,9 @@ pub(super) struct Observations {
 /// Ordered so that the protocols of one port stand together.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Use {
-    pub(super) place: LearnedHost,
+    pub(super) place: Place,
     pub(super) port: u16,
     pub(super) protocol: Protocol,
-}
-
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum LearnedHost {
-    Name(Hostname),
-    Address(IpAddr),
 }
 
 /// Counts by key, for as many keys as [`MAX_KEYS`].
@@ -100,10 +96,11 @@ impl Observations {
                 if is_private && self.private.len() < MAX_KEYS {
                     self.private.insert(name.clone());
                 }
-                LearnedHost::Name(name)
+                Place::Name(name)
             }
-            None => refusal
-                .map_or(Ok(LearnedHost::Address(attempt.address.ip())), |it| Err(it.message()))?,
+            None => {
+                refusal.map_or(Ok(Place::Address(attempt.address.ip())), |it| Err(it.message()))?
+            }
         };
         let used = Use { place, port: attempt.address.port(), protocol: attempt.protocol };
         self.used.add(used, entry.count.unwrap_or(1));

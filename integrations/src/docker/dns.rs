@@ -3,11 +3,12 @@
 
 use std::net::IpAddr;
 
+use anyhow::{Result, anyhow};
+use outgate_common::resolv_conf::{RESOLV_CONF, ResolvConf};
+
 use super::container::JoiningContainer;
 use super::disk::{self, HostConfig};
 use super::resolv_conf::{NEW_RESOLVER, SERVER, major};
-use anyhow::{Result, anyhow};
-use outgate_common::resolv_conf::{RESOLV_CONF, ResolvConf};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Dns {
@@ -26,11 +27,10 @@ pub(super) fn arrange(joining: &JoiningContainer, flags: &HostConfig) -> Result<
     let inherited = ResolvConf::read(RESOLV_CONF.as_ref()).unwrap_or_default().servers;
     let written = if joining.is_running { Vec::new() } else { file.servers() };
     let refuse = |why: &str| {
-        let problem = format!(
-            "Docker would forward this container's queries from the host, past the policy{why}; \
-             add --dns {SERVER} (`dns:` in Compose)"
-        );
-        anyhow!("DNS: {problem}")
+        anyhow!(
+            "DNS: Docker would forward this container's queries from the host, past the \
+             policy{why}; add --dns {SERVER} (`dns:` in Compose)"
+        )
     };
     match choose(&joining.engine.server_version, &inherited, &written) {
         None => Err(refuse("")),
