@@ -43,7 +43,8 @@ fn explain_names_the_rule_and_where_it_stands() {
         rule: db\n  from: agent.yaml:3\n  why:  Migrations\n";
     assert_eq!(policy("explain --policy agent.yaml db.test:5432").stdout, expected);
     let capped = policy("explain --policy agent.yaml --ceiling ceiling.yaml paste.example.com");
-    assert!(capped.stdout.contains("from: ceiling.yaml:2"), "{}", capped.stdout);
+    let from = capped.stdout.lines().find_map(|line| line.strip_prefix("  from: /"));
+    assert!(from.is_some_and(|path| path.ends_with("/ceiling.yaml:2")), "{}", capped.stdout);
 }
 
 #[test]

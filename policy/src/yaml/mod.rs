@@ -52,14 +52,14 @@ pub(crate) fn decode(name: &str, bytes: &[u8]) -> Result<String, Errors> {
     if bytes.len() > MAX_FILE_BYTES {
         return Err(Reporter::new(name, "").fail(0..0, too_large()));
     }
-    let text = outgate_common::text::decode(bytes);
-    if text.contains('\0') {
+    let text = outgate_common::text::decode(bytes).replace("\r\n", "\n").replace('\r', "\n");
+    if let Some(at) = text.find('\0') {
         let flaw = Flaw::new(
             "the file has NUL bytes; save it as UTF-8, or as UTF-16 with a byte order mark",
         );
-        return Err(Reporter::new(name, "").fail(0..0, flaw));
+        return Err(Reporter::new(name, &text).fail(at..at + 1, flaw));
     }
-    Ok(undo_pasting(text.replace("\r\n", "\n").replace('\r', "\n")))
+    Ok(undo_pasting(text))
 }
 
 /// Removes what copying from a web page adds, and moves no line or column: a Markdown fence round

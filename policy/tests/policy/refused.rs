@@ -152,9 +152,9 @@ fn an_error_in_the_syntax_hides_no_other() {
 
 #[test]
 fn utf16_needs_its_byte_order_mark() {
-    for order in [u16::to_be_bytes, u16::to_le_bytes] {
+    for (order, column) in [u16::to_be_bytes, u16::to_le_bytes].into_iter().zip(1..) {
         let encode = |text: &str| Vec::from_iter(text.encode_utf16().flat_map(order));
-        assert_refused(encode("allow: a.test"), (1, 1), "the file has NUL bytes");
+        assert_refused(encode("allow: a.test"), (1, column), "the file has NUL bytes");
         assert_eq!(compile(encode("\u{feff}allow: a.test")).unwrap().rule_counts(), (1, 0));
     }
 }
