@@ -1,7 +1,7 @@
 //! Counts what sandboxes used, looked up and were denied.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
 use jiff::Timestamp;
 use outgate_api::record::{Action, Direction, Entry, Event, Record};
