@@ -9,7 +9,7 @@ use hickory_proto::rr::RecordType;
 use outgate_lab::Namespace;
 use rustls::{ClientConfig, ClientConnection, StreamOwned};
 
-use super::{Context, GATEWAY, Lab, Response, Result, Sandbox, dns};
+use super::{Context, GATEWAY, Lab, Response, Result, Sandbox, assert_fails, dns};
 
 type TlsStream = StreamOwned<ClientConnection, TcpStream>;
 
@@ -92,6 +92,18 @@ pub(crate) trait Client {
         Ok(())
     }
 
+    /// The resolver refuses the name.
+    fn assert_unresolved(&self, name: &str) -> Result<()> {
+        dns::assert_blocked(&self.ask(name, RecordType::A)?);
+        Ok(())
+    }
+
+    /// A handshake for `name` ends with the gateway's alert.
+    #[track_caller]
+    fn assert_tls_denied(&self, lab: &Lab, name: &str, to: IpAddr) {
+        assert_fails(self.https(lab, name, to), "AccessDenied");
+    }
+
     /// A connection is cut without a byte in reply, though it would be echoed if it got through.
     fn assert_cut(&self, to: impl Into<SocketAddr>) -> Result<()> {
         let to = to.into();
@@ -141,6 +153,13 @@ pub(crate) fn assert_echoes(mut stream: &TcpStream, bytes: impl AsRef<[u8]>) -> 
     stream.read_exact(&mut echo).context("no echo")?;
     assert!(echo == bytes, "the echo differs");
     Ok(())
+}
+
+/// `outcome` failed because its connection was reset, which shows at a write or at a read.
+#[track_caller]
+pub(crate) fn assert_is_reset<T>(outcome: Result<T>) {
+    let Err(error) = outcome else { panic!("the connection stayed open") };
+    assert!(error.chain().filter_map(|it| it.downcast_ref()).any(is_reset), "{error:#}");
 }
 
 fn is_reset(error: &std::io::Error) -> bool {

@@ -16,7 +16,7 @@ pub(crate) use anyhow::{Context, Result};
 pub(crate) use outgate_lab::{Lab, Response, Sandbox, wait_until};
 pub(crate) use serde_json::json;
 
-pub(crate) use self::client::{Client, assert_echoes, get, greeting, read_rest};
+pub(crate) use self::client::{Client, assert_echoes, assert_is_reset, get, greeting, read_rest};
 pub(crate) use self::vm::share_vm_cache;
 
 pub(crate) const OUTGATE: &str = env!("CARGO_BIN_EXE_outgate");
@@ -74,4 +74,11 @@ pub(crate) fn payload(length: usize) -> Vec<u8> {
 #[track_caller]
 pub(crate) fn assert_contains(text: &str, part: &str) {
     assert!(text.contains(part), "{part:?} is missing from:\n{text}");
+}
+
+/// `outcome` is an error whose text, causes included, has `part`.
+#[track_caller]
+pub(crate) fn assert_fails<T>(outcome: Result<T, impl Into<anyhow::Error>>, part: &str) {
+    let Err(error) = outcome else { panic!("it succeeded, and should have failed with {part:?}") };
+    assert_contains(&format!("{:#}", error.into()), part);
 }
