@@ -10,6 +10,7 @@ use std::io::{self, BufRead, BufReader, BufWriter, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use outgate_common::file::if_present;
 use serde::{Deserialize, Serialize};
 
 /// How far one file is dealt with.
@@ -82,15 +83,14 @@ impl Cursor {
 
 /// Reads an exporter's cursor. A line that is lost or damaged only makes it send records again.
 pub(crate) fn read(folder: &Path) -> io::Result<Positions> {
-    let file = match File::open(folder.join(FILE)) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Positions::new()),
-        opened => opened?,
+    let Some(file) = if_present(File::open(folder.join(FILE)))? else {
+        return Ok(Positions::new());
     };
     let mut lines = BufReader::new(file).split(b'\n');
     let header = lines.next().transpose()?.unwrap_or_default();
     match serde_json::from_slice(&header) {
-        Ok(Header { v: VERSION }) => {}
-        Ok(Header { v }) => {
+        Ok(CursorHeader { v: VERSION }) => {}
+        Ok(CursorHeader { v }) => {
             return Err(io::Error::other(format!("this Outgate reads version {VERSION}, not {v}")));
         }
         Err(_) => {
@@ -107,14 +107,14 @@ pub(crate) fn read(folder: &Path) -> io::Result<Positions> {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Header {
+struct CursorHeader {
     v: u32,
 }
 
 fn rewrite(folder: &Path, positions: &Positions) -> io::Result<File> {
     let draft = folder.join(DRAFT);
     let mut out = BufWriter::new(File::create(&draft)?);
-    write_line(&mut out, &Header { v: VERSION })?;
+    write_line(&mut out, &CursorHeader { v: VERSION })?;
     positions.values().try_for_each(|position| write_line(&mut out, position))?;
     let file = out.into_inner()?;
     // Recorders have another uid. The journal's folder keeps strangers out.

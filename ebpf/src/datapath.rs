@@ -1,6 +1,5 @@
 //! The loaded programs and their maps.
 
-use std::net::{Ipv4Addr, Ipv6Addr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::panic::resume_unwind;
 use std::thread;
@@ -11,40 +10,15 @@ use aya::{Ebpf, EbpfLoader};
 
 use crate::error::{Error, Step};
 use crate::event::{self, Event};
+use crate::sandbox_id::SandboxId;
 use crate::sys::Hook;
 use crate::{entry, layout};
 
-/// One attachment, to the programs. Ids rise, so a late packet never meets a new owner.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct SandboxId(pub(crate) u32);
-
-impl SandboxId {
-    /// Never a sandbox's: an entry program with this id drops everything.
-    pub(crate) const NOBODY: Self = Self(0);
-    /// The aliases below this one hold the gateway's next hop.
-    pub(crate) const FIRST: Self = Self(1);
-    /// The aliases above this one hold the broadcast address.
-    const LAST: Self = Self(0xff_fffe);
-
-    /// The first of its 16 IPv4 aliases. The IPv6 ones end in the same 32 bits.
-    pub fn alias(self) -> Ipv4Addr {
-        Ipv4Addr::from(0xf000_0000 | self.0 << 4)
-    }
-
-    pub(crate) fn alias_v6(self) -> Ipv6Addr {
-        Ipv6Addr::from(0x100 << 112 | u128::from(self.alias().to_bits()))
-    }
-
-    pub(crate) fn next(self) -> Self {
-        if self == Self::LAST { Self::FIRST } else { Self(self.0 + 1) }
-    }
-}
-
 pub(crate) struct Datapath {
     pub(crate) programs: Ebpf,
-    pub(crate) sandboxes: HashMap<MapData, u32, layout::Sandbox>,
-    pub(crate) states: HashMap<MapData, u32, layout::State>,
-    pub(crate) flows: HashMap<MapData, layout::FlowKey, layout::Flow>,
+    pub(crate) sandboxes: HashMap<MapData, u32, layout::SandboxEntry>,
+    pub(crate) states: HashMap<MapData, u32, layout::SandboxCounters>,
+    pub(crate) flows: HashMap<MapData, layout::FlowKey, layout::FlowState>,
     pub(crate) listeners: SockMap<MapData>,
     pub(crate) from_gateway: ProgramFd,
     /// A descriptor of the program array. While it is open, and no longer, entry programs find their way.
@@ -110,7 +84,7 @@ impl Datapath {
         while events.len() < MAX_BATCH
             && let Some(bytes) = self.events.next()
         {
-            if let Some(raw) = layout::Event::read(&bytes) {
+            if let Some(raw) = layout::RawEvent::read(&bytes) {
                 event::decode(&raw, &mut events);
             }
         }

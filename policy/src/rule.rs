@@ -9,9 +9,9 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::guard;
+use crate::name::unmistakable;
 use crate::pattern::{Pattern, Reach};
 use crate::ports::Ports;
-use crate::read::unmistakable;
 use crate::requests::{GitEntry, HttpEntry, Requests};
 use crate::verdict::Protocol;
 
@@ -128,7 +128,7 @@ impl Rule {
     /// Where a deny with `http` refuses what it cannot read: on the ports that it names. One for
     /// every port does so on the web's only, or it would shut SSH too.
     pub(crate) fn barred_ports(&self) -> Ports {
-        if self.ports.is_all() { Ports::of(&[80, 443]) } else { self.ports.clone() }
+        if self.ports.is_all() { Ports::web() } else { self.ports.clone() }
     }
 
     /// The ports on which the rule expects `protocol`.
@@ -160,7 +160,7 @@ impl Rule {
         }
     }
 
-    /// Whether this allow only writes out a name that lasting wildcards among `matches`, the allows
+    /// Whether this allow only writes out a name that permanent wildcards among `matches`, the allows
     /// of that name, already open in the same way. Beyond the web ports it never does: opaque
     /// traffic can be tied to a name that is written out.
     pub(crate) fn only_repeats(&self, matches: &[&Self]) -> bool {
@@ -197,9 +197,7 @@ impl Rule {
         let implied = match (effect, &self.target) {
             (Effect::Deny, _) => self.ports.is_all(),
             (Effect::Allow, Target::Host(_)) => {
-                self.protocol.is_none()
-                    && self.requests.is_none()
-                    && self.ports == Ports::of(&[80, 443])
+                self.protocol.is_none() && self.requests.is_none() && self.ports == Ports::web()
             }
             (Effect::Allow, Target::Cidr(_)) => false,
         };

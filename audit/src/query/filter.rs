@@ -3,7 +3,6 @@
 use std::net::IpAddr;
 use std::str::FromStr;
 
-use crate::reader::{Line, ReadError, Reader};
 use ipnet::IpNet;
 use jiff::civil::DateTime;
 use jiff::tz::Offset;
@@ -14,6 +13,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::fields::Fields;
+use crate::reader::{Line, ReadError, Reader};
 
 /// A record must pass every part. Several hosts or verdicts offer a choice.
 #[derive(Default)]
@@ -106,11 +106,11 @@ impl Filter {
 #[derive(Clone)]
 pub struct HostFilter {
     text: String,
-    place: Place,
+    place: HostMatcher,
 }
 
 #[derive(Clone)]
-enum Place {
+enum HostMatcher {
     Names(NamePattern),
     Addresses(IpNet),
 }
@@ -118,8 +118,8 @@ enum Place {
 impl HostFilter {
     fn matches(&self, fields: &Fields<'_>) -> bool {
         match &self.place {
-            Place::Names(pattern) => pattern.matches(&fields.host),
-            Place::Addresses(net) => {
+            HostMatcher::Names(pattern) => pattern.matches(&fields.host),
+            HostMatcher::Addresses(net) => {
                 fields.address.parse().is_ok_and(|ip: IpAddr| net.contains(&ip))
             }
         }
@@ -131,8 +131,8 @@ impl FromStr for HostFilter {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let place = match text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from)) {
-            Ok(net) => Place::Addresses(net),
-            Err(_) => Place::Names(text.parse()?),
+            Ok(net) => HostMatcher::Addresses(net),
+            Err(_) => HostMatcher::Names(text.parse()?),
         };
         Ok(Self { text: text.into(), place })
     }
@@ -171,7 +171,10 @@ mod tests {
             assert_eq!(parse_time(text, now), Ok(expected.parse().unwrap()), "{text}");
         }
         for text in ["", "10", "soon", "2026-13-01", "7000000d"] {
-            assert!(parse_time(text, now).is_err(), "{text}");
+            assert!(
+                parse_time(text, now).unwrap_err().starts_with("expected a duration"),
+                "{text}"
+            );
         }
     }
 }

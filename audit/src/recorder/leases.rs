@@ -5,6 +5,7 @@ use std::path::Path;
 use std::{fs, io};
 
 use outgate_api::exporter::{FOLDER, LEASE_ENDING};
+use outgate_common::file::if_present;
 
 use crate::cursor::{self, Positions};
 
@@ -16,12 +17,12 @@ impl Leases {
     }
 
     pub(super) fn read(dir: &Path) -> io::Result<Self> {
-        let hold = |name: String| {
+        let lease = |name: String| {
             // A cursor that cannot be read vouches for nothing.
             let positions = cursor::read(&dir.join(FOLDER).join(&name)).unwrap_or_default();
             (name, positions)
         };
-        Ok(Self(names(dir)?.into_iter().map(hold).collect()))
+        Ok(Self(names(dir)?.into_iter().map(lease).collect()))
     }
 
     /// An exporter that lacks some of the file.
@@ -34,10 +35,7 @@ impl Leases {
 }
 
 fn names(dir: &Path) -> io::Result<Vec<String>> {
-    let entries = match fs::read_dir(dir.join(FOLDER)) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
-        listed => listed?,
-    };
+    let Some(entries) = if_present(fs::read_dir(dir.join(FOLDER)))? else { return Ok(Vec::new()) };
     let mut names = Vec::new();
     for entry in entries {
         let file = entry?.file_name();

@@ -21,8 +21,8 @@ use super::stream::Stream;
 /// The most that is taken from one writer before the others get their turn.
 const BATCH_BYTES: usize = 64 << 10;
 
-/// How long a writer that leaves its receipts unread is put aside.
-const DEAF_PAUSE: Duration = Duration::from_millis(10);
+/// How long a writer that leaves its receipts unread is left unserved.
+const UNREAD_PAUSE: Duration = Duration::from_millis(10);
 
 pub(super) async fn serve(
     socket: OwnedFd,
@@ -104,7 +104,7 @@ pub(super) fn parse(line: &[u8]) -> Option<Entry> {
 async fn send(socket: &pipe::Receiver, receipt: Receipt) {
     // A Unix socket takes these few bytes whole or not at all.
     while rustix::net::send(socket, &receipt.to_bytes(), SendFlags::NOSIGNAL) == Err(Errno::AGAIN) {
-        tokio::time::sleep(DEAF_PAUSE).await;
+        tokio::time::sleep(UNREAD_PAUSE).await;
     }
 }
 

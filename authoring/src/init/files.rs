@@ -1,16 +1,16 @@
 //! Listing and reading files that may have been laid out to hang the reader.
 
 use std::collections::VecDeque;
-use std::fs::{self};
+use std::fs;
 use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use outgate_common::{file, text};
 
 /// What is left of the bytes that one run may read.
-pub(super) struct Budget(u64);
+pub(super) struct ReadBudget(u64);
 
-impl Budget {
+impl ReadBudget {
     pub(super) fn new() -> Self {
         Self(MAX_TOTAL_BYTES)
     }

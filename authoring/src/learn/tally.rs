@@ -1,16 +1,18 @@
 //! Counts what sandboxes used, looked up and were denied.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
 use jiff::Timestamp;
 use outgate_api::record::{Action, Direction, Entry, Event, Record};
-use outgate_policy::{Guard, Hostname, Judge, Mode, Policy, Protocol, Reason, Source, Verdict};
+use outgate_policy::{
+    Guard, Hostname, Judge, Mode, Place, Policy, Protocol, Reason, Source, Verdict,
+};
 
-use crate::history::{Attempt, Destination, PastPolicies};
+use crate::history::{PastFlow, PastPolicies, RecordTarget};
 
 #[derive(Default)]
-pub(super) struct Tally {
+pub(super) struct Observations {
     pub(super) used: Bounded<Use>,
     pub(super) looked_up: Bounded<Hostname>,
     /// The names that were asked for more than an address, as for SRV or TXT, and that exist.
@@ -33,12 +35,6 @@ pub(super) struct Use {
     pub(super) protocol: Protocol,
 }
 
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Place {
-    Name(Hostname),
-    Address(IpAddr),
-}
-
 /// Counts by key, for as many keys as [`MAX_KEYS`].
 pub(super) struct Bounded<K> {
     pub(super) counts: BTreeMap<K, u64>,
@@ -46,7 +42,7 @@ pub(super) struct Bounded<K> {
     pub(super) overflow: u64,
 }
 
-impl Tally {
+impl Observations {
     pub(super) fn add(
         &mut self,
         record: &Record,
@@ -59,7 +55,7 @@ impl Tally {
         match (entry.event, entry.verdict) {
             (Event::Gap, Some(_)) => self.denied.add(note("(not recorded singly)", entry), count),
             (Event::Dns | Event::Connect | Event::Request | Event::Packet, Some(Verdict::Deny)) => {
-                self.denied.add(note(Destination(entry), entry), count);
+                self.denied.add(note(RecordTarget(entry), entry), count);
             }
             (Event::Dns, Some(_)) => {
                 let name = entry.host.as_ref().map(|host| Hostname::from_wire(host.as_bytes()));
@@ -71,7 +67,7 @@ impl Tally {
             }
             (Event::Connect, Some(_)) => {
                 if let Err(why) = self.add_use(record, address_check, past) {
-                    self.left_out.add(format!("{}: {why}", Destination(entry)), count);
+                    self.left_out.add(format!("{}: {why}", RecordTarget(entry)), count);
                 }
             }
             _ => {}
@@ -88,7 +84,7 @@ impl Tally {
         if entry.direction == Some(Direction::In) || entry.reason == Some(Reason::Passthrough) {
             return Err("inbound and passed-through flows are not learned");
         }
-        let attempt = Attempt::of(entry).filter(|it| it.address.port() != 0);
+        let attempt = PastFlow::of(entry).filter(|it| it.address.port() != 0);
         let attempt = attempt.ok_or("the record lacks a valid destination")?;
         let refusal = address_check.on_address(attempt.address);
         let place = match attempt.name.clone().filter(|_| !past.went_by_address(record, &attempt)) {

@@ -7,6 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use anyhow::{Context, Result};
 use hyper::Method;
 use outgate_api::http;
 use outgate_api::record::Labels;
@@ -15,13 +16,11 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use super::container::Id;
-use super::container::JoiningContainer;
-use anyhow::{Context, Result};
+use super::container::{Id, JoiningContainer};
 
 /// Docker's API, by its socket.
 #[derive(Clone)]
-pub(super) struct Engine(pub(super) PathBuf);
+pub(super) struct DockerApi(pub(super) PathBuf);
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -46,18 +45,18 @@ pub(super) struct Network {
     pub(super) id: String,
     pub(super) name: String,
     pub(super) driver: String,
-    containers: Option<BTreeMap<String, Member>>,
+    containers: Option<BTreeMap<String, NetworkMember>>,
 }
 
 #[derive(Deserialize)]
-struct Member {
+struct NetworkMember {
     #[serde(rename = "Name")]
     name: String,
     #[serde(rename = "EndpointID")]
     endpoint: String,
 }
 
-impl Engine {
+impl DockerApi {
     pub(super) async fn joining(&self, network: &Id, endpoint: &Id) -> Result<JoiningContainer> {
         let (container, engine, all) = tokio::try_join!(
             self.owner(network, endpoint),

@@ -1,16 +1,21 @@
 //! Visits one address for each set of ranges that some address lies in.
 
 use std::collections::BTreeSet;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 
 use ipnet::IpNet;
 
 use super::Exhausted;
-use super::outbound::{Comparison, Entry, Place};
+use super::findings::Witness;
+use super::outbound::{ComparedRule, Comparison};
+use crate::guard::bounds;
 use crate::rule::Target;
 
 impl<'a> Comparison<'a> {
-    pub(super) fn compare_addresses(&mut self, entries: &[Entry<'a>]) -> Result<(), Exhausted> {
+    pub(super) fn compare_addresses(
+        &mut self,
+        entries: &[ComparedRule<'a>],
+    ) -> Result<(), Exhausted> {
         let ranges = entries.iter().filter_map(|&entry| match entry.rule.target {
             Target::Cidr(net) => Some((net, entry)),
             Target::Host(_) => None,
@@ -27,7 +32,7 @@ impl<'a> Comparison<'a> {
             holding.retain(|(net, _)| net.contains(&ip));
             if holding.iter().any(|(_, entry)| entry.changed) {
                 let here = holding.iter().rev().map(|&(_, entry)| entry);
-                self.compare(Place::Address(ip), &Vec::from_iter(here))?;
+                self.compare(Witness::Address(ip), &Vec::from_iter(here))?;
             }
         }
         Ok(())
@@ -37,13 +42,4 @@ impl<'a> Comparison<'a> {
     pub(super) fn members(&self, nets: impl Iterator<Item = IpNet>) -> BTreeSet<IpAddr> {
         nets.chain(self.guard.ranges()).flat_map(bounds).collect()
     }
-}
-
-/// The first address of a range, and the first one after it.
-pub(super) fn bounds(net: IpNet) -> impl Iterator<Item = IpAddr> {
-    let after = match net.broadcast() {
-        IpAddr::V4(last) => last.to_bits().checked_add(1).map(|n| Ipv4Addr::from_bits(n).into()),
-        IpAddr::V6(last) => last.to_bits().checked_add(1).map(|n| Ipv6Addr::from_bits(n).into()),
-    };
-    [net.network()].into_iter().chain(after)
 }

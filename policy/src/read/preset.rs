@@ -4,10 +4,11 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use jiff::Timestamp;
+use serde::Serialize;
 
-use super::fields::{Fields, PRESET, PRESET_FILE};
+use super::fields::{MapEntries, PRESET, PRESET_FILE};
 use super::{rule, values};
-use crate::errors::{Errors, Flaw, Report};
+use crate::errors::{Errors, Flaw, Reporter};
 use crate::ports::Ports;
 use crate::preset::Preset;
 use crate::rule::{Effect, Origin, Rule};
@@ -17,19 +18,46 @@ use crate::yaml::{self, Node, Value};
 pub(crate) type Find<'a> = &'a mut dyn FnMut(&str) -> Result<Preset, Flaw>;
 
 /// An entry that names a preset.
-pub(super) struct Mention {
+pub(super) struct PresetRef {
     name: String,
     expires: Option<Timestamp>,
     reason: Option<Arc<str>>,
 }
 
+/// What a preset holds, for people.
+#[derive(Debug, Serialize)]
+pub struct PresetSummary {
+    /// What it lets out.
+    pub note: String,
+    /// Whether it may stand only in `deny`.
+    pub deny_only: bool,
+    /// Its rules, each on one line.
+    pub rules: Vec<String>,
+}
+
+impl Preset {
+    /// Checks it, and says what it holds.
+    pub fn summary(&self) -> Result<PresetSummary, Errors> {
+        let contents = contents(self)?;
+        let rules = contents.rules.iter().map(|rule| match contents.effect {
+            Effect::Allow => rule.spelling(),
+            Effect::Deny => rule.short_spelling(Effect::Deny),
+        });
+        Ok(PresetSummary {
+            note: contents.note.to_string(),
+            deny_only: contents.effect == Effect::Deny,
+            rules: rules.collect(),
+        })
+    }
+}
+
 /// What a preset's file says.
-pub(crate) struct Contents {
+struct Contents {
     name: Arc<str>,
-    pub(crate) note: Arc<str>,
+    note: Arc<str>,
     /// The list that its rules were written for.
-    pub(crate) effect: Effect,
-    pub(crate) rules: Vec<Rule>,
+    effect: Effect,
+    rules: Vec<Rule>,
 }
 
 /// Turns the entries of one source into rules, reading each preset once.
@@ -50,12 +78,12 @@ impl<'a> Expander<'a> {
         &mut self,
         node: &Node,
         effect: Effect,
-        report: &mut Report,
+        report: &mut Reporter,
         rules: &mut Vec<Rule>,
     ) {
         if !is_mention(node) {
             rules.extend(rule::read(node, effect, &self.file, report));
-        } else if let Some(mention) = Mention::read(node, effect, report) {
+        } else if let Some(mention) = PresetRef::read(node, effect, report) {
             let expansion = self.expand(&mention, effect, node.line);
             let expansion = report.check(&node.span, expansion).into_iter().flatten();
             let span = (node.span.start, node.span.end);
@@ -65,7 +93,7 @@ impl<'a> Expander<'a> {
 
     fn expand(
         &mut self,
-        mention: &Mention,
+        mention: &PresetRef,
         effect: Effect,
         line: usize,
     ) -> Result<Vec<Rule>, Flaw> {
@@ -101,14 +129,14 @@ impl<'a> Expander<'a> {
     }
 }
 
-impl Mention {
+impl PresetRef {
     /// Reads a node for which [`is_mention`] holds.
-    pub(super) fn read(node: &Node, effect: Effect, report: &mut Report) -> Option<Self> {
+    pub(super) fn read(node: &Node, effect: Effect, report: &mut Reporter) -> Option<Self> {
         if let Some(text) = node.as_text() {
             let name = report.check(&node.span, name(text.strip_prefix(PREFIX)?))?;
             return Some(Self { name, expires: None, reason: None });
         }
-        let fields = Fields::of(node, &PRESET, report);
+        let fields = MapEntries::of(node, &PRESET, report);
         let expires = fields.value("expires", report, |text| match effect {
             Effect::Allow => values::expiry(text),
             Effect::Deny => Err(Flaw::new(rule::DENY_CANNOT_EXPIRE)),
@@ -135,9 +163,9 @@ pub(super) fn is_mention(node: &Node) -> bool {
 }
 
 /// Reads a preset's file.
-pub(crate) fn contents(preset: &Preset) -> Result<Contents, Errors> {
+fn contents(preset: &Preset) -> Result<Contents, Errors> {
     yaml::read(&preset.file, &preset.text, |root, report| {
-        let fields = Fields::of(root, &PRESET_FILE, report);
+        let fields = MapEntries::of(root, &PRESET_FILE, report);
         fields.value("version", report, values::version);
         let note = fields.value("note", report, values::reason).unwrap_or_default();
         let (key, effect) = match (fields.pair("allow"), fields.pair("deny")) {

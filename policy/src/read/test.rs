@@ -1,17 +1,34 @@
 //! One entry of `tests`.
 
-use super::fields::{Fields, TEST};
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use super::fields::{MapEntries, TEST};
 use super::values;
 use crate::destination::{Destination, Place};
-use crate::errors::{Flaw, Report};
+use crate::errors::{Flaw, Reporter};
 use crate::requests::{self, GitEntry};
-use crate::source::Test;
 use crate::verdict::{Protocol, Verdict};
 use crate::yaml::Node;
 
+/// An entry of a file's `tests`.
+#[derive(Clone, Debug)]
+pub struct Test {
+    /// Its first line, counted from 1.
+    pub line: usize,
+    /// Allow or deny.
+    pub expected: Verdict,
+    /// What it asks about.
+    pub destination: Destination,
+    /// The address that the name is supposed to have.
+    pub resolves_to: Option<IpAddr>,
+    /// The author's `reason`.
+    pub reason: Option<Arc<str>>,
+}
+
 /// The test, or `None` once something has been reported.
-pub(super) fn read(node: &Node, report: &mut Report) -> Option<Test> {
-    let fields = Fields::of(node, &TEST, report);
+pub(super) fn read(node: &Node, report: &mut Reporter) -> Option<Test> {
+    let fields = MapEntries::of(node, &TEST, report);
     let parse =
         |text: &str| text.parse::<Destination>().map_err(|error| Flaw::new(error.to_string()));
     let allow = fields.value("allow", report, parse).map(|to| (Verdict::Allow, to));

@@ -3,40 +3,19 @@
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufReader, Read, Seek};
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
-use std::time::Duration;
-
-use outgate_api::chain::UpstreamProxy;
+use std::path::Path;
 
 use super::compression::decompress;
-use super::config::Config;
+use super::config::ImageConfig;
 use super::digest::Hashing;
 use super::error::{During, Result, invalid};
-use super::layer::{self, Budget};
+use super::layer::{self, UnpackBudget};
 use super::local::Local;
-use super::manifest::{Descriptor, Manifest, Source, checked, parse};
-use super::reference::Place;
-use super::registry::Registry;
+use super::manifest::{BlobSource, Descriptor, Manifest, checked, parse};
+use super::reference::ImageLocation;
+use super::registry::RegistryClient;
 use super::root::Root;
-use super::{Cache, Error, Image, Reference};
-
-/// How to fetch an image.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Pull {
-    /// Ask the registry even if the reference is cached.
-    pub refresh: bool,
-    /// Speak HTTP to the registry, not HTTPS.
-    pub plain_http: bool,
-    /// PEM files with authorities to trust besides the system's.
-    pub authorities: Vec<PathBuf>,
-    /// The most bytes in all layers together, both before and after they are decompressed.
-    pub max_size: u64,
-    /// The proxy to go through, in place of one that the environment names.
-    pub proxy: Option<UpstreamProxy>,
-    /// Told why an attempt failed, and how long it is until the next.
-    pub on_retry: fn(&Error, Duration),
-}
+use super::{Cache, Image, Pull, Reference};
 
 /// How far a pull has come, in bytes of the layers as they are stored.
 #[derive(Clone, Copy, Debug, Default)]
@@ -49,19 +28,6 @@ pub struct Progress {
     pub total: u64,
 }
 
-impl Default for Pull {
-    fn default() -> Self {
-        Self {
-            refresh: false,
-            plain_http: false,
-            authorities: Vec::new(),
-            max_size: MAX_SIZE,
-            proxy: None,
-            on_retry: |_, _| {},
-        }
-    }
-}
-
 impl Cache {
     /// The image that `reference` names, fetched if need be. A path is looked at every time.
     pub fn pull(
@@ -71,41 +37,41 @@ impl Cache {
         report: &mut dyn FnMut(Progress),
     ) -> Result<Image> {
         let name = reference.to_string();
-        let (manifest, mut source): (_, Box<dyn Source>) = match &reference.0 {
-            Place::Remote(remote) => {
+        let (manifest, mut source): (_, Box<dyn BlobSource>) = match &reference.0 {
+            ImageLocation::Remote(remote) => {
                 if !how.refresh
                     && let Some(image) = self.find(&name)?
                 {
                     return Ok(image);
                 }
-                let mut registry = Registry::new(remote, how)?;
+                let mut registry = RegistryClient::new(remote, how)?;
                 (registry.resolve()?, Box::new(registry))
             }
-            Place::Local { path, name, .. } => {
+            ImageLocation::Local { path, name, .. } => {
                 let mut local = Local::open(path, &self.folder, how.max_size)?;
                 (local.resolve(name.as_deref())?, Box::new(local))
             }
         };
         let image = self.obtain(&manifest.config, |root| {
             let (source, progress) = (&mut *source, Progress::default());
-            Job { source, scratch: &self.folder, progress, report }.fill(root, &manifest, how)
+            Puller { source, scratch: &self.folder, progress, report }.fill(root, &manifest, how)
         })?;
         self.remember(&name, &image).map(|()| image)
     }
 }
 
-struct Job<'a> {
-    source: &'a mut dyn Source,
+struct Puller<'a> {
+    source: &'a mut dyn BlobSource,
     scratch: &'a Path,
     progress: Progress,
     report: &'a mut dyn FnMut(Progress),
 }
 
-impl Job<'_> {
+impl Puller<'_> {
     fn fill(&mut self, root: &Path, manifest: &Manifest, how: &Pull) -> Result<(Vec<u8>, u64)> {
         let text = self.source.blob(&manifest.config)?;
         let text = checked(text, &manifest.config, "the configuration")?;
-        let config: Config = parse(&text, "image's configuration")?;
+        let config: ImageConfig = parse(&text, "image's configuration")?;
         config.platform.require_ours()?;
         let contents = config.rootfs.diff_ids.as_deref().unwrap_or_default();
         if contents.len() != manifest.layers.len() {
@@ -115,12 +81,12 @@ impl Job<'_> {
             return Err(invalid(format_args!("it has over {MAX_LAYERS} layers")));
         }
         self.progress.total = manifest.layers.iter().fold(0, |sum, it| it.size.saturating_add(sum));
-        Budget::new(how.max_size).spend(self.progress.total).during("fetch the layers")?;
+        UnpackBudget::new(how.max_size).spend(self.progress.total).during("fetch the layers")?;
 
         let root = fs::set_permissions(root, Permissions::from_mode(0o755))
             .and_then(|()| Root::open(root))
             .during("make the image's root")?;
-        let budget = Budget::new(how.max_size);
+        let budget = UnpackBudget::new(how.max_size);
         for (number, (layer, contents)) in (1..).zip(manifest.layers.iter().zip(contents)) {
             let what = format!("layer {number}");
             let step = format_args!("unpack {what}");
@@ -166,8 +132,6 @@ impl<R: Read, F: FnMut(u64)> Read for Watched<R, F> {
     }
 }
 
-/// Room for the large images of machine learning, and less than most disks.
-const MAX_SIZE: u64 = 32 << 30;
 /// Twice what Docker can mount.
 const MAX_LAYERS: usize = 256;
 /// Large enough that system calls do not show.

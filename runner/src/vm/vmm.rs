@@ -14,7 +14,6 @@ use std::{io, thread};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use super::console::Console;
-use super::guest::Guest;
 use super::{jail, sys};
 use crate::Error;
 use crate::error::During;
@@ -23,7 +22,8 @@ use crate::slot::Slot;
 /// What a VMM may have.
 pub(super) struct Confinement<'a> {
     pub(super) slot: &'a Slot,
-    pub(super) guest: &'a Guest,
+    /// The guest's memory.
+    pub(super) memory_mib: u64,
     /// The network namespace to run in, in place of an empty one.
     pub(super) network: Option<&'a Path>,
     /// What it inherits; see [`number`] and [`path`].
@@ -72,28 +72,28 @@ impl Vmm {
         confinement: Confinement,
     ) -> Result<Self, Error> {
         let step = format!("start {}", command.get_program().display());
-        let Confinement { slot, guest, network, files, privileged } = confinement;
-        let memory = (guest.memory_mib << 20) + OWN_MEMORY;
-        let cell = sys::Cell {
+        let Confinement { slot, memory_mib, network, files, privileged } = confinement;
+        let memory = (memory_mib << 20) + OWN_MEMORY;
+        let setup = sys::ChildSetup {
             cgroups: slot.cgroup().create(memory, THREADS).during("make the VMM's cgroup")?,
             network: network.map(File::open).transpose().during("open the guest's network")?,
             user: (!privileged).then(user),
             // For a VMM outside a jail, which opens the host's own node. Never root's group.
             group: fs::metadata("/dev/kvm").ok().map(|kvm| kvm.gid()).filter(|gid| *gid != 0),
         };
-        Self::spawn(command, jail, cell, files).during(step)
+        Self::spawn(command, jail, setup, files).during(step)
     }
 
     fn spawn(
         mut command: Command,
         jail: Option<PathBuf>,
-        cell: sys::Cell,
+        setup: sys::ChildSetup,
         files: &[BorrowedFd],
     ) -> io::Result<Self> {
         let (output, input) = io::pipe()?;
         command.env_clear().current_dir("/");
         command.stdin(Stdio::null()).stdout(input.try_clone()?).stderr(input);
-        sys::start_confined(&mut command, cell, files, FIRST_FILE)?;
+        sys::start_confined(&mut command, setup, files, FIRST_FILE)?;
         sys::die_with_thread(&mut command);
 
         let (console, status) = (Console::default(), Arc::new(OnceLock::new()));

@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use outgate_api::recorder::MAX_ENTRY_BYTES;
+use outgate_common::file::if_present;
 use serde::Deserialize;
 
 use super::{Line, MTIME_SLACK};
@@ -23,7 +24,7 @@ const FIRST_READ_BYTES: usize = 4 << 10;
 const MAX_READ_BYTES: usize = 64 << 10;
 
 /// Ordered by where it stands in the merge.
-pub(super) struct Cursor {
+pub(super) struct FileReader {
     name: Arc<str>,
     /// The latest time so far, beginning with the one in the name.
     reached: Timestamp,
@@ -39,13 +40,13 @@ pub(super) struct Cursor {
     line: Option<(Timestamp, Range<usize>)>,
 }
 
-pub(super) enum Step {
+pub(super) enum Advance {
     Line,
     Waiting,
     Finished,
 }
 
-impl Cursor {
+impl FileReader {
     pub(super) fn new(name: Arc<str>) -> Self {
         Self {
             reached: segment::start(&name).unwrap_or(Timestamp::MIN),
@@ -84,23 +85,23 @@ impl Cursor {
         since: Timestamp,
         keep_open: bool,
         damaged: &mut u64,
-    ) -> io::Result<Step> {
+    ) -> io::Result<Advance> {
         while !self.find_record(damaged) {
             let file = match self.file.take() {
                 Some(file) => file,
                 None => match self.open(dir, since)? {
                     Some(file) => file,
-                    None => return Ok(Step::Finished),
+                    None => return Ok(Advance::Finished),
                 },
             };
             if self.read(&file, if keep_open { MAX_READ_BYTES } else { FIRST_READ_BYTES })? == 0 {
                 // Half a line is read again next time: after a failed write it is cut off.
                 self.buffer = Vec::new();
-                return Ok(if self.may_grow { Step::Waiting } else { Step::Finished });
+                return Ok(if self.may_grow { Advance::Waiting } else { Advance::Finished });
             }
             self.file = keep_open.then_some(file);
         }
-        Ok(Step::Line)
+        Ok(Advance::Line)
     }
 
     fn find_record(&mut self, damaged: &mut u64) -> bool {
@@ -127,10 +128,7 @@ impl Cursor {
 
     /// Returns `None` if the file was pruned, or ended before `since`.
     fn open(&mut self, dir: &Path, since: Timestamp) -> io::Result<Option<File>> {
-        let file = match File::open(dir.join(&*self.name)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-            opened => opened?,
-        };
+        let Some(file) = if_present(File::open(dir.join(&*self.name)))? else { return Ok(None) };
         let is_live = segment::is_live(&file);
         let metadata = file.metadata()?;
         // An empty file may be so new that its recorder waits for the lock, which we now hold.
@@ -153,25 +151,25 @@ impl Cursor {
     }
 }
 
-impl Ord for Cursor {
+impl Ord for FileReader {
     fn cmp(&self, other: &Self) -> Ordering {
         (self.reached, &self.name).cmp(&(other.reached, &other.name))
     }
 }
 
-impl PartialOrd for Cursor {
+impl PartialOrd for FileReader {
     fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
         Some(self.cmp(other))
     }
 }
 
-impl PartialEq for Cursor {
+impl PartialEq for FileReader {
     fn eq(&self, other: &Self) -> bool {
         self.cmp(other).is_eq()
     }
 }
 
-impl Eq for Cursor {}
+impl Eq for FileReader {}
 
 fn time_of(line: &[u8]) -> Option<Timestamp> {
     #[derive(Deserialize)]
