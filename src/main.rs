@@ -4,7 +4,6 @@ mod control;
 mod demo;
 mod doctor;
 mod flags;
-mod gateway;
 mod image;
 mod integrations;
 mod layers;
@@ -12,6 +11,7 @@ mod log;
 mod manual;
 mod output;
 mod policy;
+mod processes;
 mod sandbox;
 mod secrets;
 mod top;
@@ -66,7 +66,7 @@ enum Command {
 fn main() -> ExitCode {
     let shim =
         || Some(outgate_runner::run_as_shim()?.map(|()| ExitCode::SUCCESS).map_err(Into::into));
-    if let Some(outcome) = shim().or_else(gateway::run_as_child).or_else(run_as_plugin) {
+    if let Some(outcome) = shim().or_else(processes::run_as_child).or_else(run_as_plugin) {
         return conclude(outcome, 1);
     }
     let Cli { command, settings } = parse();
@@ -84,7 +84,7 @@ fn dispatch(command: Command, options: &Options) -> anyhow::Result<ExitCode> {
     layers::use_preset_folder(&options.gateway.preset_dir);
     match command {
         Command::Sandbox(command) => command.run(options),
-        Command::Daemon => gateway::run_daemon(options),
+        Command::Daemon => processes::run_daemon(options),
         Command::Control(command) => control::run(command, options),
         Command::Cni(command) => command.run(options),
         Command::OciHook(args) => args.run(options),

@@ -62,7 +62,7 @@ pub async fn serve_on_demand(first: OwnedFd, start_logging: fn(&Config)) -> Resu
     let Some((Start::<Config> { folder, mut config }, _)) = start else { return Ok(()) };
     start_logging(&config);
     config.max_sandboxes = config.max_sandboxes.min(MAX_SANDBOXES);
-    let refusal = match Gateway::start(folder, config).await {
+    let refusal = match OnDemandGateway::start(folder, config).await {
         Ok(Some(gateway)) => return gateway.serve((shim, from_shim)).await,
         Ok(None) => Lease::Busy,
         Err(error) => Lease::Failed(error_chain(&error)),
@@ -72,7 +72,7 @@ pub async fn serve_on_demand(first: OwnedFd, start_logging: fn(&Config)) -> Resu
     Ok(())
 }
 
-struct Gateway {
+struct OnDemandGateway {
     supervisor: Arc<Supervisor>,
     leases: UnixListener,
     _folder: Folder,
@@ -86,7 +86,7 @@ struct Folder {
 
 type LeaseChannel = (Sender<Lease>, Receiver<Start<Config>>);
 
-impl Gateway {
+impl OnDemandGateway {
     /// Returns `None` if another gateway has the folder.
     async fn start(path: PathBuf, config: Config) -> Result<Option<Self>, Error> {
         raise_descriptor_limit()?;

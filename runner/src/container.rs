@@ -5,11 +5,12 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use tokio::process::Child;
 use tokio::time::timeout;
 
+use crate::driver::Driver;
 use crate::driver::Network;
-use crate::driver::{Driver, Step};
 use crate::error::During;
 use crate::process::Init;
 use crate::root::Bundle;
@@ -40,7 +41,7 @@ impl Container {
 }
 
 impl Driver for Container {
-    fn start<'a>(&'a mut self, network: &'a Network) -> Step<'a, Result<UnixStream, Error>> {
+    fn start<'a>(&'a mut self, network: &'a Network) -> BoxFuture<'a, Result<UnixStream, Error>> {
         Box::pin(async {
             let config = config::render(&self.spec, &self.slot.cgroup().path(), &network.namespace);
             self.bundle.complete(&config, network.resolver).during("write the bundle")?;
@@ -56,7 +57,7 @@ impl Driver for Container {
         START_DEADLINE
     }
 
-    fn after_boot<'a>(&'a mut self, init: &'a Init) -> Step<'a, Result<(), Error>> {
+    fn after_boot<'a>(&'a mut self, init: &'a Init) -> BoxFuture<'a, Result<(), Error>> {
         Box::pin(async {
             if self.spec.gvisor().is_some() {
                 // Only now, or a small share would not be enough to start in time.
@@ -77,7 +78,7 @@ impl Driver for Container {
         self.slot.cgroup().memory_kills()
     }
 
-    fn stop(&mut self) -> Step<'_, bool> {
+    fn stop(&mut self) -> BoxFuture<'_, bool> {
         Box::pin(async {
             let Some(runc) = &mut self.runc else { return false };
             let Ok(status) = timeout(STOP_DEADLINE, runc.wait()).await else {

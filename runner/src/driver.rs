@@ -3,8 +3,9 @@
 use std::net::IpAddr;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::pin::Pin;
 use std::time::Duration;
+
+use futures_util::future::BoxFuture;
 
 use crate::error::Error;
 use crate::process::Init;
@@ -18,22 +19,19 @@ pub(crate) struct Network {
     pub(crate) resolver: IpAddr,
 }
 
-/// What a driver's `async` methods return.
-pub(crate) type Step<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
-
 /// A runtime with one sandbox. Any step may be cancelled; dropping it must leave nothing behind.
 pub(crate) trait Driver: Send + Sync {
     /// Starts the runtime, and gives the stream on which the init will speak first.
-    fn start<'a>(&'a mut self, network: &'a Network) -> Step<'a, Result<UnixStream, Error>>;
+    fn start<'a>(&'a mut self, network: &'a Network) -> BoxFuture<'a, Result<UnixStream, Error>>;
 
     /// How long it may take from [`start`](Self::start) to the init's first word.
     fn start_deadline(&self) -> Duration;
 
     /// Runs once the init is up, before any command of the user's.
-    fn after_boot<'a>(&'a mut self, init: &'a Init) -> Step<'a, Result<(), Error>>;
+    fn after_boot<'a>(&'a mut self, init: &'a Init) -> BoxFuture<'a, Result<(), Error>>;
 
     /// Runs after the last command of the user's, if the init is still there.
-    fn before_stop<'a>(&'a mut self, _init: &'a Init) -> Step<'a, Result<(), Error>> {
+    fn before_stop<'a>(&'a mut self, _init: &'a Init) -> BoxFuture<'a, Result<(), Error>> {
         Box::pin(async { Ok(()) })
     }
 
@@ -45,5 +43,5 @@ pub(crate) trait Driver: Send + Sync {
 
     /// Ends the runtime, whose stream has closed, and tells whether SIGKILL had ended it before.
     /// It may be called again, or without a start.
-    fn stop(&mut self) -> Step<'_, bool>;
+    fn stop(&mut self) -> BoxFuture<'_, bool>;
 }

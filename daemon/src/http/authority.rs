@@ -4,7 +4,7 @@ use axum::Json;
 use axum::extract::State;
 use outgate_api::control::{Bundle, Problem};
 
-use super::Gateway;
+use super::SupervisorState;
 use super::problem::{Name, NoQuery, Rejection};
 use crate::error::Refusal;
 
@@ -13,7 +13,7 @@ use crate::error::Refusal;
 /// Unless the operator supplies a CA, the first call generates one.
 #[utoipa::path(get, path = "/v1/ca", responses((status = 200, body = Bundle)))]
 pub(super) async fn bundle(
-    State(supervisor): Gateway,
+    State(supervisor): SupervisorState,
     _: NoQuery,
 ) -> Result<Json<Bundle>, Rejection> {
     Ok(Json(supervisor.authority.bundle().map_err(Refusal::from)?))
@@ -25,7 +25,7 @@ pub(super) async fn bundle(
 #[utoipa::path(get, path = "/v1/sandboxes/{name}/ca", params(("name" = String, Path)),
     responses((status = 200, body = Option<Bundle>), (status = 404, body = Problem)))]
 pub(super) async fn bundle_for(
-    State(supervisor): Gateway,
+    State(supervisor): SupervisorState,
     Name(name): Name,
     _: NoQuery,
 ) -> Result<Json<Option<Bundle>>, Rejection> {

@@ -11,7 +11,7 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::net::UnixStream;
 use utoipa::IntoParams;
 
-use super::Gateway;
+use super::SupervisorState;
 use super::problem::{Parameters, Rejection};
 use crate::error::{Refusal, Step};
 
@@ -34,7 +34,7 @@ pub(super) struct Filter {
 #[utoipa::path(get, path = "/v1/events", params(Filter),
     responses((status = 200, body = String, content_type = "text/event-stream"), (status = "4XX", body = Problem)))]
 pub(super) async fn follow(
-    State(supervisor): Gateway,
+    State(supervisor): SupervisorState,
     Parameters(Filter { sandbox, denied }): Parameters<Filter>,
 ) -> Result<Sse<impl Stream<Item = Result<Event, Infallible>>>, Rejection> {
     let desired = supervisor.snapshot();

@@ -4,7 +4,7 @@ use axum::Json;
 use axum::extract::State;
 use outgate_api::kubernetes::Offer;
 
-use super::Gateway;
+use super::SupervisorState;
 use super::problem::{Name, NoQuery, Rejection};
 
 /// Show the policies that a Kubernetes namespace is offered
@@ -13,7 +13,7 @@ use super::problem::{Name, NoQuery, Rejection};
 #[utoipa::path(get, path = "/v1/kubernetes/namespaces/{name}", params(("name" = String, Path)),
     responses((status = 200, body = Offer)))]
 pub(super) async fn offer(
-    State(supervisor): Gateway,
+    State(supervisor): SupervisorState,
     Name(namespace): Name,
     _: NoQuery,
 ) -> Result<Json<Offer>, Rejection> {

@@ -25,7 +25,7 @@ use utoipa::OpenApi;
 use self::problem::Rejection;
 use crate::supervisor::Supervisor;
 
-type Gateway = axum::extract::State<Arc<Supervisor>>;
+type SupervisorState = axum::extract::State<Arc<Supervisor>>;
 
 /// The uid at the other end of the socket, as the kernel tells it.
 #[derive(Clone, Copy)]

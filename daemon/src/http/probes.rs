@@ -7,13 +7,13 @@ use axum::response::IntoResponse;
 use outgate_api::control::{self, Problem};
 use outgate_api::worker::{Query, QueryReply};
 
-use super::Gateway;
+use super::SupervisorState;
 use super::problem::Rejection;
 use crate::error::Refusal;
 
 /// Show the gateway's options
 #[utoipa::path(get, path = "/v1/gateway", responses((status = 200, body = control::Gateway)))]
-pub(super) async fn gateway(State(supervisor): Gateway) -> Json<control::Gateway> {
+pub(super) async fn gateway(State(supervisor): SupervisorState) -> Json<control::Gateway> {
     // A hash is reported only once its policies are in force.
     let desired = supervisor.snapshot();
     Json(control::Gateway {
@@ -24,7 +24,7 @@ pub(super) async fn gateway(State(supervisor): Gateway) -> Json<control::Gateway
 
 /// Metrics, in Prometheus's text format
 #[utoipa::path(get, path = "/metrics", responses((status = 200, body = String, content_type = "text/plain")))]
-pub(super) async fn metrics(State(supervisor): Gateway) -> impl IntoResponse {
+pub(super) async fn metrics(State(supervisor): SupervisorState) -> impl IntoResponse {
     let (journal, of_worker) =
         tokio::join!(supervisor.recorder.fresh_status(), supervisor.worker.ask(Query::Metrics));
     let metrics = &supervisor.metrics;
@@ -50,6 +50,8 @@ pub(super) async fn health() -> &'static str {
 /// Whether allowed traffic can pass
 #[utoipa::path(get, path = "/readyz",
     responses((status = 200, body = String, content_type = "text/plain"), (status = 503, body = Problem)))]
-pub(super) async fn readiness(State(supervisor): Gateway) -> Result<&'static str, Rejection> {
+pub(super) async fn readiness(
+    State(supervisor): SupervisorState,
+) -> Result<&'static str, Rejection> {
     supervisor.problem().map_or(Ok("ok\n"), |problem| Err(Refusal::Unavailable(problem).into()))
 }

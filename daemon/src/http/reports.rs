@@ -11,7 +11,7 @@ use outgate_api::worker::Query;
 use outgate_common::random;
 
 use super::problem::{Body, Name, Rejection};
-use super::{Caller, Gateway};
+use super::{Caller, SupervisorState};
 use crate::error::Refusal;
 use crate::state::check_labels;
 use crate::supervisor::Supervisor;
@@ -20,7 +20,7 @@ use crate::supervisor::Supervisor;
 #[utoipa::path(post, path = "/v1/sandboxes/{name}/commands", params(("name" = String, Path)), request_body = Command,
     responses((status = 204), (status = "4XX", body = Problem)))]
 pub(super) async fn record_command(
-    State(supervisor): Gateway,
+    State(supervisor): SupervisorState,
     Extension(Caller(uid)): Extension<Caller>,
     Name(name): Name,
     body: Body,
@@ -53,7 +53,7 @@ pub(super) async fn record_command(
 #[utoipa::path(post, path = "/v1/refusals", request_body = RefusedContainer,
     responses((status = 204), (status = "4XX", body = Problem)))]
 pub(super) async fn record_refusal(
-    State(supervisor): Gateway,
+    State(supervisor): SupervisorState,
     body: Body,
 ) -> Result<StatusCode, Rejection> {
     let RefusedContainer { name, labels, reason } = body.parse()?;
@@ -72,7 +72,7 @@ pub(super) async fn record_refusal(
 #[utoipa::path(post, path = "/v1/tamperings", request_body = Tampering,
     responses((status = 204), (status = "4XX", body = Problem)))]
 pub(super) async fn record_tampering(
-    State(supervisor): Gateway,
+    State(supervisor): SupervisorState,
     body: Body,
 ) -> Result<StatusCode, Rejection> {
     let Tampering { labels, detail } = body.parse()?;

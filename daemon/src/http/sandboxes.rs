@@ -11,7 +11,7 @@ use serde::Deserialize;
 use utoipa::IntoParams;
 
 use super::Caller;
-use super::Gateway;
+use super::SupervisorState;
 use super::problem::{Body, Name, NoBody, NoQuery, Parameters, Rejection};
 use crate::error::Refusal;
 use crate::state;
@@ -21,7 +21,7 @@ type Uid = Extension<Caller>;
 
 /// List the sandboxes
 #[utoipa::path(get, path = "/v1/sandboxes", responses((status = 200, body = Vec<Sandbox>)))]
-pub(super) async fn list(State(supervisor): Gateway, _: NoQuery) -> Reply<Vec<Sandbox>> {
+pub(super) async fn list(State(supervisor): SupervisorState, _: NoQuery) -> Reply<Vec<Sandbox>> {
     let usage = supervisor.usage(None).await.unwrap_or_default();
     let desired = supervisor.snapshot();
     Ok(Json(
@@ -32,7 +32,10 @@ pub(super) async fn list(State(supervisor): Gateway, _: NoQuery) -> Reply<Vec<Sa
 /// Show a sandbox
 #[utoipa::path(get, path = "/v1/sandboxes/{name}", params(("name" = String, Path)),
     responses((status = 200, body = Sandbox), (status = 404, body = Problem)))]
-pub(super) async fn show(State(supervisor): Gateway, Name(name): Name) -> Reply<Option<Sandbox>> {
+pub(super) async fn show(
+    State(supervisor): SupervisorState,
+    Name(name): Name,
+) -> Reply<Option<Sandbox>> {
     let desired = supervisor.snapshot();
     let sandbox = desired.sandbox(&name)?;
     let usage = supervisor.usage(Some(sandbox.alias())).await.unwrap_or_default();
@@ -47,7 +50,7 @@ pub(super) async fn show(State(supervisor): Gateway, Name(name): Name) -> Reply<
 #[utoipa::path(put, path = "/v1/sandboxes/{name}", params(("name" = String, Path)), request_body = Attachment,
     responses((status = 200, body = Sandbox), (status = "4XX", body = Problem), (status = 503, body = Problem)))]
 pub(super) async fn attach(
-    State(supervisor): Gateway,
+    State(supervisor): SupervisorState,
     Extension(Caller(uid)): Uid,
     Name(name): Name,
     body: Body,
@@ -91,7 +94,7 @@ pub(super) struct Detach {
 #[utoipa::path(delete, path = "/v1/sandboxes/{name}", params(("name" = String, Path), Detach),
     responses((status = 200, body = Sandbox), (status = 204, description = "There was no such sandbox")))]
 pub(super) async fn detach(
-    State(supervisor): Gateway,
+    State(supervisor): SupervisorState,
     Extension(Caller(uid)): Uid,
     Name(name): Name,
     Parameters(Detach { open }): Parameters<Detach>,
@@ -108,7 +111,7 @@ pub(super) async fn detach(
 #[utoipa::path(put, path = "/v1/sandboxes/{name}/policy", params(("name" = String, Path)), request_body = NewPolicy,
     responses((status = 200, body = Sandbox), (status = "4XX", body = Problem)))]
 pub(super) async fn set_policy(
-    State(supervisor): Gateway,
+    State(supervisor): SupervisorState,
     Extension(Caller(uid)): Uid,
     Name(name): Name,
     body: Body,
@@ -123,7 +126,7 @@ pub(super) async fn set_policy(
 #[utoipa::path(post, path = "/v1/sandboxes/{name}/grants", params(("name" = String, Path)), request_body = NewGrant,
     responses((status = 200, body = Sandbox), (status = "4XX", body = Problem)))]
 pub(super) async fn grant(
-    State(supervisor): Gateway,
+    State(supervisor): SupervisorState,
     Extension(Caller(uid)): Uid,
     Name(name): Name,
     body: Body,
@@ -144,7 +147,7 @@ pub(super) struct Revoke {
 #[utoipa::path(delete, path = "/v1/sandboxes/{name}/grants", params(("name" = String, Path), Revoke),
     responses((status = 200, body = Sandbox), (status = "4XX", body = Problem)))]
 pub(super) async fn revoke(
-    State(supervisor): Gateway,
+    State(supervisor): SupervisorState,
     Extension(Caller(uid)): Uid,
     Name(name): Name,
     Parameters(Revoke { rule }): Parameters<Revoke>,
@@ -157,7 +160,7 @@ pub(super) async fn revoke(
 #[utoipa::path(put, path = "/v1/sandboxes/{name}/quarantine", params(("name" = String, Path)),
     responses((status = 200, body = Sandbox), (status = 404, body = Problem)))]
 pub(super) async fn quarantine(
-    State(supervisor): Gateway,
+    State(supervisor): SupervisorState,
     Extension(Caller(uid)): Uid,
     Name(name): Name,
     _: NoQuery,
@@ -170,7 +173,7 @@ pub(super) async fn quarantine(
 #[utoipa::path(delete, path = "/v1/sandboxes/{name}/quarantine", params(("name" = String, Path)),
     responses((status = 200, body = Sandbox), (status = 404, body = Problem)))]
 pub(super) async fn release(
-    State(supervisor): Gateway,
+    State(supervisor): SupervisorState,
     Extension(Caller(uid)): Uid,
     Name(name): Name,
     _: NoQuery,
@@ -182,7 +185,7 @@ pub(super) async fn release(
 /// Cut off every sandbox that is attached now
 #[utoipa::path(put, path = "/v1/quarantine", responses((status = 200, body = Vec<Sandbox>)))]
 pub(super) async fn quarantine_all(
-    State(supervisor): Gateway,
+    State(supervisor): SupervisorState,
     Extension(Caller(uid)): Uid,
     _: NoQuery,
     _: NoBody,
@@ -193,7 +196,7 @@ pub(super) async fn quarantine_all(
 /// End every quarantine
 #[utoipa::path(delete, path = "/v1/quarantine", responses((status = 200, body = Vec<Sandbox>)))]
 pub(super) async fn release_all(
-    State(supervisor): Gateway,
+    State(supervisor): SupervisorState,
     Extension(Caller(uid)): Uid,
     _: NoQuery,
     _: NoBody,
@@ -206,7 +209,7 @@ pub(super) async fn release_all(
 /// Good files are taken even if others are not; where one is not, the old policy stays.
 #[utoipa::path(post, path = "/v1/reload", responses((status = 200, body = Reloaded), (status = 422, body = Problem)))]
 pub(super) async fn reload(
-    State(supervisor): Gateway,
+    State(supervisor): SupervisorState,
     Extension(Caller(uid)): Uid,
     _: NoQuery,
     _: NoBody,
@@ -218,7 +221,7 @@ pub(super) async fn reload(
 #[utoipa::path(post, path = "/v1/policy/check", request_body = NewPolicy,
     responses((status = 204), (status = "4XX", body = Problem)))]
 pub(super) async fn check_policy(
-    State(supervisor): Gateway,
+    State(supervisor): SupervisorState,
     Extension(Caller(uid)): Uid,
     body: Body,
 ) -> Result<StatusCode, Rejection> {

@@ -12,7 +12,7 @@ use hyper::HeaderMap;
 use hyper::body::Frame;
 
 use super::echoes::Echoes;
-use super::filter::{BodyFilter, MAX_GATHERED_BYTES};
+use super::mask_stream::{BodyFilter, MAX_GATHERED_BYTES};
 use super::report::EchoPlace;
 use crate::message::{Body, BoxError, PollFrame};
 

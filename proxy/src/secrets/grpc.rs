@@ -6,8 +6,8 @@ use bytes::Bytes;
 use hyper::HeaderMap;
 
 use super::coding::Coding;
-use super::filter::{BodyFilter, MAX_GATHERED_BYTES, Uncompressed, Verify};
 use super::mask::{Length, Mask};
+use super::mask_stream::{BodyFilter, MAX_GATHERED_BYTES, Uncompressed, Verify};
 use super::report::Withheld;
 
 pub(super) struct GrpcMasker {

@@ -11,13 +11,13 @@ mod escapes;
 mod exclusive;
 mod fields;
 mod fill;
-mod filter;
 #[cfg(feature = "fuzz")]
 pub(crate) mod fuzz;
 mod grpc;
 mod issued;
 mod login;
 mod mask;
+mod mask_stream;
 mod pattern;
 mod report;
 mod response;

@@ -10,8 +10,8 @@ use bytes::Bytes;
 use hyper::header::{HeaderMap, UPGRADE};
 
 use super::coding::{self, Coding, Decoder};
-use super::filter::MAX_GATHERED_BYTES;
 use super::mask::{Length, Mask};
+use super::mask_stream::MAX_GATHERED_BYTES;
 use super::report::{SecretRecorder, Withheld};
 
 /// Turns the host's frames into those that the sandbox may see.

@@ -25,14 +25,14 @@ use crate::error::{During, Error};
 use crate::registry::{Registration, Registry};
 use crate::spec::SandboxSpec;
 
-pub(super) struct Gateway {
+pub(super) struct GatewayHandle {
     pub(super) client: Client,
     lease: Option<LeaseChannel>,
 }
 
 type LeaseChannel = (Sender<Start<Value>>, Receiver<Lease>);
 
-impl Gateway {
+impl GatewayHandle {
     /// Returns once the gateway is ready.
     pub(super) async fn join(
         choice: GatewayChoice,

@@ -28,7 +28,7 @@ use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::timeout;
 
 use self::command::Commands;
-use self::gateway::Gateway;
+use self::gateway::GatewayHandle;
 use self::messages::{Create, Event, MAX_MESSAGE_BYTES, PROGRAM};
 use self::serve::{Clients, serve};
 use crate::ca::Trust;
@@ -56,7 +56,7 @@ struct Shim {
     building: Option<JoinHandle<Result<(Instance, SandboxNetwork), Error>>>,
     instance: Option<Instance>,
     network: Option<SandboxNetwork>,
-    gateway: Option<Gateway>,
+    gateway: Option<GatewayHandle>,
     /// The sandbox's name, once it is attached.
     attached: Option<String>,
     clients: Clients,
@@ -133,7 +133,7 @@ impl Shim {
 
         // The root is built while the gateway starts. Its errors come first: they are the user's.
         let building = self.building.insert(spawn_blocking(|| build(spec, runtime_dir)));
-        let joined = Gateway::join(gateway, &registry, registration).await;
+        let joined = GatewayHandle::join(gateway, &registry, registration).await;
         let gateway = joined.map(|gateway| &*self.gateway.insert(gateway));
         // A CA that cannot be had stops only a sandbox that needs it at once, below.
         let bundle = async { gateway.as_ref().ok()?.client.ca().await.ok() }.await;

@@ -3,9 +3,11 @@
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
+
 use super::guest::Guest;
 use super::vmm::Vmm;
-use crate::driver::{Driver, Network, Step};
+use crate::driver::{Driver, Network};
 use crate::error::During;
 use crate::files::Mounts;
 use crate::process::Init;
@@ -37,7 +39,7 @@ pub(super) trait Launcher: Send + Sync {
         machine: &'a Machine,
         network: &'a Network,
         vmm: &'a mut Option<Vmm>,
-    ) -> Step<'a, Result<UnixStream, Error>>;
+    ) -> BoxFuture<'a, Result<UnixStream, Error>>;
 }
 
 impl<L> MicroVm<L> {
@@ -47,7 +49,7 @@ impl<L> MicroVm<L> {
 }
 
 impl<L: Launcher> Driver for MicroVm<L> {
-    fn start<'a>(&'a mut self, network: &'a Network) -> Step<'a, Result<UnixStream, Error>> {
+    fn start<'a>(&'a mut self, network: &'a Network) -> BoxFuture<'a, Result<UnixStream, Error>> {
         self.launcher.boot(&self.machine, network, &mut self.vmm)
     }
 
@@ -55,7 +57,7 @@ impl<L: Launcher> Driver for MicroVm<L> {
         self.spec.boot_timeout.unwrap_or(BOOT_DEADLINE)
     }
 
-    fn after_boot<'a>(&'a mut self, init: &'a Init) -> Step<'a, Result<(), Error>> {
+    fn after_boot<'a>(&'a mut self, init: &'a Init) -> BoxFuture<'a, Result<(), Error>> {
         Box::pin(async {
             self.mounts = Mounts::copy_in(init, &self.spec).await?;
             // Only now, or a small share would not be enough to boot in time.
@@ -63,7 +65,7 @@ impl<L: Launcher> Driver for MicroVm<L> {
         })
     }
 
-    fn before_stop<'a>(&'a mut self, init: &'a Init) -> Step<'a, Result<(), Error>> {
+    fn before_stop<'a>(&'a mut self, init: &'a Init) -> BoxFuture<'a, Result<(), Error>> {
         Box::pin(self.mounts.copy_back(init))
     }
 
@@ -75,7 +77,7 @@ impl<L: Launcher> Driver for MicroVm<L> {
         self.machine.slot.cgroup().memory_kills()
     }
 
-    fn stop(&mut self) -> Step<'_, bool> {
+    fn stop(&mut self) -> BoxFuture<'_, bool> {
         Box::pin(async { self.vmm.as_ref().is_some_and(Vmm::stop) })
     }
 }

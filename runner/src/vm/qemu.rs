@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::{Duration, SystemTime};
 
+use futures_util::future::BoxFuture;
 use outgate_guest::plan::Transport;
 
 use super::cache::SourceDigest;
@@ -14,7 +15,7 @@ use super::driver::{Launcher, Machine, MicroVm};
 use super::guest::{COMMAND_LINE, Guest, MAC};
 use super::vmm::{self, Confinement, Vmm};
 use super::{TAP, sys, tool};
-use crate::driver::{Driver, Network, Step};
+use crate::driver::{Driver, Network};
 use crate::error::During;
 use crate::slot::Slot;
 use crate::{Error, SandboxSpec, interject};
@@ -118,7 +119,7 @@ impl Launcher for Qemu {
         machine: &'a Machine,
         network: &'a Network,
         vmm: &'a mut Option<Vmm>,
-    ) -> Step<'a, Result<UnixStream, Error>> {
+    ) -> BoxFuture<'a, Result<UnixStream, Error>> {
         Box::pin(async move {
             let (started, stream) = self.start(machine, network)?;
             *vmm = Some(started);

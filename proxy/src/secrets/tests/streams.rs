@@ -5,7 +5,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::secrets::coding::Encoder;
-use crate::secrets::filter::MAX_GATHERED_BYTES;
+use crate::secrets::mask_stream::MAX_GATHERED_BYTES;
 
 const GZIP: Pairs = &[("content-encoding", "gzip")];
 const GRPC: Pairs = &[("content-type", "application/grpc"), ("grpc-encoding", "gzip")];

@@ -5,7 +5,7 @@ use tokio::io::AsyncReadExt;
 
 use super::*;
 use crate::secrets::coding::Encoder;
-use crate::secrets::filter::MAX_GATHERED_BYTES;
+use crate::secrets::mask_stream::MAX_GATHERED_BYTES;
 
 const DEFLATE: Pairs = &[("sec-websocket-extensions", "permessage-deflate; a=1")];
 

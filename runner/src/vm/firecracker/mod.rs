@@ -17,6 +17,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use outgate_guest::plan::Transport;
 
 use self::jail::Jail;
@@ -25,7 +26,7 @@ use super::driver::{Launcher, Machine, MicroVm};
 use super::guest::Guest;
 use super::tool;
 use super::vmm::{self, Confinement, Vmm};
-use crate::driver::{Driver, Network, Step};
+use crate::driver::{Driver, Network};
 use crate::error::During;
 use crate::slot::Slot;
 use crate::{Error, SandboxSpec, User};
@@ -92,7 +93,7 @@ impl Launcher for Firecracker {
         machine: &'a Machine,
         network: &'a Network,
         vmm: &'a mut Option<Vmm>,
-    ) -> Step<'a, Result<UnixStream, Error>> {
+    ) -> BoxFuture<'a, Result<UnixStream, Error>> {
         Box::pin(async move {
             let Machine { slot, guest } = machine;
             let user = User { uid: vmm::user(), gid: vmm::user() };
