@@ -16,15 +16,11 @@ pub struct NamePattern(Pattern);
 impl NamePattern {
     /// Whether it covers this name, which must be in lower case and have no trailing dot.
     pub fn matches(&self, name: &str) -> bool {
-        let Pattern { base, reach } = &self.0;
-        let mut labels = name.rsplit_terminator('.');
-        let ends = |glob| labels.next().is_some_and(|label| glob_matches(glob, label));
-        base.rsplit_terminator('.').all(ends)
-            && match reach {
-                Reach::Itself => labels.next().is_none(),
-                Reach::Below => labels.next().is_some(),
-                Reach::ItselfAndBelow => true,
-            }
+        labels_before(&self.0, name).is_some_and(|extra| match self.0.reach {
+            Reach::Itself => extra == 0,
+            Reach::Below => extra > 0,
+            Reach::ItselfAndBelow => true,
+        })
     }
 }
 
@@ -127,6 +123,14 @@ impl From<Pattern> for String {
     fn from(pattern: Pattern) -> Self {
         pattern.to_string()
     }
+}
+
+/// How many labels `name` has in front of the pattern's base, if it ends in it. A `*` in `name` is
+/// matched only by a `*` of the base, so `name` may itself be a base.
+pub(crate) fn labels_before(pattern: &Pattern, name: &str) -> Option<usize> {
+    let mut labels = name.rsplit_terminator('.');
+    let ends = |glob| labels.next().is_some_and(|label| glob_matches(glob, label));
+    pattern.base.rsplit_terminator('.').all(ends).then(|| labels.count())
 }
 
 /// Whether one label matches a glob, in which each `*` stands for any run of characters.

@@ -8,7 +8,7 @@ use tracing::warn;
 
 use super::batch::ExportBatch;
 use super::dead_letters::DeadLetter;
-use super::sink::{EventOutcome, Outage};
+use super::sink::{Delivery, Outage};
 use super::{ExportError, Exporter, ProgressHandler};
 
 impl Exporter {
@@ -55,11 +55,11 @@ impl Exporter {
             mem::take(&mut batch.events).into_iter().zip(mem::take(&mut batch.lines))
         {
             match fates.next() {
-                Some(EventOutcome::Delivered) => self.progress.delivered += 1,
-                Some(EventOutcome::Refused(reason)) => {
+                Some(Delivery::Delivered) => self.progress.delivered += 1,
+                Some(Delivery::Refused(reason)) => {
                     batch.notes.push(DeadLetter::line(&line, reason))
                 }
-                Some(EventOutcome::Retry) | None => {
+                Some(Delivery::Retry) | None => {
                     batch.events.push(event);
                     batch.lines.push(line);
                 }

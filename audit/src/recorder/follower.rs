@@ -35,18 +35,14 @@ impl Topic {
 
 #[derive(Default)]
 pub(super) struct Followers {
-    of_all: Vec<Weak<FollowerQueue>>,
-    of_one: HashMap<String, Vec<Weak<FollowerQueue>>>,
+    of_all: Vec<Weak<LineQueue>>,
+    of_one: HashMap<String, Vec<Weak<LineQueue>>>,
 }
 
 impl Followers {
     /// The follower lasts as long as the feed that is returned.
-    pub(super) fn add(
-        &mut self,
-        sandbox_id: Option<String>,
-        denied_only: bool,
-    ) -> Rc<FollowerQueue> {
-        let feed = Rc::new(FollowerQueue { denied_only, ..FollowerQueue::default() });
+    pub(super) fn add(&mut self, sandbox_id: Option<String>, denied_only: bool) -> Rc<LineQueue> {
+        let feed = Rc::new(LineQueue { denied_only, ..LineQueue::default() });
         let feeds = match sandbox_id {
             Some(id) => self.of_one.entry(id).or_default(),
             None => &mut self.of_all,
@@ -57,7 +53,7 @@ impl Followers {
 
     pub(super) fn publish(&mut self, topic: &Topic, line: &[u8]) {
         let offer =
-            |feed: &Weak<FollowerQueue>| feed.upgrade().is_some_and(|feed| feed.offer(topic, line));
+            |feed: &Weak<LineQueue>| feed.upgrade().is_some_and(|feed| feed.offer(topic, line));
         self.of_all.retain(offer);
         if let Some(id) = topic.sandbox_id.as_deref()
             && let Some(feeds) = self.of_one.get_mut(id)
@@ -75,20 +71,20 @@ impl Followers {
     }
 }
 
-fn end(feeds: &[Weak<FollowerQueue>]) {
+fn end(feeds: &[Weak<LineQueue>]) {
     feeds.iter().filter_map(Weak::upgrade).for_each(|feed| feed.end());
 }
 
 /// The lines on their way to one follower.
 #[derive(Default)]
-pub(super) struct FollowerQueue {
+pub(super) struct LineQueue {
     denied_only: bool,
     unsent: RefCell<VecDeque<u8>>,
     ended: Cell<bool>,
     changed: Notify,
 }
 
-impl FollowerQueue {
+impl LineQueue {
     /// Returns whether the feed goes on.
     fn offer(&self, topic: &Topic, line: &[u8]) -> bool {
         if self.denied_only && !topic.concerns_denials {
@@ -114,13 +110,13 @@ impl FollowerQueue {
     }
 }
 
-pub(super) async fn serve(descriptor: OwnedFd, feed: Rc<FollowerQueue>) {
+pub(super) async fn serve(descriptor: OwnedFd, feed: Rc<LineQueue>) {
     if let Err(error) = deliver(descriptor, &feed).await {
         tracing::debug!(%error, "lost a follower");
     }
 }
 
-async fn deliver(descriptor: OwnedFd, feed: &FollowerQueue) -> io::Result<()> {
+async fn deliver(descriptor: OwnedFd, feed: &LineQueue) -> io::Result<()> {
     rustix::io::ioctl_fionbio(&descriptor, true)?;
     let sink = pipe::Sender::from_owned_fd_unchecked(descriptor)?;
     loop {

@@ -3,21 +3,15 @@
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};
 
-use outgate_policy::{Hostname, scheme_defaults};
+use outgate_policy::{Place, scheme_defaults};
 
 /// It displays as a rule on one line.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Endpoint {
-    pub(super) host: EndpointHost,
+    pub(super) host: Place,
     scheme: &'static str,
     /// `None` for the scheme's own.
     port: Option<u16>,
-}
-
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum EndpointHost {
-    Name(Hostname),
-    Address(IpAddr),
 }
 
 impl Endpoint {
@@ -55,9 +49,9 @@ impl Endpoint {
 impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.host {
-            EndpointHost::Name(name) => write!(f, "{}://{name}", self.scheme),
-            EndpointHost::Address(IpAddr::V4(address)) => write!(f, "{}://{address}", self.scheme),
-            EndpointHost::Address(IpAddr::V6(address)) => {
+            Place::Name(name) => write!(f, "{}://{name}", self.scheme),
+            Place::Address(IpAddr::V4(address)) => write!(f, "{}://{address}", self.scheme),
+            Place::Address(IpAddr::V6(address)) => {
                 write!(f, "{}://[{address}]", self.scheme)
             }
         }?;
@@ -65,17 +59,17 @@ impl fmt::Display for Endpoint {
     }
 }
 
-fn split(place: &str) -> Option<(EndpointHost, Option<&str>)> {
+fn split(place: &str) -> Option<(Place, Option<&str>)> {
     if let Some(bracketed) = place.strip_prefix('[') {
         let (address, rest) = bracketed.split_once(']')?;
         let address = address.parse::<Ipv6Addr>().ok()?;
-        return Some((EndpointHost::Address(address.into()), rest.strip_prefix(':')));
+        return Some((Place::Address(address.into()), rest.strip_prefix(':')));
     }
     let (host, port) = place.split_once(':').unwrap_or((place, ""));
     let host = match host.parse() {
-        Ok(address) => EndpointHost::Address(address),
+        Ok(address) => Place::Address(address),
         Err(_) if host.len() > MAX_HOST => return None,
-        Err(_) => EndpointHost::Name(host.parse().ok()?),
+        Err(_) => Place::Name(host.parse().ok()?),
     };
     Some((host, Some(port).filter(|port| !port.is_empty())))
 }

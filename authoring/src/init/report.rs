@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use outgate_policy::Place;
 use outgate_policy::risk;
 use serde_json::{Value, json};
 
-use super::endpoint::EndpointHost;
 use super::survey::{Sighting, Survey};
 use crate::draft::{Draft, DraftRule};
 
@@ -77,10 +77,10 @@ fn describe(Sighting { tool, what, source }: &Sighting) -> String {
     format!("{tool} {what}, in {source}")
 }
 
-fn warning(host: &EndpointHost) -> Option<String> {
+fn warning(host: &Place) -> Option<String> {
     match host {
-        EndpointHost::Name(name) => risk(name).map(|risk| format!("{name} {}", risk.message())),
-        EndpointHost::Address(_) => {
+        Place::Name(name) => risk(name).map(|risk| format!("{name} {}", risk.message())),
+        Place::Address(_) => {
             Some("a rule by address opens it even on a private network".to_owned())
         }
     }

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use super::Attempt;
 use crate::decision::Decision;
-use crate::judge::{Judge, MatchedRules};
+use crate::judge::{Judge, RuleView};
 use crate::lint::sample;
 use crate::name::Hostname;
 use crate::policy::Policy;
@@ -64,8 +64,8 @@ impl Judge<'_> {
             return vec![refusal(&target, decision)];
         }
 
-        let own = MatchedRules::of_name(self.policy, name, self.now);
-        let ceiling = self.ceiling.map(|ceiling| MatchedRules::of_name(ceiling, name, self.now));
+        let own = RuleView::of_name(self.policy, name, self.now);
+        let ceiling = self.ceiling.map(|ceiling| RuleView::of_name(ceiling, name, self.now));
         let mut found = Vec::new();
         if rule.requests.is_some() {
             for (method, path, refs) in requests(rule) {

@@ -1,7 +1,7 @@
 //! The one rule that would let an attempt pass.
 
 use super::Attempt;
-use crate::judge::{Judge, MatchedRules};
+use crate::judge::{Judge, RuleView};
 use crate::policy::Policy;
 use crate::read::Parsed;
 use crate::rule::{Effect, Rule, Target};
@@ -38,11 +38,11 @@ impl Judge<'_> {
     /// The allows and the denies that bear on `attempt`. A trial with these alone costs the same
     /// however large the policy is.
     fn rules_about(&self, attempt: &Attempt) -> (Vec<Rule>, Vec<Rule>) {
-        let by_name = attempt.name.map(|name| MatchedRules::of_name(self.policy, name, self.now));
+        let by_name = attempt.name.map(|name| RuleView::of_name(self.policy, name, self.now));
         let by_address =
-            attempt.addresses.iter().map(|&ip| MatchedRules::of_address(self.policy, ip, self.now));
+            attempt.addresses.iter().map(|&ip| RuleView::of_address(self.policy, ip, self.now));
         let (mut allow, mut deny) = (Vec::new(), Vec::new());
-        for MatchedRules { allows, denies, filters } in by_name.into_iter().chain(by_address) {
+        for RuleView { allows, denies, filters } in by_name.into_iter().chain(by_address) {
             allow.extend(allows.into_iter().cloned());
             deny.extend(denies.into_iter().chain(filters).cloned());
         }
@@ -57,8 +57,7 @@ impl Judge<'_> {
             // A lookup tells no port. Its addresses are wanted on those that the name has, and the
             // name itself on the web's, or else on one that the ceiling leaves open.
             (Some(name), None) => {
-                let ceiling =
-                    self.ceiling.map(|it| MatchedRules::of_name(it, name, self.now).allows);
+                let ceiling = self.ceiling.map(|it| RuleView::of_name(it, name, self.now).allows);
                 let ceiling: Vec<_> = ceiling.into_iter().flatten().collect();
                 let own: Vec<_> = allows.iter().filter(|it| is_for_names(it)).collect();
                 let own = same_ports(attempt, &own).filter(|_| !attempt.addresses.is_empty());

@@ -7,15 +7,12 @@ use ipnet::IpNet;
 
 use super::Exhausted;
 use super::findings::Witness;
-use super::outbound::{ComparedRule, Comparison};
+use super::outbound::{Comparison, LiveRule};
 use crate::guard::bounds;
 use crate::rule::Target;
 
 impl<'a> Comparison<'a> {
-    pub(super) fn compare_addresses(
-        &mut self,
-        entries: &[ComparedRule<'a>],
-    ) -> Result<(), Exhausted> {
+    pub(super) fn compare_addresses(&mut self, entries: &[LiveRule<'a>]) -> Result<(), Exhausted> {
         let ranges = entries.iter().filter_map(|&entry| match entry.rule.target {
             Target::Cidr(net) => Some((net, entry)),
             Target::Host(_) => None,

@@ -5,18 +5,18 @@ use std::collections::BTreeMap;
 use super::Exhausted;
 use super::findings::Witness;
 use super::labels::{self, LabelGlob};
-use super::outbound::{ComparedRule, Comparison};
+use super::outbound::{Comparison, LiveRule};
 use crate::pattern::{Reach, glob_matches};
 use crate::rule::Target;
 
 /// A rule, and the labels of its base that a name has yet to match.
-type Pending<'a> = (ComparedRule<'a>, &'a str);
+type Pending<'a> = (LiveRule<'a>, &'a str);
 
 /// A rule whose base has matched, and the number of labels in front of that.
-type Matched<'a> = (ComparedRule<'a>, usize);
+type Matched<'a> = (LiveRule<'a>, usize);
 
 impl<'a> Comparison<'a> {
-    pub(super) fn compare_names(&mut self, entries: &[ComparedRule<'a>]) -> Result<(), Exhausted> {
+    pub(super) fn compare_names(&mut self, entries: &[LiveRule<'a>]) -> Result<(), Exhausted> {
         let pending = entries.iter().filter_map(|&entry| match &entry.rule.target {
             Target::Host(pattern) => Some((entry, &*pattern.base)),
             Target::Cidr(_) => None,

@@ -10,7 +10,7 @@ use super::findings::{Gain, Gains, Witness};
 use super::{Change, Exhausted, Route, StepBudget, requests};
 use crate::guard::{Class, Guard};
 use crate::index::Matches;
-use crate::judge::MatchedRules;
+use crate::judge::RuleView;
 use crate::policy::Policy;
 use crate::rule::{Effect, Rule};
 use crate::verdict::{Mode, Protocol};
@@ -27,7 +27,7 @@ pub(super) struct Comparison<'a> {
 
 /// A live rule of either policy.
 #[derive(Clone, Copy)]
-pub(super) struct ComparedRule<'a> {
+pub(super) struct LiveRule<'a> {
     pub(super) rule: &'a Rule,
     pub(super) effect: Effect,
     /// Whether it is the looser policy's.
@@ -65,7 +65,7 @@ impl<'a> Comparison<'a> {
     pub(super) fn compare(
         &mut self,
         place: Witness,
-        here: &[ComparedRule<'a>],
+        here: &[LiveRule<'a>],
     ) -> Result<(), Exhausted> {
         let rules = || here.iter().map(|entry| entry.rule);
         let asked: Vec<_> = rules().flat_map(|rule| &rule.private).copied().collect();
@@ -134,13 +134,12 @@ impl<'a> Comparison<'a> {
                             });
                         }
                     };
-                    let admits = |view: &MatchedRules<'a>| {
+                    let admits = |view: &RuleView<'a>| {
                         view.admit(port, protocol)
                             .ok()
                             .filter(|_| view.bar(port, protocol).is_none())
                     };
-                    let opener =
-                        |view: &MatchedRules<'a>, ip| view.opener(ip, Some((port, protocol)));
+                    let opener = |view: &RuleView<'a>, ip| view.opener(ip, Some((port, protocol)));
                     // Whether only the looser policy lets it by, given what each asks for.
                     let gained = |strict_opens: bool, loose_opens: bool| {
                         let had = lifted.is_none() && strict_opens;
@@ -180,13 +179,12 @@ impl<'a> Comparison<'a> {
     fn compare_requests(
         &mut self,
         place: Witness,
-        views @ [strict, loose]: [&MatchedRules<'a>; 2],
+        views @ [strict, loose]: [&RuleView<'a>; 2],
         ports: &RangeInclusive<u16>,
         time: Timestamp,
     ) -> Result<(), Exhausted> {
         let port = *ports.start();
-        let restricting =
-            |view: &MatchedRules<'a>| view.holder(port).or(view.filters_on(port).next());
+        let restricting = |view: &RuleView<'a>| view.holder(port).or(view.filters_on(port).next());
         for &protocol in Protocol::ALL {
             let finding = |rule, effect, route| Gain {
                 rule,
@@ -228,7 +226,7 @@ impl<'a> Comparison<'a> {
     }
 }
 
-fn entries<'a>(strict: &'a Policy, loose: &'a Policy, now: Timestamp) -> Vec<ComparedRule<'a>> {
+fn entries<'a>(strict: &'a Policy, loose: &'a Policy, now: Timestamp) -> Vec<LiveRule<'a>> {
     let meaning = |r: &'a Rule| {
         (&r.target, r.depth, &r.private, r.expires, r.protocol, &r.ports, &r.requests)
     };
@@ -246,31 +244,29 @@ fn entries<'a>(strict: &'a Policy, loose: &'a Policy, now: Timestamp) -> Vec<Com
     let mut entries = Vec::new();
     for (effect, loose, own, other, may_widen) in lists {
         let other = BTreeSet::from_iter(other.all().iter().map(meaning));
-        entries.extend(own.all().iter().filter(|rule| rule.is_live(now)).map(|rule| {
-            ComparedRule {
-                rule,
-                effect,
-                loose,
-                changed: (may_widen || !loose && rule.requests.is_some())
-                    && !other.contains(&meaning(rule)),
-            }
+        entries.extend(own.all().iter().filter(|rule| rule.is_live(now)).map(|rule| LiveRule {
+            rule,
+            effect,
+            loose,
+            changed: (may_widen || !loose && rule.requests.is_some())
+                && !other.contains(&meaning(rule)),
         }));
     }
     entries
 }
 
 /// One policy's rules among `here`. Changed ones come first, so that a gain is attributed to them.
-fn view<'a>(here: &[ComparedRule<'a>], loose: bool, time: Timestamp) -> MatchedRules<'a> {
+fn view<'a>(here: &[LiveRule<'a>], loose: bool, time: Timestamp) -> RuleView<'a> {
     let list = |effect| -> Matches<'a> {
         let sorted = [true, false].map(|first| here.iter().filter(move |e| e.changed == first));
         let own = sorted.into_iter().flatten().filter(|e| e.loose == loose && e.effect == effect);
         own.map(|entry| entry.rule).filter(|rule| rule.is_live(time)).collect()
     };
     let (filters, denies) = list(Effect::Deny).into_iter().partition(|it| it.requests.is_some());
-    MatchedRules { allows: list(Effect::Allow), denies, filters }
+    RuleView { allows: list(Effect::Allow), denies, filters }
 }
 
-fn deny_on<'a>(view: &MatchedRules<'a>, port: u16) -> Option<&'a Rule> {
+fn deny_on<'a>(view: &RuleView<'a>, port: u16) -> Option<&'a Rule> {
     view.denies.iter().copied().find(|rule| rule.ports.contains(port))
 }
 

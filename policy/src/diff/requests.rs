@@ -4,7 +4,7 @@
 //! Each gap between them is put to the judge, and is undecided if the judge does not confirm it.
 
 use super::{Exhausted, StepBudget};
-use crate::judge::MatchedRules;
+use crate::judge::RuleView;
 use crate::requests::{Escape, GitEntry, Glob, HttpEntry};
 use crate::rule::{Effect, Rule};
 use crate::verdict::Protocol;
@@ -26,7 +26,7 @@ pub(super) struct Probe {
 
 /// The denies with `http` that the looser policy does not keep whole.
 pub(super) fn lifted<'a>(
-    [strict, loose]: [&MatchedRules<'a>; 2],
+    [strict, loose]: [&RuleView<'a>; 2],
     port: u16,
     budget: &mut StepBudget,
 ) -> Result<Vec<Gap<'a>>, Exhausted> {
@@ -41,12 +41,12 @@ pub(super) fn lifted<'a>(
 
 /// What the looser policy lists and the stricter does not, where both admit the connection.
 pub(super) fn listed<'a>(
-    [strict, loose]: [&MatchedRules<'a>; 2],
+    [strict, loose]: [&RuleView<'a>; 2],
     port: u16,
     spoken: Protocol,
     budget: &mut StepBudget,
 ) -> Result<Vec<Gap<'a>>, Exhausted> {
-    let readers = |view: &MatchedRules<'a>| {
+    let readers = |view: &RuleView<'a>| {
         Vec::from_iter(view.restrictions(port).filter(|it| it.can_read(port, spoken)))
     };
     let (had, has) = (readers(strict), readers(loose));
@@ -65,7 +65,7 @@ pub(super) fn listed<'a>(
     }
     // With the last `git` entry gone, `http` entries may list pushes.
     let with_git =
-        |view: &MatchedRules<'a>| view.restrictions(port).find(|rule| !rule.git().is_empty());
+        |view: &RuleView<'a>| view.restrictions(port).find(|rule| !rule.git().is_empty());
     if let (Some(rule), None) = (with_git(strict), with_git(loose)) {
         let posts = has.iter().flat_map(|rule| rule.http()).filter(|it| it.has_method("POST"));
         let push = |entry: &HttpEntry| {

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use super::Judge;
-use super::view::MatchedRules;
+use super::view::RuleView;
 use crate::decision::Decision;
 use crate::guard;
 use crate::name::Hostname;
@@ -12,16 +12,16 @@ use crate::verdict::{Protocol, Reason};
 
 impl<'a> Judge<'a> {
     /// What the ceiling says of a name, if there is a ceiling.
-    pub(super) fn ceiling_on(&self, name: &Hostname) -> Option<MatchedRules<'a>> {
-        self.ceiling.map(|ceiling| MatchedRules::of_name(ceiling, name, self.now))
+    pub(super) fn ceiling_on(&self, name: &Hostname) -> Option<RuleView<'a>> {
+        self.ceiling.map(|ceiling| RuleView::of_name(ceiling, name, self.now))
     }
 
     /// Consent before the address is known: the ceiling names the name, or one of its ranges may
     /// yet turn out to hold the address.
     pub(super) fn consent_to_name(
         &self,
-        own: &MatchedRules,
-        ceiling: &MatchedRules,
+        own: &RuleView,
+        ceiling: &RuleView,
         port: u16,
         spoken: Protocol,
     ) -> Result<(), Decision> {
@@ -43,7 +43,7 @@ impl<'a> Judge<'a> {
     ///
     /// A private range counts only beside a matching `private`. Otherwise one database in the
     /// ceiling would let every name be looked up, and lookups carry data.
-    pub(super) fn ranges_for(&self, own: &MatchedRules) -> impl Iterator<Item = &'a Rule> {
+    pub(super) fn ranges_for(&self, own: &RuleView) -> impl Iterator<Item = &'a Rule> {
         let ranges = self.ceiling.map(|ceiling| ceiling.allow.cidrs()).unwrap_or_default();
         ranges.iter().filter(move |rule| {
             let Target::Cidr(net) = rule.target else { return false };
@@ -62,9 +62,9 @@ impl<'a> Judge<'a> {
         connection: Option<(u16, Protocol)>,
     ) -> Result<(), Decision> {
         let Some(ceiling) = self.ceiling else { return Ok(()) };
-        let by_range = MatchedRules::of_address(ceiling, ip, self.now);
+        let by_range = RuleView::of_address(ceiling, ip, self.now);
         by_range.check_denies(connection.map(|(port, _)| port), Reason::Ceiling)?;
-        let consents = |view: &MatchedRules| {
+        let consents = |view: &RuleView| {
             let admits = match connection {
                 Some((port, spoken)) => view.admit(port, spoken).is_ok(),
                 None => !view.allows.is_empty(),

@@ -15,7 +15,7 @@ use jiff::Timestamp;
 pub use self::permit::{NameDecision, Permit};
 pub use self::query::{Lookup, Question};
 pub use self::request::{Refs, RequestDecision};
-pub(crate) use self::view::MatchedRules;
+pub(crate) use self::view::RuleView;
 use crate::decision::Decision;
 use crate::guard::{self, Class, Guard};
 use crate::ingress::{self, Ingress};
@@ -53,7 +53,7 @@ impl<'a> Judge<'a> {
         // Rules change only at their edges, so these few ports stand for all. The last ones are
         // the edges of the default protocols and of audit mode.
         let ports = (own.edges())
-            .chain(ceiling.iter().flat_map(MatchedRules::edges))
+            .chain(ceiling.iter().flat_map(RuleView::edges))
             .chain(self.ranges_for(&own).flat_map(|rule| rule.ports.ranges()).map(|r| *r.start()))
             .chain([1, 80, 81, 443, 444]);
         let mut best = Err(Decision::deny(Reason::NoRule, None));
@@ -138,7 +138,7 @@ impl<'a> Judge<'a> {
     ) -> Result<Permit, Decision> {
         let (ip, port) = (address.ip(), address.port());
         let private = self.is_private(ip)?;
-        let own = MatchedRules::of_address(self.policy, ip, self.now);
+        let own = RuleView::of_address(self.policy, ip, self.now);
         if private && own.opener(ip, Some((port, spoken))).is_none() {
             return Err(Decision::deny(Reason::PrivateAddress, None));
         }
@@ -209,17 +209,17 @@ impl<'a> Judge<'a> {
     }
 
     /// The policy's rules for a name that the guard lets by.
-    fn own_view(&self, name: &Hostname) -> Result<MatchedRules<'a>, Decision> {
+    fn own_view(&self, name: &Hostname) -> Result<RuleView<'a>, Decision> {
         match guard::closed_name(name) {
             Some(reason) => Err(Decision::deny(reason, None)),
-            None => Ok(MatchedRules::of_name(self.policy, name, self.now)),
+            None => Ok(RuleView::of_name(self.policy, name, self.now)),
         }
     }
 
     fn rule_on(
         &self,
-        own: &MatchedRules,
-        ceiling: Option<&MatchedRules>,
+        own: &RuleView,
+        ceiling: Option<&RuleView>,
         port: u16,
         spoken: Protocol,
     ) -> Result<Decision, Decision> {
@@ -251,14 +251,14 @@ impl<'a> Judge<'a> {
     fn check_resolved(
         &self,
         name: &Hostname,
-        own: &MatchedRules<'a>,
+        own: &RuleView<'a>,
         ip: IpAddr,
         connection: Option<(u16, Protocol)>,
     ) -> Result<Option<&'a Rule>, Decision> {
         let private = self.is_private(ip)?;
         let unasked = Decision::deny(Reason::PrivateAddress, None);
         let opener = private.then(|| own.opener(ip, connection).ok_or(unasked)).transpose()?;
-        MatchedRules::of_address(self.policy, ip, self.now)
+        RuleView::of_address(self.policy, ip, self.now)
             .check_denies(connection.map(|(port, _)| port), Reason::Rule)?;
         self.consent_to_address(ip, private, Some(name), connection)?;
         Ok(opener)
@@ -279,7 +279,7 @@ fn name_decision(
     name: &Hostname,
     connection: Option<(u16, Protocol)>,
     decision: Decision,
-    own: &MatchedRules,
+    own: &RuleView,
 ) -> NameDecision {
     let spells_out =
         |rule: &&Rule| matches!(&rule.target, Target::Host(host) if *host.base == *name.as_str());

@@ -1,6 +1,6 @@
 //! Decisions on single requests, for the hosts that have `http` or `git` rules.
 
-use super::{Judge, MatchedRules};
+use super::{Judge, RuleView};
 use crate::decision::Decision;
 use crate::name::Hostname;
 use crate::policy::Policy;
@@ -53,8 +53,7 @@ impl Judge<'_> {
     /// Whether an `http` or `git` rule, of the policy or the ceiling, speaks of this name and port.
     pub fn inspects(&self, name: &Hostname, port: u16) -> bool {
         let speaks = |policy: &Policy| {
-            policy.inspects_anything()
-                && MatchedRules::of_name(policy, name, self.now).inspects(port)
+            policy.inspects_anything() && RuleView::of_name(policy, name, self.now).inspects(port)
         };
         speaks(self.policy) || self.ceiling.is_some_and(speaks)
     }
@@ -106,7 +105,7 @@ impl Judge<'_> {
     }
 }
 
-impl<'a> MatchedRules<'a> {
+impl<'a> RuleView<'a> {
     fn check_filters(
         &self,
         port: u16,

@@ -13,14 +13,14 @@ use crate::rule::Rule;
 use crate::verdict::{Protocol, Reason};
 
 /// The live rules that match a name or an address, whatever their ports.
-pub(crate) struct MatchedRules<'a> {
+pub(crate) struct RuleView<'a> {
     pub(crate) allows: Matches<'a>,
     pub(crate) denies: Matches<'a>,
     /// The denies that have `http`.
     pub(crate) filters: Matches<'a>,
 }
 
-impl<'a> MatchedRules<'a> {
+impl<'a> RuleView<'a> {
     pub(crate) fn of_name(policy: &'a Policy, name: &Hostname, now: Timestamp) -> Self {
         Self {
             allows: policy.allow.for_name(name, now),

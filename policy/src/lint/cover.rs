@@ -2,7 +2,7 @@
 
 use crate::guard;
 use crate::name::Hostname;
-use crate::pattern::{Pattern, Reach, glob_matches};
+use crate::pattern::{Pattern, Reach, labels_before};
 use crate::ports::Ports;
 use crate::rule::{Effect, Rule, Target};
 use crate::verdict::Protocol;
@@ -37,14 +37,6 @@ pub(super) fn refuses(deny: &Rule, rule: &Rule) -> bool {
 
 pub(super) fn holds_ports(wide: &Ports, narrow: &Ports) -> bool {
     wide.intersection(narrow) == *narrow
-}
-
-/// How many labels `name` has in front of the pattern's base, if it ends in it. A `*` in `name` is
-/// matched only by a `*` of the base, so `name` may itself be a base.
-pub(super) fn labels_before(pattern: &Pattern, name: &str) -> Option<usize> {
-    let mut labels = name.rsplit_terminator('.');
-    let ends = |glob| labels.next().is_some_and(|label| glob_matches(glob, label));
-    pattern.base.rsplit_terminator('.').all(ends).then(|| labels.count())
 }
 
 /// One name that the pattern matches. A rule that covers the pattern must match it too.

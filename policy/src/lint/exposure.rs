@@ -4,13 +4,13 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::cover::{labels_before, sample};
+use super::cover::sample;
 use super::hosts::{DOH_ADDRESSES, SHARED_DOMAINS};
 use super::overlap::Overlaps;
 use super::risk::{Risk, look_alike};
 use super::{Lint, LintHit};
 use crate::name::Hostname;
-use crate::pattern::{Pattern, Reach};
+use crate::pattern::{Pattern, Reach, labels_before};
 use crate::ports::Ports;
 use crate::requests::{GitEntry, HttpEntry, PathPattern};
 use crate::rule::{Rule, Target};

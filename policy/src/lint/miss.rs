@@ -5,9 +5,8 @@ use std::net::IpAddr;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::cover::labels_before;
 use crate::name::Hostname;
-use crate::pattern::{Pattern, Reach};
+use crate::pattern::{Pattern, Reach, labels_before};
 use crate::policy::Policy;
 use crate::rule::{Effect, Origin, Rule, Target};
 use crate::verdict::Protocol;

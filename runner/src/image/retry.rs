@@ -15,7 +15,7 @@ pub(super) enum AttemptError {
     Transient(Error, Option<Duration>),
 }
 
-pub(super) type AttemptResult<T> = std::result::Result<T, AttemptError>;
+pub(super) type Retryable<T> = std::result::Result<T, AttemptError>;
 
 impl From<Error> for AttemptError {
     fn from(error: Error) -> Self {
@@ -35,7 +35,7 @@ impl Retries {
         Self { failures: 0, announce }
     }
 
-    pub(super) fn run<T>(&mut self, mut attempt: impl FnMut() -> AttemptResult<T>) -> Result<T> {
+    pub(super) fn run<T>(&mut self, mut attempt: impl FnMut() -> Retryable<T>) -> Result<T> {
         loop {
             match attempt() {
                 Ok(value) => return Ok(value),

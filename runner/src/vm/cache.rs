@@ -17,7 +17,7 @@ use crate::Error;
 use crate::error::During;
 
 /// The cache of one state folder.
-pub(super) struct BuildCache(PathBuf);
+pub(super) struct VmCache(PathBuf);
 
 /// A folder of the cache that is complete, and locked while this lives.
 pub(super) struct CacheEntry {
@@ -29,7 +29,7 @@ pub(super) struct CacheEntry {
 #[derive(Default)]
 pub(super) struct SourceDigest(Sha256);
 
-impl BuildCache {
+impl VmCache {
     pub(super) fn open(state_dir: &Path) -> Result<Self, Error> {
         let path = state_dir.join("vm");
         fs::create_dir_all(state_dir)
@@ -151,7 +151,7 @@ mod tests {
     #[test]
     fn an_entry_is_made_once_for_each_version_and_goes_with_its_source() {
         let (state, source) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
-        let (cache, made) = (BuildCache::open(state.path()).unwrap(), AtomicU32::new(0));
+        let (cache, made) = (VmCache::open(state.path()).unwrap(), AtomicU32::new(0));
         let get = |source: &Path, version: &str| {
             let entry =
                 cache.entry("test", source, SourceDigest::default().and(version), |folder| {

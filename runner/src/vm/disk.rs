@@ -7,14 +7,14 @@ use std::os::unix::fs::{OpenOptionsExt, fchown};
 use std::path::Path;
 use std::process::Command;
 
-use super::cache::BuildCache;
+use super::cache::VmCache;
 use super::root_scan::{BLOCK, DiskUsage, RootScan};
 use super::{tool, vmm};
 use crate::error::During;
 use crate::{Error, interject, root};
 
 /// The disk with `rootfs`, or the default root. If it must be made, the empty folder `at` is used.
-pub(super) fn root(rootfs: Option<&Path>, cache: &BuildCache, at: &Path) -> Result<File, Error> {
+pub(super) fn root(rootfs: Option<&Path>, cache: &VmCache, at: &Path) -> Result<File, Error> {
     let named = rootfs.unwrap_or(Path::new("/usr"));
     let step = format!("use {} as the root", named.display());
     let source = named.canonicalize().during(&step)?;
@@ -36,7 +36,7 @@ pub(super) fn root(rootfs: Option<&Path>, cache: &BuildCache, at: &Path) -> Resu
 }
 
 /// An empty disk of `size` bytes. It has no name, so it goes with the last process that holds it.
-pub(super) fn scratch(size: u64, cache: &BuildCache) -> Result<File, Error> {
+pub(super) fn scratch(size: u64, cache: &VmCache) -> Result<File, Error> {
     let mut mke2fs = mke2fs()?;
     let mut make = || {
         let mut options = File::options();

@@ -9,7 +9,7 @@ use std::time::SystemTime;
 use outgate_ebpf::SandboxNetwork;
 use outgate_guest::plan::{self, Addresses, Plan, Transport};
 
-use super::cache::BuildCache;
+use super::cache::VmCache;
 use super::cpio::Cpio;
 use super::kernel::{Kernel, find_kernel};
 use super::{disk, modules, tool};
@@ -34,7 +34,7 @@ pub(super) struct Guest {
     pub(super) scratch: File,
     pub(super) cpus: u32,
     pub(super) memory_mib: u64,
-    pub(super) cache: BuildCache,
+    pub(super) cache: VmCache,
     /// The initramfs, but for what is known only at the start.
     archive: Cpio,
     plan: Plan,
@@ -51,10 +51,10 @@ impl Guest {
             return Err(Error::Invalid("microVMs need an x86-64 host".to_owned()));
         }
         let kernel = find_kernel(spec.kernel.as_deref())?;
-        let cache = BuildCache::open(&spec.state_dir)?;
+        let cache = VmCache::open(&spec.state_dir)?;
         let kernel = Kernel::open(kernel, &cache)?;
         // An image's disk is kept with the image, and so is pruned with it.
-        let own = spec.image.as_ref().map(|image| BuildCache::open(image.folder())).transpose()?;
+        let own = spec.image.as_ref().map(|image| VmCache::open(image.folder())).transpose()?;
         let root = disk::root(spec.rootfs.as_deref(), own.as_ref().unwrap_or(&cache), slot.path())?;
 
         let mut archive = Cpio::default();

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use memchr::memmem;
 
-use super::cache::{BuildCache, SourceDigest};
+use super::cache::{SourceDigest, VmCache};
 use super::tool;
 use crate::Error;
 use crate::error::During;
@@ -36,7 +36,7 @@ pub fn find_kernel(chosen: Option<&Path>) -> Result<PathBuf, Error> {
 }
 
 impl Kernel {
-    pub(super) fn open(path: PathBuf, cache: &BuildCache) -> Result<Self, Error> {
+    pub(super) fn open(path: PathBuf, cache: &VmCache) -> Result<Self, Error> {
         let step = format!("use the kernel {}", path.display());
         let metadata = fs::metadata(&path).during(&step)?;
         if !metadata.is_file() || metadata.len() > MAX_SIZE {

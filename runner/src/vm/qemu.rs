@@ -132,10 +132,10 @@ fn kernel(Guest { kernel, .. }: &Guest) -> &File {
 }
 
 fn launch(machine: &Machine, command: Command, files: &[BorrowedFd]) -> Result<Vmm, Error> {
-    let Machine { slot, guest } = machine;
+    let (slot, memory_mib) = (&machine.slot, machine.guest.memory_mib);
     Vmm::start_jailed(
         command,
-        Confinement { slot, memory_mib: guest.memory_mib, network: None, files, privileged: false },
+        Confinement { slot, memory_mib, network: None, files, privileged: false },
     )
 }
 

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::address::SinkUrl;
 use super::http::HttpClient;
 use super::split::{BatchProtocol, BatchResult};
-use super::{EventOutcome, Outage};
+use super::{Delivery, Outage};
 use crate::format::{Format, RenderedEvent};
 
 pub(super) struct Bulk {
@@ -72,7 +72,7 @@ impl Bulk {
     fn settle(&self, items: &[BulkItem]) -> Result<BatchResult, Outage> {
         let fates: Vec<_> = items.iter().map(|item| self.fate(&item.create)).collect();
         match items.first() {
-            Some(BulkItem { create }) if fates.iter().all(|fate| *fate == EventOutcome::Retry) => {
+            Some(BulkItem { create }) if fates.iter().all(|fate| *fate == Delivery::Retry) => {
                 Err(Outage {
                     cause: format!("the index stored nothing ({})", self.describe(create)),
                     retry_after: None,
@@ -83,17 +83,17 @@ impl Bulk {
         }
     }
 
-    fn fate(&self, outcome: &ItemResult) -> EventOutcome {
+    fn fate(&self, outcome: &ItemResult) -> Delivery {
         let kind = outcome.error["type"].as_str().unwrap_or_default();
         match outcome.status {
             // A conflict is our own earlier attempt, whose answer we missed.
-            200..300 | 409 => EventOutcome::Delivered,
+            200..300 | 409 => Delivery::Delivered,
             // No permission, no index, or no room: the record is not at fault.
-            401 | 403 | 404 | 408 | 429 => EventOutcome::Retry,
+            401 | 403 | 404 | 408 | 429 => Delivery::Retry,
             400..500 if !FAULTS_OF_THE_INDEX.contains(&kind) => {
-                EventOutcome::Refused(self.describe(outcome))
+                Delivery::Refused(self.describe(outcome))
             }
-            _ => EventOutcome::Retry,
+            _ => Delivery::Retry,
         }
     }
 

@@ -26,7 +26,7 @@ use crate::format::RenderedEvent;
 /// One destination, ready to take batches.
 pub(crate) trait Sink: Send {
     /// Sends a batch, and gives one fate for each event, in order.
-    fn deliver(&mut self, batch: &[RenderedEvent]) -> Result<Vec<EventOutcome>, Outage>;
+    fn deliver(&mut self, batch: &[RenderedEvent]) -> Result<Vec<Delivery>, Outage>;
 
     fn limits(&self) -> BatchLimits {
         BATCH
@@ -35,7 +35,7 @@ pub(crate) trait Sink: Send {
 
 /// What became of one event.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum EventOutcome {
+pub(crate) enum Delivery {
     Delivered,
     Retry,
     /// Sending it again would not help. The reason is safe to print.

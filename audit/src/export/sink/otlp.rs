@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::address::SinkUrl;
 use super::http::{HttpClient, HttpReply};
 use super::split::{BatchProtocol, BatchResult};
-use super::{EventOutcome, Outage};
+use super::{Delivery, Outage};
 use crate::format::RenderedEvent;
 
 pub(super) struct Otlp {
@@ -34,7 +34,7 @@ impl Otlp {
         let words = self.client.quote(words);
         if let Some(count @ 1..) = rejected {
             let why = format!("among {sent} of which the receiver rejected {count}: {words}");
-            return Ok(BatchResult::Settled(vec![EventOutcome::Refused(why); sent]));
+            return Ok(BatchResult::Settled(vec![Delivery::Refused(why); sent]));
         }
         if !words.is_empty() {
             tracing::warn!(warning = words, "the OTLP receiver took a batch with a warning");
@@ -53,7 +53,7 @@ impl BatchProtocol for Otlp {
             // Of the server's errors, the protocol lets us retry 502, 503 and 504 only.
             500 | 501 | 505.. => {
                 Ok(BatchResult::Settled(vec![
-                    EventOutcome::Refused(self.client.describe(&reply));
+                    Delivery::Refused(self.client.describe(&reply));
                     events.len()
                 ]))
             }

@@ -1,6 +1,6 @@
 //! Finding the record that a receiver objects to, by halving what it rejects.
 
-use super::{EventOutcome, Outage, Sink};
+use super::{Delivery, Outage, Sink};
 use crate::format::RenderedEvent;
 
 /// A protocol in which one request carries many events.
@@ -10,14 +10,14 @@ pub(super) trait BatchProtocol: Send {
 
 pub(super) enum BatchResult {
     /// The fates of the first events, at least one. The receiver did not look at the rest.
-    Settled(Vec<EventOutcome>),
+    Settled(Vec<Delivery>),
     /// The request as a whole is too large, or holds something bad.
     Rejected(String),
 }
 
 impl BatchResult {
     pub(super) fn delivered(count: usize) -> Self {
-        Self::Settled(vec![EventOutcome::Delivered; count])
+        Self::Settled(vec![Delivery::Delivered; count])
     }
 }
 
@@ -34,7 +34,7 @@ impl<R: BatchProtocol + 'static> Splitting<R> {
 }
 
 impl<R: BatchProtocol> Sink for Splitting<R> {
-    fn deliver(&mut self, batch: &[RenderedEvent]) -> Result<Vec<EventOutcome>, Outage> {
+    fn deliver(&mut self, batch: &[RenderedEvent]) -> Result<Vec<Delivery>, Outage> {
         let mut fates = Vec::with_capacity(batch.len());
         // Where each part that is still to send ends, the nearest last.
         let mut ends = vec![batch.len()];
@@ -50,20 +50,18 @@ impl<R: BatchProtocol> Sink for Splitting<R> {
                     fates.extend(settled);
                 }
                 Ok(BatchResult::Rejected(why)) if part.len() == 1 => {
-                    fates.push(EventOutcome::Refused(why))
+                    fates.push(Delivery::Refused(why))
                 }
                 Ok(BatchResult::Rejected(_)) => ends.push(fates.len() + part.len() / 2),
-                Err(outage) if !fates.contains(&EventOutcome::Delivered) => return Err(outage),
-                Err(_) => fates.resize(batch.len(), EventOutcome::Retry),
+                Err(outage) if !fates.contains(&Delivery::Delivered) => return Err(outage),
+                Err(_) => fates.resize(batch.len(), Delivery::Retry),
             }
             if fates.len() == batch.len() {
                 break;
             }
         }
         match fates.first() {
-            Some(EventOutcome::Refused(why))
-                if !self.proven && batch.len() >= TOO_MANY_TO_BLAME =>
-            {
+            Some(Delivery::Refused(why)) if !self.proven && batch.len() >= TOO_MANY_TO_BLAME => {
                 Err(Outage::permanent(format!("the receiver rejects every record ({why})")))
             }
             _ => Ok(fates),

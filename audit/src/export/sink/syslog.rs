@@ -15,9 +15,7 @@ use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, ClientConnection, StreamOwned};
 
 use super::address::SinkKind;
-use super::{
-    CONNECT_TIMEOUT, EXCHANGE_TIMEOUT, Error, EventOutcome, Outage, Sink, SinkConfig, tls,
-};
+use super::{CONNECT_TIMEOUT, Delivery, EXCHANGE_TIMEOUT, Error, Outage, Sink, SinkConfig, tls};
 use crate::format::RenderedEvent;
 
 pub(super) struct Syslog {
@@ -108,18 +106,17 @@ impl Syslog {
 }
 
 impl Sink for Syslog {
-    fn deliver(&mut self, batch: &[RenderedEvent]) -> Result<Vec<EventOutcome>, Outage> {
+    fn deliver(&mut self, batch: &[RenderedEvent]) -> Result<Vec<Delivery>, Outage> {
         let mut messages: Vec<_> = batch.iter().map(message).collect();
         // A receiver would cut such a message short, or read its tail as another one.
         // rsyslog counts the newline as part of it.
         let is_stream = !matches!(self.transport, SyslogTransport::Udp);
         let ending = usize::from(is_stream && matches!(self.framing, Framing::Newline));
         let fate = |message: &String| match message.len() + ending {
-            size if size <= self.max_size => EventOutcome::Delivered,
-            size => EventOutcome::Refused(format!(
-                "{size} bytes, over the max-size of {}",
-                self.max_size
-            )),
+            size if size <= self.max_size => Delivery::Delivered,
+            size => {
+                Delivery::Refused(format!("{size} bytes, over the max-size of {}", self.max_size))
+            }
         };
         let fates = messages.iter().map(fate).collect();
         messages.retain(|message| message.len() + ending <= self.max_size);

@@ -7,7 +7,7 @@ use ureq::http::StatusCode;
 
 use super::{RegistryClient, cut_short, header};
 use crate::image::error::Result;
-use crate::image::retry::{AttemptResult, Retries};
+use crate::image::retry::{Retries, Retryable};
 
 /// Its reader checks the digest, so a server that resumes with other bytes gains nothing.
 pub(super) struct Download<'a> {
@@ -53,11 +53,7 @@ impl Read for Download<'_> {
 }
 
 /// The blob from `offset` on. If the server cannot send just that, the start is read and dropped.
-fn open(
-    registry: &mut RegistryClient,
-    path: &str,
-    offset: u64,
-) -> AttemptResult<BodyReader<'static>> {
+fn open(registry: &mut RegistryClient, path: &str, offset: u64) -> Retryable<BodyReader<'static>> {
     let mut response = registry.get(path, offset)?;
     if response.status() != StatusCode::OK && offset > 0 {
         let wanted = format!("bytes {offset}-");

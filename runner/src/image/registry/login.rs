@@ -14,16 +14,12 @@ use crate::image::credentials::{self, RegistryLogin};
 use crate::image::error::{During, invalid};
 use crate::image::manifest::parse;
 use crate::image::reference::{Remote, canonical, is_loopback};
-use crate::image::retry::AttemptResult;
+use crate::image::retry::Retryable;
 use crate::image::transport::authority;
 
 impl RegistryClient {
     /// The `Authorization` header that meets the challenge from `url`.
-    pub(super) fn authorize(
-        &mut self,
-        url: &Url,
-        response: &Response<Body>,
-    ) -> AttemptResult<String> {
+    pub(super) fn authorize(&mut self, url: &Url, response: &Response<Body>) -> Retryable<String> {
         let challenges = header(response, "www-authenticate").map(http_auth::parse_challenges);
         let challenges: Vec<_> = challenges.flatten().flatten().collect();
         let offer = |scheme| challenges.iter().find(|it| it.scheme.eq_ignore_ascii_case(scheme));
@@ -43,7 +39,7 @@ impl RegistryClient {
         url: &Url,
         challenge: &ChallengeRef,
         credentials: Option<RegistryLogin>,
-    ) -> AttemptResult<String> {
+    ) -> Retryable<String> {
         let parameter = |name| {
             let found = challenge.params.iter().find(|(key, _)| key.eq_ignore_ascii_case(name));
             found.map(|(_, value)| value.to_unescaped())
@@ -74,7 +70,7 @@ impl RegistryClient {
         realm: Url,
         mut fields: Vec<(&str, String)>,
         credentials: Option<RegistryLogin>,
-    ) -> AttemptResult<Response<Body>> {
+    ) -> Retryable<Response<Body>> {
         let basic = match credentials {
             Some(RegistryLogin::Identity(token)) => {
                 let grant = [("grant_type", "refresh_token"), ("client_id", "outgate")];

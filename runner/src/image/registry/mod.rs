@@ -20,7 +20,7 @@ use super::error::{During, Result, invalid};
 use super::manifest::{BlobSource, Document, MAX_DOCUMENT, Manifest, parse, slurp};
 use super::options::Pull;
 use super::reference::{Remote, TagOrDigest, is_loopback};
-use super::retry::{AttemptError, AttemptResult, Retries};
+use super::retry::{AttemptError, Retries, Retryable};
 use super::transport::{HttpClients, authority};
 
 /// One repository of a registry.
@@ -66,7 +66,7 @@ impl RegistryClient {
 
     /// One attempt to get `path` from `offset` on, through any redirects and logins. The response is
     /// a success, or says that the offset cannot be served.
-    fn get(&mut self, path: &str, offset: u64) -> AttemptResult<Response<Body>> {
+    fn get(&mut self, path: &str, offset: u64) -> Retryable<Response<Body>> {
         let (mut url, mut response) = self.begin(path, offset)?;
         let mut authorized = Vec::new();
         for _ in 0..MAX_HOPS {
@@ -100,7 +100,7 @@ impl RegistryClient {
     }
 
     /// The request to the registry itself. One on loopback is tried over HTTP if HTTPS fails.
-    fn begin(&mut self, path: &str, offset: u64) -> AttemptResult<(Url, Response<Body>)> {
+    fn begin(&mut self, path: &str, offset: u64) -> Retryable<(Url, Response<Body>)> {
         let mut url = self.url(self.plain, path)?;
         let mut outcome = self.send(&url, offset)?;
         let may_fall_back = !self.plain && !self.has_answered && is_loopback(authority(&url));
@@ -211,7 +211,7 @@ fn cut_short(error: &io::Error) -> AttemptError {
     AttemptError::Transient(invalid(format_args!("the download broke off: {words}")), None)
 }
 
-fn read_document(response: Response<Body>, what: &str) -> AttemptResult<Vec<u8>> {
+fn read_document(response: Response<Body>, what: &str) -> Retryable<Vec<u8>> {
     let mut bytes = Vec::new();
     let mut body = response.into_body().into_reader().take(MAX_DOCUMENT as u64 + 1);
     body.read_to_end(&mut bytes).map_err(|error| cut_short(&error))?;

@@ -14,7 +14,7 @@ use std::process::Command;
 use rustix::fs::{AtFlags, CWD, linkat};
 
 use crate::User;
-use crate::vm::cache::{BuildCache, CacheEntry};
+use crate::vm::cache::{CacheEntry, VmCache};
 
 /// Dropping it removes the folder. What a killed run leaves, the next one sweeps up.
 pub(super) struct Jail {
@@ -27,7 +27,7 @@ pub(super) struct Jail {
 impl Jail {
     /// Makes the folder where the jailer expects it for `firecracker`, a path without links.
     pub(super) fn new(
-        cache: &BuildCache,
+        cache: &VmCache,
         id: &str,
         firecracker: &Path,
         vmm: User,

@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use super::{Jail, Listener, check_devices, config, tool};
 use crate::User;
-use crate::vm::cache::BuildCache;
+use crate::vm::cache::VmCache;
 
 /// `make check-firecracker` validates the same file against Firecracker's description of its API.
 #[test]
@@ -106,7 +106,7 @@ fn a_device_that_is_missing_or_closed_is_explained() {
 }
 
 fn jail_in(state: &Path) -> Jail {
-    Jail::new(&BuildCache::open(state).unwrap(), "outgate-1", Path::new(PROGRAM), VMM).unwrap()
+    Jail::new(&VmCache::open(state).unwrap(), "outgate-1", Path::new(PROGRAM), VMM).unwrap()
 }
 
 const PROGRAM: &str = "/opt/firecracker-v1";
