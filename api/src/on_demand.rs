@@ -5,7 +5,7 @@
 //! the shim's end of it to close. When the last lease has closed, the gateway exits.
 //!
 //! The first lease is the gateway's standard input, and begins with a [`Start`]. Later ones are
-//! connections to [`LEASE_SOCKET`].
+//! connections to [`LEASE_SOCKET`]. The folder is also its second argument, for people to see.
 
 use std::path::PathBuf;
 
@@ -36,7 +36,7 @@ pub enum Lease {
     Granted,
     /// Another gateway has the folder, and is either starting or leaving.
     Busy,
-    /// The gateway has as many sandboxes as it has room for.
+    /// The gateway takes no more sandboxes, so the shim tries the next folder.
     Full,
     /// The gateway could not start, for this reason.
     Failed(String),

@@ -31,5 +31,5 @@ pub use config::{
 };
 pub use daemon::Daemon;
 pub use error::Error;
-pub use on_demand::{serve_on_demand, sharing_key};
+pub use on_demand::{gateway_environment, serve_on_demand, sharing_key};
 pub use policies::{PresetFolder, hash_policies};

@@ -40,18 +40,25 @@ pub fn sharing_key(config: &Config) -> String {
         named.into_iter().flatten().cloned().chain(presets).chain(["/proc/self/exe".into()]);
     let namespaces =
         ["net", "mnt", "pid", "user"].map(|it| fs::read_link(format!("/proc/self/ns/{it}")).ok());
-    // Secrets of the config may come from any variable, and the system's roots from these.
-    let matters = |name: &OsString| {
-        !config.secrets.is_empty() || name.as_encoded_bytes().starts_with(b"SSL_CERT_")
-    };
     let everything = json!([
         serde_json::to_value(config).unwrap_or_default(),
         Vec::from_iter(files.map(|path| stamp(&path))),
         namespaces,
         fs::read_to_string("/proc/self/cgroup").ok(),
-        Vec::from_iter(env::vars_os().filter(|(name, _)| matters(name))),
+        fs::read_to_string("/proc/self/limits").ok(),
+        rustix::process::getpriority_process(None).ok(),
+        gateway_environment(config),
     ]);
     hex::encode(&Sha256::digest(everything.to_string())[..12])
+}
+
+/// The variables of this process that an on-demand gateway needs. It is given no others.
+pub fn gateway_environment(config: &Config) -> Vec<(OsString, OsString)> {
+    // Secrets of the config may come from any variable.
+    let is_needed = |name: &[u8]| {
+        !config.secrets.is_empty() || name.starts_with(b"SSL_CERT_") || name.starts_with(b"LD_")
+    };
+    env::vars_os().filter(|(name, _)| is_needed(name.as_encoded_bytes())).collect()
 }
 
 /// Is an on-demand gateway, whose first lease is `first`.
@@ -75,7 +82,9 @@ pub async fn serve_on_demand(first: OwnedFd, start_logging: fn(&Config)) -> Resu
 struct OnDemandGateway {
     supervisor: Arc<Supervisor>,
     leases: UnixListener,
-    _folder: Folder,
+    /// The folder that the recorder writes in.
+    journal: File,
+    folder: Folder,
 }
 
 /// Dropping it removes the folder, and then unlocks it.
@@ -96,11 +105,13 @@ impl OnDemandGateway {
         let step = format!("use {}", path.display());
         let Some(_lock) = lock::create_and_try_lock(&path).step(&step)? else { return Ok(None) };
         let listen = |name| socket::listen(&path.join(name), None).step(&step);
-        let _folder = Folder { path: path.clone(), _lock };
+        let folder = Folder { path: path.clone(), _lock };
         let (control, leases) = (listen(SOCKET)?, listen(LEASE_SOCKET)?);
         let supervisor = Supervisor::start(config, None).await?;
+        let journal =
+            File::open(supervisor.config.state_dir.join("audit")).step("open the journal")?;
         tokio::spawn(http::serve_api(Arc::clone(&supervisor), control));
-        Ok(Some(Self { supervisor, leases, _folder }))
+        Ok(Some(Self { supervisor, leases, journal, folder }))
     }
 
     async fn serve(self, first: LeaseChannel) -> Result<(), Error> {
@@ -112,7 +123,8 @@ impl OnDemandGateway {
             tokio::select! {
                 accepted = self.leases.accept() => {
                     let Some((stream, _)) = outgate_api::http::accepted(accepted).await else { continue };
-                    let has_room = held.len() < self.supervisor.config.max_sandboxes as usize;
+                    let has_room = held.len() < self.supervisor.config.max_sandboxes as usize
+                        && self.has_its_journal();
                     if let Ok(lease) = stream.into_std().and_then(|it| channel::open(it.into(), 0)) {
                         held.spawn(hold(lease, if has_room { Lease::Granted } else { Lease::Full }));
                     }
@@ -123,9 +135,19 @@ impl OnDemandGateway {
             }
         };
         drop(self.leases);
+        // To a command that asks every gateway, this one is gone already.
+        let _ = fs::remove_file(self.folder.path.join(SOCKET));
         self.supervisor.stop().await;
-        drop(self._folder);
+        drop(self.folder);
         Ok(())
+    }
+
+    /// Whether the journal is still where the options say. If it was deleted or moved, a new sandbox's
+    /// records would not be found there.
+    fn has_its_journal(&self) -> bool {
+        let named = fs::metadata(self.supervisor.config.state_dir.join("audit"));
+        let both = named.ok().zip(self.journal.metadata().ok());
+        both.is_some_and(|(named, ours)| (named.dev(), named.ino()) == (ours.dev(), ours.ino()))
     }
 }
 

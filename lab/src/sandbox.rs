@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
+use std::path::Path;
 use std::process::{Child, ExitStatus, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -9,6 +10,7 @@ use tempfile::NamedTempFile;
 
 use crate::command::Command;
 use crate::error::{Error, Result, Step};
+use crate::lab::Lab;
 use crate::namespace::Namespace;
 use crate::wait::wait_for;
 
@@ -55,9 +57,13 @@ impl Sandbox {
         self.client().children().pop().ok_or("it has ended").step("find the shim")
     }
 
-    /// The on-demand gateway that the shim has started.
-    pub fn supervisor(&self) -> Result<Process> {
-        self.shim()?.child("__gateway")
+    /// The on-demand gateway of its lab, which must have only one.
+    pub fn supervisor(&self, lab: &Lab) -> Result<Process> {
+        let is_it = |process: &Process| {
+            matches!(&process.argv()[..], [_, role, folder]
+                if role == "__gateway" && Path::new(folder).starts_with(lab.path("run")))
+        };
+        Process::all().find(is_it).ok_or("there is none").step("find the gateway")
     }
 
     /// The waiting command.

@@ -72,6 +72,13 @@ impl Registry {
         gateway.map_or_else(|| self.daemon(), Client::on_demand)
     }
 
+    /// The sandboxes whose shims are listening. Some may be starting.
+    pub fn names(&self) -> impl Iterator<Item = String> {
+        let folders = fs::read_dir(self.runtime_dir.join(FOLDER)).into_iter().flatten().flatten();
+        let live = folders.filter(|entry| socket::connect(&entry.path(), SHIM_SOCKET).is_ok());
+        live.filter_map(|entry| entry.file_name().into_string().ok())
+    }
+
     /// The on-demand gateways. Some may be starting or leaving.
     pub fn on_demand_gateways(&self) -> Vec<Client> {
         let folders = fs::read_dir(self.runtime_dir.join(on_demand::FOLDER)).into_iter().flatten();

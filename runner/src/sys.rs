@@ -114,6 +114,22 @@ pub(crate) fn start_apart(
     Ok(())
 }
 
+/// Makes `command` start as no descendant of ours, in a session of its own.
+pub(crate) fn start_detached(command: &mut Command) {
+    let detach = || {
+        rustix::process::setsid()?;
+        // SAFETY: this process has one thread. The new one goes on to the program, and this one ends
+        // without running any handler.
+        if check(unsafe { libc::fork() })? != 0 {
+            // SAFETY: see above.
+            unsafe { libc::_exit(0) }
+        }
+        Ok(())
+    };
+    // SAFETY: the closure makes system calls only.
+    unsafe { command.pre_exec(detach) };
+}
+
 /// Makes this thread's reads of the terminal fail, not stop the process, while in the background.
 pub(crate) fn refuse_background_stops() {
     // SAFETY: all zeroes is an empty sigset_t, and the old mask may be null.

@@ -182,10 +182,15 @@ pub(crate) async fn everywhere(
     registry: &Registry,
     ask: impl AsyncFn(&Client) -> Result<Vec<Sandbox>, client::Error>,
 ) -> Result<Vec<Sandbox>, client::Error> {
-    let gateways =
-        Vec::from_iter([registry.daemon()].into_iter().chain(registry.on_demand_gateways()));
-    // One that fails or stalls does not keep the rest from being asked.
-    let mut answers = join_all(gateways.iter().map(async |gateway| ask(gateway).await)).await;
+    // One that fails or stalls does not keep the rest from being asked. An on-demand gateway may
+    // have failed because it was leaving, and is then absent the second time.
+    let ask_twice = async |gateway| match ask(gateway).await {
+        Err(_) => ask(gateway).await,
+        answer => answer,
+    };
+    let (daemon, others) = (registry.daemon(), registry.on_demand_gateways());
+    let (first, mut answers) = tokio::join!(ask(&daemon), join_all(others.iter().map(ask_twice)));
+    answers.insert(0, first);
     let is_absent = |answer: &Result<_, _>| matches!(answer, Err(client::Error::NoDaemon(_)));
     if !answers.iter().all(is_absent) {
         answers.retain(|answer| !is_absent(answer));
@@ -235,6 +240,11 @@ impl Whom {
             None => {
                 let change = async |gateway: &Client| gateway.quarantine_all(on).await;
                 let all = everywhere(registry, change).await?;
+                for name in registry.names().filter(|name| all.iter().all(|it| it.name != *name)) {
+                    warn(&format!(
+                        "no gateway lists {name}, so it is not {state}; `outgate rm {name}` ends it"
+                    ));
+                }
                 self.output.show(&all, format!("{state}: all {} attached", all.len()))
             }
         }

@@ -15,7 +15,7 @@ use outgate_common::duration::parse_duration;
 use outgate_common::random;
 use outgate_common::runtime::block_on;
 use outgate_common::text::escaped;
-use outgate_daemon::{Options, sharing_key};
+use outgate_daemon::{Options, gateway_environment, sharing_key};
 use outgate_policy::{Guard, Policy};
 use outgate_runner::files::OutputFile;
 use outgate_runner::{Exec, GatewayChoice, Registry, SandboxSpec};
@@ -171,7 +171,8 @@ async fn choose_gateway(options: &Options) -> anyhow::Result<GatewayChoice> {
         Err(client::Error::NoDaemon(_)) => {
             let config = serde_json::to_value(&options.gateway)
                 .context("cannot use the gateway's options")?;
-            Ok(GatewayChoice::OnDemand { key: sharing_key(&options.gateway), config })
+            let (key, env) = (sharing_key(&options.gateway), gateway_environment(&options.gateway));
+            Ok(GatewayChoice::OnDemand { key, config, env })
         }
         Err(error) => Err(error.into()),
     }

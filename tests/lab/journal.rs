@@ -42,7 +42,7 @@ fn while_the_recorder_is_stopped_no_payload_leaves() -> Result<()> {
     let lab = lab()?;
     let address = lab.name(GOOD);
     let sandbox = allowing(&lab, &[GOOD, RAW])?;
-    let recorder = sandbox.supervisor()?.child("__recorder")?;
+    let recorder = sandbox.supervisor(&lab)?.child("__recorder")?;
     sandbox.resolve(GOOD)?;
     let (mut origins, mut streams) = (Vec::new(), Vec::new());
     for (port, _) in openings() {

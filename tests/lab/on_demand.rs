@@ -1,7 +1,10 @@
 //! Sandboxes that run while no daemon does.
 
 use std::fs;
+use std::io::{Read, Write};
+use std::process::Stdio;
 
+use outgate_lab::Process;
 use rustix::process::Signal;
 
 use crate::support::guests::{cli, cli_json, refusal};
@@ -63,7 +66,7 @@ fn a_gateway_that_dies_ends_its_runs_and_the_next_run_starts_another() -> Result
     let lab = lab()?;
     lab.site(GOOD)?;
     let (first, second) = (named(&lab, "a", &[])?, named(&lab, "b", &[])?);
-    first.supervisor()?.signal(Signal::KILL)?;
+    first.supervisor(&lab)?.signal(Signal::KILL)?;
 
     for mut run in [first, second] {
         wait_until("the run ends", || !run.client().is_alive())?;
@@ -71,6 +74,42 @@ fn a_gateway_that_dies_ends_its_runs_and_the_next_run_starts_another() -> Result
         assert_contains(&run.stderr(), "gateway has died");
     }
     named(&lab, "a", &["--allow", GOOD])?.assert_reaches(&lab, GOOD)
+}
+
+#[test]
+fn a_gateway_has_nothing_of_the_run_that_started_it() -> Result<()> {
+    let lab = lab()?;
+    let job = Sandbox::start(lab.run().env("BUILD_ID", "7"))?;
+    let gateway = job.supervisor(&lab)?;
+    assert!(!job.shim()?.children().contains(&gateway));
+    assert_eq!(fs::read_to_string(format!("/proc/{}/environ", gateway.0))?.find("BUILD_ID"), None);
+    Ok(())
+}
+
+#[test]
+fn a_run_is_recorded_after_the_state_folder_was_deleted() -> Result<()> {
+    let lab = lab()?;
+    let _first = named(&lab, "a", &[])?;
+    fs::remove_dir_all(lab.path("state"))?;
+    named(&lab, "b", &[])?.assert_unresolved(BAD)?;
+    Ok(lab.journal().wait_for(&json!({"sandbox": "b", "host": BAD})).map(drop)?)
+}
+
+#[test]
+fn stopping_the_service_lets_a_runs_command_end_in_its_own_way() -> Result<()> {
+    let lab = lab()?;
+    let handler = "trap 'read line; exit $line' TERM; echo ready; while sleep 0.01; do :; done";
+    let mut run = script(&lab, handler).with(|it| it.stdin(Stdio::piped())).spawn()?;
+    run.stdout.as_mut().context("no stdout")?.read_exact(&mut [0; 6])?;
+
+    let client = Process(run.id());
+    client.children().into_iter().chain([client]).try_for_each(|it| it.signal(Signal::TERM))?;
+    // The shim has had its signal, and still serves.
+    let name = names(&lab)?.remove(0);
+    lab.outgate().args(["exec", &name, "--", "true"]).read()?;
+    run.stdin.take().context("no stdin")?.write_all(b"9\n")?;
+    assert_eq!(run.wait()?.code(), Some(9));
+    Ok(())
 }
 
 fn named(lab: &Lab, name: &str, flags: &[&str]) -> Result<Sandbox> {

@@ -54,7 +54,7 @@ fn the_gateways_own_ports_offer_nothing() -> Result<()> {
     lab.site(GOOD)?;
     let sandbox = allowing(&lab, &[GOOD])?;
 
-    let mut ports = listening_ports(&sandbox)?;
+    let mut ports = listening_ports(&lab, &sandbox)?;
     assert!(!ports.is_empty(), "found no listener in the supervisor's namespaces");
     ports.retain(|port| *port != 53);
     for port in ports.into_iter().chain([22, 8080]) {
@@ -167,9 +167,9 @@ fn a_new_address_mac_route_or_resolver_changes_neither_policy_nor_name() -> Resu
 }
 
 /// The TCP ports that listen in any namespace that the supervisor holds.
-fn listening_ports(sandbox: &Sandbox) -> Result<Vec<u16>> {
+fn listening_ports(lab: &Lab, sandbox: &Sandbox) -> Result<Vec<u16>> {
     let mut ports = Vec::new();
-    for descriptor in fs::read_dir(format!("/proc/{}/fd", sandbox.supervisor()?.0))? {
+    for descriptor in fs::read_dir(format!("/proc/{}/fd", sandbox.supervisor(lab)?.0))? {
         let path = descriptor?.path();
         if !fs::read_link(&path).is_ok_and(|target| target.to_string_lossy().starts_with("net:")) {
             continue;

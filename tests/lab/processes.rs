@@ -19,9 +19,9 @@ fn the_worker_and_the_recorder_are_confined_under_uids_of_their_own() -> Result<
     let sandbox = allowing(&lab, &[GOOD])?;
     sandbox.assert_reaches(&lab, GOOD)?;
 
-    let mut uids = vec![sandbox.supervisor()?.status("Uid"), sandbox.workload().status("Uid")];
+    let mut uids = vec![sandbox.supervisor(&lab)?.status("Uid"), sandbox.workload().status("Uid")];
     for role in ["__worker", "__recorder"] {
-        let process = sandbox.supervisor()?.child(role)?;
+        let process = sandbox.supervisor(&lab)?.child(role)?;
         assert!(!uids.contains(&process.status("Uid")), "{role} shares a uid");
         uids.push(process.status("Uid"));
 
@@ -49,8 +49,8 @@ fn killing_outgate_run_kills_the_sandbox_and_the_next_run_sweeps_up() -> Result<
     let after_a_clean_run = tree(&lab.path("run"));
     let sandbox = allowing(&lab, &[GOOD])?;
     sandbox.assert_reaches(&lab, GOOD)?;
-    let mut family = sandbox.supervisor()?.children();
-    family.extend([sandbox.supervisor()?, sandbox.shim()?, sandbox.workload()]);
+    let mut family = sandbox.supervisor(&lab)?.children();
+    family.extend([sandbox.supervisor(&lab)?, sandbox.shim()?, sandbox.workload()]);
     let cgroups = own_cgroups(sandbox.workload())?;
     assert!(!cgroups.is_empty());
 
@@ -82,7 +82,7 @@ fn a_dying_worker_resets_its_streams() -> Result<()> {
     let mut stream = sandbox.connect((sandbox.resolve(GOOD)?, 7000))?;
     assert_echoes(&stream, "half of a reply")?;
 
-    sandbox.supervisor()?.child("__worker")?.signal(Signal::KILL)?;
+    sandbox.supervisor(&lab)?.child("__worker")?.signal(Signal::KILL)?;
     assert_eq!(stream.read(&mut [0]).map_err(|e| e.kind()), Err(ErrorKind::ConnectionReset));
     Ok(())
 }
@@ -134,7 +134,7 @@ fn the_hosts_links_routes_and_sysctls_stay_as_found() -> Result<()> {
 }
 
 #[test]
-fn a_daemon_adds_nothing_to_the_host_but_its_trunk() -> Result<()> {
+fn a_daemon_adds_nothing_to_the_host_but_its_veth() -> Result<()> {
     let lab = lab()?;
     let site = lab.site(GOOD)?;
     // Its links would gain addresses and routes in the background.

@@ -98,7 +98,7 @@ fn no_socket_outlives_its_connection_however_that_ends() -> Result<()> {
     lab.serve((address, 7000), Connection::echo)?;
     lab.serve((address, 7001), Connection::reset)?;
     let sandbox = allowing(&lab, &[GOOD, RAW, &format!("{GOOD}:7001")])?;
-    let worker = sandbox.supervisor()?.child("__worker")?;
+    let worker = sandbox.supervisor(&lab)?.child("__worker")?;
     sandbox.resolve(GOOD)?;
     let (sockets, pipes) = (count(worker, "socket:"), count(worker, "pipe:"));
 

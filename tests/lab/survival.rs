@@ -135,6 +135,8 @@ fn a_full_disk_refuses_new_connections_and_says_so_while_quarantine_still_works(
         assert_refused(&guest, &good)?;
         assert_contains(&daemon.call("GET", "/readyz", "")?.text(), "No space left on device");
         assert_eq!(metric(&daemon, "outgate_journal_writable")?, 0);
+        let start = daemon.call("POST", "/v1/sandboxes/box/commands", r#"{"command": "sh"}"#)?;
+        assert_eq!(start.status(), 503, "a command that cannot be recorded must not start");
         assert_echoes(&stream, "still here\n")?;
         outgate(&lab, &["quarantine", "box"])?;
         assert_reset(&stream, &good);

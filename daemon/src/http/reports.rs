@@ -18,7 +18,7 @@ use crate::supervisor::Supervisor;
 
 /// Record that a command started or ended in a sandbox
 #[utoipa::path(post, path = "/v1/sandboxes/{name}/commands", params(("name" = String, Path)), request_body = Command,
-    responses((status = 204), (status = "4XX", body = Problem)))]
+    responses((status = 204), (status = "4XX", body = Problem), (status = 503, body = Problem)))]
 pub(super) async fn record_command(
     State(supervisor): SupervisorState,
     Extension(Caller(uid)): Extension<Caller>,
@@ -44,7 +44,13 @@ pub(super) async fn record_command(
         duration_ms,
         ..supervisor.snapshot().sandbox(&name)?.entry(Event::Command)
     };
-    Ok(record(&supervisor, [entry]).await)
+    if exit_status.is_some() {
+        return Ok(record(&supervisor, [entry]).await);
+    }
+    // The runner does not start a command that was not recorded.
+    let why = |error| Refusal::Unavailable(supervisor.problem().unwrap_or(format!("{error}")));
+    supervisor.recorder.journal.commit(&entry).await.map_err(why)?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 /// Record that a container was refused
@@ -54,6 +60,7 @@ pub(super) async fn record_command(
     responses((status = 204), (status = "4XX", body = Problem)))]
 pub(super) async fn record_refusal(
     State(supervisor): SupervisorState,
+    Extension(Caller(uid)): Extension<Caller>,
     body: Body,
 ) -> Result<StatusCode, Rejection> {
     let RefusedContainer { name, labels, reason } = body.parse()?;
@@ -64,7 +71,12 @@ pub(super) async fn record_refusal(
         labels: Arc::new(labels),
     };
     let detail = Some(format!("refused: {}", shorten(&reason)));
-    let entry = Entry { action: Some(Action::Detach), detail, ..identity.entry(Event::Sandbox) };
+    let entry = Entry {
+        action: Some(Action::Detach),
+        uid: Some(uid),
+        detail,
+        ..identity.entry(Event::Sandbox)
+    };
     Ok(record(&supervisor, [entry]).await)
 }
 
@@ -73,6 +85,7 @@ pub(super) async fn record_refusal(
     responses((status = 204), (status = "4XX", body = Problem)))]
 pub(super) async fn record_tampering(
     State(supervisor): SupervisorState,
+    Extension(Caller(uid)): Extension<Caller>,
     body: Body,
 ) -> Result<StatusCode, Rejection> {
     let Tampering { labels, detail } = body.parse()?;
@@ -82,8 +95,9 @@ pub(super) async fn record_tampering(
     supervisor.metrics.tamperings.inc();
     let desired = supervisor.snapshot();
     let concerned = desired.sandboxes.values().filter(|sandbox| sandbox.has_labels(&labels));
-    let entries =
-        Vec::from_iter(concerned.map(|it| it.change(Action::Tamper, None, Some(shorten(&detail)))));
+    let entries = Vec::from_iter(
+        concerned.map(|it| it.change(Action::Tamper, Some(uid), Some(shorten(&detail)))),
+    );
     Ok(record(&supervisor, entries).await)
 }
 

@@ -22,14 +22,14 @@ struct Reading {
     expires: Option<Instant>,
 }
 
-type Outlet = watch::Sender<Option<Reading>>;
+type Publisher = watch::Sender<Option<Reading>>;
 
 impl Feed {
     pub(super) fn start(name: &str, source: Source) -> Self {
-        let (outlet, latest) = watch::channel(None);
+        let (publisher, latest) = watch::channel(None);
         let name = name.to_owned();
         let fix = |value| {
-            publish(&outlet, &name, Reading { value, expires: None });
+            publish(&publisher, &name, Reading { value, expires: None });
             None
         };
         let task = match source {
@@ -39,12 +39,12 @@ impl Feed {
             Source::File(path) => Some(tokio::spawn(async move {
                 loop {
                     let value = source::read_file(&path).await;
-                    publish(&outlet, &name, Reading { value, expires: None });
+                    publish(&publisher, &name, Reading { value, expires: None });
                     sleep(FILE_PERIOD).await;
                 }
             })),
             Source::Command { program, arguments, lifetime } => {
-                Some(tokio::spawn(renew(outlet, name, program, arguments, lifetime)))
+                Some(tokio::spawn(renew(publisher, name, program, arguments, lifetime)))
             }
         };
         Self { latest, task }
@@ -80,7 +80,7 @@ impl Reading {
 
 /// Runs the command again halfway through each lifetime, which leaves time for more tries.
 async fn renew(
-    outlet: Outlet,
+    publisher: Publisher,
     name: String,
     program: String,
     arguments: Vec<String>,
@@ -90,25 +90,25 @@ async fn renew(
         let started = Instant::now();
         let value = source::run(&program, &arguments).await;
         let Err(error) = &value else {
-            publish(&outlet, &name, Reading { value, expires: Some(started + lifetime) });
+            publish(&publisher, &name, Reading { value, expires: Some(started + lifetime) });
             sleep_until(started + lifetime / 2).await;
             continue;
         };
-        if outlet.borrow().as_ref().is_some_and(|old| old.value.is_ok() && !old.has_expired()) {
+        if publisher.borrow().as_ref().is_some_and(|old| old.value.is_ok() && !old.has_expired()) {
             warn!(secret = name, error, "cannot renew a secret; its value is still good");
         } else {
-            publish(&outlet, &name, Reading { value, expires: None });
+            publish(&publisher, &name, Reading { value, expires: None });
         }
         sleep(RETRY_PAUSE.min(lifetime / 4)).await;
     }
 }
 
-fn publish(outlet: &Outlet, name: &str, reading: Reading) {
-    let is_news = outlet.borrow().as_ref().is_none_or(|old| old.value != reading.value);
+fn publish(publisher: &Publisher, name: &str, reading: Reading) {
+    let is_news = publisher.borrow().as_ref().is_none_or(|old| old.value != reading.value);
     if is_news && let Err(error) = &reading.value {
         warn!(secret = name, error, "a secret has no value; requests that need it are refused");
     }
-    outlet.send_replace(Some(reading));
+    publisher.send_replace(Some(reading));
 }
 
 const LOST: &str =

@@ -1,5 +1,6 @@
 //! The gateway that guards a shim's sandbox, and the lease that keeps an on-demand one running.
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::future::pending;
 use std::io;
@@ -24,6 +25,7 @@ use super::messages::GatewayChoice;
 use crate::error::{During, Error};
 use crate::registry::{Registration, Registry};
 use crate::spec::SandboxSpec;
+use crate::sys;
 
 pub(super) struct GatewayHandle {
     pub(super) client: Client,
@@ -39,14 +41,14 @@ impl GatewayHandle {
         registry: &Registry,
         registration: &Registration,
     ) -> Result<Self, Error> {
-        let GatewayChoice::OnDemand { key, config } = choice else {
+        let GatewayChoice::OnDemand { key, config, env } = choice else {
             return Ok(Self { client: registry.daemon(), lease: None });
         };
         let join = async {
             let mut number = 0;
             loop {
                 let folder = registry.runtime_dir.join(FOLDER).join(format!("{key}-{number}"));
-                match request_lease(&folder, &config).await.during("start a gateway")? {
+                match request_lease(&folder, &config, &env).await.during("start a gateway")? {
                     (Lease::Granted, lease) => break Ok((folder, lease)),
                     (Lease::Busy, _) => sleep(BUSY_PAUSE).await,
                     (Lease::Full, _) => number += 1,
@@ -101,9 +103,13 @@ impl GatewayHandle {
 }
 
 /// Asks the gateway that has `folder`, and starts one if there is none.
-async fn request_lease(folder: &Path, config: &Value) -> io::Result<(Lease, LeaseChannel)> {
+async fn request_lease(
+    folder: &Path,
+    config: &Value,
+    env: &[(OsString, OsString)],
+) -> io::Result<(Lease, LeaseChannel)> {
     let (stream, is_new) = match socket::connect(folder, LEASE_SOCKET) {
-        Err(error) if socket::is_absent(&error) => (spawn()?, true),
+        Err(error) if socket::is_absent(&error) => (spawn(folder, env)?, true),
         stream => (stream?, false),
     };
     let (mut sender, mut receiver) = channel::open(stream.into(), MAX_MESSAGE_BYTES)?;
@@ -122,12 +128,15 @@ async fn request_lease(folder: &Path, config: &Value) -> io::Result<(Lease, Leas
     Ok((answer, (sender, receiver)))
 }
 
-fn spawn() -> io::Result<UnixStream> {
+fn spawn(folder: &Path, env: &[(OsString, OsString)]) -> io::Result<UnixStream> {
     let (ours, theirs) = UnixStream::pair()?;
     // Its warnings go where ours do, but a reader that stalls must not stall other sandboxes.
     let stderr = File::options().write(true).custom_flags(libc::O_NONBLOCK).open("/proc/self/fd/2");
     let mut command = Command::new("/proc/self/exe");
-    command.arg0("outgate").arg(ROLE).current_dir("/").process_group(0);
+    command.arg0("outgate").arg(ROLE).arg(folder).current_dir("/");
+    command.env_clear().envs(env.iter().cloned());
+    // Other sandboxes may come to use it, so it must survive the killing of our process tree.
+    sys::start_detached(command.as_std_mut());
     command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
     command.stderr(stderr.map_or_else(|_| Stdio::null(), Stdio::from)).spawn().map(|_| ours)
 }

@@ -2,6 +2,7 @@
 //!
 //! The command closes its end to abort the sandbox: while it starts, or at any time under `run`.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
 use outgate_api::control::Sandbox;
@@ -30,6 +31,8 @@ pub enum GatewayChoice {
         key: String,
         /// The options that a new gateway is given.
         config: serde_json::Value,
+        /// Its whole environment.
+        env: Vec<(OsString, OsString)>,
     },
 }
 

@@ -115,7 +115,7 @@ async fn run() -> io::Result<()> {
     let _ = creator.events.send(&Event::Ended(outcome), &[]).await;
     // The reader of a run's output may take as long as it likes.
     if is_run {
-        tokio::select! { () = creator.gone() => {}, () = any(&mut signals) => {} }
+        creator.gone().await;
     }
     let _ = timeout(LAST_CALL, join_all(readers.iter().map(Connection::closed))).await;
     Ok(())
@@ -168,6 +168,8 @@ impl Shim {
         let (Some(instance), Some(gateway)) = (&mut self.instance, &mut self.gateway) else {
             return Ok(());
         };
+        // Whoever stops a service signals a `run` too, which lets its command end in its own way.
+        let heeds_signals = run.is_none();
         let mut aborted = async || match &mut run {
             Some(run) => run.gone().await,
             None => pending().await,
@@ -176,7 +178,7 @@ impl Shim {
         let interrupted = async {
             tokio::select! {
                 () = aborted() => Interruption::Aborted,
-                () = any(signals) => Interruption::Signal,
+                () = any(signals), if heeds_signals => Interruption::Signal,
                 error = gateway.died() => Interruption::Failed(error),
             }
         };

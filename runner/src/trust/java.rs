@@ -20,8 +20,8 @@ pub(super) fn stores(
     root: &Tree,
 ) -> Vec<(PathBuf, Vec<CertificateDer<'static>>)> {
     // Of the host's own folders, a sandbox has only `/usr`.
-    let shelves = SHELVES.iter().filter(|it| spec.rootfs.is_some() || it.starts_with("/usr"));
-    let homes = shelves.flat_map(|shelf| root.list(shelf.as_ref()));
+    let parents = HOME_PARENTS.iter().filter(|it| spec.rootfs.is_some() || it.starts_with("/usr"));
+    let homes = parents.flat_map(|parent| root.list(parent.as_ref()));
     let homes = homes.chain(java_home(spec.image_env()).map(Path::to_owned));
     let own = homes.flat_map(|home| STORES_IN_HOME.map(|store| home.join(store)));
 
@@ -59,6 +59,6 @@ fn java_home(env: &[(OsString, OsString)]) -> Option<&Path> {
 const SYSTEM_STORES: [&str; 2] =
     ["/etc/ssl/certs/java/cacerts", "/etc/pki/ca-trust/extracted/java/cacerts"];
 /// The folders that runtimes are installed in.
-const SHELVES: [&str; 4] = ["/usr/lib/jvm", "/usr/lib64/jvm", "/usr/java", "/opt/java"];
+const HOME_PARENTS: [&str; 4] = ["/usr/lib/jvm", "/usr/lib64/jvm", "/usr/java", "/opt/java"];
 /// Since Java 9, and before.
 const STORES_IN_HOME: [&str; 2] = ["lib/security/cacerts", "jre/lib/security/cacerts"];

@@ -117,7 +117,7 @@ fn only_its_own_gateways_services_and_proxy_are_open_to_a_worker() -> Result<()>
     let with_proxy = start(format!("--upstream-proxy=http://{CANARY}:2000"))?;
 
     for (sandbox, own, other) in [(&with_service, 1000, 2000), (&with_proxy, 2000, 1000)] {
-        let worker = Puppet::of(sandbox.supervisor()?.child("__worker")?);
+        let worker = Puppet::of(sandbox.supervisor(&lab)?.child("__worker")?);
         assert_eq!(worker.connect(SOCK_STREAM, (CANARY, own).into()), Ok(0));
         assert_eq!(worker.connect(SOCK_STREAM, (CANARY, other).into()), FILTERED);
         assert_eq!(worker.send(SOCK_DGRAM, 0, (CANARY, own).into()), FILTERED);
