@@ -46,7 +46,7 @@ impl Turn {
     }
 
     /// The same, as timed by the load generator itself.
-    pub(crate) fn lasting(self, wall: f64) -> Self {
+    pub(crate) fn timed_at(self, wall: f64) -> Self {
         Self { wall, ..self }
     }
 }

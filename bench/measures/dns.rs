@@ -37,7 +37,7 @@ pub(super) fn measure(setup: &Setup) -> Result<Vec<Row>> {
             load(&labs[index], &guests[index]).map(|reported| rate = reported)
         })?;
         // dnsperf's own clock leaves out its start and its last wait.
-        Ok(turn.lasting(work.amount / rate))
+        Ok(turn.timed_at(work.amount / rate))
     })?;
 
     let made = QUERIES * (setup.rounds + 1);

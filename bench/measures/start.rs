@@ -39,7 +39,8 @@ pub(super) fn measure(setup: &Setup) -> Result<Vec<Row>> {
         let streams = ends.chunk_by(|a, b| a["stream"] == b["stream"]).count();
         ensure!(streams == writers, "{streams} gateways served the runs, not {writers}");
     }
-    Ok(rows)
+    // A shim and an on-demand gateway outlive `run`, so their CPU time is not among our children's.
+    Ok(rows.into_iter().map(|row| Row { cpu: None, ..row }).collect())
 }
 
 /// In a turn, one after another.
