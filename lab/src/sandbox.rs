@@ -2,7 +2,6 @@
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
-use std::path::Path;
 use std::process::{Child, ExitStatus, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -57,13 +56,13 @@ impl Sandbox {
         self.client().children().pop().ok_or("it has ended").step("find the shim")
     }
 
-    /// The on-demand gateway of its lab, which must have only one.
+    /// Its on-demand gateway.
     pub fn supervisor(&self, lab: &Lab) -> Result<Process> {
-        let is_it = |process: &Process| {
-            matches!(&process.argv()[..], [_, role, folder]
-                if role == "__gateway" && Path::new(folder).starts_with(lab.path("run")))
-        };
-        Process::all().find(is_it).ok_or("there is none").step("find the gateway")
+        let name = self.shim()?.argv().pop().unwrap_or_default();
+        let folder = fs::read_link(lab.path(format!("run/lasting/{name}/gateway")))
+            .step("find the gateway")?;
+        let argv = ["outgate", "__gateway", &folder.to_string_lossy()];
+        Process::all().find(|it| it.argv() == argv).ok_or("it has ended").step("find the gateway")
     }
 
     /// The waiting command.

@@ -175,6 +175,7 @@ fn a_runtime_that_outlives_a_sweep_leaves_no_cgroup() {
     let running = Running(host.shell("", WAIT).env("PATH", search_path(&bin)).spawn().unwrap());
     eventually("the runtime starts", || bin.join("started").exists());
     let name = host.slots().remove(0);
+    kill_process(child_of(Pid::from_child(&running.0), "outgate-shim"), Signal::KILL).unwrap();
     drop(running);
 
     host.shell("", "true").exits(0);

@@ -22,7 +22,7 @@ pub(super) struct VmCache(PathBuf);
 /// A folder of the cache that is complete, and locked while this lives.
 pub(super) struct CacheEntry {
     path: PathBuf,
-    _lock: File,
+    lock: File,
 }
 
 /// A digest of all that an entry depends on.
@@ -97,7 +97,7 @@ impl CacheEntry {
     }
 
     fn lock(path: PathBuf) -> io::Result<Self> {
-        Ok(Self { _lock: lock::create_and_lock(&path, File::lock)?, path })
+        Ok(Self { lock: lock::create_and_lock(&path, File::lock)?, path })
     }
 
     fn clear(&self) -> io::Result<()> {
@@ -116,6 +116,13 @@ impl CacheEntry {
             }
         }
         Ok(())
+    }
+}
+
+impl Drop for CacheEntry {
+    fn drop(&mut self) {
+        // Closing is not enough while a child that another thread is starting has a copy.
+        let _ = self.lock.unlock();
     }
 }
 
