@@ -1,4 +1,4 @@
-# make run              build, and show the demo
+# make run              build without optimisation, and show the demo
 # make run ARGS='…'     build, and run `outgate run …`
 # make package          build a .deb and a tarball in target/package; STATIC=1 links statically
 # make test             run every test

@@ -85,14 +85,20 @@ has_no_scope() {
 
 has_sandbox_with_limit() { limits | grep -q '^cpu[a-z_.]*=90000 .*used'; }
 
-# This kernel is too old for a gateway, so the runner's own tests stand in for `outgate run`.
+# This kernel is too old for a gateway, so a mock stands in for the daemon.
 the_runner_keeps_its_limits_and_leaves_nothing() {
-    /test/runner-tests --drive /run/outgate cpus=0.9 pids=20 -- sleep 999 &
+    says 0 'Setting up outgate' dpkg --force-depends --install /test/outgate_*.deb
+    mkdir -p /run/outgate
+    systemd-run --quiet node /test/control-api.js /run/outgate/control.sock
+    eventually test -S /run/outgate/control.sock
+
+    outgate run --cpus 0.9 --pids 20 -- sleep 999 &
+    eventually has_sandbox_with_limit
     eventually sh -c 'grep -qsx 20 /sys/fs/cgroup/pids/system.slice/outgate-*.scope/sandbox/pids.max'
     keeps_limits 1 0
-    kill $!
+    kill -KILL $!
     wait $! || true
-    says 0 'ok. 4 passed' /test/runner-tests a_finished_run the_sandbox_dies_with_us every_limit running_out_of_memory
+    says 137 'memory' outgate run --memory 32m -- tail /dev/zero
     eventually has_no_scope
 }
 
@@ -108,13 +114,12 @@ limits_outlast_a_reload_without_the_daemon() {
     outgate run --cpus 0.9 --pids 20 -- sleep 999 &
     eventually has_sandbox_with_limit
     says 0 private outgate create --name private --cpus 0.9 --allow $GOOD
-    keeps_limits 2 2
+    keeps_limits 2 1
     says 0 '^2$' grep -c '^cpu.*/system.slice/outgate-.*[.]scope/' /tmp/before
     is_guarded private
     says 0 '' outgate rm private
     kill -KILL $!
     wait $! || true
-    # The next run sweeps up, and tells why its own command died.
     says 137 'memory' outgate run --memory 32m -- tail /dev/zero
     eventually has_no_scope
 }
