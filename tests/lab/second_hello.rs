@@ -58,7 +58,7 @@ fn a_second_hello_cannot_hide_or_drop_the_name() -> Result<()> {
     let (first, bad) = (hello::naming(GOOD), hello::naming(BAD));
     let [head, tail] = [&message(BAD)[..9], &message(BAD)[9..]].map(hello::record);
 
-    let sequels = [
+    let second_flights = [
         ("name-mismatch", hello::record(&hello::message(&[]))),
         ("malformed-hello", hello::record(&[message(GOOD), message(BAD)].concat())),
         ("malformed-hello", hello::record(&[&[11, 0, 0, 0][..], &message(BAD)].concat())),
@@ -66,13 +66,13 @@ fn a_second_hello_cannot_hide_or_drop_the_name() -> Result<()> {
         ("malformed-hello", [&first[..], &bad].concat()),
     ];
     for port in PORTS {
-        for (reason, sequel) in &sequels {
+        for (reason, flight) in &second_flights {
             let denial = json!({"event": "connect", "verdict": "deny", "reason": reason});
             let before = lab.journal().count(&denial);
             assert_reset(origin.send(
                 &sandbox,
                 port,
-                &[&first[..], sequel].concat(),
+                &[&first[..], flight].concat(),
                 first.len(),
             )?);
             wait_until(reason, || lab.journal().count(&denial) == before + 1)?;
