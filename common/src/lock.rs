@@ -5,10 +5,40 @@
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use crate::file::if_present;
+use crate::file::{if_present, is_at};
+
+/// A folder with its lock. Dropping it removes the folder, and then unlocks it.
+pub struct LockedFolder {
+    path: PathBuf,
+    _lock: File,
+}
+
+impl LockedFolder {
+    /// Makes the folder if it is missing. Returns `None` if another process has it.
+    pub fn try_create(path: &Path) -> io::Result<Option<Self>> {
+        Ok(create_and_try_lock(path)?.map(|_lock| Self { path: path.into(), _lock }))
+    }
+
+    /// Removes the folders in `parent` whose processes have died.
+    pub fn sweep(parent: &Path) {
+        unused(parent).for_each(|(path, _lock)| drop(Self { path, _lock }));
+    }
+
+    /// Where it is.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+}
+
+impl Drop for LockedFolder {
+    fn drop(&mut self) {
+        // If this fails, the next sweep tries again.
+        let _ = fs::remove_dir_all(&self.path);
+    }
+}
 
 /// Takes the exclusive lock of a file or folder. Returns `None` if it is held, or does not exist.
 pub fn try_lock(path: &Path) -> io::Result<Option<File>> {
@@ -55,10 +85,6 @@ pub fn unused(parent: &Path) -> impl Iterator<Item = (PathBuf, File)> + use<> {
 
 fn create(folder: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(folder)
-}
-
-fn is_at(file: &File, path: &Path) -> io::Result<bool> {
-    Ok(if_present(path.metadata())?.map(|it| it.ino()) == Some(file.metadata()?.ino()))
 }
 
 #[cfg(test)]

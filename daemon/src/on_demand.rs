@@ -12,8 +12,9 @@ use std::{env, io};
 use outgate_api::channel::{self, Receiver, Sender};
 use outgate_api::control::SOCKET;
 use outgate_api::on_demand::{LEASE_SOCKET, Lease, MAX_MESSAGE_BYTES, Start};
+use outgate_common::lock::LockedFolder;
 use outgate_common::text::error_chain;
-use outgate_common::{lock, socket};
+use outgate_common::{file, socket};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 use tokio::net::UnixListener;
@@ -84,13 +85,7 @@ struct OnDemandGateway {
     leases: UnixListener,
     /// The folder that the recorder writes in.
     journal: File,
-    folder: Folder,
-}
-
-/// Dropping it removes the folder, and then unlocks it.
-struct Folder {
-    path: PathBuf,
-    _lock: File,
+    folder: LockedFolder,
 }
 
 type LeaseChannel = (Sender<Lease>, Receiver<Start<Config>>);
@@ -100,12 +95,10 @@ impl OnDemandGateway {
     async fn start(path: PathBuf, config: Config) -> Result<Option<Self>, Error> {
         raise_descriptor_limit()?;
         // Those of gateways that were killed.
-        lock::unused(path.parent().unwrap_or(&path))
-            .for_each(|(path, _lock)| drop(Folder { path, _lock }));
+        LockedFolder::sweep(path.parent().unwrap_or(&path));
         let step = format!("use {}", path.display());
-        let Some(_lock) = lock::create_and_try_lock(&path).step(&step)? else { return Ok(None) };
+        let Some(folder) = LockedFolder::try_create(&path).step(&step)? else { return Ok(None) };
         let listen = |name| socket::listen(&path.join(name), None).step(&step);
-        let folder = Folder { path: path.clone(), _lock };
         let (control, leases) = (listen(SOCKET)?, listen(LEASE_SOCKET)?);
         let supervisor = Supervisor::start(config, None).await?;
         let journal =
@@ -136,7 +129,7 @@ impl OnDemandGateway {
         };
         drop(self.leases);
         // To a command that asks every gateway, this one is gone already.
-        let _ = fs::remove_file(self.folder.path.join(SOCKET));
+        let _ = fs::remove_file(self.folder.path().join(SOCKET));
         self.supervisor.stop().await;
         drop(self.folder);
         Ok(())
@@ -145,16 +138,8 @@ impl OnDemandGateway {
     /// Whether the journal is still where the options say. If it was deleted or moved, a new sandbox's
     /// records would not be found there.
     fn has_its_journal(&self) -> bool {
-        let named = fs::metadata(self.supervisor.config.state_dir.join("audit"));
-        let both = named.ok().zip(self.journal.metadata().ok());
-        both.is_some_and(|(named, ours)| (named.dev(), named.ino()) == (ours.dev(), ours.ino()))
-    }
-}
-
-impl Drop for Folder {
-    fn drop(&mut self) {
-        // If this fails, the next gateway tries again.
-        let _ = fs::remove_dir_all(&self.path);
+        let named = self.supervisor.config.state_dir.join("audit");
+        file::is_at(&self.journal, &named).unwrap_or(false)
     }
 }
 

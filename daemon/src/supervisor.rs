@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use outgate_api::control::{self, Attachment, Usage};
+use outgate_api::journal::Unavailable;
 use outgate_api::worker::{Alias, Query, QueryReply};
 use outgate_ebpf::{Gateway, HostWatch, PendingCgroup};
 use tokio::sync::mpsc;
@@ -195,9 +196,7 @@ impl Supervisor {
                     return Ok(*sandbox);
                 }
                 Attaching::Closed(id) => {
-                    let why =
-                        |error| Refusal::Unavailable(self.problem().unwrap_or(format!("{error}")));
-                    let recorded = recorded.await.map_err(why);
+                    let recorded = recorded.await.map_err(|error| self.unrecorded(error));
                     return self
                         .with_state(move |state| state.finish_attach(&name, &id, uid, recorded))
                         .await;
@@ -223,6 +222,11 @@ impl Supervisor {
         let outcome = outcome.await.map_err(|_| Refusal::stopping())?;
         self.flush_journal().await;
         outcome.map(|()| Some(sandbox))
+    }
+
+    /// The refusal of a request whose record could not be written.
+    pub(crate) fn unrecorded(&self, error: Unavailable) -> Refusal {
+        Refusal::Unavailable(self.problem().unwrap_or(error.to_string()))
     }
 
     /// Gives the records so far a moment to be written. A journal that is down holds nothing up.

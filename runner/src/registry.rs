@@ -3,7 +3,7 @@
 //! Each has a folder that its shim keeps locked. The folder has the shim's socket and, if no daemon
 //! guards the sandbox, a link to the folder of its on-demand gateway.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::symlink;
 use std::os::unix::net::UnixStream;
@@ -14,7 +14,8 @@ use outgate_api::client::Client;
 use outgate_api::control::SOCKET;
 use outgate_api::on_demand;
 use outgate_common::file::if_present;
-use outgate_common::{lock, socket};
+use outgate_common::lock::LockedFolder;
+use outgate_common::socket;
 use tokio::net::UnixListener;
 use tokio::time::{Instant, sleep};
 
@@ -43,10 +44,7 @@ pub(crate) enum Verb {
 pub(crate) const REMOVED: &str = "removed";
 
 /// A shim's hold on a name. Dropping it removes the folder.
-pub(crate) struct Registration {
-    path: PathBuf,
-    _lock: File,
-}
+pub(crate) struct Registration(LockedFolder);
 
 impl Registry {
     /// The registry in `runtime_dir`, which need not exist yet.
@@ -98,10 +96,10 @@ impl Registry {
         fs::create_dir_all(&self.runtime_dir).during(&step)?;
         self.sweep_names();
         loop {
-            if let Some(_lock) = lock::create_and_try_lock(&path).during(&step)? {
-                let registration = Registration { path, _lock };
-                if_present(fs::remove_file(registration.path.join(GATEWAY_LINK))).during(&step)?;
-                let listener = socket::listen(&registration.path.join(SHIM_SOCKET), None);
+            if let Some(folder) = LockedFolder::try_create(&path).during(&step)? {
+                let registration = Registration(folder);
+                if_present(fs::remove_file(path.join(GATEWAY_LINK))).during(&step)?;
+                let listener = socket::listen(&path.join(SHIM_SOCKET), None);
                 return Ok((registration, listener.during(&step)?));
             }
             if socket::connect(&path, SHIM_SOCKET).is_ok() || Instant::now() > deadline {
@@ -132,9 +130,7 @@ impl Registry {
     }
 
     fn sweep_names(&self) {
-        for (path, _lock) in lock::unused(&self.runtime_dir.join(FOLDER)) {
-            drop(Registration { path, _lock });
-        }
+        LockedFolder::sweep(&self.runtime_dir.join(FOLDER));
     }
 }
 
@@ -147,14 +143,7 @@ impl Verb {
 impl Registration {
     /// Notes that the on-demand gateway with this folder guards the sandbox.
     pub(crate) fn link_gateway(&self, folder: &Path) -> io::Result<()> {
-        symlink(folder, self.path.join(GATEWAY_LINK))
-    }
-}
-
-impl Drop for Registration {
-    fn drop(&mut self) {
-        // If this fails, the next sweep tries again.
-        let _ = fs::remove_dir_all(&self.path);
+        symlink(folder, self.0.path().join(GATEWAY_LINK))
     }
 }
 

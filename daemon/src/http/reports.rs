@@ -48,8 +48,12 @@ pub(super) async fn record_command(
         return Ok(record(&supervisor, [entry]).await);
     }
     // The runner does not start a command that was not recorded.
-    let why = |error| Refusal::Unavailable(supervisor.problem().unwrap_or(format!("{error}")));
-    supervisor.recorder.journal.commit(&entry).await.map_err(why)?;
+    supervisor
+        .recorder
+        .journal
+        .commit(&entry)
+        .await
+        .map_err(|error| supervisor.unrecorded(error))?;
     Ok(StatusCode::NO_CONTENT)
 }
 

@@ -74,12 +74,12 @@ fn no_layer_reaches_outside_its_root() -> Result<()> {
             through(target).link(EntryType::Link, "stolen", "link/canary"),
             Tar::new().link(EntryType::Link, "stolen", &format!("{target}/canary")),
         ] {
-            assert_fails(pull_layers(&lab, [layer])?, "cannot unpack layer 1");
+            assert_complains(pull_layers(&lab, [layer])?, "cannot unpack layer 1");
         }
     }
     let climbing = Tar::new().file(&format!("{relative}/canary"), "dead");
-    assert_fails(pull_layers(&lab, [climbing])?, "out of the root");
-    assert_fails(pull_layers(&lab, [Tar::new().file(".wh...", "")])?, "names no file");
+    assert_complains(pull_layers(&lab, [climbing])?, "out of the root");
+    assert_complains(pull_layers(&lab, [Tar::new().file(".wh...", "")])?, "names no file");
 
     // The same links work within the root, and one in the last place is replaced, not followed.
     let layer = through(relative).file("out/other", "").file("link/canary", "inside");
@@ -98,7 +98,7 @@ fn no_layer_reaches_outside_its_root() -> Result<()> {
 fn a_small_layer_cannot_unpack_past_the_limit() -> Result<()> {
     let lab = lab()?;
     let bomb = || pull_layers(&lab, [Tar::new(), Tar::new().file("zeros", vec![0; 2 << 20])]);
-    assert_fails(bomb()?.arg("--image-max-size=1m"), "--image-max-size raises");
+    assert_complains(bomb()?.arg("--image-max-size=1m"), "--image-max-size raises");
     assert!(report(&lab, &["list"])?.is_empty());
     bomb()?.arg("--image-max-size=3m").read()?;
     Ok(())
@@ -115,7 +115,7 @@ fn every_part_is_checked_against_its_digest() -> Result<()> {
     ] {
         let reference = image.write(&lab.path("layout"))?;
         fs::write(lab.path("layout").join(blob_path(part)), [b" ", &part[1..]].concat())?;
-        assert_fails(pull(&lab, &reference), &format!("{name} is damaged"));
+        assert_complains(pull(&lab, &reference), &format!("{name} is damaged"));
     }
 
     // A manifest that pairs this image's id with other files must not poison the cache.
@@ -123,7 +123,7 @@ fn every_part_is_checked_against_its_digest() -> Result<()> {
     let [own, stolen] = [&forged.config, &image.config].map(|it| super::build::digest(it));
     forged.manifest = String::from_utf8(forged.manifest)?.replace(&own, &stolen).into();
     forged.config.clone_from(&image.config);
-    assert_fails(pull(&lab, &forged.write(&lab.path("forged"))?), "layer 1 is damaged");
+    assert_complains(pull(&lab, &forged.write(&lab.path("forged"))?), "layer 1 is damaged");
 
     let root = unpacked(&lab, pull(&lab, &image.write(&lab.path("layout"))?))?;
     assert_eq!(fs::read_to_string(root.join("a"))?, "true");

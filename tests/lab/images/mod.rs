@@ -39,7 +39,7 @@ fn report(lab: &Lab, args: &[&str]) -> Result<Vec<Value>> {
 }
 
 #[track_caller]
-fn assert_fails(command: Command, complaint: &str) {
+fn assert_complains(command: Command, complaint: &str) {
     let output = command.output().expect("outgate starts");
     assert!(matches!(output.status.code(), Some(2 | 125)), "{output:?}");
     assert_contains(&String::from_utf8_lossy(&output.stderr), complaint);

@@ -51,7 +51,10 @@ fn retries_are_bounded_and_a_refusal_is_not_retried() -> Result<()> {
         (5002, Fault::Status(403, "0"), "403 Forbidden", 1),
     ] {
         let registry = faltering(&lab, local(port), vec![fault; 10])?;
-        assert_fails(pull(&lab, &format!("127.0.0.1:{port}/a:1")).arg("--plain-http"), complaint);
+        assert_complains(
+            pull(&lab, &format!("127.0.0.1:{port}/a:1")).arg("--plain-http"),
+            complaint,
+        );
         assert_eq!(registry.requests().len(), requests);
     }
     Ok(())
@@ -76,13 +79,13 @@ fn a_registry_that_is_redirected_to_gets_its_own_login_and_no_other() -> Result<
     let login = |user| json!({"auth": STANDARD.encode(format!("{user}:sesame"))});
 
     log_in(&lab, json!({"auths": {vanity.to_string(): login("front")}}))?;
-    assert_fails(pull("old"), &format!("docker login {real}"));
+    assert_complains(pull("old"), &format!("docker login {real}"));
     let all = [(vanity, "front"), (real, "back"), (far, "far")];
     let all = Value::from_iter(all.map(|(host, user)| (host.to_string(), login(user))));
     log_in(&lab, json!({"auths": all}))?;
     pull("old").read()?;
-    assert_fails(pull("far"), &format!("pull {far}/team/a itself"));
-    assert_fails(pull("loop"), "redirects too many times");
+    assert_complains(pull("far"), &format!("pull {far}/team/a itself"));
+    assert_complains(pull("loop"), "redirects too many times");
 
     let token = "/token?scope=repository%3Ateam%2Fa%3Apull";
     assert!(back.requests().iter().any(|request| request.target() == token));
@@ -112,7 +115,7 @@ fn https_is_not_left_for_http() -> Result<()> {
         client.tls(tls.clone())?.answer(|_| Response::new(307, "").with("Location", &location))
     })?;
     let pull = pull(&lab, "127.0.0.1:5000/a:1").arg("--registry-ca").arg(lab.path("registry.pem"));
-    assert_fails(pull, "http://127.0.0.1:5001, which is not HTTPS");
+    assert_complains(pull, "http://127.0.0.1:5001, which is not HTTPS");
     assert!(plain.visits().is_empty());
     Ok(())
 }
@@ -130,9 +133,9 @@ fn pulls_take_the_upstream_proxy_of_a_flag_a_variable_or_the_config() -> Result<
     let tag = |tag| format!("{GOOD}/a:{tag}");
 
     let refused = trusting(pull(&lab, &tag(1))).args(["--upstream-proxy", &url("wrong")]);
-    assert_fails(refused, &format!("proxy {}: the proxy answered 407", squid.address));
+    assert_complains(refused, &format!("proxy {}: the proxy answered 407", squid.address));
     let create = outgate(&lab, &["create", "--name", "box", "--image", &tag(1)]);
-    assert_fails(trusting(create).env("OUTGATE_UPSTREAM_PROXY", url("wrong")), "answered 407");
+    assert_complains(trusting(create).env("OUTGATE_UPSTREAM_PROXY", url("wrong")), "answered 407");
     let by_variable = trusting(run(&lab, &tag(1))).env("OUTGATE_UPSTREAM_PROXY", url(PASSWORD));
     assert_eq!(by_variable.env("HTTPS_PROXY", format!("http://{PROXY}:1")).read()?, "hello\n");
     squid.wait_for(&format!("{GOOD}:443 gate 200"))?;
@@ -146,7 +149,7 @@ fn pulls_take_the_upstream_proxy_of_a_flag_a_variable_or_the_config() -> Result<
     squid.wait_for(&format!("{address}:80 gate 200"))?;
 
     fs::write(lab.path("login"), "gate:wrong\n")?;
-    assert_fails(by_address(), "answered 407");
+    assert_complains(by_address(), "answered 407");
     by_address().args(["--upstream-proxy-bypass", &format!("{address}/32")]).read()?;
     Ok(())
 }

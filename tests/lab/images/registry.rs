@@ -22,10 +22,10 @@ fn a_tag_runs_offline_once_cached_and_moves_only_with_a_pull() -> Result<()> {
     assert_eq!(run(&lab, &tag).read()?, "first\n");
     pull(&lab, &tag).read()?;
     assert_eq!(run(&lab, &format!("{tag}@{}", digest(&first.manifest))).read()?, "first\n");
-    assert_fails(run(&lab, &format!("{tag}0")), "check the name and the tag");
+    assert_complains(run(&lab, &format!("{tag}0")), "check the name and the tag");
 
     drop(registry);
-    assert_fails(pull(&lab, &tag), "cannot reach");
+    assert_complains(pull(&lab, &tag), "cannot reach");
     assert_eq!(run(&lab, &tag).read()?, "second\n");
     Ok(())
 }
@@ -44,7 +44,7 @@ fn an_index_gives_the_image_for_this_machine() -> Result<()> {
         let index = json!({"schemaVersion": 2, "mediaType": INDEX, "manifests": entries});
         registry.tag(INDEX, index.to_string().as_bytes(), &entries.len().to_string())?;
     }
-    assert_fails(run(&lab, &format!("{OPEN}/{REPOSITORY}:1")), "built for [linux/s390x]");
+    assert_complains(run(&lab, &format!("{OPEN}/{REPOSITORY}:1")), "built for [linux/s390x]");
     assert_eq!(run(&lab, &format!("{OPEN}/{REPOSITORY}:2")).read()?, format!("{OURS}\n"));
     Ok(())
 }
@@ -55,7 +55,7 @@ fn plain_http_beyond_loopback_must_be_asked_for() -> Result<()> {
     Registry::open(&lab)?.push(&small(), "1")?;
     let _registry = Registry::start(&lab, REMOTE, json!({}))?;
     let image = format!("{REMOTE}/{REPOSITORY}:1");
-    assert_fails(pull(&lab, &image), "needs --plain-http");
+    assert_complains(pull(&lab, &image), "needs --plain-http");
     pull(&lab, &image).arg("--plain-http").read()?;
     Ok(())
 }
@@ -77,10 +77,10 @@ fn a_private_registry_takes_its_authority_and_dockers_credentials() -> Result<()
     let image = format!("{REMOTE}/{REPOSITORY}:1");
     let trusting = || pull(&lab, &image).arg("--registry-ca").arg(&certificate);
 
-    assert_fails(pull(&lab, &image), "--registry-ca");
-    assert_fails(trusting(), &format!("docker login {REMOTE}"));
+    assert_complains(pull(&lab, &image), "--registry-ca");
+    assert_complains(trusting(), &format!("docker login {REMOTE}"));
     log_in(&lab, json!({"auths": {REMOTE.to_string(): {"auth": STANDARD.encode("ci:wrong")}}}))?;
-    assert_fails(trusting(), "401");
+    assert_complains(trusting(), "401");
     log_in(
         &lab,
         json!({"auths": {format!("https://{REMOTE}"): {"auth": STANDARD.encode(LOGIN)}}}),
@@ -88,7 +88,7 @@ fn a_private_registry_takes_its_authority_and_dockers_credentials() -> Result<()
     trusting().read()?;
 
     log_in(&lab, json!({"credsStore": "absent", "credHelpers": {REMOTE.to_string(): "lab"}}))?;
-    assert_fails(trusting(), "docker-credential-lab");
+    assert_complains(trusting(), "docker-credential-lab");
     let helper = lab.shared().join("docker-credential-lab");
     let script = format!(
         "[ \"$1 $(cat) $(id -u)\" = 'get {REMOTE} 4321' ] &&\n\
@@ -128,7 +128,7 @@ fn tokens_are_fetched_with_the_login_and_stay_with_the_registry() -> Result<()> 
     })?;
     let pull = || pull(&lab, &format!("{FRONT}/{REPOSITORY}:1")).arg("--plain-http");
 
-    assert_fails(pull(), "docker login");
+    assert_complains(pull(), "docker login");
     for login in [json!({"auth": STANDARD.encode(LOGIN)}), json!({"identitytoken": "refresh"})] {
         log_in(&lab, json!({"auths": {FRONT.to_string(): login}}))?;
         pull().read()?;
@@ -150,8 +150,8 @@ fn a_registry_cannot_swap_a_pinned_image_or_write_to_the_terminal() -> Result<()
         })
     })?;
     let pull = |version: &str| pull(&lab, &format!("{FRONT}/a{version}")).arg("--plain-http");
-    assert_fails(pull(&format!("@{}", digest(b"another"))), "the manifest is damaged");
-    assert_fails(pull(":1"), r"(\u{1b}[2J)");
+    assert_complains(pull(&format!("@{}", digest(b"another"))), "the manifest is damaged");
+    assert_complains(pull(":1"), r"(\u{1b}[2J)");
     Ok(())
 }
 

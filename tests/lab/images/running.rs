@@ -19,7 +19,7 @@ fn a_command_combines_with_the_entrypoint_as_in_docker() -> Result<()> {
     ] {
         assert_eq!(run(&lab, &image).args(args).read()?, printed);
     }
-    assert_fails(run(&lab, &image).args(["--entrypoint", ""]), "no command");
+    assert_complains(run(&lab, &image).args(["--entrypoint", ""]), "no command");
     Ok(())
 }
 
@@ -38,7 +38,7 @@ fn the_images_variables_folder_and_user_hold_unless_flags_differ() -> Result<()>
 
     assert_eq!(run(&lab, &image("app")?).read()?, "image b=c /made/for/it 1200:1300\n");
     assert_eq!(run(&lab, &image("root")?).read()?, "image b=c /made/for/it 65532:65532\n");
-    assert_fails(run(&lab, &image("ghost")?), "pass --user");
+    assert_complains(run(&lab, &image("ghost")?), "pass --user");
     assert_eq!(run(&lab, &image("ghost")?).args(flags).read()?, "flag b=c /tmp 9:9\n");
     Ok(())
 }
@@ -95,9 +95,9 @@ fn archives_of_every_form_run() -> Result<()> {
 fn a_missing_image_gets_advice() -> Result<()> {
     let lab = lab()?;
     let layout = Image::new(json!({}), [Tar::new()]).write(&lab.path("layout"))?;
-    assert_fails(run(&lab, &format!("{layout}:2")), "one of these after the path: [1]");
-    assert_fails(run(&lab, &format!("{layout}-not")), "docker save -o");
-    assert_fails(run(&lab, &format!("oci:{}", lab.shared().display())), "neither index.json");
-    assert_fails(run(&lab, "./saved.tar"), "docker-archive:PATH");
+    assert_complains(run(&lab, &format!("{layout}:2")), "one of these after the path: [1]");
+    assert_complains(run(&lab, &format!("{layout}-not")), "docker save -o");
+    assert_complains(run(&lab, &format!("oci:{}", lab.shared().display())), "neither index.json");
+    assert_complains(run(&lab, "./saved.tar"), "docker-archive:PATH");
     Ok(())
 }
