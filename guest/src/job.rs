@@ -151,11 +151,18 @@ impl Job {
         Ok(open.filter(|_| self.terminal.is_none()).collect())
     }
 
-    /// Tells whether the command took any. After a poll, that it did not means that it never will.
+    /// After a poll, tells whether the command may still take input.
     fn write_pending(&mut self, to: &mut Outbox) -> io::Result<bool> {
         let input = &mut self.input;
         let written = input.file.as_ref().map(|mut file| file.write(input.pending.as_slices().0));
-        let Some(Ok(length @ 1..)) = written else { return Ok(false) };
+        let length = match written {
+            Some(Ok(length @ 1..)) => length,
+            // A full pipe still has its reader. A terminal that polls ready and is full has hung up.
+            Some(Err(error)) if error.kind() == io::ErrorKind::WouldBlock => {
+                return Ok(self.terminal.is_none());
+            }
+            _ => return Ok(false),
+        };
         input.pending.drain(..length);
         input.taken += length;
         if input.taken >= CHUNK {
