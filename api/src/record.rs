@@ -68,8 +68,12 @@ macro_rules! entry {
 }
 
 entry! {
-    /// Joins the `connect`, `request` and `close` records of one connection.
+    /// When it happened, if that was well before the record's `time`; or when a gap began.
+    occurred: Timestamp,
+    /// Joins the records of one connection.
     flow: Arc<str>,
+    /// Joins a `request` or `dns` record to the `response` and `push` records that complete it.
+    request_id: Arc<str>,
     /// Who opened the flow.
     direction: Direction,
     /// The sandbox's name.
@@ -112,19 +116,29 @@ entry! {
     withheld: Vec<IpAddr>,
     /// The HTTP method.
     method: String,
-    /// The HTTP path, without its query.
+    /// The HTTP path as an origin resolves it, without its query.
     path: String,
+    /// The path as it was sent, if that differs.
+    raw_path: String,
+    /// The method, the path or the raw path was too long, and a part of it is left out.
+    truncated: bool,
     /// The refs for which a push was refused.
     refs: Vec<String>,
+    /// What a push that was let through asked for.
+    ref_updates: Vec<RefUpdate>,
     /// The HTTP status that the sandbox received.
     status: u16,
     /// The names of the secrets that the request carried, between commas; or the one
     /// that a `secret` record is about.
     secret: String,
-    /// Bytes from the sandbox.
+    /// Bytes from the sandbox, since the flow began.
     bytes_out: u64,
-    /// Bytes to the sandbox.
+    /// Bytes to the sandbox, since the flow began.
     bytes_in: u64,
+    /// The part of `bytes_out` that no earlier `progress` record has. It is absent if that is all.
+    new_bytes_out: u64,
+    /// The same part of `bytes_in`.
+    new_bytes_in: u64,
     /// How long the flow or the command lasted.
     duration_ms: u64,
     /// How the flow ended.
@@ -149,6 +163,25 @@ entry! {
     detail: String,
     /// How many events this record stands for, when it is more than itself.
     count: u64,
+}
+
+impl Entry {
+    /// The path as the sandbox sent it, which is what request rules judge.
+    pub fn sent_path(&self) -> Option<&str> {
+        self.raw_path.as_deref().or(self.path.as_deref())
+    }
+}
+
+/// One command of a git push.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RefUpdate {
+    /// The ref's full name.
+    #[serde(rename = "ref")]
+    pub name: String,
+    /// The commit that the client expects there. It is all zeros for a new ref.
+    pub old: String,
+    /// The commit to put there. It is all zeros for a deletion.
+    pub new: String,
 }
 
 /// What every record of a sandbox says about it.
@@ -182,10 +215,16 @@ pub enum Event {
     Dns,
     /// A connection was judged.
     Connect,
+    /// The bytes of a connection that is still open. It has no verdict: its `connect` has that.
+    Progress,
     /// An allowed connection ended.
     Close,
     /// A request, plain or inspected, was judged.
     Request,
+    /// The outcome of a request or a query that was recorded while it had none.
+    Response,
+    /// The refs of a push that its `request` record had no room for.
+    Push,
     /// Something about a request to do with secrets. It has no verdict: its `request` has that.
     Secret,
     /// The kernel refused a packet.
@@ -196,7 +235,7 @@ pub enum Event {
     Policy,
     /// The runner started a command, or it ended.
     Command,
-    /// Denials that were counted instead of being recorded singly.
+    /// Events that have no record of their own.
     Gap,
 }
 

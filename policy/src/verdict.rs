@@ -106,6 +106,7 @@ spelled! {
         ReverseLookup = "reverse-lookup": "the gateway answers reverse lookups itself",
         ServiceLookup = "service-lookup": "the gateway sends the client to the host itself",
         SearchSuffix = "search-suffix": "it is an allowed name with a search domain appended",
+        ConnectionLookup = "connection-lookup": "the gateway looked the name up for a connection",
         Unused = "unused": "the client sent nothing, so nothing was dialled",
 
         ConnectionLimit = "connection-limit": "the sandbox has too many open connections",
@@ -119,6 +120,7 @@ spelled! {
         ForeignCredential = "foreign-credential": "the request carries a credential other than the sandbox's secret",
         Quarantine = "quarantine": "the sandbox is in quarantine",
         Stopping = "stopping": "the gateway is stopping",
+        JournalShare = "journal-share": "the sandbox has spent its share of the audit journal",
         JournalUnavailable = "journal-unavailable": "the audit journal cannot be written",
 
         Udp = "udp": "no rule allows this UDP port",

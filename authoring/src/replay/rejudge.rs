@@ -24,7 +24,14 @@ pub(super) fn rejudge(
         // A request that passed is covered by its connection's record, unless rules speak of it.
         Event::Request if !is_denial && !is_ruled(entry, judge) => return None,
         Event::Dns | Event::Connect | Event::Request | Event::Packet => {}
-        Event::Close | Event::Secret | Event::Sandbox | Event::Policy | Event::Command => {
+        Event::Progress
+        | Event::Response
+        | Event::Push
+        | Event::Close
+        | Event::Secret
+        | Event::Sandbox
+        | Event::Policy
+        | Event::Command => {
             return None;
         }
     }

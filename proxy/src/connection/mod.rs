@@ -54,7 +54,7 @@ pub(crate) async fn listen(thread: Rc<ThreadState>, listener: TcpListener) {
 }
 
 async fn serve(flow: &Flow, mut client: TcpStream) {
-    if flow.crowded && socket::shrink_buffers(SockRef::from(&client)).is_err() {
+    if flow.sockets.crowded && socket::shrink_buffers(SockRef::from(&client)).is_err() {
         return;
     }
     // The set-up is boxed, so that an open connection does not carry its size.

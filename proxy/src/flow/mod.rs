@@ -1,6 +1,7 @@
 //! One connection of a sandbox, from its admission to its closing record.
 
 mod requests;
+pub(crate) mod sockets;
 
 use std::cell::{Cell, RefCell};
 use std::io;
@@ -15,6 +16,7 @@ use outgate_policy::{Decision, Hostname, Judge, Permit, Protocol, Reason, Verdic
 use tokio::time::Instant;
 
 pub(crate) use self::requests::ActiveRequest;
+use self::sockets::FlowSockets;
 use crate::route::Destination;
 use crate::sandbox::{DataDirection, FlowHandle, SandboxState, Termination};
 use crate::shared::SharedState;
@@ -25,8 +27,7 @@ pub(crate) struct Flow {
     pub(crate) sandbox: Arc<SandboxState>,
     /// The address and port that the sandbox connected to.
     pub(crate) destination: SocketAddr,
-    /// The sandbox has so many connections that this one gets small socket buffers.
-    pub(crate) crowded: bool,
+    pub(crate) sockets: FlowSockets,
     id: u64,
     /// The id as records spell it.
     id_text: Arc<str>,
@@ -71,9 +72,9 @@ impl Flow {
                 shared.open_flows.fetch_add(1, Ordering::Relaxed);
                 Some(Self {
                     thread: Rc::clone(thread),
+                    sockets: FlowSockets::new(&sandbox, others),
                     sandbox,
                     destination,
-                    crowded: others >= ROOMY_CONNECTIONS,
                     id,
                     id_text: id_text(id),
                     handle,
@@ -208,9 +209,22 @@ impl Flow {
         self.sandbox.advise(self.shared(), entry)
     }
 
+    /// Fails if a new upstream connection could not be recorded, or could carry nothing.
+    pub(crate) fn check_journal_and_budget(&self) -> Result<(), Reason> {
+        if !self.thread.journal.is_available() {
+            return Err(Reason::JournalUnavailable);
+        }
+        self.sandbox.budget.check(&self.sandbox.limits(self.shared()))
+    }
+
+    /// Records an allowed connection that failed before any address was dialled.
+    pub(crate) fn begin_undialled(&self, decision: &Decision) {
+        self.thread.record(&self.begin(decision, self.destination));
+    }
+
     /// Starts an upstream connection to `remote`, or redirects the one being dialled, and returns
     /// its `connect` record.
-    pub(crate) fn begin(&self, decision: &Decision, remote: SocketAddr) -> Entry {
+    fn begin(&self, decision: &Decision, remote: SocketAddr) -> Entry {
         let (ends, started) = self
             .upstream
             .take()
@@ -350,6 +364,3 @@ fn register(
     }
     sandbox.flows.admit(id, &sandbox.limits(shared), open >= capacity - capacity / 8)
 }
-
-/// This many of a sandbox's connections may let the kernel grow their buffers to megabytes.
-const ROOMY_CONNECTIONS: usize = 128;

@@ -7,6 +7,7 @@ mod denials;
 mod flows;
 mod inspection;
 mod pins;
+pub(crate) mod sockets;
 mod state_file;
 
 use std::fs::File;
@@ -31,6 +32,7 @@ use self::flows::FlowRegistry;
 pub(crate) use self::flows::{FlowHandle, Termination};
 pub(crate) use self::inspection::{JudgedRequest, forbids_opaque};
 use self::pins::Pins;
+use self::sockets::SocketBudget;
 use self::state_file::StateFile;
 use crate::certificates::LeafCache;
 use crate::host::HostState;
@@ -41,6 +43,7 @@ pub(crate) struct SandboxState {
     pub(crate) config: ArcSwap<SandboxConfig>,
     pub(crate) flows: FlowRegistry,
     pub(crate) budget: UsageBudget,
+    pub(crate) sockets: SocketBudget,
     pub(crate) denials: DenialLog,
     pub(crate) leaves: LeafCache,
     pub(crate) issued: Arc<crate::secrets::IssuedTokens>,
@@ -81,6 +84,7 @@ impl SandboxState {
             config: ArcSwap::from_pointee(config),
             flows: FlowRegistry::default(),
             budget: UsageBudget::new(Arc::clone(&state_file), saved.spent, saved.names),
+            sockets: SocketBudget::default(),
             denials: DenialLog::default(),
             leaves: LeafCache::default(),
             issued: Arc::default(),

@@ -36,7 +36,7 @@ impl<T: Into<Decision>> From<T> for DialError {
 
 /// Dials the route's addresses, starting the next whenever one fails or is slow.
 pub(crate) async fn connect(flow: &Flow, route: &Route) -> Result<TcpStream, DialError> {
-    check_journal_and_budget(flow)?;
+    flow.check_journal_and_budget()?;
     let outcome = timeout(DIAL_DEADLINE, race(flow, route)).await;
     let outcome = outcome.unwrap_or_else(|_| Err(DialError::Unreachable("timed out".into())));
     record_failure(flow, route, outcome)
@@ -44,7 +44,7 @@ pub(crate) async fn connect(flow: &Flow, route: &Route) -> Result<TcpStream, Dia
 
 /// Opens a UDP socket to the address that the sandbox sent to, if the route permits it.
 pub(crate) async fn associate(flow: &Flow, route: &Route) -> Result<UdpSocket, DialError> {
-    check_journal_and_budget(flow)?;
+    flow.check_journal_and_budget()?;
     let open = async {
         let permit =
             flow.permit(Destination { route: route.clone(), address: flow.destination })?;
@@ -58,13 +58,6 @@ pub(crate) async fn associate(flow: &Flow, route: &Route) -> Result<UdpSocket, D
     record_failure(flow, route, open.await)
 }
 
-fn check_journal_and_budget(flow: &Flow) -> Result<(), Reason> {
-    if !flow.thread.journal.is_available() {
-        return Err(Reason::JournalUnavailable);
-    }
-    flow.sandbox.budget.check(&flow.sandbox.limits(flow.shared()))
-}
-
 fn record_failure<T>(
     flow: &Flow,
     route: &Route,
@@ -75,7 +68,7 @@ fn record_failure<T>(
         Err(DialError::Denied(_)) => flow.finish(Ending::Aborted, None),
         Err(DialError::Unreachable(cause)) => {
             if !flow.has_upstream() {
-                flow.thread.record(&flow.begin(route.decision(), flow.destination));
+                flow.begin_undialled(route.decision());
             }
             flow.finish(Ending::Unreachable, Some(cause.clone()));
         }
@@ -218,7 +211,7 @@ async fn open(flow: &Flow, peer: SocketAddr) -> io::Result<TcpStream> {
         options.set_tcp_quickack(false)?;
     }
     options.set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE))?;
-    if flow.crowded {
+    if flow.sockets.crowded {
         socket::shrink_buffers(options)?;
     }
     socket.connect(peer).await
