@@ -78,7 +78,7 @@ impl Denial<'_> {
             (None, None, _) => return "traffic".into(),
         };
         let shown = |text: &str| String::from_iter(text.chars().take(MAX_SHOWN).map(printable));
-        match (entry.reason, &entry.method, &entry.path) {
+        match (entry.reason, &entry.method, entry.sent_path()) {
             (Some(Reason::UnlistedRequest), Some(method), Some(path)) => {
                 return format!("{} {place}{}", shown(method), shown(path));
             }
@@ -162,7 +162,7 @@ impl Denial<'_> {
             "dns" => None,
             spoken => Some((entry.port?, *Protocol::ALL.iter().find(|it| it.as_str() == spoken)?)),
         };
-        let request = entry.method.as_deref().zip(entry.path.as_deref()).map(|(method, path)| {
+        let request = entry.method.as_deref().zip(entry.sent_path()).map(|(method, path)| {
             // A record has no query, but git's follows from the reason.
             let query =
                 (method == "GET" && path.ends_with(GIT_REFS)).then_some(match entry.reason {

@@ -18,5 +18,6 @@ pub mod on_demand;
 pub mod record;
 pub mod recorder;
 pub mod secret;
+pub mod spool;
 pub mod tls;
 pub mod worker;

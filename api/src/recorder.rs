@@ -1,13 +1,10 @@
 //! What the recorder is told and what it answers.
 //!
-//! The supervisor speaks [`ToRecorder`] over a [channel](crate::channel). A writer's
-//! [`Journal`](crate::journal::Journal) sends one JSON entry a line and reads [`Receipt`]s.
+//! The supervisor speaks [`ToRecorder`] over a [channel](crate::channel). The entries come
+//! through a [spool](crate::spool) for each writer.
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-
-/// The longest line that a writer may send, with its newline. It holds the longest HTTP path or
-/// DNS answer, escaped.
-pub const MAX_ENTRY_BYTES: usize = 256 << 10;
 
 /// The mode of the journal's files: readable by the folder's group, for shippers and `outgate log`.
 pub const FILE_MODE: u32 = 0o640;
@@ -23,8 +20,14 @@ pub enum ToRecorder {
         /// The size limit of the whole folder.
         max_bytes: u64,
     },
-    /// With one descriptor: the other end of a `Journal`'s socket.
-    Writer,
+    /// With two descriptors: a spool, and the other end of its writer's socket. Answered by
+    /// [`FromRecorder::Drained`], if the socket ends and the journal takes every entry.
+    Spool {
+        /// Names it in the answer.
+        id: u64,
+        /// What becomes of the slots that its writer leaves open.
+        open_slots: OpenSlots,
+    },
     /// With one descriptor, a socket or a pipe, which gets a copy of each matching line from now on.
     /// Answered by [`FromRecorder::Following`]. A follower that lags too far is closed.
     Follower {
@@ -37,6 +40,18 @@ pub enum ToRecorder {
     Status,
 }
 
+/// What the recorder does with the slots of a spool whose writer has gone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum OpenSlots {
+    /// It closes them.
+    Close,
+    /// It closes them as of this time, at which the writer died.
+    CloseAt(Timestamp),
+    /// It leaves them to the next supervisor, which can read their last counts from the kernel.
+    Keep,
+}
+
 /// To the supervisor.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -45,6 +60,8 @@ pub enum FromRecorder {
     Ready,
     /// The follower is registered.
     Following,
+    /// The spool with this id has nothing more for the journal.
+    Drained(u64),
     /// Sent on request, and whenever `writable` changes.
     Status {
         /// Whether the last write succeeded.
@@ -56,32 +73,4 @@ pub enum FromRecorder {
         /// About how much the whole folder takes on disk.
         bytes: u64,
     },
-}
-
-/// The recorder's answer to a writer.
-///
-/// One follows every read, even of half a line, so a writer whose socket is full need only wait for
-/// the next. One is also sent whenever `writable` changes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Receipt {
-    /// How many lines from this socket are in the journal.
-    pub lines: u64,
-    /// Whether the journal can be written.
-    pub writable: bool,
-}
-
-impl Receipt {
-    /// The length on the wire.
-    pub const BYTES: usize = 8;
-
-    /// The form on the wire.
-    pub fn to_bytes(self) -> [u8; Self::BYTES] {
-        (self.lines << 1 | u64::from(self.writable)).to_le_bytes()
-    }
-
-    /// The inverse of [`Self::to_bytes`].
-    pub fn from_bytes(bytes: [u8; Self::BYTES]) -> Self {
-        let word = u64::from_le_bytes(bytes);
-        Self { lines: word >> 1, writable: word & 1 == 1 }
-    }
 }

@@ -19,9 +19,14 @@ use crate::record::Identity;
 /// From the supervisor.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToWorker {
-    /// The state of the host: sent first, and again when it changes.
+    /// The first message, with two descriptors: a spool, and its socket to the recorder.
+    Journal {
+        /// Each sandbox's share of the journal, in bytes.
+        share: u64,
+    },
+    /// The state of the host: sent next, and again when it changes.
     Host(Host),
-    /// What the host's own files say about names: sent second, and again when they change.
+    /// What the host's own files say about names: sent after that, and again when they change.
     Names(HostNames),
     /// A change to the addresses of sandboxes in [`Host::guard`].
     Addresses {
@@ -40,11 +45,9 @@ pub enum ToWorker {
     Sandbox(SandboxUpdate),
     /// Ends these sandboxes' connections, and forgets them once their records are written.
     Remove(Vec<Alias>),
-    /// Starts a thread. The descriptors are its socket to the recorder, then for each address
-    /// family a TCP listener, the DNS and UDP sockets, and a raw socket.
+    /// Starts a thread. The descriptors are, for each address family, a TCP listener, the DNS and UDP
+    /// sockets, and a raw socket.
     Thread,
-    /// With a socket to a new recorder for each thread.
-    Recorder,
     /// With a socket to the [authority](crate::authority). What an earlier one gave is forgotten.
     Authority,
     /// Refuses new connections from now on.

@@ -1,156 +1,309 @@
-//! The writer's handle, against a recorder that the test plays line by line.
+//! The writer's handle, against a recorder that the test plays. Time is the test's own.
 
 #![expect(clippy::unwrap_used, reason = "a helper's failure is the test's failure")]
 
+use std::fs::File;
+use std::mem::forget;
+use std::os::unix::fs::FileExt;
+use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use outgate_api::journal::{COMMIT_DEADLINE, Journal, Unavailable};
-use outgate_api::record::{Entry, Event, Reason};
-use outgate_api::recorder::{MAX_ENTRY_BYTES, Receipt};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::UnixStream;
-use tokio::time::{Instant, sleep, timeout};
+use jiff::Timestamp;
+use outgate_api::journal::{Journal, RECORDER_DEADLINE, Unavailable};
+use outgate_api::record::{Ending, Entry, Event, Reason, Verdict};
+use outgate_api::spool::{AbandonedSpool, Spool, SpoolReader};
+use tokio::time::sleep;
 
-#[tokio::test]
-async fn a_commit_queues_at_the_call_and_resolves_at_its_receipt() {
-    let journal = Journal::new();
-    let mut recorder = Recorder::of(&journal);
-    journal.append(&numbered(1));
-    let (second, third) = (journal.commit(&numbered(2)), journal.commit(&numbered(3)));
-    let (third, flush) = (tokio::spawn(third), tokio::spawn(journal.flush()));
-    assert_eq!(recorder.read().await, [1, 2, 3].map(numbered), "one write carries the batch");
-
-    recorder.answer(2, true).await;
-    assert_eq!(second.await, Ok(()));
-    assert!(!third.is_finished() && !flush.is_finished());
-    recorder.answer(3, true).await;
-    assert_eq!((third.await.unwrap(), flush.await.unwrap()), (Ok(()), Ok(())));
-    assert_eq!(journal.flush().await, Ok(()));
-}
-
-#[tokio::test]
-async fn a_new_recorder_gets_exactly_what_the_last_did_not_acknowledge() {
-    // The second one lies, which must count for nothing.
-    for (claimed, resent) in [(1, 2..=3), (4, 1..=3)] {
-        let journal = Journal::new();
-        let mut crashing = Recorder::of(&journal);
-        journal.append(&numbered(1));
-        let commit = journal.commit(&numbered(2));
-        crashing.read().await;
-        crashing.answer(claimed, true).await;
-        drop(crashing);
-        journal.append(&numbered(3));
-
-        let mut next = Recorder::of(&journal);
-        let expected: Vec<_> = resent.map(numbered).collect();
-        assert_eq!(next.read().await, expected);
-        next.answer(expected.len() as u64, true).await;
-        assert_eq!(commit.await, Ok(()));
+#[tokio::test(start_paused = true)]
+async fn entries_come_in_order_through_many_laps_of_the_ring() {
+    let rig = Rig::new();
+    // The first rounds leave the ring empty, and the others leave an entry behind.
+    for round in 0..6 {
+        let entries = Vec::from_iter((0..100).map(|n| of_size(60_000 + 8 * round + n)));
+        entries.iter().for_each(|entry| rig.journal.append(entry));
+        assert!(rig.read() == entries);
+    }
+    rig.journal.append(&of_size(70_000));
+    for n in 0..500 {
+        rig.journal.append(&of_size(70_001 + n));
+        let batch = rig.reader.begin(1, 0);
+        rig.reader.finish(&batch);
+        assert!(matches!(&batch.entries[..], [Some((_, it))] if *it == of_size(70_000 + n)));
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn each_commit_fails_at_its_own_deadline_without_a_recorder() {
-    let journal = Journal::new();
-    let start = Instant::now();
-    let first = journal.commit(&numbered(1));
-    sleep(Duration::from_secs(1)).await;
-    let second = journal.commit(&numbered(2));
-    assert_eq!((first.await, start.elapsed()), (Err(Unavailable), COMMIT_DEADLINE));
-    assert_eq!(second.await, Err(Unavailable));
-    assert_eq!(start.elapsed(), COMMIT_DEADLINE + Duration::from_secs(1));
+async fn a_quick_outcome_is_in_the_record_and_a_late_one_follows_it() {
+    let rig = Rig::new();
+    let answered = Entry { status: Some(200), ..request() };
+    rig.journal.begin(&request()).unwrap().finish(&answered);
+    assert_eq!(rig.read(), std::slice::from_ref(&answered));
+
+    let pending = rig.journal.begin(&request()).unwrap();
+    sleep(Duration::from_secs(2)).await;
+    let request_id = Some(pending.request_id());
+    assert_eq!(rig.read(), [Entry { request_id: request_id.clone(), ..request() }]);
+    pending.finish(&answered);
+    let (event, verdict, duration_ms) = (Event::Response, None, Some(2000));
+    assert_eq!(rig.read(), [Entry { event, verdict, request_id, duration_ms, ..answered }]);
 }
 
-#[tokio::test]
-async fn while_the_recorder_cannot_write_commits_fail_and_appends_wait() {
-    let journal = Journal::new();
-    let mut recorder = Recorder::of(&journal);
-    let pending = journal.commit(&numbered(1));
-    recorder.read().await;
-    recorder.answer(0, false).await;
-    assert_eq!(pending.await, Err(Unavailable));
-    assert!(!journal.is_available());
-    assert_eq!(journal.commit(&numbered(2)).await, Err(Unavailable));
-    journal.append(&numbered(3));
-    assert_eq!(recorder.read().await, [numbered(3)]);
+#[tokio::test(start_paused = true)]
+async fn an_open_flow_reports_what_is_new_and_its_close_has_the_totals() {
+    let rig = Rig::new();
+    let mut flow = rig.journal.open_flow(&connect()).unwrap();
+    rig.read();
+    flow.set_bytes([10, 1]);
+    sleep(Duration::from_secs(10)).await;
+    assert_eq!(counts(&rig.read()), [(Event::Progress, [10, 1], Some([10, 1]))]);
+    sleep(Duration::from_secs(60)).await;
+    assert_eq!(rig.read(), [], "an idle flow has nothing to report");
 
-    let mut next = Recorder::of(&journal);
-    assert!(journal.is_available());
-    assert_eq!(next.read().await, [1, 3].map(numbered));
+    flow.set_bytes([2_000_000, 1]);
+    assert_eq!(counts(&rig.read()), [(Event::Progress, [2_000_000, 1], Some([1_999_990, 0]))]);
+    flow.close([2_000_005, 3], Entry::new(Event::Close));
+    assert_eq!(counts(&rig.read()), [(Event::Close, [2_000_005, 3], Some([5, 2]))]);
 }
 
-#[tokio::test]
-async fn what_overflows_the_backlog_is_counted_in_a_gap() {
-    let journal = Journal::new();
-    let of_size = |bytes| Entry { path: Some("a".repeat(bytes)), ..numbered(1) };
-    assert_eq!(journal.commit(&of_size(MAX_ENTRY_BYTES)).await, Err(Unavailable));
-    (0..200).for_each(|_| journal.append(&of_size(200_000)));
-    assert!(!journal.is_available());
-    assert_eq!(journal.commit(&numbered(2)).await, Err(Unavailable));
+#[tokio::test(start_paused = true)]
+async fn a_crash_leaves_one_last_record_of_each_thing_that_was_open() {
+    let rig = Rig::new();
+    rig.journal.open_flow(&connect()).unwrap().close([1, 1], Entry::new(Event::Close));
+    drop(rig.journal.gap_on_crash(Entry::new(Event::Gap)));
+    let mut flow = rig.journal.open_flow(&connect()).unwrap();
+    flow.redirect(&Entry { port: Some(2), ..connect() }).unwrap();
+    flow.set_bytes([50, 7]);
+    let pending = rig.journal.begin(&request()).unwrap();
+    forget((flow, pending, rig.journal.gap_on_crash(Entry::new(Event::Gap))));
+    rig.read();
 
-    let mut recorder = Recorder::of(&journal);
-    let mut entries: Vec<Entry> = Vec::new();
-    while entries.last().is_none_or(|last| last.event != Event::Gap) {
-        entries.extend(recorder.read().await);
-        recorder.answer(entries.len() as u64, true).await;
+    let mut left = rig.recover();
+    left.sort_by_key(|entry| format!("{:?}", entry.event));
+    let [close, gap, request] = &left[..] else { panic!("{left:?}") };
+    assert_eq!(counts(&left[..1]), [(Event::Close, [50, 7], None)]);
+    assert_eq!((close.port, close.ended), (Some(2), Some(Ending::Aborted)));
+    assert!(gap.occurred.is_some());
+    assert_eq!((request.event, request.verdict), (Event::Request, Some(Verdict::Allow)));
+    assert_eq!(rig.recover(), []);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_writer_that_dies_just_before_its_commit_has_changed_nothing() {
+    let rig = Rig::new();
+    let mut flow = rig.journal.open_flow(&connect()).unwrap();
+    flow.set_bytes([2_000_000, 0]);
+    rig.read();
+    rig.without_commit(|| flow.set_bytes([5_000_000, 0]));
+    forget(flow);
+    assert_eq!(counts(&rig.recover()), [(Event::Close, [5_000_000, 0], Some([3_000_000, 0]))]);
+
+    let rig = Rig::new();
+    rig.without_commit(|| forget(rig.journal.open_flow(&connect())));
+    assert_eq!(rig.recover(), []);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_recorder_skips_exactly_what_the_last_one_wrote() {
+    for (last_seq, left) in [(0, 0..3), (10, 0..3), (12, 2..3), (13, 3..3), (99, 3..3)] {
+        let mut rig = Rig::new();
+        (0..3).for_each(|n| rig.journal.append(&of_size(n)));
+        rig.reader.begin(7, 10);
+        rig.journal.append(&of_size(3));
+        for _ in 0..2 {
+            let seq_of = |stream| if stream == 7 { last_seq } else { 0 };
+            rig.reader = SpoolReader::new(Spool::map(&rig.file).unwrap(), seq_of);
+        }
+        assert_eq!(rig.read(), Vec::from_iter(left.chain([3]).map(of_size)));
     }
-    let gap = entries.pop().unwrap();
-    assert_eq!(gap.reason, Some(Reason::JournalUnavailable));
-    assert_eq!((entries.len(), gap.count), (168, Some(32)));
-    assert!(journal.is_available());
 }
 
-#[tokio::test]
-async fn the_last_handle_closes_the_socket_after_its_entries() {
-    let journal = Journal::new();
-    let mut recorder = Recorder::of(&journal);
-    journal.clone().append(&numbered(1));
-    drop(journal);
-    assert_eq!(recorder.read().await, [numbered(1)]);
-    recorder.answer(1, true).await;
-    assert_eq!(timeout(PATIENCE, recorder.socket.read(&mut [0])).await.unwrap().unwrap(), 0);
+#[tokio::test(start_paused = true)]
+async fn nothing_new_begins_while_the_recorder_is_stuck_or_cannot_write() {
+    let rig = Rig::new();
+    sleep(10 * RECORDER_DEADLINE).await;
+    let flush = rig.journal.commit(&connect());
+    assert_eq!(rig.journal.check(), Ok(()));
+    assert_eq!(flush.await, Err(Unavailable));
+    assert_eq!(rig.journal.check(), Err(Reason::JournalUnavailable));
+    rig.read();
+    assert_eq!(rig.journal.check(), Ok(()));
+
+    rig.reader.report(false, 0);
+    assert_eq!(rig.journal.check(), Err(Reason::JournalUnavailable));
+    assert_eq!(rig.journal.commit(&connect()).await, Err(Unavailable));
+    assert_eq!(rig.read(), []);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_full_ring_keeps_each_close_and_counts_the_rest_for_its_sandbox() {
+    let rig = Rig::new();
+    let flow = rig.journal.open_flow(&connect()).unwrap();
+    let large = Entry { sandbox: Some("a".into()), ..of_size(200_000) };
+    (0..100).for_each(|_| rig.journal.append(&large));
+    assert!(!rig.journal.is_available());
+    flow.close([4, 2], Entry { event: Event::Close, ..large });
+
+    let kept = rig.read().len() as u64 - 1;
+    sleep(Duration::from_secs(1)).await;
+    let late = rig.read();
+    assert_eq!(counts(&late[..1]), [(Event::Close, [4, 2], None)]);
+    assert_eq!((late[1].sandbox.as_deref(), late[1].count), (Some("a"), Some(100 - kept)));
+    assert!(rig.journal.is_available());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_share_is_spent_alone_refills_and_shrinks_while_exporters_lag() {
+    let rig = Rig::new();
+    let [noisy, quiet] = [(); 2].map(|()| rig.journal.with_share(100_000));
+    let spend = |journal: &Journal| {
+        let entries = std::iter::from_fn(|| journal.check().ok().map(|()| of_size(1000)));
+        let count = entries.map(|entry| journal.append(&entry)).count();
+        rig.read();
+        count
+    };
+    let whole = spend(&noisy);
+    assert!((75..85).contains(&whole), "{whole}");
+    assert_eq!((noisy.check(), quiet.check()), (Err(Reason::JournalShare), Ok(())));
+
+    sleep(Duration::from_secs(12 * 60 * 60)).await;
+    assert!(spend(&noisy).abs_diff(whole / 2) <= 1);
+    sleep(Duration::from_secs(1000 * 60 * 60)).await;
+    assert_eq!(spend(&noisy), whole, "idle time is not saved up");
+    rig.reader.report(true, 75);
+    assert!(spend(&quiet).abs_diff(whole / 4) <= 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_spent_share_hides_no_large_transfer() {
+    let rig = Rig::new();
+    let mut flow = rig.journal.with_share(1).open_flow(&connect()).unwrap();
+    rig.read();
+    for (received, reports) in [(1000, 0), (2_000_000, 1)] {
+        flow.set_bytes([0, received]);
+        sleep(Duration::from_secs(10)).await;
+        assert_eq!(rig.read().len(), reports);
+    }
 }
 
 #[test]
-fn a_commit_fails_when_the_journals_runtime_ends() {
-    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    let first = runtime();
-    let journal = first.block_on(async { Journal::new() });
-    let commit = journal.commit(&numbered(1));
-    drop(first);
-    assert_eq!(runtime().block_on(commit), Err(Unavailable));
-    assert!(!journal.is_available());
+fn version_1_opens_whole_and_a_newer_one_is_refused() {
+    let (file, fixture) = (tempfile::tempfile().unwrap(), include_str!("spool-v1.txt"));
+    for line in fixture.lines().filter(|line| !line.starts_with('#')) {
+        let (offset, value) = line.split_once(' ').unwrap();
+        let word = value.parse().map(|word: u64| word.to_ne_bytes().to_vec());
+        file.write_all_at(&word.unwrap_or(value.into()), offset.parse().unwrap()).unwrap();
+    }
+    let reader = SpoolReader::new(Spool::map(&file).unwrap(), |_| 0);
+    let entries = recover(&reader);
+    assert_eq!(entries[0], connect());
+    assert_eq!(counts(&entries[1..]), [(Event::Close, [300, 20], Some([200, 15]))]);
+
+    file.write_all_at(&2u64.to_ne_bytes(), 0).unwrap();
+    assert!(Spool::map(&file).err().unwrap().to_string().contains("newer Outgate"));
 }
 
-const PATIENCE: Duration = Duration::from_secs(60);
+proptest::proptest! {
+    #![proptest_config(proptest::prelude::ProptestConfig {
+        cases: 128,
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        ..Default::default()
+    })]
 
-struct Recorder {
-    socket: UnixStream,
-    unfinished: Vec<u8>,
+    /// A compromised worker can store any word anywhere.
+    #[test]
+    fn no_content_of_a_spool_stops_its_reader(
+        damage in proptest::collection::vec((0..3usize, 1..40u64, 0..6usize, 0..200u64), 1..12),
+    ) {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let _inside = runtime.enter();
+        let rig = Rig::new();
+        forget((rig.journal.open_flow(&connect()), rig.journal.begin(&request())));
+        for (part, word, scale, offset) in damage {
+            let value = [0, 1 << 15, 1 << 21, 1 << 25, 1 << 63, u64::MAX - 100][scale];
+            let place = [0, 4096 - 8, 4096 + (16 << 20) - 8][part] + 8 * word;
+            rig.file.write_all_at(&value.wrapping_add(offset).to_ne_bytes(), place).unwrap();
+        }
+        let reader = SpoolReader::new(Spool::map(&rig.file).unwrap(), |_| u64::MAX);
+        let mut abandoned = AbandonedSpool::adopt(&reader, Timestamp::now());
+        let is_drained = (0..1000).any(|_| {
+            reader.finish(&reader.begin(1, 0));
+            abandoned.close_slots() && reader.is_empty()
+        });
+        proptest::prop_assert!(is_drained);
+    }
 }
 
-impl Recorder {
-    fn of(journal: &Journal) -> Self {
-        let (socket, theirs) = UnixStream::pair().unwrap();
-        journal.connect(theirs.into_std().unwrap().into());
-        Self { socket, unfinished: Vec::new() }
+struct Rig {
+    journal: Journal,
+    reader: SpoolReader,
+    file: File,
+    _socket: UnixStream,
+}
+
+impl Rig {
+    fn new() -> Self {
+        let (file, (writer, _socket)) =
+            (tempfile::tempfile().unwrap(), UnixStream::pair().unwrap());
+        Spool::format(&file).unwrap();
+        let (journal, _) = Journal::open(&file, writer.into()).unwrap();
+        Self { journal, reader: SpoolReader::new(Spool::map(&file).unwrap(), |_| 0), file, _socket }
     }
 
-    /// The entries that one read completes.
-    async fn read(&mut self) -> Vec<Entry> {
-        self.unfinished.reserve(1 << 20);
-        let read = timeout(PATIENCE, self.socket.read_buf(&mut self.unfinished)).await;
-        assert_ne!(read.unwrap().unwrap(), 0);
-        let end = self.unfinished.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1);
-        let lines = String::from_utf8(self.unfinished.drain(..end).collect()).unwrap();
-        lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    fn read(&self) -> Vec<Entry> {
+        read(&self.reader)
     }
 
-    async fn answer(&mut self, lines: u64, writable: bool) {
-        self.socket.write_all(&Receipt { lines, writable }.to_bytes()).await.unwrap();
+    fn recover(&self) -> Vec<Entry> {
+        recover(&self.reader)
+    }
+
+    /// Takes back the one store with which `work` commits.
+    fn without_commit(&self, work: impl FnOnce()) {
+        const HEAD: u64 = 64;
+        let mut head = [0; 8];
+        self.file.read_exact_at(&mut head, HEAD).unwrap();
+        work();
+        self.file.write_all_at(&head, HEAD).unwrap();
     }
 }
 
-fn numbered(port: u16) -> Entry {
-    Entry { port: Some(port), ..Entry::new(Event::Connect) }
+fn read(reader: &SpoolReader) -> Vec<Entry> {
+    let mut entries = Vec::new();
+    while !reader.is_empty() {
+        let batch = reader.begin(1, 0);
+        reader.finish(&batch);
+        entries.extend(batch.entries.into_iter().map(|entry| entry.unwrap().1));
+    }
+    entries
+}
+
+/// What is recorded once the writer has died.
+fn recover(reader: &SpoolReader) -> Vec<Entry> {
+    assert!(AbandonedSpool::adopt(reader, Timestamp::now()).close_slots());
+    read(reader)
+}
+
+/// Each entry's event, totals and new bytes.
+fn counts(entries: &[Entry]) -> Vec<(Event, [u64; 2], Option<[u64; 2]>)> {
+    let pair = |out: Option<u64>, into: Option<u64>| Some([out?, into?]);
+    let counts = |it: &Entry| {
+        (
+            it.event,
+            pair(it.bytes_out, it.bytes_in).unwrap(),
+            pair(it.new_bytes_out, it.new_bytes_in),
+        )
+    };
+    entries.iter().map(counts).collect()
+}
+
+fn connect() -> Entry {
+    Entry { port: Some(443), ..Entry::new(Event::Connect) }
+}
+
+fn request() -> Entry {
+    Entry { verdict: Some(Verdict::Allow), ..Entry::new(Event::Request) }
+}
+
+fn of_size(bytes: usize) -> Entry {
+    Entry { path: Some("a".repeat(bytes)), ..connect() }
 }

@@ -25,6 +25,11 @@ pub(crate) fn start(name: &str) -> Option<Timestamp> {
     Offset::UTC.to_timestamp(DateTime::strptime(TIME_FORMAT, time).ok()?).ok()
 }
 
+/// Whether [`name`] named the file for this stream.
+pub(crate) fn is_of(name: &str, stream: &str) -> bool {
+    name.ends_with(EXTENSION) && name.split('-').nth(1) == Some(stream)
+}
+
 /// The only way in which a confined recorder can open a file for writing: new, and to append.
 pub(crate) fn create(path: &Path) -> io::Result<File> {
     OpenOptions::new().append(true).create_new(true).mode(FILE_MODE).open(path)

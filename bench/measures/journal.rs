@@ -1,6 +1,6 @@
 //! Records a second into the journal and out of it, and a query over ten million.
 
-use std::fs;
+use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
@@ -12,7 +12,9 @@ use anyhow::{Context, Result, anyhow, ensure};
 use outgate_api::channel;
 use outgate_api::journal::Journal;
 use outgate_api::record::Entry;
-use outgate_api::recorder::{FromRecorder, ToRecorder};
+use outgate_api::recorder::{FromRecorder, OpenSlots, ToRecorder};
+use outgate_api::spool::Spool;
+use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -87,9 +89,11 @@ fn fill(state: &Path, records: u64) -> Result<f64> {
                 .await?;
             answers.recv().await?.context("the recorder did not start")?;
             let (writer, theirs) = UnixStream::pair()?;
-            orders.send(&ToRecorder::Writer, &[theirs.as_fd()]).await?;
-            let journal = Journal::new();
-            journal.connect(writer.into());
+            let spool = File::from(memfd_create("spool", MemfdFlags::CLOEXEC)?);
+            Spool::format(&spool)?;
+            let order = ToRecorder::Spool { id: 0, open_slots: OpenSlots::Close };
+            orders.send(&order, &[spool.as_fd(), theirs.as_fd()]).await?;
+            let (journal, _) = Journal::open(&spool, writer.into())?;
 
             let (mut allowed, mut denied) = (entry("allow", "rule")?, entry("deny", "no-rule")?);
             denied.rule = None;
@@ -178,5 +182,5 @@ fn rounds(setup: &Setup, mut turn: impl FnMut() -> Result<f64>) -> Result<Vec<f6
 /// Of the journal, in the larger query.
 const COPIES: u64 = 10;
 
-/// Well within a writer's backlog.
+/// Well within a spool.
 const IN_FLIGHT: u64 = 2048;

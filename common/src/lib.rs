@@ -1,5 +1,6 @@
 //! The plumbing that several crates share, each piece once.
 
+pub mod boot;
 pub mod duration;
 pub mod file;
 pub mod lock;

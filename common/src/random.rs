@@ -11,3 +11,8 @@ pub fn bytes<const N: usize>() -> [u8; N] {
 pub fn id<const N: usize>() -> String {
     hex::encode(bytes::<N>())
 }
+
+/// A random number.
+pub fn number() -> u64 {
+    u64::from_ne_bytes(bytes())
+}

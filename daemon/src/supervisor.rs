@@ -23,6 +23,7 @@ use crate::metrics::Metrics;
 use crate::policies::PolicyLoader;
 use crate::reconciler::{Resources, Worker, WorkerProcess, connect_filter};
 use crate::secrets::Vault;
+use crate::spools::{ManifestFile, Spools, recovery};
 use crate::state::{Attaching, Inputs, Parts, State, StateThread, load_ceiling};
 use crate::store::Store;
 
@@ -68,13 +69,20 @@ impl Supervisor {
             (gateway.listen(config.threads)?, connect_filter::attach(&mut gateway, cgroup));
         metrics.worker_fenced.set(filter.is_some().into());
         let restarts = |process| metrics.restarts.with_label_values(&[process]);
-        let recorder = Recorder::start(recorder, Arc::clone(&config), restarts("recorder")).await;
-        let recorder = recorder.step("start the recorder")?;
+        let in_spools = format!("keep records in {}", config.spool_dir.display());
+        let spools = Arc::new(Spools::create(&config).step(&in_spools)?);
+        let manifest = ManifestFile::create(&config, &spools, gateway.flow_map_ids());
+        let manifest = manifest.step(&in_spools)?;
+        let recorder = Recorder::start(recorder, Arc::clone(&config), spools, restarts("recorder"));
+        let recorder = recorder.await.step("start the recorder")?;
+        let recovered = recovery::start(&config.state_dir, &recorder.spools, &recorder.journal);
+        recovered.await.step("look for the records of gateways that died")?;
 
         let parts = Parts {
             config: Arc::clone(&config),
             gateway,
             journal: recorder.journal.clone(),
+            manifest,
             loader,
             vault,
             authority: Arc::clone(&authority),

@@ -1,26 +1,21 @@
-//! Keeping the gateway true: interfaces change and vanish, others attach programs, and the
-//! kernel's counters and flows need collecting.
+//! Keeping the gateway true: interfaces change and vanish, and others attach programs.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::time::Duration;
 
 use rtnetlink::LinkUnspec;
 use rustix::event::{Timespec, epoll};
-use rustix::time::{ClockId, clock_gettime};
 use tracing::warn;
 
 use crate::entry::HOOKS;
 use crate::error::{Error, Step};
-use crate::event::{self, Event, FlowEnd};
 use crate::gateway::{Gateway, Guarded};
 use crate::guarded_namespace::{GuardedNamespace, remove_gateway_veth};
 use crate::interface::Link;
 use crate::netlink::Netlink;
-use crate::refusal::Refusal;
 use crate::sandbox_id::SandboxId;
 use crate::sys;
 
@@ -83,15 +78,6 @@ impl Gateway {
         findings
     }
 
-    /// Collects what the ring does not carry: counted refusals, and direct flows that are over.
-    pub fn collect(&mut self) -> Vec<(SandboxId, Event)> {
-        let mut events = self.sweep_flows(None);
-        for id in self.guarded.keys().copied().collect::<Vec<_>>() {
-            events.extend(self.unreported(id).into_iter().map(|event| (id, event)));
-        }
-        events
-    }
-
     /// Looks closely at one interface, and fixes what can be fixed.
     pub fn inspect(&mut self, id: SandboxId) -> Option<InterfaceFault> {
         let guarded = self.guarded.get(&id)?;
@@ -132,52 +118,15 @@ impl Gateway {
         };
         let Some(guarded) = self.guarded.get_mut(&id) else { return Ok(()) };
         guarded.entry_programs = reattached.unwrap_or(guarded.entry_programs);
-        if guarded.interface.link == link {
+        let is_same = std::mem::replace(&mut guarded.interface.link, link.clone()) == link;
+        if displaced {
+            self.keep_flow_maps(id)?;
+        }
+        if is_same {
             return Ok(());
         }
-        guarded.interface.link = link;
         self.route(id)?;
         self.write(id)
-    }
-
-    pub(crate) fn unreported(&mut self, id: SandboxId) -> Vec<Event> {
-        let (Some(guarded), Ok(state)) =
-            (self.guarded.get_mut(&id), self.datapath.states.get(&id.0, 0))
-        else {
-            return Vec::new();
-        };
-        guarded.reported.resize(Refusal::ALL.len(), 0);
-        let counters = state.unreported.into_iter().skip(1).zip(&mut guarded.reported);
-        let news = counters.map(|(total, reported)| total - std::mem::replace(reported, total));
-        let news = Refusal::ALL.iter().zip(news).filter(|&(_, count)| count > 0);
-        news.map(|(&refusal, count)| Event::Unreported(refusal, count)).collect()
-    }
-
-    /// Takes the flows that are over out of the table: of one sandbox, or of all.
-    pub(crate) fn sweep_flows(&mut self, only: Option<SandboxId>) -> Vec<(SandboxId, Event)> {
-        let now = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
-        let flows: Vec<_> = self.datapath.flows.iter().filter_map(Result::ok).collect();
-        let mut events = Vec::new();
-        for (key, flow) in flows {
-            let id = SandboxId(key.id);
-            let guarded = self.guarded.get_mut(&id);
-            let settings = guarded.as_ref().and_then(|guarded| guarded.settings.as_ref());
-            let idle = now.saturating_sub(Duration::from_nanos(flow.seen));
-            let alive = settings.is_some_and(|settings| settings.covers(&key, &flow))
-                && idle < patience(event::end_of(&flow));
-            if alive || only.is_some_and(|only| only != id) {
-                continue;
-            }
-            if self.datapath.flows.remove(&key).is_ok() {
-                guarded.into_iter().for_each(|g| g.flows_retired = g.flows_retired.wrapping_add(1));
-                events.push((id, event::closed(&key, &flow)));
-            }
-        }
-        for id in events.iter().map(|&(id, _)| id).collect::<BTreeSet<_>>() {
-            // On failure the sandbox has less room for flows until its next write.
-            let _ = self.write(id);
-        }
-        events
     }
 
     /// Our own descriptor would keep a namespace, and a tap in it, alive for ever.
@@ -224,14 +173,4 @@ fn positions(guarded: &Guarded) -> [Option<usize>; 2] {
         chain.programs.iter().position(|&id| id == guarded.entry_programs[side])
     };
     [position(0), position(1)]
-}
-
-/// How long a flow may be silent.
-fn patience(end: FlowEnd) -> Duration {
-    match end {
-        // For the last acknowledgement.
-        FlowEnd::Finished | FlowEnd::Reset => Duration::from_millis(500),
-        FlowEnd::Unanswered => Duration::from_secs(30),
-        FlowEnd::Cut => Duration::from_secs(24 * 60 * 60),
-    }
 }

@@ -9,8 +9,8 @@ use aya::programs::{Program, ProgramFd, SchedClassifier, SkLookup};
 use aya::{Ebpf, EbpfLoader};
 
 use crate::error::{Error, Step};
-use crate::event::{self, Event};
-use crate::sandbox_id::SandboxId;
+use crate::event::{self, EventHandler};
+use crate::flow_maps::FlowMaps;
 use crate::sys::Hook;
 use crate::{entry, layout};
 
@@ -19,6 +19,7 @@ pub(crate) struct Datapath {
     pub(crate) sandboxes: HashMap<MapData, u32, layout::SandboxEntry>,
     pub(crate) states: HashMap<MapData, u32, layout::SandboxCounters>,
     pub(crate) flows: HashMap<MapData, layout::FlowKey, layout::FlowState>,
+    pub(crate) flow_maps: FlowMaps,
     pub(crate) listeners: SockMap<MapData>,
     pub(crate) from_gateway: ProgramFd,
     /// A descriptor of the program array. While it is open, and no longer, entry programs find their way.
@@ -51,6 +52,7 @@ impl Datapath {
             array.set(entry::entry(hook).into(), &program, 0).step("fill the program array")?;
         }
         Ok(Self {
+            flow_maps: FlowMaps::of(&programs)?,
             from_gateway: classifier(&mut programs, "from_gateway")?,
             sandboxes: take(&mut programs, "sandboxes")?,
             states: take(&mut programs, "states")?,
@@ -78,17 +80,9 @@ impl Datapath {
         self.events.as_fd()
     }
 
-    /// Takes the events that are waiting, up to a bound.
-    pub(crate) fn events(&mut self) -> Vec<(SandboxId, Event)> {
-        let mut events = Vec::new();
-        while events.len() < MAX_BATCH
-            && let Some(bytes) = self.events.next()
-        {
-            if let Some(raw) = layout::RawEvent::read(&bytes) {
-                event::decode(&raw, &mut events);
-            }
-        }
-        events
+    /// Passes on the events that are waiting, up to a bound, and returns whether there were any.
+    pub(crate) fn events(&mut self, handle: EventHandler) -> bool {
+        event::drain(&mut self.events, MAX_BATCH, handle)
     }
 }
 
@@ -125,7 +119,7 @@ where
     programs.take_map(name).ok_or_else(|| missing(name))?.try_into().step("open a map")
 }
 
-fn missing(name: &str) -> Error {
+pub(crate) fn missing(name: &str) -> Error {
     Error::Step { step: "read the eBPF object".into(), source: format!("it lacks {name}").into() }
 }
 

@@ -3,6 +3,8 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
+use aya::maps::{MapData, RingBuf};
+
 use crate::layout;
 use crate::refusal::Refusal;
 use crate::sandbox_id::SandboxId;
@@ -16,6 +18,8 @@ pub enum Event {
     Unreported(Refusal, u64),
     /// A direct flow began.
     Opened(Flow),
+    /// A direct flow is still open, and has moved these bytes out and in.
+    Counted(Flow, [u64; 2]),
     /// A direct flow is over.
     Closed(Flow, FlowTotals),
 }
@@ -72,22 +76,36 @@ pub enum FlowEnd {
     Cut,
 }
 
-/// Passes on what one entry of the ring says.
-pub(crate) fn decode(raw: &layout::RawEvent, out: &mut Vec<(SandboxId, Event)>) {
+/// Takes each event. The kernel forgets an event only after this has returned, so that whatever
+/// process is killed when, none is lost.
+pub type EventHandler<'a> = &'a mut dyn FnMut(SandboxId, Event);
+
+/// Passes on up to `most` entries of the ring, and returns whether there were any.
+pub(crate) fn drain(ring: &mut RingBuf<MapData>, most: usize, handle: EventHandler) -> bool {
+    let mut taken = 0;
+    while taken < most
+        && let Some(bytes) = ring.next()
+    {
+        layout::RawEvent::read(&bytes).iter().for_each(|raw| decode(raw, handle));
+        taken += 1;
+    }
+    taken > 0
+}
+
+fn decode(raw: &layout::RawEvent, handle: EventHandler) {
     let id = SandboxId(raw.key.id);
     let inbound = raw.inbound != 0;
     let refusal = usize::from(raw.refusal).checked_sub(1).and_then(|n| Refusal::ALL.get(n));
     let Some(&refusal) = refusal else {
         if raw.replaced.opened != 0 {
-            out.push((id, closed(&raw.key, &raw.replaced)));
+            handle(id, closed(&raw.key, &raw.replaced));
         }
-        out.push((id, Event::Opened(flow(&raw.key, inbound))));
-        return;
+        return handle(id, Event::Opened(flow(&raw.key, inbound)));
     };
     let peer = (raw.key.peer.0 != [0; 16]).then(|| raw.key.peer.into());
     let port = Some(if inbound { raw.key.own_port } else { raw.key.peer_port }).filter(|&p| p != 0);
     let refused = Refused { refusal, inbound, protocol: raw.protocol, peer, port };
-    out.push((id, Event::Refused(refused)));
+    handle(id, Event::Refused(refused));
 }
 
 pub(crate) fn closed(key: &layout::FlowKey, entry: &layout::FlowState) -> Event {
@@ -97,7 +115,11 @@ pub(crate) fn closed(key: &layout::FlowKey, entry: &layout::FlowState) -> Event 
         duration: Duration::from_nanos(entry.seen.saturating_sub(entry.opened)),
         end: end_of(entry),
     };
-    Event::Closed(flow(key, u32::from(entry.kinds) != layout::TO_SERVICE), totals)
+    Event::Closed(flow_of(key, entry), totals)
+}
+
+pub(crate) fn counted(key: &layout::FlowKey, entry: &layout::FlowState) -> Event {
+    Event::Counted(flow_of(key, entry), [entry.bytes_out, entry.bytes_in])
 }
 
 /// How the flow would have ended, were it over now.
@@ -111,6 +133,10 @@ pub(crate) fn end_of(entry: &layout::FlowState) -> FlowEnd {
     } else {
         FlowEnd::Cut
     }
+}
+
+fn flow_of(key: &layout::FlowKey, entry: &layout::FlowState) -> Flow {
+    flow(key, u32::from(entry.kinds) != layout::TO_SERVICE)
 }
 
 fn flow(key: &layout::FlowKey, inbound: bool) -> Flow {

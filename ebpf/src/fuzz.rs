@@ -65,7 +65,9 @@ impl Programs {
     ) -> Result<(Fate, Vec<Event>), Error> {
         let program = datapath::program(&mut self.0.programs, program)?;
         let fate = run(program, Self::ID, origin, frame).step("run a program")?;
-        Ok((fate, self.0.events().into_iter().map(|(_, event)| event).collect()))
+        let mut events = Vec::new();
+        self.0.events(&mut |_, event| events.push(event));
+        Ok((fate, events))
     }
 }
 

@@ -9,7 +9,8 @@ use rustix::event::epoll;
 use crate::datapath::Datapath;
 use crate::entry::{self, HOOKS};
 use crate::error::{Error, Step};
-use crate::event::Event;
+use crate::event::EventHandler;
+use crate::flow_maps::FlowMapIds;
 use crate::guarded_namespace::{GuardedNamespace, remove_gateway_veth};
 use crate::interface::Interface;
 use crate::layout;
@@ -121,6 +122,7 @@ impl Gateway {
                     .step("add the sandbox")?;
                 self.route(id)?;
             }
+            self.keep_flow_maps(id)?;
             self.write(id)
         });
         if let (Err(_), Some(guarded)) = (&configured, self.guarded.get_mut(&id)) {
@@ -136,21 +138,22 @@ impl Gateway {
         self.guarded.iter().find(|(_, guarded)| same(guarded)).map(|(&id, _)| id)
     }
 
-    /// Forgets a sandbox, which leaves its interface closed. Returns the interface and the
-    /// sandbox's last events.
-    pub fn remove(&mut self, id: SandboxId) -> Option<(Interface, Vec<Event>)> {
+    /// Forgets a sandbox, which leaves its interface closed. Passes on its last events, and
+    /// returns the interface.
+    pub fn remove(&mut self, id: SandboxId, handle: EventHandler) -> Option<Interface> {
         // Neither map has an entry for a sandbox that was never configured.
         let _ = self.datapath.sandboxes.remove(&id.0);
-        let mut events = self.unreported(id);
+        self.events(handle);
+        self.unreported(id, handle);
         let _ = self.datapath.states.remove(&id.0);
         let guarded = self.guarded.remove(&id)?;
         if let Some(netns) = self.namespaces.get(&guarded.interface.namespace.id) {
             self.routes.remove_sandbox(id, netns.gateway_end);
         }
         if guarded.settings.is_some_and(|settings| !settings.rules.is_empty()) {
-            events.extend(self.sweep_flows(Some(id)).into_iter().map(|(_, event)| event));
+            self.sweep_flows(Some(id), handle);
         }
-        Some((guarded.interface, events))
+        Some(guarded.interface)
     }
 
     /// Readable when [`Self::events`] has something.
@@ -158,9 +161,14 @@ impl Gateway {
         self.datapath.ring()
     }
 
-    /// Takes a batch of the events that are waiting.
-    pub fn events(&mut self) -> Vec<(SandboxId, Event)> {
-        self.datapath.events()
+    /// Passes on a batch of the events that are waiting, and returns whether there were any.
+    pub fn events(&mut self, handle: EventHandler) -> bool {
+        self.datapath.events(handle)
+    }
+
+    /// What a successor needs to read the direct flows, if this gateway dies.
+    pub fn flow_map_ids(&self) -> FlowMapIds {
+        self.datapath.flow_maps.ids
     }
 
     /// Removes the gateway veth in our own namespace now, where dropping leaves that to the kernel.
@@ -178,6 +186,13 @@ impl Gateway {
         let attach = |hook| entry::attach(interface.link.index, hook, id, self.datapath.entries());
         let [ingress, egress] = HOOKS;
         interface.namespace.enter(|| Ok([attach(ingress)?, attach(egress)?]))
+    }
+
+    /// Has a sandbox that may have direct flows keep their maps alive.
+    pub(crate) fn keep_flow_maps(&self, id: SandboxId) -> Result<(), Error> {
+        let has_rules = |it: &&Guarded| it.settings.as_ref().is_some_and(|it| !it.rules.is_empty());
+        let guarded = self.guarded.get(&id).filter(has_rules);
+        guarded.map_or(Ok(()), |it| self.datapath.flow_maps.bind_to(it.entry_programs[0]))
     }
 
     pub(crate) fn route(&self, id: SandboxId) -> Result<(), Error> {

@@ -4,12 +4,14 @@
 
 mod attachment_check;
 mod cgroup;
+mod collect;
 mod connect_filter;
 mod container;
 mod datapath;
 mod entry;
 mod error;
 mod event;
+mod flow_maps;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
 mod gateway;
@@ -35,7 +37,8 @@ pub use cgroup::PendingCgroup;
 pub use connect_filter::{ConnectFilter, FilterRules};
 pub use container::{ContainerNetwork, ExitInterface, HostEnd};
 pub use error::Error;
-pub use event::{Event, Flow, FlowEnd, FlowTotals, Refused};
+pub use event::{Event, EventHandler, Flow, FlowEnd, FlowTotals, Refused};
+pub use flow_maps::{FlowMapIds, OrphanedFlows};
 pub use gateway::Gateway;
 pub use host::{Host, HostWatch};
 pub use interface::Interface;

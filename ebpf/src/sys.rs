@@ -101,6 +101,12 @@ pub(crate) fn open_program(id: u32) -> io::Result<OwnedFd> {
     Ok(unsafe { OwnedFd::from_raw_fd(fd) })
 }
 
+/// Keeps `map` alive for as long as `program` is.
+pub(crate) fn bind_map(program: BorrowedFd, map: BorrowedFd) -> io::Result<()> {
+    // SAFETY: the command's attributes are the two descriptors and its flags, and hold no pointer.
+    unsafe { bpf(PROG_BIND_MAP, &mut [program.as_raw_fd(), map.as_raw_fd(), 0]) }.map(drop)
+}
+
 /// Reads a hook of an interface in this thread's namespace.
 pub(crate) fn query(ifindex: u32, hook: Hook) -> io::Result<ProgramChain> {
     #[derive(Default)]
@@ -217,6 +223,7 @@ const PROG_DETACH: u32 = 9;
 const PROG_GET_FD_BY_ID: u32 = 13;
 const OBJ_GET_INFO_BY_FD: u32 = 15;
 const PROG_QUERY: u32 = 16;
+const PROG_BIND_MAP: u32 = 35;
 const PROG_TYPE_SCHED_CLS: u32 = 3;
 const F_ALLOW_MULTI: u32 = 1 << 1;
 const F_REPLACE: u32 = 1 << 2;

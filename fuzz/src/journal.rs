@@ -10,7 +10,7 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
-use crate::{Target, assert_printable, fixtures, jail, piece_size};
+use crate::{Target, assert_printable, fixtures, jail};
 
 pub(crate) const READER: Target =
     Target { name: "journal", check: read, seeds: files, max_bytes: 2048, uses_files: true };
@@ -48,11 +48,10 @@ struct Link {
     prev: String,
 }
 
-/// The input is what a writer sends.
+/// Each line of the input is what a writer stores as an entry.
 fn write(input: &[u8]) -> Option<()> {
-    let mut file = record(input, piece_size(input), STREAM);
-    let parse = |line| serde_json::from_str::<Entry>(str::from_utf8(line).ok()?).ok();
-    let entries: Vec<_> = lines(input).filter_map(parse).collect();
+    let entries = entries(input);
+    let mut file = record(&entries, STREAM);
     assert_eq!(lines(&file).count(), entries.len());
     for (line, entry) in lines(&file).zip(&entries) {
         let line = str::from_utf8(line).expect("a line is text");
@@ -111,6 +110,11 @@ fn store(file: &[u8]) -> StreamReport {
     reports.next().expect("it has a stream").expect("the file is there")
 }
 
+fn entries(input: &[u8]) -> Vec<Entry> {
+    let parse = |line| serde_json::from_str(str::from_utf8(line).ok()?).ok();
+    lines(input).filter_map(parse).collect()
+}
+
 /// The finished lines.
 fn lines(file: &[u8]) -> impl Iterator<Item = &[u8]> {
     file.split_inclusive(|&byte| byte == b'\n').filter_map(|line| line.strip_suffix(b"\n"))
@@ -121,7 +125,7 @@ fn files() -> Vec<Vec<u8>> {
     let fixture = fixtures("audit/tests/fixtures/v1").concat();
     let lines: Vec<_> = fixture.split_inclusive(|&byte| byte == b'\n').map(Vec::from).collect();
     let odd = br#"{"event":"dns","host":"\u001b\u202e a=b|\\","labels":{"a b":"\n"}}"#;
-    let odd = record(&[&odd[..], b"\n"].concat().repeat(2), 1, STREAM);
+    let odd = record(&entries(&[&odd[..], b"\n"].concat().repeat(2)), STREAM);
     [vec![lines[..2].concat(), lines[..3].concat(), odd], lines].concat()
 }
 

@@ -95,16 +95,21 @@ impl fmt::Display for Hostname {
 /// Printable ASCII is kept; the rest, and the backslash, become `\xNN`. Past 256 bytes of input
 /// the text ends in `...`.
 pub fn escape(bytes: &[u8]) -> String {
-    let mut text = String::new();
-    for &byte in bytes.iter().take(MAX_ESCAPED) {
+    match bytes.split_at_checked(MAX_ESCAPED) {
+        Some((start, [_, ..])) => escape_whole(start) + "...",
+        Some(_) | None => escape_whole(bytes),
+    }
+}
+
+/// Like [`escape`], for text whose length is bounded already.
+pub fn escape_whole(bytes: &[u8]) -> String {
+    let mut text = String::with_capacity(bytes.len());
+    for &byte in bytes {
         if matches!(byte, b' '..=b'~') && byte != b'\\' {
             text.push(char::from(byte));
         } else {
             let _ = write!(text, "\\x{byte:02x}");
         }
-    }
-    if bytes.len() > MAX_ESCAPED {
-        text.push_str("...");
     }
     text
 }

@@ -43,8 +43,13 @@ pub fn serve(control: OwnedFd, descriptors: usize) -> Result<(), Error> {
             .map_err(|error| Error::Start("open the control socket", error))?;
         let shared =
             SharedState::new(descriptors).map_err(|error| Error::Start("set up", error))?;
+        let (journal, share) = match messages.recv().await? {
+            Some((ToWorker::Journal { share }, descriptors)) => (open_journal(descriptors)?, share),
+            Some(_) => return Err(Error::Protocol("something else before the journal")),
+            None => return Ok(()),
+        };
         let mut worker =
-            Worker { shared: Arc::new(shared), policies: HashMap::new(), journals: Vec::new() };
+            Worker { shared: Arc::new(shared), policies: HashMap::new(), journal, share };
         while let Some((message, descriptors)) = messages.recv().await? {
             match message {
                 ToWorker::Commit => replies.send(&Committed, &[]).await?,
@@ -59,8 +64,9 @@ struct Worker {
     shared: Arc<SharedState>,
     /// By hash, so that a thousand sandboxes with one policy hold it once.
     policies: HashMap<Arc<str>, Arc<Policy>>,
-    /// One for each thread.
-    journals: Vec<Journal>,
+    journal: Journal,
+    /// The size of each sandbox's share of the journal.
+    share: u64,
 }
 
 impl Worker {
@@ -79,12 +85,8 @@ impl Worker {
             }
             ToWorker::Sandbox(update) => self.put(update, fds.pop()).await?,
             ToWorker::Remove(aliases) => self.remove(&aliases).await,
-            ToWorker::Thread => {
-                self.journals.push(listeners::spawn_thread(Arc::clone(&self.shared), fds).await?)
-            }
-            ToWorker::Recorder => {
-                self.journals.iter().zip(fds).for_each(|(journal, socket)| journal.connect(socket));
-            }
+            ToWorker::Thread => listeners::spawn_thread(Arc::clone(&self.shared), fds).await?,
+            ToWorker::Journal { .. } => return Err(Error::Protocol("a second journal")),
             ToWorker::Authority => {
                 let socket = fds.pop().ok_or(Error::Protocol("no socket to its CA"))?;
                 let authority = CaClient::connect(socket)
@@ -97,7 +99,7 @@ impl Worker {
                 tokio::spawn(answer_queries(
                     socket,
                     Arc::clone(&self.shared),
-                    self.journals.clone(),
+                    self.journal.clone(),
                 ));
             }
             ToWorker::Addresses { added, removed } => {
@@ -121,7 +123,8 @@ impl Worker {
         let config = SandboxConfig { identity, policy, quarantined, one_command, secrets };
         if let Some(state_file) = state_file {
             let name = Arc::clone(&config.identity.name);
-            match SandboxState::new(config, state_file.into()) {
+            match SandboxState::new(config, state_file.into(), self.journal.with_share(self.share))
+            {
                 Ok(sandbox) => {
                     self.shared.edit_sandboxes(|all| all.insert_mut(alias, Arc::new(sandbox)))
                 }
@@ -144,11 +147,8 @@ impl Worker {
             aliases.iter().filter_map(remove).collect()
         });
         join_all(gone.iter().map(|sandbox| sandbox.close())).await;
-        if let Some(journal) = self.journals.first() {
-            gone.iter().for_each(|sandbox| sandbox.denials.flush(sandbox, journal));
-        }
         // Their last records should come before the supervisor's.
-        flush(&self.journals).await;
+        flush(&self.journal).await;
     }
 
     fn policy(&self, hash: &str) -> Result<Arc<Policy>, Error> {
@@ -156,17 +156,19 @@ impl Worker {
     }
 }
 
-async fn answer_queries(
-    socket: OwnedFd,
-    shared: Arc<SharedState>,
-    journals: Vec<Journal>,
-) -> Option<()> {
+fn open_journal(descriptors: Vec<OwnedFd>) -> Result<Journal, Error> {
+    let [spool, socket] = descriptors.try_into().map_err(|_| Error::Protocol("no spool"))?;
+    let opened = Journal::open(&spool.into(), socket);
+    Ok(opened.map_err(|error| Error::Start("open the spool", error))?.0)
+}
+
+async fn answer_queries(socket: OwnedFd, shared: Arc<SharedState>, journal: Journal) -> Option<()> {
     let (mut replies, mut queries) = channel::open(socket, MAX_MESSAGE_BYTES).ok()?;
     loop {
         let reply = match queries.recv().await.ok()??.0 {
             Query::Ping => QueryReply::Done,
             Query::Flush => {
-                flush(&journals).await;
+                flush(&journal).await;
                 QueryReply::Done
             }
             Query::Metrics => QueryReply::Metrics(shared.metrics.render(&shared)),
@@ -183,9 +185,8 @@ async fn answer_queries(
 }
 
 /// Waits for the records that are queued. If the recorder is slow, they stay queued and come later.
-async fn flush(journals: &[Journal]) {
-    let _ =
-        tokio::time::timeout(FLUSH_PATIENCE, join_all(journals.iter().map(Journal::flush))).await;
+async fn flush(journal: &Journal) {
+    let _ = tokio::time::timeout(FLUSH_PATIENCE, journal.flush()).await;
 }
 
 /// Above the largest policy.

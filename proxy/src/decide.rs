@@ -3,7 +3,6 @@
 use std::net::IpAddr;
 
 use futures_util::future::join_all;
-use outgate_api::record::{Entry, Event};
 use outgate_policy::{Decision, Hostname, Protocol, Reason};
 
 use crate::detect::RequestedHost;
@@ -117,16 +116,8 @@ pub(crate) fn by_address(
 }
 
 fn count_name(flow: &Flow, route: Route) -> Result<Route, Decision> {
-    // The name may carry data and is about to be looked up, whatever becomes of the connection.
-    if let Route::Name { name, decision } = &route
-        && flow.sandbox.count_name(flow.shared(), name, decision)?
-    {
-        flow.thread.record(&Entry {
-            protocol: Some("dns".into()),
-            host: Some(name.to_string()),
-            detail: Some("looked up for a client that had not asked".into()),
-            ..flow.sandbox.entry(Event::Dns, decision.decision())
-        });
+    if let Route::Name { name, decision } = &route {
+        flow.sandbox.count_name(flow.shared(), name, decision)?;
     }
     Ok(route)
 }

@@ -5,7 +5,6 @@ use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use outgate_api::journal::Journal;
 use tokio::net::TcpListener;
 use tokio::runtime::LocalOptions;
 use tokio::sync::oneshot;
@@ -19,11 +18,11 @@ use crate::{connection, dns, udp};
 /// The reason why a thread could not be started.
 pub(crate) struct SpawnError(pub(crate) io::Error);
 
-/// Starts a thread on the descriptors of `ToWorker::Thread`, and returns its journal.
+/// Starts a thread on the descriptors of `ToWorker::Thread`.
 pub(crate) async fn spawn_thread(
     shared: Arc<SharedState>,
     descriptors: Vec<OwnedFd>,
-) -> Result<Journal, SpawnError> {
+) -> Result<(), SpawnError> {
     let (report, started) = oneshot::channel();
     let work = move || {
         let mut runtime = tokio::runtime::Builder::new_current_thread();
@@ -36,17 +35,15 @@ pub(crate) async fn spawn_thread(
     started.await.unwrap_or_else(|_| Err(io::Error::other("it has no runtime"))).map_err(SpawnError)
 }
 
-fn listen(shared: Arc<SharedState>, descriptors: Vec<OwnedFd>) -> io::Result<Journal> {
+fn listen(shared: Arc<SharedState>, descriptors: Vec<OwnedFd>) -> io::Result<()> {
     let mut descriptors = descriptors.into_iter();
     let mut next = || descriptors.next();
-    let journal = Journal::new();
-    journal.connect(next().ok_or(io::ErrorKind::InvalidInput)?);
-    let thread = Rc::new(ThreadState::new(shared, journal.clone())?);
+    let thread = Rc::new(ThreadState::new(shared));
     while let (Some(tcp), Some(dns), Some(udp), Some(raw)) = (next(), next(), next(), next()) {
         let raw = Rc::new(raw);
         spawn_local(connection::listen(Rc::clone(&thread), TcpListener::from_std(tcp.into())?));
         spawn_local(dns::listen(Rc::clone(&thread), DatagramSocket::new(dns, Rc::clone(&raw))?));
         spawn_local(udp::listen(Rc::clone(&thread), DatagramSocket::new(udp, raw)?));
     }
-    Ok(journal)
+    Ok(())
 }

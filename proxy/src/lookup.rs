@@ -3,29 +3,31 @@
 use std::net::IpAddr;
 
 use hickory_proto::rr::{RData, RecordType};
-use outgate_policy::{Hostname, Reason};
+use outgate_api::journal::Unavailable;
+use outgate_api::record::{Direction, Entry, Event};
+use outgate_policy::{Decision, Hostname, Reason};
 
 use crate::flow::Flow;
 use crate::resolver::Resolution;
 use crate::sandbox::SandboxState;
 use crate::thread::ThreadState;
 
-/// Resolves an allowed name on a sandbox's behalf.
+/// Resolves an allowed name on a sandbox's behalf. `record` is called before a server is asked,
+/// since a query can carry data.
 pub(crate) async fn look_up(
     thread: &ThreadState,
     sandbox: &SandboxState,
     name: &Hostname,
     kind: RecordType,
+    record: impl FnOnce() -> Result<(), Unavailable>,
 ) -> Result<Resolution, Reason> {
-    // A query can carry data, so none is sent while it could not be recorded.
-    if !thread.journal.is_available() {
-        return Err(Reason::JournalUnavailable);
-    }
+    sandbox.journal.check()?;
     let _timer = thread.shared.metrics.lookup_seconds.start_timer();
     if let Some(found) = thread.shared.upstream.load().known(name, kind) {
         return Ok(found);
     }
     let _slot = sandbox.lookups.take().ok_or(Reason::QueryLimit)?;
+    record().map_err(|Unavailable| Reason::JournalUnavailable)?;
     let lookup = thread.shared.upstream.load().fetch(name, kind);
     Ok(tokio::select! {
         biased;
@@ -45,9 +47,39 @@ pub(crate) async fn addresses(
     v6: bool,
 ) -> Result<Result<Vec<IpAddr>, String>, Reason> {
     let kind = if v6 { RecordType::AAAA } else { RecordType::A };
-    Ok(match look_up(&flow.thread, &flow.sandbox, name, kind).await? {
+    let record = || {
+        flow.sandbox.journal.try_append(&Entry {
+            flow: Some(flow.record_id()),
+            verdict: None,
+            ..query_entry(
+                &flow.sandbox,
+                &Reason::ConnectionLookup.into(),
+                Some((name.to_string(), kind)),
+            )
+        })
+    };
+    Ok(match look_up(&flow.thread, &flow.sandbox, name, kind, record).await? {
         Resolution::Records { data, .. } => Ok(data.iter().filter_map(RData::ip_addr).collect()),
         Resolution::NoSuchName => Err("the name does not exist".into()),
         Resolution::Failed(cause) => Err(format!("the resolver failed: {cause}")),
     })
+}
+
+/// The record of a query for this name and type, without its outcome.
+pub(crate) fn query_entry(
+    sandbox: &SandboxState,
+    decision: &Decision,
+    asked: Option<(String, RecordType)>,
+) -> Entry {
+    let (host, kind) = asked.unzip();
+    Entry {
+        direction: Some(Direction::Out),
+        protocol: Some("dns".into()),
+        host,
+        query_type: kind.map(|kind| match kind {
+            RecordType::Unknown(number) => format!("TYPE{number}"),
+            known => known.to_string(),
+        }),
+        ..sandbox.entry(Event::Dns, decision)
+    }
 }

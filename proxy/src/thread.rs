@@ -2,13 +2,10 @@
 //! on the thread that accepted it.
 
 use std::cell::Cell;
-use std::io;
 use std::sync::Arc;
 
-use outgate_api::journal::Journal;
 use outgate_api::record::Entry;
 use outgate_policy::Protocol;
-use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::metrics::VerdictCounters;
 use crate::sandbox::SandboxState;
@@ -16,7 +13,6 @@ use crate::shared::SharedState;
 
 pub(crate) struct ThreadState {
     pub(crate) shared: Arc<SharedState>,
-    pub(crate) journal: Journal,
     protocol_names: [Arc<str>; 4],
     verdicts: VerdictCounters,
     /// This starts at random, so that flows of different threads and runs do not share ids.
@@ -24,18 +20,14 @@ pub(crate) struct ThreadState {
 }
 
 impl ThreadState {
-    pub(crate) fn new(shared: Arc<SharedState>, journal: Journal) -> io::Result<Self> {
-        let mut seed = [0; 8];
-        getrandom(&mut seed, GetRandomFlags::empty())?;
-        let next_flow = Cell::new(u64::from_ne_bytes(seed));
-        Ok(Self {
+    pub(crate) fn new(shared: Arc<SharedState>) -> Self {
+        Self {
             shared,
-            journal,
             protocol_names: [Protocol::Tls, Protocol::Http, Protocol::Tcp, Protocol::Udp]
                 .map(|it| it.as_str().into()),
             verdicts: VerdictCounters::default(),
-            next_flow,
-        })
+            next_flow: Cell::new(outgate_common::random::number()),
+        }
     }
 
     pub(crate) fn flow_id(&self) -> u64 {
@@ -58,15 +50,9 @@ impl ThreadState {
         self.verdicts.count(&self.shared.metrics, entry);
     }
 
-    /// Records something that was let through, without waiting.
-    pub(crate) fn record(&self, entry: &Entry) {
-        self.count(entry);
-        self.journal.append(entry);
-    }
-
     /// Records a denial, singly or in a count.
     pub(crate) fn record_denial(&self, sandbox: &Arc<SandboxState>, entry: Entry) {
         self.count(&entry);
-        sandbox.denials.record(sandbox, &self.shared, &self.journal, entry);
+        sandbox.denials.record(sandbox, &self.shared, entry);
     }
 }

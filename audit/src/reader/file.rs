@@ -9,7 +9,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use outgate_api::recorder::MAX_ENTRY_BYTES;
+use outgate_api::spool::MAX_ENTRY_BYTES;
 use outgate_common::file::if_present;
 use serde::Deserialize;
 

@@ -63,6 +63,14 @@ impl SegmentWriter {
         self.sync_thread.folder_bytes()
     }
 
+    pub(super) fn undelivered_percent(&self) -> u8 {
+        self.sync_thread.undelivered_percent()
+    }
+
+    pub(super) fn dir(&self) -> &Path {
+        &self.dir
+    }
+
     fn room(&self) -> usize {
         let room = self.segment_bytes.saturating_sub(self.current.length);
         usize::try_from(room).unwrap_or(usize::MAX)

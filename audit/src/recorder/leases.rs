@@ -25,6 +25,16 @@ impl Leases {
         Ok(Self(names(dir)?.into_iter().map(lease).collect()))
     }
 
+    /// How much of the file the slowest exporter lacks. `size` is what the file takes on disk.
+    pub(super) fn undelivered(&self, file: &str, size: u64) -> u64 {
+        let lacks = |(_, positions): &(_, Positions)| match positions.get(file) {
+            Some(position) if position.ended => 0,
+            Some(position) => size.saturating_sub(position.offset),
+            None => size,
+        };
+        self.0.iter().map(lacks).max().unwrap_or(0)
+    }
+
     /// An exporter that lacks some of the file.
     pub(super) fn holder(&self, file: &str, length: u64) -> Option<&str> {
         let lacks = |positions: &Positions| {

@@ -5,11 +5,12 @@ mod files;
 mod follower;
 #[cfg(feature = "fuzz")]
 pub mod fuzz;
+mod last_line;
 mod leases;
 mod retention;
+mod spool;
 mod stream;
 mod sync_thread;
-mod writer;
 
 use std::cell::RefCell;
 use std::io;
@@ -21,9 +22,10 @@ use std::time::Duration;
 use outgate_api::channel::{self, Receiver, Sender};
 use outgate_api::recorder::{FromRecorder, ToRecorder};
 use tokio::sync::watch;
-use tokio::task::{JoinSet, LocalSet};
+use tokio::task::{JoinError, JoinSet, LocalSet};
 use tokio::time::{Instant, sleep_until, timeout};
 
+use self::spool::SpoolTask;
 use self::stream::Stream;
 
 /// How often a journal that cannot be written is tried again.
@@ -52,7 +54,7 @@ pub fn record(dir: &Path, control: OwnedFd) -> Result<(), Error> {
         let mut recorder = Recorder {
             stream: Rc::new(RefCell::new(stream)),
             replies,
-            writers: JoinSet::new(),
+            spools: JoinSet::new(),
             followers: JoinSet::new(),
             stopping: watch::Sender::new(false),
         };
@@ -77,8 +79,11 @@ pub enum Error {
         source: io::Error,
     },
     /// The journal was still unwritable at the end.
-    #[error("the last records are lost: cannot write the journal")]
+    #[error("cannot write the journal; the last records wait in their spool for the next gateway")]
     Unwritten(#[source] io::Error),
+    /// A spool that the supervisor sent cannot be used.
+    #[error("cannot read a spool")]
+    Spool(#[source] io::Error),
     /// The supervisor's socket failed.
     #[error("cannot hear the supervisor")]
     Control(#[source] channel::Error),
@@ -90,24 +95,25 @@ pub enum Error {
 struct Recorder {
     stream: Rc<RefCell<Stream>>,
     replies: Sender<FromRecorder>,
-    writers: JoinSet<()>,
+    /// Each ends with its id, if it is drained.
+    spools: JoinSet<Option<u64>>,
     followers: JoinSet<()>,
     stopping: watch::Sender<bool>,
 }
 
 impl Recorder {
     async fn serve(&mut self, mut requests: Receiver<ToRecorder>) -> Result<(), Error> {
-        let mut writable = self.stream.borrow().watch_writable();
+        let mut health = self.stream.borrow().watch_health();
         let mut next_retry = Instant::now();
         self.reply(FromRecorder::Ready).await;
         loop {
-            let failing = !*writable.borrow();
+            let failing = !health.borrow().is_writable;
             tokio::select! {
                 request = requests.recv() => match request.map_err(Error::Control)? {
                     Some((request, descriptors)) => self.handle(request, descriptors).await?,
                     None => return Ok(()),
                 },
-                _ = writable.changed() => {
+                _ = health.changed() => {
                     next_retry = Instant::now() + RETRY_PAUSE;
                     self.report().await;
                 }
@@ -115,7 +121,7 @@ impl Recorder {
                     next_retry = Instant::now() + RETRY_PAUSE;
                     self.stream.borrow_mut().write();
                 }
-                Some(_) = self.writers.join_next() => {}
+                Some(ended) = self.spools.join_next() => self.report_spool(ended).await,
                 Some(_) = self.followers.join_next() => {}
             }
         }
@@ -126,22 +132,24 @@ impl Recorder {
         request: ToRecorder,
         descriptors: Vec<OwnedFd>,
     ) -> Result<(), Error> {
-        let descriptor = <[OwnedFd; 1]>::try_from(descriptors)
-            .map(|[only]| only)
-            .map_err(|_| Error::Protocol("a writer or a follower needs exactly one descriptor"));
         match request {
             ToRecorder::Start { .. } => return Err(Error::Protocol("a second `start`")),
-            ToRecorder::Writer => {
-                let stream = Rc::clone(&self.stream);
-                let serve = writer::serve(descriptor?, stream, self.stopping.subscribe());
-                self.writers.spawn_local(serve);
+            ToRecorder::Spool { id, open_slots } => {
+                let (stream, stopping) = (Rc::clone(&self.stream), self.stopping.subscribe());
+                let task = SpoolTask::new(exactly(descriptors)?, stream, stopping);
+                let task = task.map_err(Error::Spool)?;
+                self.spools.spawn_local(async move { task.run(open_slots).await.map(|()| id) });
             }
             ToRecorder::Follower { sandbox_id, denied_only } => {
+                let [descriptor] = exactly(descriptors)?;
                 let feed = self.stream.borrow_mut().followers.add(sandbox_id, denied_only);
-                self.followers.spawn_local(follower::serve(descriptor?, feed));
+                self.followers.spawn_local(follower::serve(descriptor, feed));
                 self.reply(FromRecorder::Following).await;
             }
-            ToRecorder::Status => self.report().await,
+            ToRecorder::Status => {
+                self.stream.borrow().publish_health();
+                self.report().await;
+            }
         }
         Ok(())
     }
@@ -158,19 +166,29 @@ impl Recorder {
         }
     }
 
-    async fn drain(self) -> Result<(), Error> {
+    async fn report_spool(&mut self, ended: Result<Option<u64>, JoinError>) {
+        if let Ok(Some(id)) = ended {
+            self.reply(FromRecorder::Drained(id)).await;
+        }
+    }
+
+    /// What is not written in time stays in its spool, for the next gateway.
+    async fn drain(mut self) -> Result<(), Error> {
         self.stream.borrow_mut().write();
         self.stopping.send_replace(true);
-        finish(self.writers).await;
+        let spools = async {
+            while let Some(ended) = self.spools.join_next().await {
+                self.report_spool(ended).await;
+            }
+        };
+        let _ = timeout(DRAIN_DEADLINE, spools).await;
+        self.spools.shutdown().await;
         self.stream.borrow_mut().followers.end_all();
-        finish(self.followers).await;
+        let _ = timeout(DRAIN_DEADLINE, self.followers.join_all()).await;
         self.stream.borrow_mut().take_fault().map_or(Ok(()), |error| Err(Error::Unwritten(error)))
     }
 }
 
-async fn finish(mut tasks: JoinSet<()>) {
-    let all_done = async { while tasks.join_next().await.is_some() {} };
-    if timeout(DRAIN_DEADLINE, all_done).await.is_err() {
-        tasks.shutdown().await;
-    }
+fn exactly<const N: usize>(descriptors: Vec<OwnedFd>) -> Result<[OwnedFd; N], Error> {
+    descriptors.try_into().map_err(|_| Error::Protocol("the wrong number of descriptors"))
 }

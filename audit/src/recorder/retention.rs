@@ -6,7 +6,7 @@
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 use std::{io, thread};
 
 use jiff::Timestamp;
@@ -28,6 +28,9 @@ const MAX_TALLY_BYTES: u64 = 128;
 
 /// After this the folder is measured again: killed recorders and people leave the tally wrong.
 const TALLY_LIFETIME_SECONDS: u64 = 600;
+
+/// Measuring what exporters lack lists the folder, so it is done no more often, and never by a short run.
+const UNDELIVERED_LIFETIME: Duration = Duration::from_secs(2);
 
 /// Another recorder may hold the folder's lock while it prunes, but must not hold up our next sync.
 const LOCK_ATTEMPTS: u32 = 100;
@@ -71,6 +74,8 @@ pub(super) struct Retention {
     total: u64,
     /// An exporter for whose sake the folder is at its limit.
     filled_by: Option<String>,
+    /// The last value of [`Self::undelivered_percent`], and when it was measured.
+    undelivered: (u8, Instant),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -83,7 +88,25 @@ struct UsageFile {
 
 impl Retention {
     pub(super) fn new(dir: &Path, budget: SizeLimit) -> Self {
-        Self { dir: dir.into(), budget, owed: 0, total: 0, filled_by: None }
+        let undelivered = (0, Instant::now());
+        Self { dir: dir.into(), budget, owed: 0, total: 0, filled_by: None, undelivered }
+    }
+
+    /// How much of the size limit is taken by records that an exporter has yet to deliver.
+    pub(super) fn undelivered_percent(&mut self) -> u8 {
+        if self.undelivered.1.elapsed() >= UNDELIVERED_LIFETIME {
+            let percent = self.undelivered_bytes().unwrap_or(0) / (self.budget.0 / 100).max(1);
+            self.undelivered = (percent.min(100).try_into().unwrap_or(100), Instant::now());
+        }
+        self.undelivered.0
+    }
+
+    fn undelivered_bytes(&self) -> io::Result<u64> {
+        if !Leases::exist(&self.dir) {
+            return Ok(0);
+        }
+        let (leases, files) = (Leases::read(&self.dir)?, list(&self.dir)?);
+        Ok(files.iter().map(|file| leases.undelivered(&file.name, file.bytes)).sum())
     }
 
     /// Why nothing more may be written, as of the last [`Self::add`].

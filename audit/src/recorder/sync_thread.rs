@@ -67,6 +67,10 @@ impl SyncThread {
         let state = self.shared.lock();
         state.tallied + state.untallied
     }
+
+    pub(super) fn undelivered_percent(&self) -> u8 {
+        self.shared.lock().undelivered_percent
+    }
 }
 
 impl Drop for SyncThread {
@@ -97,6 +101,7 @@ struct SyncState {
     failure: Option<io::Error>,
     /// Why nothing more may be written.
     refusal: Option<String>,
+    undelivered_percent: u8,
     stopping: bool,
 }
 
@@ -116,6 +121,8 @@ impl SyncShared {
             if stopping {
                 return;
             }
+            let undelivered_percent = retention.undelivered_percent();
+            self.lock().undelivered_percent = undelivered_percent;
             self.await_work();
         }
     }
@@ -141,9 +148,10 @@ impl SyncShared {
     }
 
     fn await_work(&self) {
-        // No write will wake us while the folder is full, so then we keep looking.
+        // No write may wake us while an exporter is far behind, so then we keep looking.
         let is_idle = |state: &mut SyncState| {
-            state.unsynced.is_empty() && state.refusal.is_none() && !state.stopping
+            let is_behind = state.refusal.is_some() || state.undelivered_percent > 0;
+            state.unsynced.is_empty() && !is_behind && !state.stopping
         };
         let state =
             self.wake.wait_while(self.lock(), is_idle).unwrap_or_else(PoisonError::into_inner);

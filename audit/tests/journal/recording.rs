@@ -1,16 +1,15 @@
 use std::fs;
-use std::io::Write;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::PathBuf;
 
 use outgate_api::journal::{Journal, Unavailable};
 use outgate_api::record::{Entry, Event};
-use outgate_api::recorder::{FromRecorder, MAX_ENTRY_BYTES};
+use outgate_api::recorder::FromRecorder;
+use outgate_api::spool::MAX_ENTRY_BYTES;
 use outgate_audit::Error;
 use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags};
 use tempfile::tempdir;
-use tokio::io::AsyncWriteExt;
 
 use crate::rig::*;
 
@@ -49,53 +48,66 @@ async fn writers_share_one_chain_across_rotation() {
 }
 
 #[tokio::test]
-async fn an_entry_larger_than_the_socket_gets_through() {
+async fn the_longest_entry_gets_through() {
     let dir = tempdir().unwrap();
     let mut recorder = Recorder::start(dir.path(), ROOMY).await;
-    let socket = recorder.writer().await;
-    rustix::net::sockopt::set_socket_send_buffer_size(&socket, 8192).unwrap();
-    let journal = Journal::new();
-    journal.connect(socket);
+    let journal = recorder.journal().await;
     let entry = Entry { path: Some("\x7f".repeat(MAX_ENTRY_BYTES - 100)), ..numbered(1) };
     journal.append(&entry);
     settle(&journal).await;
     let read = drain(&mut outgate_audit::Reader::open(dir.path(), None).unwrap());
-    assert!(records(&read)[0].entry == entry);
+    assert!(records(&read)[0].entry.path == entry.path);
 }
 
 #[tokio::test]
 async fn a_writer_can_neither_forge_a_record_nor_reach_a_terminal() {
     let dir = tempdir().unwrap();
-    let mut recorder = Recorder::start(dir.path(), ROOMY).await;
-    let mut writer = asynchronous(recorder.writer().await);
-    let host = "a\x1b[2J\x7f\u{9b}\u{202e}\u{1f600}\"}\n{";
+    let (spool, host) = (spool(), "a\x1b[2J\x7f\u{9b}\u{202e}\u{1f600}\"}\n{");
     let forged = serde_json::json!({"event": "dns", "host": host, "seq": 9, "node": "other"});
-    let overlong = format!(r#"{{"event":"dns","host":"{}"}}"#, "a".repeat(MAX_ENTRY_BYTES));
-    let lines = format!(
-        "{forged}\nnot JSON\n{overlong}\n{{\"event\":\"new\"}}\n{{\"event\":\"close\"}}\n{{"
-    );
-    writer.write_all(lines.as_bytes()).await.unwrap();
-    recorder.stop().await.unwrap();
+    let texts = [&forged.to_string(), "not JSON", r#"{"event":"new"}"#, r#"{"event":"close"}"#];
+    let (journal, _) = Journal::open(&spool, pair().0).unwrap();
+    // Entries whose JSON is then overwritten in the file.
+    let marked = |n| Entry { path: Some(format!("{n}").repeat(200)), ..Entry::new(Event::Dns) };
+    (0..texts.len()).for_each(|n| journal.append(&marked(n)));
+    let mut start = vec![0; 1 << 16];
+    spool.read_exact_at(&mut start, 0).unwrap();
+    for (n, text) in texts.into_iter().enumerate() {
+        let json = serde_json::to_vec(&marked(n)).unwrap();
+        let at = start.windows(json.len()).position(|bytes| bytes == json).unwrap();
+        let padding = " ".repeat(json.len() - text.len());
+        spool.write_all_at([text, &padding].concat().as_bytes(), at as u64).unwrap();
+    }
+    let mut recorder = Recorder::start(dir.path(), ROOMY).await;
+    recorder.drain(&spool).await;
+    assert_eq!(recorder.answer().await, FromRecorder::Drained(0));
 
     let text = stored(dir.path());
     assert!(text.bytes().all(|byte| matches!(byte, b'\n' | b' '..=b'~')));
     assert_chained(&text);
     let (gaps, kept): (Vec<_>, Vec<_>) =
         records(&text).into_iter().partition(|record| record.entry.event == Event::Gap);
-    assert_eq!(gaps.iter().filter_map(|gap| gap.entry.count).sum::<u64>(), 3);
+    assert_eq!(gaps.iter().filter_map(|gap| gap.entry.count).sum::<u64>(), 2);
     assert_eq!((kept[0].node.as_str(), kept[0].entry.host.as_deref()), ("host-3", Some(host)));
     assert_eq!((kept.len(), kept[1].entry.event), (2, Event::Close));
 }
 
 #[tokio::test]
-async fn what_a_dead_writer_sent_is_recorded_before_the_exit() {
-    let dir = tempdir().unwrap();
+async fn what_a_dead_writer_left_is_recorded_before_the_exit() {
+    let (dir, spool) = (tempdir().unwrap(), spool());
+    let (journal, _) = Journal::open(&spool, pair().0).unwrap();
+    (0..1000).for_each(|port| journal.append(&numbered(port)));
+    let mut flow = journal.open_flow(&numbered(1000)).unwrap();
+    flow.set_bytes([7, 9]);
+    flow.leave_to_recorder();
+    journal.close();
+
     let mut recorder = Recorder::start(dir.path(), ROOMY).await;
-    let mut writer = fs::File::from(recorder.writer().await);
-    writer.write_all("{\"event\":\"close\"}\n".repeat(8000).as_bytes()).unwrap();
-    drop(writer);
+    recorder.drain(&spool).await;
+    assert_eq!(recorder.answer().await, FromRecorder::Drained(0));
     recorder.stop().await.unwrap();
-    assert_eq!(stored(dir.path()).lines().count(), 8000);
+    assert!(ports(&stored(dir.path())).into_iter().eq((0..=1000).chain([1000])));
+    let close = records(&stored(dir.path())).pop().unwrap().entry;
+    assert_eq!((close.event, close.bytes_out, close.bytes_in), (Event::Close, Some(7), Some(9)));
 }
 
 #[tokio::test]
@@ -138,14 +150,23 @@ async fn a_full_disk_refuses_commits_and_loses_nothing() {
 }
 
 #[tokio::test]
-async fn stopping_on_a_full_disk_is_an_error_and_leaves_whole_lines() {
-    let (_disk, dir) = small_disk();
-    let mut recorder = Recorder::start(&dir, ROOMY).await;
-    let journal = recorder.journal().await;
-    (0..10_000).for_each(|port| journal.append(&numbered(port)));
-    until(|| !journal.is_available()).await;
-    assert!(matches!(recorder.stop().await, Err(Error::Unwritten(_))));
+async fn after_a_stop_within_a_batch_the_next_recorder_writes_each_entry_once() {
+    let ((_disk, dir), spool) = (small_disk(), spool());
+    fs::write(dir.join("ballast"), vec![1; 1000 << 10]).unwrap();
+    let mut first = Recorder::start(&dir, ROOMY).await;
+    let (journal, _) = Journal::open(&spool, pair().0).unwrap();
+    (0..2000).for_each(|port| journal.append(&numbered(port)));
+    let _writer = first.drain(&spool).await;
+    assert!(matches!(first.answer().await, FromRecorder::Status { writable: false, .. }));
+    assert!(matches!(first.stop().await, Err(Error::Unwritten(_))));
     assert_chained(&stored(&dir));
+
+    fs::remove_file(dir.join("ballast")).unwrap();
+    let mut next = Recorder::start(&dir, ROOMY).await;
+    next.drain(&spool).await;
+    assert_eq!(next.answer().await, FromRecorder::Drained(0));
+    assert_eq!(files(&dir).len(), 2);
+    assert!(ports(&stored(&dir)).into_iter().eq(0..2000));
 }
 
 /// A file system of 1 MiB that is mounted nowhere and ends with its descriptor.

@@ -1,6 +1,6 @@
 //! Plays the supervisor.
 
-use std::fs;
+use std::fs::{self, File};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -8,7 +8,8 @@ use std::time::Duration;
 use outgate_api::channel::{self, Receiver, Sender};
 use outgate_api::journal::Journal;
 use outgate_api::record::{Entry, Event, Record};
-use outgate_api::recorder::{FromRecorder, ToRecorder};
+use outgate_api::recorder::{FromRecorder, OpenSlots, ToRecorder};
+use outgate_api::spool::Spool;
 use outgate_audit::{Error, Reader};
 use sha2::{Digest, Sha256};
 use tokio::net::UnixStream;
@@ -20,6 +21,7 @@ pub(crate) struct Recorder {
     orders: Sender<ToRecorder>,
     answers: Receiver<FromRecorder>,
     thread: JoinHandle<Result<(), Error>>,
+    journals: Vec<Journal>,
 }
 
 impl Recorder {
@@ -35,7 +37,7 @@ impl Recorder {
         orders.send(&ToRecorder::Start { node: "host-3".into(), max_bytes }, &[]).await.unwrap();
         let dir = dir.to_owned();
         let thread = tokio::task::spawn_blocking(move || outgate_audit::record(&dir, theirs));
-        Self { orders, answers, thread }
+        Self { orders, answers, thread, journals: Vec::new() }
     }
 
     pub(crate) async fn answer(&mut self) -> FromRecorder {
@@ -47,33 +49,40 @@ impl Recorder {
         self.answer().await
     }
 
-    pub(crate) async fn writer(&mut self) -> OwnedFd {
-        self.hand_over(ToRecorder::Writer).await
+    /// Has it drain a spool, and returns the writer's end of the socket.
+    pub(crate) async fn drain(&mut self, spool: &File) -> OwnedFd {
+        let (writer, socket) = pair();
+        let order = ToRecorder::Spool { id: 0, open_slots: OpenSlots::Close };
+        self.orders.send(&order, &[spool.as_fd(), socket.as_fd()]).await.unwrap();
+        writer
     }
 
     pub(crate) async fn journal(&mut self) -> Journal {
-        let journal = Journal::new();
-        journal.connect(self.writer().await);
+        let spool = spool();
+        let journal = Journal::open(&spool, self.drain(&spool).await).unwrap().0;
+        self.journals.push(journal.clone());
         journal
     }
 
     pub(crate) async fn follow(&mut self, id: Option<&str>, denied_only: bool) -> UnixStream {
         let order = ToRecorder::Follower { sandbox_id: id.map(Into::into), denied_only };
-        let socket = self.hand_over(order).await;
+        let (socket, theirs) = pair();
+        self.orders.send(&order, &[theirs.as_fd()]).await.unwrap();
         assert_eq!(self.answer().await, FromRecorder::Following);
         asynchronous(socket)
     }
 
     pub(crate) async fn stop(self) -> Result<(), Error> {
+        self.journals.iter().for_each(Journal::close);
         drop(self.orders);
         soon(self.thread).await.unwrap()
     }
+}
 
-    async fn hand_over(&mut self, order: ToRecorder) -> OwnedFd {
-        let (ours, theirs) = pair();
-        self.orders.send(&order, &[theirs.as_fd()]).await.unwrap();
-        ours
-    }
+pub(crate) fn spool() -> File {
+    let file = tempfile::tempfile().unwrap();
+    Spool::format(&file).unwrap();
+    file
 }
 
 pub(crate) fn pair() -> (OwnedFd, OwnedFd) {

@@ -30,6 +30,11 @@ impl Heartbeat {
         self.0.store(0, Ordering::Relaxed);
     }
 
+    /// About how long the child has not answered.
+    pub(crate) fn silence(&self) -> Duration {
+        Duration::from_secs(self.0.load(Ordering::Relaxed).into())
+    }
+
     pub(crate) fn is_pending(&self) -> bool {
         self.0.load(Ordering::Relaxed) > 0
     }
@@ -40,7 +45,7 @@ impl Heartbeat {
     }
 }
 
-/// By then, connections have begun to miss the deadline for their records.
+/// By then, a recorder's silence has begun to refuse new connections.
 const LATE_AFTER: u32 = 3;
 /// Generous, for a slow disk or a crowded machine: replacing the worker resets every connection.
 const LOST_AFTER: u32 = 10;

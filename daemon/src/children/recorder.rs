@@ -1,9 +1,9 @@
-//! Keeps a recorder running, and connects writers and followers to it.
+//! Keeps a recorder running, and gives it the spools and the followers.
 
 use std::collections::VecDeque;
 use std::fs::{self, DirBuilder};
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt, chown};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
@@ -24,12 +24,14 @@ use super::heartbeat::Heartbeat;
 use super::process::Process;
 use super::restart::Restarts;
 use crate::config::Config;
+use crate::spools::Spools;
 
 /// A handle on whichever recorder is running.
 #[derive(Clone)]
 pub(crate) struct Recorder {
     /// For the supervisor's own records.
     pub(crate) journal: Journal,
+    pub(crate) spools: Arc<Spools>,
     pub(crate) status: watch::Receiver<Status>,
     requests: mpsc::Sender<Request>,
     heartbeat: Heartbeat,
@@ -38,8 +40,7 @@ pub(crate) struct Recorder {
 /// What the recorder last said of the journal.
 #[derive(Clone, Default)]
 pub(crate) struct Status {
-    /// Counts the recorders. It is `None` while none runs.
-    pub(crate) serial: Option<u64>,
+    is_running: bool,
     /// Why the journal cannot be written.
     error: Option<String>,
     pub(crate) records: u64,
@@ -62,11 +63,12 @@ pub(crate) struct RecorderProcess {
 /// The task behind a [`Recorder`].
 struct Task {
     config: Arc<Config>,
-    journal: Journal,
+    spools: Arc<Spools>,
+    /// The present recorder has been given the spools before this one.
+    next_spool: u64,
     status: watch::Sender<Status>,
     requests: mpsc::Receiver<Request>,
     heartbeat: Heartbeat,
-    started: u64,
 }
 
 impl Recorder {
@@ -74,15 +76,17 @@ impl Recorder {
     pub(crate) async fn start(
         mut first: RecorderProcess,
         config: Arc<Config>,
+        spools: Arc<Spools>,
         restarts: IntCounter,
     ) -> io::Result<Self> {
         let ((publish, status), (requests, queue)) =
             (watch::channel(Status::default()), mpsc::channel(MAX_QUEUED));
-        let recorder =
-            Self { journal: Journal::new(), status, requests, heartbeat: Heartbeat::default() };
-        let (journal, heartbeat) = (recorder.journal.clone(), recorder.heartbeat.clone());
+        let (file, socket) = spools.for_supervisor()?;
+        let (journal, _) = Journal::open(&file, socket)?;
+        let recorder = Self { journal, spools, status, requests, heartbeat: Heartbeat::default() };
+        let (spools, heartbeat) = (Arc::clone(&recorder.spools), recorder.heartbeat.clone());
         let mut task =
-            Task { config, journal, status: publish, requests: queue, heartbeat, started: 0 };
+            Task { config, spools, next_spool: 0, status: publish, requests: queue, heartbeat };
         task.open(&mut first).await?;
         tokio::spawn(task.run(first, restarts));
         Ok(recorder)
@@ -90,8 +94,8 @@ impl Recorder {
 
     /// Why the journal cannot be written, if it cannot.
     pub(crate) fn problem(&self) -> Option<String> {
-        let Status { serial, error, .. } = self.status.borrow().clone();
-        if serial.is_none() {
+        let Status { is_running, error, .. } = self.status.borrow().clone();
+        if !is_running {
             return Some("the recorder is not running".into());
         }
         if self.heartbeat.is_late() {
@@ -102,18 +106,16 @@ impl Recorder {
         })
     }
 
-    /// A socket for one `Journal`.
-    pub(crate) async fn writer(&self) -> io::Result<OwnedFd> {
-        self.connect(ToRecorder::Writer).await.map(Into::into)
-    }
-
     /// A socket that carries each matching line from now on.
     pub(crate) async fn follower(
         &self,
         sandbox_id: Option<String>,
         denied_only: bool,
     ) -> io::Result<UnixStream> {
-        self.connect(ToRecorder::Follower { sandbox_id, denied_only }).await
+        let (ours, theirs) = UnixStream::pair()?;
+        let message = ToRecorder::Follower { sandbox_id, denied_only };
+        timeout(DEADLINE, self.send(message, Some(theirs))).await??;
+        Ok(ours)
     }
 
     /// Asks for fresh figures, and settles for the last ones if none come soon.
@@ -128,17 +130,13 @@ impl Recorder {
         self.status.borrow().clone()
     }
 
-    /// Returns once the recorder has written and synced all that it was sent.
+    /// Returns once the recorder has written and synced all that it can. The rest stays in the spools.
     pub(crate) async fn stop(&self) {
         let _ = self.journal.flush().await;
+        self.journal.close();
         let _ = self.requests.send(Request::Stop).await;
         self.requests.closed().await;
-    }
-
-    async fn connect(&self, message: ToRecorder) -> io::Result<UnixStream> {
-        let (ours, theirs) = UnixStream::pair()?;
-        timeout(DEADLINE, self.send(message, Some(theirs))).await??;
-        Ok(ours)
+        self.spools.remove_folder();
     }
 
     async fn send(&self, message: ToRecorder, socket: Option<UnixStream>) -> io::Result<()> {
@@ -158,9 +156,12 @@ impl RecorderProcess {
         Ok(Self { process, messages, replies })
     }
 
-    async fn send(&mut self, message: &ToRecorder, socket: Option<&UnixStream>) -> io::Result<()> {
-        let sockets = Vec::from_iter(socket.map(AsFd::as_fd));
-        timeout(DEADLINE, self.messages.send(message, &sockets)).await?.map_err(io::Error::other)
+    async fn send(
+        &mut self,
+        message: &ToRecorder,
+        descriptors: &[BorrowedFd<'_>],
+    ) -> io::Result<()> {
+        timeout(DEADLINE, self.messages.send(message, descriptors)).await?.map_err(io::Error::other)
     }
 }
 
@@ -172,10 +173,14 @@ impl Task {
                 Ok(mut recorder) => {
                     let Err(error) = self.serve(&mut recorder).await else {
                         drop(recorder.messages);
-                        let _ = timeout(START_DEADLINE, recorder.process.exited()).await;
+                        let finish = async {
+                            while self.note(recorder.replies.recv().await).is_ok() {}
+                            recorder.process.exited().await;
+                        };
+                        let _ = timeout(START_DEADLINE, finish).await;
                         return recorder.process.kill().await;
                     };
-                    // Nothing is lost: writers send what it did not acknowledge to its successor.
+                    // Nothing is lost: what it did not write is still in the spools.
                     warn!(error = error_chain(&error), "replacing the recorder");
                     self.status.send_replace(Status::default());
                     recorder.process.kill().await;
@@ -199,22 +204,29 @@ impl Task {
         self.open(&mut recorder).await.map(|()| recorder)
     }
 
-    /// Has a new recorder open its first file, and connects the supervisor's journal to it.
+    /// Has a new recorder open its first file, and gives it the spools.
     async fn open(&mut self, recorder: &mut RecorderProcess) -> io::Result<()> {
         let Config { node, journal_bytes, .. } = &*self.config;
         recorder
-            .send(&ToRecorder::Start { node: node.clone(), max_bytes: *journal_bytes }, None)
+            .send(&ToRecorder::Start { node: node.clone(), max_bytes: *journal_bytes }, &[])
             .await?;
         while !matches!(
             timeout(START_DEADLINE, self.receive(recorder)).await??,
             FromRecorder::Ready
         ) {}
-        let (ours, theirs) = UnixStream::pair()?;
-        recorder.send(&ToRecorder::Writer, Some(&theirs)).await?;
-        self.journal.connect(ours.into());
-        self.started += 1;
+        self.next_spool = 0;
+        self.send_spools(recorder).await?;
         self.heartbeat.reset();
-        self.status.send_modify(|status| status.serial = Some(self.started));
+        self.status.send_modify(|status| status.is_running = true);
+        Ok(())
+    }
+
+    async fn send_spools(&mut self, recorder: &mut RecorderProcess) -> io::Result<()> {
+        for (id, spool) in self.spools.since(self.next_spool) {
+            let message = ToRecorder::Spool { id, open_slots: spool.open_slots };
+            recorder.send(&message, &[spool.file.as_fd(), spool.socket.as_fd()]).await?;
+            self.next_spool = id + 1;
+        }
         Ok(())
     }
 
@@ -229,10 +241,14 @@ impl Task {
                         let _ = followers.pop_front().map(|follower| follower.send(()));
                     }
                 }
+                () = self.spools.added.notified() => self.send_spools(recorder).await?,
                 request = self.requests.recv() => {
-                    let Some(Request::Send(message, socket, done)) = request else { return Ok(()) };
+                    let Some(Request::Send(message, socket, done)) = request else {
+                        return self.send_spools(recorder).await.or(Ok(()));
+                    };
+                    let socket = Vec::from_iter(socket.as_ref().map(AsFd::as_fd));
                     // If it is stuck, this request fails, and the heartbeat decides the rest.
-                    match (recorder.send(&message, socket.as_ref()).await, message) {
+                    match (recorder.send(&message, &socket).await, message) {
                         (Ok(()), ToRecorder::Follower { .. }) => followers.push_back(done),
                         (Ok(()), _) => drop(done.send(())),
                         (Err(_), _) => {}
@@ -240,7 +256,7 @@ impl Task {
                 }
                 _ = timer.tick() => {
                     if !self.heartbeat.is_pending() {
-                        let _ = recorder.send(&ToRecorder::Status, None).await;
+                        let _ = recorder.send(&ToRecorder::Status, &[]).await;
                     }
                     self.heartbeat.miss()?;
                 }
@@ -252,7 +268,7 @@ impl Task {
         self.note(recorder.replies.recv().await)
     }
 
-    /// Publishes a reply if it is a status.
+    /// Publishes a reply if it is a status, and forgets a spool that is drained.
     fn note(
         &self,
         reply: Result<Option<(FromRecorder, Vec<OwnedFd>)>, channel::Error>,
@@ -263,8 +279,11 @@ impl Task {
             let error = (!writable).then(|| error.unwrap_or_default());
             self.heartbeat.reset();
             self.status.send_modify(|status| {
-                *status = Status { serial: status.serial, error, records, bytes }
+                *status = Status { is_running: status.is_running, error, records, bytes }
             });
+        }
+        if let FromRecorder::Drained(id) = reply {
+            self.spools.remove(id);
         }
         Ok(reply)
     }
@@ -284,7 +303,7 @@ pub(crate) fn prepare_journal(folder: &Path, uid: u32) -> io::Result<()> {
 const DEADLINE: Duration = Duration::from_secs(2);
 const START_DEADLINE: Duration = Duration::from_secs(10);
 const STATUS_PATIENCE: Duration = Duration::from_millis(200);
-/// New connections wait while there is no recorder.
+/// Well within the time after which new connections are refused for want of a recorder.
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 const MAX_REPLY_BYTES: usize = 64 << 10;
 /// Further callers wait for room.

@@ -21,6 +21,8 @@ use crate::error::{Error, Step};
 pub struct Config {
     /// Holds the journal, and a daemon's saved state.
     pub state_dir: PathBuf,
+    /// Holds the records that are on their way to the journal.
+    pub spool_dir: PathBuf,
     /// The upstream DNS servers. With none, the host's `resolv.conf` is followed.
     pub resolvers: Vec<SocketAddr>,
     /// What outbound TCP is chained through.
@@ -47,6 +49,8 @@ pub struct Config {
     pub node: String,
     /// The journal's size limit.
     pub journal_bytes: u64,
+    /// How much of it one sandbox may write at once, and again each day.
+    pub journal_share_bytes: u64,
     /// How many sandboxes may be attached at once.
     pub max_sandboxes: u32,
     /// How many threads the worker relays on.

@@ -37,10 +37,13 @@ impl Options {
         };
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
         let hostname = || rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let runtime_dir = absolute(all.runtime_dir.clone(), "/run/outgate")?;
+        let journal_bytes = all.journal_size.as_ref().map_or(2_000_000_000, |size| size.0);
         let gateway = Config {
             upstream_proxy: upstream_proxy::upstream_proxy(&all)?,
             upstream_proxy_credentials: file(all.upstream_proxy_credentials)?,
             state_dir: absolute(all.state_dir, "/var/lib/outgate")?,
+            spool_dir: runtime_dir.join("spool"),
             resolvers: all.resolver.into_iter().map(|Resolver(address)| address).collect(),
             public_ranges: all.public_range,
             services: all.service,
@@ -51,7 +54,8 @@ impl Options {
             ca_key: file(all.ca_key)?,
             upstream_ca: file(all.upstream_ca)?,
             node: all.node.unwrap_or_else(hostname),
-            journal_bytes: all.journal_size.map_or(2_000_000_000, |size| size.0),
+            journal_bytes,
+            journal_share_bytes: all.journal_share.map_or(journal_bytes / 4, |size| size.0),
             max_sandboxes: all.max_sandboxes.map_or(4096, u32::from),
             threads: all.threads.map_or_else(cores, |threads| threads.get().into()),
             worker_uid: all.worker_uid.unwrap_or(60701),
@@ -75,7 +79,7 @@ impl Options {
         };
         let listen = Listen {
             docker: (all.docker != Some(settings::DockerMode::Off)).then_some(docker),
-            runtime_dir: absolute(all.runtime_dir, "/run/outgate")?,
+            runtime_dir,
             group: all.group,
             metrics: all.metrics,
             drain: all.drain.map_or(Duration::from_secs(10), |span| span.0),

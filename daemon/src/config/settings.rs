@@ -153,6 +153,10 @@ settings! {
     #[arg(value_name = "SIZE")]
     #[serde(alias = "journal-size")]
     journal_size: Option<Size>,
+    /// How much one sandbox may write to the journal at once, and again each day [default: a quarter of the journal's size]
+    #[arg(value_name = "SIZE")]
+    #[serde(alias = "journal-share")]
+    journal_share: Option<Size>,
     /// How many sandboxes may be attached at once [default: 4096]
     #[arg(value_name = "N")]
     #[serde(alias = "max-sandboxes", deserialize_with = "number")]

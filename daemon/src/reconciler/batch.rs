@@ -34,6 +34,11 @@ impl Batch {
         self.messages.push((message, Vec::new()));
     }
 
+    pub(super) fn append(&mut self, other: Self) {
+        self.messages.extend(other.messages);
+        self.extra_time += other.extra_time;
+    }
+
     pub(super) fn push_with(
         &mut self,
         message: ToWorker,

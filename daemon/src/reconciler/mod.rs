@@ -9,18 +9,18 @@ mod worker;
 
 use std::collections::BTreeSet;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use outgate_api::record::{Entry, Event};
+use jiff::Timestamp;
 use outgate_api::worker::{Query, QueryReply, ToWorker};
 use outgate_common::text::error_chain;
 use outgate_ebpf::{ConnectFilter, Listeners};
 use prometheus::IntCounter;
 use tokio::sync::{mpsc, oneshot, watch};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tracing::{error, warn};
 
 use self::batch::{Batch, Sent};
@@ -30,6 +30,7 @@ use crate::authority::Authority;
 use crate::children::{Heartbeat, Recorder, Restarts};
 use crate::config::Config;
 use crate::desired::{Desired, Phase, Update};
+use crate::spools::recovery;
 
 /// A handle on whichever worker is running.
 #[derive(Clone)]
@@ -67,8 +68,6 @@ pub(crate) struct Reconciler {
     /// The sandboxes that differ between `desired` and what was sent.
     changed: BTreeSet<String>,
     sent: Sent,
-    /// The recorder that the worker writes to.
-    recorder_serial: Option<u64>,
     /// The kernel did not take the connect filter's latest rules.
     filter_is_stale: bool,
     in_force: watch::Sender<Desired>,
@@ -92,7 +91,6 @@ impl Worker {
             desired,
             changed: BTreeSet::new(),
             sent: Sent::default(),
-            recorder_serial: None,
             filter_is_stale: false,
             in_force: publish,
             health: Arc::clone(&worker.health),
@@ -172,16 +170,21 @@ impl Reconciler {
         worker.process.kill().await;
         if let Err(error) = outcome {
             warn!(error = error_chain(&error), "replacing the worker");
-            let detail = "the worker died; the connections that were open are reset and have no close record";
-            self.resources
-                .recorder
-                .journal
-                .append(&Entry { detail: Some(detail.into()), ..Entry::new(Event::Gap) });
+            self.record_gaps(Timestamp::now() - health.heartbeat.silence());
+        }
+    }
+
+    /// The recorder closes a dead worker's connections. This marks what it cannot know.
+    fn record_gaps(&self, alive: Timestamp) {
+        let detail = "the worker died; its connections were reset, and denials from this time may \
+            have no record";
+        for sandbox in self.in_force.borrow().sandboxes.values() {
+            let gap = recovery::gap(Some(&sandbox.state.identity()), alive, detail);
+            self.resources.recorder.journal.append(&gap);
         }
     }
 
     async fn restart(&mut self) -> Option<(WorkerProcess, Queries)> {
-        self.resources.recorder.status.borrow().serial?;
         self.resources.restarts.inc();
         let start = async {
             let mut worker = WorkerProcess::spawn(&self.resources.config)?;
@@ -205,12 +208,16 @@ impl Reconciler {
         self.set_filter(ConnectFilter::set).map_err(io::Error::other)?;
         (self.sent, self.changed) =
             (Sent::default(), self.desired.sandboxes.keys().cloned().collect());
-        let mut batch = self.differences()?;
-        for (writer, families) in self.writers().await?.into_iter().zip(&self.resources.listeners) {
+        let (mut batch, (spool, socket)) =
+            (Batch::default(), self.resources.recorder.spools.for_worker()?);
+        let share = self.resources.config.journal_share_bytes;
+        batch.push_with(ToWorker::Journal { share }, [spool.into(), socket]);
+        batch.append(self.differences()?);
+        for families in &self.resources.listeners {
             let sockets = families.iter().flat_map(|set| [&set.tcp, &set.dns, &set.udp, &set.raw]);
             let sockets: Vec<_> =
                 sockets.map(|it| it.as_fd().try_clone_to_owned()).collect::<Result<_, _>>()?;
-            batch.push_with(ToWorker::Thread, [writer].into_iter().chain(sockets));
+            batch.push_with(ToWorker::Thread, sockets);
         }
         let (queries, socket) = Queries::open()?;
         batch.push_with(ToWorker::Queries, [socket]);
@@ -222,17 +229,15 @@ impl Reconciler {
         Ok(queries)
     }
 
-    /// Reconciles whenever the desired state or the recorder changes, until the gateway stops.
+    /// Reconciles whenever the desired state changes, until the gateway stops.
     async fn follow(&mut self, changes: &mut Changes) -> io::Result<()> {
-        let mut recorder = self.resources.recorder.status.clone();
         while self.desired.global.phase != Phase::Stopped {
             tokio::select! {
                 Some((desired, changed)) = self.updates.recv() => {
                     self.desired = desired;
                     self.changed.extend(changed);
                 }
-                // The recorder reports each second, so a stale filter is tried again that often.
-                Ok(()) = recorder.changed() => {}
+                () = sleep(FILTER_RETRY), if self.filter_is_stale => {}
                 else => break,
             }
             self.catch_up();
@@ -245,14 +250,7 @@ impl Reconciler {
         let sent_network = self.sent.desired.as_ref().map(|sent| &sent.global.network);
         let moves_filter =
             self.filter_is_stale || sent_network != Some(&self.desired.global.network);
-        let mut batch = self.differences()?;
-        let serial = self.resources.recorder.status.borrow().serial;
-        if serial.is_some()
-            && serial != self.recorder_serial
-            && let Ok(writers) = self.writers().await
-        {
-            batch.push_with(ToWorker::Recorder, writers);
-        }
+        let batch = self.differences()?;
 
         // The filter opens before the worker is told and closes after, so that it never refuses what
         // the worker rightly dials.
@@ -293,16 +291,6 @@ impl Reconciler {
         }
     }
 
-    /// A socket to the recorder for each of the worker's threads.
-    async fn writers(&mut self) -> io::Result<Vec<OwnedFd>> {
-        let (serial, mut writers) = (self.resources.recorder.status.borrow().serial, Vec::new());
-        for _ in &self.resources.listeners {
-            writers.push(self.resources.recorder.writer().await?);
-        }
-        self.recorder_serial = serial;
-        Ok(writers)
-    }
-
     fn set_filter(
         &mut self,
         change: fn(
@@ -319,6 +307,7 @@ impl Reconciler {
 const START_TIME: Duration = Duration::from_secs(20);
 /// Connections queue while there is no worker.
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+const FILTER_RETRY: Duration = Duration::from_secs(1);
 /// Well within the timeout of a metrics scrape.
 const QUERY_PATIENCE: Duration = Duration::from_secs(2);
 /// Further askers wait for room, within their patience.

@@ -1,129 +1,52 @@
-//! Records what the datapath reports: refused packets, and direct flows.
+//! Takes what the datapath reports to each sandbox's [`KernelLog`].
 
 use outgate_api::denial::advise;
-use outgate_api::record::{Direction, Ending, Entry, Event, Reason, Remedy, Verdict};
-use outgate_common::random;
-use outgate_ebpf::{self as ebpf, Flow, FlowEnd, Refused, SandboxId};
+use outgate_api::record::{Entry, Event, Reason, Remedy};
+use outgate_ebpf::{self as ebpf, EventHandler, Gateway};
 
 use super::State;
-use crate::sandbox::AttachedSandbox;
+use crate::kernel_log::KernelLog;
 
 impl State {
-    /// Records a batch of what is waiting in the kernel's ring, and says whether there was any.
-    pub(super) fn record_kernel_events(&mut self) -> bool {
-        let events = self.parts.gateway.events();
-        let any = !events.is_empty();
-        events.into_iter().for_each(|(slot, event)| self.record(slot, event));
-        any
+    /// Runs `work`, and records the events that it passes on.
+    pub(super) fn record_kernel_events<T>(
+        &mut self,
+        work: impl FnOnce(&mut Gateway, EventHandler) -> T,
+    ) -> T {
+        let Self { parts, names, desired, departures, kernel_logs, .. } = self;
+        work(&mut parts.gateway, &mut |slot, event| {
+            let leaving = || departures.iter().map(|it| &it.sandbox).find(|it| it.slot == slot);
+            let attached = names.get(&slot).and_then(|name| desired.sandboxes.get(name));
+            let Some(sandbox) = attached.or_else(leaving) else { return };
+            if let ebpf::Event::Opened(flow) = &event {
+                let direction = if flow.inbound { "in" } else { "out" };
+                parts.metrics.direct_flows.with_label_values(&[direction]).inc();
+            }
+            let complete = |denial: &mut Entry| {
+                let count = denial.count.unwrap_or(1);
+                denial.reason.into_iter().for_each(|it| parts.metrics.count_drops(it, count));
+                if (denial.event, denial.reason) == (Event::Packet, Some(Reason::Udp)) {
+                    let how = Remedy::of(sandbox.state.attachment.one_command);
+                    advise(denial, &desired.judge(&sandbox.effective.policy), how, false);
+                }
+            };
+            let share = || parts.journal.with_share(parts.config.journal_share_bytes);
+            let log = kernel_logs.entry(slot).or_insert_with(|| KernelLog::new(share()));
+            log.record(event, |event| sandbox.entry(event), complete);
+        })
     }
 
-    pub(super) fn record(&mut self, slot: SandboxId, event: ebpf::Event) {
-        let leaving = || self.departures.iter().map(|it| &it.sandbox).find(|it| it.slot == slot);
-        let attached = self.names.get(&slot).and_then(|name| self.desired.sandboxes.get(name));
-        let Some(sandbox) = attached.or_else(leaving) else {
-            return;
-        };
-        let denial = |event, refusal, count| {
-            self.parts.metrics.count_drops(reason(refusal), count);
-            Entry {
-                verdict: Some(Verdict::Deny),
-                reason: Some(reason(refusal)),
-                ..sandbox.entry(event)
-            }
-        };
-        let mut entry = match event {
-            ebpf::Event::Refused(packet) => Entry {
-                direction: Some(if packet.inbound { Direction::In } else { Direction::Out }),
-                protocol: Some(protocol(&packet).into()),
-                address: packet.peer,
-                port: packet.port,
-                ..denial(Event::Packet, packet.refusal, 1)
-            },
-            ebpf::Event::Unreported(refusal, count) => {
-                Entry { count: Some(count), ..denial(Event::Gap, refusal, count) }
-            }
-            ebpf::Event::Opened(flow) => {
-                self.parts
-                    .metrics
-                    .direct_flows
-                    .with_label_values(&[if flow.inbound { "in" } else { "out" }])
-                    .inc();
-                let id =
-                    self.flow_ids.entry((slot, flow)).or_insert_with(|| random::id::<8>().into());
-                Entry { flow: Some(id.clone()), ..direct(sandbox, Event::Connect, flow) }
-            }
-            ebpf::Event::Closed(flow, totals) => Entry {
-                flow: self.flow_ids.remove(&(slot, flow)),
-                bytes_out: Some(totals.bytes_out),
-                bytes_in: Some(totals.bytes_in),
-                duration_ms: totals.duration.as_millis().try_into().ok(),
-                ended: Some(match totals.end {
-                    FlowEnd::Finished => Ending::Closed,
-                    FlowEnd::Reset => Ending::Reset,
-                    FlowEnd::Unanswered => Ending::Unreachable,
-                    FlowEnd::Cut => Ending::Aborted,
-                }),
-                upstream_local: Some(flow.own),
-                upstream_remote: Some(flow.peer),
-                ..direct(sandbox, Event::Close, flow)
-            },
-        };
-        if (entry.event, entry.reason) == (Event::Packet, Some(Reason::Udp)) {
-            let how = Remedy::of(sandbox.state.attachment.one_command);
-            advise(&mut entry, &self.desired.judge(&sandbox.effective.policy), how, false);
+    /// Has the kernel refuse new direct flows while their sandbox's share of the journal is spent.
+    pub(super) fn follow_shares(&mut self) {
+        let mut changed = Vec::new();
+        for (&slot, log) in &mut self.kernel_logs {
+            log.flush_if_due();
+            let has_changed = match log.is_share_spent() {
+                true => self.spent_shares.insert(slot),
+                false => self.spent_shares.remove(&slot),
+            };
+            changed.extend(self.names.get(&slot).filter(|_| has_changed).cloned());
         }
-        self.parts.journal.append(&entry);
-    }
-}
-
-fn direct(sandbox: &AttachedSandbox, event: Event, flow: Flow) -> Entry {
-    let (direction, reason, port) = match flow.inbound {
-        true => (Direction::In, Reason::Ingress, flow.own.port()),
-        false => (Direction::Out, Reason::Passthrough, flow.peer.port()),
-    };
-    Entry {
-        direction: Some(direction),
-        verdict: Some(Verdict::Allow),
-        reason: Some(reason),
-        protocol: Some("tcp".into()),
-        address: Some(flow.peer.ip()),
-        port: Some(port),
-        ..sandbox.entry(event)
-    }
-}
-
-fn protocol(packet: &Refused) -> String {
-    match (packet.peer, i32::from(packet.protocol)) {
-        (None, ether_type) => format!("ether:{ether_type:#06x}"),
-        (Some(_), libc::IPPROTO_TCP) => "tcp".into(),
-        (Some(_), libc::IPPROTO_UDP) => "udp".into(),
-        (Some(_), libc::IPPROTO_ICMP | libc::IPPROTO_ICMPV6) => "icmp".into(),
-        (Some(_), number) => format!("ip:{number}"),
-    }
-}
-
-fn reason(refusal: ebpf::Refusal) -> Reason {
-    use ebpf::Refusal::*;
-    match refusal {
-        Udp => Reason::Udp,
-        Icmp => Reason::Icmp,
-        IpProtocol => Reason::IpProtocol,
-        EtherType => Reason::EtherType,
-        Vlan => Reason::Vlan,
-        Fragment => Reason::Fragment,
-        IpOptions => Reason::IpOptions,
-        Malformed => Reason::MalformedPacket,
-        Multicast => Reason::Multicast,
-        Reserved => Reason::ReservedAddress,
-        NoIpv6 => Reason::NoIpv6,
-        Inbound => Reason::Inbound,
-        ProxyInbound => Reason::SandboxAddress,
-        ForeignSource => Reason::ForeignSource,
-        Quarantine => Reason::Quarantine,
-        ConnectionRate => Reason::ConnectionRate,
-        QueryRate => Reason::QueryLimit,
-        DatagramRate => Reason::DatagramLimit,
-        FlowLimit => Reason::ConnectionLimit,
-        Unrecorded => Reason::JournalUnavailable,
+        changed.iter().for_each(|name| self.configure(name));
     }
 }

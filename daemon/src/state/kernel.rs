@@ -1,7 +1,7 @@
 //! Tells the datapath what to let through, and follows what becomes of the guarded interfaces.
 
 use outgate_api::record::Action;
-use outgate_ebpf::{DirectRule, Interface, InterfaceFault, SandboxId, Settings};
+use outgate_ebpf::{DirectRule, Gateway, Interface, InterfaceFault, SandboxId, Settings};
 use outgate_policy::{Guard, Ingress, Judge, Limits, Peer, Policy};
 use tracing::{error, warn};
 
@@ -18,20 +18,16 @@ impl State {
     pub(super) fn check_attachments(&mut self) {
         let findings = self.parts.gateway.check_attachments();
         self.act_on(findings);
-        // A flow's beginning must be recorded before its end.
-        self.record_kernel_events();
-        for (slot, event) in self.parts.gateway.collect() {
-            self.record(slot, event);
-        }
+        self.record_kernel_events(Gateway::collect);
     }
 
     /// Closes a sandbox in the kernel for good, and records its last events.
     pub(super) fn remove_from_kernel(&mut self, slot: SandboxId) -> Option<Interface> {
-        let (interface, events) = self.parts.gateway.remove(slot)?;
-        self.record_kernel_events();
-        events.into_iter().for_each(|event| self.record(slot, event));
-        self.flow_ids.retain(|(owner, _), _| *owner != slot);
-        Some(interface)
+        let interface = self.record_kernel_events(|gateway, handle| gateway.remove(slot, handle));
+        self.kernel_logs.remove(&slot);
+        self.spent_shares.remove(&slot);
+        self.parts.manifest.remove(slot);
+        interface
     }
 
     /// Gives the kernel a sandbox's present settings, unless the sandbox must stay closed for now.
@@ -40,6 +36,7 @@ impl State {
             return Ok(());
         };
         let mut settings = self.settings(&sandbox.state, &sandbox.effective.policy);
+        settings.recording &= !self.spent_shares.contains(&sandbox.slot);
         // A new ceiling can cut `ingress` into more ranges than fit.
         if let Err(error) = settings.check() {
             error!(sandbox = name, %error, "its inbound and passthrough flows are closed");

@@ -18,7 +18,7 @@ use std::sync::Arc;
 use outgate_api::journal::Journal;
 use outgate_api::record::{Action, Entry};
 use outgate_common::text::error_chain;
-use outgate_ebpf::{Flow, Gateway, Host, SandboxId};
+use outgate_ebpf::{Gateway, Host, SandboxId};
 use outgate_policy::Guard;
 use serde_json::json;
 use tracing::{error, info};
@@ -33,10 +33,12 @@ use crate::authority::Authority;
 use crate::config::Config;
 use crate::desired::{Ceiling, Desired, Global, HostNetwork, Phase, Update};
 use crate::host_names::HostNamesWatch;
+use crate::kernel_log::KernelLog;
 use crate::metrics::Metrics;
 use crate::policies::{PolicyLoader, Watch};
 use crate::sandbox::AttachedSandbox;
 use crate::secrets::Vault;
+use crate::spools::ManifestFile;
 use crate::store::Store;
 
 pub(crate) struct State {
@@ -54,8 +56,9 @@ pub(crate) struct State {
     /// The sandboxes whose settings the kernel did not take, and those that the disk did not.
     unconfigured: BTreeSet<String>,
     unsaved: BTreeSet<String>,
-    /// The ids in the records of open direct flows.
-    flow_ids: HashMap<(SandboxId, Flow), Arc<str>>,
+    /// For each sandbox of which the kernel has reported anything, and those whose share is spent.
+    kernel_logs: HashMap<SandboxId, KernelLog>,
+    spent_shares: BTreeSet<SandboxId>,
     /// Whether the journal could be written when we last looked.
     is_recording: bool,
 
@@ -70,6 +73,7 @@ pub(crate) struct Parts {
     pub(crate) config: Arc<Config>,
     pub(crate) gateway: Gateway,
     pub(crate) journal: Journal,
+    pub(crate) manifest: ManifestFile,
     pub(crate) loader: PolicyLoader,
     pub(crate) vault: Vault,
     pub(crate) authority: Arc<Authority>,
@@ -105,7 +109,8 @@ impl State {
             pending_records: Vec::new(),
             unconfigured: BTreeSet::new(),
             unsaved: BTreeSet::new(),
-            flow_ids: HashMap::new(),
+            kernel_logs: HashMap::new(),
+            spent_shares: BTreeSet::new(),
             is_recording: true,
             archive,
             policy_files: Watch::default(),
@@ -137,11 +142,13 @@ impl State {
         }
         self.save_again();
         self.maintain_archive();
+        self.parts.manifest.close();
         self.parts.gateway.remove_gateway_veths();
     }
 
     /// Starts a new generation, if anything has changed.
     fn publish(&mut self) -> Option<Update> {
+        self.parts.manifest.save();
         if self.changed.is_empty() && Arc::ptr_eq(&self.published, &self.desired.global) {
             return None;
         }
@@ -153,6 +160,7 @@ impl State {
     /// The work that nothing announces, done a few times a second.
     fn tick(&mut self) {
         self.expire();
+        self.follow_shares();
         self.refresh_secrets();
         self.reload_changed_files();
         self.follow_kubernetes_section();
@@ -161,6 +169,9 @@ impl State {
     /// The same, once a second.
     fn slow_tick(&mut self) {
         self.check_attachments();
+        if self.is_recording {
+            self.parts.manifest.touch();
+        }
         self.move_pods(None);
         self.follow_host_files();
         self.save_again();
@@ -220,6 +231,7 @@ impl State {
     fn put(&mut self, sandbox: AttachedSandbox) {
         let name = sandbox.state.name.clone();
         self.take(&name);
+        self.parts.manifest.insert(sandbox.slot, sandbox.state.identity());
         sandbox.state.addresses.iter().for_each(|&it| self.desired.guard.add_sandbox_address(it));
         self.desired.sandboxes.insert_mut(name, sandbox);
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use outgate_common::runtime::block_on;
 use outgate_common::text::error_chain;
-use outgate_ebpf::HostWatch;
+use outgate_ebpf::{Gateway, HostWatch};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::{mpsc, oneshot, watch};
@@ -105,7 +105,7 @@ async fn run(
                 state.finish_changes(reached);
             }
             Ok(mut ready) = events.readable() => {
-                if !state.record_kernel_events() {
+                if !state.record_kernel_events(Gateway::events) {
                     ready.clear_ready();
                 }
             }

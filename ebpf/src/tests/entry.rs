@@ -137,7 +137,7 @@ fn a_sandbox_is_closed_until_configured_and_once_removed() {
     gateway.configure(id, usual()).unwrap();
     let aliased = V4.tcp(443, SYN).source(id.alias().into());
     assert_eq!(try_attach(&network), aliased.redirected());
-    gateway.remove(id).unwrap();
+    gateway.remove(id, &mut |_, _| ()).unwrap();
     assert_eq!(try_attach(&network), Fate::Dropped);
 }
 

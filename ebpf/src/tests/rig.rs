@@ -107,7 +107,8 @@ impl Rig {
     /// Takes the events that are waiting, and makes room for as many again.
     pub(super) fn events(&mut self) -> Vec<Event> {
         self.set_due(Bucket::Events, 0);
-        let events = self.datapath.events();
+        let mut events = Vec::new();
+        self.datapath.events(&mut |id, event| events.push((id, event)));
         assert!(events.iter().all(|(id, _)| *id == self.id), "{events:?}");
         events.into_iter().map(|(_, event)| event).collect()
     }

@@ -73,7 +73,9 @@ fn each_counted_refusal_is_collected_once() {
         for _ in 0..100 {
             try_quic(&network, V4);
         }
-        let events = gateway.events().into_iter().chain(gateway.collect());
+        let mut events = Vec::new();
+        gateway.collect(&mut |id, event| events.push((id, event)));
+        let events = events.into_iter();
         let counts = events.map(|(_, event)| match event {
             Event::Refused(refused) if refused.refusal == Refusal::Udp => 1,
             Event::Unreported(Refusal::Udp, count) => count,

@@ -80,7 +80,7 @@ impl GitService {
 }
 
 /// Whether a lenient server could take the request for a push.
-pub(crate) fn is_push(method: &str, path: &[u8]) -> bool {
+pub fn is_push(method: &str, path: &[u8]) -> bool {
     let last = path.rsplit(|&byte| byte == b'/').find(|segment| !segment.is_empty());
     method.eq_ignore_ascii_case("POST")
         && last.is_some_and(|last| last.eq_ignore_ascii_case(&RECEIVE.as_bytes()[1..]))

@@ -7,10 +7,12 @@ mod readings;
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::git::{GitEntry, GitService, is_push};
+pub use self::git::is_push;
+pub(crate) use self::git::{GitEntry, GitService};
 pub(crate) use self::glob::{Escape, Glob};
 pub(crate) use self::http::{HttpEntry, PathPattern, method};
 pub(crate) use self::readings::Readings;
+pub use self::readings::{lenient_path, normal_path};
 
 /// The head of one HTTP request, as far as rules read it.
 #[derive(Clone, Copy, Debug)]

@@ -29,6 +29,21 @@ impl<'a> Readings<'a> {
     }
 }
 
+/// A path as most servers resolve it: without needless escapes, doubled slashes or dot segments.
+pub fn normal_path(path: &[u8]) -> Cow<'_, [u8]> {
+    let is_odd = |pair: &[u8]| matches!(pair, b"//" | b"/." | [b'%', _]);
+    if !path.starts_with(b"/") || !path.windows(2).any(is_odd) {
+        return path.into();
+    }
+    let is_unreserved = |byte: u8| byte.is_ascii_alphanumeric() || b"-._~".contains(&byte);
+    resolve_dots(&merge_slashes(&decode_if(path, is_unreserved))).into()
+}
+
+/// A path as a server resolves it that takes every step that any is known to take.
+pub fn lenient_path(path: &[u8]) -> Vec<u8> {
+    STEPS.iter().fold(path.to_vec(), |path, step| step(&path))
+}
+
 /// Gives `%2f` and `%2F` one spelling.
 pub(super) fn upper_escapes(path: &[u8]) -> Vec<u8> {
     let mut path = path.to_vec();
@@ -41,11 +56,11 @@ pub(super) fn upper_escapes(path: &[u8]) -> Vec<u8> {
 }
 
 pub(super) fn decode(path: &[u8]) -> Vec<u8> {
-    decode_but(path, b"")
+    decode_if(path, |_| true)
 }
 
 pub(super) fn decode_within_segments(path: &[u8]) -> Vec<u8> {
-    decode_but(path, b"/\\%")
+    decode_if(path, |byte| !b"/\\%".contains(&byte))
 }
 
 fn methods<'a>(request: &Request<'a>) -> Option<SmallVec<[Cow<'a, str>; 1]>> {
@@ -101,10 +116,10 @@ fn escaped(text: &[u8]) -> Option<u8> {
     u8::try_from(digit(high)? * 16 + digit(low)?).ok()
 }
 
-fn decode_but(mut path: &[u8], kept: &[u8]) -> Vec<u8> {
+fn decode_if(mut path: &[u8], is_decoded: impl Fn(u8) -> bool) -> Vec<u8> {
     let mut decoded = Vec::with_capacity(path.len());
     while let Some(&first) = path.first() {
-        let byte = escaped(path).filter(|byte| !kept.contains(byte));
+        let byte = escaped(path).filter(|&byte| is_decoded(byte));
         decoded.push(byte.unwrap_or(first));
         path = &path[if byte.is_some() { 3 } else { 1 }..];
     }

@@ -47,7 +47,7 @@ pub(crate) async fn serve(flow: &Flow, client: &mut TcpStream) {
         while !flow.sandbox.admit_tcp_query() {
             sleep(RATE_WAIT).await;
         }
-        flow.thread.journal.keep_pace().await;
+        flow.sandbox.journal.keep_pace().await;
         let Some(reply) = answer(&flow.thread, &flow.sandbox, &query, DnsTransport::Tcp).await
         else {
             return;

@@ -6,10 +6,12 @@ use std::sync::Arc;
 
 use hickory_proto::op::ResponseCode;
 use hickory_proto::rr::{RData, RecordType};
-use outgate_api::record::{Direction, Entry, Event};
+use outgate_api::journal::PendingRecord;
+use outgate_api::record::Entry;
 use outgate_policy::{Decision, Reason, Verdict, escape};
 
 use super::message::mnemonic;
+use crate::lookup::query_entry;
 use crate::sandbox::SandboxState;
 use crate::thread::ThreadState;
 
@@ -19,6 +21,8 @@ pub(super) struct QueryOutcome {
     pub(super) source: ReplySource,
     pub(super) withheld: Vec<IpAddr>,
     pub(super) detail: Option<String>,
+    /// The query's record, if a server was asked.
+    pub(super) pending: Option<PendingRecord>,
     shown: Vec<String>,
     /// The length of the answers in `shown` that are not addresses.
     text_bytes: usize,
@@ -45,6 +49,7 @@ impl QueryOutcome {
             source: ReplySource::Policy,
             withheld,
             detail,
+            pending: None,
             shown,
             text_bytes,
             unlisted,
@@ -58,9 +63,10 @@ impl QueryOutcome {
     /// Refuses a query. NXDOMAIN has no SOA, so that nobody caches it and a new rule works at once.
     pub(super) fn refused(decision: Decision) -> Self {
         let code = match decision.reason {
-            Reason::QueryLimit | Reason::JournalUnavailable | Reason::DownloadLimit => {
-                ResponseCode::ServFail
-            }
+            Reason::QueryLimit
+            | Reason::JournalUnavailable
+            | Reason::JournalShare
+            | Reason::DownloadLimit => ResponseCode::ServFail,
             Reason::QueryType => ResponseCode::NotImp,
             _ => ResponseCode::NXDomain,
         };
@@ -97,31 +103,26 @@ impl QueryOutcome {
         sandbox: &Arc<SandboxState>,
         asked: Option<(String, RecordType)>,
     ) {
-        let (host, kind) = asked.unzip();
         let unlisted =
             (self.unlisted > 0).then(|| format!("{} more answers are not listed", self.unlisted));
         let entry = Entry {
             verdict: Some(self.decision.verdict).filter(|_| self.source != ReplySource::Local),
-            direction: Some(Direction::Out),
-            protocol: Some("dns".into()),
-            host,
-            query_type: kind.map(|kind| match kind {
-                RecordType::Unknown(number) => format!("TYPE{number}"),
-                known => known.to_string(),
-            }),
             rcode: Some(mnemonic(self.code).into()),
             answers: Some(self.shown).filter(|_| self.code == ResponseCode::NoError),
             withheld: Some(self.withheld).filter(|withheld| !withheld.is_empty()),
             detail: self.detail.or(unlisted),
-            ..sandbox.entry(Event::Dns, &self.decision)
+            ..query_entry(sandbox, &self.decision, asked)
         };
+        let is_refused = self.decision.verdict == Verdict::Deny;
         // A query that went upstream is never folded into a count, even if it ends as a denial.
-        if self.source != ReplySource::Upstream && self.decision.verdict == Verdict::Deny {
-            thread.record_denial(sandbox, entry);
-        } else if self.decision.verdict == Verdict::Deny {
-            thread.record(&sandbox.advise(&thread.shared, entry));
-        } else {
-            thread.record(&entry);
+        if is_refused && self.source != ReplySource::Upstream {
+            return thread.record_denial(sandbox, entry);
+        }
+        let entry = if is_refused { sandbox.advise(&thread.shared, entry) } else { entry };
+        thread.count(&entry);
+        match self.pending {
+            Some(pending) => pending.finish(&entry),
+            None => sandbox.journal.append(&entry),
         }
     }
 }

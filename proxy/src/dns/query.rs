@@ -80,6 +80,10 @@ impl SandboxQuery<'_> {
         if !is_ordinary(kind) {
             return Err(Reason::QueryType.into());
         }
+        // An allowed query has a record of its own, even if no server is asked.
+        if sandbox.journal.is_share_spent() {
+            return Err(Reason::JournalShare.into());
+        }
         let mut outcome = QueryOutcome::new(ResponseCode::NoError, decision.decision().clone());
         if let Some(address) = shared.service_address(name) {
             if kind == RecordType::A {
@@ -119,7 +123,13 @@ impl SandboxQuery<'_> {
     ) -> Result<QueryOutcome, Decision> {
         let Self { thread, sandbox, name, .. } = *self;
         sandbox.count_name(&thread.shared, name, decision)?;
-        let found = lookup::look_up(thread, sandbox, name, self.question.query_type).await?;
+        let (kind, mut pending) = (self.question.query_type, None);
+        let record = || {
+            let asked = Some((name.to_string(), kind));
+            let entry = lookup::query_entry(sandbox, decision.decision(), asked);
+            sandbox.journal.begin(&entry).map(|record| pending = Some(record))
+        };
+        let found = lookup::look_up(thread, sandbox, name, kind, record).await?;
         let mut outcome = QueryOutcome::new(ResponseCode::NoError, decision.decision().clone());
         match (self.charge_download(&found), found) {
             (Err(reason), _) => outcome = QueryOutcome::refused(reason.into()),
@@ -131,7 +141,7 @@ impl SandboxQuery<'_> {
                 (outcome.code, outcome.detail) = (ResponseCode::ServFail, Some(cause))
             }
         }
-        outcome.source = ReplySource::Upstream;
+        (outcome.source, outcome.pending) = (ReplySource::Upstream, pending);
         Ok(outcome)
     }
 

@@ -11,6 +11,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use outgate_api::journal::OpenFlow;
 use outgate_api::record::{Direction, Ending, Entry, Event};
 use outgate_policy::{Decision, Hostname, Judge, Permit, Protocol, Reason, Verdict};
 use tokio::time::Instant;
@@ -55,6 +56,7 @@ struct UpstreamConnection {
     /// The local and peer address of the connected socket. The peer may be the upstream proxy.
     ends: Option<(SocketAddr, SocketAddr)>,
     started: Instant,
+    record: OpenFlow,
 }
 
 impl Flow {
@@ -186,13 +188,18 @@ impl Flow {
         if let Some(upstream) = &*self.upstream.borrow()
             && decision.verdict != Verdict::Deny
         {
-            upstream.set_addresses(&mut entry);
+            set_dialled(&mut entry, upstream.remote);
         }
         entry
     }
 
     fn describe(&self, client: &ClientInfo, entry: &mut Entry) {
         client.describe(entry, &self.thread, Arc::clone(&self.id_text), self.destination);
+    }
+
+    /// The id that its records have.
+    pub(crate) fn record_id(&self) -> Arc<str> {
+        Arc::clone(&self.id_text)
     }
 
     /// Records that the connection is refused.
@@ -211,45 +218,47 @@ impl Flow {
 
     /// Fails if a new upstream connection could not be recorded, or could carry nothing.
     pub(crate) fn check_journal_and_budget(&self) -> Result<(), Reason> {
-        if !self.thread.journal.is_available() {
-            return Err(Reason::JournalUnavailable);
-        }
+        self.sandbox.journal.check()?;
         self.sandbox.budget.check(&self.sandbox.limits(self.shared()))
     }
 
     /// Records an allowed connection that failed before any address was dialled.
     pub(crate) fn begin_undialled(&self, decision: &Decision) {
-        self.thread.record(&self.begin(decision, self.destination));
+        // Nothing is dialled, so a record that fails holds nothing back.
+        let _ = self.begin(decision, self.destination);
     }
 
-    /// Starts an upstream connection to `remote`, or redirects the one being dialled, and returns
-    /// its `connect` record.
-    fn begin(&self, decision: &Decision, remote: SocketAddr) -> Entry {
-        let (ends, started) = self
-            .upstream
-            .take()
-            .map_or_else(|| (None, Instant::now()), |upstream| (upstream.ends, upstream.started));
-        let upstream = UpstreamConnection {
-            client_info: self.client_info(),
-            decision: decision.clone(),
-            remote,
-            ends,
-            started,
-        };
-        self.upstream.replace(Some(upstream));
-        self.entry(Event::Connect, decision)
-    }
-
-    /// Begins the upstream connection that `permit` allows, and resolves once its record is in the
-    /// journal.
+    /// Begins the upstream connection that `permit` allows. Nothing may be sent until this returns.
     pub(crate) async fn commit(&self, permit: &Permit) -> Result<(), Reason> {
         let _timer = self.shared().metrics.commit_seconds.start_timer();
-        let committed = {
-            let entry = self.begin(permit.decision(), permit.address());
-            self.thread.count(&entry);
-            self.thread.journal.commit(&entry)
-        };
-        committed.await.map_err(|_| Reason::JournalUnavailable)
+        self.sandbox.journal.keep_pace().await;
+        self.begin(permit.decision(), permit.address())
+    }
+
+    /// Records an upstream connection to `remote`, or redirects the one being dialled.
+    fn begin(&self, decision: &Decision, remote: SocketAddr) -> Result<(), Reason> {
+        let (entry, decision) = (self.connect_entry(decision, remote), decision.clone());
+        let (mut current, client_info) = (self.upstream.borrow_mut(), self.client_info());
+        let unavailable = |_| Reason::JournalUnavailable;
+        if let Some(upstream) = current.as_mut() {
+            upstream.record.redirect(&entry).map_err(unavailable)?;
+            (upstream.client_info, upstream.decision) = (client_info, decision);
+            upstream.remote = remote;
+        } else {
+            let record = self.sandbox.journal.open_flow(&entry).map_err(unavailable)?;
+            let (ends, started) = (None, Instant::now());
+            *current =
+                Some(UpstreamConnection { client_info, decision, remote, ends, started, record });
+        }
+        self.thread.count(&entry);
+        Ok(())
+    }
+
+    fn connect_entry(&self, decision: &Decision, remote: SocketAddr) -> Entry {
+        let mut entry = self.sandbox.entry(Event::Connect, decision);
+        self.describe(&self.client_info.borrow(), &mut entry);
+        set_dialled(&mut entry, remote);
+        entry
     }
 
     /// Returns the address of the current upstream connection.
@@ -260,7 +269,10 @@ impl Flow {
     /// Notes the two ends of the upstream socket, and the origin that it leads to.
     pub(crate) fn connected(&self, ends: (SocketAddr, SocketAddr), remote: SocketAddr) {
         if let Some(upstream) = self.upstream.borrow_mut().as_mut() {
-            (upstream.ends, upstream.remote) = (Some(ends), remote);
+            upstream.ends = Some(ends);
+            if std::mem::replace(&mut upstream.remote, remote) != remote {
+                upstream.record.describe(&self.connect_entry(&upstream.decision, remote));
+            }
         }
     }
 
@@ -276,10 +288,7 @@ impl Flow {
             Some(Termination::Aborted) => (Ending::Aborted, &upstream.decision),
             None => (ending, &upstream.decision),
         };
-        let [bytes_out, bytes_in] = self.bytes.each_ref().map(Cell::take);
         let mut entry = Entry {
-            bytes_out: Some(bytes_out),
-            bytes_in: Some(bytes_in),
             duration_ms: upstream.started.elapsed().as_millis().try_into().ok(),
             ended: Some(ending),
             upstream_local: upstream.ends.map(|(local, _)| local),
@@ -288,8 +297,8 @@ impl Flow {
             ..self.sandbox.entry(Event::Close, decision)
         };
         self.describe(&upstream.client_info, &mut entry);
-        upstream.set_addresses(&mut entry);
-        self.thread.journal.append(&entry);
+        set_dialled(&mut entry, upstream.remote);
+        upstream.record.close(self.bytes.each_ref().map(Cell::take), entry);
         self.sandbox.budget.save_if_stale();
     }
 
@@ -314,6 +323,9 @@ impl Flow {
         let spent = self.sandbox.budget.spend(direction, bytes, &self.sandbox.limits(shared));
         let resume = spent.map_err(|reason| self.revoke(reason.into()))?;
         direction.pick(self.bytes.each_ref()).update(|sum| sum + bytes);
+        if let Some(upstream) = self.upstream.borrow_mut().as_mut() {
+            upstream.record.set_bytes(self.bytes.each_ref().map(Cell::get));
+        }
         direction.pick([&shared.metrics.bytes_out, &shared.metrics.bytes_in]).inc_by(bytes);
         Ok(resume)
     }
@@ -338,12 +350,9 @@ impl ClientInfo {
     }
 }
 
-impl UpstreamConnection {
-    /// Puts the address that was dialled in place of the one that the sandbox connected to.
-    fn set_addresses(&self, entry: &mut Entry) {
-        let dialled = self.remote.ip();
-        entry.original_address = entry.address.replace(dialled).filter(|&it| it != dialled);
-    }
+/// Puts the address that was dialled in place of the one that the sandbox connected to.
+fn set_dialled(entry: &mut Entry, dialled: SocketAddr) {
+    entry.original_address = entry.address.replace(dialled.ip()).filter(|&it| it != dialled.ip());
 }
 
 fn id_text(id: u64) -> Arc<str> {

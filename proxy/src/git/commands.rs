@@ -5,7 +5,7 @@
 /// The list as far as it has been read.
 #[derive(Default)]
 pub(super) struct CommandList {
-    pub(super) list: Vec<RefUpdate>,
+    pub(super) list: Vec<RefCommand>,
     /// The client wants to be told what became of each ref.
     pub(super) wants_report: bool,
     /// The client expects the answer in side-band packets.
@@ -17,9 +17,16 @@ pub(super) struct CommandList {
     deferred_error: Option<PushError>,
 }
 
-pub(super) struct RefUpdate {
+pub(super) struct RefCommand {
     pub(super) name: String,
-    pub(super) deletes: bool,
+    pub(super) old: String,
+    pub(super) new: String,
+}
+
+impl RefCommand {
+    pub(super) fn deletes(&self) -> bool {
+        self.new.bytes().all(|byte| byte == b'0')
+    }
 }
 
 /// Why a push cannot be judged.
@@ -41,6 +48,9 @@ pub(super) enum PushError {
     TooLong,
     #[error("the push ends within its list of commands")]
     Incomplete,
+    /// The body failed, or went on to trailers, and so cannot be passed on as it came.
+    #[error("the push ends within its list of commands")]
+    Broken,
     #[error("the push did not send its list of commands in time")]
     Late,
 }
@@ -92,7 +102,7 @@ impl CommandList {
         if !is_ref_name(name) {
             return Err(PushError::Name);
         }
-        self.list.push(RefUpdate { name: name.into(), deletes: new.bytes().all(|b| b == b'0') });
+        self.list.push(RefCommand { name: name.into(), old: old.into(), new: new.into() });
         Ok(())
     }
 

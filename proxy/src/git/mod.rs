@@ -13,12 +13,12 @@ use std::time::Duration;
 
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Body, Bytes, Frame, SizeHint};
-use hyper::{Request, Response};
-use outgate_api::record::{Entry, Remedy};
-use outgate_policy::{Reason, escape};
+use hyper::{HeaderMap, Request, Response};
+use outgate_api::record::{Entry, RefUpdate, Remedy};
+use outgate_policy::{Reason, escape, escape_whole};
 use tokio::time::timeout;
 
-use self::commands::{CommandList, PushError, RefUpdate};
+use self::commands::{CommandList, PushError, RefCommand};
 use self::reader::ListReader;
 use crate::message::PollFrame;
 
@@ -28,18 +28,65 @@ pub(crate) async fn check_push<B: Body<Data = Bytes> + Unpin>(
     allows: impl Fn(&str) -> bool,
 ) -> Result<Request<CheckedPush<B>>, Box<RefusedPush<B>>> {
     let (head, mut rest) = request.into_parts();
-    let mut commands = CommandList::default();
-    let read = async { ListReader::new(&head.headers)?.read(&mut rest, &mut commands).await };
-    let read = timeout(LIST_DEADLINE, read).await.unwrap_or(Err(PushError::Late));
+    let (ListReader { commands, held, .. }, read) = read_list(&head.headers, &mut rest).await;
     let objections: Vec<_> = commands.list.iter().map(|it| objection(it, &allows)).collect();
     let first =
         commands.list.iter().zip(&objections).find_map(|(it, why)| Some((&it.name, (*why)?)));
     let (reason, detail) = match (read, first) {
-        (Ok(held), None) => return Ok(Request::from_parts(head, CheckedPush { held, rest })),
-        (Ok(_), Some((name, why))) => (Reason::GitRef, format!("{}: {why}", recorded(name))),
+        (Ok(()), None) => {
+            let summary = PushSummary::of(&commands, None);
+            return Ok(Request::from_parts(head, CheckedPush { held: held.into(), rest, summary }));
+        }
+        (Ok(()), Some((name, why))) => (Reason::GitRef, format!("{}: {why}", recorded(name))),
         (Err(error), _) => (Reason::MalformedRequest, error.to_string()),
     };
     Err(Box::new(RefusedPush { reason, detail, commands, objections, rest }))
+}
+
+/// Reads the refs of a push that no rule judges, and passes it on whatever it holds. Returns `None`
+/// only if its body has broken.
+pub(crate) async fn read_push<B: Body<Data = Bytes> + Unpin>(
+    request: Request<B>,
+) -> Option<Request<CheckedPush<B>>> {
+    let (head, mut rest) = request.into_parts();
+    let (ListReader { commands, held, .. }, read) = read_list(&head.headers, &mut rest).await;
+    let unread = read.err().filter(|_| !commands.is_complete || commands.list.is_empty());
+    let summary = PushSummary::of(&commands, unread);
+    (read != Err(PushError::Broken))
+        .then(|| Request::from_parts(head, CheckedPush { held: held.into(), rest, summary }))
+}
+
+async fn read_list<B: Body<Data = Bytes> + Unpin>(
+    headers: &HeaderMap,
+    body: &mut B,
+) -> (ListReader, Result<(), PushError>) {
+    let mut reader = ListReader::default();
+    let read = timeout(LIST_DEADLINE, reader.read(headers, body)).await;
+    (reader, read.unwrap_or(Err(PushError::Late)))
+}
+
+/// What a push that is let through asks for, as records show it.
+#[derive(Default)]
+pub(crate) struct PushSummary {
+    pub(crate) updates: Vec<RefUpdate>,
+    /// Why there may be more.
+    pub(crate) unread: Option<&'static str>,
+}
+
+impl PushSummary {
+    fn of(commands: &CommandList, unread: Option<PushError>) -> Self {
+        let update = |command: &RefCommand| RefUpdate {
+            name: escape_whole(command.name.as_bytes()),
+            old: command.old.clone(),
+            new: command.new.clone(),
+        };
+        let unread = unread.map(|error| match error {
+            PushError::Certificate => "it is signed",
+            PushError::TooLong => "it names too many",
+            _ => "it does not start with a plain list of commands",
+        });
+        Self { updates: commands.list.iter().map(update).collect(), unread }
+    }
 }
 
 /// A refused push, of which nothing went upstream.
@@ -60,7 +107,7 @@ impl<B: Body<Data = Bytes> + Unpin> RefusedPush<B> {
         let refused: Vec<_> = commands.filter_map(|(it, why)| why.and(Some(it))).collect();
         // The advised rule is made from the record's refs, so the record must list them all in full.
         let is_curable = refused.len() <= MAX_RECORDED_REFS
-            && refused.iter().all(|it| !it.deletes && it.name.len() <= MAX_RECORDED_NAME);
+            && refused.iter().all(|it| !it.deletes() && it.name.len() <= MAX_RECORDED_NAME);
         let refs = refused.iter().take(MAX_RECORDED_REFS).map(|it| recorded(&it.name));
         let is_about_refs = self.reason == Reason::GitRef;
         Entry {
@@ -84,6 +131,13 @@ impl<B: Body<Data = Bytes> + Unpin> RefusedPush<B> {
 pub(crate) struct CheckedPush<B> {
     held: Bytes,
     rest: B,
+    summary: PushSummary,
+}
+
+impl<B> CheckedPush<B> {
+    pub(crate) fn take_summary(&mut self) -> PushSummary {
+        std::mem::take(&mut self.summary)
+    }
 }
 
 impl<B: Body<Data = Bytes> + Unpin> Body for CheckedPush<B> {
@@ -116,10 +170,10 @@ fn recorded(name: &str) -> String {
     escape(name.as_bytes().get(..MAX_RECORDED_NAME).unwrap_or(name.as_bytes()))
 }
 
-fn objection(command: &RefUpdate, allows: impl Fn(&str) -> bool) -> Option<&'static str> {
+fn objection(command: &RefCommand, allows: impl Fn(&str) -> bool) -> Option<&'static str> {
     if !allows(&command.name) {
         Some("no rule allows a push to this ref")
-    } else if command.deletes {
+    } else if command.deletes() {
         Some("a push may not delete a ref")
     } else {
         None

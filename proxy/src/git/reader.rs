@@ -10,47 +10,50 @@ use hyper::header::CONTENT_ENCODING;
 
 use super::commands::{CommandList, MAX_LIST_BYTES, PushError};
 
+#[derive(Default)]
 pub(super) struct ListReader {
-    /// The bytes as they were sent. The origin gets these, since only these were charged for.
-    held: Vec<u8>,
+    pub(super) commands: CommandList,
+    /// All that was taken from the body, as it was sent. The origin gets these bytes, since only
+    /// these were charged for.
+    pub(super) held: Vec<u8>,
     inflater: Option<GzDecoder<Vec<u8>>>,
 }
 
 impl ListReader {
-    pub(super) fn new(headers: &HeaderMap) -> Result<Self, PushError> {
+    /// Fills `commands` from the start of `body`.
+    pub(super) async fn read<B: Body<Data = Bytes> + Unpin>(
+        &mut self,
+        headers: &HeaderMap,
+        body: &mut B,
+    ) -> Result<(), PushError> {
         let mut encodings = headers.get_all(CONTENT_ENCODING).iter().map(|it| it.as_bytes());
-        let inflater = match (encodings.next(), encodings.next()) {
+        self.inflater = match (encodings.next(), encodings.next()) {
             (None, _) => None,
             (Some(b"gzip" | b"x-gzip"), None) => Some(GzDecoder::new(Vec::new())),
             (Some(_), _) => return Err(PushError::Encoding),
         };
-        Ok(Self { held: Vec::new(), inflater })
-    }
-
-    /// Fills `commands`, and returns the bytes that it took from `body`.
-    pub(super) async fn read<B: Body<Data = Bytes> + Unpin>(
-        mut self,
-        body: &mut B,
-        commands: &mut CommandList,
-    ) -> Result<Bytes, PushError> {
-        while !commands.is_complete {
+        while !self.commands.is_complete {
             if self.held.len() > MAX_LIST_BYTES {
                 return Err(PushError::TooLong);
             }
-            self.take(&next_chunk(body).await?.ok_or(PushError::Incomplete)?, commands)?;
+            self.take(&next_chunk(body).await?.ok_or(PushError::Incomplete)?)?;
         }
         // Before a large push, git tries its credentials with an empty list. Nothing may follow
         // that, or a server that skipped it would find commands that we never saw.
-        if commands.list.is_empty() {
-            let plain = self.inflater.is_none() && self.held.len() == commands.length;
-            if !plain || next_chunk(body).await?.is_some() {
+        if self.commands.list.is_empty() {
+            if self.inflater.is_some() || self.held.len() != self.commands.length {
+                return Err(PushError::Syntax);
+            }
+            if let Some(more) = next_chunk(body).await? {
+                self.held.extend_from_slice(&more);
                 return Err(PushError::Syntax);
             }
         }
-        Ok(self.held.into())
+        Ok(())
     }
 
-    fn take(&mut self, mut chunk: &[u8], commands: &mut CommandList) -> Result<(), PushError> {
+    fn take(&mut self, mut chunk: &[u8]) -> Result<(), PushError> {
+        let commands = &mut self.commands;
         self.held.extend_from_slice(chunk);
         let Some(inflater) = &mut self.inflater else { return commands.advance(&self.held) };
         // Inflate a little at a time, so that no more is inflated than the list needs.
@@ -70,10 +73,8 @@ async fn next_chunk<B: Body<Data = Bytes> + Unpin>(
     body: &mut B,
 ) -> Result<Option<Bytes>, PushError> {
     while let Some(frame) = body.frame().await {
-        let chunk = frame
-            .map_err(|_| PushError::Incomplete)?
-            .into_data()
-            .map_err(|_| PushError::Incomplete)?;
+        let chunk =
+            frame.map_err(|_| PushError::Broken)?.into_data().map_err(|_| PushError::Broken)?;
         if !chunk.is_empty() {
             return Ok(Some(chunk));
         }

@@ -2,7 +2,6 @@
 //! secrets, and writes its record.
 
 use std::cell::RefCell;
-use std::mem::take;
 use std::rc::Rc;
 
 use http_body_util::BodyExt;
@@ -11,25 +10,27 @@ use hyper::header::{EXPECT, HeaderMap, UPGRADE};
 use hyper::{Request, Response};
 use outgate_api::denial::Denial;
 use outgate_api::record::{Entry, Event};
-use outgate_policy::{Decision, Hostname, Protocol, Reason, Refs};
+use outgate_policy::{Decision, Hostname, Protocol, Reason, Refs, is_push};
 
 use super::refusal;
-use super::request::RequestLine;
+use super::request_line::RequestLine;
+use super::request_record::RequestRecord;
 use super::upload::Upload;
 use crate::flow::{ActiveRequest, Flow};
-use crate::git;
+use crate::git::{self, PushSummary};
 use crate::message::{self, Body, BoxError};
-use crate::sandbox::JudgedRequest;
+use crate::sandbox::{JudgedRequest, QuotaGuard};
 use crate::secrets::{AppliedSecrets, Masker, WebSocketMasker, Withheld};
 
-/// One request, from its head to the head of its response. It writes its record when it is dropped,
-/// so that an interrupted request is recorded too.
+/// One request, from its head to the head of its response. It records the outcome when it is
+/// dropped, so that an interrupted request has one too.
 pub(super) struct Exchange<'a> {
     flow: &'a Flow,
-    /// This moves into `entry` when the request is sent.
     line: RequestLine,
+    /// What the request asks for if it is a git push, until it is recorded.
+    push: Option<Box<PushSummary>>,
     /// The request's record, once the request is on its way upstream.
-    entry: Option<Box<Entry>>,
+    record: Option<Box<RequestRecord>>,
     /// Both bodies share the registration, since either may outlast the other.
     active: Option<Rc<ActiveRequest>>,
     /// The decision of the request rules, if the host has any.
@@ -50,7 +51,8 @@ pub(super) struct Upgrade {
 
 impl<'a> Exchange<'a> {
     pub(super) fn new(flow: &'a Flow, line: RequestLine) -> Self {
-        Self { flow, line, entry: None, active: None, decision: None, applied: None, masker: None }
+        let (push, record, active, decision, applied, masker) = Default::default();
+        Self { flow, line, push, record, active, decision, applied, masker }
     }
 
     /// Prepares a request to `name` for its origin, or records its refusal and returns the response.
@@ -60,12 +62,12 @@ impl<'a> Exchange<'a> {
         &mut self,
         name: Option<&Hostname>,
         spoken: Protocol,
-        mut request: Request<Upload>,
+        request: Request<Upload>,
     ) -> Result<Request<Body>, Box<Response<Body>>> {
         let flow = self.flow;
         let Some(name) = name else {
-            Upload::relay_interim(&mut request, || true);
-            return self.apply_secrets(None, spoken, request.map(|it| boxed(it, None)));
+            let request = self.prepare_body(request, None, || true).await?;
+            return self.apply_secrets(None, spoken, request);
         };
         let opens_tunnel = opens_tunnel(request.headers());
         if opens_tunnel && flow.inspects(name) {
@@ -93,8 +95,8 @@ impl<'a> Exchange<'a> {
             Some(refs) => Box::pin(self.check_push(request, &refs, active)).await?,
             None => {
                 // Nothing masks a secret in an interim response.
-                Upload::relay_interim(&mut request, || !flow.sandbox.has_secret_for(name));
-                request.map(|body| boxed(body, Some(active)))
+                let keeps_headers = || !flow.sandbox.has_secret_for(name);
+                self.prepare_body(request, Some(active), keeps_headers).await?
             }
         };
         self.apply_secrets(Some(name), spoken, request)
@@ -109,22 +111,24 @@ impl<'a> Exchange<'a> {
         response.map(|body| boxed(body, None))
     }
 
-    /// Notes that the request is being sent, and so needs a record. `connection` is the decision on
-    /// its connection.
-    pub(super) fn record_sent(&mut self, connection: &Decision) {
-        let decision = self.decision.as_ref().unwrap_or(connection);
-        let mut entry = Box::new(self.flow.entry(Event::Request, decision));
+    /// Stores the record of a request that is about to be sent, and must not be if this fails.
+    /// `connection` is the decision on its connection.
+    pub(super) fn record_sent(&mut self, connection: &Decision) -> Result<(), Reason> {
+        let mut entry = self.describe(Event::Request, self.decision.as_ref().unwrap_or(connection));
         // A request that is sent a second time still has only one record.
-        (entry.method, entry.path, entry.secret) = match &mut self.entry {
-            Some(earlier) => (earlier.method.take(), earlier.path.take(), earlier.secret.take()),
-            None => (Some(take(&mut self.line.method)), Some(take(&mut self.line.path)), None),
-        };
-        if let Some(applied) = self.applied.take() {
-            let journal = self.flow.thread.journal.clone();
-            entry.secret = applied.name();
-            self.masker = applied.record_sent(&entry, move |entry| journal.append(entry));
+        if let Some(RequestRecord { entry: earlier, .. }) = self.record.as_deref_mut() {
+            (earlier.address, earlier.original_address) = (entry.address, entry.original_address);
+            return Ok(());
         }
-        self.entry = Some(entry);
+        let (journal, applied) = (&self.flow.sandbox.journal, self.applied.take());
+        entry.secret = applied.as_ref().and_then(|applied| applied.name());
+        let record = RequestRecord::begin(journal, entry, self.push.take().map(|it| *it));
+        let record = self.record.insert(record.map_err(|_| Reason::JournalUnavailable)?.into());
+        if let Some(applied) = applied {
+            let journal = journal.clone();
+            self.masker = applied.record_sent(&record.entry, move |entry| journal.append(entry));
+        }
+        Ok(())
     }
 
     /// Passes the origin's response on.
@@ -134,7 +138,7 @@ impl<'a> Exchange<'a> {
             return self.note_status(response.map(|body| boxed(body, active)), None);
         };
         // The record gets the status now, in case the client leaves while a short body is awaited.
-        self.entry.iter_mut().for_each(|entry| entry.status = Some(response.status().as_u16()));
+        self.record.iter_mut().for_each(|it| it.entry.status = Some(response.status().as_u16()));
         match Box::pin(masker.response(response.map(|body| boxed(body, None)))).await {
             Ok(response) => self.note_status(response.map(|body| boxed(body, active)), None),
             Err(why) => self.withhold(&why),
@@ -184,11 +188,47 @@ impl<'a> Exchange<'a> {
     }
 
     fn note_status(&mut self, response: Response<Body>, detail: Option<&str>) -> Response<Body> {
-        if let Some(entry) = &mut self.entry {
+        if let Some(RequestRecord { entry, .. }) = self.record.as_deref_mut() {
             entry.status = Some(response.status().as_u16());
-            entry.detail = detail.map(str::to_owned);
+            entry.detail = detail.map(str::to_owned).or(entry.detail.take());
         }
         response
+    }
+
+    /// Readies the body of a request whose refs no rule judges.
+    async fn prepare_body(
+        &mut self,
+        mut request: Request<Upload>,
+        active: Option<Rc<ActiveRequest>>,
+        keeps_interim_headers: impl FnOnce() -> bool,
+    ) -> Result<Request<Body>, Box<Response<Body>>> {
+        if is_push(&self.line.method, self.line.path.as_bytes()) {
+            return Box::pin(self.read_push(request, active)).await;
+        }
+        Upload::relay_interim(&mut request, keeps_interim_headers);
+        Ok(request.map(|body| boxed(body, active)))
+    }
+
+    /// Reads a push's refs, only for its record.
+    async fn read_push(
+        &mut self,
+        mut request: Request<Upload>,
+        active: Option<Rc<ActiveRequest>>,
+    ) -> Result<Request<Body>, Box<Response<Body>>> {
+        let _slot = self.begin_push(&mut request)?;
+        let request = git::read_push(request).await;
+        let mut request = request.ok_or_else(|| self.refuse(&Reason::MalformedRequest.into()))?;
+        self.push = Some(request.body_mut().take_summary().into());
+        Ok(request.map(|body| boxed(body, active)))
+    }
+
+    fn begin_push(
+        &self,
+        request: &mut Request<Upload>,
+    ) -> Result<QuotaGuard<'a>, Box<Response<Body>>> {
+        // hyper sends "100 Continue" by itself when the list of refs is read.
+        request.headers_mut().remove(EXPECT);
+        self.flow.sandbox.pushes.take().ok_or_else(|| self.refuse(&Reason::ConnectionLimit.into()))
     }
 
     async fn check_push(
@@ -197,17 +237,15 @@ impl<'a> Exchange<'a> {
         refs: &Refs,
         active: Rc<ActiveRequest>,
     ) -> Result<Request<Body>, Box<Response<Body>>> {
-        let share = self.flow.sandbox.pushes.take();
-        let _slot = share.ok_or_else(|| self.refuse(&Reason::ConnectionLimit.into()))?;
-        // hyper sends "100 Continue" by itself when the list of refs is read.
-        request.headers_mut().remove(EXPECT);
+        let _slot = self.begin_push(&mut request)?;
         let named = RefCell::new(Vec::new());
         let allows = |name: &str| {
             named.borrow_mut().push(name.to_owned());
             refs.allows(name)
         };
         match git::check_push(request, allows).await {
-            Ok(request) => {
+            Ok(mut request) => {
+                self.push = Some(request.body_mut().take_summary().into());
                 let named = named.take();
                 if let Some(would_deny) = named.iter().find_map(|name| refs.objection(name)) {
                     self.decision = Some(would_deny.clone());
@@ -230,18 +268,15 @@ impl<'a> Exchange<'a> {
     }
 
     fn describe(&self, event: Event, decision: &Decision) -> Entry {
-        let (method, path) = match &self.entry {
-            Some(sent) => (sent.method.clone(), sent.path.clone()),
-            None => (Some(self.line.method.clone()), Some(self.line.path.clone())),
-        };
-        Entry { method, path, ..self.flow.entry(event, decision) }
+        self.line.clone().describe(self.flow.entry(event, decision))
     }
 }
 
 impl Drop for Exchange<'_> {
     fn drop(&mut self) {
-        if let Some(entry) = &self.entry {
-            self.flow.thread.record(entry);
+        if let Some(record) = self.record.take() {
+            self.flow.thread.count(&record.entry);
+            record.finish();
         }
     }
 }

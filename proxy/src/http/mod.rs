@@ -15,6 +15,8 @@ mod origin;
 mod plain;
 mod refusal;
 pub(crate) mod request;
+mod request_line;
+mod request_record;
 mod session;
 pub(crate) mod socket;
 mod tasks;

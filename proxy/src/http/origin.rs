@@ -15,6 +15,7 @@ use hyper::header::UPGRADE;
 use hyper::{Request, Response};
 use hyper_util::rt::TokioIo;
 use outgate_api::record::Ending;
+use outgate_policy::Reason;
 use tokio::net::TcpStream;
 use tokio::sync::{Mutex, oneshot};
 use tokio::time::timeout;
@@ -105,14 +106,15 @@ impl<'a, T: HttpTransport> OriginClient<'a, T> {
         })
     }
 
-    /// Sends a request. `on_send` is called each time that there is a connection for it.
+    /// Sends a request. `on_send` is called each time that there is a connection for it, and
+    /// may still refuse it.
     pub(super) async fn send(
         &self,
         host: &RequestedHost,
         route: &Route,
         mut request: Request<Body>,
         half_close: Option<HalfClose>,
-        mut on_send: impl FnMut(),
+        mut on_send: impl FnMut() -> Result<(), Reason>,
     ) -> Result<Response<Incoming>, SendError> {
         let mut is_last_try = false;
         loop {
@@ -124,7 +126,7 @@ impl<'a, T: HttpTransport> OriginClient<'a, T> {
                 // dial.
                 slot => Box::pin(self.reconnect(slot, host, route)).await?,
             };
-            on_send();
+            on_send().map_err(|reason| SendError::Dial(reason.into()))?;
             self.wants_upgrade.set(request.headers().contains_key(UPGRADE));
             let sent = connection.sender.send(request, half_close.clone())?;
             drop(slot);

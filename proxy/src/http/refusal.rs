@@ -31,6 +31,7 @@ fn status(entry: &Entry) -> StatusCode {
         Some(Reason::JournalUnavailable | Reason::QueryLimit | Reason::SecretUnavailable) => {
             StatusCode::SERVICE_UNAVAILABLE
         }
+        Some(Reason::JournalShare) => StatusCode::TOO_MANY_REQUESTS,
         Some(_) | None => StatusCode::FORBIDDEN,
     }
 }

@@ -2,30 +2,10 @@
 
 use hyper::header::{CONNECTION, CONTENT_LENGTH, HOST, HeaderMap, TRANSFER_ENCODING, UPGRADE};
 use hyper::{Method, Request};
-use outgate_policy::{Reason, escape};
+use outgate_policy::Reason;
 
 use crate::detect::{RequestedHost, host_of_request};
-use crate::message::{target, tokens};
-
-/// A request as records name it, in printable ASCII.
-#[derive(Debug, PartialEq)]
-pub(crate) struct RequestLine {
-    pub(crate) method: String,
-    /// The path as it was sent. The query and fragment are left out, since they may hold secrets.
-    pub(crate) path: String,
-}
-
-impl RequestLine {
-    pub(crate) fn of<B>(request: &Request<B>) -> Self {
-        let path = target::unescape(request.uri().path().as_bytes());
-        Self::new(request.method().as_str().as_bytes(), &path)
-    }
-
-    pub(super) fn new(method: &[u8], target: &[u8]) -> Self {
-        let path = target.split(|byte| b"?#".contains(byte)).next().unwrap_or_default();
-        Self { method: escape(method), path: escape(path) }
-    }
-}
+use crate::message::tokens;
 
 /// Reads the destination of a request that arrived on `port`, and readies it for the origin.
 pub(crate) fn validate<B>(request: &mut Request<B>, scheme: &str, port: u16) -> RequestedHost {

@@ -16,7 +16,8 @@ use tokio::sync::Notify;
 
 use super::exchange::{Exchange, Upgrade};
 use super::origin::{OriginClient, SendError};
-use super::request::{self, RequestLine};
+use super::request;
+use super::request_line::RequestLine;
 use super::tasks::{Spawner, Tasks};
 use super::transport::{Connected, HttpTransport};
 use super::tunnel::{SessionEnd, Tunnel};
@@ -180,7 +181,7 @@ impl<'a, T: HttpTransport> HttpSession<'a, T> {
         let flow = self.flow;
         let (scheme, spoken) =
             if T::IS_TLS { ("https", Protocol::Tls) } else { ("http", Protocol::Http) };
-        flow.thread.journal.keep_pace().await;
+        flow.sandbox.journal.keep_pace().await;
         let mut exchange = Exchange::new(flow, line);
         let host = request::validate(&mut request, scheme, flow.destination.port());
         let route = match self.transport.route(&host) {
@@ -195,8 +196,8 @@ impl<'a, T: HttpTransport> HttpSession<'a, T> {
         let wants_upgrade =
             (version == Version::HTTP_11 || !T::IS_TLS) && request.headers().contains_key(UPGRADE);
 
-        let sent = if !flow.thread.journal.is_available() {
-            Err(SendError::Dial(Reason::JournalUnavailable.into()))
+        let sent = if let Err(reason) = flow.sandbox.journal.check() {
+            Err(SendError::Dial(reason.into()))
         } else if let Some(cause) = self.unreachable.get() {
             Err(SendError::Dial(DialError::Unreachable(cause.clone())))
         } else {
@@ -223,7 +224,8 @@ impl<'a, T: HttpTransport> HttpSession<'a, T> {
                 // Without TLS, the record of the failed dial already stands for this request.
                 if T::IS_TLS {
                     self.go_away.notify_one();
-                    exchange.record_sent(route.decision());
+                    // Nothing is sent, so a record that fails holds nothing back.
+                    let _ = exchange.record_sent(route.decision());
                 }
                 Ok(exchange.fail(&cause))
             }

@@ -1,10 +1,12 @@
 //! The relay against a paused clock. Its sockets are on the loopback of a namespace of its own.
 
+use std::os::unix::net::UnixStream;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use outgate_api::journal::Journal;
 use outgate_api::record::Identity;
+use outgate_api::spool::Spool;
 use outgate_lab::Namespace;
 use outgate_policy::{Policy, Protocol, Source};
 use socket2::SockRef;
@@ -29,10 +31,11 @@ fn relayed(policy: &str, without_pipes: bool, test: impl AsyncFnOnce(TcpStream, 
             one_command: false,
             secrets: Vec::new(),
         };
-        let sandbox = Arc::new(SandboxState::new(config, tempfile::tempfile().unwrap()).unwrap());
-        let thread = Rc::new(
-            ThreadState::new(Arc::new(SharedState::new(1024).unwrap()), Journal::new()).unwrap(),
-        );
+        let [state_file, spool] = [(); 2].map(|()| tempfile::tempfile().unwrap());
+        Spool::format(&spool).unwrap();
+        let (journal, _) = Journal::open(&spool, UnixStream::pair().unwrap().0.into()).unwrap();
+        let sandbox = Arc::new(SandboxState::new(config, state_file, journal).unwrap());
+        let thread = Rc::new(ThreadState::new(Arc::new(SharedState::new(1024).unwrap())));
         let _taken: Vec<_> =
             std::iter::from_fn(|| sandbox.pipes.take().filter(|_| without_pipes)).collect();
 

@@ -107,20 +107,21 @@ impl UsageBudget {
         }
     }
 
-    /// Counts a name against the limit on wildcard names, and returns whether it is new.
-    pub(super) fn count_name(&self, name: &Hostname, limits: &Limits) -> Result<bool, Reason> {
+    /// Counts a name against the limit on wildcard names.
+    pub(super) fn count_name(&self, name: &Hostname, limits: &Limits) -> Result<(), Reason> {
         let digest = Sha256::digest(name.as_str());
         let digest = u64::from_le_bytes(digest.first_chunk().copied().unwrap_or_default());
         let limit = limits.wildcard_names.unwrap_or(Limits::DEFAULT_NAMES).min(MAX_NAMES) as usize;
         let mut names = lock(&self.names);
         if names.contains(&digest) {
-            return Ok(false);
+            return Ok(());
         }
         if names.len() >= limit {
             return Err(Reason::NameLimit);
         }
         self.state_file.write_name(names.len(), digest);
-        Ok(names.insert(digest))
+        names.insert(digest);
+        Ok(())
     }
 
     fn remaining(&self, direction: DataDirection, limits: &Limits) -> u64 {

@@ -3,17 +3,19 @@
 //! Within an allowance, each denial is a record of its own. Past it, similar ones are folded into
 //! one record with a `count` each second, or into a `gap` for each reason if there are many kinds.
 //!
+//! Once the sandbox has spent its share of the journal, all are folded, for longer and longer.
+//!
 //! Entries without a verdict, such as unused connections, are folded too, but never into a `gap`.
 //! They have an allowance of their own, so that they cannot cost a denial its record.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use outgate_api::journal::Journal;
+use outgate_api::journal::GapOnCrash;
 use outgate_api::record::{Entry, Event};
 use outgate_policy::Reason;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use super::SandboxState;
 use crate::host::HostState;
@@ -28,6 +30,10 @@ struct Classes {
     denied: DenialClass,
     unjudged: DenialClass,
     flush_due: bool,
+    /// How long the next counts are kept, while the sandbox's share of the journal is spent.
+    pause: Duration,
+    /// Stands for counts that are kept for long, in case they die with the worker.
+    gap: Option<GapOnCrash>,
 }
 
 #[derive(Default)]
@@ -38,49 +44,52 @@ struct DenialClass {
 }
 
 impl DenialLog {
-    pub(crate) fn record(
-        &self,
-        sandbox: &Arc<SandboxState>,
-        host_state: &HostState,
-        journal: &Journal,
-        entry: Entry,
-    ) {
+    pub(crate) fn record(&self, sandbox: &Arc<SandboxState>, host_state: &HostState, entry: Entry) {
         // Advice has to try out rules, so it is not computed for a denial that is only counted.
         let advise = |entry| sandbox.advise(host_state, entry);
-        let mut state = lock(&self.0);
+        let (journal, mut state) = (&sandbox.journal, lock(&self.0));
+        let refusal = journal.check().err();
         let class = if entry.verdict.is_some() { &mut state.denied } else { &mut state.unjudged };
-        if journal.is_available() && class.allowance.admit(PER_SECOND, BURST, Instant::now()) {
+        if refusal.is_none() && class.allowance.admit(PER_SECOND, BURST, Instant::now()) {
             drop(state);
             return journal.append(&advise(entry));
         }
         class.fold(entry, advise);
         if !std::mem::replace(&mut state.flush_due, true) {
-            let (sandbox, journal) = (Arc::downgrade(sandbox), journal.clone());
-            tokio::spawn(async move {
-                tokio::time::sleep(FOLD_FOR).await;
-                // Keep counting while the journal is unavailable, since queued records would use
-                // memory.
-                while !journal.is_available() && sandbox.strong_count() > 0 {
-                    tokio::time::sleep(FOLD_FOR).await;
-                }
-                if let Some(sandbox) = sandbox.upgrade() {
-                    sandbox.denials.flush(&sandbox, &journal);
-                }
+            let longer = (2 * state.pause).clamp(FOLD_FOR, LONGEST_FOLD);
+            state.pause = if refusal == Some(Reason::JournalShare) { longer } else { FOLD_FOR };
+            state.gap = refusal.map(|_| {
+                let detail = Some("the gateway died while it was counting denials".into());
+                let gap = sandbox.config.load().identity.entry(Event::Gap);
+                journal.gap_on_crash(Entry { detail, ..gap })
             });
+            tokio::spawn(flush_later(Arc::downgrade(sandbox), state.pause));
         }
     }
 
     /// Writes out the counts so far.
-    pub(crate) fn flush(&self, sandbox: &SandboxState, journal: &Journal) {
+    pub(super) fn flush(&self, sandbox: &SandboxState) {
         let mut state = lock(&self.0);
-        state.flush_due = false;
-        state.denied.flush(sandbox, journal);
-        state.unjudged.flush(sandbox, journal);
+        state.denied.flush(sandbox);
+        state.unjudged.flush(sandbox);
+        (state.flush_due, state.gap) = (false, None);
+    }
+}
+
+async fn flush_later(sandbox: Weak<SandboxState>, pause: Duration) {
+    sleep(pause).await;
+    // Keep counting while the journal is unavailable, since records would only fill the spool.
+    while sandbox.upgrade().is_some_and(|sandbox| !sandbox.journal.is_available()) {
+        sleep(FOLD_FOR).await;
+    }
+    if let Some(sandbox) = sandbox.upgrade() {
+        sandbox.denials.flush(&sandbox);
     }
 }
 
 impl DenialClass {
-    fn flush(&mut self, sandbox: &SandboxState, journal: &Journal) {
+    fn flush(&mut self, sandbox: &SandboxState) {
+        let journal = &sandbox.journal;
         std::mem::take(&mut self.folded).iter().for_each(|entry| journal.append(entry));
         for (reason, count) in std::mem::take(&mut self.gaps) {
             journal
@@ -108,6 +117,8 @@ impl DenialClass {
                 flow: None,
                 method: None,
                 path: None,
+                raw_path: None,
+                truncated: None,
                 refs: None,
                 ..advise(entry)
             });
@@ -121,3 +132,4 @@ const BURST: u32 = 256;
 const PER_SECOND: u32 = 16;
 const MAX_KINDS: usize = 16;
 const FOLD_FOR: Duration = Duration::from_secs(1);
+const LONGEST_FOLD: Duration = Duration::from_secs(60);

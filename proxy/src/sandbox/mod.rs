@@ -19,6 +19,7 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use jiff::Timestamp;
+use outgate_api::journal::Journal;
 use outgate_api::record::{Entry, Event, Identity};
 use outgate_api::worker::Usage;
 use outgate_policy::{Decision, Hostname, Judge, Limits, NameDecision, Policy, Reason, Verdict};
@@ -41,6 +42,8 @@ use crate::rate::TokenBucket;
 
 pub(crate) struct SandboxState {
     pub(crate) config: ArcSwap<SandboxConfig>,
+    /// What is written through this is charged to the sandbox's share.
+    pub(crate) journal: Journal,
     pub(crate) flows: FlowRegistry,
     pub(crate) budget: UsageBudget,
     pub(crate) sockets: SocketBudget,
@@ -73,7 +76,11 @@ pub(crate) struct SandboxConfig {
 
 impl SandboxState {
     /// Restores whatever an earlier worker wrote to the state file.
-    pub(crate) fn new(config: SandboxConfig, state_file: File) -> io::Result<Self> {
+    pub(crate) fn new(
+        config: SandboxConfig,
+        state_file: File,
+        journal: Journal,
+    ) -> io::Result<Self> {
         let (state_file, saved) = StateFile::open(state_file)?;
         let state_file = Arc::new(state_file);
         let mut pins = Pins::default();
@@ -82,6 +89,7 @@ impl SandboxState {
         }
         Ok(Self {
             config: ArcSwap::from_pointee(config),
+            journal,
             flows: FlowRegistry::default(),
             budget: UsageBudget::new(Arc::clone(&state_file), saved.spent, saved.names),
             sockets: SocketBudget::default(),
@@ -119,16 +127,15 @@ impl SandboxState {
         self.config.load().policy.limits().min(ceiling.unwrap_or_default())
     }
 
-    /// Counts a name that only a wildcard allows, before anything about it goes upstream. Returns
-    /// true if it is such a name and has not been counted before.
+    /// Counts a name that only a wildcard allows, before anything about it goes upstream.
     pub(crate) fn count_name(
         &self,
         host_state: &HostState,
         name: &Hostname,
         decision: &NameDecision,
-    ) -> Result<bool, Decision> {
+    ) -> Result<(), Reason> {
         let counts = decision.by_wildcard() && decision.decision().verdict == Verdict::Allow;
-        Ok(counts && self.budget.count_name(name, &self.limits(host_state))?)
+        if counts { self.budget.count_name(name, &self.limits(host_state)) } else { Ok(()) }
     }
 
     /// Whether the sandbox has a secret for `name`. TLS to such a host is inspected, but a secret
@@ -199,6 +206,7 @@ impl SandboxState {
         self.end_lookups().await;
         self.flows.terminate(|_| Some(Termination::Aborted)).await;
         self.budget.save();
+        self.denials.flush(self);
     }
 
     pub(crate) fn usage(&self) -> Usage {

@@ -46,8 +46,8 @@ impl SecretRecorder {
     pub(super) fn new(request: &Entry, record: impl Fn(&Entry) + 'static) -> Self {
         // With a verdict, a parser might count the request twice.
         let (verdict, reason, rule) = (None, None, None);
-        let template =
-            Entry { event: Event::Secret, verdict, reason, rule, secret: None, ..request.clone() };
+        let template = Entry { event: Event::Secret, verdict, reason, rule, ..request.clone() };
+        let template = Entry { secret: None, ref_updates: None, ..template };
         Self { template, record: Box::new(record), repeats: RefCell::default() }
     }
 

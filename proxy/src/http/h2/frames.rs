@@ -6,7 +6,7 @@ use std::io;
 use super::hpack::{MAX_BLOCK_BYTES, PathRewriter, Rewrite};
 use super::unserved::UnservedRequests;
 use crate::http::filter::{FilterStep, StreamFilter};
-use crate::http::request::RequestLine;
+use crate::http::request_line::RequestLine;
 
 pub(crate) struct FrameRewriter {
     rewriter: PathRewriter,

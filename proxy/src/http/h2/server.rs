@@ -19,7 +19,7 @@ use super::{MAX_SEND_BUFFER_BYTES, windows};
 use crate::flow::Flow;
 use crate::http::filter::FilteredReads;
 use crate::http::layer::{Io, Layered};
-use crate::http::request::RequestLine;
+use crate::http::request_line::RequestLine;
 use crate::http::tasks::{Spawner, Tasks};
 use crate::http::upload::Upload;
 use crate::message::{Body, BoxError, MAX_HEAD_BYTES, causes, target};
@@ -86,9 +86,9 @@ fn client_error(error: &hyper::Error) -> Option<String> {
 }
 
 fn record_refusal(flow: &Flow, request: Option<RequestLine>, detail: String) {
-    let (method, path) = request.map(|it| (it.method, it.path)).unzip();
     let entry = flow.entry(Event::Request, &Reason::MalformedRequest.into());
-    flow.record_denial(Entry { method, path, detail: Some(detail), ..entry });
+    let entry = request.into_iter().fold(entry, |entry, line| line.describe(entry));
+    flow.record_denial(Entry { detail: Some(detail), ..entry });
 }
 
 const REFUSED: &str = "the request is not valid HTTP/2, or its head or its number is over a limit";

@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::rc::Rc;
 
-use crate::http::request::RequestLine;
+use crate::http::request_line::RequestLine;
 
 /// The requests that a client has sent and hyper has not yet handed over. Clones share them.
 #[derive(Clone, Default)]

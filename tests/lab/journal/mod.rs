@@ -1,73 +1,18 @@
-//! No record, no connection; and what the records say.
+//! What the records say, and that none is lost or crowded out.
+
+mod crashes;
+mod requests;
+mod shares;
 
 use std::collections::HashMap;
-use std::io::{BufRead, Read, Write};
+use std::io::{Read, Write};
 use std::net::Shutdown;
-use std::sync::mpsc;
-use std::thread;
-use std::time::Duration;
 
-use outgate_lab::{Connection, PATIENCE};
-use rustix::process::Signal;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
+use crate::support::live::{echo, open};
 use crate::support::*;
-
-#[test]
-fn the_record_is_in_the_journal_before_the_first_byte_arrives() -> Result<()> {
-    let lab = lab()?;
-    let address = lab.name(GOOD);
-    let sandbox = allowing(&lab, &[GOOD, RAW])?;
-    sandbox.resolve(GOOD)?;
-
-    for (port, opening) in openings() {
-        let (journal, (report, reports)) = (lab.journal(), mpsc::channel());
-        lab.serve((address, port), move |mut client| {
-            client.fill_buf()?;
-            let records = journal.count(&json!({"event": "connect", "port": port}));
-            report.send(records).map_err(std::io::Error::other)
-        })?;
-        for connections in 1..=20 {
-            let mut stream = sandbox.connect((address, port))?;
-            stream.write_all(&opening)?;
-            assert_eq!(reports.recv_timeout(PATIENCE)?, connections, "on port {port}");
-        }
-    }
-    Ok(())
-}
-
-#[test]
-fn while_the_recorder_is_stopped_no_payload_leaves() -> Result<()> {
-    let lab = lab()?;
-    let address = lab.name(GOOD);
-    let sandbox = allowing(&lab, &[GOOD, RAW])?;
-    let recorder = sandbox.supervisor(&lab)?.child("__recorder")?;
-    sandbox.resolve(GOOD)?;
-    let (mut origins, mut streams) = (Vec::new(), Vec::new());
-    for (port, _) in openings() {
-        origins.push(lab.serve((address, port), Connection::echo)?);
-    }
-    let heard = || {
-        let visits = origins.iter().flat_map(|origin| origin.visits());
-        visits.filter(|visit| !visit.received.is_empty()).count()
-    };
-
-    recorder.signal(Signal::STOP)?;
-    wait_until("it stop", || recorder.status("State").is_some_and(|state| state.starts_with('T')))?;
-    for (port, opening) in openings() {
-        let mut stream = sandbox.connect((address, port))?;
-        stream.write_all(&opening)?;
-        streams.push(stream);
-    }
-    // Nothing marks the moment at which bytes did not arrive, so give them ample time to.
-    thread::sleep(Duration::from_millis(500));
-    let heard_while_stopped = heard();
-    recorder.signal(Signal::CONT)?;
-
-    assert_eq!(heard_while_stopped, 0);
-    Ok(wait_until("the held bytes arrive", || heard() == streams.len())?)
-}
 
 #[test]
 fn a_flow_is_recorded_from_lookup_to_close() -> Result<()> {
@@ -160,5 +105,31 @@ fn repeated_denials_are_folded_and_none_is_lost() -> Result<()> {
     assert!(journal.find(&denials).len() < 1000);
     let denied = lab.outgate().args(["log", "--denied"]).read()?;
     assert!(denied.contains(BAD) && !denied.contains(GOOD), "{denied}");
+    Ok(())
+}
+
+#[test]
+fn an_open_flow_has_interim_counts_that_add_up_to_its_close() -> Result<()> {
+    let lab = lab()?;
+    echo(&lab, GOOD)?;
+    let mut sandbox = allowing(&lab, &[RAW])?;
+    let (journal, stream) = (lab.journal(), open(sandbox.network(), GOOD)?);
+
+    // A large upload is reported as it grows, and a trickle in time.
+    (0..30).try_for_each(|_| assert_echoes(&stream, payload(100_000)))?;
+    assert!(
+        journal.wait_for(&json!({"event": "progress"}))?["bytes_out"].as_u64() < Some(1_500_000)
+    );
+    let progress = journal.wait_for(&json!({"event": "progress", "bytes_in": 3_000_006}))?;
+    assert_eq!((&progress["host"], &progress["verdict"]), (&json!(GOOD), &Value::Null));
+    assert_echoes(&stream, "more")?;
+    sandbox.finish()?;
+
+    let records = journal.find(&json!({"flow": progress["flow"]}));
+    assert_eq!(records.last().context("no record")?["bytes_out"], 3_000_010);
+    assert_eq!(
+        records.iter().filter_map(|it| it["new_bytes_out"].as_u64()).sum::<u64>(),
+        3_000_010
+    );
     Ok(())
 }

@@ -1,0 +1,128 @@
+//! A gateway's folder of [spools](outgate_api::spool), from which its records can be completed after
+//! any crash.
+//!
+//! It is `spool/ID/` in the runtime folder, and is locked while the gateway runs. Beside the spools
+//! of the supervisor and of each worker it holds the [`manifest`]. An orderly stop removes it, and
+//! otherwise another gateway [recovers](recovery) it.
+
+mod manifest;
+pub(crate) mod recovery;
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use outgate_api::recorder::OpenSlots;
+use outgate_api::spool::Spool;
+use outgate_common::{lock, random};
+use tokio::sync::Notify;
+
+pub(crate) use self::manifest::ManifestFile;
+use crate::config::Config;
+
+/// The spools that the recorder has yet to drain.
+pub(crate) struct Spools {
+    /// Names the gateway.
+    id: String,
+    folder: PathBuf,
+    _lock: File,
+    all: Mutex<BTreeMap<u64, Arc<SpoolFile>>>,
+    next_id: AtomicU64,
+    pub(crate) added: Notify,
+    removed: Notify,
+}
+
+/// What each recorder is given of one spool.
+pub(crate) struct SpoolFile {
+    pub(crate) file: File,
+    /// The recorder's end. We keep it, so the writer never notices a change of recorders.
+    pub(crate) socket: UnixStream,
+    pub(crate) open_slots: OpenSlots,
+    path: PathBuf,
+}
+
+impl Spools {
+    pub(crate) fn create(config: &Config) -> io::Result<Self> {
+        let id = random::id::<8>();
+        let folder = config.spool_dir.join(&id);
+        let _lock = lock::create_and_lock(&folder, File::lock)?;
+        let (all, next_id, added, removed) = Default::default();
+        Ok(Self { id, folder, _lock, all, next_id, added, removed })
+    }
+
+    /// Returns the writer's two descriptors of a new spool.
+    pub(crate) fn for_supervisor(&self) -> io::Result<(File, OwnedFd)> {
+        self.create_spool(SUPERVISOR, OpenSlots::Keep)
+    }
+
+    /// The same for a worker, which must be the only process to keep the socket.
+    pub(crate) fn for_worker(&self) -> io::Result<(File, OwnedFd)> {
+        self.create_spool(&format!("worker-{}", random::id::<4>()), OpenSlots::Close)
+    }
+
+    /// The spools from this id on.
+    pub(crate) fn since(&self, first: u64) -> Vec<(u64, Arc<SpoolFile>)> {
+        self.all().range(first..).map(|(&id, spool)| (id, Arc::clone(spool))).collect()
+    }
+
+    /// Deletes a spool that the recorder has drained.
+    pub(crate) fn remove(&self, id: u64) {
+        if let Some(spool) = self.all().remove(&id) {
+            // If it stays, recovery finds nothing in it.
+            let _ = fs::remove_file(&spool.path);
+        }
+        self.removed.notify_waiters();
+    }
+
+    /// Deletes the folder, unless records are left in it.
+    pub(crate) fn remove_folder(&self) {
+        if !self.all().values().any(|spool| spool.path.starts_with(&self.folder)) {
+            let _ = fs::remove_dir_all(&self.folder);
+        }
+    }
+
+    fn create_spool(&self, name: &str, open_slots: OpenSlots) -> io::Result<(File, OwnedFd)> {
+        let path = self.folder.join(name);
+        let file =
+            File::options().read(true).write(true).create_new(true).mode(0o600).open(&path)?;
+        // Every process that is given the file shares this lock, and recovery waits for the last.
+        let add = || {
+            file.lock()?;
+            Spool::format(&file)?;
+            self.add(path.clone(), file.try_clone()?, open_slots)
+        };
+        let (_, socket) = add().inspect_err(|_| drop(fs::remove_file(&path)))?;
+        Ok((file, socket))
+    }
+
+    /// Has the recorder drain a spool. Returns its id, and the writer's end of its socket.
+    fn add(&self, path: PathBuf, file: File, open_slots: OpenSlots) -> io::Result<(u64, OwnedFd)> {
+        let ((socket, writer), mut all) = (UnixStream::pair()?, self.all());
+        let id = self.next_id.fetch_add(1, Ordering::Relaxed);
+        all.insert(id, Arc::new(SpoolFile { file, socket, open_slots, path }));
+        self.added.notify_one();
+        Ok((id, writer.into()))
+    }
+
+    async fn drained(&self, id: u64) {
+        loop {
+            let removed = self.removed.notified();
+            if !self.all().contains_key(&id) {
+                return;
+            }
+            removed.await;
+        }
+    }
+
+    fn all(&self) -> MutexGuard<'_, BTreeMap<u64, Arc<SpoolFile>>> {
+        self.all.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+const SUPERVISOR: &str = "supervisor";
