@@ -6,55 +6,40 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 use std::sync::Arc;
 
-use jiff::Timestamp;
-use outgate_api::record::{self, Entry, Record};
-use outgate_audit::Reader;
+use outgate_api::record::{self, Entry, Event, Record};
+use outgate_audit::query::Filter;
 use outgate_common::text::escaped;
 use outgate_policy::{Guard, Hostname, Judge, Policy, Protocol, Reason, Verdict};
-use serde::Deserialize;
 
 use super::archive::Archive;
+use super::join::Joiner;
 
-/// Which records to read.
-pub struct Selection {
-    /// Only the sandbox with this name or id.
-    pub sandbox: Option<String>,
-    /// Only from this time on.
-    pub since: Option<Timestamp>,
-}
-
-impl Selection {
-    /// Shows `visit` each record. Returns how many lines are damaged or of a later release.
-    pub(super) fn read(
-        &self,
-        journal: &Path,
-        mut visit: impl FnMut(&Record),
-    ) -> anyhow::Result<u64> {
-        let mut reader = Reader::open(journal, self.since)?;
-        let (mut found, mut unknown) = (false, 0);
-        while let Some(line) = reader.next_line()? {
-            if self.admits(line.text) {
-                found = true;
-                match serde_json::from_str::<Record>(line.text) {
-                    Ok(record) if record.v == record::VERSION => visit(&record),
-                    Ok(_) | Err(_) => unknown += 1,
-                }
+/// Shows `visit` each record that `filter` chooses, a request or a lookup together with its outcome.
+/// Returns how many lines are damaged or of a later release.
+pub(super) fn read(
+    filter: &Filter,
+    journal: &Path,
+    visit: impl FnMut(&Record),
+) -> anyhow::Result<u64> {
+    let (mut reader, mut joiner) = (filter.open(journal)?, Joiner::new(visit));
+    let (mut found, mut unknown) = (false, 0);
+    while let Some(line) = reader.next_line()? {
+        if !filter.admits(line) {
+            continue;
+        }
+        match serde_json::from_str::<Record>(line.text) {
+            Ok(record) if record.v == record::VERSION => {
+                // A gap that names no policy passes for any.
+                found |= record.entry.event != Event::Gap || filter.policy.is_none();
+                joiner.add(record, line.text.len());
             }
+            Ok(_) | Err(_) => (found, unknown) = (true, unknown + 1),
         }
-        // A misspelt name must not look like a sandbox that used nothing.
-        anyhow::ensure!(found, "no record in {} matches; see `outgate log`", journal.display());
-        Ok(unknown + reader.damaged_lines())
     }
-
-    fn admits(&self, line: &str) -> bool {
-        #[derive(Deserialize)]
-        struct Names {
-            sandbox: Option<String>,
-            sandbox_id: Option<String>,
-        }
-        let is_named = |it: Names| it.sandbox == self.sandbox || it.sandbox_id == self.sandbox;
-        self.sandbox.is_none() || serde_json::from_str(line).is_ok_and(is_named)
-    }
+    joiner.finish();
+    // A misspelt name must not look like a sandbox that used nothing.
+    anyhow::ensure!(found, "no record in {} matches; see `outgate log`", journal.display());
+    Ok(unknown + reader.damaged_lines())
 }
 
 /// One outbound connection.

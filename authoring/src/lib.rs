@@ -7,9 +7,9 @@ mod draft;
 mod history;
 pub mod import;
 pub mod init;
+mod join;
 pub mod learn;
 pub mod replay;
 
 pub use archive::Archive;
 pub use draft::Draft;
-pub use history::Selection;

@@ -6,14 +6,49 @@ use outgate_api::control::Sandbox;
 use outgate_common::text::{self, escaped};
 use outgate_policy::Mode;
 
+use crate::log::terminal_width;
+
 pub(super) fn table(sandboxes: &[Sandbox], now: Timestamp) -> String {
-    let table = text::columns(HEADING, sandboxes.iter().map(|sandbox| row(sandbox, now)));
-    let mut lines: Vec<_> = table.lines().map(String::from).collect();
+    let mut rows = vec![HEADING.map(String::from)];
+    rows.extend(sandboxes.iter().map(|sandbox| row(sandbox, now)));
+    let mut lines = lay_out(&rows, terminal_width().unwrap_or(usize::MAX));
     lines[0] = format!("{BOLD}{}{BOLD:#}", lines[0]);
     if sandboxes.iter().any(|sandbox| sandbox.policy_error.is_some()) {
         lines.push("\nstale: a changed file was refused and the old policy stays; `outgate reload` says why".into());
     }
     lines.join("\n")
+}
+
+/// The lists are cut first. Then whole columns go, and the name is cut last, as commands need it.
+fn lay_out(rows: &[[String; 9]], room: usize) -> Vec<String> {
+    let whole: [usize; 9] =
+        std::array::from_fn(|n| rows.iter().map(|row| row[n].len()).max().unwrap_or(0));
+    let total = |widths: &[usize; 9]| {
+        let shown = widths.iter().filter(|&&width| width > 0);
+        shown.map(|width| width + GAP.len()).sum::<usize>() - GAP.len()
+    };
+    let mut widths = whole;
+    LISTS.into_iter().for_each(|list| widths[list] = whole[list].min(MIN_LIST_WIDTH));
+    for column in LEAST_NEEDED {
+        if total(&widths) > room {
+            widths[column] = 0;
+        }
+    }
+    widths[0] = widths[0].saturating_sub(total(&widths).saturating_sub(room)).max(1);
+    while total(&widths) < room {
+        let cut = LISTS.into_iter().filter(|&list| (1..whole[list]).contains(&widths[list]));
+        let Some(narrowest) = cut.min_by_key(|&list| widths[list]) else { break };
+        widths[narrowest] += 1;
+    }
+    let cell = |(ascii, width): (&String, usize)| match ascii.len() <= width {
+        true => ascii.clone() + &" ".repeat(width - ascii.len()),
+        false => format!("{}…", &ascii[..width - 1]),
+    };
+    let line = |row: &[String; 9]| {
+        let cells = row.iter().zip(widths).filter(|&(_, width)| width > 0).map(cell);
+        Vec::from_iter(cells).join(GAP).trim_end().to_owned()
+    };
+    rows.iter().map(line).collect()
 }
 
 fn row(sandbox: &Sandbox, now: Timestamp) -> [String; 9] {
@@ -50,4 +85,46 @@ fn span(span: jiff::SignedDuration) -> String {
 
 const HEADING: [&str; 9] =
     ["NAME", "INTERFACE", "STATE", "AGE", "OPEN", "SENT", "RECEIVED", "POLICY", "LABELS"];
+/// The policy and the labels, which can be of any length.
+const LISTS: [usize; 2] = [7, 8];
+const MIN_LIST_WIDTH: usize = 12;
+/// The columns in the order in which a narrow terminal loses them.
+const LEAST_NEEDED: [usize; 8] = [1, 3, 6, 4, 8, 7, 5, 2];
+const GAP: &str = "  ";
 const BOLD: Style = Style::new().bold();
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_table_fits_any_terminal_and_is_whole_in_a_pipe() {
+        let (policy, labels) = ("--allow a.test, ".repeat(30), "team=data,".repeat(300));
+        let cells = [
+            "run-5e1c09aa",
+            "veth17",
+            "enforce",
+            "2 min 5 s",
+            "1",
+            "812 B",
+            "1.5 MB",
+            &policy,
+            &labels,
+        ];
+        let rows = [HEADING, cells].map(|row| row.map(String::from));
+        for room in 1..200 {
+            let lines = lay_out(&rows, room);
+            assert!(lines.iter().all(|line| line.chars().count() <= room), "{room}: {lines:?}");
+            assert_eq!(lines[1].starts_with("run-5e1c09aa"), room >= 12, "{room}: {lines:?}");
+        }
+        let expected = [
+            "NAME          STATE    OPEN  SENT   RECEIVED  POLICY            LABELS",
+            "run-5e1c09aa  enforce  1     812 B  1.5 MB    --allow a.test,…  team=data,team=…",
+        ];
+        assert_eq!(lay_out(&rows, 80), expected);
+        assert_eq!(
+            lay_out(&rows, usize::MAX).join("\n") + "\n",
+            text::columns(HEADING, [rows[1].clone()])
+        );
+    }
+}

@@ -43,13 +43,16 @@ pub(crate) struct Args {
     json: bool,
 }
 
+// The filter's `--node` keeps the gateway's from reaching these, yet every command takes that.
 #[derive(clap::Subcommand)]
 enum Command {
     /// Deliver the journal to a SIEM, resuming where the last run stopped
     ///
     /// Exits 0 once it is delivered, and 1 if the receiver cannot be got to take it.
+    #[command(arg = filter::node_flag().hide(true))]
     Export(Box<export::Args>),
     /// Check that no record was edited, removed, inserted or reordered
+    #[command(arg = filter::node_flag().hide(true))]
     Verify(verify::Args),
     /// Write one self-contained page about the chosen records
     Report(report::Args),
@@ -59,7 +62,9 @@ pub(crate) fn run(args: Args, options: &Options) -> anyhow::Result<ExitCode> {
     let Args { command, filter, follow, summary, json } = args;
     let filter = Filter::from(filter);
     // Clap's own check would refuse the gateway's options in that place too.
-    let has_flags = follow || summary || json || !filter.flags().is_empty();
+    // `--node` is one of those, and so has the same value here as after the name.
+    let has_filter = filter.flags().len() > usize::from(filter.node.is_some());
+    let has_flags = follow || summary || json || has_filter;
     ensure!(command.is_none() || !has_flags, "a subcommand's flags go after its name");
     match command {
         Some(Command::Export(args)) => export::run(*args, options),
@@ -138,7 +143,8 @@ fn output_closes_within(span: Duration) -> bool {
         .is_ok_and(|events| events > 0)
 }
 
-fn terminal_width() -> Option<usize> {
+/// `None` if the output is no terminal.
+pub(crate) fn terminal_width() -> Option<usize> {
     let size = rustix::termios::tcgetwinsize(io::stdout()).ok()?;
     (size.ws_col > 0).then_some(size.ws_col.into())
 }

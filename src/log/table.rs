@@ -12,7 +12,7 @@ use super::row::Row;
 
 const SANDBOX_WIDTH: usize = 12;
 const VERDICT_WIDTH: usize = "would-deny".len();
-const EVENT_WIDTH: usize = "connect".len();
+const EVENT_WIDTH: usize = "progress".len();
 
 /// All before the subject, with the spaces between.
 const FIXED_WIDTH: usize = "00:00:00".len() + SANDBOX_WIDTH + VERDICT_WIDTH + EVENT_WIDTH + 4;
@@ -118,7 +118,7 @@ mod tests {
             let mut out = anstream::StripStream::new(Vec::new());
             Table::new(Some(width)).print(line, &mut out).unwrap();
             let table = String::from_utf8(out.into_inner()).unwrap();
-            assert!(table.lines().all(|row| row.chars().count() <= width.max(71)), "{table}");
+            assert!(table.lines().all(|row| row.chars().count() <= width.max(72)), "{table}");
             assert!(table.contains(".evil.test:443  no-rule"), "{table}");
         }
     }

@@ -5,16 +5,17 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use jiff::Timestamp;
-use outgate_audit::query::parse_time;
+use outgate_audit::query::Filter;
 use outgate_authoring::import::{self, Format};
 use outgate_authoring::learn::LearnedPolicy;
-use outgate_authoring::{Draft, Selection, init, replay};
+use outgate_authoring::{Draft, init, replay};
 use outgate_common::text::escaped;
 use outgate_daemon::{Options, PresetFolder};
 use outgate_policy::{Guard, Judge, Policy};
 
 use crate::flags::one_of;
 use crate::layers::read;
+use crate::log::filter::{self, ScopeArgs};
 
 #[derive(clap::Args)]
 pub(super) struct Init {
@@ -50,7 +51,7 @@ pub(super) struct Import {
 #[derive(clap::Args)]
 pub(super) struct Learn {
     #[command(flatten)]
-    selection: SelectionArgs,
+    scope: ScopeArgs,
     /// Print JSON: the policy, and its comments as data
     #[arg(long)]
     json: bool,
@@ -62,21 +63,10 @@ pub(super) struct Replay {
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
     #[command(flatten)]
-    selection: SelectionArgs,
+    scope: ScopeArgs,
     /// Print JSON
     #[arg(long)]
     json: bool,
-}
-
-/// Which records to read.
-#[derive(clap::Args)]
-struct SelectionArgs {
-    /// Only the sandbox with this name or id
-    #[arg(long, value_name = "NAME")]
-    sandbox: Option<String>,
-    /// Start this long ago (10m, 2h, 7d), at a date (2026-12-25, UTC) or at an RFC 3339 time
-    #[arg(long, value_name = "TIME", value_parser = |text: &str| parse_time(text, Timestamp::now()))]
-    since: Option<Timestamp>,
 }
 
 impl Init {
@@ -100,7 +90,7 @@ impl Learn {
     pub(super) fn run(self, options: &Options) -> anyhow::Result<ExitCode> {
         let guard = Guard::new(options.gateway.public_ranges.clone());
         let learned =
-            LearnedPolicy::from_journal(&self.selection.into(), &options.audit_dir(), guard)?;
+            LearnedPolicy::from_journal(&checked(self.scope)?, &options.audit_dir(), guard)?;
         let status = print(&learned.draft(), self.json)?;
         learned.warnings.iter().for_each(|it| anstream::eprintln!("outgate: {}", escaped(it)));
         Ok(status)
@@ -117,7 +107,7 @@ impl Replay {
         let ceiling = ceiling.map(compile).transpose()?;
         let guard = &Guard::new(options.gateway.public_ranges.clone());
         let judge = Judge { policy, ceiling: ceiling.as_ref(), guard, now: Timestamp::now() };
-        let report = replay::replay(&self.selection.into(), &options.audit_dir(), judge)?;
+        let report = replay::replay(&checked(self.scope)?, &options.audit_dir(), judge)?;
         if self.json {
             writeln!(io::stdout(), "{}", report.json(policy))?;
         } else {
@@ -127,10 +117,9 @@ impl Replay {
     }
 }
 
-impl From<SelectionArgs> for Selection {
-    fn from(SelectionArgs { sandbox, since }: SelectionArgs) -> Self {
-        Self { sandbox, since }
-    }
+fn checked(scope: ScopeArgs) -> anyhow::Result<Filter> {
+    let filter = scope.into();
+    filter::check(&filter).map(|()| filter)
 }
 
 fn print(draft: &Draft, json: bool) -> anyhow::Result<ExitCode> {

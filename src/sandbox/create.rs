@@ -9,7 +9,7 @@ use anyhow::{Context, ensure};
 use clap::builder::Resettable;
 use outgate_api::client;
 use outgate_api::control::{Gateway, Layer, Sandbox};
-use outgate_authoring::Selection;
+use outgate_audit::query::Filter;
 use outgate_authoring::learn::LearnedPolicy;
 use outgate_common::duration::parse_duration;
 use outgate_common::random;
@@ -187,8 +187,8 @@ fn write_policy(
 ) -> anyhow::Result<()> {
     let (path, id) = (path.display(), &sandbox.id);
     let write = || {
-        let (gateway, selection) =
-            (gateway?, Selection { sandbox: Some(id.clone()), since: Some(sandbox.attached) });
+        let (gateway, since) = (gateway?, Some(sandbox.attached));
+        let selection = Filter { sandbox: Some(id.clone()), since, ..Filter::default() };
         let (journal, guard) = (gateway.state_dir.join("audit"), Guard::new(gateway.public_ranges));
         let learned = LearnedPolicy::from_journal(&selection, &journal, guard)?;
         if let Some(other) = output.finish(&learned.draft().yaml()?)? {

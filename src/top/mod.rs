@@ -1,7 +1,7 @@
 //! `outgate top`: what sandboxes are doing now.
 //!
 //! It follows the journal, which all gateways write. Gateways that can be asked
-//! add what no record says: idle sandboxes, and the bytes of connections that are still open.
+//! add what no record says: idle sandboxes, open connections, and the bytes of each second.
 
 mod screen;
 
@@ -53,7 +53,9 @@ pub(crate) fn run(Args { filter, json }: Args, options: &Options) -> anyhow::Res
             return screen::run(&mut watch).await;
         }
         // Until the time of asking, or a busy journal would never let the view be printed.
-        while watch.read()?.is_some_and(|reached| reached <= end) {}
+        // A record from after `until` may still tell of what happened before it.
+        let asked = end.max(Timestamp::now());
+        while watch.read()?.is_some_and(|reached| reached <= asked) {}
         watch.ask_gateways().await;
         let view = watch.view(end);
         print_whole(&if json { serde_json::to_string(&view)? + "\n" } else { view.text() })

@@ -93,28 +93,17 @@ impl Screen {
 
         let rates = view.rates();
         let history = Vec::from_iter(watch.board.history(now));
-        let areas: [Rect; 3] =
-            Layout::horizontal([Constraint::Fill(1); 3]).spacing(2).areas(graphs);
-        let graphs: [(_, _, Vec<u64>); 3] = [
-            (
-                format!("allowed {:.1}/s", rates.allowed),
-                Color::Green,
-                history.iter().map(|it| it[0]).collect(),
-            ),
-            (
-                format!("denied {:.1}/s", rates.denials),
-                Color::Red,
-                history.iter().map(|it| it[1]).collect(),
-            ),
-            (
-                format!("out {}/s", size(rates.bytes_out)),
-                Color::Blue,
-                history.iter().map(|it| it[2]).collect(),
-            ),
+        let areas: [Rect; 4] =
+            Layout::horizontal([Constraint::Fill(1); 4]).spacing(2).areas(graphs);
+        let graphs = [
+            (format!("allowed {:.1}/s", rates.allowed), Color::Green),
+            (format!("denied {:.1}/s", rates.denied), Color::Red),
+            (format!("would deny {:.1}/s", rates.would_deny), Color::Yellow),
+            (format!("out {}/s", size(rates.bytes_out)), Color::Blue),
         ];
-        for ((title, colour, mut values), area) in graphs.into_iter().zip(areas) {
-            values.truncate(area.width.into());
-            values.iter_mut().for_each(|value| *value = MAX_BAR.min(*value));
+        for (series, ((title, colour), area)) in graphs.into_iter().zip(areas).enumerate() {
+            let seconds = history.iter().take(area.width.into());
+            let values = Vec::from_iter(seconds.map(|second| MAX_BAR.min(second[series])));
             let graph = Sparkline::default().data(values).direction(RenderDirection::RightToLeft);
             frame.render_widget(graph.block(Block::new().title(title)).fg(colour), area);
         }
@@ -155,7 +144,7 @@ impl Screen {
         let place = format!(" {}-{} of {} ", first + 1, first + lines.len() - 1, items.len());
         let mut rows = lines.iter().enumerate().map(|(number, line)| {
             Row::new(line.iter().zip(widths).zip(headings).map(|((text, width), heading)| {
-                let style = if number == 0 { Style::new() } else { style(heading, text) };
+                let style = if number == 0 { Style::new() } else { style(heading, text, line) };
                 let cell = Line::styled(cut(heading, text, width), style);
                 if heading.starts_with('>') { cell.right_aligned() } else { cell }
             }))
@@ -199,9 +188,12 @@ fn cut(heading: &str, ascii: &str, width: usize) -> String {
     }
 }
 
-fn style(heading: &str, text: &str) -> Style {
+fn style(heading: &str, text: &str, row: &[String]) -> Style {
+    let is_audit = || row.iter().any(|cell| cell.ends_with(" (audit)"));
     match (heading, text) {
         (_, "-") | ("STATE", "ended") | (">LAST", _) => Style::new().dim(),
+        (">AUDIT", _) => Style::new().yellow(),
+        ("DENIAL", _) if is_audit() => Style::new().yellow(),
         ("STATE", "quarantined") | (">DENY/S" | ">DENIED" | "DENIAL", _) => Style::new().red(),
         ("ALLOW WITH", _) => Style::new().green(),
         _ => Style::new(),

@@ -28,13 +28,23 @@ pub(super) fn render(record: &RawRecord) -> String {
         line.traffic(record);
     }
 
+    if let Some((began, ended)) = record.gap_span() {
+        line.number("start", Some(began.as_millisecond()));
+        line.number("end", Some(ended.as_millisecond()));
+    }
+
     // What a sandbox can make long comes last: a receiver that cuts lines loses nothing else.
-    let chosen = SANDBOX_TEXTS.map(|(key, name)| (key, record.text(name)));
-    for (name, value) in record.rest() {
+    let is_mapped = |name| !(record.continues_request() && matches!(name, "method" | "path"));
+    let chosen = SANDBOX_TEXTS.map(|(key, name)| (key, is_mapped(name).then(|| record.text(name))));
+    let is_long = |name: RawJson| name.string().is_some_and(|name| OWN_TEXTS.contains(&name));
+    for (name, value) in record.rest().filter(|&(name, _)| !is_long(name)) {
         line.own(name, value);
     }
     for (key, value) in chosen {
-        line.text(key, value);
+        line.text(key, value.flatten());
+    }
+    for (name, value) in record.rest().filter(|&(name, _)| is_long(name)) {
+        line.own(name, value);
     }
     line.0
 }
@@ -151,3 +161,6 @@ const SANDBOX_TEXTS: [(&str, &str); 5] = [
     ("requestMethod", "method"),
     ("request", "path"),
 ];
+
+/// The fields that a sandbox can make long, and that may be left with a key of our own.
+const OWN_TEXTS: [&str; 5] = ["method", "path", "raw_path", "refs", "ref_updates"];

@@ -50,7 +50,7 @@ fn event<'o>(event: &'o mut Object, record: &RawRecord) -> &'o mut Object {
         ("connect", _) if verdict != "deny" => ("network", "start"),
         ("connect" | "packet", _) => ("network", "connection"),
         ("close", _) => ("network", "end"),
-        ("gap" | "secret", _) => ("network", "info"),
+        ("gap" | "secret" | "progress" | "response" | "push", _) => ("network", "info"),
         ("command", "start") => ("process", "start"),
         ("command", "exit") => ("process", "end"),
         ("sandbox", "attach") => ("host", "start"),
@@ -73,6 +73,8 @@ fn event<'o>(event: &'o mut Object, record: &RawRecord) -> &'o mut Object {
         Severity::Medium => 47,
         Severity::High => 73,
     };
+    let gap =
+        record.gap_span().map(|(began, ended)| (format!("{began:.6}"), format!("{ended:.6}")));
     event
         .put("id", record.id.as_str())
         .put("sequence", record.number("seq"))
@@ -85,15 +87,18 @@ fn event<'o>(event: &'o mut Object, record: &RawRecord) -> &'o mut Object {
         .put("outcome", outcome)
         .put("severity", severity)
         .put("reason", record.text("reason"))
-        .put("duration", record.take("duration_ms", |ms| ms.number()?.checked_mul(1_000_000)))
+        .put("duration", record.duration(1_000_000))
+        .put("start", gap.as_ref().map(|(began, _)| began.as_str()))
+        .put("end", gap.as_ref().map(|(_, ended)| ended.as_str()))
 }
 
 fn traffic(document: &mut Object, record: &RawRecord) {
-    let kind = record.word("event");
-    let inbound = record.is_inbound();
-    let (host, address, port) = (record.text("host"), record.address(), record.port());
+    let (inbound, is_lookup) = (record.is_inbound(), record.is_lookup());
+    let asked = |name| (!record.continues_request()).then(|| record.text(name))?;
+    let host = if is_lookup { asked("host") } else { record.text("host") };
+    let (address, port) = (record.address(), record.port());
     let (sent, received) = record.bytes();
-    let peer = (address, host.filter(|_| kind != "dns"));
+    let peer = (address, host.filter(|_| !is_lookup));
     let (source, destination) = if inbound { (peer, (None, None)) } else { ((None, None), peer) };
     let protocol = record.word("protocol");
     document
@@ -114,10 +119,10 @@ fn traffic(document: &mut Object, record: &RawRecord) {
                 .put("bytes", sent.zip(received).and_then(|(a, b)| a.checked_add(b)))
         })
         .nest("http", |http| {
-            http.nest("request", |request| request.put("method", record.text("method")))
+            http.nest("request", |request| request.put("method", asked("method")))
                 .nest("response", |response| response.put("status_code", record.number("status")))
         });
-    if let Some(path) = record.text("path") {
+    if let Some(path) = asked("path") {
         document.nest("url", |url| {
             url.put("scheme", record.scheme()).put("domain", host).put("path", path)
         });
@@ -125,17 +130,22 @@ fn traffic(document: &mut Object, record: &RawRecord) {
     if protocol == "tls" {
         document.nest("tls", |tls| tls.nest("client", |client| client.put("server_name", host)));
     }
-    if kind == "dns" {
-        document.nest("dns", |into| dns(into, record, host));
+    if is_lookup {
+        document.nest("dns", |into| {
+            into.nest("question", |it| it.put("name", host).put("type", asked("query_type")));
+            dns_outcome(into, record)
+        });
     }
 }
 
-fn dns<'o>(dns: &'o mut Object, record: &RawRecord, name: Option<RawJson>) -> &'o mut Object {
+fn dns_outcome<'o>(dns: &'o mut Object, record: &RawRecord) -> &'o mut Object {
     let answers = record.texts("answers");
     let addresses: Vec<_> =
         answers.iter().flatten().copied().filter(|answer| answer.ip().is_some()).collect();
-    dns.put("type", "answer")
-        .nest("question", |asked| asked.put("name", name).put("type", record.text("query_type")))
+    let is_unanswered = record.word("event") == "dns"
+        && record.get("request_id").is_some()
+        && record.get("rcode").is_none();
+    dns.put("type", if is_unanswered { "query" } else { "answer" })
         .put("response_code", record.text("rcode"))
         .put("answers", answers.as_deref().map(|all| Each("data", all)))
         .put("resolved_ip", (!addresses.is_empty()).then_some(addresses.as_slice()))

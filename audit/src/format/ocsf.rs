@@ -25,7 +25,8 @@ pub(super) fn render(record: &RawRecord, version: OcsfVersion) -> String {
     let class = match record.word("event") {
         "dns" => EventClass::Dns,
         "request" => EventClass::Http,
-        "connect" | "close" | "packet" => EventClass::Network,
+        "connect" | "progress" | "close" | "packet" => EventClass::Network,
+        // A `response` in its request's class would be counted as a second request.
         _ => EventClass::Base,
     };
     // In 1.1 the profile does not reach the base event.
@@ -48,7 +49,9 @@ pub(super) fn render(record: &RawRecord, version: OcsfVersion) -> String {
         event
             .put("status_detail", record.text("reason"))
             .put("message", record.text("detail"))
-            .put("duration", record.number("duration_ms"))
+            .put("duration", record.duration(1))
+            .put("start_time", record.gap_span().map(|(began, _)| began.as_millisecond()))
+            .put("end_time", record.gap_span().map(|(_, ended)| ended.as_millisecond()))
             .put("count", record.number("count"))
             .nest("unmapped", |unmapped| unmapped.rest(record));
     })
@@ -194,6 +197,11 @@ fn connection(event: &mut Object, record: &RawRecord, version: OcsfVersion) {
                 .put("protocol_name", record.transport())
         })
         .nest("traffic", |traffic| traffic.put("bytes_out", sent).put("bytes_in", received));
+    if record.is_progress() && version == OcsfVersion::V1_8 {
+        let (sent, received) = record.bytes_so_far();
+        event
+            .nest("cumulative_traffic", |sum| sum.put("bytes_out", sent).put("bytes_in", received));
+    }
 }
 
 fn dns(event: &mut Object, record: &RawRecord, version: OcsfVersion) {

@@ -95,8 +95,26 @@ impl<'a> RawRecord<'a> {
         })
     }
 
-    /// Takes the bytes from the side that opened the flow, and those to it.
+    /// Takes a whole flow's bytes. Those of a `progress` stay out of the fields that a consumer adds
+    /// up, since its `close` has them again.
     pub(super) fn bytes(&self) -> (Option<i64>, Option<i64>) {
+        if self.is_progress() { (None, None) } else { self.bytes_so_far() }
+    }
+
+    /// Takes the duration, unless it is a `progress`'s, for the same reason.
+    pub(super) fn duration(&self, units_a_millisecond: i64) -> Option<i64> {
+        let scaled = |ms: RawJson| ms.number()?.checked_mul(units_a_millisecond);
+        self.take("duration_ms", |ms| scaled(ms).filter(|_| !self.is_progress()))
+    }
+
+    /// When a gap began and ended, if the record says.
+    pub(super) fn gap_span(&self) -> Option<(Timestamp, Timestamp)> {
+        let began = (self.word("event") == "gap").then(|| self.word("occurred").parse().ok())??;
+        Some((began, self.time))
+    }
+
+    /// Takes the bytes from the side that opened the flow, and those to it.
+    pub(super) fn bytes_so_far(&self) -> (Option<i64>, Option<i64>) {
         let (from_sandbox, to_sandbox) = (self.number("bytes_out"), self.number("bytes_in"));
         if self.is_inbound() { (to_sandbox, from_sandbox) } else { (from_sandbox, to_sandbox) }
     }
@@ -108,6 +126,22 @@ impl<'a> RawRecord<'a> {
 
     pub(super) fn is_traffic(&self) -> bool {
         matches!(self.word("event"), "dns" | "connect" | "close" | "request" | "packet" | "secret")
+            || self.is_progress()
+            || self.continues_request()
+    }
+
+    pub(super) fn is_progress(&self) -> bool {
+        self.word("event") == "progress"
+    }
+
+    /// Whether it adds to a request or a lookup that has a record already. What was asked then stays
+    /// out of the fields by which a consumer counts requests and lookups.
+    pub(super) fn continues_request(&self) -> bool {
+        matches!(self.word("event"), "response" | "push")
+    }
+
+    pub(super) fn is_lookup(&self) -> bool {
+        self.word("event") == "dns" || self.continues_request() && self.word("protocol") == "dns"
     }
 
     pub(super) fn is_inbound(&self) -> bool {
@@ -218,5 +252,5 @@ impl<'de> Visitor<'de> for RawFields<'de> {
 /// OCSF 1.1 allows no longer string.
 const MAX_TEXT_BYTES: usize = 65_535;
 
-/// No record of this release has more, so the list is allocated once.
+/// Few records have more, so the list is allocated once.
 const USUAL_FIELDS: usize = 32;

@@ -2,15 +2,19 @@
 
 use jiff::Timestamp;
 use outgate_api::denial::Denial;
-use outgate_api::record::{Entry, Event, Reason};
+use outgate_api::record::{Entry, Event, Reason, Verdict};
 use serde::Serialize;
 
 use super::fields::Fields;
 use super::tally::{Counts, Few, Tally, shown};
 use crate::reader::Line;
 
+/// Real denials and audit mode's are kept apart, so that a flood of one hides none of the other.
 #[derive(Default)]
-pub(crate) struct DenialTally(pub(crate) Tally<DenialKind>);
+pub(crate) struct DenialTally {
+    pub(crate) denied: Tally<DenialKind>,
+    pub(crate) would_deny: Tally<DenialKind>,
+}
 
 /// One kind of denial, in printable ASCII.
 #[derive(Serialize)]
@@ -28,18 +32,22 @@ pub(crate) struct DenialKind {
 }
 
 impl DenialTally {
-    pub(crate) fn add(&mut self, line: Line<'_>, fields: &Fields<'_>) {
+    pub(crate) fn add(&mut self, line: Line<'_>, fields: &Fields<'_>, counts: Counts) {
         if !fields.is_denial() || !fields.is_decision() {
             return;
         }
         let Fields { reason, protocol, rule, port, .. } = fields;
         let key = format!("{reason} {protocol} {port:?} {} {rule}", fields.destination());
-        let kind = self.0.add(&key, Counts::of(fields), || DenialKind::of(line, fields));
+        let tally = if fields.is(Verdict::Deny) { &mut self.denied } else { &mut self.would_deny };
+        let kind = tally.add(&key, counts, || DenialKind::of(line, fields));
         if kind.sandboxes.note(&fields.sandbox) {
             let entry = serde_json::from_str::<Entry>(line.text).ok();
             kind.grants.extend(entry.and_then(|entry| Denial(&entry).grant()));
         }
-        kind.last = kind.last.max(line.time);
+        kind.last = kind.last.max(fields.happened(line.time));
+        if counts.is_withdrawal {
+            tally.remove_if_empty(&key);
+        }
     }
 }
 
@@ -64,7 +72,7 @@ impl DenialKind {
             allow_with: entry.and_then(|entry| Denial(&entry).rule()),
             grants: Vec::new(),
             sandboxes: Few::default(),
-            last: line.time,
+            last: fields.happened(line.time),
         }
     }
 }

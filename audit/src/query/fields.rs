@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use jiff::Timestamp;
 use outgate_api::record::{Reason, Verdict};
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -33,10 +34,24 @@ pub(crate) struct Fields<'a> {
     pub(crate) address: Cow<'a, str>,
     #[serde(borrow)]
     pub(crate) command: Cow<'a, str>,
+    #[serde(borrow)]
+    pub(crate) node: Cow<'a, str>,
+    #[serde(borrow)]
+    pub(crate) policy: Cow<'a, str>,
+    #[serde(borrow)]
+    pub(crate) request_id: Cow<'a, str>,
+    #[serde(borrow)]
+    pub(crate) rcode: Cow<'a, str>,
+    #[serde(borrow)]
+    pub(crate) detail: Cow<'a, str>,
+    pub(crate) occurred: Option<Timestamp>,
+    pub(crate) status: Option<u16>,
     pub(crate) port: Option<u16>,
     pub(crate) count: Option<u64>,
-    pub(crate) bytes_out: u64,
-    pub(crate) bytes_in: u64,
+    bytes_out: u64,
+    bytes_in: u64,
+    new_bytes_out: Option<u64>,
+    new_bytes_in: Option<u64>,
     pub(crate) step: Option<u64>,
     pub(crate) exit_status: Option<u8>,
     pub(crate) duration_ms: Option<u64>,
@@ -54,8 +69,19 @@ impl<'a> Fields<'a> {
         })
     }
 
+    /// A `progress` has no verdict, but its bytes belong with those of its connection's `close`. Its
+    /// reason tells whether a rule or audit mode let the connection pass.
     pub(crate) fn is(&self, verdict: Verdict) -> bool {
-        self.verdict == verdict.as_str()
+        if self.event != "progress" {
+            return self.verdict == verdict.as_str();
+        }
+        let is_allowed = self.reason == Reason::Rule.as_str() || self.is_direct();
+        verdict == if is_allowed { Verdict::Allow } else { Verdict::WouldDeny }
+    }
+
+    /// Whether it is about a flow that goes past the proxy.
+    pub(crate) fn is_direct(&self) -> bool {
+        [Reason::Ingress, Reason::Passthrough].iter().any(|reason| self.reason == reason.as_str())
     }
 
     pub(crate) fn is_denial(&self) -> bool {
@@ -67,7 +93,34 @@ impl<'a> Fields<'a> {
     /// ends a connection without any other record.
     pub(crate) fn is_decision(&self) -> bool {
         let budgets = [Reason::UploadLimit, Reason::DownloadLimit];
-        self.event != "close" || budgets.iter().any(|reason| self.reason == reason.as_str())
+        match &*self.event {
+            "progress" => false,
+            "close" => budgets.iter().any(|reason| self.reason == reason.as_str()),
+            _ => true,
+        }
+    }
+
+    /// Whether it is a gap that is no count of denials: something happened that the journal lacks.
+    pub(crate) fn is_loss(&self) -> bool {
+        self.event == "gap" && !self.is_denial()
+    }
+
+    /// Whether it is a request or a lookup whose outcome is left to a `response`.
+    pub(crate) fn awaits_outcome(&self) -> bool {
+        matches!(&*self.event, "request" | "dns")
+            && !self.request_id.is_empty()
+            && self.status.is_none()
+            && self.rcode.is_empty()
+    }
+
+    /// The bytes out and in that no earlier record has.
+    pub(crate) fn new_bytes(&self) -> (u64, u64) {
+        (self.new_bytes_out.unwrap_or(self.bytes_out), self.new_bytes_in.unwrap_or(self.bytes_in))
+    }
+
+    /// When it happened, given when it was recorded. A gap stands at its end.
+    pub(crate) fn happened(&self, recorded: Timestamp) -> Timestamp {
+        self.occurred.filter(|_| self.event != "gap").unwrap_or(recorded)
     }
 
     /// The name, or else the address.

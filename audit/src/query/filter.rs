@@ -1,18 +1,18 @@
-//! Which records `outgate log`, its summary, its report and `outgate top` take.
+//! Which records `log`, its summary, its report, `top`, `policy learn` and `policy replay` take.
 
 use std::net::IpAddr;
+use std::path::Path;
 use std::str::FromStr;
 
 use ipnet::IpNet;
-use jiff::civil::DateTime;
-use jiff::tz::Offset;
-use jiff::{Span, SpanRelativeTo, Timestamp};
+use jiff::Timestamp;
 use outgate_api::record::Verdict;
 use outgate_policy::NamePattern;
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::fields::Fields;
+use super::policy_filter::PolicyFilter;
 use crate::reader::{Line, ReadError, Reader};
 
 /// A record must pass every part. Several hosts or verdicts offer a choice.
@@ -26,6 +26,10 @@ pub struct Filter {
     pub sandbox: Option<String>,
     /// Only sandboxes with all of these labels.
     pub label: Vec<(String, String)>,
+    /// Only this machine's records.
+    pub node: Option<String>,
+    /// Only what happened under this policy.
+    pub policy: Option<PolicyFilter>,
     /// Only records about one of these destinations.
     pub host: Vec<HostFilter>,
     /// The first moment that counts.
@@ -35,6 +39,12 @@ pub struct Filter {
 }
 
 impl Filter {
+    /// The journal from `since` on. The filter is ready for its lines only after this.
+    pub fn open(&self, journal: &Path) -> Result<Reader, ReadError> {
+        self.policy.iter().try_for_each(|policy| policy.prepare(journal))?;
+        Reader::open(journal, self.since)
+    }
+
     /// Hands each matching record to `take`, until the journal's present end.
     pub(super) fn scan(
         &self,
@@ -57,7 +67,14 @@ impl Filter {
         let fields = self.is_in_time(line).then(|| Fields::of(line.text))?;
         let is_named = |name: &String| fields.sandbox == *name || fields.sandbox_id == *name;
         // A gap may stand for denials, and hiding it would make the list look complete.
-        let passes = (!self.denied || fields.is_denial() || fields.event == "gap")
+        let is_gap = fields.event == "gap";
+        let is_under = |policy: &PolicyFilter| {
+            policy.matches(line, &fields) || is_gap && fields.policy.is_empty()
+        };
+        // The policy comes first, as it learns from records that the other parts leave out.
+        let passes = self.policy.as_ref().is_none_or(is_under)
+            && (!self.denied || fields.is_denial() || is_gap)
+            && self.node.as_ref().is_none_or(|node| fields.node == *node)
             && (self.verdict.is_empty() || self.verdict.iter().any(|&verdict| fields.is(verdict)))
             && self.sandbox.as_ref().is_none_or(is_named)
             && (self.host.is_empty() || self.host.iter().any(|host| host.matches(&fields)))
@@ -71,6 +88,8 @@ impl Filter {
             && self.verdict.is_empty()
             && self.sandbox.is_none()
             && self.label.is_empty()
+            && self.node.is_none()
+            && self.policy.is_none()
             && self.host.is_empty()
     }
 
@@ -80,15 +99,20 @@ impl Filter {
         flags.extend(self.verdict.iter().map(|verdict| format!("--verdict {verdict}")));
         flags.extend(self.sandbox.iter().map(|name| format!("--sandbox {name}")));
         flags.extend(self.label.iter().map(|(key, value)| format!("--label {key}={value}")));
+        flags.extend(self.node.iter().map(|node| format!("--node {node}")));
+        flags.extend(self.policy.iter().map(|policy| format!("--policy {}", policy.text)));
         flags.extend(self.host.iter().map(|host| format!("--host {}", host.text)));
         flags.extend(self.since.map(|time| format!("--since {time:.0}")));
         flags.extend(self.until.map(|time| format!("--until {time:.0}")));
         flags
     }
 
-    /// A late record does not end the reading: the clock may have been set back since.
+    /// A late record does not end the reading: the clock may have been set back since. It counts
+    /// if it tells of what happened, or of a gap that began, in time.
     fn is_in_time(&self, line: Line<'_>) -> bool {
-        self.until.is_none_or(|until| line.time < until)
+        let occurred =
+            || line.text.contains("\"occurred\"").then(|| Fields::of(line.text).occurred)?;
+        self.until.is_none_or(|until| line.time < until || occurred().is_some_and(|it| it < until))
     }
 
     fn has_labels(&self, line: &str) -> bool {
@@ -135,46 +159,5 @@ impl FromStr for HostFilter {
             Err(_) => HostMatcher::Names(text.parse()?),
         };
         Ok(Self { text: text.into(), place })
-    }
-}
-
-/// Reads a time: how long before `now`, a date in UTC, or RFC 3339.
-pub fn parse_time(text: &str, now: Timestamp) -> Result<Timestamp, &'static str> {
-    let in_utc = || Offset::UTC.to_timestamp(text.parse::<DateTime>().ok()?).ok();
-    let ago = || {
-        let span = text.parse::<Span>().ok()?.abs();
-        now.checked_sub(span.to_duration(SpanRelativeTo::days_are_24_hours()).ok()?).ok()
-    };
-    text.parse().ok().or_else(in_utc).or_else(ago).ok_or(
-        "expected a duration such as 10m or 7d, a date such as 2026-12-25, or a time such as \
-         2026-12-25T10:00:00Z",
-    )
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn since_takes_durations_dates_and_times() {
-        let now = "2026-12-25T10:00:00Z".parse().unwrap();
-        for (text, expected) in [
-            ("90s", "2026-12-25T09:58:30Z"),
-            ("10m", "2026-12-25T09:50:00Z"),
-            ("2h30m", "2026-12-25T07:30:00Z"),
-            ("7d", "2026-12-18T10:00:00Z"),
-            ("1 hour ago", "2026-12-25T09:00:00Z"),
-            ("2026-12-01", "2026-12-01T00:00:00Z"),
-            ("2026-12-01 08:15", "2026-12-01T08:15:00Z"),
-            ("2026-12-01T08:15:00+02:00", "2026-12-01T06:15:00Z"),
-        ] {
-            assert_eq!(parse_time(text, now), Ok(expected.parse().unwrap()), "{text}");
-        }
-        for text in ["", "10", "soon", "2026-13-01", "7000000d"] {
-            assert!(
-                parse_time(text, now).unwrap_err().starts_with("expected a duration"),
-                "{text}"
-            );
-        }
     }
 }

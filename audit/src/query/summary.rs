@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use outgate_common::text::{columns, grouped, size};
 use serde_json::{Value, json};
 
+use super::counter::Counter;
 use super::fields::Fields;
 use super::filter::Filter;
 use super::tally::{Counts, Few, Tally, shown};
@@ -30,27 +31,37 @@ pub struct Summary {
 impl Summary {
     /// Adds up the records that match.
     pub fn of(reader: &mut Reader, filter: &Filter) -> Result<Self, ReadError> {
-        let mut summary = Self::default();
-        filter.scan(reader, |line, fields| summary.add(line.time, fields)).map(|()| summary)
+        let (mut summary, mut counter) = (Self::default(), Counter::default());
+        filter.scan(reader, |line, fields| {
+            summary.note(line.time, fields);
+            counter.count(line, fields, |_, fields, counts| summary.add(fields, counts));
+        })?;
+        Ok(summary)
     }
 
-    pub(crate) fn add(&mut self, time: Timestamp, fields: &Fields<'_>) {
+    /// Counts the record itself.
+    pub(crate) fn note(&mut self, time: Timestamp, fields: &Fields<'_>) {
         let (first, last) = self.span.unwrap_or((time, time));
         self.span = Some((first.min(time), last.max(time)));
         self.records += 1;
-        self.gaps += u64::from(fields.event == "gap" && !fields.is_denial());
-        let counts = Counts::of(fields);
+        self.gaps += u64::from(fields.is_loss());
+    }
+
+    pub(crate) fn add(&mut self, fields: &Fields<'_>, counts: Counts) {
         if counts.is_empty() {
             return;
         }
         self.total.add(counts);
         let host = Some(fields.destination()).filter(|host| !host.is_empty()).unwrap_or(NO_HOST);
         let rules = self.hosts.add(host, counts, Few::default);
-        if !fields.verdict.is_empty() {
+        if !fields.verdict.is_empty() || fields.event == "progress" {
             let reason = fields.rule.is_empty().then(|| format!("({})", fields.reason));
             let rule = reason.as_deref().unwrap_or(&fields.rule);
             rules.note(rule);
             self.rules.add(rule, counts, Few::default).note(host);
+            if counts.is_withdrawal {
+                self.rules.remove_if_empty(rule);
+            }
         }
     }
 

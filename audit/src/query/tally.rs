@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use super::fields::Fields;
 
-/// Decisions by verdict, and the payload of connections that have ended.
+/// Decisions by verdict, and the payload of connections.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 pub(crate) struct Counts {
     pub(crate) allowed: u64,
@@ -18,6 +18,9 @@ pub(crate) struct Counts {
     pub(crate) would_deny: u64,
     pub(crate) bytes_out: u64,
     pub(crate) bytes_in: u64,
+    /// Adding these takes back decisions that were added before. No sum is ever such.
+    #[serde(skip)]
+    pub(crate) is_withdrawal: bool,
 }
 
 impl Counts {
@@ -25,21 +28,28 @@ impl Counts {
     pub(crate) fn of(fields: &Fields<'_>) -> Self {
         let count = if fields.is_decision() { fields.count.unwrap_or(1) } else { 0 };
         let events = |verdict| if fields.is(verdict) { count } else { 0 };
+        let (bytes_out, bytes_in) = fields.new_bytes();
         Self {
             allowed: events(Verdict::Allow),
             denied: events(Verdict::Deny),
             would_deny: events(Verdict::WouldDeny),
-            bytes_out: fields.bytes_out,
-            bytes_in: fields.bytes_in,
+            bytes_out,
+            bytes_in,
+            is_withdrawal: false,
         }
     }
 
+    pub(crate) fn withdrawn(self) -> Self {
+        Self { is_withdrawal: true, ..self }
+    }
+
     pub(crate) fn add(&mut self, other: Self) {
-        self.allowed = self.allowed.saturating_add(other.allowed);
-        self.denied = self.denied.saturating_add(other.denied);
-        self.would_deny = self.would_deny.saturating_add(other.would_deny);
-        self.bytes_out = self.bytes_out.saturating_add(other.bytes_out);
-        self.bytes_in = self.bytes_in.saturating_add(other.bytes_in);
+        let apply = if other.is_withdrawal { u64::saturating_sub } else { u64::saturating_add };
+        self.allowed = apply(self.allowed, other.allowed);
+        self.denied = apply(self.denied, other.denied);
+        self.would_deny = apply(self.would_deny, other.would_deny);
+        self.bytes_out = apply(self.bytes_out, other.bytes_out);
+        self.bytes_in = apply(self.bytes_in, other.bytes_in);
     }
 
     pub(crate) fn denials(self) -> u64 {
@@ -83,6 +93,13 @@ impl<T> Tally<T> {
         let (sum, details) = self.rows.get_mut(key).expect("the row was just made");
         sum.add(counts);
         details
+    }
+
+    /// Removes a row whose every decision has been withdrawn.
+    pub(crate) fn remove_if_empty(&mut self, key: &str) {
+        if self.rows.get(clipped(key)).is_some_and(|(counts, _)| counts.is_empty()) {
+            self.rows.remove(clipped(key));
+        }
     }
 
     /// The heaviest first.

@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::path::Path;
 
+use outgate_audit::query::Filter;
 use outgate_common::text::counted;
 use outgate_policy::{Guard, Hostname, Place, Protocol, Question, risk};
 use serde::Serialize;
@@ -13,7 +14,7 @@ use serde_json::json;
 
 use self::tally::{AddressCheck, MAX_KEYS, Observations, Use};
 use super::draft::{Draft, DraftRule};
-use super::history::{PastPolicies, Selection};
+use super::history::{self, PastPolicies};
 
 /// The rules that cover some records, and what was left out of them.
 #[derive(Serialize)]
@@ -47,17 +48,13 @@ struct Noted {
 }
 
 impl LearnedPolicy {
-    /// Reads the records that `selection` chooses.
-    pub fn from_journal(
-        selection: &Selection,
-        journal: &Path,
-        guard: Guard,
-    ) -> anyhow::Result<Self> {
+    /// Reads the records that `filter` chooses.
+    pub fn from_journal(filter: &Filter, journal: &Path, guard: Guard) -> anyhow::Result<Self> {
         let (address_check, mut past) =
             (AddressCheck::new(guard.clone())?, PastPolicies::new(journal, guard));
         let mut tally = Observations::default();
         let unreadable =
-            selection.read(journal, |record| tally.add(record, &address_check, &mut past))?;
+            history::read(filter, journal, |record| tally.add(record, &address_check, &mut past))?;
 
         let uses: Vec<_> = tally.used.counts.iter().map(|(used, &count)| (used, count)).collect();
         let places = uses.chunk_by(|(a, _), (b, _)| a.place == b.place);
@@ -92,16 +89,14 @@ impl LearnedPolicy {
             (unreadable > 0).then(|| {
                 format!("{} of the journal could not be read", counted(unreadable, "line"))
             }),
-            (selection.sandbox.is_some() && !tally.saw_attach)
+            (tally.gaps > 0).then(|| format!("the journal has {}", counted(tally.gaps, "gap"))),
+            (filter.sandbox.is_some() && !tally.saw_attach)
                 .then(|| "these records do not go back to the sandbox's start".to_owned()),
             (!tally.private.is_empty() || !tally.left_out.counts.is_empty())
                 .then(|| "some of what was used is not opened; the comments say why".to_owned()),
         ];
-        let sandbox = selection.sandbox.as_ref();
-        let sandbox = sandbox.map_or("every sandbox".to_owned(), |name| format!("sandbox {name}"));
-        let since = selection.since.map(|since| format!(" since {since:.0}")).unwrap_or_default();
         Ok(Self {
-            source: sandbox + &since,
+            source: describe(filter),
             rules,
             looked_up: notes(tally.looked_up),
             denied: notes(tally.denied),
@@ -153,6 +148,18 @@ impl Learned {
         ];
         remarks.into_iter().flatten().fold(DraftRule::new(&*self.rule), DraftRule::comment)
     }
+}
+
+/// Such as `every sandbox with the label team=data since 2026-12-25T10:00:00Z`.
+fn describe(filter: &Filter) -> String {
+    let sandbox = filter.sandbox.as_ref();
+    let mut parts = vec![sandbox.map_or("every sandbox".into(), |name| format!("sandbox {name}"))];
+    parts.extend(filter.label.iter().map(|(key, value)| format!("with the label {key}={value}")));
+    parts.extend(filter.node.iter().map(|node| format!("on {node}")));
+    parts.extend(filter.policy.iter().map(|policy| format!("under the policy {}", policy.text)));
+    parts.extend(filter.since.map(|since| format!("since {since:.0}")));
+    parts.extend(filter.until.map(|until| format!("until {until:.0}")));
+    parts.join(" ")
 }
 
 /// The rules for the uses of one place: one for each port and protocol.

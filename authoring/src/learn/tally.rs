@@ -25,6 +25,8 @@ pub(super) struct Observations {
     pub(super) private: BTreeSet<Hostname>,
     /// Whether the records start with a sandbox's first.
     pub(super) saw_attach: bool,
+    /// The gaps that may hide something that was used.
+    pub(super) gaps: u64,
 }
 
 /// Ordered so that the protocols of one port stand together.
@@ -54,6 +56,7 @@ impl Observations {
         self.saw_attach |= entry.action == Some(Action::Attach);
         match (entry.event, entry.verdict) {
             (Event::Gap, Some(_)) => self.denied.add(note("(not recorded singly)", entry), count),
+            (Event::Gap, None) => self.gaps += 1,
             (Event::Dns | Event::Connect | Event::Request | Event::Packet, Some(Verdict::Deny)) => {
                 self.denied.add(note(RecordTarget(entry), entry), count);
             }

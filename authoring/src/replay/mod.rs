@@ -8,19 +8,20 @@ use std::path::Path;
 use std::sync::Arc;
 
 use outgate_api::record::{Entry, Event};
+use outgate_audit::query::Filter;
 use outgate_common::text::{counted, escaped};
 use outgate_policy::{Decision, Judge, Policy, Reason, Verdict};
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use self::rejudge::rejudge;
-use super::history::{PastPolicies, RecordTarget, Selection};
+use super::history::{self, PastPolicies, RecordTarget};
 
 /// Judges the chosen records again with `judge`.
-pub fn replay(selection: &Selection, journal: &Path, judge: Judge) -> anyhow::Result<Report> {
+pub fn replay(filter: &Filter, journal: &Path, judge: Judge) -> anyhow::Result<Report> {
     let mut past = PastPolicies::new(journal, judge.guard.clone());
     let mut report = Report::default();
-    let unreadable = selection.read(journal, |record| {
+    let unreadable = history::read(filter, journal, |record| {
         if let Some(outcome) = rejudge(record, judge, &mut past) {
             report.add(&record.entry, outcome);
         }
@@ -72,7 +73,7 @@ impl Report {
             && protocol == "http"
             && entry.reason != Some(Reason::UnlistedRequest);
         if let Some((method, path)) =
-            entry.method.as_ref().zip(entry.path.as_ref()).filter(|_| !is_by_name)
+            entry.method.as_ref().zip(entry.sent_path()).filter(|_| !is_by_name)
         {
             destination = format!("{} {destination}{}", escaped(method), escaped(path));
         }

@@ -1,8 +1,8 @@
 //! What another policy would have made of one record.
 
-use outgate_api::record::{Direction, Entry, Event, Record};
+use outgate_api::record::{Direction, Entry, Event, Record, RefUpdate};
 use outgate_policy::{
-    Decision, Guard, Hostname, Judge, Lookup, Protocol, Question, Reason, Request, Verdict,
+    Decision, Guard, Hostname, Judge, Lookup, Protocol, Question, Reason, Refs, Request, Verdict,
 };
 
 use crate::history::{PastFlow, PastPolicies};
@@ -40,6 +40,7 @@ pub(super) fn rejudge(
         Some(Reason::Ceiling) if judge.ceiling.is_none() => {
             Err("a ceiling refused them; name one with --ceiling")
         }
+        Some(Reason::GitRef) if entry.ref_updates.is_some() => connection(record, judge, past),
         Some(reason) if !BY_RULES.contains(&reason) => Err(reason.message()),
         Some(_) if entry.event == Event::Dns => lookup(entry, judge),
         Some(_) => connection(record, judge, past),
@@ -123,7 +124,9 @@ fn connection(
 fn is_ruled(entry: &Entry, judge: Judge) -> bool {
     let inspects =
         |it: PastFlow| it.name.is_some_and(|name| judge.inspects(&name, it.address.port()));
-    entry.verdict == Some(Verdict::WouldDeny) && entry.reason == Some(Reason::UnlistedRequest)
+    let is_listed_push = entry.reason == Some(Reason::GitRef) && entry.ref_updates.is_some();
+    entry.verdict == Some(Verdict::WouldDeny)
+        && (entry.reason == Some(Reason::UnlistedRequest) || is_listed_push)
         || PastFlow::of(entry).is_some_and(inspects)
 }
 
@@ -134,16 +137,34 @@ fn request(
     port: u16,
     spoken: Protocol,
 ) -> Result<Decision, &'static str> {
-    let (method, path) = entry.method.as_ref().zip(entry.path.as_ref()).ok_or(INCOMPLETE)?;
+    let (method, path) = entry.method.as_ref().zip(entry.sent_path()).ok_or(INCOMPLETE)?;
+    if entry.truncated == Some(true) || path.len() > OLD_PATH_BYTES && path.ends_with("...") {
+        return Err("the record has only a part of the request");
+    }
     // Records hold no query. A push asks for this path too, but then has a record of its own.
     let query = path.ends_with("/info/refs").then_some("service=git-upload-pack");
     match judge.request(name, port, spoken, &Request { method, path, query, overrides: &[] }) {
-        Ok(request_decision) if request_decision.push.is_some() => {
-            Err("the record does not list the refs of a push")
-        }
-        Ok(request_decision) => Ok(request_decision.decision),
+        Ok(allowed) => match &allowed.push {
+            Some(refs) => Ok(objection_to_push(entry, refs)?.unwrap_or(allowed.decision)),
+            None => Ok(allowed.decision),
+        },
         Err(refusal) => Ok(refusal),
     }
+}
+
+/// The worst that `refs` makes of any ref of the push. Where refs are judged, none may be deleted.
+fn objection_to_push(entry: &Entry, refs: &Refs) -> Result<Option<Decision>, &'static str> {
+    // Git allows neither character in a ref, so they mark an escape or a cut.
+    let is_whole = |update: &RefUpdate| !update.name.contains(['\\', '[']);
+    // A push whose refs could not all be read says so in its `detail`.
+    let updates = entry.ref_updates.as_ref().filter(|_| entry.detail.is_none());
+    let updates = updates.filter(|updates| updates.iter().all(is_whole));
+    let objection = |update: &RefUpdate| match update.new.bytes().all(|digit| digit == b'0') {
+        true => Some(Reason::GitRef.into()),
+        false => refs.objection(&update.name).cloned(),
+    };
+    let updates = updates.ok_or("the record does not list the refs of a push")?;
+    Ok(updates.iter().filter_map(objection).min_by_key(|it: &Decision| it.verdict != Verdict::Deny))
 }
 
 /// The reasons that another policy's rules could overturn.
@@ -158,4 +179,6 @@ const BY_RULES: [Reason; 9] = [
     Reason::MissingName,
     Reason::Udp,
 ];
+/// Records from before `truncated` have this much of a long path, and then three dots.
+const OLD_PATH_BYTES: usize = 256;
 const INCOMPLETE: &str = "the record lacks a valid destination";

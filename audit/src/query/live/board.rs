@@ -1,12 +1,15 @@
 //! What `top` knows, in bounded memory.
 
 use std::collections::HashMap;
+use std::mem;
 
 use jiff::Timestamp;
 use outgate_api::control::{self, Usage};
 
 use super::meter::Meter;
+use crate::query::counter::Counter;
 use crate::query::denials::DenialTally;
+use crate::query::fields::Fields;
 use crate::query::filter::Filter;
 use crate::query::tally::{Counts, shown};
 use crate::reader::Line;
@@ -19,6 +22,9 @@ pub struct Board {
     pub(super) sandboxes: HashMap<String, SandboxActivity>,
     pub(super) destinations: HashMap<String, Meter>,
     pub(super) denials: DenialTally,
+    /// Gaps that are not counts of denials.
+    pub(super) gaps: u64,
+    counter: Counter,
 }
 
 #[derive(Default)]
@@ -27,26 +33,36 @@ pub(super) struct SandboxActivity {
     pub(super) quarantined: bool,
     pub(super) ended: bool,
     pub(super) meter: Meter,
-    /// What its gateway said last. While there is one, rates of bytes come from its changes.
-    pub(super) usage: Option<Usage>,
+    /// Its open connections, if its gateway answered when it was last asked.
+    pub(super) connections: Option<u64>,
+    /// The gateway's latest answer. Once there is one, rates of proxied bytes come from its changes
+    /// alone, since later records repeat those bytes.
+    usage: Option<Usage>,
 }
 
 impl Board {
     /// Counts a record, if it matches.
     pub fn add(&mut self, line: Line<'_>, filter: &Filter) {
         let Some(fields) = &filter.select(line) else { return };
-        let mut counts = Counts::of(fields);
-        self.denials.add(line, fields);
+        self.gaps += u64::from(fields.is_loss());
+        let mut counter = mem::take(&mut self.counter);
+        counter.count(line, fields, |line, fields, counts| self.count(line, fields, counts));
+        self.counter = counter;
+    }
+
+    fn count(&mut self, line: Line<'_>, fields: &Fields<'_>, mut counts: Counts) {
+        let time = fields.happened(line.time);
+        self.denials.add(line, fields, counts);
         if !counts.is_empty() && !fields.destination().is_empty() {
             let meter = place(&mut self.destinations, fields.destination(), |meter| meter.last);
-            meter.add(line.time, counts);
+            meter.add(time, counts);
         }
         if !fields.sandbox_id.is_empty() {
             let sandbox = self.sandbox(&fields.sandbox_id, &fields.sandbox);
-            if sandbox.usage.is_some() {
+            if sandbox.usage.is_some() && !fields.is_direct() {
                 (counts.bytes_out, counts.bytes_in) = (0, 0);
             }
-            sandbox.meter.add(line.time, counts);
+            sandbox.meter.add(time, counts);
             match &*fields.action {
                 "quarantine" => sandbox.quarantined = true,
                 "release" => sandbox.quarantined = false,
@@ -54,18 +70,19 @@ impl Board {
                 _ => {}
             }
         }
-        self.all.add(line.time, counts);
+        self.all.add(time, counts);
     }
 
     /// Takes what the gateways say now. Sandboxes that they leave out go by the journal alone.
     pub fn update(&mut self, listed: &[control::Sandbox], now: Timestamp) {
-        let asked =
-            self.sandboxes.iter_mut().filter_map(|(id, it)| Some((id.clone(), it.usage.take()?)));
-        let before: HashMap<_, _> = asked.collect();
+        self.sandboxes.values_mut().for_each(|sandbox| sandbox.connections = None);
         for listed in listed {
             let sandbox = self.sandbox(&listed.id, &listed.name);
-            (sandbox.quarantined, sandbox.usage) = (listed.quarantined, listed.usage);
-            let moved = listed.usage.zip(before.get(&listed.id)).map(|(usage, before)| Counts {
+            sandbox.quarantined = listed.quarantined;
+            sandbox.connections = listed.usage.map(|usage| usage.connections);
+            let before = sandbox.usage;
+            sandbox.usage = listed.usage.or(before);
+            let moved = listed.usage.zip(before).map(|(usage, before)| Counts {
                 bytes_out: usage.bytes_out.saturating_sub(before.bytes_out),
                 bytes_in: usage.bytes_in.saturating_sub(before.bytes_in),
                 ..Counts::default()
@@ -78,9 +95,10 @@ impl Board {
         }
     }
 
-    /// What was allowed, what was denied and the bytes sent, for each whole second before `now`, the latest first.
-    pub fn history(&self, now: Timestamp) -> impl Iterator<Item = [u64; 3]> {
-        self.all.history(now).map(|counts| [counts.allowed, counts.denials(), counts.bytes_out])
+    /// What was allowed, what was denied, what would have been, and the bytes sent, for each whole
+    /// second before `now`, the latest first.
+    pub fn history(&self, now: Timestamp) -> impl Iterator<Item = [u64; 4]> {
+        self.all.history(now).map(|it| [it.allowed, it.denied, it.would_deny, it.bytes_out])
     }
 
     fn sandbox(&mut self, id: &str, name: &str) -> &mut SandboxActivity {

@@ -22,6 +22,10 @@ pub struct Rates {
     pub allowed: f64,
     /// Those that were denied, or would have been.
     pub denials: f64,
+    /// The part of `denials` that was blocked.
+    pub denied: f64,
+    /// The part that audit mode let pass.
+    pub would_deny: f64,
     /// Bytes sent.
     pub bytes_out: u64,
     /// Bytes received.
@@ -35,6 +39,7 @@ impl<const SECONDS: usize> Meter<SECONDS> {
         let second = time.as_second();
         match self.seconds.binary_search_by_key(&second, |it| it.0) {
             Ok(index) => self.seconds[index].1.add(counts),
+            Err(_) if counts.is_withdrawal => {}
             Err(index) => self.seconds.insert(index, (second, counts)),
         }
         if self.seconds.len() > SECONDS {
@@ -49,6 +54,8 @@ impl<const SECONDS: usize> Meter<SECONDS> {
         Rates {
             allowed: sum.allowed as f64 / f64::from(WINDOW),
             denials: sum.denials() as f64 / f64::from(WINDOW),
+            denied: sum.denied as f64 / f64::from(WINDOW),
+            would_deny: sum.would_deny as f64 / f64::from(WINDOW),
             bytes_out: sum.bytes_out / u64::from(WINDOW),
             bytes_in: sum.bytes_in / u64::from(WINDOW),
         }

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use jiff::Timestamp;
-use outgate_common::text::{columns, grouped, size};
+use outgate_common::text::{columns, counted, grouped, size};
 use serde::Serialize;
 
 use super::board::Board;
@@ -19,6 +19,7 @@ pub struct View<'a> {
     #[serde(flatten)]
     all: Traffic,
     damaged_lines: u64,
+    gaps: u64,
     /// Running ones first, and of those the busiest.
     pub sandboxes: Vec<SandboxRow<'a>>,
     /// The busiest first.
@@ -75,7 +76,7 @@ impl<'a> View<'a> {
                 (false, true) => "quarantined",
                 (false, false) => "active",
             },
-            connections: it.usage.map(|usage| usage.connections),
+            connections: it.connections,
             traffic: Traffic::of(&it.meter, now),
         }));
         sandboxes.sort_by_key(|it| (it.state == "ended", it.traffic.rank(), it.id));
@@ -87,13 +88,18 @@ impl<'a> View<'a> {
         );
         destinations.sort_by_key(|it| (it.traffic.rank(), it.host));
 
-        let mut denials = Vec::from_iter(board.denials.0.rows().into_iter().map(
-            |(_, Counts { denied, would_deny, .. }, kind)| DenialRow { denied, would_deny, kind },
-        ));
+        let kinds = board.denials.denied.rows().into_iter().chain(board.denials.would_deny.rows());
+        let mut denials =
+            Vec::from_iter(kinds.map(|(_, Counts { denied, would_deny, .. }, kind)| DenialRow {
+                denied,
+                would_deny,
+                kind,
+            }));
         denials.sort_by_key(|it| Reverse(it.kind.last));
 
         let all = Traffic::of(&board.all, now);
-        Self { time: now, since, all, damaged_lines: damaged, sandboxes, destinations, denials }
+        let (damaged_lines, gaps) = (damaged, board.gaps);
+        Self { time: now, since, all, damaged_lines, gaps, sandboxes, destinations, denials }
     }
 
     /// The time and the totals, on one line.
@@ -101,13 +107,16 @@ impl<'a> View<'a> {
         let running = self.sandboxes.iter().filter(|it| it.state != "ended").count();
         let damage =
             (self.damaged_lines > 0).then(|| format!(", {} damaged lines", self.damaged_lines));
+        let would_deny = Some(self.all.total.would_deny).filter(|&count| count > 0);
+        let would_deny = would_deny.map(|count| format!(", {} would be denied", grouped(count)));
+        let gaps = (self.gaps > 0).then(|| format!(", {}", counted(self.gaps, "gap")));
         format!(
             "{} UTC, {running} running; in the last {}: {} allowed, {} denied{}",
             self.time.strftime("%H:%M:%S"),
             age(self.since, self.time),
             grouped(self.all.total.allowed),
-            grouped(self.all.total.denials()),
-            damage.unwrap_or_default(),
+            grouped(self.all.total.denied),
+            String::from_iter([would_deny, gaps, damage].into_iter().flatten()),
         )
     }
 
@@ -136,7 +145,7 @@ impl Traffic {
 
     /// The busiest first, and of the quiet ones the latest.
     fn rank(&self) -> impl Ord + use<> {
-        let Rates { allowed, denials, bytes_out, bytes_in } = self.per_second;
+        let Rates { allowed, denials, bytes_out, bytes_in, .. } = self.per_second;
         // Floats that are not negative sort as their bits do.
         Reverse(((allowed + denials).to_bits(), bytes_out.saturating_add(bytes_in), self.last))
     }
@@ -144,17 +153,18 @@ impl Traffic {
 
 impl SandboxRow<'_> {
     /// Its cells, under the headings of its table.
-    pub fn cells(&self, now: Timestamp) -> [String; 9] {
+    pub fn cells(&self, now: Timestamp) -> [String; 10] {
         let Traffic { total, per_second, last } = self.traffic;
         [
             self.name.into(),
             self.state.into(),
             self.connections.map_or("-".into(), grouped),
             rate(per_second.allowed),
-            rate(per_second.denials),
+            rate(per_second.denied),
             or_dash(per_second.bytes_out, size),
             or_dash(per_second.bytes_in, size),
-            or_dash(total.denials(), grouped),
+            or_dash(total.denied, grouped),
+            or_dash(total.would_deny, grouped),
             age(last, now),
         ]
     }
@@ -162,13 +172,14 @@ impl SandboxRow<'_> {
 
 impl DestinationRow<'_> {
     /// Its cells, under the headings of its table.
-    pub fn cells(&self, now: Timestamp) -> [String; 7] {
+    pub fn cells(&self, now: Timestamp) -> [String; 8] {
         let Traffic { total, per_second, last } = self.traffic;
         [
             self.host.into(),
             rate(per_second.allowed + per_second.denials),
             or_dash(total.allowed, grouped),
-            or_dash(total.denials(), grouped),
+            or_dash(total.denied, grouped),
+            or_dash(total.would_deny, grouped),
             or_dash(total.bytes_out, size),
             or_dash(total.bytes_in, size),
             age(last, now),
@@ -208,12 +219,14 @@ fn age(time: Timestamp, now: Timestamp) -> String {
     }
 }
 
-/// Headings, as [`columns`] takes them.
-pub const SANDBOXES: [&str; 9] =
-    ["SANDBOX", "STATE", ">OPEN", ">ALLOW/S", ">DENY/S", ">OUT/S", ">IN/S", ">DENIED", ">LAST"];
+/// Headings, as [`columns`] takes them. `AUDIT` counts what only audit mode let pass.
+pub const SANDBOXES: [&str; 10] = [
+    "SANDBOX", "STATE", ">OPEN", ">ALLOW/S", ">DENY/S", ">OUT/S", ">IN/S", ">DENIED", ">AUDIT",
+    ">LAST",
+];
 /// The same for destinations.
-pub const DESTINATIONS: [&str; 7] =
-    ["DESTINATION", ">RATE/S", ">ALLOWED", ">DENIED", ">OUT", ">IN", ">LAST"];
+pub const DESTINATIONS: [&str; 8] =
+    ["DESTINATION", ">RATE/S", ">ALLOWED", ">DENIED", ">AUDIT", ">OUT", ">IN", ">LAST"];
 /// The same for denials.
 pub const DENIALS: [&str; 6] = ["DENIAL", "SANDBOX", "REASON", "ALLOW WITH", ">TIMES", ">LAST"];
 

@@ -1,16 +1,19 @@
 //! The chosen records as one page that needs nothing else.
 
 mod commands;
+mod gaps;
 mod html;
 mod page;
 mod timeline;
 
 use self::commands::CommandRuns;
+use self::gaps::Gaps;
 use self::timeline::Timeline;
+use super::counter::Counter;
 use super::denials::DenialTally;
 use super::filter::Filter;
 use super::summary::Summary;
-use super::tally::{Counts, Few, Tally};
+use super::tally::{Few, Tally};
 use crate::reader::{ReadError, Reader};
 
 #[derive(Default)]
@@ -21,22 +24,27 @@ struct HtmlReport {
     /// With the hosts that each was allowed to reach.
     sandboxes: Tally<Few>,
     commands: CommandRuns,
+    gaps: Gaps,
     damaged: u64,
 }
 
 /// The page for the records that match.
 pub fn html_report(reader: &mut Reader, filter: &Filter) -> Result<String, ReadError> {
-    let mut report = HtmlReport::default();
+    let (mut report, mut counter) = (HtmlReport::default(), Counter::default());
     filter.scan(reader, |line, fields| {
-        let counts = Counts::of(fields);
-        report.summary.add(line.time, fields);
-        report.timeline.add(line.time, counts);
-        report.denials.add(line, fields);
-        report.commands.add(line.time, fields);
-        if !fields.sandbox.is_empty() {
-            let hosts = report.sandboxes.add(&fields.sandbox, counts, Few::default);
-            hosts.note(if counts.allowed > 0 { fields.destination() } else { "" });
-        }
+        report.summary.note(line.time, fields);
+        report.commands.add(fields.happened(line.time), fields);
+        report.gaps.add(line.time, fields);
+        counter.count(line, fields, |line, fields, counts| {
+            report.summary.add(fields, counts);
+            report.timeline.add(fields.happened(line.time), counts);
+            report.denials.add(line, fields, counts);
+            if !fields.sandbox.is_empty() {
+                let hosts = report.sandboxes.add(&fields.sandbox, counts, Few::default);
+                let has_reached = counts.allowed > 0 || fields.event == "progress";
+                hosts.note(if has_reached { fields.destination() } else { "" });
+            }
+        });
     })?;
     report.damaged = reader.damaged_lines();
     Ok(page::render(&report, &filter.flags()))

@@ -8,6 +8,7 @@ use outgate_common::text::{duration, grouped, size};
 use super::HtmlReport;
 use super::html::{Html, html};
 use super::timeline::percent;
+use crate::query::denials::DenialKind;
 use crate::query::summary::leading;
 use crate::query::tally::{Counts, Few, Tally, shown};
 
@@ -31,7 +32,9 @@ fn body(report: &HtmlReport) -> Html {
         warnings(report),
         figures(report),
         timeline(report),
+        gaps(report),
         denials(report),
+        audit_denials(report),
         uploads(report),
         section(
             "Destinations",
@@ -48,7 +51,9 @@ fn body(report: &HtmlReport) -> Html {
 }
 
 fn warnings(report: &HtmlReport) -> Html {
-    let crowded = [report.summary.hosts.rest, report.denials.0.rest, report.sandboxes.rest];
+    let HtmlReport { summary, denials, sandboxes, .. } = report;
+    let crowded =
+        [summary.hosts.rest, denials.denied.rest, denials.would_deny.rest, sandboxes.rest];
     let warnings = [
         (report.damaged > 0).then(|| {
             format!("Damaged lines were skipped: {}. Run outgate log verify.", report.damaged)
@@ -88,12 +93,47 @@ fn timeline(HtmlReport { timeline, .. }: &HtmlReport) -> Html {
         timeline.chart(&[("out", "sent", |it| it.bytes_out)], size),
         timeline.axis(),
     ];
-    let note = format!("Each bar is {}. Bytes count when their connection ends.", timeline.step());
+    let note = format!("Each bar is {}. Bytes count when they are recorded.", timeline.step());
     section("Timeline", &note, Html::from_iter(charts))
 }
 
+fn gaps(HtmlReport { gaps, .. }: &HtmlReport) -> Html {
+    if gaps.0.is_empty() {
+        return Html::default();
+    }
+    let rows = gaps.0.iter().rev().map(|gap| {
+        html!(
+            "<tr><th>{}<small>{}</small><td class=t>{}<td class=t>{}<td class=n>{}\n",
+            if gap.sandbox.is_empty() { "(any)" } else { &gap.sandbox },
+            &gap.detail,
+            gap.began.map_or("unknown".into(), clock),
+            clock(gap.ended),
+            gap.count.map_or("unknown".into(), grouped),
+        )
+    });
+    let head = html!("<th>Sandbox, and why<th>From<th>To<th class=n>Events");
+    section(
+        "Gaps",
+        "The journal may lack records of these times, the latest first.",
+        table(head, rows),
+    )
+}
+
 fn denials(report: &HtmlReport) -> Html {
-    let (mut kinds, mut rest) = (report.denials.0.rows(), report.denials.0.rest);
+    let note = "These were blocked. The sandbox chose the names: check one before you allow it.";
+    section("Denials", note, denial_table(&report.denials.denied))
+}
+
+fn audit_denials(report: &HtmlReport) -> Html {
+    if report.summary.total.would_deny == 0 {
+        return Html::default();
+    }
+    let note = "These were not blocked, because their policy was in audit mode.";
+    section("Would be denied", note, denial_table(&report.denials.would_deny))
+}
+
+fn denial_table(tally: &Tally<DenialKind>) -> Html {
+    let (mut kinds, mut rest) = (tally.rows(), tally.rest);
     kinds.drain(MAX_ROWS.min(kinds.len())..).for_each(|kind| rest.add(kind.1));
     let rows = kinds.into_iter().map(|(_, counts, kind)| {
         let remedy = match &kind.allow_with {
@@ -120,8 +160,7 @@ fn denials(report: &HtmlReport) -> Html {
     let head = html!(
         "<th>What, and why<th class=n>Times<th>Rule that would allow it<th>Sandboxes<th>Last"
     );
-    let note = "The sandbox chose these names: check one before you allow it.";
-    section("Denials", note, table(head, rows.chain(rest)))
+    table(head, rows.chain(rest))
 }
 
 fn uploads(report: &HtmlReport) -> Html {
@@ -148,7 +187,7 @@ fn traffic(first: &str, last: &str, tally: &Tally<Few>) -> Html {
         _ => html!(r#"<td class="n {}">{}"#, class, show(value)),
     };
     let rows = leading(tally, MAX_ROWS).into_iter().map(|(name, counts, few)| {
-        let Counts { allowed, denied, would_deny, bytes_out, bytes_in } = counts;
+        let Counts { allowed, denied, would_deny, bytes_out, bytes_in, .. } = counts;
         let cells = [
             cell(allowed, "", grouped),
             cell(denied, "bad", grouped),
