@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use outgate_lab::{Daemon, Lab, Namespace, Process};
+use outgate_lab::{Daemon, Lab, Namespace, Process, wait_until};
 use serde_json::{Value, json};
 
 use crate::origin::Origin;
@@ -53,7 +53,11 @@ pub(crate) struct Gateway {
 
 impl Gateway {
     pub(crate) fn start(lab: &Lab) -> Result<Self> {
-        let daemon = lab.daemon(&[])?;
+        Self::start_with(lab, &[])
+    }
+
+    pub(crate) fn start_with(lab: &Lab, flags: &[&str]) -> Result<Self> {
+        let daemon = lab.daemon(flags)?;
         let supervisor = daemon.process();
         let processes =
             vec![supervisor, supervisor.child("__worker")?, supervisor.child("__recorder")?];
@@ -82,10 +86,7 @@ impl Gateway {
 
 /// Requires that the journal has this many allowed connections: none went round the proxy.
 pub(crate) fn confirm_journal(lab: &Lab, connections: usize) -> Result<()> {
-    let recorded = lab.journal().count(&json!({ "event": "connect", "verdict": "allow" }));
-    ensure!(
-        recorded == connections as u64,
-        "the journal has {recorded} connections of {connections}"
-    );
-    Ok(())
+    let recorded = || lab.journal().count(&json!({ "event": "connect", "verdict": "allow" }));
+    wait_until("the recorder catch up", || recorded() == connections as u64)
+        .with_context(|| format!("the journal has {} connections of {connections}", recorded()))
 }

@@ -69,7 +69,8 @@ fn child(serve: fn(u32) -> anyhow::Result<()>) -> anyhow::Result<()> {
 fn worker(uid: u32) -> anyhow::Result<()> {
     // Once confined, we could not ask.
     let descriptors = getrlimit(Resource::Nofile).maximum.and_then(|most| most.try_into().ok());
-    Ok(outgate_proxy::serve(confine(Role::Worker, uid)?, descriptors.unwrap_or(usize::MAX))?)
+    let ports = outgate_proxy::PortRange::of_host();
+    Ok(outgate_proxy::serve(confine(Role::Worker, uid)?, descriptors.unwrap_or(usize::MAX), ports)?)
 }
 
 fn recorder(uid: u32) -> anyhow::Result<()> {

@@ -16,6 +16,7 @@ mod revoke;
 mod runtimes;
 mod scale;
 mod start;
+mod sustain;
 
 use anyhow::Result;
 
@@ -27,6 +28,7 @@ type Measure = fn(&Setup) -> Result<Vec<Row>>;
 /// In the order they run. `fleet` and `scale` stay last: the kernel is slow to remove their links afterwards.
 pub(crate) const ALL: &[(&str, Measure)] = &[
     ("connect", connect::measure),
+    ("sustain", sustain::measure),
     ("relay", relay::measure),
     ("latency", latency::measure),
     ("clients", clients::measure),

@@ -50,7 +50,7 @@ impl Daemon {
         let folder = &listen.runtime_dir;
         fs::create_dir_all(folder).step(format!("create {}", folder.display()))?;
         let _lock = lock::try_lock_for_daemon(folder).map_err(Error::Lock)?;
-        let store = Store::open(&config.state_dir)?;
+        let store = Store::open(&config.state_dir, folder)?;
         let group = listen.group.as_deref().map(find_group).transpose()?;
         let probes = match listen.metrics {
             Some(address) => {

@@ -4,7 +4,9 @@
 //! - `sandboxes/ID.ledger`: the worker's own file for it;
 //! - `sandboxes/HASH.policy`: the text of a policy, with its presets, as it was when last good.
 //!
-//! Files are replaced by renaming, and never synced: no sandbox outlives the machine's boot.
+//! Files are replaced by renaming, and never synced: no sandbox outlives the machine's boot. While the
+//! state folder's disk is full, a changed sandbox and its policy are saved in `fallback/` of the
+//! runtime folder instead. A sandbox is never in both, so an outdated state cannot come back.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, DirBuilder, File};
@@ -12,7 +14,8 @@ use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use outgate_common::lock;
+use outgate_common::file::if_present;
+use outgate_common::{boot, lock};
 use outgate_policy::Source;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -24,6 +27,7 @@ use crate::sandbox::SandboxState;
 
 pub(crate) struct Store {
     folder: PathBuf,
+    fallback: PathBuf,
     boot: String,
     /// The saved sandboxes that could not be restored, by id, with their state if those can be read.
     unrestored: HashMap<String, Option<SandboxState>>,
@@ -32,6 +36,13 @@ pub(crate) struct Store {
     /// A sandbox was saved or removed since the policies were last looked over.
     has_changed: bool,
     _lock: File,
+}
+
+/// Why a sandbox is not saved in the state folder.
+pub(crate) struct SaveError {
+    pub(crate) cause: io::Error,
+    /// A successor finds it in the runtime folder.
+    pub(crate) has_fallback: bool,
 }
 
 /// A sandbox that an earlier daemon had.
@@ -57,68 +68,74 @@ struct PolicyFile<S> {
 }
 
 impl Store {
-    pub(crate) fn open(state_dir: &Path) -> Result<Self, Error> {
-        let folder = state_dir.join("sandboxes");
-        let open = format!("open {}", folder.display());
-        fs::create_dir_all(state_dir).step(&open)?;
-        DirBuilder::new().recursive(true).mode(0o700).create(&folder).step(&open)?;
-        let boot =
-            fs::read_to_string("/proc/sys/kernel/random/boot_id").step("read the boot id")?;
+    pub(crate) fn open(state_dir: &Path, runtime_dir: &Path) -> Result<Self, Error> {
+        let (folder, fallback) = (state_dir.join("sandboxes"), runtime_dir.join("fallback"));
+        fs::create_dir_all(state_dir).step(format!("create {}", state_dir.display()))?;
+        create_private(&folder).step(format!("open {}", folder.display()))?;
         let (unrestored, reserved) = Default::default();
         Ok(Self {
             _lock: lock::try_lock_for_daemon(&folder).map_err(Error::Lock)?,
             folder,
-            boot: boot.trim().into(),
+            fallback,
+            boot: boot::id().step("read the boot id")?,
             unrestored,
             reserved,
             has_changed: true,
         })
     }
 
-    /// If this fails, the old state is removed: a successor must find the sandbox closed rather than
-    /// bring back what has since been withdrawn.
-    pub(crate) fn save(&mut self, state: &SandboxState, base: &Compiled) -> io::Result<()> {
+    /// If neither folder takes it, the old state is removed: a successor must find the sandbox closed
+    /// rather than bring back what has since been withdrawn.
+    pub(crate) fn save(&mut self, state: &SandboxState, base: &Compiled) -> Result<(), SaveError> {
         self.has_changed = true;
         self.supersede(state);
-        let policy = base.key.clone();
-        let (policy_path, path) = (self.path(&policy, "policy"), self.path(&state.id, "json"));
         let saved = SandboxFile {
             version: VERSION,
             boot: self.boot.clone(),
-            policy,
+            policy: base.key.clone(),
             sandbox: state.clone(),
         };
-        let write = || {
-            if !policy_path.exists() {
-                replace(&policy_path, &PolicyFile { version: VERSION, sources: &base.sources })?;
+        let write = |folder: &Path, other: &Path| {
+            let policy = path(folder, &base.key, "policy");
+            if !policy.exists() {
+                let sources = &base.sources;
+                fs::rename(draft(folder, &PolicyFile { version: VERSION, sources })?, policy)?;
             }
-            replace(&path, &saved)
+            let draft = draft(folder, &saved)?;
+            if_present(fs::remove_file(path(other, &state.id, "json")))?;
+            fs::rename(draft, path(folder, &state.id, "json"))
         };
-        write().inspect_err(|_| drop(fs::remove_file(&path)))
+        write(&self.folder, &self.fallback).map_err(|cause| {
+            let has_fallback = create_private(&self.fallback)
+                .and_then(|()| write(&self.fallback, &self.folder))
+                .is_ok();
+            if !has_fallback {
+                self.remove_files(&state.id, "json");
+            }
+            SaveError { cause, has_fallback }
+        })
     }
 
     pub(crate) fn state_file(&self, id: &str) -> io::Result<File> {
-        File::options()
-            .read(true)
-            .write(true)
-            .create(true)
-            .truncate(false)
-            .open(self.path(id, "ledger"))
+        File::options().read(true).write(true).create(true).truncate(false).open(path(
+            &self.folder,
+            id,
+            "ledger",
+        ))
     }
 
     pub(crate) fn remove(&mut self, id: &str) {
         self.has_changed = true;
-        for extension in ["json", "ledger"] {
-            // What stays is harmless: its interface no longer matches, or has another record.
-            let _ = fs::remove_file(self.path(id, extension));
-        }
+        self.remove_files(id, "json");
+        self.remove_files(id, "ledger");
     }
 
     /// The saved sandboxes, oldest first. One that cannot be read is reported, kept, and stays closed.
     pub(crate) fn load(&self) -> Vec<SavedSandbox> {
         let load = |path: &Path| {
             let saved: SandboxFile = read(path)?;
-            let PolicyFile { sources, .. } = read(&self.path(&saved.policy, "policy"))?;
+            let PolicyFile { sources, .. } =
+                read(&path.with_file_name(format!("{}.policy", saved.policy)))?;
             io::Result::Ok(SavedSandbox {
                 state: saved.sandbox,
                 sources,
@@ -137,16 +154,12 @@ impl Store {
     /// Keeps all that the saved sandboxes other than the `restored` ids need, for a daemon that can
     /// take them over.
     pub(crate) fn keep_unrestored<'a>(&mut self, restored: impl Iterator<Item = &'a str>) {
-        let restored: HashSet<_> = restored.map(|id| self.path(id, "json")).collect();
+        let restored: HashSet<_> = restored.collect();
         let unrestored_entry = |path: PathBuf| {
-            let state = read::<SandboxFile>(&path).ok().map(|saved| saved.sandbox);
-            Some((path.file_stem()?.to_str()?.to_owned(), state))
+            let id = stem(&path).filter(|id| !restored.contains(id))?.to_owned();
+            Some((id, read::<SandboxFile>(&path).ok().map(|saved| saved.sandbox)))
         };
-        self.unrestored = self
-            .files("json")
-            .filter(|path| !restored.contains(path))
-            .filter_map(unrestored_entry)
-            .collect();
+        self.unrestored = self.files("json").filter_map(unrestored_entry).collect();
         if !self.unrestored.is_empty() {
             self.reserved = self.files("policy").collect();
         }
@@ -159,15 +172,17 @@ impl Store {
     /// Removes the policies that no sandbox has any longer.
     pub(crate) fn remove_policies_but<'a>(&mut self, used: impl Iterator<Item = &'a Compiled>) {
         self.has_changed = false;
-        let used: HashSet<_> = used.map(|base| self.path(&base.key, "policy")).collect();
-        let is_needed = |path: &PathBuf| used.contains(path) || self.reserved.contains(path);
+        let used: HashSet<_> = used.map(|base| &*base.key).collect();
+        let is_needed = |path: &PathBuf| {
+            stem(path).is_some_and(|key| used.contains(key)) || self.reserved.contains(path)
+        };
         for path in self.files("policy").filter(|path| !is_needed(path)) {
             let _ = fs::remove_file(path);
         }
     }
 
-    /// Forgets a unrestored sandbox whose name or interface `successor` has taken. A successor might
-    /// otherwise restore it in the heir's place, under its old policy.
+    /// Forgets an unrestored sandbox whose name or interface `successor` has taken. The next daemon
+    /// might otherwise restore it in that one's place, under its old policy.
     fn supersede(&mut self, successor: &SandboxState) {
         let is_replaced = |_: &String, old: &mut Option<SandboxState>| {
             old.as_ref().is_some_and(|old| old.name == successor.name || old.key == successor.key)
@@ -180,21 +195,36 @@ impl Store {
         }
     }
 
-    fn files(&self, extension: &str) -> impl Iterator<Item = PathBuf> {
-        let paths =
-            fs::read_dir(&self.folder).into_iter().flatten().flatten().map(|entry| entry.path());
-        paths.filter(move |path| path.extension().is_some_and(|found| found == extension))
+    fn remove_files(&self, id: &str, extension: &str) {
+        for folder in [&self.folder, &self.fallback] {
+            // What stays is harmless: its interface no longer matches, or has another record.
+            let _ = fs::remove_file(path(folder, id, extension));
+        }
     }
 
-    fn path(&self, stem: &str, extension: &str) -> PathBuf {
-        self.folder.join(format!("{stem}.{extension}"))
+    fn files(&self, extension: &str) -> impl Iterator<Item = PathBuf> {
+        let folders = [&self.folder, &self.fallback].map(fs::read_dir).into_iter().flatten();
+        let paths = folders.flatten().flatten().map(|entry| entry.path());
+        paths.filter(move |path| path.extension().is_some_and(|found| found == extension))
     }
 }
 
-fn replace(path: &Path, content: &impl Serialize) -> io::Result<()> {
-    let draft = path.with_file_name("draft");
-    fs::write(&draft, serde_json::to_vec(content)?)?;
-    fs::rename(draft, path)
+fn path(folder: &Path, stem: &str, extension: &str) -> PathBuf {
+    folder.join(format!("{stem}.{extension}"))
+}
+
+fn stem(path: &Path) -> Option<&str> {
+    path.file_stem()?.to_str()
+}
+
+fn create_private(folder: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(folder)
+}
+
+/// Writes a file that is still to be renamed.
+fn draft(folder: &Path, content: &impl Serialize) -> io::Result<PathBuf> {
+    let draft = folder.join("draft");
+    fs::write(&draft, serde_json::to_vec(content)?).map(|()| draft)
 }
 
 fn read<T: DeserializeOwned>(path: &Path) -> io::Result<T> {

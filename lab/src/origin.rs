@@ -23,6 +23,8 @@ pub struct Origin {
 pub struct Visit {
     /// The bytes read so far, as they were on the wire, up to the first 64 KiB.
     pub received: Vec<u8>,
+    /// How many bytes have been read in all.
+    pub length: u64,
     /// The SNI of a finished TLS handshake.
     pub server_name: Option<String>,
     /// The HTTP requests read so far.
@@ -154,8 +156,9 @@ struct Wire {
 impl Read for Wire {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let length = (&*self.socket).read(buffer)?;
-        let received = &mut self.visit.lock().received;
-        received.extend_from_slice(&buffer[..length.min(BYTES_KEPT - received.len())]);
+        let visit = &mut *self.visit.lock();
+        visit.received.extend_from_slice(&buffer[..length.min(BYTES_KEPT - visit.received.len())]);
+        visit.length += length as u64;
         Ok(length)
     }
 }

@@ -15,6 +15,7 @@ use outgate_policy::Policy;
 use tracing::error;
 
 use crate::certificates::CaClient;
+use crate::host::PortRange;
 use crate::listeners;
 use crate::sandbox::{SandboxConfig, SandboxState};
 use crate::shared::SharedState;
@@ -35,8 +36,8 @@ pub enum Error {
 
 /// Works until `control` closes. The caller must then exit, which resets every connection.
 ///
-/// `descriptors` is the process's limit on open files.
-pub fn serve(control: OwnedFd, descriptors: usize) -> Result<(), Error> {
+/// `descriptors` is the process's limit on open files, and `ports` the host's ephemeral ports.
+pub fn serve(control: OwnedFd, descriptors: usize, ports: PortRange) -> Result<(), Error> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     runtime.map_err(|error| Error::Start("start a runtime", error))?.block_on(async {
         let (mut replies, mut messages) = channel::open(control, MAX_MESSAGE_BYTES)
@@ -48,6 +49,7 @@ pub fn serve(control: OwnedFd, descriptors: usize) -> Result<(), Error> {
             Some(_) => return Err(Error::Protocol("something else before the journal")),
             None => return Ok(()),
         };
+        shared.ports.set_range(ports);
         let mut worker =
             Worker { shared: Arc::new(shared), policies: HashMap::new(), journal, share };
         while let Some((message, descriptors)) = messages.recv().await? {

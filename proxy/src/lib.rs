@@ -48,6 +48,7 @@ mod upstream;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use control::{Error, serve};
+pub use host::PortRange;
 
 impl From<listeners::SpawnError> for Error {
     fn from(error: listeners::SpawnError) -> Self {

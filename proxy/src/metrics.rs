@@ -49,7 +49,10 @@ impl WorkerMetrics {
             bytes_in: bytes.with_label_values(&["in"]),
             dial_seconds: histogram("dial_seconds", "Time to connect upstream.")?,
             lookup_seconds: histogram("lookup_seconds", "Time to resolve an allowed name.")?,
-            commit_seconds: histogram("commit_seconds", "Time to record a connection.")?,
+            commit_seconds: histogram(
+                "commit_seconds",
+                "Time to record a connection, with any wait for the recorder.",
+            )?,
             registry,
         })
     }

@@ -69,7 +69,7 @@ async fn serve(
         Err((decision, _)) => Err(DialError::Denied(decision)),
     };
     match origin {
-        Ok(origin) => match exchange(flow, sandboxes, ends, &origin, queued).await {
+        Ok((origin, _port)) => match exchange(flow, sandboxes, ends, &origin, queued).await {
             Ok(()) => return flow.finish(Ending::Closed, None),
             Err(error) => flow.finish(Ending::Reset, Some(error.kind().to_string())),
         },

@@ -37,6 +37,9 @@ fn an_allowed_branch_takes_small_large_and_shallow_pushes() -> Result<()> {
     assert!(pushes.iter().any(|body| body == b"0000"), "git sent no probe");
     assert!(pushes.iter().any(|body| body.len() > LARGE));
     assert!(pushes.iter().any(|body| body[4..].starts_with(b"shallow ")));
+    let update =
+        json!({"ref": "refs/heads/agent/shallow", "old": "0".repeat(40), "new": said.trim()});
+    forge.lab.journal().wait_for(&json!({"verdict": "allow", "ref_updates": [update]}))?;
     Ok(())
 }
 

@@ -28,6 +28,7 @@ mod fleet;
 mod git;
 mod grants;
 mod gvisor;
+mod host_resources;
 mod http_allowed;
 mod http_denied;
 mod images;

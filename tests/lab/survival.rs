@@ -146,13 +146,47 @@ fn a_full_disk_refuses_new_connections_and_says_so_while_quarantine_still_works(
         lab.journal().wait_for(&json!({"reason": "journal-unavailable"}))?;
         wait_until("the daemon recover", || is_ready(&daemon))?;
 
-        // What could not be saved at the time has been by the end of a clean stop.
         daemon.process().signal(Signal::TERM)?;
         daemon.wait()?;
         let daemon = lab.daemon(&[])?;
         assert_eq!(show(&daemon, "box")?["quarantined"], true);
         outgate(&lab, &["release", "box"])?;
         open(&guest, GOOD).map(drop)
+    })?
+}
+
+#[test]
+fn changes_made_while_the_disk_is_full_outlast_a_stop_and_a_crash() -> Result<()> {
+    let lab = lab()?;
+    lab.on_small_disk(|| {
+        let (good, _other) = (echo(&lab, GOOD)?, echo(&lab, OTHER)?);
+        let mut daemon = lab.daemon(&[])?;
+        let guest = guarded(&lab, "box", 0, &echoes(&[GOOD]))?;
+        let filler = lab.path("state/filler");
+
+        let grant = || outgate(&lab, &["grant", "box", &format!("{OTHER}:{ECHO}"), "--for", "1h"]);
+        let withdraw = || {
+            write_policy(&lab, lab.path("policies/box.yaml"), "allow: []")?;
+            outgate(&lab, &["reload"])
+        };
+        let changes: [(&dyn Fn() -> Result<String>, _); 2] =
+            [(&grant, Signal::TERM), (&withdraw, Signal::KILL)];
+        for (change, signal) in changes {
+            assert!(
+                io::copy(&mut io::repeat(0).take(2 << 20), &mut File::create(&filler)?).is_err()
+            );
+            change()?;
+            daemon.process().signal(signal)?;
+            daemon.wait()?;
+            fs::remove_file(&filler)?;
+            daemon = lab.daemon(&[])?;
+            open(&guest, OTHER)?;
+        }
+        assert_refused(&guest, &good)?;
+        lab.journal()
+            .wait_for(&json!({"action": "grant", "sandbox": "box"}))
+            .map(drop)
+            .map_err(Into::into)
     })?
 }
 

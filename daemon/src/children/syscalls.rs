@@ -103,6 +103,7 @@ fn worker() -> Vec<Form> {
         vec![is(1, SOL_SOCKET)],
         vec![is(1, IPPROTO_TCP)],
         vec![is(1, IPPROTO_IP), is(2, IP_RECVORIGDSTADDR)],
+        vec![is(1, IPPROTO_IP), is(2, IP_LOCAL_PORT_RANGE)],
         vec![is(1, IPPROTO_IPV6), is(2, IPV6_RECVORIGDSTADDR)],
         vec![is(1, IPPROTO_IPV6), is(2, IPV6_V6ONLY)],
     ];
@@ -118,6 +119,9 @@ fn recorder() -> Vec<Form> {
         (SYS_fchmod, vec![is(1, mode)]),
     ]
 }
+
+/// The `libc` crate does not name it.
+const IP_LOCAL_PORT_RANGE: c_int = 51;
 
 /// The bits of a socket's type that are not flags.
 const SOCKET_TYPE: c_int = !(SOCK_CLOEXEC | SOCK_NONBLOCK);

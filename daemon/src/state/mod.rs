@@ -21,7 +21,7 @@ use outgate_common::text::error_chain;
 use outgate_ebpf::{Gateway, Host, SandboxId};
 use outgate_policy::Guard;
 use serde_json::json;
-use tracing::{error, info};
+use tracing::{error, info, warn};
 
 pub(crate) use self::attach::Attaching;
 use self::attach::Departure;
@@ -39,7 +39,7 @@ use crate::policies::{PolicyLoader, Watch};
 use crate::sandbox::AttachedSandbox;
 use crate::secrets::Vault;
 use crate::spools::ManifestFile;
-use crate::store::Store;
+use crate::store::{SaveError, Store};
 
 pub(crate) struct State {
     parts: Parts,
@@ -299,12 +299,13 @@ impl State {
         };
         match store.save(&sandbox.state, &sandbox.base) {
             Ok(()) => drop(self.unsaved.remove(name)),
-            Err(error) if self.unsaved.insert(name.into()) => {
-                error!(
-                    sandbox = name,
-                    error = error_chain(&error),
-                    "cannot save; a restart would leave it closed"
-                );
+            Err(SaveError { cause, has_fallback }) if self.unsaved.insert(name.into()) => {
+                let error = error_chain(&cause);
+                if has_fallback {
+                    warn!(sandbox = name, error, "saved in the runtime folder for now");
+                } else {
+                    error!(sandbox = name, error, "cannot save; a restart would leave it closed");
+                }
             }
             Err(_) => {}
         }

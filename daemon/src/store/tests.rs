@@ -50,7 +50,7 @@ fn version_1_opens_whole() {
 #[test]
 fn a_sandbox_that_was_not_restored_keeps_its_policy() {
     let (_folder, mut store) = fixture();
-    let path = store.path(ID, "json");
+    let path = path(&store.folder, ID, "json");
     let record = fs::read(&path).unwrap();
     fs::write(&path, r#"{"version":2}"#).unwrap();
     assert!(read::<SandboxFile>(&path).err().unwrap().to_string().contains("newer Outgate"));
@@ -73,7 +73,7 @@ fn a_sandbox_that_was_not_restored_gives_way_to_the_next_with_its_name_or_interf
         let successor =
             SandboxState { name: name.into(), id: "1".into(), key: (old.key.0, index), ..old };
         let base = denying_all();
-        store.save(&successor, &base).unwrap();
+        assert!(store.save(&successor, &base).is_ok());
         store.remove_policies_but([&*base].into_iter());
 
         let saved = store.load();
@@ -84,7 +84,7 @@ fn a_sandbox_that_was_not_restored_gives_way_to_the_next_with_its_name_or_interf
 
 fn fixture() -> (TempDir, Store) {
     let folder = tempfile::tempdir().unwrap();
-    let store = Store::open(folder.path()).unwrap();
+    let store = Store::open(folder.path(), folder.path()).unwrap();
     for file in fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/state-v1")).unwrap() {
         let file = file.unwrap();
         fs::copy(file.path(), store.folder.join(file.file_name())).unwrap();

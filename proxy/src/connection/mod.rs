@@ -16,7 +16,6 @@ use std::time::Duration;
 
 use outgate_api::record::{Ending, Event};
 use outgate_policy::{Decision, Protocol};
-use socket2::SockRef;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::spawn_local;
 use tokio::time::sleep;
@@ -24,6 +23,7 @@ use tracing::warn;
 
 use self::classify::{Plan, classify};
 use crate::flow::Flow;
+use crate::flow::sockets::UpstreamSocket;
 use crate::relay::relay;
 use crate::thread::ThreadState;
 use crate::tls::{FirstBytes, ServerHelloObserver};
@@ -54,7 +54,7 @@ pub(crate) async fn listen(thread: Rc<ThreadState>, listener: TcpListener) {
 }
 
 async fn serve(flow: &Flow, mut client: TcpStream) {
-    if flow.sockets.crowded && socket::shrink_buffers(SockRef::from(&client)).is_err() {
+    if flow.sockets.client.prepare(&client).is_err() {
         return;
     }
     // The set-up is boxed, so that an open connection does not carry its size.
@@ -78,7 +78,7 @@ async fn carry_out(
     flow: &Flow,
     client: &mut TcpStream,
     plan: Plan,
-) -> Option<(TcpStream, Option<FirstBytes>)> {
+) -> Option<(Rc<UpstreamSocket>, Option<FirstBytes>)> {
     match plan {
         Plan::Relay(route, first_bytes) => match upstream::connect(flow, &route).await {
             Ok(origin) => return Some((origin, first_bytes)),

@@ -16,7 +16,6 @@ use hyper::{Request, Response};
 use hyper_util::rt::TokioIo;
 use outgate_api::record::Ending;
 use outgate_policy::Reason;
-use tokio::net::TcpStream;
 use tokio::sync::{Mutex, oneshot};
 use tokio::time::timeout;
 
@@ -27,6 +26,7 @@ use super::upload::HalfClose;
 use super::{h2, translate};
 use crate::detect::RequestedHost;
 use crate::flow::Flow;
+use crate::flow::sockets::UpstreamSocket;
 use crate::message::Body;
 use crate::route::Route;
 use crate::socket;
@@ -40,7 +40,7 @@ pub(super) struct OriginClient<'a, T: HttpTransport> {
     connection: Mutex<Option<OriginConnection>>,
     /// Reads and writes an HTTP/1 connection until it ends. An HTTP/2 connection is a task instead.
     http1: RefCell<Option<Box<Http1Driver<T::OriginStream>>>>,
-    socket: RefCell<Weak<TcpStream>>,
+    socket: RefCell<Weak<UpstreamSocket>>,
     /// The latest request asked for an upgrade, so the stream is kept when HTTP ends on it.
     wants_upgrade: Cell<bool>,
     upgraded: Cell<Option<Box<Upgraded<T::OriginStream>>>>,
@@ -158,7 +158,7 @@ impl<'a, T: HttpTransport> OriginClient<'a, T> {
         self.upgraded.take().map(|upgraded| *upgraded)
     }
 
-    pub(super) fn socket(&self) -> Option<Rc<TcpStream>> {
+    pub(super) fn socket(&self) -> Option<Rc<UpstreamSocket>> {
         self.socket.borrow().upgrade()
     }
 

@@ -1,5 +1,7 @@
 //! The transport for HTTP without TLS.
 
+use std::pin::pin;
+
 use futures_util::TryFutureExt;
 use outgate_policy::{Decision, Protocol};
 use tokio::net::TcpStream;
@@ -21,7 +23,9 @@ pub(crate) async fn serve_plain(flow: &Flow, client: &TcpStream, received: Vec<u
     flow.set_client_info(ClientInfo { protocol: Protocol::Http, host: None, ech: false });
     flow.begin_reading_requests();
     let stream = SocketIo::to_sandbox(flow, client, received);
-    HttpSession::new(flow, client, &PlainTcp(flow)).serve(stream, false, None).await;
+    let transport = PlainTcp(flow);
+    let session = HttpSession::new(flow, client, &transport);
+    flow.sockets.shrinking_idle_buffers(client, pin!(session.serve(stream, false, None))).await;
 }
 
 struct PlainTcp<'a>(&'a Flow);

@@ -6,20 +6,20 @@ use std::pin::Pin;
 use std::rc::{Rc, Weak};
 use std::task::{Context, Poll, ready};
 
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 use tokio::time::{Sleep, sleep_until};
 
 use super::layer::{PollIo, Written};
 use crate::flow::Flow;
+use crate::flow::sockets::UpstreamSocket;
 use crate::sandbox::DataDirection;
-use crate::socket;
+use crate::socket::{self, SocketBuffers};
 
 pub(crate) struct SocketIo<'a, S> {
     stream: S,
-    /// On the sandbox's side, this is the flow that is charged for each byte.
-    flow: Option<&'a Flow>,
+    peer: Peer<'a>,
     /// These bytes were read from the socket, and have not been given to hyper yet.
     unread: Vec<u8>,
     /// How many bytes are charged for already: at the start of `unread`, and for writing.
@@ -28,15 +28,31 @@ pub(crate) struct SocketIo<'a, S> {
     pauses: [Option<Pin<Box<Sleep>>>; 2],
 }
 
+/// Who is at the socket's other end.
+enum Peer<'a> {
+    /// Each byte is charged to this flow.
+    Sandbox(&'a Flow),
+    Origin(Rc<UpstreamSocket>),
+}
+
+impl Peer<'_> {
+    fn buffers(&self) -> &SocketBuffers {
+        match self {
+            Self::Sandbox(flow) => &flow.sockets.client,
+            Self::Origin(socket) => &socket.buffers,
+        }
+    }
+}
+
 /// An origin's socket, as hyper owns it.
 pub(crate) struct OriginSocket {
-    stream: Rc<TcpStream>,
+    stream: Rc<UpstreamSocket>,
     _until_dropped: oneshot::Sender<()>,
 }
 
 /// The session's view of an [`OriginSocket`] that it has given to hyper.
 pub(crate) struct SocketWatch {
-    pub(super) stream: Weak<TcpStream>,
+    pub(super) stream: Weak<UpstreamSocket>,
     /// Resolves when the socket has been dropped.
     pub(super) dropped: oneshot::Receiver<()>,
 }
@@ -50,20 +66,18 @@ impl Deref for OriginSocket {
 }
 
 impl SocketIo<'static, OriginSocket> {
-    pub(crate) fn to_origin(stream: TcpStream) -> (Self, SocketWatch) {
-        let (stream, (_until_dropped, dropped)) = (Rc::new(stream), oneshot::channel());
+    pub(crate) fn to_origin(stream: Rc<UpstreamSocket>) -> (Self, SocketWatch) {
+        let (peer, (_until_dropped, dropped)) =
+            (Peer::Origin(Rc::clone(&stream)), oneshot::channel());
         let watch = SocketWatch { stream: Rc::downgrade(&stream), dropped };
         let stream = OriginSocket { stream, _until_dropped };
-        (
-            Self { stream, flow: None, unread: Vec::new(), charged: [0, 0], pauses: [None, None] },
-            watch,
-        )
+        (Self { stream, peer, unread: Vec::new(), charged: [0, 0], pauses: [None, None] }, watch)
     }
 }
 
 impl<'a, S: Deref<Target = TcpStream>> SocketIo<'a, S> {
     pub(crate) fn to_sandbox(flow: &'a Flow, stream: S, unread: Vec<u8>) -> Self {
-        Self { stream, flow: Some(flow), unread, charged: [0, 0], pauses: [None, None] }
+        Self { stream, peer: Peer::Sandbox(flow), unread, charged: [0, 0], pauses: [None, None] }
     }
 
     /// Returns the socket, and the bytes that were read from it but not given to hyper.
@@ -72,7 +86,10 @@ impl<'a, S: Deref<Target = TcpStream>> SocketIo<'a, S> {
     }
 
     fn allowance(&self, direction: DataDirection) -> usize {
-        self.flow.map_or(usize::MAX, |flow| flow.allowance(direction))
+        match self.peer {
+            Peer::Sandbox(flow) => flow.allowance(direction),
+            Peer::Origin(_) => usize::MAX,
+        }
     }
 
     /// Charges for up to `wanted` bytes if none are charged yet, and returns how many may pass now.
@@ -82,7 +99,7 @@ impl<'a, S: Deref<Target = TcpStream>> SocketIo<'a, S> {
         wanted: usize,
         cx: &mut Context,
     ) -> PollIo<usize> {
-        let Some(flow) = self.flow else { return Poll::Ready(Ok(wanted)) };
+        let Peer::Sandbox(flow) = self.peer else { return Poll::Ready(Ok(wanted)) };
         let (charged, pause) =
             (direction.pick(self.charged.each_mut()), direction.pick(self.pauses.each_mut()));
         if *charged == 0 {
@@ -111,7 +128,8 @@ impl<S: Deref<Target = TcpStream> + Unpin> AsyncRead for SocketIo<'_, S> {
             let (size, room) = loop {
                 ready!(this.stream.poll_read_ready(cx))?;
                 let most = this.allowance(DataDirection::Out);
-                match this.stream.try_read_buf(&mut bytes::BufMut::limit(&mut *buf, most)) {
+                let read = || this.stream.try_read_buf(&mut bytes::BufMut::limit(&mut *buf, most));
+                match this.peer.buffers().read(&this.stream, read) {
                     Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                     result => break (result?, most.min(capacity)),
                 }
@@ -147,11 +165,18 @@ impl<S: Deref<Target = TcpStream> + Unpin> AsyncWrite for SocketIo<'_, S> {
         let first = bufs.iter().find(|slice| !slice.is_empty()).map_or(&[][..], |slice| slice);
         loop {
             ready!(this.stream.poll_write_ready(cx))?;
-            let written = if total <= most {
-                this.stream.try_write_vectored(bufs)
-            } else {
-                this.stream.try_write(first.get(..most).unwrap_or(first))
-            };
+            let small_size = this.peer.buffers().small_send_size();
+            let written = this.peer.buffers().write(&this.stream, || {
+                if small_size.is_some() {
+                    this.stream.try_io(Interest::WRITABLE, || socket::check_room(&this.stream))?;
+                }
+                let most = most.min(small_size.unwrap_or(most));
+                if total <= most {
+                    this.stream.try_write_vectored(bufs)
+                } else {
+                    this.stream.try_write(first.get(..most).unwrap_or(first))
+                }
+            });
             match written {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 written => {
@@ -173,9 +198,9 @@ impl<S: Deref<Target = TcpStream> + Unpin> AsyncWrite for SocketIo<'_, S> {
 
     /// The session decides how a sandbox's socket ends.
     fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context) -> PollIo {
-        if self.flow.is_none() {
+        if let Peer::Origin(socket) = &self.peer {
             // It fails only if the origin has gone, which the next read shows.
-            let _ = socket::shut_down(&self.stream);
+            let _ = socket.shut_down();
         }
         Poll::Ready(Ok(()))
     }

@@ -8,7 +8,7 @@ use rustix::net::SendFlags;
 use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
 use tokio::net::TcpStream;
 
-pub(super) const BUFFER_BYTES: usize = 64 << 10;
+const BUFFER_BYTES: usize = 64 << 10;
 
 pub(super) struct RelayBuffer {
     kind: Storage,
@@ -75,9 +75,10 @@ impl RelayBuffer {
         Ok(size)
     }
 
-    /// Sends what `to` takes. With `before_fin`, a buffer's last segment waits for the shutdown.
-    pub(super) fn empty(&mut self, to: &TcpStream, before_fin: bool) -> io::Result<()> {
-        self.emptied += match &self.kind {
+    /// Sends what `to` takes, and returns how much that was. With `before_fin`, a buffer's last
+    /// segment waits for the shutdown.
+    pub(super) fn empty(&mut self, to: &TcpStream, before_fin: bool) -> io::Result<usize> {
+        let size = match &self.kind {
             Storage::Pipe { read, .. } => splice(read, None, to, None, self.len(), FLAGS)?,
             Storage::Memory(bytes) => {
                 let more = if before_fin { SendFlags::MORE } else { SendFlags::empty() };
@@ -85,7 +86,8 @@ impl RelayBuffer {
                 rustix::net::send(to, bytes, SendFlags::NOSIGNAL | more)?
             }
         };
-        Ok(())
+        self.emptied += size;
+        Ok(size)
     }
 
     /// Returns the buffer to the thread's pool, if it is empty and the pool has room.

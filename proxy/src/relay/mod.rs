@@ -3,6 +3,7 @@
 //! An idle connection holds no buffer: one is borrowed only while data is in flight.
 
 mod buffer;
+mod side;
 
 use std::cell::Cell;
 use std::io;
@@ -16,10 +17,11 @@ use tokio::io::Interest;
 use tokio::net::TcpStream;
 use tokio::time::{sleep_until, timeout};
 
-use self::buffer::{BUFFER_BYTES, RelayBuffer};
+use self::buffer::RelayBuffer;
+use self::side::Side;
 use crate::flow::Flow;
 use crate::sandbox::DataDirection;
-use crate::socket::{await_room, close_gently, drain, note_emptied, send, shut_down};
+use crate::socket::{await_room, close_gently, drain, note_emptied, send};
 
 /// Relays in both directions and records the end. Both sockets reset when they are dropped, unless
 /// each side was seen to finish.
@@ -35,25 +37,29 @@ pub(crate) async fn relay<T>(
     observe: impl Fn(&[u8]) -> bool,
 ) -> Option<T> {
     let other_direction = Cell::new(OtherDirection::Open);
+    let upstream = flow.sockets.upstream();
+    let (inside, outside) = (Side::client(flow, client), Side::origin(origin, upstream.as_deref()));
     let out = pin!(async {
         if let Some(value) = prelude.await.map_err(PumpError::Sink)? {
             return Ok(Some(value));
         }
-        pump(flow, DataDirection::Out, client, origin, &other_direction, &|_| false)
+        pump(flow, DataDirection::Out, &inside, &outside, &other_direction, &|_| false)
             .await
             .map(|()| None)
     });
     let back = pin!(
-        pump(flow, DataDirection::In, origin, client, &other_direction, &observe).map_ok(|()| None)
+        pump(flow, DataDirection::In, &outside, &inside, &other_direction, &observe)
+            .map_ok(|()| None)
     );
-    let (first, other) = match select(out, back).await {
-        Either::Left((first, other)) => (first, Either::Left(other)),
-        Either::Right((first, other)) => (first, Either::Right(other)),
-    };
+    let (first, other) =
+        match flow.sockets.shrinking_idle_buffers(client, pin!(select(out, back))).await {
+            Either::Left((first, other)) => (first, Either::Left(other)),
+            Either::Right((first, other)) => (first, Either::Right(other)),
+        };
     let outcome = match first {
         Ok(None) => {
             other_direction.set(OtherDirection::Ended);
-            other.await
+            flow.sockets.shrinking_idle_buffers(client, pin!(other)).await
         }
         Err(PumpError::Sink(error)) => {
             // A peer may answer and then reset, as it does to refuse an upload. Its answer still
@@ -108,11 +114,12 @@ enum OtherDirection {
 async fn pump(
     flow: &Flow,
     direction: DataDirection,
-    from: &TcpStream,
-    to: &TcpStream,
+    source: &Side<'_>,
+    sink: &Side<'_>,
     other_direction: &Cell<OtherDirection>,
     observe: &dyn Fn(&[u8]) -> bool,
 ) -> Result<(), PumpError> {
+    let (from, to) = (source.stream, sink.stream);
     // A short exchange is cheaper to copy than to splice.
     let (mut is_bulk, mut moved) = (false, 0_usize);
     let is_tls = flow.protocol() == Protocol::Tls;
@@ -121,8 +128,8 @@ async fn pump(
         let ready = from.ready(Interest::READABLE).await.map_err(PumpError::Source)?;
         let slot = is_bulk.then(|| flow.sandbox.pipes.take()).flatten();
         let pipe = slot.as_ref().and_then(|_| RelayBuffer::pipe());
-        let (mut buffer, most) =
-            (pipe.unwrap_or_else(RelayBuffer::memory), flow.allowance(direction));
+        let mut buffer = pipe.unwrap_or_else(RelayBuffer::memory);
+        let most = flow.allowance(direction).min(sink.small_send_size().unwrap_or(usize::MAX));
         let fill = || match buffer.fill(from, most) {
             // `splice` cannot pass an urgent byte, and reports it as the end or as no data. A read
             // tells which it is. TLS has no urgent bytes, so there no data is taken at its word.
@@ -132,7 +139,7 @@ async fn pump(
             }
             filled => filled,
         };
-        end = end_of(from.try_io(Interest::READABLE, fill));
+        end = end_of(from.try_io(Interest::READABLE, || source.read(fill)));
         if buffer.len() > 0 && buffer.room(most) > 0 && !buffer.is_pipe() {
             if ready.is_read_closed() {
                 end = end_of(buffer.fill(from, most));
@@ -144,17 +151,17 @@ async fn pump(
         let size = buffer.len();
         let is_observed = !is_bulk && observe(buffer.copied());
         moved = moved.saturating_add(size);
-        let before_fin = matches!(end, Some(Ok(()))) && moved < BUFFER_BYTES;
+        let before_fin = matches!(end, Some(Ok(()))) && moved < DRAIN_BYTES;
         let mut was_held = false;
         if size > 0 {
             pause(flow.spend(direction, size).map_err(PumpError::Source)?).await;
             let before_fin = || before_fin && other_direction.get() != OtherDirection::Broken;
-            was_held = empty(&mut buffer, to, before_fin).await.map_err(PumpError::Sink)?;
+            was_held = empty(&mut buffer, sink, before_fin).await.map_err(PumpError::Sink)?;
         }
         buffer.release();
         drop(slot);
         is_bulk |= size >= BULK_BYTES && !is_observed;
-        if was_held && end.is_none() {
+        if (was_held || sink.small_send_size().is_some()) && end.is_none() {
             // Wait for a slow reader now, while no buffer is held.
             await_room(to).await;
         } else if moved >= next_turn {
@@ -168,29 +175,29 @@ async fn pump(
     if other_direction.get() == OtherDirection::Broken {
         return Ok(());
     }
-    if moved >= BUFFER_BYTES {
+    if moved >= DRAIN_BYTES {
         drain(to).await;
     }
     // The close that follows at once sends the same FIN.
     if other_direction.get() == OtherDirection::Ended {
         return Ok(());
     }
-    shut_down(to).map_err(PumpError::Sink)
+    sink.shut_down().map_err(PumpError::Sink)
 }
 
 /// Sends all of `buffer`, and returns whether that took more than one write.
 async fn empty(
     buffer: &mut RelayBuffer,
-    to: &TcpStream,
+    sink: &Side<'_>,
     before_fin: impl Fn() -> bool,
 ) -> io::Result<bool> {
     let mut writes = 0;
     while buffer.len() > 0 {
         let write = || {
             writes += 1;
-            buffer.empty(to, before_fin())
+            sink.write(|| buffer.empty(sink.stream, before_fin()))
         };
-        to.async_io(Interest::WRITABLE, write).await?;
+        sink.stream.async_io(Interest::WRITABLE, write).await?;
     }
     Ok(writes > 1)
 }
@@ -220,6 +227,9 @@ async fn pause(until: Option<tokio::time::Instant>) {
 
 /// A read of this size marks a stream that is worth a pipe.
 const BULK_BYTES: usize = 16 << 10;
+/// A stream of this size is sent whole before its socket is closed, since no limit covers a closed
+/// socket. A shorter one is spared the system calls.
+const DRAIN_BYTES: usize = 4 << 10;
 /// A transfer yields after this many bytes, which is about a tenth of a millisecond's work.
 const TURN_BYTES: usize = 384 << 10;
 /// How long the last bytes of a peer that has reset may take to reach the other.

@@ -7,6 +7,7 @@
 use std::cell::Cell;
 use std::io;
 use std::pin::{Pin, pin};
+use std::rc::Rc;
 use std::sync::Arc;
 use std::task::Context;
 use std::time::Duration;
@@ -26,6 +27,7 @@ use super::ACCESS_DENIED;
 use super::config::{self, AlpnOffer, H2, NoClientCertificate};
 use crate::detect::RequestedHost;
 use crate::flow::Flow;
+use crate::flow::sockets::UpstreamSocket;
 use crate::http::HttpSession;
 use crate::http::layer::{Io, Layered, PollIo, StreamLayer};
 use crate::http::socket::{OriginSocket, SocketIo};
@@ -56,7 +58,8 @@ pub(crate) async fn inspect(
         let is_h2 = stream.get_ref().1.alpn_protocol() == Some(H2);
         let session = HttpSession::new(flow, client, &transport);
         let origin = Some((RequestedHost::Name(name.clone()), origin));
-        session.serve(Layered::new(stream, LenientClose), is_h2, origin).await;
+        let served = pin!(session.serve(Layered::new(stream, LenientClose), is_h2, origin));
+        flow.sockets.shrinking_idle_buffers(client, served).await;
     }
     Ok(())
 }
@@ -117,7 +120,10 @@ impl<'a> InspectedTls<'a> {
         }
     }
 
-    async fn shake_hands_with_origin(&self, stream: TcpStream) -> io::Result<Connected<OriginTls>> {
+    async fn shake_hands_with_origin(
+        &self,
+        stream: Rc<UpstreamSocket>,
+    ) -> io::Result<Connected<OriginTls>> {
         let (io, socket) = SocketIo::to_origin(stream);
         let roots = self.flow.shared().origin_roots().await.map_err(io::Error::other)?;
         let config = config::for_origin(roots, self.offer.get(), Arc::clone(&self.certificate));

@@ -8,13 +8,16 @@ use std::time::{Duration, Instant};
 use hyper::StatusCode;
 use outgate_api::chain::{ProxyHost, UpstreamProxy};
 use outgate_policy::Reason;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::Interest;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tracing::warn;
 
-use super::DialError;
+use super::open::{self, OpenError};
+use super::{DialError, LOG_INTERVAL};
 use crate::flow::Flow;
+use crate::flow::sockets::UpstreamSocket;
+use crate::host::{PortLease, PortPool};
 use crate::route::Route;
 use crate::socket;
 
@@ -23,14 +26,36 @@ pub(super) fn applies_to(proxy: &UpstreamProxy, route: &Route, address: IpAddr) 
     !matches!(route, Route::Service { .. }) && !proxy.bypass.iter().any(|it| it.contains(&address))
 }
 
+/// Where the proxy is, and a port for the first of those addresses.
+pub(super) struct ProxyAddresses {
+    /// A failed lookup is reported by the dial, which has a record for it.
+    addresses: Result<Vec<IpAddr>, String>,
+    first_port: Option<PortLease>,
+}
+
+/// Does what comes before the flow's record. It fails if the sandbox may have no further port.
+pub(super) async fn prepare(
+    flow: &Flow,
+    proxy: &UpstreamProxy,
+) -> Result<ProxyAddresses, OpenError> {
+    let addresses = match &proxy.host {
+        ProxyHost::Address(address) => Ok(vec![*address]),
+        ProxyHost::Name(name) => flow.shared().upstream.load_full().addresses_of(name).await,
+    };
+    let first = addresses.iter().flatten().next();
+    let first_port = first.map(|&ip| open::lease(flow, PortPool::Tcp((ip, proxy.port).into())));
+    Ok(ProxyAddresses { first_port: first_port.transpose()?, addresses })
+}
+
 /// Opens a tunnel to `checked`, or to the route's name if the operator chose that. The first byte
 /// to be read from it is the origin's.
 pub(super) async fn tunnel(
     flow: &Flow,
     proxy: &UpstreamProxy,
+    addresses: ProxyAddresses,
     route: &Route,
     checked: SocketAddr,
-) -> Result<TcpStream, DialError> {
+) -> Result<UpstreamSocket, DialError> {
     if is_local(checked) {
         return Err(Reason::HostAddress.into());
     }
@@ -39,21 +64,12 @@ pub(super) async fn tunnel(
         // No rule has checked the name that a client sends to an allowed address.
         Route::Name { .. } | Route::Service { .. } | Route::Address { .. } => checked.to_string(),
     };
-    let open = async {
-        let mut stream = connect_to_proxy(flow, proxy)
-            .await
-            .map_err(|cause| format!("cannot be reached: {cause}"))?;
-        let status = send_connect(&mut stream, proxy, &target).await;
-        match status.map_err(|error| format!("did not answer in HTTP: {}", error.kind()))? {
-            status if status.is_success() => Ok(stream),
-            status => Err(explain(proxy, status, &target)),
-        }
-    };
-    open.await.map_err(|cause: String| {
-        let cause = format!("the upstream proxy {cause}");
-        log_failure(&cause);
-        DialError::Unreachable(cause)
-    })
+    let stream = connect_to_proxy(flow, proxy, addresses).await?;
+    match send_connect(&stream, proxy, &target).await {
+        Ok(status) if status.is_success() => Ok(stream),
+        Ok(status) => Err(failure(&explain(proxy, status, &target))),
+        Err(error) => Err(failure(&format!("did not answer in HTTP: {}", error.kind()))),
+    }
 }
 
 /// Whether a local route leads `address` to the host itself, which the guard cannot know. Connecting
@@ -69,24 +85,28 @@ fn is_local(address: SocketAddr) -> bool {
 }
 
 /// Connects to the first of the proxy's addresses that answers. The guard does not judge them.
-async fn connect_to_proxy(flow: &Flow, proxy: &UpstreamProxy) -> Result<TcpStream, String> {
-    let addresses = match &proxy.host {
-        ProxyHost::Address(address) => vec![*address],
-        ProxyHost::Name(name) => flow.shared().upstream.load_full().addresses_of(name).await?,
-    };
+async fn connect_to_proxy(
+    flow: &Flow,
+    proxy: &UpstreamProxy,
+    ProxyAddresses { addresses, mut first_port }: ProxyAddresses,
+) -> Result<UpstreamSocket, DialError> {
+    let unreachable = |cause| failure(&format!("cannot be reached: {cause}"));
     let mut cause = "its name has no address".to_owned();
-    for address in addresses {
-        match timeout(PROXY_DEADLINE, super::open(flow, (address, proxy.port).into())).await {
+    for address in addresses.map_err(unreachable)? {
+        let peer = SocketAddr::new(address, proxy.port);
+        let port = first_port.take().map_or_else(|| open::lease(flow, PortPool::Tcp(peer)), Ok)?;
+        match timeout(PROXY_DEADLINE, open::tcp(flow, peer, port)).await {
             Ok(Ok(stream)) => return Ok(stream),
-            Ok(Err(error)) => cause = error.kind().to_string(),
+            Ok(Err(OpenError::NoPort(reason))) => return Err(reason.into()),
+            Ok(Err(OpenError::Io(error))) => cause = error.kind().to_string(),
             Err(_) => cause = "timed out".into(),
         }
     }
-    Err(cause)
+    Err(unreachable(cause))
 }
 
 async fn send_connect(
-    stream: &mut TcpStream,
+    stream: &TcpStream,
     proxy: &UpstreamProxy,
     target: &str,
 ) -> io::Result<StatusCode> {
@@ -94,7 +114,7 @@ async fn send_connect(
     let login = credentials.map(|it| format!("Proxy-Authorization: {}\r\n", it.expose()));
     let login = login.unwrap_or_default();
     let request = format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{login}\r\n");
-    stream.write_all(request.as_bytes()).await?;
+    socket::send(request.as_bytes(), stream).await?;
     loop {
         let status = read_head(stream).await?;
         if !status.is_informational() {
@@ -104,7 +124,7 @@ async fn send_connect(
 }
 
 /// Reads a response's head and not a byte more: a server that speaks first may be right behind it.
-async fn read_head(stream: &mut TcpStream) -> io::Result<StatusCode> {
+async fn read_head(stream: &TcpStream) -> io::Result<StatusCode> {
     let (mut head, mut chunk) = (Vec::new(), [0; 1024]);
     while head.len() < MAX_HEAD_BYTES {
         let (before, seen) = (head.len(), stream.peek(&mut chunk).await?);
@@ -113,7 +133,12 @@ async fn read_head(stream: &mut TcpStream) -> io::Result<StatusCode> {
         }
         head.extend(chunk.iter().take(seen));
         let (length, status) = parse(&head).ok_or(io::ErrorKind::InvalidData)?;
-        stream.read_exact(chunk.get_mut(..length - before).unwrap_or_default()).await?;
+        let peeked = chunk.get_mut(..length - before).unwrap_or_default();
+        let read = || Ok(rustix::io::read(stream, &mut *peeked)?);
+        // A read stops short of what was peeked only at an urgent byte.
+        if stream.async_io(Interest::READABLE, read).await? != length - before {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
         if let Some(status) = status {
             return Ok(status);
         }
@@ -144,17 +169,17 @@ fn explain(proxy: &UpstreamProxy, status: StatusCode, target: &str) -> String {
 }
 
 /// Logs the cause, since a client that is reset learns nothing.
-fn log_failure(cause: &str) {
+fn failure(cause: &str) -> DialError {
+    let cause = format!("the upstream proxy {cause}");
     thread_local!(static LATEST: Cell<Option<Instant>> = const { Cell::new(None) });
     if LATEST.get().is_none_or(|latest| latest.elapsed() > LOG_INTERVAL) {
         LATEST.set(Some(Instant::now()));
         warn!(cause, "an allowed connection failed");
     }
+    DialError::Unreachable(cause)
 }
 
 /// The time for one of the proxy's addresses. It is short, so that the next is tried within the dial.
 const PROXY_DEADLINE: Duration = Duration::from_secs(5);
 const MAX_HEAD_BYTES: usize = 16 << 10;
 const MAX_HEADERS: usize = 64;
-/// A sandbox can fail without end, so the log is limited. The journal has every failure.
-const LOG_INTERVAL: Duration = Duration::from_secs(10);

@@ -1,24 +1,28 @@
-//! Dials upstream. Each address needs a permit, and is recorded before any payload is sent to it.
+//! Dials upstream. Each address needs a permit, and is recorded before any packet is sent to it.
 
 mod chain;
+mod open;
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::pin::pin;
+use std::rc::Rc;
 use std::time::Duration;
 
-use futures_util::future::{TryFutureExt, join, ready, try_join};
+use futures_util::future::{TryFutureExt, join, ready};
 use futures_util::stream::{self, FuturesUnordered, Stream, StreamExt};
 use outgate_api::chain::UpstreamProxy;
 use outgate_api::record::Ending;
-use outgate_policy::{Decision, Permit, Protocol, Reason};
-use socket2::{SockRef, TcpKeepalive};
-use tokio::net::{TcpSocket, TcpStream, UdpSocket};
+use outgate_policy::{Decision, Permit, Reason};
+use tokio::net::UdpSocket;
 use tokio::time::{Instant, sleep_until, timeout};
 
+use self::open::OpenError;
 use crate::flow::Flow;
+use crate::flow::sockets::UpstreamSocket;
+use crate::host::{PortLease, PortPool};
 use crate::route::{Destination, Route};
-use crate::{decide, lookup, socket};
+use crate::{decide, lookup};
 
 /// Why there is no upstream connection.
 pub(crate) enum DialError {
@@ -34,26 +38,39 @@ impl<T: Into<Decision>> From<T> for DialError {
     }
 }
 
+impl From<OpenError> for DialError {
+    fn from(error: OpenError) -> Self {
+        match error {
+            OpenError::NoPort(reason) => reason.into(),
+            OpenError::Io(error) => unreachable(error),
+        }
+    }
+}
+
 /// Dials the route's addresses, starting the next whenever one fails or is slow.
-pub(crate) async fn connect(flow: &Flow, route: &Route) -> Result<TcpStream, DialError> {
+pub(crate) async fn connect(flow: &Flow, route: &Route) -> Result<Rc<UpstreamSocket>, DialError> {
     flow.check_journal_and_budget()?;
     let outcome = timeout(DIAL_DEADLINE, race(flow, route)).await;
     let outcome = outcome.unwrap_or_else(|_| Err(DialError::Unreachable("timed out".into())));
     record_failure(flow, route, outcome)
 }
 
-/// Opens a UDP socket to the address that the sandbox sent to, if the route permits it.
-pub(crate) async fn associate(flow: &Flow, route: &Route) -> Result<UdpSocket, DialError> {
+/// Opens a UDP socket to the address that the sandbox sent to, if the route permits it. The lease
+/// must be kept for as long as the socket.
+pub(crate) async fn associate(
+    flow: &Flow,
+    route: &Route,
+) -> Result<(UdpSocket, PortLease), DialError> {
     flow.check_journal_and_budget()?;
     let open = async {
         let permit =
             flow.permit(Destination { route: route.clone(), address: flow.destination })?;
+        let port = open::lease(flow, PortPool::Udp)?;
         flow.commit(&permit).await?;
         let remote = permit.address();
-        let socket = UdpSocket::bind(socket::any_local(remote)).await.map_err(unreachable)?;
-        socket.connect(remote).await.map_err(unreachable)?;
+        let socket = open::udp(flow, remote).await?;
         check_connected(flow, route, (socket.local_addr().map_err(unreachable)?, remote), remote)?;
-        Ok(socket)
+        Ok((socket, port))
     };
     record_failure(flow, route, open.await)
 }
@@ -76,7 +93,7 @@ fn record_failure<T>(
     outcome
 }
 
-async fn race(flow: &Flow, route: &Route) -> Result<TcpStream, DialError> {
+async fn race(flow: &Flow, route: &Route) -> Result<Rc<UpstreamSocket>, DialError> {
     let destination = |ip| Destination {
         route: route.clone(),
         address: SocketAddr::new(ip, flow.destination.port()),
@@ -101,8 +118,12 @@ async fn race(flow: &Flow, route: &Route) -> Result<TcpStream, DialError> {
                     if started > 1 {
                         drop(flow.permit(destination(ip))?);
                     }
-                    check_connected(flow, route, (stream.local_addr().map_err(unreachable)?, peer), remote)?;
-                    return Ok(stream);
+                    check_connected(flow, route, (stream.local, peer), remote)?;
+                    return Ok(flow.sockets.set_upstream(stream));
+                }
+                // Ports are counted by address, so an attempt that is under way may still succeed.
+                Err(DialError::Denied(decision)) if is_about_ports(&decision) && !attempts.is_empty() => {
+                    failure = Some(decision.into());
                 }
                 Err(denied @ DialError::Denied(_)) => return Err(denied),
                 Err(failed) => (failure, next_start) = (Some(failed), None),
@@ -169,13 +190,12 @@ fn interleave(v4: Vec<IpAddr>, v6: Vec<IpAddr>) -> impl Iterator<Item = IpAddr> 
 }
 
 struct Dialled {
-    stream: TcpStream,
+    stream: UpstreamSocket,
     /// The socket's far end, which is `remote` or the upstream proxy.
     peer: SocketAddr,
     remote: SocketAddr,
 }
 
-/// Dials and records at the same time, and returns the socket only when both are done.
 async fn attempt(
     flow: &Flow,
     route: &Route,
@@ -183,38 +203,33 @@ async fn attempt(
     proxy: Option<&UpstreamProxy>,
 ) -> Result<Dialled, DialError> {
     let remote = permit.address();
-    let connect = async {
-        let _timer = flow.shared().metrics.dial_seconds.start_timer();
-        let Some(proxy) = proxy else {
-            return Ok((open(flow, remote).await.map_err(unreachable)?, remote));
-        };
-        // This is boxed, so that direct connections do not carry its size.
-        let stream = Box::pin(chain::tunnel(flow, proxy, route, remote)).await?;
-        let peer = stream.peer_addr().map_err(unreachable)?;
-        Ok((stream, peer))
+    let Some(proxy) = proxy else {
+        let port = open::lease(flow, PortPool::Tcp(remote))?;
+        let stream =
+            record_and_dial(flow, &permit, open::tcp(flow, remote, port).err_into()).await?;
+        return Ok(Dialled { stream, peer: remote, remote });
     };
-    let recorded = flow.commit(&permit).map_err(DialError::from);
-    let ((), (stream, peer)) = try_join(recorded, connect).await?;
-    Ok(Dialled { stream, peer, remote })
+    // This is boxed, so that direct connections do not carry its size.
+    let stream = Box::pin(async {
+        let addresses = chain::prepare(flow, proxy).await?;
+        record_and_dial(flow, &permit, chain::tunnel(flow, proxy, addresses, route, remote)).await
+    });
+    let stream = stream.await?;
+    Ok(Dialled { peer: stream.peer_addr().map_err(unreachable)?, stream, remote })
 }
 
-async fn open(flow: &Flow, peer: SocketAddr) -> io::Result<TcpStream> {
-    let socket = if peer.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    let options = SockRef::from(&socket);
-    // A crash must reset the connection, or the origin would take a partial upload for a whole one.
-    options.set_linger(Some(Duration::ZERO))?;
-    options.set_tcp_nodelay(true)?;
-    if flow.protocol() == Protocol::Tcp {
-        options.set_out_of_band_inline(true)?;
-    } else {
-        // The client's first bytes are at hand, and can carry the handshake's last ACK.
-        options.set_tcp_quickack(false)?;
-    }
-    options.set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE))?;
-    if flow.sockets.crowded {
-        socket::shrink_buffers(options)?;
-    }
-    socket.connect(peer).await
+async fn record_and_dial(
+    flow: &Flow,
+    permit: &Permit,
+    dial: impl Future<Output = Result<UpstreamSocket, DialError>>,
+) -> Result<UpstreamSocket, DialError> {
+    flow.commit(permit).await?;
+    let _timer = flow.shared().metrics.dial_seconds.start_timer();
+    dial.await
+}
+
+fn is_about_ports(denial: &Decision) -> bool {
+    matches!(denial.reason, Reason::PortLimit | Reason::PortsExhausted)
 }
 
 fn check_connected(
@@ -240,6 +255,5 @@ const STAGGER: Duration = Duration::from_millis(250);
 /// Each attempt holds a descriptor.
 const MAX_ATTEMPTS: usize = 8;
 const DIAL_DEADLINE: Duration = Duration::from_secs(30);
-/// The client's own keepalives stop at the gateway, so ours must keep NATs from dropping a silent
-/// stream.
-const KEEPALIVE: Duration = Duration::from_secs(60);
+/// A sandbox can fail without end, so the log is limited. The journal has every failure.
+const LOG_INTERVAL: Duration = Duration::from_secs(10);

@@ -6,12 +6,13 @@ use std::net::{Ipv4Addr, TcpStream};
 
 use hickory_proto::rr::RecordType;
 use jiff::Timestamp;
-use outgate_lab::{Connection, Daemon, Fault, Namespace, Origin, Process};
+use outgate_lab::{Connection, Daemon, Fault, Namespace, Origin};
 use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::support::guests::cli;
 use crate::support::live::{OTHER, echo, guarded, open, open_at};
+use crate::support::signals::{kill, kill_all, stop};
 use crate::support::*;
 
 #[test]
@@ -186,25 +187,6 @@ fn begin_work(lab: &Lab, guest: &Namespace) -> Result<([TcpStream; 2], Origin)> 
         !silent.requests().is_empty() && lab.resolver().names_asked().contains(&OTHER.into())
     })?;
     Ok(([upload, request], silent))
-}
-
-/// Kills a supervisor and its children so that none can act on another's death.
-fn kill_all(supervisor: Process) -> Result<()> {
-    stop(supervisor)?;
-    let mut all = supervisor.children();
-    all.iter().copied().try_for_each(stop)?;
-    all.push(supervisor);
-    kill(&all)
-}
-
-fn kill(processes: &[Process]) -> Result<()> {
-    processes.iter().try_for_each(|process| process.signal(Signal::KILL))?;
-    Ok(wait_until("they die", || !processes.iter().any(|process| process.is_alive()))?)
-}
-
-fn stop(process: Process) -> Result<()> {
-    process.signal(Signal::STOP)?;
-    Ok(wait_until("it stop", || process.status("State").is_some_and(|it| it.starts_with('T')))?)
 }
 
 fn restart(lab: &Lab, daemon: &mut Daemon) -> Result<()> {

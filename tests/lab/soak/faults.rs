@@ -8,17 +8,19 @@ use std::sync::atomic::Ordering::SeqCst;
 use anyhow::ensure;
 use hickory_proto::op::ResponseCode;
 use outgate_lab::{PATIENCE, Process};
-use rustix::process::{Resource, Signal, getrlimit};
+use rustix::process::{Resource, getrlimit};
 
 use super::guest::Errand;
 use super::world::{PASSING, WEB, World, publish};
 use super::{Dice, persist};
 use crate::support::live::{ECHO, echoes, is_ready, metric, prlimit, user};
+use crate::support::signals::{kill, kill_all};
 use crate::support::*;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Fault {
     Kill(Role),
+    KillAll,
     /// The process can open nothing more.
     Starve(Role),
     DeadResolver,
@@ -40,6 +42,7 @@ pub(super) enum Role {
 impl Fault {
     pub(super) fn all() -> Vec<Self> {
         let others = [
+            Self::KillAll,
             Self::DeadResolver,
             Self::DeadSiem,
             Self::FullDisk,
@@ -51,8 +54,9 @@ impl Fault {
 
     pub(super) fn strike(self, world: &World, dice: &mut Dice) -> Result<()> {
         match self {
-            Self::Kill(Role::Supervisor) => kill_supervisor(world),
-            Self::Kill(role) => kill(role.find(world)?),
+            Self::Kill(Role::Supervisor) => replace_daemon(world, |supervisor| kill(&[supervisor])),
+            Self::Kill(role) => kill(&[role.find(world)?]),
+            Self::KillAll => replace_daemon(world, kill_all),
             Self::Starve(role) => starve(world, role),
             Self::DeadResolver => silence_resolver(world),
             Self::DeadSiem => world.siem.fail(3),
@@ -81,12 +85,7 @@ impl Role {
     }
 }
 
-fn kill(process: Process) -> Result<()> {
-    process.signal(Signal::KILL)?;
-    Ok(wait_until("it die", || !process.is_alive())?)
-}
-
-fn kill_supervisor(world: &World) -> Result<()> {
+fn replace_daemon(world: &World, kill: fn(Process) -> Result<()>) -> Result<()> {
     let supervisor = Role::Supervisor.find(world)?;
     let children = supervisor.children();
     kill(supervisor)?;
@@ -114,7 +113,7 @@ fn starve(world: &World, role: Role) -> Result<()> {
         }
         // These two need new descriptors when a worker starts.
         Role::Supervisor | Role::Recorder => {
-            kill(worker)?;
+            kill(&[worker])?;
             wait_until("a failed start", || {
                 failed_starts() > starts_before || !process.is_alive()
             })?;
@@ -146,9 +145,7 @@ fn fill_disk(world: &World) -> Result<()> {
     })?;
     more_failures(world)?;
     world.disk.clear()?;
-    wait_until("the daemon recover", || is_ready(&world.daemon()))?;
-    // It saves what it could not once a second; a crash before that leaves those sandboxes closed.
-    world.reload()
+    Ok(wait_until("the daemon recover", || is_ready(&world.daemon()))?)
 }
 
 /// Months ahead, which ends a grant; then months back, which must not revive it.

@@ -7,12 +7,12 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::ensure;
-use hickory_proto::op::Message;
+use hickory_proto::op::{Message, ResponseCode};
 use hickory_proto::rr::RecordType;
 use outgate_lab::Namespace;
 use rustls::{ClientConfig, ClientConnection, StreamOwned};
 
-use super::world::{CANARIES, DENIED, INSPECTED, REBOUND, STREAMS, WEB, World};
+use super::world::{CANARIES, DENIED, INSPECTED, LOOKUPS, REBOUND, STREAMS, WEB, World};
 use crate::support::live::ECHO;
 use crate::support::*;
 
@@ -34,11 +34,13 @@ pub(super) enum Errand {
     Tcp,
     /// An echo on the one stream that it keeps open.
     Held,
+    /// A name that no cache has.
+    Lookup,
 }
 
 impl Errand {
-    pub(super) const ALL: [Self; 5] =
-        [Self::Http, Self::Tls, Self::Inspected, Self::Tcp, Self::Held];
+    pub(super) const ALL: [Self; 6] =
+        [Self::Http, Self::Tls, Self::Inspected, Self::Tcp, Self::Held, Self::Lookup];
 }
 
 impl Guest {
@@ -79,11 +81,20 @@ impl Guest {
             Errand::Held => {
                 let stream = self.held.take().map_or_else(|| self.open(STREAMS), Ok)?;
                 stream.set_read_timeout(Some(self.patience))?;
-                assert_echoes(&stream, "still here\n")?;
+                assert_echoes(&stream, payload(LARGEST_WRITE))?;
                 self.held = Some(stream);
                 Ok(())
             }
+            Errand::Lookup => {
+                let reply = self.ask(&format!("n{number}.{LOOKUPS}"))?;
+                ensure!(reply.metadata.response_code == ResponseCode::NXDomain, "{reply}");
+                Ok(())
+            }
         }
+    }
+
+    pub(super) fn close_stream(&mut self) {
+        self.held = None;
     }
 
     /// Tries a way out that is never allowed. Only the far side can tell what came of it.
@@ -167,6 +178,8 @@ fn next_number() -> u32 {
     NEXT.fetch_add(1, Relaxed)
 }
 
+/// The most that a sandbox sends before it waits for an answer.
+pub(super) const LARGEST_WRITE: usize = 3000;
 /// For when packets may vanish without an answer.
 pub(super) const BRIEF: Duration = Duration::from_millis(500);
 const ROUTER: Ipv4Addr = Ipv4Addr::new(10, 201, 0, 1);

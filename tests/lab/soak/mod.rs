@@ -3,6 +3,7 @@
 //! With `SOAK_MINUTES`, which `make soak` sets, it goes by time. Without, each fault strikes once.
 //! `docs/testing.md` says what is shown.
 
+mod direct;
 mod faults;
 mod guest;
 mod machine;
@@ -24,6 +25,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sha2::{Digest, Sha256};
 
 use self::faults::{Fault, Role};
+use self::guest::Errand;
 use self::usage::Sample;
 use self::wire::Wire;
 use self::world::World;
@@ -61,7 +63,8 @@ impl Plan {
     fn from_environment() -> Result<Self> {
         let minutes: Option<u16> = variable("SOAK_MINUTES")?;
         let sandboxes = variable("SOAK_SANDBOXES")?.unwrap_or(minutes.map_or(10, |_| 200));
-        ensure!(sandboxes >= 5, "SOAK_SANDBOXES must be at least 5, one for each kind of traffic");
+        let kinds = Errand::ALL.len();
+        ensure!(sandboxes >= kinds, "SOAK_SANDBOXES must be at least {kinds}, one for each errand");
         Ok(Self {
             length: minutes.map(|minutes| Duration::from_mins(minutes.into())),
             sandboxes,
@@ -110,11 +113,11 @@ fn soak(world: &World, plan: &Plan) -> Result<()> {
     println!("{errands} allowed errands; {failed} failed, {failures} of them in the calm");
     println!("{trespasses} denied tries, {replaced} sandboxes replaced, {reloads} reloads");
     let frames = wire.check(world.lab).map(|it| println!("{it} frames, none astray"));
-    let records = records::check(world);
     let descriptors = persist("as few descriptors as at first", || {
         let last = usage::sample(world)?;
         usage::check_descriptors(&first, &last).map(|()| usage::print_descriptors(&first, &last))
     });
+    let records = records::check(world);
     // The short form has no time to show a trend, and its machine may be too busy for deadlines.
     if plan.length.is_some() {
         usage::check_memory(&samples)?;
@@ -144,7 +147,9 @@ fn storm(world: &World, plan: &Plan, dice: &mut Dice) -> Result<()> {
             if round.is_empty() {
                 round = Fault::all();
                 // The last supervisor outlives many children, so that what each costs it shows.
-                round.retain(|&it| is_early() || it != Fault::Kill(Role::Supervisor));
+                round.retain(|it| {
+                    is_early() || !matches!(it, Fault::Kill(Role::Supervisor) | Fault::KillAll)
+                });
             }
         }
     }
@@ -172,6 +177,10 @@ fn under_load<T>(world: &World, mut dice: Dice, work: impl FnOnce() -> Result<T>
             Ok(())
         }));
     }
+    chores.push(Box::new(move || {
+        world.direct.exchange(world.lab);
+        Ok(())
+    }));
     chores.push(Box::new(move || {
         thread::sleep(CHURN_PAUSE);
         if world.counts.replacements.load(SeqCst).is_multiple_of(10) {

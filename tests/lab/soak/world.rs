@@ -12,6 +12,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, RootCertStore};
 use serde_json::Value;
 
+use super::direct::Direct;
 use super::guest::{BRIEF, Errand, Guest};
 use super::machine::{Clock, Disk};
 use super::siem::Siem;
@@ -24,6 +25,8 @@ pub(super) const INSPECTED: &str = "api.example.test";
 pub(super) const STREAMS: &str = "streams.example.test";
 /// Allowed only for a moment, by a reload or a grant.
 pub(super) const PASSING: &str = "passing.example.test";
+/// Each name below it is looked up once, and does not exist.
+pub(super) const LOOKUPS: &str = "lookups.example.test";
 pub(super) const DENIED: &str = "denied.example.test";
 /// Allowed by name, but its addresses are the canaries'.
 pub(super) const REBOUND: &str = "rebound.example.test";
@@ -41,6 +44,7 @@ pub(super) struct World<'a> {
     pub(super) trusting_origins: ClientConfig,
     pub(super) trusting_gateway: ClientConfig,
     pub(super) guests: Vec<Mutex<Guest>>,
+    pub(super) direct: Direct,
     daemon: RwLock<Daemon>,
     pub(super) counts: Counts,
     /// No process is being upset, so allowed traffic has no excuse.
@@ -101,6 +105,7 @@ impl<'a> World<'a> {
             trusting_origins,
             trusting_gateway,
             guests: Vec::new(),
+            direct: Direct::attach(lab)?,
             daemon: daemon.into(),
             counts: Counts::default(),
             is_calm: false.into(),
@@ -210,5 +215,6 @@ pub(super) fn publish(lab: &Lab, name: &str, yaml: &str) -> Result<()> {
 fn base_policy(edition: u32) -> String {
     let inspected = json!({"host": INSPECTED, "http": [{"methods": ["GET"], "path": "/**"}]});
     let (streams, novelty) = (format!("{STREAMS}:{ECHO}"), format!("v{edition}.example.test"));
-    json!({"allow": [WEB, REBOUND, inspected, streams, novelty]}).to_string()
+    let lookups = format!("*.{LOOKUPS}");
+    json!({"allow": [WEB, REBOUND, inspected, streams, lookups, novelty]}).to_string()
 }

@@ -8,6 +8,7 @@ pub(crate) mod guests;
 pub(crate) mod hello;
 pub(crate) mod live;
 pub(crate) mod programs;
+pub(crate) mod signals;
 mod vm;
 
 use std::net::{Ipv4Addr, Ipv6Addr};

@@ -39,7 +39,7 @@ pub(super) async fn connect(
 
 /// Returns how much either peer may send ahead: on one stream, and on all streams together.
 fn windows(flow: &Flow) -> (u32, u32) {
-    let stream = if flow.sockets.crowded { SMALL_WINDOW } else { WINDOW };
+    let stream = if flow.sockets.is_crowded() { SMALL_WINDOW } else { WINDOW };
     (stream, stream * WINDOWS_PER_CONNECTION)
 }
 

@@ -3,6 +3,9 @@
 //! The proxy's sockets reset when they are dropped, so that a crash never looks like a complete
 //! message. A clean close has to be asked for.
 
+mod buffers;
+pub(crate) mod options;
+
 use std::io;
 use std::net::SocketAddr;
 use std::pin::Pin;
@@ -14,6 +17,8 @@ use socket2::SockRef;
 use tokio::io::Interest;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
+
+pub(crate) use self::buffers::{BufferBudget, DEFAULT_BUFFER_BYTES, SocketBuffers};
 
 /// Makes dropping `stream` deliver what is queued, instead of resetting.
 pub(crate) fn close_gently(stream: &TcpStream) {
@@ -85,13 +90,15 @@ pub(crate) async fn send(mut bytes: &[u8], to: &TcpStream) -> io::Result<()> {
 
 /// Waits until a write would succeed. tokio assumes that it would, so this asks the kernel.
 pub(crate) async fn await_room(stream: &TcpStream) {
-    let has_room = || {
-        let mut polls = [PollFd::new(stream, PollFlags::OUT)];
-        let ready = poll(&mut polls, Some(&Timespec::default()))?;
-        if ready > 0 { Ok(()) } else { Err(io::ErrorKind::WouldBlock.into()) }
-    };
     // An error can be ignored, since the next write meets it too.
-    let _ = stream.async_io(Interest::WRITABLE, has_room).await;
+    let _ = stream.async_io(Interest::WRITABLE, || check_room(stream)).await;
+}
+
+/// Fails with `WouldBlock` if the send buffer is nearly full.
+pub(crate) fn check_room(stream: &TcpStream) -> io::Result<()> {
+    let mut polls = [PollFd::new(stream, PollFlags::OUT)];
+    let ready = poll(&mut polls, Some(&Timespec::default()))?;
+    if ready > 0 { Ok(()) } else { Err(io::ErrorKind::WouldBlock.into()) }
 }
 
 /// Returns the local address to bind, for a socket that will connect to `peer`.
@@ -99,13 +106,5 @@ pub(crate) fn any_local(peer: SocketAddr) -> SocketAddr {
     if peer.is_ipv4() { ([0u8; 4], 0).into() } else { ([0u16; 8], 0).into() }
 }
 
-/// Bounds a socket's buffers, once its sandbox has many.
-pub(crate) fn shrink_buffers(socket: SockRef) -> io::Result<()> {
-    socket.set_recv_buffer_size(SMALL_BUFFER)?;
-    socket.set_send_buffer_size(SMALL_BUFFER)
-}
-
 /// How long a refused client may go on sending.
 const CLOSE_DEADLINE: Duration = Duration::from_secs(1);
-/// The size of each buffer of a shrunk socket. The kernel doubles it.
-const SMALL_BUFFER: usize = 32 << 10;

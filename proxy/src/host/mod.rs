@@ -1,5 +1,7 @@
 //! The state that belongs to the host as a whole, and that every sandbox's decisions depend on.
 
+mod ports;
+
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::atomic::AtomicUsize;
 
@@ -7,12 +9,17 @@ use arc_swap::{ArcSwap, ArcSwapOption};
 use outgate_api::worker::Host;
 use outgate_policy::{Hostname, Policy};
 
+use self::ports::HostPorts;
+pub use self::ports::PortRange;
+pub(crate) use self::ports::{PortChoice, PortLease, PortOwner, PortPool, TimeWait};
+
 #[derive(Default)]
 pub(crate) struct HostState {
     pub(crate) host: ArcSwap<Host>,
     pub(crate) ceiling: ArcSwapOption<Policy>,
     /// The number of open flows of all sandboxes together.
     pub(crate) open_flows: AtomicUsize,
+    pub(crate) ports: HostPorts,
 }
 
 impl HostState {
