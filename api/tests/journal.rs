@@ -206,6 +206,7 @@ proptest::proptest! {
     #![proptest_config(proptest::prelude::ProptestConfig {
         cases: 128,
         rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        failure_persistence: None,
         ..Default::default()
     })]
 

@@ -176,3 +176,42 @@ tests:
             exp_annotations:
               summary: "The worker on host-3 has no connect filter"
               description: "The daemon's log says why, as it starts."
+  - interval: 1m
+    input_series:
+      - series: 'outgate_verdicts_total{job="outgate", instance="host-3", reason="journal-share"}'
+        values: _x20 1x30
+    alert_rule_test:
+      - {alertname: OutgateShareSpent, eval_time: 19m}
+      - alertname: OutgateShareSpent
+        eval_time: 22m
+        exp_alerts:
+          - exp_labels: {job: outgate, instance: host-3, severity: warning}
+            exp_annotations:
+              summary: "A sandbox on host-3 has spent its share of the journal"
+              description: "Its new traffic is refused. `outgate top --denied` names it."
+  - interval: 1m
+    input_series:
+      - series: 'outgate_verdicts_total{job="outgate", instance="host-3", reason="port-limit"}'
+        values: _x20 1x30
+    alert_rule_test:
+      - {alertname: OutgatePortsScarce, eval_time: 19m}
+      - alertname: OutgatePortsScarce
+        eval_time: 22m
+        exp_alerts:
+          - exp_labels: {job: outgate, instance: host-3, severity: warning}
+            exp_annotations:
+              summary: "Connections on host-3 are refused for want of ports"
+              description: "`outgate top --denied` names the sandbox and the destination."
+  - interval: 1m
+    input_series:
+      - series: 'outgate_bytes_total{job="outgate", instance="host-3", direction="out"}'
+        values: 0+1000000x20 9000000000x10
+    alert_rule_test:
+      - {alertname: OutgateLargeUpload, eval_time: 19m}
+      - alertname: OutgateLargeUpload
+        eval_time: 22m
+        exp_alerts:
+          - exp_labels: {job: outgate, instance: host-3, direction: out, severity: warning}
+            exp_annotations:
+              summary: "Sandboxes on host-3 sent over 5 GB in 15 minutes"
+              description: "`outgate log --summary --since 15m` shows where to."

@@ -60,6 +60,35 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} denies more than 10 attempts a second"
           description: "`outgate top --denied` shows who, and what."
+      - alert: OutgateShareSpent
+        expr: |
+          sum by (job, instance) (
+            increase(outgate_verdicts_total{reason="journal-share"}[15m]) > 0
+            or (outgate_verdicts_total{reason="journal-share"} > 0
+                unless outgate_verdicts_total{reason="journal-share"} offset 15m)
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: "A sandbox on {{ $labels.instance }} has spent its share of the journal"
+          description: "Its new traffic is refused. `outgate top --denied` names it."
+      - alert: OutgatePortsScarce
+        expr: |
+          sum by (job, instance) (
+            increase(outgate_verdicts_total{reason=~"port-limit|ports-exhausted"}[15m]) > 0
+            or (outgate_verdicts_total{reason=~"port-limit|ports-exhausted"} > 0
+                unless outgate_verdicts_total{reason=~"port-limit|ports-exhausted"} offset 15m)
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: "Connections on {{ $labels.instance }} are refused for want of ports"
+          description: "`outgate top --denied` names the sandbox and the destination."
+      - alert: OutgateLargeUpload
+        # Bytes count as they pass, so this fires while the connection is still open.
+        expr: increase(outgate_bytes_total{direction="out"}[15m]) > 5e9
+        labels: {severity: warning}
+        annotations:
+          summary: "Sandboxes on {{ $labels.instance }} sent over 5 GB in 15 minutes"
+          description: "`outgate log --summary --since 15m` shows where to."
       - alert: OutgateJournalSlow
         expr: histogram_quantile(0.99, rate(outgate_commit_seconds_bucket[5m])) > 0.1
         for: 10m

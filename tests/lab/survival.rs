@@ -211,16 +211,14 @@ fn a_policy_that_changes_while_the_supervisor_is_out_of_descriptors_is_taken_lat
 }
 
 #[test]
-fn stuck_children_let_nothing_pass_make_the_daemon_unready_and_are_replaced() -> Result<()> {
+fn stuck_children_stop_traffic_make_the_daemon_unready_and_are_replaced() -> Result<()> {
     let lab = lab()?;
     let good = echo(&lab, GOOD)?;
     let daemon = lab.daemon(&[])?;
     let guest = guarded(&lab, "box", 0, &echoes(&[GOOD]))?;
     let stop = |role: &str| {
         let child = daemon.process().child(&format!("__{role}"))?;
-        child.signal(Signal::STOP)?;
-        wait_until("it stop", || child.status("State").is_some_and(|it| it.starts_with('T')))?;
-        anyhow::Ok(child)
+        signals::stop(child).map(|()| child)
     };
     let wait_for_complaint = |text: &str| {
         wait_until(text, || {
@@ -230,7 +228,8 @@ fn stuck_children_let_nothing_pass_make_the_daemon_unready_and_are_replaced() ->
     open(&guest, GOOD)?;
 
     let recorder = stop("recorder")?;
-    assert_refused(&guest, &good)?;
+    // Records wait in the spool for a moment, so traffic goes on until the recorder is missed.
+    wait_until("a refusal", || open_at(&guest, good.address()).is_err())?;
     wait_for_complaint("the recorder does not answer")?;
     wait_until("its successor", || !recorder.is_alive() && is_ready(&daemon))?;
     open(&guest, GOOD)?;

@@ -133,6 +133,59 @@ fn replay_judges_recorded_requests_and_says_where_there_are_none() {
 }
 
 #[test]
+fn learn_and_replay_choose_by_label_node_and_policy() {
+    let folder = journal(&[
+        json!({"host": "label.test", "labels": {"team": "data"}}),
+        json!({"host": "node.test", "node": "host-2"}),
+        json!({"event": "sandbox", "action": "attach", "policy": "sha256:ab", "detail": "build"}),
+        json!({"host": "policy.test", "policy": "sha256:ab"}),
+    ]);
+    folder.write("none.yaml", "");
+    for (flag, host) in
+        [("label team=data", "label"), ("node host-2", "node"), ("policy build", "policy")]
+    {
+        let learned = ask(&folder, &format!("learn --{flag}")).stdout;
+        let expected = compile(&format!("allow: [{host}.test:443]"));
+        assert_eq!(compile(&learned).hash(), expected.hash(), "{learned}");
+        assert_eq!(json_of(&folder, &format!("replay none.yaml --json --{flag}"))["changed"], 1);
+    }
+}
+
+#[test]
+fn replay_joins_a_request_to_its_later_records_and_judges_what_was_sent() {
+    let request = |id, path, more: Value| {
+        let mut record = json!({"event": "request", "host": "a.test", "verdict": "allow",
+            "reason": "rule", "method": "POST", "path": path, "request_id": id});
+        record.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+        record
+    };
+    let refs = |name| json!([{"ref": name, "old": "0".repeat(40), "new": "a".repeat(40)}]);
+    let push = "/app/git-receive-pack";
+    let folder = journal(&[
+        request("1", push, json!({"ref_updates": refs("refs/a")})),
+        request("2", push, json!({"ref_updates": refs("refs/a")})),
+        request(
+            "2",
+            push,
+            json!({"event": "push", "verdict": null, "ref_updates": refs("refs/b")}),
+        ),
+        request("1", push, json!({"event": "response", "verdict": null, "status": 200})),
+        request("3", "/docs/a", json!({"raw_path": "/x/../docs/a"})),
+        request("4", "/docs/[...]a", json!({"truncated": true})),
+    ]);
+    let rule = "{host: a.test, http: {path: /docs/*}, git: {repo: app, push: refs/a}}";
+    folder.write("new.yaml", format!("allow: {rule}"));
+    let report = ask(&folder, "replay new.yaml").stdout;
+    for words in [
+        "1  POST a.test:443/app/git-receive-pack",
+        "1  POST a.test:443/x/../docs/a",
+        "1  the record has only a part of the request",
+    ] {
+        assert!(report.contains(words), "{words}: {report}");
+    }
+}
+
+#[test]
 fn replay_groups_the_changes_and_counts_what_it_cannot_judge() {
     let allowed = |host| json!({"host": host, "verdict": "allow", "reason": "rule"});
     let folder = journal(&[

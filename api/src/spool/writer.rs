@@ -218,6 +218,9 @@ impl AbandonedSpool {
     /// Takes over the spool of `reader`, whose writer `died` at that time.
     pub fn adopt(reader: &SpoolReader, died: Timestamp) -> Self {
         let (writer, mut open) = SpoolWriter::adopt(Arc::clone(&reader.0));
+        if writer.head > MAX_POSITION {
+            open.clear();
+        }
         open.reverse();
         Self { writer, open, died }
     }
@@ -236,6 +239,8 @@ impl AbandonedSpool {
 }
 
 const USUAL_ENTRY_BYTES: usize = 768;
+/// Only a compromised writer gets this far. Its slots are dropped, since their entries might not fit.
+const MAX_POSITION: u64 = u64::MAX / 2;
 const MIN_SLOT_WORDS: usize = 64;
 /// Memory is reserved in pieces of this size.
 const CHUNK_WORDS: usize = (64 << 10) / WORD;

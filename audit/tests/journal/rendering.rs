@@ -98,6 +98,37 @@ fn a_close_is_mapped_by_its_verdict_and_its_ending() {
 }
 
 #[test]
+fn a_consumer_that_adds_up_bytes_or_counts_requests_finds_each_once() {
+    let [progress, response, lookup, push, gap] = later_records();
+    for (format, record, absent) in [
+        (Format::Ocsf, &progress, &["/traffic", "/duration"][..]),
+        (Format::Ecs, &progress, &["/source/bytes", "/network/bytes", "/event/duration"]),
+        (Format::Cef, &progress, &["/in", "/out"]),
+        (Format::Ocsf, &response, &["/http_request"]),
+        (Format::Ecs, &response, &["/url", "/http/request"]),
+        (Format::Ecs, &push, &["/url", "/http/request"]),
+        (Format::Ecs, &lookup, &["/dns/question"]),
+        (Format::Cef, &response, &["/request", "/requestMethod"]),
+    ] {
+        let event = parsed(format, record);
+        assert!(absent.iter().all(|pointer| event.pointer(pointer).is_none()), "{event}");
+    }
+    for (format, record, pointer, value) in [
+        (Format::Ocsf, &progress, "/cumulative_traffic/bytes_out", json!(812)),
+        (Format::Ocsf, &progress, "/type_uid", json!(400_106)),
+        (Format::Ecs, &progress, "/outgate/new_bytes_out", json!(12)),
+        (Format::Cef, &progress, "/outgateBytesOut", json!("812")),
+        (Format::Ecs, &response, "/http/response/status_code", json!(200)),
+        (Format::Ocsf, &gap, "/start_time", json!(1_766_656_800_000_i64)),
+        (Format::Ecs, &gap, "/event/start", json!("2025-12-25T10:00:00.000000Z")),
+        (Format::Cef, &gap, "/start", json!("1766656800000")),
+    ] {
+        let event = parsed(format, record);
+        assert_eq!(event.pointer(pointer), Some(&value), "{pointer} in {event}");
+    }
+}
+
+#[test]
 fn no_value_is_lost_and_every_event_is_one_printable_line_with_its_id() {
     for record in samples() {
         let id = format!("{}-{}", record["stream"].as_str().unwrap(), record["seq"]);
@@ -112,7 +143,9 @@ fn no_value_is_lost_and_every_event_is_one_printable_line_with_its_id() {
             }
             let mut carried: Vec<_> = leaves(&output).into_values().collect();
             for (path, value) in leaves(&record).into_iter().chain([("id".into(), id.clone())]) {
-                let is_scaled = format == Format::Ecs && path == "/duration_ms";
+                let is_scaled = format == Format::Ecs
+                    && path == "/duration_ms"
+                    && record["event"] != "progress";
                 let value = if is_scaled { value + "000000" } else { value };
                 // Each needs a place of its own, so that an equal value cannot stand in for it.
                 let place = carried.iter().position(|carried| *carried == value);
@@ -180,7 +213,7 @@ fn check_schema(schema: &str, format: Format) {
 
 /// Every kind of record: as it is, with hostile text, from a later release, and at its edges.
 fn samples() -> Vec<Value> {
-    let all = fixture();
+    let all = [fixture(), later_records().into()].concat();
     let later = json!({"novel": {"deep": [1.5, true]}, "port": "https", "address": "unix:a"});
     let bare = |record: &Value| {
         let keys = ["v", "time", "node", "stream", "seq", "event", "prev"];
@@ -205,6 +238,24 @@ fn samples() -> Vec<Value> {
         with(&all[11], json!({"action": "reject"})),
     ]);
     samples
+}
+
+/// The records that follow another: interim counts, two outcomes, more refs, and a gap.
+fn later_records() -> [Value; 5] {
+    let all = fixture();
+    let follow = |index: usize, fields: Value| {
+        let mut record = with(&all[index], fields);
+        record.as_object_mut().unwrap().retain(|key, _| !["verdict", "ended"].contains(&&**key));
+        record
+    };
+    let updates = json!([{"ref": "refs/heads/a", "old": "0".repeat(40), "new": "a".repeat(40)}]);
+    [
+        follow(4, json!({"event": "progress", "new_bytes_out": 12, "new_bytes_in": 34})),
+        follow(5, json!({"event": "response", "request_id": "7", "raw_path": "/./a"})),
+        follow(2, json!({"event": "response", "request_id": "8", "protocol": "dns"})),
+        follow(5, json!({"event": "push", "request_id": "9", "ref_updates": updates})),
+        follow(8, json!({"occurred": "2025-12-25T10:00:00.000000Z"})),
+    ]
 }
 
 fn chosen(record: &Value, text: &str) -> Value {

@@ -17,7 +17,7 @@ fn an_odd_target_is_judged_as_the_origin_will_read_it() -> Result<()> {
         (&b"/open/<a>?q=\">"[..], 200, "/open/<a>", "rule"),
         (b"/open/<admin>", 403, "/open/<admin>", "rule"),
         (b"/shut>/caf\xe9", 403, r"/shut>/caf\xe9", "unlisted-request"),
-        (b"/open/`/../../shut", 403, "/open/`/../../shut", "unlisted-request"),
+        (b"/open/`/../../shut", 403, "/shut", "unlisted-request"),
         (b"/open/key#private", 400, "/open/key", "malformed-request"),
         (b"/open/key\xa0", 400, r"/open/key\xa0", "malformed-request"),
         (b"/open/b?_method=DELETE#", 400, "/open/b", "malformed-request"),

@@ -2,6 +2,9 @@
 
 #![expect(clippy::unwrap_used, reason = "a helper's failure is the test's failure")]
 
+mod counting;
+mod filters;
+
 use std::fs::{self, File, Permissions};
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
@@ -15,28 +18,28 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::time::timeout;
 
 const FIXTURE: &str = include_str!(
-    "../audit/tests/fixtures/v1/20251225T100000.000000Z-9f3a6c1d5e7b2048-000001.jsonl"
+    "../../audit/tests/fixtures/v1/20251225T100000.000000Z-9f3a6c1d5e7b2048-000001.jsonl"
 );
 const PATIENCE: Duration = Duration::from_secs(60);
 
 #[test]
 fn the_table_tells_what_happened() {
     let expected = r"
-TIME     SANDBOX      VERDICT    EVENT   SUBJECT                         DETAIL
+TIME     SANDBOX      VERDICT    EVENT    SUBJECT                         DETAIL
 2025-12-25 UTC
-10:00:00 build-17     -          sandbox attach                          veth17, uid 1000
-10:00:01 build-17     -          command start                           curl
-10:00:02 build-17     allow      dns     pkg.example.net                 A 203.0.113.10, withheld 10.20.0.7, rule pkg.example.net
-10:00:03 build-17     allow      connect pkg.example.net:443             tls, 203.0.113.10, rule pkg.example.net
-10:00:04 build-17     -          close   pkg.example.net:443             812 B out, 1.5 MB in, 1.2 s
-10:00:05 build-17     allow      request pkg.example.net:80              GET /simple/caf\u{e9} 200, rule pkg.example.net
-10:00:06 build-17     deny       dns     paste.example.com               no-rule, A, NXDOMAIN
-10:00:07 build-17     deny       packet  [2001:db8::7]:443               udp, x3
-10:00:08 build-17     deny       gap     -                               no-rule, x250
-10:00:09 build-17     -          command exit                            curl, status 6, 2.1 s
-10:00:10 build-17     -          sandbox detach
-10:00:11 -            -          policy  -                               the mode is now audit, uid 0
-10:00:12 agent        would-deny connect cdn.example.org:443             no-rule, tls, 203.0.113.20
+10:00:00 build-17     -          sandbox  attach                          veth17, uid 1000
+10:00:01 build-17     -          command  start                           curl
+10:00:02 build-17     allow      dns      pkg.example.net                 A 203.0.113.10, withheld 10.20.0.7, rule pkg.example.net
+10:00:03 build-17     allow      connect  pkg.example.net:443             tls, 203.0.113.10, rule pkg.example.net
+10:00:04 build-17     -          close    pkg.example.net:443             812 B out, 1.5 MB in, 1.2 s
+10:00:05 build-17     allow      request  pkg.example.net:80              GET /simple/caf\u{e9} 200, rule pkg.example.net
+10:00:06 build-17     deny       dns      paste.example.com               no-rule, A, NXDOMAIN
+10:00:07 build-17     deny       packet   [2001:db8::7]:443               udp, x3
+10:00:08 build-17     deny       gap      -                               no-rule, x250
+10:00:09 build-17     -          command  exit                            curl, status 6, 2.1 s
+10:00:10 build-17     -          sandbox  detach
+10:00:11 -            -          policy   -                               the mode is now audit, uid 0
+10:00:12 agent        would-deny connect  cdn.example.org:443             no-rule, tls, 203.0.113.20
 ";
     assert_eq!(State::with(FIXTURE).stdout(&[]), expected.trim_start());
 }
@@ -75,103 +78,6 @@ fn verify_prints_the_head_and_names_an_edit() {
 
     fs::remove_dir_all(state.0.path().join("audit")).unwrap();
     assert_eq!(state.log(&["verify"]).output().unwrap().status.code(), Some(2));
-}
-
-#[test]
-fn filters_choose_and_combine() {
-    let state = State::with(FIXTURE);
-    let chosen = |flags: &[&str]| -> Vec<u64> {
-        let seq = |line| serde_json::from_str::<Value>(line).unwrap()["seq"].as_u64().unwrap();
-        state.stdout(&[&["--json"], flags].concat()).lines().map(seq).collect()
-    };
-    assert_eq!(chosen(&["--denied"]), [7, 8, 9, 13]);
-    assert_eq!(chosen(&["--sandbox", "agent"]), [13]);
-    assert_eq!(chosen(&["--sandbox", "77d04b1c6e2a9f35"]), [13]);
-    assert_eq!(chosen(&["--since", "2025-12-25T10:00:10.12Z"]), [11, 12, 13]);
-    assert_eq!(chosen(&["--since", "2025-12-25"]).len(), 13);
-    let all = ["--denied", "--sandbox", "build-17", "--since", "2025-12-25T11:00:07+01:00"];
-    assert_eq!(chosen(&all), [8, 9]);
-    assert_eq!(chosen(&["--until", "2025-12-25T10:00:02Z"]), [1, 2]);
-    assert_eq!(chosen(&["--verdict", "deny"]), [7, 8, 9]);
-    assert_eq!(chosen(&["--verdict", "would-deny", "--verdict", "allow"]), [3, 4, 6, 13]);
-    assert_eq!(chosen(&["--label", "team=data", "--denied"]), [7, 8, 9]);
-    assert!(chosen(&["--label", "team=data", "--label", "team=web"]).is_empty());
-    for (host, expected) in [
-        ("PKG.example.net.", &[3, 4, 5, 6][..]),
-        ("example.net", &[]),
-        ("*.example.com", &[7]),
-        ("*.paste.example.com", &[]),
-        (".paste.example.com", &[7]),
-        ("c*.example.org", &[13]),
-        ("*", &[3, 4, 5, 6, 7, 13]),
-        ("203.0.113.20", &[13]),
-        ("2001:db8::/32", &[8]),
-    ] {
-        assert_eq!(chosen(&["--host", host]), expected, "{host}");
-    }
-
-    let recent = json!({"time": jiff::Timestamp::now(), "seq": 99});
-    fs::write(state.file("recent"), format!("{recent}\n")).unwrap();
-    assert_eq!(chosen(&["--since", "10m"]), [99]);
-}
-
-#[test]
-fn a_summary_counts_what_folded_records_stand_for() {
-    let state = State::with(FIXTURE);
-    let summary: Value = serde_json::from_str(&state.stdout(&["--summary", "--json"])).unwrap();
-    let total = json!({"allowed": 3, "denied": 254, "would_deny": 1, "bytes_out": 812, "bytes_in": 1_532_000});
-    assert_eq!((&summary["records"], &summary["total"]), (&json!(13), &total));
-    assert_eq!(summary["rules"][0]["rule"], "(no-rule)");
-    assert_eq!(summary["rules"][0]["denied"], 251);
-
-    let expected = "
-HOST             ALLOWED  DENIED  WOULD-DENY    OUT      IN  RULES
-pkg.example.net        3       0           0  812 B  1.5 MB  pkg.example.net
-
-RULE             ALLOWED  DENIED  WOULD-DENY  HOSTS
-pkg.example.net        3       0           0  pkg.example.net
-";
-    let text = state.stdout(&["--summary", "--host", ".example.net"]);
-    assert!(text.starts_with(expected.trim_start()), "{text}");
-}
-
-#[test]
-fn a_close_adds_its_bytes_and_no_second_decision() {
-    let records = [
-        ("connect", "a.test", "allow", "rule"),
-        ("close", "a.test", "allow", "rule"),
-        ("connect", "b.test", "would-deny", "no-rule"),
-        ("close", "b.test", "would-deny", "no-rule"),
-        // Revoked for what it sent later, which has a record of its own.
-        ("connect", "c.test", "allow", "rule"),
-        ("connect", "c.test", "deny", "no-rule"),
-        ("close", "c.test", "deny", "no-rule"),
-        // Revoked for its bytes, which only the close tells.
-        ("connect", "d.test", "allow", "rule"),
-        ("close", "d.test", "deny", "upload-limit"),
-    ];
-    let state = State::with(&String::from_iter(records.map(|(event, host, verdict, reason)| {
-        let record = json!({
-            "time": "2025-12-25T10:00:00Z", "event": event, "host": host, "verdict": verdict,
-            "reason": reason, "bytes_out": if event == "close" { 100 } else { 0 },
-        });
-        format!("{record}\n")
-    })));
-    let summary: Value = serde_json::from_str(&state.stdout(&["--summary", "--json"])).unwrap();
-    let total =
-        json!({"allowed": 3, "denied": 2, "would_deny": 1, "bytes_out": 400, "bytes_in": 0});
-    assert_eq!(summary["total"], total);
-    let rule = &summary["rules"][0];
-    assert_eq!((&rule["rule"], &rule["bytes_out"]), (&json!("(rule)"), &json!(100)));
-
-    let until = "--until=2025-12-25T10:00:01Z";
-    assert!(state.top(&[until]).contains("3 allowed, 3 denied"));
-    let view: Value = serde_json::from_str(&state.top(&[until, "--json"])).unwrap();
-    let rows = view["denials"].as_array().unwrap();
-    let sum = |key| rows.iter().map(|row| row[key].as_u64().unwrap()).sum::<u64>();
-    assert_eq!([sum("denied"), sum("would_deny")], [2, 1], "{view}");
-    let page = state.stdout(&["report", "--html", "-"]);
-    assert!(page.contains("Allowed</dt><dd>3<") && page.contains("Denied</dt><dd>2<"), "{page}");
 }
 
 #[test]
@@ -225,7 +131,11 @@ fn top_prints_one_view_into_a_pipe() {
     assert_eq!(view["per_second"]["allowed"], 0.2);
     assert_eq!(view["sandboxes"][1]["state"], "ended");
     assert_eq!(view["denials"][0]["allow_with"], "cdn.example.org");
-    assert!(state.top(&[until]).contains("1 running; in the last 15m: 3 allowed, 255 denied"));
+    assert!(
+        state
+            .top(&[until])
+            .contains("1 running; in the last 15m: 3 allowed, 254 denied, 1 would be denied")
+    );
 }
 
 #[test]
@@ -368,6 +278,19 @@ impl State {
         fs::create_dir(state.0.path().join("audit")).unwrap();
         fs::write(state.file("first"), lines).unwrap();
         state
+    }
+
+    /// Each record has a time, a place in a stream and a sandbox, unless it brings its own.
+    fn of(records: &[Value]) -> Self {
+        let line = |(index, fields): (usize, &Value)| {
+            let mut record = json!({
+                "v": 1, "time": "2025-12-25T10:00:00Z", "seq": index + 1, "sandbox": "job",
+                "sandbox_id": "1",
+            });
+            record.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+            format!("{record}\n")
+        };
+        Self::with(&String::from_iter(records.iter().enumerate().map(line)))
     }
 
     fn file(&self, name: &str) -> PathBuf {
