@@ -14,6 +14,9 @@ version: 1
 # The journal's size limit.
 #journal_size: 2 GB
 
+# How much of it one sandbox may write at once, and again each day.
+#journal_share: 500 MB
+
 # Where to send the journal.
 #export:
 #  - name: siem
