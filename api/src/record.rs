@@ -223,7 +223,7 @@ pub enum Event {
     Request,
     /// The outcome of a request or a query that was recorded while it had none.
     Response,
-    /// The refs of a push that its `request` record had no room for.
+    /// The refs of a push that its `request` record, which follows, has no room for.
     Push,
     /// Something about a request to do with secrets. It has no verdict: its `request` has that.
     Secret,

@@ -41,8 +41,9 @@ async fn a_quick_outcome_is_in_the_record_and_a_late_one_follows_it() {
 
     let pending = rig.journal.begin(&request()).unwrap();
     sleep(Duration::from_secs(2)).await;
-    let request_id = Some(pending.request_id());
-    assert_eq!(rig.read(), [Entry { request_id: request_id.clone(), ..request() }]);
+    let first = rig.read();
+    let request_id = Some(first[0].request_id.clone().unwrap());
+    assert_eq!(first, [Entry { request_id: request_id.clone(), ..request() }]);
     pending.finish(&answered);
     let (event, verdict, duration_ms) = (Event::Response, None, Some(2000));
     assert_eq!(rig.read(), [Entry { event, verdict, request_id, duration_ms, ..answered }]);
@@ -171,6 +172,31 @@ async fn a_share_is_spent_alone_refills_and_shrinks_while_exporters_lag() {
     assert_eq!(spend(&noisy), whole, "idle time is not saved up");
     rig.reader.report(true, 75);
     assert!(spend(&quiet).abs_diff(whole / 4) <= 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_lookup_has_one_record_with_its_final_verdict() {
+    let rig = Rig::new();
+    let lookup = Entry { event: Event::Dns, ..request() };
+    let pending = rig.journal.begin(&lookup).unwrap();
+    sleep(Duration::from_secs(10)).await;
+    let denied = Entry { verdict: Some(Verdict::Deny), ..lookup };
+    pending.finish(&denied);
+    assert_eq!(rig.read(), [denied]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn long_streams_leave_half_of_a_share_for_new_work() {
+    let rig = Rig::new();
+    let journal = rig.journal.with_share(20_000);
+    let (mut flow, mut reports) = (journal.open_flow(&connect()).unwrap(), 0);
+    for bytes in 1..200 {
+        flow.set_bytes([bytes, 0]);
+        sleep(Duration::from_secs(10)).await;
+        reports += rig.read().len();
+    }
+    assert!((10..50).contains(&reports), "{reports}");
+    assert_eq!((journal.is_share_half_spent(), journal.check()), (true, Ok(())));
 }
 
 #[tokio::test(start_paused = true)]

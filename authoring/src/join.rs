@@ -30,15 +30,20 @@ impl<F: FnMut(&Record)> Joiner<F> {
         let position = self.positions.get(&key).copied();
         let first = position.and_then(|position| self.held.get_mut(&position));
         match (record.entry.event, first) {
-            (Event::Dns | Event::Request, None) => {
+            (Event::Dns | Event::Request | Event::Push, None) => {
                 self.arrivals += 1;
                 self.positions.insert(key, self.arrivals);
                 self.held.insert(self.arrivals, (record, size));
                 self.bytes += size;
             }
-            (Event::Push, Some((first, held_size))) => {
-                let updates = record.entry.ref_updates.into_iter().flatten();
-                first.entry.ref_updates.get_or_insert_default().extend(updates);
+            // A request follows its `push` records, and takes their place.
+            (Event::Push | Event::Request, Some((first, held_size))) => {
+                let earlier = std::mem::replace(first, record).entry.ref_updates;
+                first
+                    .entry
+                    .ref_updates
+                    .get_or_insert_default()
+                    .extend(earlier.into_iter().flatten());
                 *held_size += size;
                 self.bytes += size;
             }

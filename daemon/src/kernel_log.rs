@@ -13,7 +13,8 @@ pub(crate) struct KernelLog {
     journal: Journal,
     /// Each open flow, with its `connect` record.
     flows: HashMap<Flow, (Entry, OpenFlow)>,
-    /// The refusals that were only counted, because the sandbox had spent its share of the journal.
+    /// The refusals that were only counted, because half of the sandbox's share was spent. Anyone
+    /// outside can cause them, and must not get the sandbox's direct flows closed by that.
     counts: Option<RefusalCounts>,
 }
 
@@ -65,7 +66,7 @@ impl KernelLog {
             ebpf::Event::Closed(flow, totals) => return self.close(flow, &totals),
         };
         complete(&mut entry);
-        match entry.reason.filter(|_| self.is_share_spent()) {
+        match entry.reason.filter(|_| self.journal.is_share_half_spent()) {
             Some(reason) => self.count(reason, entry.count.unwrap_or(1), blank(Event::Gap)),
             None => self.journal.append(&entry),
         }

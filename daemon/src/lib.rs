@@ -26,6 +26,7 @@ mod spools;
 mod state;
 mod store;
 mod supervisor;
+mod versioned;
 
 pub use children::{Role, confine};
 pub use config::{
@@ -35,3 +36,4 @@ pub use daemon::Daemon;
 pub use error::Error;
 pub use on_demand::{gateway_environment, serve_on_demand, sharing_key};
 pub use policies::{PresetFolder, hash_policies};
+pub use spools::recovery::has_unrecovered_records;

@@ -24,6 +24,7 @@ use tracing::error;
 use crate::error::{Error, Step};
 use crate::policies::Compiled;
 use crate::sandbox::SandboxState;
+use crate::versioned;
 
 pub(crate) struct Store {
     folder: PathBuf,
@@ -228,16 +229,7 @@ fn draft(folder: &Path, content: &impl Serialize) -> io::Result<PathBuf> {
 }
 
 fn read<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
-    #[derive(Deserialize)]
-    struct Versioned {
-        version: u32,
-    }
-    let bytes = fs::read(path)?;
-    let Versioned { version } = serde_json::from_slice(&bytes)?;
-    if version > VERSION {
-        return Err(io::Error::other(format!("its version {version} needs a newer Outgate")));
-    }
-    Ok(serde_json::from_slice(&bytes)?)
+    versioned::read(path, VERSION)
 }
 
 const VERSION: u32 = 1;

@@ -66,6 +66,7 @@ groups:
             increase(outgate_verdicts_total{reason="journal-share"}[15m]) > 0
             or (outgate_verdicts_total{reason="journal-share"} > 0
                 unless outgate_verdicts_total{reason="journal-share"} offset 15m)
+            or increase(outgate_kernel_drops_total{reason="journal-share"}[15m]) > 0
           )
         labels: {severity: warning}
         annotations:
@@ -74,9 +75,9 @@ groups:
       - alert: OutgatePortsScarce
         expr: |
           sum by (job, instance) (
-            increase(outgate_verdicts_total{reason=~"port-limit|ports-exhausted"}[15m]) > 0
-            or (outgate_verdicts_total{reason=~"port-limit|ports-exhausted"} > 0
-                unless outgate_verdicts_total{reason=~"port-limit|ports-exhausted"} offset 15m)
+            increase(outgate_verdicts_total{reason="port-limit"}[15m]) > 0
+            or (outgate_verdicts_total{reason="port-limit"} > 0
+                unless outgate_verdicts_total{reason="port-limit"} offset 15m)
           )
         labels: {severity: warning}
         annotations:

@@ -111,7 +111,6 @@ spelled! {
 
         ConnectionLimit = "connection-limit": "the sandbox has too many open connections",
         PortLimit = "port-limit": "the sandbox holds its share of the host's ports",
-        PortsExhausted = "ports-exhausted": "the host has no free port for this destination",
         QueryLimit = "query-limit": "the sandbox sends too many DNS queries",
         ConnectionRate = "connection-rate": "the sandbox opens connections too fast",
         DatagramLimit = "datagram-limit": "the sandbox sends too many UDP datagrams",

@@ -14,7 +14,7 @@ use std::time::Duration;
 use anyhow::{anyhow, ensure};
 use outgate_audit::query::{Filter, Summary};
 use outgate_audit::{ReadError, Reader};
-use outgate_daemon::Options;
+use outgate_daemon::{Options, has_unrecovered_records};
 use rustix::event::{PollFd, PollFlags};
 
 use self::filter::FilterArgs;
@@ -55,7 +55,7 @@ enum Command {
     #[command(arg = filter::node_flag().hide(true))]
     Verify(verify::Args),
     /// Write one self-contained page about the chosen records
-    Report(report::Args),
+    Report(Box<report::Args>),
 }
 
 pub(crate) fn run(args: Args, options: &Options) -> anyhow::Result<ExitCode> {
@@ -66,10 +66,16 @@ pub(crate) fn run(args: Args, options: &Options) -> anyhow::Result<ExitCode> {
     let has_filter = filter.flags().len() > usize::from(filter.node.is_some());
     let has_flags = follow || summary || json || has_filter;
     ensure!(command.is_none() || !has_flags, "a subcommand's flags go after its name");
+    if has_unrecovered_records(&options.gateway) {
+        eprintln!(
+            "outgate: a gateway died, and the journal lacks its last records until the next one \
+             starts; start the daemon, or run `outgate run -- true`"
+        );
+    }
     match command {
         Some(Command::Export(args)) => export::run(*args, options),
         Some(Command::Verify(args)) => verify::run(args, options),
-        Some(Command::Report(args)) => report::run(args, options),
+        Some(Command::Report(args)) => report::run(*args, options),
         None if summary => summarise(filter::open(&filter, options)?, &filter, json),
         None => list(filter::open(&filter, options)?, &filter, json, follow),
     }

@@ -30,6 +30,20 @@ fn a_sandbox_gets_a_third_of_the_ports_to_an_origin_and_its_neighbour_gets_throu
 }
 
 #[test]
+fn a_names_other_address_is_dialled_when_the_ports_to_one_are_taken() -> Result<()> {
+    let lab = with_few_ports()?;
+    let (first, second) = (echo(&lab, GOOD)?, echo(&lab, OTHER)?);
+    lab.resolver().set(GOOD, [first.address(), second.address()]);
+    let _daemon = lab.daemon(&[])?;
+    let guest = guarded(&lab, "box", 0, &echoes(&[GOOD]))?;
+    guest.resolve(GOOD)?;
+
+    let held: Vec<_> = (0..PORTS).map_while(|_| open_at(&guest, first.address()).ok()).collect();
+    assert_eq!((held.len(), second.visits().len()), (2 * PORTS / 3, PORTS / 3));
+    Ok(())
+}
+
+#[test]
 fn short_connections_reuse_the_ports_that_they_left_in_time_wait() -> Result<()> {
     let lab = with_few_ports()?;
     let good = echo(&lab, GOOD)?;
@@ -63,8 +77,10 @@ fn ports_that_another_program_has_used_up_are_named_as_the_cause() -> Result<()>
     assert_eq!(held.len(), PORTS);
 
     assert_refused(&guest, &good)?;
-    lab.journal().wait_for(&json!({"sandbox": "box", "reason": "ports-exhausted"}))?;
-    assert_contains(&daemon.log(), "the host has no free port");
+    let cause = "the host has no free port for this destination";
+    lab.journal().wait_for(&json!({"ended": "unreachable", "detail": cause}))?;
+    assert_eq!(lab.journal().count(&json!({"event": "connect"})), 1);
+    assert_contains(&daemon.log(), cause);
     Ok(())
 }
 

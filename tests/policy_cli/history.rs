@@ -163,12 +163,12 @@ fn replay_joins_a_request_to_its_later_records_and_judges_what_was_sent() {
     let push = "/app/git-receive-pack";
     let folder = journal(&[
         request("1", push, json!({"ref_updates": refs("refs/a")})),
-        request("2", push, json!({"ref_updates": refs("refs/a")})),
         request(
             "2",
             push,
             json!({"event": "push", "verdict": null, "ref_updates": refs("refs/b")}),
         ),
+        request("2", push, json!({"ref_updates": refs("refs/a")})),
         request("1", push, json!({"event": "response", "verdict": null, "status": 200})),
         request("3", "/docs/a", json!({"raw_path": "/x/../docs/a"})),
         request("4", "/docs/[...]a", json!({"truncated": true})),

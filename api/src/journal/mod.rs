@@ -104,6 +104,11 @@ impl Journal {
         self.share.as_ref().is_some_and(|share| share.is_spent(&self.shared.spool))
     }
 
+    /// Whether denials should be folded, so that they do not spend the rest of the share.
+    pub fn is_share_half_spent(&self) -> bool {
+        self.share.as_ref().is_some_and(|share| share.is_half_spent(&self.shared.spool))
+    }
+
     /// Records something that has happened. If the spool is full, it is counted in a later `gap`.
     pub fn append(&self, entry: &Entry) {
         if self.try_append(entry).is_err() {

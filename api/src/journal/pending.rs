@@ -1,6 +1,6 @@
 //! Records that are in the spool before it is known how they end.
 
-use std::sync::Arc;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use tokio::time::Instant;
@@ -26,9 +26,11 @@ pub struct GapOnCrash(Journal, Option<Slot>);
 impl Journal {
     /// Stores the record of something that is about to go upstream, and must not if this fails.
     pub fn begin(&self, entry: &Entry) -> Result<PendingRecord, Unavailable> {
-        let json = encode(entry);
-        let number = self.write(|state| state.hold(&json, self.share.as_ref()))?;
-        Ok(PendingRecord { journal: self.clone(), number, since: Instant::now() })
+        let (json, since) = (encode(entry), Instant::now());
+        let patience = if entry.event == Event::Dns { LOOKUP_PATIENCE } else { REQUEST_PATIENCE };
+        let number =
+            self.write(|state| state.hold(&json, since + patience, self.share.as_ref()))?;
+        Ok(PendingRecord { journal: self.clone(), number, since })
     }
 
     /// Stores a gap that begins now, for what is about to be kept only in memory.
@@ -39,11 +41,6 @@ impl Journal {
 }
 
 impl PendingRecord {
-    /// The id that joins it to further records.
-    pub fn request_id(&self) -> Arc<str> {
-        request_id(self.number)
-    }
-
     /// Records the outcome. `entry` is the record with the outcome added. If this is never called,
     /// the record is appended as it was.
     pub fn finish(self, entry: &Entry) {
@@ -63,8 +60,9 @@ impl PendingRecord {
         }
         Entry {
             event: Event::Response,
-            request_id: Some(self.request_id()),
+            request_id: Some(entry.request_id.take().unwrap_or_else(|| request_id(self.number))),
             ref_updates: None,
+            secret: None,
             duration_ms: self.since.elapsed().as_millis().try_into().ok(),
             ..entry
         }
@@ -76,3 +74,8 @@ impl Drop for GapOnCrash {
         self.1.into_iter().for_each(|slot| self.0.write(|state| state.discard_slot(slot)));
     }
 }
+
+/// How long a record is held back, so that it can have its outcome.
+const REQUEST_PATIENCE: Duration = Duration::from_secs(1);
+/// This outlasts the resolver's own deadline, since an answer can still turn a lookup into a denial.
+const LOOKUP_PATIENCE: Duration = Duration::from_secs(15);

@@ -36,9 +36,20 @@ impl Share {
         self.position.load(Relaxed) > spool.tail()
     }
 
-    /// Records that wait for an exporter cannot be pruned, so shares shrink as those fill the
-    /// journal. The busiest sandboxes then stop first, and leave the rest to the others.
     pub(super) fn is_spent(&self, spool: &Spool) -> bool {
+        let (used, size) = self.usage(spool);
+        used >= size
+    }
+
+    /// The second half is kept for the sandbox's own work, and not for records that can be folded.
+    pub(super) fn is_half_spent(&self, spool: &Spool) -> bool {
+        let (used, size) = self.usage(spool);
+        2 * used >= size
+    }
+
+    /// How much is used, and of how much. Records that wait for an exporter cannot be pruned, so
+    /// shares shrink as those fill the journal, and the busiest sandboxes stop first.
+    fn usage(&self, spool: &Spool) -> (u128, u128) {
         let percent = 100u64.saturating_sub(spool.undelivered_percent()).max(MIN_PERCENT);
         let size = u128::from(self.size) * u128::from(percent) / 100;
 
@@ -50,7 +61,7 @@ impl Share {
             *paid =
                 (paid.0.saturating_add(earned.try_into().unwrap_or(u64::MAX)).min(written), now);
         }
-        u128::from(written - paid.0) >= size
+        (u128::from(written - paid.0), size)
     }
 }
 

@@ -42,7 +42,8 @@ struct HeldEntry {
     slot: Slot,
     bytes: usize,
     share: Option<Arc<Share>>,
-    since: Instant,
+    /// When it is appended without its outcome.
+    due: Instant,
 }
 
 impl State {
@@ -173,13 +174,16 @@ impl State {
     pub(super) fn hold(
         &mut self,
         json: &[u8],
+        due: Instant,
         share: Option<&Arc<Share>>,
     ) -> Result<u64, Unavailable> {
         let (slot, number) = (self.hold_slot(json).ok_or(Unavailable)?, self.next_number);
-        let (bytes, share, since) = (json.len(), share.cloned(), Instant::now());
-        self.held.insert(number, HeldEntry { slot, bytes, share, since });
+        let (bytes, share) = (json.len(), share.cloned());
+        self.held.insert(number, HeldEntry { slot, bytes, share, due });
         (self.next_number, self.held_bytes) = (number + 1, self.held_bytes + bytes);
-        while self.held_bytes > MAX_HELD_BYTES && self.release_oldest() {}
+        while self.held_bytes > MAX_HELD_BYTES
+            && self.held.keys().next().copied().is_some_and(|oldest| self.release(oldest))
+        {}
         Ok(number)
     }
 
@@ -190,12 +194,13 @@ impl State {
         Some(held.slot)
     }
 
-    /// Appends the oldest held entry without its outcome. Returns false if that cannot be done.
-    fn release_oldest(&mut self) -> bool {
-        let Some((&number, held)) = self.held.first_key_value() else { return false };
+    /// Appends a held entry without its outcome. Returns false if that cannot be done.
+    fn release(&mut self, number: u64) -> bool {
+        let Some(held) = self.held.get(&number) else { return false };
         let (slot, share) = (held.slot, held.share.clone());
-        let Some(entry) = slot.entry(&self.spool) else { return false };
-        let json = encode(&Entry { request_id: Some(request_id(number)), ..entry });
+        let Some(mut entry) = slot.entry(&self.spool) else { return false };
+        entry.request_id.get_or_insert_with(|| request_id(number));
+        let json = encode(&entry);
         let started = slot.started(&self.spool);
         let close = |writer: &mut SpoolWriter| writer.close(slot, &json, started);
         self.commit(share.as_deref(), json.len(), close).is_ok() && self.take_held(number).is_some()
@@ -231,8 +236,13 @@ impl State {
                 return self.deferred.push_front((slot, json, time));
             }
         }
-        let is_late = |held: &HeldEntry| held.since.elapsed() >= OUTCOME_PATIENCE;
-        while self.held.values().next().is_some_and(is_late) && self.release_oldest() {}
+        let now = Instant::now();
+        let late = self.held.iter().filter(|(_, held)| held.due <= now).map(|(&number, _)| number);
+        for number in Vec::from_iter(late) {
+            if !self.release(number) {
+                break;
+            }
+        }
         while self.writer.backlog() < MAX_BACKLOG_BYTES
             && let Some((sandbox, gap)) = self.lost.pop_first()
         {
@@ -248,14 +258,14 @@ impl State {
             if now - flow.reported < PROGRESS_INTERVAL {
                 return false;
             }
-            // Spending its share must not let a sandbox hide a large transfer.
-            let is_spent = || flow.share.as_ref().is_some_and(|it| it.is_spent(&self.spool));
+            // Long streams must not spend a share, and a spent one must not hide a large transfer.
+            let is_scarce = || flow.share.as_ref().is_some_and(|it| it.is_half_spent(&self.spool));
             let unreported = slot.unreported(&self.spool);
-            unreported >= LARGE_TRANSFER_BYTES || (unreported > 0 && !is_spent())
+            unreported >= LARGE_TRANSFER_BYTES || (unreported > 0 && !is_scarce())
         };
         for slot in Vec::from_iter(self.flows.iter().filter(is_due).map(|(&slot, _)| slot)) {
-            // The rest of the ring is for records that cannot wait.
-            if self.writer.backlog() < MAX_BACKLOG_BYTES {
+            // These can wait for the next scan, and must not get new work refused.
+            if self.writer.backlog() < MAX_BACKLOG_BYTES / 2 {
                 self.report_flow(slot);
             }
         }
@@ -302,8 +312,6 @@ pub(super) const LARGE_TRANSFER_BYTES: u64 = 1 << 20;
 const MAX_BACKLOG_BYTES: usize = RING_BYTES / 2;
 /// Past this, sandboxes that add to the backlog wait for the recorder.
 const PACED_BACKLOG_BYTES: usize = 1 << 20;
-/// How long a record is held back, so that it can have its outcome.
-const OUTCOME_PATIENCE: Duration = Duration::from_secs(1);
 /// Past this, the oldest held records are appended early. It keeps the slots free for connections.
 const MAX_HELD_BYTES: usize = 2 << 20;
 /// Together these give an active connection a `progress` record at least every 10 s.

@@ -22,6 +22,7 @@ use tracing::error;
 
 use super::Spools;
 use crate::config::Config;
+use crate::versioned;
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Manifest {
@@ -49,12 +50,7 @@ impl Manifest {
     /// Also returns when the journal was last known to be complete.
     pub(super) fn read(path: &Path) -> io::Result<(Self, Timestamp)> {
         let alive = Timestamp::try_from(fs::metadata(path)?.modified()?).unwrap_or_default();
-        let manifest: Self = serde_json::from_slice(&fs::read(path)?)?;
-        if manifest.version > VERSION {
-            let newer = format!("its version {} needs a newer Outgate", manifest.version);
-            return Err(io::Error::new(io::ErrorKind::Unsupported, newer));
-        }
-        Ok((manifest, alive))
+        Ok((versioned::read(path, VERSION)?, alive))
     }
 
     pub(super) fn write(&self) -> io::Result<File> {

@@ -21,6 +21,7 @@ use tracing::{error, info};
 
 use super::manifest::{self, Manifest};
 use super::{SUPERVISOR, Spools};
+use crate::config::Config;
 use crate::kernel_log::recover_flows;
 
 /// Recovers what has died so far, and from then on whatever dies beside this gateway.
@@ -46,6 +47,14 @@ pub(crate) async fn start(
         }
     });
     Ok(())
+}
+
+/// Whether a gateway with this journal has died, and no other has completed its records yet.
+pub fn has_unrecovered_records(config: &Config) -> bool {
+    let Ok(state_dir) = fs::canonicalize(&config.state_dir) else { return false };
+    let is_ours = |path: &Path| Manifest::read(path).is_ok_and(|(it, _)| it.state_dir == state_dir);
+    lock::unused(&config.spool_dir).any(|(folder, _)| is_ours(&folder.join(manifest::NAME)))
+        || lock::unused(&manifest::copies(&state_dir)).any(|(copy, _)| is_ours(&copy))
 }
 
 /// The gap of one sandbox whose gateway, or a part of it, was last known to be well at `alive`.
@@ -92,7 +101,7 @@ impl Recovery {
             {
                 (Manifest { spools: folder.into(), ..manifest }, alive)
             }
-            Err(error) if error.kind() == io::ErrorKind::Unsupported => return None,
+            Err(error) if !is_lost(&error) => return None,
             // It died before its first record, or its journal is gone. Or the machine stopped, and any
             // of its pages may be stale; the manifest's copy then stands for it.
             Ok(_) | Err(_) => return fs::remove_dir_all(folder).ok().and(None),
@@ -183,7 +192,7 @@ impl Recovery {
             Ok((manifest, _)) if manifest.boot == self.boot && manifest.spools.exists() => {
                 return false;
             }
-            Err(error) if error.kind() == io::ErrorKind::Unsupported => return false,
+            Err(error) if !is_lost(&error) => return false,
             Ok((manifest, alive)) => {
                 // Without a sandbox, it stands for any that came too late for the copy.
                 let sandboxes = manifest.sandboxes.values().map(Some).chain([None]);
@@ -205,6 +214,12 @@ impl Recovery {
         }
         let _ = fs::remove_file(path);
     }
+}
+
+/// Whether a manifest is missing or damaged. Any other may yet be read, by us or by a later release.
+fn is_lost(error: &io::Error) -> bool {
+    use io::ErrorKind::{InvalidData, NotFound, UnexpectedEof};
+    matches!(error.kind(), NotFound | InvalidData | UnexpectedEof)
 }
 
 /// Whether no gateway will come for its spools. Its state folder may only be out of our sight.

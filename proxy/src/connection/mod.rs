@@ -57,6 +57,7 @@ async fn serve(flow: &Flow, mut client: TcpStream) {
     if flow.sockets.client.prepare(&client).is_err() {
         return;
     }
+    flow.sockets.client.connected(&client);
     // The set-up is boxed, so that an open connection does not carry its size.
     let set_up = Box::pin(async {
         let plan = classify(flow, &client, None).await.ok()?;

@@ -11,6 +11,7 @@ mod query;
 use std::rc::Rc;
 use std::time::Duration;
 
+use futures_util::{FutureExt, TryFutureExt};
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 use tokio::task::spawn_local;
@@ -54,7 +55,9 @@ pub(crate) async fn serve(flow: &Flow, client: &mut TcpStream) {
         };
         let Ok(size) = u16::try_from(reply.len()) else { return };
         let framed = [&size.to_be_bytes()[..], &reply].concat();
-        if !matches!(timeout(IDLE, socket::send(&framed, client)).await, Ok(Ok(()))) {
+        // Answers must not pile up in the kernel for a client that does not read them.
+        let send = socket::send(&framed, client).and_then(|()| socket::drain(client).map(Ok));
+        if !matches!(timeout(IDLE, send).await, Ok(Ok(()))) {
             return;
         }
     }

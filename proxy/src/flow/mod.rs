@@ -250,6 +250,8 @@ impl Flow {
             *current =
                 Some(UpstreamConnection { client_info, decision, remote, ends, started, record });
         }
+        // A request's head is read, and so counted, before its origin is dialled.
+        current.iter_mut().for_each(|it| it.record.set_bytes(self.bytes.each_ref().map(Cell::get)));
         self.thread.count(&entry);
         Ok(())
     }

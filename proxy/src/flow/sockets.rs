@@ -8,7 +8,7 @@ use std::ops::Deref;
 use std::pin::Pin;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use socket2::SockRef;
 use tokio::net::TcpStream;
@@ -24,6 +24,8 @@ pub(crate) struct FlowSockets {
     /// The buffers of the socket that faces the sandbox.
     pub(crate) client: SocketBuffers,
     upstream: RefCell<Weak<UpstreamSocket>>,
+    /// When the buffers were last checked. A relay within an HTTP session has a second timer.
+    checked: Cell<Instant>,
 }
 
 /// A connected socket in the host's namespace. Dropping it accounts for what the kernel keeps of it.
@@ -42,7 +44,7 @@ impl FlowSockets {
         let (budget, base) =
             (sandbox.sockets.buffers.clone(), SocketBudget::base_buffer_size(others));
         let client = SocketBuffers::new(budget, base, MAX_CLIENT_BUFFER_BYTES);
-        Self { client, upstream: RefCell::default() }
+        Self { client, upstream: RefCell::default(), checked: Instant::now().into() }
     }
 
     /// Whether the sandbox had so many connections that this one started with small buffers.
@@ -77,13 +79,18 @@ impl FlowSockets {
                     break;
                 }
                 timer = None;
-                self.client.shrink_if_idle(client);
-                if let Some(upstream) = self.upstream() {
-                    upstream.buffers.shrink_if_idle(&upstream);
-                }
+                self.check_buffers(client);
             }
             output
         })
+    }
+
+    fn check_buffers(&self, client: &TcpStream) {
+        if self.checked.get().elapsed() >= IDLE_INTERVAL {
+            self.checked.set(Instant::now());
+            self.client.check(client);
+            self.upstream().iter().for_each(|upstream| upstream.buffers.check(upstream));
+        }
     }
 
     fn has_grown(&self) -> bool {
@@ -120,17 +127,19 @@ impl Deref for UpstreamSocket {
 impl Drop for UpstreamSocket {
     fn drop(&mut self) {
         let Ok(info) = tcp_info(&self.stream) else { return };
-        let is_clean = || SockRef::from(&self.stream).linger().is_ok_and(|it| it.is_none());
-        let enters_time_wait = match info.state {
-            TcpState::Established => is_clean(),
-            TcpState::Other => self.closed_first.get() && is_clean(),
-            TcpState::Closed => self.closed_first.get(),
-        };
-        if !enters_time_wait {
-            return;
-        }
+        let socket = SockRef::from(&self.stream);
         if info.state != TcpState::Closed {
+            // An origin that has stopped reading would keep these bytes in the kernel for minutes.
+            if info.unsent_bytes > MAX_UNSENT_BYTES {
+                let _ = socket.set_linger(Some(Duration::ZERO));
+            }
+            if !socket.linger().is_ok_and(|it| it.is_none()) {
+                return;
+            }
             self.buffers.charge_for_orphan(&self.stream);
+        }
+        if info.state != TcpState::Established && !self.closed_first.get() {
+            return;
         }
         self.port.leave_in(if info.has_timestamps {
             TimeWait::Reusable(self.local.port())
@@ -142,5 +151,7 @@ impl Drop for UpstreamSocket {
 
 /// The link to a sandbox has next to no delay, so a larger buffer would only hold stalled bytes.
 const MAX_CLIENT_BUFFER_BYTES: usize = 1 << 20;
+/// A socket that is closed with more than this is reset. Whoever needs it delivered drains it first.
+const MAX_UNSENT_BYTES: u32 = 16 << 10;
 /// A buffer is idle if less than its base size passes in this time.
 const IDLE_INTERVAL: Duration = Duration::from_secs(1);

@@ -188,7 +188,8 @@ impl PortTable {
     fn give_back(&mut self, key: Key, choice: PortChoice, left: Option<TimeWait>, now: Instant) {
         let is_bound = matches!(choice, PortChoice::Reuse(_));
         self.counts.remove(key, Count::open(is_bound));
-        let Some(left) = left else { return };
+        // Older kernels skip a port that was once bound until its last socket has gone, to any peer.
+        let Some(left) = left.or(is_bound.then_some(TimeWait::NotReusable)) else { return };
         self.counts.add(key, Count::closed(is_bound));
         let closed = self.closed.entry(key).or_default();
         let (queue, number) = match left {

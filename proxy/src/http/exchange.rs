@@ -9,12 +9,13 @@ use hyper::body::{Bytes, Incoming};
 use hyper::header::{EXPECT, HeaderMap, UPGRADE};
 use hyper::{Request, Response};
 use outgate_api::denial::Denial;
+use outgate_api::journal::PendingRecord;
 use outgate_api::record::{Entry, Event};
 use outgate_policy::{Decision, Hostname, Protocol, Reason, Refs, is_push};
 
+use super::push_record::PushRecord;
 use super::refusal;
 use super::request_line::RequestLine;
-use super::request_record::RequestRecord;
 use super::upload::Upload;
 use crate::flow::{ActiveRequest, Flow};
 use crate::git::{self, PushSummary};
@@ -27,8 +28,8 @@ use crate::secrets::{AppliedSecrets, Masker, WebSocketMasker, Withheld};
 pub(super) struct Exchange<'a> {
     flow: &'a Flow,
     line: RequestLine,
-    /// What the request asks for if it is a git push, until it is recorded.
-    push: Option<Box<PushSummary>>,
+    /// What the request asks for if it is a git push.
+    push: Option<Box<PushRecord>>,
     /// The request's record, once the request is on its way upstream.
     record: Option<Box<RequestRecord>>,
     /// Both bodies share the registration, since either may outlast the other.
@@ -39,6 +40,12 @@ pub(super) struct Exchange<'a> {
     applied: Option<Box<AppliedSecrets>>,
     /// Masks the response, if the host has secrets.
     masker: Option<Box<Masker>>,
+}
+
+/// The record of a request that is let through, to which its outcome is added.
+struct RequestRecord {
+    entry: Entry,
+    pending: PendingRecord,
 }
 
 /// What remains of a request after its origin has agreed to switch protocols.
@@ -122,8 +129,9 @@ impl<'a> Exchange<'a> {
         }
         let (journal, applied) = (&self.flow.sandbox.journal, self.applied.take());
         entry.secret = applied.as_ref().and_then(|applied| applied.name());
-        let record = RequestRecord::begin(journal, entry, self.push.take().map(|it| *it));
-        let record = self.record.insert(record.map_err(|_| Reason::JournalUnavailable)?.into());
+        self.push.iter_mut().for_each(|push| push.describe(&mut entry));
+        let pending = journal.begin(&entry).map_err(|_| Reason::JournalUnavailable)?;
+        let record = self.record.insert(RequestRecord { entry, pending }.into());
         if let Some(applied) = applied {
             let journal = journal.clone();
             self.masker = applied.record_sent(&record.entry, move |entry| journal.append(entry));
@@ -190,7 +198,8 @@ impl<'a> Exchange<'a> {
     fn note_status(&mut self, response: Response<Body>, detail: Option<&str>) -> Response<Body> {
         if let Some(RequestRecord { entry, .. }) = self.record.as_deref_mut() {
             entry.status = Some(response.status().as_u16());
-            entry.detail = detail.map(str::to_owned).or(entry.detail.take());
+            let details = entry.detail.take().into_iter().chain(detail.map(str::to_owned));
+            entry.detail = details.reduce(|earlier, later| format!("{earlier}; {later}"));
         }
         response
     }
@@ -218,8 +227,15 @@ impl<'a> Exchange<'a> {
         let _slot = self.begin_push(&mut request)?;
         let request = git::read_push(request).await;
         let mut request = request.ok_or_else(|| self.refuse(&Reason::MalformedRequest.into()))?;
-        self.push = Some(request.body_mut().take_summary().into());
+        self.record_refs(request.body_mut().take_summary()).await?;
         Ok(request.map(|body| boxed(body, active)))
+    }
+
+    async fn record_refs(&mut self, summary: PushSummary) -> Result<(), Box<Response<Body>>> {
+        let request = self.describe(Event::Request, &Reason::GitRef.into());
+        let push = PushRecord::begin(&self.flow.sandbox.journal, request, summary).await;
+        self.push = Some(push.map_err(|reason| self.refuse(&reason.into()))?.into());
+        Ok(())
     }
 
     fn begin_push(
@@ -245,12 +261,12 @@ impl<'a> Exchange<'a> {
         };
         match git::check_push(request, allows).await {
             Ok(mut request) => {
-                self.push = Some(request.body_mut().take_summary().into());
                 let named = named.take();
                 if let Some(would_deny) = named.iter().find_map(|name| refs.objection(name)) {
                     self.decision = Some(would_deny.clone());
                 }
                 active.set_refs(self.flow, named).map_err(|it| self.refuse(&it))?;
+                self.record_refs(request.body_mut().take_summary()).await?;
                 Ok(request.map(|body| boxed(body, Some(active))))
             }
             Err(refused) => {
@@ -268,7 +284,8 @@ impl<'a> Exchange<'a> {
     }
 
     fn describe(&self, event: Event, decision: &Decision) -> Entry {
-        self.line.clone().describe(self.flow.entry(event, decision))
+        let request_id = self.push.as_ref().and_then(|push| push.request_id.clone());
+        self.line.clone().describe(Entry { request_id, ..self.flow.entry(event, decision) })
     }
 }
 
@@ -276,7 +293,7 @@ impl Drop for Exchange<'_> {
     fn drop(&mut self) {
         if let Some(record) = self.record.take() {
             self.flow.thread.count(&record.entry);
-            record.finish();
+            record.pending.finish(&record.entry);
         }
     }
 }

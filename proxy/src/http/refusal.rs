@@ -32,7 +32,7 @@ fn status(entry: &Entry) -> StatusCode {
             StatusCode::SERVICE_UNAVAILABLE
         }
         Some(Reason::JournalShare) => StatusCode::TOO_MANY_REQUESTS,
-        Some(Reason::PortLimit | Reason::PortsExhausted) => StatusCode::SERVICE_UNAVAILABLE,
+        Some(Reason::PortLimit) => StatusCode::SERVICE_UNAVAILABLE,
         Some(_) | None => StatusCode::FORBIDDEN,
     }
 }

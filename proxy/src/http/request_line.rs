@@ -28,26 +28,29 @@ impl RequestLine {
     pub(super) fn new(method: &[u8], target: &[u8]) -> Self {
         let sent = target.split(|byte| b"?#".contains(byte)).next().unwrap_or_default();
         let normal = normal_path(sent);
-        let mut path = escape_whole(&normal);
-        let is_long = path.len() > MAX_PATH;
-        let is_changed = is_long || *normal != *sent;
+        let (mut path, mut raw_path) = (escape_whole(&normal), escape_whole(sent));
+        let is_changed = path.len() > MAX_PATH || path != raw_path;
         let mut truncated = false;
-        let mut cut = |text: String, most| {
-            truncated |= text.len() > most;
-            cut_middle(text, most)
-        };
-        if is_long {
-            // Padding that only some servers drop goes first, and then the bulk of long segments.
-            path = escape_whole(&lenient_path(sent));
-            if path.len() > MAX_PATH {
-                path =
-                    Vec::from_iter(path.split('/').map(|it| cut(it.into(), MAX_SEGMENT))).join("/");
+        if path.len() > MAX_PATH {
+            // Padding that only some servers drop goes first. The others' reading is then what is
+            // worth keeping of the raw path.
+            let lenient = escape_whole(&lenient_path(sent));
+            if lenient != path {
+                raw_path = std::mem::replace(&mut path, lenient);
             }
         }
+        let mut cut = |text: String, most| {
+            if text.len() <= most {
+                return text;
+            }
+            truncated = true;
+            let segments = text.split('/').map(|segment| cut_middle(segment.into(), MAX_SEGMENT));
+            cut_middle(Vec::from_iter(segments).join("/"), most)
+        };
         Self {
             method: cut(escape_whole(method), MAX_METHOD),
             path: cut(path, MAX_PATH),
-            raw_path: is_changed.then(|| cut(escape_whole(sent), MAX_RAW_PATH)),
+            raw_path: is_changed.then(|| cut(raw_path, MAX_RAW_PATH)),
             truncated,
         }
     }
@@ -75,7 +78,8 @@ fn cut_middle(text: String, most: usize) -> String {
 }
 
 const CUT_MARK: &str = "[...]";
-/// In characters. A record with all of these still fits in a syslog message, in any format.
+/// In characters. A record with all of these still fits in a syslog message, unless they are mostly
+/// escapes.
 const MAX_PATH: usize = 1536;
 const MAX_RAW_PATH: usize = 768;
 const MAX_SEGMENT: usize = 128;
@@ -115,6 +119,14 @@ mod tests {
             assert_eq!(line.path.trim_end_matches('/'), "/repos/acme/prod", "{unit}");
             assert!(line.truncated && line.raw_path.is_some_and(|it| it.contains(CUT_MARK)));
         }
+    }
+
+    #[test]
+    fn a_long_path_that_servers_read_differently_keeps_both_readings() {
+        let (padding, bulk, up) = ("/.".repeat(400), "a".repeat(1600), "%2f..".repeat(4));
+        let line = line(&format!("{padding}/repos/acme/prod/{bulk}{up}%2fhealth"));
+        assert_eq!((&*line.path, line.truncated), ("/health", true));
+        assert!(line.raw_path.is_some_and(|it| it.starts_with("/repos/acme/prod/aaa")));
     }
 
     #[test]

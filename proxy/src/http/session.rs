@@ -166,6 +166,7 @@ impl<'a, T: HttpTransport> HttpSession<'a, T> {
         let origin = self.origin.socket();
         let end = self.transport.tunnel(self.client, tunnel).await;
         if let (SessionEnd::Closed, Some(origin)) = (&end, origin) {
+            socket::drain(&origin).await;
             socket::close_gently(&origin);
         }
         end

@@ -3,7 +3,7 @@
 //! Within an allowance, each denial is a record of its own. Past it, similar ones are folded into
 //! one record with a `count` each second, or into a `gap` for each reason if there are many kinds.
 //!
-//! Once the sandbox has spent its share of the journal, all are folded, for longer and longer.
+//! Once the sandbox has spent half its share of the journal, all are folded, for longer and longer.
 //!
 //! Entries without a verdict, such as unused connections, are folded too, but never into a `gap`.
 //! They have an allowance of their own, so that they cannot cost a denial its record.
@@ -30,7 +30,7 @@ struct Classes {
     denied: DenialClass,
     unjudged: DenialClass,
     flush_due: bool,
-    /// How long the next counts are kept, while the sandbox's share of the journal is spent.
+    /// How long the next counts are kept, while half of the sandbox's share of the journal is spent.
     pause: Duration,
     /// Stands for counts that are kept for long, in case they die with the worker.
     gap: Option<GapOnCrash>,
@@ -48,17 +48,18 @@ impl DenialLog {
         // Advice has to try out rules, so it is not computed for a denial that is only counted.
         let advise = |entry| sandbox.advise(host_state, entry);
         let (journal, mut state) = (&sandbox.journal, lock(&self.0));
-        let refusal = journal.check().err();
+        let is_share_low = journal.is_share_half_spent();
+        let must_fold = is_share_low || !journal.is_available();
         let class = if entry.verdict.is_some() { &mut state.denied } else { &mut state.unjudged };
-        if refusal.is_none() && class.allowance.admit(PER_SECOND, BURST, Instant::now()) {
+        if !must_fold && class.allowance.admit(PER_SECOND, BURST, Instant::now()) {
             drop(state);
             return journal.append(&advise(entry));
         }
         class.fold(entry, advise);
         if !std::mem::replace(&mut state.flush_due, true) {
             let longer = (2 * state.pause).clamp(FOLD_FOR, LONGEST_FOLD);
-            state.pause = if refusal == Some(Reason::JournalShare) { longer } else { FOLD_FOR };
-            state.gap = refusal.map(|_| {
+            state.pause = if is_share_low { longer } else { FOLD_FOR };
+            state.gap = must_fold.then(|| {
                 let detail = Some("the gateway died while it was counting denials".into());
                 let gap = sandbox.config.load().identity.entry(Event::Gap);
                 journal.gap_on_crash(Entry { detail, ..gap })
@@ -115,6 +116,7 @@ impl DenialClass {
             // These fields differ among the denials that this record counts.
             self.folded.push(Entry {
                 flow: None,
+                request_id: None,
                 method: None,
                 path: None,
                 raw_path: None,

@@ -31,8 +31,8 @@ pub(crate) struct SocketBuffers {
     cap: usize,
     receive: Buffer,
     send: Buffer,
-    /// The size that the receive buffer had before it was shrunk.
-    former_receive_size: Cell<usize>,
+    /// The largest size to which the kernel has grown the receive buffer.
+    peak_receive_size: Cell<usize>,
 }
 
 #[derive(Default)]
@@ -61,8 +61,8 @@ impl BufferBudget {
 impl SocketBuffers {
     /// `base` is [`DEFAULT_BUFFER_BYTES`] or less, and `cap` the size at which growth ends.
     pub(crate) fn new(budget: BufferBudget, base: usize, cap: usize) -> Self {
-        let (receive, send, former_receive_size) = Default::default();
-        Self { budget, base, cap, receive, send, former_receive_size }
+        let (receive, send) = Default::default();
+        Self { budget, base, cap, receive, send, peak_receive_size: base.into() }
     }
 
     /// Returns the accounting for an upstream socket of the same flow, which only the budget caps.
@@ -85,6 +85,12 @@ impl SocketBuffers {
         // A receive buffer that is locked at `connect` gets a window scale that it cannot outgrow.
         self.send.is_locked.set(true);
         options::lock_buffers(socket, false, true)
+    }
+
+    /// Locks the receive buffer until it is busy. The kernel would also grow it for a peer that sends
+    /// tiny or disordered segments, which nobody would notice on a socket that is not being read.
+    pub(crate) fn connected(&self, stream: &TcpStream) {
+        self.set_locked(stream, Queue::Receive, true);
     }
 
     /// Runs `read`, which returns how many bytes it took from `stream`.
@@ -115,9 +121,18 @@ impl SocketBuffers {
         self.receive.growth.get() + self.send.growth.get() > 0
     }
 
+    /// Does for a socket that may be stalled or idle what a transfer would. Call it now and then.
+    pub(crate) fn check(&self, stream: &TcpStream) {
+        if !self.receive.is_locked.get() {
+            self.measure_growth(stream, Queue::Receive);
+            self.lock_if_too_large(stream, Queue::Receive);
+        }
+        self.shrink_if_idle(stream);
+    }
+
     /// Returns an empty buffer to its base size, if little has passed since the last call and the
     /// budget is in demand. Otherwise a pool of idle connections would slow the next download.
-    pub(crate) fn shrink_if_idle(&self, stream: &TcpStream) {
+    fn shrink_if_idle(&self, stream: &TcpStream) {
         let [receive, send] = [&self.receive, &self.send]
             .map(|buffer| buffer.recent.take() < self.base && buffer.growth.get() > 0);
         if !(receive || send) || self.budget.left() >= PLENTY_BYTES {
@@ -127,7 +142,6 @@ impl SocketBuffers {
             return;
         };
         if receive && queued.receive == 0 && socket.set_recv_buffer_size(self.base / 2).is_ok() {
-            self.former_receive_size.update(|size| size.max(self.size(&self.receive)));
             self.receive.is_locked.set(true);
             self.measure(stream, Queue::Receive);
         }
@@ -160,24 +174,40 @@ impl SocketBuffers {
         transfer: impl FnOnce() -> io::Result<usize>,
     ) -> io::Result<usize> {
         let buffer = self.buffer(queue);
-        let is_busy = || buffer.unmeasured.get() >= self.base / 2;
         // This comes first, since a read is what makes the kernel grow a receive buffer.
-        match (buffer.is_locked.get(), self.size(buffer) < self.budget.left().min(self.cap)) {
-            (false, false) => {
-                self.set_locked(stream, queue, true);
-                self.measure(stream, queue);
-            }
-            (true, true) if is_busy() => self.resume_growth(stream, queue),
-            (true, _) | (false, true) => {}
+        if !buffer.is_locked.get() {
+            self.lock_if_too_large(stream, queue);
+        } else if buffer.unmeasured.get() >= self.base / 8 && self.may_grow(buffer) {
+            self.resume_growth(stream, queue);
         }
         let bytes = transfer()?;
         buffer.unmeasured.update(|sum| sum.saturating_add(bytes));
         buffer.recent.update(|sum| sum.saturating_add(bytes));
         // A short exchange cannot fill more than the base size, and is spared the system call.
-        if !buffer.is_locked.get() && (is_busy() || buffer.growth.get() > 0) {
-            self.measure(stream, queue);
+        let is_busy = buffer.unmeasured.get() >= self.base / 2 || buffer.growth.get() > 0;
+        if is_busy && !buffer.is_locked.get() {
+            self.measure_growth(stream, queue);
         }
         Ok(bytes)
+    }
+
+    fn may_grow(&self, buffer: &Buffer) -> bool {
+        self.size(buffer) < self.budget.left().min(self.cap)
+    }
+
+    fn lock_if_too_large(&self, stream: &TcpStream, queue: Queue) {
+        let buffer = self.buffer(queue);
+        if self.may_grow(buffer) {
+            return;
+        }
+        let charged = self.size(buffer);
+        self.set_locked(stream, queue, true);
+        self.measure_growth(stream, queue);
+        // On a link with a large MTU, such as loopback, a send buffer starts at megabytes.
+        if matches!(queue, Queue::Send) && self.size(buffer) > charged && self.budget.left() == 0 {
+            let _ = SockRef::from(stream).set_send_buffer_size(charged / 2);
+            self.measure(stream, queue);
+        }
     }
 
     fn resume_growth(&self, stream: &TcpStream, queue: Queue) {
@@ -186,9 +216,11 @@ impl SocketBuffers {
             // The kernel grows a receive buffer only when a round trip brings more bytes than any
             // before it. That cannot happen until the buffer is larger than it ever was.
             let size = self.size(&self.receive);
-            let needed = self.former_receive_size.get().max(size) / 4 * 5;
+            let needed = (self.peak_receive_size.get() / 4 * 5).min(self.cap);
             let allowed = size + self.budget.left() / 2;
-            self.enlarge_receive_buffer(stream, needed.min(allowed));
+            if needed > size {
+                self.enlarge_receive_buffer(stream, needed.min(allowed));
+            }
             if allowed < needed {
                 self.set_locked(stream, queue, true);
             }
@@ -212,6 +244,15 @@ impl SocketBuffers {
         self.buffer(queue).is_locked.set(is_locked);
         let [receive, send] = [&self.receive, &self.send].map(|buffer| buffer.is_locked.get());
         let _ = options::lock_buffers(stream, receive, send);
+    }
+
+    /// Measures a buffer that only the kernel can have changed.
+    fn measure_growth(&self, stream: &TcpStream, queue: Queue) {
+        let before = self.size(&self.receive);
+        self.measure(stream, queue);
+        if self.size(&self.receive) > before {
+            self.peak_receive_size.update(|peak| peak.max(self.size(&self.receive)));
+        }
     }
 
     /// Charges for the size that the buffer has now.
@@ -250,7 +291,7 @@ enum Queue {
     Send,
 }
 
-/// The size at which Linux starts a receive buffer. It starts a send buffer smaller.
+/// The size at which Linux starts a receive buffer.
 pub(crate) const DEFAULT_BUFFER_BYTES: usize = 128 << 10;
 /// The growth of all of a sandbox's buffers. One buffer can get half, which is the most that Linux
 /// gives any by default.

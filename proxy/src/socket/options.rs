@@ -11,6 +11,8 @@ use nix::{getsockopt_impl, libc, setsockopt_impl};
 pub(crate) struct TcpInfo {
     pub(crate) state: TcpState,
     pub(crate) has_timestamps: bool,
+    /// What has been written and not yet sent.
+    pub(crate) unsent_bytes: u32,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -29,13 +31,14 @@ pub(super) struct QueuedBytes {
 }
 
 pub(crate) fn tcp_info(socket: &impl AsFd) -> io::Result<TcpInfo> {
-    let [state, _, _, _, _, options] = getsockopt(socket, TcpInfoStart)?;
+    let [state, _, _, _, _, options, .., a, b, c, d] = getsockopt(socket, TcpInfoStart)?;
     let state = match state {
         TCP_ESTABLISHED => TcpState::Established,
         TCP_CLOSE => TcpState::Closed,
         _ => TcpState::Other,
     };
-    Ok(TcpInfo { state, has_timestamps: options & TCPI_OPT_TIMESTAMPS != 0 })
+    let has_timestamps = options & TCPI_OPT_TIMESTAMPS != 0;
+    Ok(TcpInfo { state, has_timestamps, unsent_bytes: u32::from_ne_bytes([a, b, c, d]) })
 }
 
 pub(super) fn queued_bytes(socket: &impl AsFd) -> io::Result<QueuedBytes> {
@@ -61,7 +64,15 @@ pub(crate) fn set_lowest_port(socket: &impl AsFd, port: u16) -> io::Result<()> {
 // The kernel cuts both structures to the length that is asked for.
 #[derive(Clone, Copy)]
 struct TcpInfoStart;
-getsockopt_impl!(TcpInfoStart, libc::IPPROTO_TCP, libc::TCP_INFO, [u8; 6], GetStruct<[u8; 6]>);
+getsockopt_impl!(
+    TcpInfoStart,
+    libc::IPPROTO_TCP,
+    libc::TCP_INFO,
+    TcpInfoBytes,
+    GetStruct<TcpInfoBytes>
+);
+/// `struct tcp_info`, up to the end of `tcpi_notsent_bytes`.
+type TcpInfoBytes = [u8; 148];
 
 #[derive(Clone, Copy)]
 struct MemInfoStart;

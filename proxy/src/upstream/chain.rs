@@ -13,8 +13,7 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tracing::warn;
 
-use super::open::{self, OpenError};
-use super::{DialError, LOG_INTERVAL};
+use super::{DialError, LOG_INTERVAL, open};
 use crate::flow::Flow;
 use crate::flow::sockets::UpstreamSocket;
 use crate::host::{PortLease, PortPool};
@@ -34,10 +33,7 @@ pub(super) struct ProxyAddresses {
 }
 
 /// Does what comes before the flow's record. It fails if the sandbox may have no further port.
-pub(super) async fn prepare(
-    flow: &Flow,
-    proxy: &UpstreamProxy,
-) -> Result<ProxyAddresses, OpenError> {
+pub(super) async fn prepare(flow: &Flow, proxy: &UpstreamProxy) -> Result<ProxyAddresses, Reason> {
     let addresses = match &proxy.host {
         ProxyHost::Address(address) => Ok(vec![*address]),
         ProxyHost::Name(name) => flow.shared().upstream.load_full().addresses_of(name).await,
@@ -94,11 +90,10 @@ async fn connect_to_proxy(
     let mut cause = "its name has no address".to_owned();
     for address in addresses.map_err(unreachable)? {
         let peer = SocketAddr::new(address, proxy.port);
-        let port = first_port.take().map_or_else(|| open::lease(flow, PortPool::Tcp(peer)), Ok)?;
-        match timeout(PROXY_DEADLINE, open::tcp(flow, peer, port)).await {
+        let port = first_port.take().map_or_else(|| open::lease_again(flow, peer), Ok);
+        match timeout(PROXY_DEADLINE, async { open::tcp(flow, peer, port?).await }).await {
             Ok(Ok(stream)) => return Ok(stream),
-            Ok(Err(OpenError::NoPort(reason))) => return Err(reason.into()),
-            Ok(Err(OpenError::Io(error))) => cause = error.kind().to_string(),
+            Ok(Err(failed)) => cause = failed,
             Err(_) => cause = "timed out".into(),
         }
     }

@@ -17,7 +17,6 @@ use outgate_policy::{Decision, Permit, Reason};
 use tokio::net::UdpSocket;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use self::open::OpenError;
 use crate::flow::Flow;
 use crate::flow::sockets::UpstreamSocket;
 use crate::host::{PortLease, PortPool};
@@ -35,15 +34,6 @@ pub(crate) enum DialError {
 impl<T: Into<Decision>> From<T> for DialError {
     fn from(denial: T) -> Self {
         Self::Denied(denial.into())
-    }
-}
-
-impl From<OpenError> for DialError {
-    fn from(error: OpenError) -> Self {
-        match error {
-            OpenError::NoPort(reason) => reason.into(),
-            OpenError::Io(error) => unreachable(error),
-        }
     }
 }
 
@@ -68,7 +58,7 @@ pub(crate) async fn associate(
         let port = open::lease(flow, PortPool::Udp)?;
         flow.commit(&permit).await?;
         let remote = permit.address();
-        let socket = open::udp(flow, remote).await?;
+        let socket = open::udp(flow, remote).await.map_err(DialError::Unreachable)?;
         check_connected(flow, route, (socket.local_addr().map_err(unreachable)?, remote), remote)?;
         Ok((socket, port))
     };
@@ -121,9 +111,9 @@ async fn race(flow: &Flow, route: &Route) -> Result<Rc<UpstreamSocket>, DialErro
                     check_connected(flow, route, (stream.local, peer), remote)?;
                     return Ok(flow.sockets.set_upstream(stream));
                 }
-                // Ports are counted by address, so an attempt that is under way may still succeed.
-                Err(DialError::Denied(decision)) if is_about_ports(&decision) && !attempts.is_empty() => {
-                    failure = Some(decision.into());
+                // Ports are counted by address, so another may still succeed.
+                Err(DialError::Denied(decision)) if decision.reason == Reason::PortLimit => {
+                    (failure, next_start) = (failure.or(Some(decision.into())), None);
                 }
                 Err(denied @ DialError::Denied(_)) => return Err(denied),
                 Err(failed) => (failure, next_start) = (Some(failed), None),
@@ -205,8 +195,8 @@ async fn attempt(
     let remote = permit.address();
     let Some(proxy) = proxy else {
         let port = open::lease(flow, PortPool::Tcp(remote))?;
-        let stream =
-            record_and_dial(flow, &permit, open::tcp(flow, remote, port).err_into()).await?;
+        let dial = open::tcp(flow, remote, port).map_err(DialError::Unreachable);
+        let stream = record_and_dial(flow, &permit, dial).await?;
         return Ok(Dialled { stream, peer: remote, remote });
     };
     // This is boxed, so that direct connections do not carry its size.
@@ -228,10 +218,6 @@ async fn record_and_dial(
     dial.await
 }
 
-fn is_about_ports(denial: &Decision) -> bool {
-    matches!(denial.reason, Reason::PortLimit | Reason::PortsExhausted)
-}
-
 fn check_connected(
     flow: &Flow,
     route: &Route,
@@ -247,7 +233,7 @@ fn check_connected(
 }
 
 fn unreachable(error: io::Error) -> DialError {
-    DialError::Unreachable(error.kind().to_string())
+    DialError::Unreachable(open::cause(error))
 }
 
 /// How long an address has before the next is tried beside it, as RFC 8305 advises.

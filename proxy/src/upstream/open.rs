@@ -15,58 +15,53 @@ use crate::flow::sockets::UpstreamSocket;
 use crate::host::{PortChoice, PortLease, PortPool, TimeWait};
 use crate::socket::{self, SocketBuffers, options};
 
-pub(super) enum OpenError {
-    /// There is no port for the socket. That has been logged, and is still to be recorded.
-    NoPort(Reason),
-    Io(io::Error),
-}
-
-impl From<io::Error> for OpenError {
-    fn from(error: io::Error) -> Self {
-        Self::Io(error)
-    }
-}
-
 /// Reserves a port. This comes before the flow's record, so that a refusal is recorded only as one.
-pub(super) fn lease(flow: &Flow, pool: PortPool) -> Result<PortLease, OpenError> {
+pub(super) fn lease(flow: &Flow, pool: PortPool) -> Result<PortLease, Reason> {
     let lease = flow.shared().ports.lease(flow.sandbox.sockets.ports, pool);
-    lease.ok_or_else(|| no_port(flow, Reason::PortLimit))
+    lease.ok_or(Reason::PortLimit).inspect_err(|reason| log_no_port(flow, reason.message()))
 }
 
-/// Connects to `peer`, for which `port` was leased.
+/// The same, for a flow that has been recorded as allowed, and so can only fail.
+pub(super) fn lease_again(flow: &Flow, peer: SocketAddr) -> Result<PortLease, String> {
+    lease(flow, PortPool::Tcp(peer)).map_err(|reason| reason.message().into())
+}
+
+/// Connects to `peer`, for which `port` was leased. An error is its cause, as records give it.
 pub(super) async fn tcp(
     flow: &Flow,
     peer: SocketAddr,
     mut port: PortLease,
-) -> Result<UpstreamSocket, OpenError> {
+) -> Result<UpstreamSocket, String> {
     for _ in 0..MAX_PORTS_TRIED {
         let buffers = flow.sockets.client.for_upstream();
         let error = match connect(flow, peer, port.choice, &buffers).await {
-            Ok(stream) => return Ok(UpstreamSocket::new(stream, buffers, port)?),
+            Ok(stream) => return UpstreamSocket::new(stream, buffers, port).map_err(cause),
             Err(error) => error,
         };
         match (port.choice, error.kind()) {
             // Another program shares the port, or the old connection has not finished closing.
             (PortChoice::Reuse(_), ErrorKind::AddrInUse | ErrorKind::AddrNotAvailable) => {
                 port.leave_in(TimeWait::NotReusable);
-                port = lease(flow, PortPool::Tcp(peer))?;
+                port = lease_again(flow, peer)?;
             }
             (_, ErrorKind::AddrNotAvailable) if has_source_address(peer) => break,
-            _ => return Err(error.into()),
+            _ => return Err(cause(error)),
         }
     }
-    Err(no_port(flow, Reason::PortsExhausted))
+    Err(exhausted(flow))
 }
 
-pub(super) async fn udp(flow: &Flow, peer: SocketAddr) -> Result<UdpSocket, OpenError> {
+pub(super) async fn udp(flow: &Flow, peer: SocketAddr) -> Result<UdpSocket, String> {
     let socket = match UdpSocket::bind(socket::any_local(peer)).await {
-        Err(error) if error.kind() == ErrorKind::AddrInUse => {
-            return Err(no_port(flow, Reason::PortsExhausted));
-        }
-        socket => socket?,
+        Err(error) if error.kind() == ErrorKind::AddrInUse => return Err(exhausted(flow)),
+        socket => socket.map_err(cause)?,
     };
-    socket.connect(peer).await?;
+    socket.connect(peer).await.map_err(cause)?;
     Ok(socket)
+}
+
+pub(super) fn cause(error: io::Error) -> String {
+    error.kind().to_string()
 }
 
 async fn connect(
@@ -95,7 +90,9 @@ async fn connect(
         PortChoice::AtLeast(lowest) => options::set_lowest_port(&socket, lowest)?,
         PortChoice::Reuse(port) => socket.bind((socket::any_local(peer).ip(), port).into())?,
     }
-    socket.connect(peer).await
+    let stream = socket.connect(peer).await?;
+    buffers.connected(&stream);
+    Ok(stream)
 }
 
 /// `connect` gives the same error for want of a port and for want of an address to send from.
@@ -105,15 +102,19 @@ fn has_source_address(peer: SocketAddr) -> bool {
     !probe.is_err_and(|error| error.kind() == ErrorKind::AddrNotAvailable)
 }
 
-fn no_port(flow: &Flow, reason: Reason) -> OpenError {
+fn exhausted(flow: &Flow) -> String {
+    let cause = "the host has no free port for this destination";
+    log_no_port(flow, cause);
+    cause.into()
+}
+
+fn log_no_port(flow: &Flow, cause: &str) {
     thread_local!(static LATEST: Cell<Option<Instant>> = const { Cell::new(None) });
     if LATEST.get().is_none_or(|latest| latest.elapsed() > super::LOG_INTERVAL) {
         LATEST.set(Some(Instant::now()));
-        let (config, destination) = (flow.sandbox.config.load(), flow.destination);
-        let (sandbox, cause) = (&config.identity.name, reason.message());
-        warn!(%sandbox, %destination, %reason, cause, "a connection got no port");
+        let (sandbox, destination) = (&flow.sandbox.config.load().identity.name, flow.destination);
+        warn!(%sandbox, %destination, cause, "a connection got no port");
     }
-    OpenError::NoPort(reason)
 }
 
 /// Each port that turns out not to be reusable costs a few system calls, and is not tried again.

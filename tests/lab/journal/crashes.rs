@@ -101,7 +101,11 @@ fn the_next_run_completes_the_records_of_one_that_was_killed_whole() -> Result<(
     assert_echoes(&stream, payload(1000))?;
     kill_all(sandbox.supervisor(&lab)?)?;
 
+    let warning = || anyhow::Ok(lab.outgate().args(["log", "verify"]).output()?.stderr);
+    assert_contains(&String::from_utf8(warning()?)?, "the journal lacks its last records");
+
     script(&lab, "true").read()?;
+    assert_eq!(warning()?, b"");
     let journal = lab.journal();
     assert_eq!(journal.count(&json!({"event": "close", "sandbox": "first", "bytes_out": 1006})), 1);
     assert_eq!(journal.count(&json!({"event": "gap", "sandbox": "first"})), 1);
@@ -159,7 +163,8 @@ fn survives(strike: impl FnOnce(&Lab, &mut Daemon) -> Result<()>) -> Result<()> 
         journal.wait_for(&pattern)?;
         assert_eq!(journal.count(&pattern), 1, "{pattern}");
     }
-    assert_eq!(silent.requests().len(), 1);
+    let [visit] = &silent.visits()[..] else { panic!("the origin has one connection") };
+    journal.wait_for(&json!({"event": "close", "port": 80, "bytes_out": visit.length}))?;
     for sandbox in ["a", "b"] {
         let gap = journal.wait_for(&json!({"event": "gap", "sandbox": sandbox}))?;
         assert!(time(&gap, "occurred")? < before && before < time(&gap, "time")?, "{gap}");

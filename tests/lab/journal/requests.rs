@@ -89,5 +89,6 @@ fn a_push_that_no_git_rule_judges_has_each_ref_recorded_and_passes_unchanged() -
     let rest = journal.find(&json!({"event": "push", "request_id": request["request_id"]}));
     let parts = [&request].into_iter().chain(&rest).filter_map(|it| it["ref_updates"].as_array());
     assert!(parts.flatten().cloned().eq(updates));
+    assert!(rest.iter().all(|push| push["seq"].as_u64() < request["seq"].as_u64()));
     Ok(())
 }

@@ -62,7 +62,7 @@ fn outlasts_a_flood(config: &str) -> Result<()> {
     assert!((100..1000).contains(&passed), "{passed} requests passed");
     // Its denials cannot write on in their place.
     for n in 0..1500 {
-        noisy.offer((site.address(), 443), hello::naming(&format!("{n}.example.test")))?;
+        noisy.offer((site.address(), 443), hello::naming(format!("{n}.example.test")))?;
     }
     assert_eq!(noisy.ask(GOOD, RecordType::A)?.metadata.response_code, ResponseCode::ServFail);
     noisy.assert_tls_denied(&lab, GOOD, site.address());
