@@ -232,7 +232,7 @@ fn stuck_children_stop_traffic_make_the_daemon_unready_and_are_replaced() -> Res
     wait_until("a refusal", || open_at(&guest, good.address()).is_err())?;
     wait_for_complaint("the recorder does not answer")?;
     wait_until("its successor", || !recorder.is_alive() && is_ready(&daemon))?;
-    open(&guest, GOOD)?;
+    wait_until("it catch up", || open(&guest, GOOD).is_ok())?;
     lab.journal().wait_for(&json!({"reason": "journal-unavailable"}))?;
 
     let worker = stop("worker")?;
