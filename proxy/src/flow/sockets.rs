@@ -43,7 +43,7 @@ impl FlowSockets {
     pub(super) fn new(sandbox: &Arc<SandboxState>, others: usize) -> Self {
         let (budget, base) =
             (sandbox.sockets.buffers.clone(), SocketBudget::base_buffer_size(others));
-        let client = SocketBuffers::new(budget, base, MAX_CLIENT_BUFFER_BYTES);
+        let client = SocketBuffers::new(budget, base, MAX_CLIENT_SEND_BYTES);
         Self { client, upstream: RefCell::default(), checked: Instant::now().into() }
     }
 
@@ -149,8 +149,8 @@ impl Drop for UpstreamSocket {
     }
 }
 
-/// The link to a sandbox has next to no delay, so a larger buffer would only hold stalled bytes.
-const MAX_CLIENT_BUFFER_BYTES: usize = 1 << 20;
+/// The link to a sandbox has next to no delay, so a larger send buffer would only hold stalled bytes.
+const MAX_CLIENT_SEND_BYTES: usize = 1 << 20;
 /// A socket that is closed with more than this is reset. Whoever needs it delivered drains it first.
 const MAX_UNSENT_BYTES: u32 = 16 << 10;
 /// A buffer is idle if less than its base size passes in this time.

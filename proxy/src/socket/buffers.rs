@@ -27,8 +27,8 @@ pub(crate) struct BufferBudget(Arc<AtomicUsize>);
 pub(crate) struct SocketBuffers {
     budget: BufferBudget,
     base: usize,
-    /// A buffer of this size grows no further.
-    cap: usize,
+    /// A send buffer of this size grows no further.
+    send_cap: usize,
     receive: Buffer,
     send: Buffer,
     /// The largest size to which the kernel has grown the receive buffer.
@@ -59,10 +59,10 @@ impl BufferBudget {
 }
 
 impl SocketBuffers {
-    /// `base` is [`DEFAULT_BUFFER_BYTES`] or less, and `cap` the size at which growth ends.
-    pub(crate) fn new(budget: BufferBudget, base: usize, cap: usize) -> Self {
+    /// `base` is [`DEFAULT_BUFFER_BYTES`] or less.
+    pub(crate) fn new(budget: BufferBudget, base: usize, send_cap: usize) -> Self {
         let (receive, send) = Default::default();
-        Self { budget, base, cap, receive, send, peak_receive_size: base.into() }
+        Self { budget, base, send_cap, receive, send, peak_receive_size: base.into() }
     }
 
     /// Returns the accounting for an upstream socket of the same flow, which only the budget caps.
@@ -177,7 +177,7 @@ impl SocketBuffers {
         // This comes first, since a read is what makes the kernel grow a receive buffer.
         if !buffer.is_locked.get() {
             self.lock_if_too_large(stream, queue);
-        } else if buffer.unmeasured.get() >= self.base / 8 && self.may_grow(buffer) {
+        } else if buffer.unmeasured.get() >= self.base / 8 && self.may_grow(queue) {
             self.resume_growth(stream, queue);
         }
         let bytes = transfer()?;
@@ -191,13 +191,17 @@ impl SocketBuffers {
         Ok(bytes)
     }
 
-    fn may_grow(&self, buffer: &Buffer) -> bool {
-        self.size(buffer) < self.budget.left().min(self.cap)
+    fn may_grow(&self, queue: Queue) -> bool {
+        let cap = match queue {
+            Queue::Receive => usize::MAX,
+            Queue::Send => self.send_cap,
+        };
+        self.size(self.buffer(queue)) < self.budget.left().min(cap)
     }
 
     fn lock_if_too_large(&self, stream: &TcpStream, queue: Queue) {
         let buffer = self.buffer(queue);
-        if self.may_grow(buffer) {
+        if self.may_grow(queue) {
             return;
         }
         let charged = self.size(buffer);
@@ -216,7 +220,7 @@ impl SocketBuffers {
             // The kernel grows a receive buffer only when a round trip brings more bytes than any
             // before it. That cannot happen until the buffer is larger than it ever was.
             let size = self.size(&self.receive);
-            let needed = (self.peak_receive_size.get() / 4 * 5).min(self.cap);
+            let needed = self.peak_receive_size.get() / 4 * 5;
             let allowed = size + self.budget.left() / 2;
             if needed > size {
                 self.enlarge_receive_buffer(stream, needed.min(allowed));
