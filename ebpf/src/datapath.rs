@@ -8,7 +8,7 @@ use aya::maps::{HashMap, Map, MapData, ProgramArray, RingBuf, SockMap};
 use aya::programs::{Program, ProgramFd, SchedClassifier, SkLookup};
 use aya::{Ebpf, EbpfLoader};
 
-use crate::error::{Error, Step};
+use crate::error::{Error, Step, missing};
 use crate::event::{self, EventHandler};
 use crate::flow_maps::FlowMaps;
 use crate::sys::Hook;
@@ -117,10 +117,6 @@ where
     T: TryFrom<Map, Error = aya::maps::MapError>,
 {
     programs.take_map(name).ok_or_else(|| missing(name))?.try_into().step("open a map")
-}
-
-pub(crate) fn missing(name: &str) -> Error {
-    Error::Step { step: "read the eBPF object".into(), source: format!("it lacks {name}").into() }
 }
 
 /// `MAX_FLOWS` of `direct.h`.

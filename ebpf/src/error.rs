@@ -53,6 +53,11 @@ pub enum Error {
     },
 }
 
+/// The eBPF object has no program or map of this name.
+pub(crate) fn missing(name: &str) -> Error {
+    Error::Step { step: "read the eBPF object".into(), source: format!("it lacks {name}").into() }
+}
+
 /// Names the step that an error belongs to.
 pub(crate) trait Step<T> {
     fn step(self, step: &str) -> Result<T, Error>;

@@ -9,8 +9,7 @@ use aya::Ebpf;
 use aya::maps::{HashMap, Map, MapData, RingBuf};
 use serde::{Deserialize, Serialize};
 
-use crate::datapath::missing;
-use crate::error::{Error, Step};
+use crate::error::{Error, Step, missing};
 use crate::event::{self, EventHandler, FlowEnd};
 use crate::sandbox_id::SandboxId;
 use crate::{layout, sys};
