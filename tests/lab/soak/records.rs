@@ -106,13 +106,12 @@ fn check_flows(records: &[Record]) -> Result<()> {
         flows.entry(&record.flow).or_default().push(record);
     }
     for records in flows.values() {
-        let [connect, interim @ .., close] = &records[..] else {
-            anyhow::bail!("a flow has one record: {records:?}")
-        };
-        let is_in_order = (&*connect.event, &*close.event) == ("connect", "close")
-            && interim.iter().all(|it| it.event == "progress");
+        // The files are not in order, since the clock has been set back.
+        let of = |event: &str| Vec::from_iter(records.iter().filter(|it| it.event == event));
         let sum: u64 = records.iter().map(|it| it.new_bytes_out.unwrap_or(it.bytes_out)).sum();
-        ensure!(is_in_order && sum == close.bytes_out, "a flow's records are wrong: {records:#?}");
+        let is_whole = of("connect").len() == 1
+            && matches!(of("close")[..], [close] if close.bytes_out == sum);
+        ensure!(is_whole, "a flow's records are wrong: {records:?}");
     }
     Ok(())
 }
