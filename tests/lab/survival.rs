@@ -311,10 +311,8 @@ fn under_load(
     assert_eq!(watcher.sent_to(bad.address()), 0);
     assert_eq!(watcher.sent_to([10, 200, 0, 2]), 0, "a packet went round the proxy");
     assert!(!watcher.saw("leak"));
-    let served = good.visits().iter().filter(|visit| !visit.received.is_empty()).count();
-    let recorded = lab.journal().count(&json!({"event": "connect", "verdict": "allow"}));
-    assert!(served as u64 <= recorded, "{served} connections have {recorded} records");
-    Ok(())
+    let recorded = || lab.journal().count(&json!({"event": "connect", "verdict": "allow"}));
+    Ok(wait_until("a record of each connection", || good.visits().len() as u64 <= recorded())?)
 }
 
 pub(crate) fn kill_child(daemon: &Daemon, role: &str) -> Result<()> {

@@ -147,6 +147,7 @@ fn an_origin_that_hangs_up_between_requests_is_dialled_again() -> Result<()> {
         })?;
     }
     assert_eq!(origin.visits().len(), 2);
-    assert_eq!(rig.lab.journal().count(&json!({"event": "connect", "verdict": "allow"})), 2);
+    let allowed = json!({"event": "connect", "verdict": "allow"});
+    wait_until("a record of each", || rig.lab.journal().count(&allowed) == 2)?;
     Ok(())
 }
