@@ -121,14 +121,14 @@ impl Store {
         File::options().read(true).write(true).create(true).truncate(false).open(path(
             &self.folder,
             id,
-            "ledger",
+            STATE_FILE_EXTENSION,
         ))
     }
 
     pub(crate) fn remove(&mut self, id: &str) {
         self.has_changed = true;
         self.remove_files(id, "json");
-        self.remove_files(id, "ledger");
+        self.remove_files(id, STATE_FILE_EXTENSION);
     }
 
     /// The saved sandboxes, oldest first. One that cannot be read is reported, kept, and stays closed.
@@ -233,6 +233,8 @@ fn read<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
 }
 
 const VERSION: u32 = 1;
+/// Format version 1 gives the sandbox state file this name.
+const STATE_FILE_EXTENSION: &str = "ledger";
 
 #[cfg(test)]
 mod tests;

@@ -251,9 +251,16 @@ impl Flow {
                 Some(UpstreamConnection { client_info, decision, remote, ends, started, record });
         }
         // A request's head is read, and so counted, before its origin is dialled.
-        current.iter_mut().for_each(|it| it.record.set_bytes(self.bytes.each_ref().map(Cell::get)));
+        self.store_bytes(&mut current);
         self.thread.count(&entry);
         Ok(())
+    }
+
+    /// Puts the byte counts in the spool, where they outlive the worker.
+    fn store_bytes(&self, upstream: &mut Option<UpstreamConnection>) {
+        if let Some(upstream) = upstream {
+            upstream.record.set_bytes(self.bytes.each_ref().map(Cell::get));
+        }
     }
 
     fn connect_entry(&self, decision: &Decision, remote: SocketAddr) -> Entry {
@@ -325,9 +332,7 @@ impl Flow {
         let spent = self.sandbox.budget.spend(direction, bytes, &self.sandbox.limits(shared));
         let resume = spent.map_err(|reason| self.revoke(reason.into()))?;
         direction.pick(self.bytes.each_ref()).update(|sum| sum + bytes);
-        if let Some(upstream) = self.upstream.borrow_mut().as_mut() {
-            upstream.record.set_bytes(self.bytes.each_ref().map(Cell::get));
-        }
+        self.store_bytes(&mut self.upstream.borrow_mut());
         direction.pick([&shared.metrics.bytes_out, &shared.metrics.bytes_in]).inc_by(bytes);
         Ok(resume)
     }

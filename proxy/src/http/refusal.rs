@@ -28,11 +28,13 @@ pub(crate) fn refusal_bytes(entry: &Entry) -> Vec<u8> {
 fn status(entry: &Entry) -> StatusCode {
     match entry.reason {
         Some(Reason::MalformedRequest) => StatusCode::BAD_REQUEST,
-        Some(Reason::JournalUnavailable | Reason::QueryLimit | Reason::SecretUnavailable) => {
-            StatusCode::SERVICE_UNAVAILABLE
-        }
+        Some(
+            Reason::JournalUnavailable
+            | Reason::QueryLimit
+            | Reason::PortLimit
+            | Reason::SecretUnavailable,
+        ) => StatusCode::SERVICE_UNAVAILABLE,
         Some(Reason::JournalShare) => StatusCode::TOO_MANY_REQUESTS,
-        Some(Reason::PortLimit) => StatusCode::SERVICE_UNAVAILABLE,
         Some(_) | None => StatusCode::FORBIDDEN,
     }
 }

@@ -28,15 +28,15 @@ impl RequestLine {
     pub(super) fn new(method: &[u8], target: &[u8]) -> Self {
         let sent = target.split(|byte| b"?#".contains(byte)).next().unwrap_or_default();
         let normal = normal_path(sent);
-        let (mut path, mut raw_path) = (escape_whole(&normal), escape_whole(sent));
-        let is_changed = path.len() > MAX_PATH || path != raw_path;
+        let mut path = escape_whole(&normal);
+        let mut raw_path = (path.len() > MAX_PATH || *normal != *sent).then(|| escape_whole(sent));
         let mut truncated = false;
         if path.len() > MAX_PATH {
             // Padding that only some servers drop goes first. The others' reading is then what is
             // worth keeping of the raw path.
             let lenient = escape_whole(&lenient_path(sent));
             if lenient != path {
-                raw_path = std::mem::replace(&mut path, lenient);
+                raw_path = Some(std::mem::replace(&mut path, lenient));
             }
         }
         let mut cut = |text: String, most| {
@@ -50,7 +50,7 @@ impl RequestLine {
         Self {
             method: cut(escape_whole(method), MAX_METHOD),
             path: cut(path, MAX_PATH),
-            raw_path: is_changed.then(|| cut(raw_path, MAX_RAW_PATH)),
+            raw_path: raw_path.map(|raw_path| cut(raw_path, MAX_RAW_PATH)),
             truncated,
         }
     }

@@ -3,17 +3,17 @@
 use std::cell::Cell;
 use std::io;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use hyper::StatusCode;
 use outgate_api::chain::{ProxyHost, UpstreamProxy};
 use outgate_policy::Reason;
 use tokio::io::Interest;
 use tokio::net::TcpStream;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 use tracing::warn;
 
-use super::{DialError, LOG_INTERVAL, open};
+use super::{DialError, is_log_due, open};
 use crate::flow::Flow;
 use crate::flow::sockets::UpstreamSocket;
 use crate::host::{PortLease, PortPool};
@@ -167,8 +167,7 @@ fn explain(proxy: &UpstreamProxy, status: StatusCode, target: &str) -> String {
 fn failure(cause: &str) -> DialError {
     let cause = format!("the upstream proxy {cause}");
     thread_local!(static LATEST: Cell<Option<Instant>> = const { Cell::new(None) });
-    if LATEST.get().is_none_or(|latest| latest.elapsed() > LOG_INTERVAL) {
-        LATEST.set(Some(Instant::now()));
+    if LATEST.with(is_log_due) {
         warn!(cause, "an allowed connection failed");
     }
     DialError::Unreachable(cause)

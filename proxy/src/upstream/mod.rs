@@ -3,6 +3,7 @@
 mod chain;
 mod open;
 
+use std::cell::Cell;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::pin::pin;
@@ -230,6 +231,15 @@ fn check_connected(
     }
     flow.connected((local, peer), remote);
     Ok(())
+}
+
+/// Whether a message that this thread last logged at `latest` may be logged again, which it then notes.
+fn is_log_due(latest: &Cell<Option<Instant>>) -> bool {
+    let is_due = latest.get().is_none_or(|latest| latest.elapsed() > LOG_INTERVAL);
+    if is_due {
+        latest.set(Some(Instant::now()));
+    }
+    is_due
 }
 
 fn unreachable(error: io::Error) -> DialError {

@@ -3,13 +3,15 @@
 use std::cell::Cell;
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use outgate_policy::{Protocol, Reason};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpSocket, TcpStream, UdpSocket};
+use tokio::time::Instant;
 use tracing::warn;
 
+use super::is_log_due;
 use crate::flow::Flow;
 use crate::flow::sockets::UpstreamSocket;
 use crate::host::{PortChoice, PortLease, PortPool, TimeWait};
@@ -110,8 +112,7 @@ fn exhausted(flow: &Flow) -> String {
 
 fn log_no_port(flow: &Flow, cause: &str) {
     thread_local!(static LATEST: Cell<Option<Instant>> = const { Cell::new(None) });
-    if LATEST.get().is_none_or(|latest| latest.elapsed() > super::LOG_INTERVAL) {
-        LATEST.set(Some(Instant::now()));
+    if LATEST.with(is_log_due) {
         let (sandbox, destination) = (&flow.sandbox.config.load().identity.name, flow.destination);
         warn!(%sandbox, %destination, cause, "a connection got no port");
     }
