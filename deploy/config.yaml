@@ -1,5 +1,5 @@
 # The options of the gateway: `man outgate-daemon` lists them all. A flag or an OUTGATE_ variable
-# beats this file, and a relative path starts from its folder. Restart the daemon after a change.
+# beats this file, and a relative path starts from its folder. Run `outgate reload` after a change.
 version: 1
 
 # The policy that no sandbox exceeds.

@@ -67,7 +67,7 @@ impl Cni {
                 (Goal::Uninstalled { open, keep_binary }, common)
             }
         };
-        let runtime_dir = options.listen.runtime_dir.clone();
+        let runtime_dir = options.gateway.runtime_dir.clone();
         let exempt = options.gateway.kubernetes.exempt.clone();
         let mut installer =
             Installer { bin_dir, conf_dir, runtime_dir, exempt, check, binary_is_ours: false };

@@ -1,5 +1,6 @@
 //! The `outgate` command: arguments in, text out.
 
+mod config;
 mod control;
 mod demo;
 mod doctor;
@@ -19,7 +20,7 @@ mod top;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
-use outgate_daemon::{Options, Settings};
+use outgate_daemon::Settings;
 use outgate_integrations::cni::run_as_plugin;
 
 use crate::output::conclude;
@@ -39,7 +40,12 @@ enum Command {
     #[command(flatten)]
     Sandbox(sandbox::Command),
     /// Guard the sandboxes of this host until SIGTERM
-    Daemon,
+    ///
+    /// Exits 1 if it cannot start, and 3 if --take-over finds a daemon that only a restart can replace.
+    Daemon(processes::DaemonArgs),
+    /// Check the config file
+    #[command(subcommand)]
+    Config(config::Command),
     #[command(flatten)]
     Control(control::Command),
     /// Install or remove the CNI plugin on a node
@@ -72,27 +78,30 @@ fn main() -> ExitCode {
     let Cli { command, settings } = parse();
     let failure = match &command {
         Command::Sandbox(command) => command.failure(),
-        Command::Daemon => 1,
-        // A shell that is starting must not trip over a bad config file.
-        Command::Manual(command) => return conclude(manual::run(command), 2),
+        Command::Daemon(_) => 1,
         _ => 2,
     };
-    conclude(Options::resolve(settings).and_then(|options| dispatch(command, &options)), failure)
+    conclude(dispatch(command, settings), failure)
 }
 
-fn dispatch(command: Command, options: &Options) -> anyhow::Result<ExitCode> {
-    layers::use_preset_folder(&options.gateway.preset_dir);
+fn dispatch(command: Command, settings: Settings) -> anyhow::Result<ExitCode> {
+    // A command that only finds a gateway or the journal must work beside a mistake in the config.
+    let (whole, folders) = (|| config::read(&settings), || config::read_or_folders(&settings));
     match command {
-        Command::Sandbox(command) => command.run(options),
-        Command::Daemon => processes::run_daemon(options),
-        Command::Control(command) => control::run(command, options),
-        Command::Cni(command) => command.run(options),
-        Command::OciHook(args) => args.run(options),
-        Command::Policy(args) => policy::run(args, options),
-        Command::Image(args) => image::run(args, options),
-        Command::Log(args) => log::run(args, options),
-        Command::Top(args) => top::run(args, options),
-        Command::Doctor(args) => doctor::run(args, options),
+        Command::Sandbox(command) if command.starts_a_sandbox() => command.run(&whole()?),
+        Command::Sandbox(command) => command.run(&folders()?),
+        Command::Daemon(args) => processes::run_daemon(&args, &whole()?),
+        Command::Config(command) => command.run(settings),
+        Command::Control(command) => control::run(command, &folders()?),
+        Command::Cni(command) => command.run(&whole()?),
+        Command::OciHook(args) => args.run(&folders()?),
+        Command::Policy(args) if args.needs_only_folders() => policy::run(args, &folders()?),
+        Command::Policy(args) => policy::run(args, &whole()?),
+        Command::Image(args) => image::run(args, &whole()?),
+        Command::Log(args) if args.is_export() => log::run(args, &whole()?),
+        Command::Log(args) => log::run(args, &folders()?),
+        Command::Top(args) => top::run(args, &folders()?),
+        Command::Doctor(args) => doctor::run(args, settings),
         Command::Demo(args) => demo::run(args),
         Command::Manual(command) => manual::run(&command),
     }

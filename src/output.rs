@@ -4,6 +4,8 @@ use std::io::{self, ErrorKind, Write, stderr};
 use std::process::ExitCode;
 
 use anyhow::anyhow;
+use outgate_api::control::Sandbox;
+use outgate_api::secret::Status;
 use outgate_common::text;
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
@@ -22,6 +24,16 @@ pub(crate) fn print_whole(text: &str) -> anyhow::Result<ExitCode> {
 
 pub(crate) fn warn(warning: &str) {
     anstream::eprintln!("outgate: warning: {}", text::escaped(warning));
+}
+
+/// Says what will not work in a new sandbox: a secret whose host is denied, or anything in a quarantine.
+pub(crate) fn warn_of_restrictions(sandbox: &Sandbox) {
+    for Status { name, host, host_denied, .. } in &sandbox.secrets {
+        if let Some(why) = host_denied {
+            warn(&format!("the secret {name} is for {host}, which is denied: {why}"));
+        }
+    }
+    sandbox.warnings.iter().for_each(|warning| warn(warning));
 }
 
 /// Prints an error, and turns it into the exit status `failure`.

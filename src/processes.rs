@@ -8,35 +8,47 @@ use std::{env, io};
 use anyhow::Context;
 use outgate_api::exporter::Spec;
 use outgate_api::on_demand;
+use outgate_api::server::Server;
 use outgate_audit::ExportTarget;
 use outgate_common::runtime::block_on;
-use outgate_daemon::{Daemon, Options, Role, confine};
-use outgate_integrations::docker::Plugin;
+use outgate_daemon::{DockerOptions, Error, Options, Outcome, Plugins, Role, confine};
+use outgate_integrations::docker;
 use rustix::process::{Resource, getrlimit};
-use tracing::{Level, warn};
+use tokio::net::UnixListener;
+use tracing::Level;
 
-use crate::output::start_logging;
+use crate::output::{conclude, print_whole, start_logging};
 
-pub(crate) fn run_daemon(options: &Options) -> anyhow::Result<ExitCode> {
+#[derive(clap::Args)]
+pub(crate) struct DaemonArgs {
+    /// Replace the running daemon with this binary, and keep every connection
+    #[arg(long)]
+    take_over: bool,
+}
+
+pub(crate) fn run_daemon(args: &DaemonArgs, options: &Options) -> anyhow::Result<ExitCode> {
     start_logging(Level::INFO, options.gateway.json_logs);
-    for spec in &options.gateway.exporters {
-        ExportTarget::of(spec).with_context(|| format!("cannot use the exporter {}", spec.name))?;
-    }
-    block_on(async {
-        let daemon = Daemon::bind(options.gateway.clone(), &options.listen).await?;
-        if let Some(docker) = &options.listen.docker {
-            let (socket, state_dir) = (docker.socket.clone(), options.gateway.state_dir.clone());
-            match Plugin::listen(&docker.plugin_dir) {
-                Ok(plugin) => drop(tokio::spawn(plugin.serve(options.client(), socket, state_dir))),
-                Err(error) if docker.required => return Err(error),
-                Err(error) => {
-                    warn!(error = format!("{error:#}"), "running without the Docker driver")
-                }
-            }
+    let plugins = Plugins { check_exporter, serve_docker };
+    let run = outgate_daemon::run_daemon(options.clone(), args.take_over, plugins);
+    match block_on(async { io::Result::Ok(run.await) })? {
+        Ok(Outcome::Ended) => Ok(ExitCode::SUCCESS),
+        Ok(Outcome::Delegated) => {
+            print_whole("this binary has taken over, in the systemd unit and with its options\n")
         }
-        daemon.serve().await?;
-        Ok(ExitCode::SUCCESS)
-    })
+        Err(error @ Error::NoHandover(_)) => Ok(conclude(Err(error.into()), NEEDS_RESTART)),
+        Err(error) => Err(error.into()),
+    }
+}
+
+pub(crate) fn check_exporter(spec: &Spec) -> anyhow::Result<()> {
+    Ok(ExportTarget::of(spec).map(drop)?)
+}
+
+fn serve_docker(options: &Options, listener: UnixListener, server: Server) {
+    if let Some(DockerOptions { socket, .. }) = options.listen.docker.clone() {
+        let state_dir = options.gateway.state_dir.clone();
+        tokio::spawn(docker::serve(listener, server, options.client(), socket, state_dir));
+    }
 }
 
 /// Runs as an on-demand gateway or as a gateway's child, if this process was started as one.
@@ -90,3 +102,6 @@ fn exporter(uid: u32) -> anyhow::Result<()> {
         confine(Role::Exporter(&spec.name), uid)?,
     )?)
 }
+
+/// The exit status of a take-over from a daemon that cannot hand over.
+const NEEDS_RESTART: u8 = 3;

@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use anyhow::{Context, ensure};
 use outgate_api::denial::Denial;
 use outgate_api::record::{Action, Entry};
-use outgate_api::secret::{Secret, Status, Value};
+use outgate_api::secret::{Secret, Value};
 use outgate_common::text::escaped;
 use outgate_runner::{Exec, SandboxSpec};
 
@@ -75,15 +75,6 @@ pub(crate) fn add(mut secrets: Vec<Secret>, spec: &mut SandboxSpec, exec: &Exec)
         secret.placeholder = placeholder;
     }
     spec.attachment.secrets = secrets;
-}
-
-/// Says which of a new sandbox's secrets are for hosts that its policy denies.
-pub(crate) fn warn_of_denied_hosts(secrets: &[Status]) {
-    for Status { name, host, host_denied, .. } in secrets {
-        if let Some(why) = host_denied {
-            warn(&format!("the secret {name} is for {host}, which is denied: {why}"));
-        }
-    }
 }
 
 /// The line for a `secret` record that explains why some work fails. An echo needs none.

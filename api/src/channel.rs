@@ -6,7 +6,7 @@
 use std::io::{self, IoSlice, IoSliceMut};
 use std::marker::PhantomData;
 use std::mem::{self, MaybeUninit};
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use rustix::net::{
@@ -30,8 +30,13 @@ pub fn open<S, R>(
 ) -> io::Result<(Sender<S>, Receiver<R>)> {
     rustix::io::ioctl_fionbio(&socket, true)?;
     let socket = Arc::new(UnixStream::from_std(socket.into())?);
-    let sender =
-        Sender { socket: Arc::clone(&socket), frame: Vec::new(), sent: 0, message: PhantomData };
+    let sender = Sender {
+        socket: Arc::clone(&socket),
+        frame: Vec::new(),
+        sent: 0,
+        stays_open: false,
+        message: PhantomData,
+    };
     let receiver = Receiver {
         socket,
         limit: max_incoming_bytes,
@@ -43,12 +48,20 @@ pub fn open<S, R>(
     Ok((sender, receiver))
 }
 
+/// Gives up both halves without ending the channel, for another process to [`open`] it. No message
+/// may be part-way through.
+pub fn into_socket<S, R>(mut sender: Sender<S>, _: Receiver<R>) -> io::Result<OwnedFd> {
+    sender.stays_open = true;
+    sender.socket.as_fd().try_clone_to_owned()
+}
+
 /// The sending half. Dropping it ends the peer's [`Receiver`].
 #[derive(Debug)]
 pub struct Sender<S> {
     socket: Arc<UnixStream>,
     frame: Vec<u8>,
     sent: usize,
+    stays_open: bool,
     message: PhantomData<fn(S)>,
 }
 
@@ -81,8 +94,10 @@ impl<S: Serialize> Sender<S> {
 
 impl<S> Drop for Sender<S> {
     fn drop(&mut self) {
-        // It fails only when the peer is gone already.
-        let _ = rustix::net::shutdown(&self.socket, Shutdown::Write);
+        if !self.stays_open {
+            // It fails only when the peer is gone already.
+            let _ = rustix::net::shutdown(&self.socket, Shutdown::Write);
+        }
     }
 }
 

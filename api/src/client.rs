@@ -17,7 +17,7 @@ use crate::control::{
 };
 use crate::http;
 use crate::kubernetes::Offer;
-use crate::record::Record;
+use crate::record::{Labels, Record};
 
 /// Each call makes a connection of its own, so a client outlives a restart of the daemon.
 #[derive(Clone)]
@@ -119,8 +119,8 @@ impl Client {
             .await
     }
 
-    /// Begins or ends a sandbox's quarantine.
-    pub async fn quarantine(&self, name: &str, on: bool) -> Result<Sandbox, Error> {
+    /// Begins or ends a sandbox's quarantine. A container that is stopped can be released, and is `None`.
+    pub async fn quarantine(&self, name: &str, on: bool) -> Result<Option<Sandbox>, Error> {
         self.call(
             if on { Method::PUT } else { Method::DELETE },
             &path(name, "/quarantine"),
@@ -129,12 +129,15 @@ impl Client {
         .await
     }
 
-    /// Begins or ends the quarantine of every sandbox that is attached now.
-    pub async fn quarantine_all(&self, on: bool) -> Result<Vec<Sandbox>, Error> {
-        self.call(if on { Method::PUT } else { Method::DELETE }, "/v1/quarantine", NO_BODY).await
+    /// Begins or ends the standing quarantine of the sandboxes that have these labels, or of all.
+    pub async fn quarantine_all(&self, labels: &Labels, on: bool) -> Result<Vec<Sandbox>, Error> {
+        let mut query = form_urlencoded::Serializer::new(String::new());
+        query.extend_pairs(labels.iter().map(|(key, value)| ("label", format!("{key}={value}"))));
+        let path = format!("/v1/quarantine?{}", query.finish());
+        self.call(if on { Method::PUT } else { Method::DELETE }, &path, NO_BODY).await
     }
 
-    /// Reads the ceiling and all policy files again.
+    /// Reads the config, the ceiling and all policy files again.
     pub async fn reload(&self) -> Result<Reloaded, Error> {
         self.call(Method::POST, "/v1/reload", NO_BODY).await
     }

@@ -1,5 +1,6 @@
 //! The bodies of the control API, which `/v1/openapi.json` describes.
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
@@ -55,6 +56,25 @@ pub struct Attachment {
     /// It ends with one command, so its denials advise `--allow` for the next run and not a grant.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub one_command: bool,
+}
+
+impl Attachment {
+    /// The labels that name its container or its pod, if it is one. They stay the same when its
+    /// runtime starts it again, as a new sandbox.
+    pub fn workload(&self) -> Option<Labels> {
+        let of_pod: &[&[&str]] = &[&["uid"], &["namespace", "pod"]];
+        let of_container: &[&[&str]] = &[&["docker.id"], &["oci.container"], &["cni.container"]];
+        let label = |key: &&str| Some(((*key).to_owned(), self.labels.get(*key)?.clone()));
+        let mut choices = of_pod.iter().filter(|_| self.pod.is_some()).chain(of_container);
+        choices.find_map(|keys| keys.iter().map(label).collect())
+    }
+
+    /// The same, with the labels that tell its interfaces apart.
+    pub fn workload_interface(&self) -> Option<Labels> {
+        let mut labels = self.labels.clone();
+        labels.retain(|key, _| ["docker.network", "oci.ifname", "cni.ifname"].contains(&&**key));
+        Some(self.workload()?.into_iter().chain(labels).collect())
+    }
 }
 
 /// One layer of a policy.
@@ -194,7 +214,7 @@ pub struct Sandbox {
     /// Whoever attached it said that its clients trust the gateway's CA.
     #[serde(default)]
     pub trusts_ca: bool,
-    /// In the answer to a grant: a sentence on each restriction that still overrides some of it.
+    /// In the answer to an attach, a grant or a release: a sentence on each restriction that is still in force.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
     /// What it has used of the proxy. Only in the answer to a GET.
@@ -208,6 +228,51 @@ pub struct Reloaded {
     pub changed: Vec<String>,
     /// The ceiling changed.
     pub ceiling_changed: bool,
+    /// The keys of the config that changed, and are in force.
+    #[serde(default)]
+    pub config: Vec<String>,
+    /// The keys whose new values wait for `outgate daemon --take-over`.
+    #[serde(default)]
+    pub needs_take_over: Vec<String>,
+    /// The keys whose new values wait for a restart.
+    #[serde(default)]
+    pub needs_restart: Vec<String>,
+    /// The named policies whose files were deleted since the last reload.
+    #[serde(default)]
+    pub deleted: Vec<String>,
+}
+
+/// A quarantine that also covers sandboxes that come later, until it is released.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct StandingQuarantine {
+    /// It covers the sandboxes that have all of these. With none, it covers all.
+    #[schema(value_type = std::collections::BTreeMap<String, String>)]
+    pub labels: Labels,
+    /// If a container or a pod was quarantined by name, that name. The labels then identify it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sandbox: Option<String>,
+    /// When it began.
+    #[schema(value_type = String, format = DateTime)]
+    pub since: Timestamp,
+    /// Who asked for it.
+    pub uid: u32,
+}
+
+impl StandingQuarantine {
+    /// Whether a sandbox with these labels is among those that it is for.
+    pub fn covers(&self, labels: &Labels) -> bool {
+        self.labels.iter().all(|(key, value)| labels.get(key) == Some(value))
+    }
+
+    /// What follows `outgate quarantine` to begin it, and `outgate release` to end it.
+    pub fn arguments(&self) -> String {
+        let labels = self.labels.iter().map(|(key, value)| format!("--label {key}={value}"));
+        match &self.sandbox {
+            Some(name) => name.clone(),
+            None if self.labels.is_empty() => "--all".into(),
+            None => Vec::from_iter(labels).join(" "),
+        }
+    }
 }
 
 /// The certificates that an inspected sandbox must trust.
@@ -243,6 +308,10 @@ pub struct Gateway {
     /// Where its journal is.
     #[schema(value_type = String)]
     pub state_dir: PathBuf,
+    /// Where its named policies are.
+    #[serde(default)]
+    #[schema(value_type = Option<String>)]
+    pub policy_dir: Option<PathBuf>,
     /// Where the operator's own presets are.
     #[serde(default)]
     #[schema(value_type = String)]
@@ -268,8 +337,17 @@ pub struct Gateway {
     pub services: Vec<Service>,
     /// The hash of its ceiling.
     pub ceiling: Option<String>,
-    /// One hash of the policy folder and the ceiling as they are in force, which `outgate policy hash`
-    /// gives for the files.
+    /// Why the ceiling's file, as it now is, was not taken. The last good one is then in force.
+    #[serde(default)]
+    pub ceiling_error: Option<String>,
+    /// What is wrong with each named policy that cannot be used, whether or not a sandbox has it.
+    #[serde(default)]
+    pub policy_errors: BTreeMap<String, String>,
+    /// The standing quarantines.
+    #[serde(default)]
+    pub quarantines: Vec<StandingQuarantine>,
+    /// One hash of the policy folder, the ceiling and the config's `kubernetes` section as they are in
+    /// force, which `outgate policy hash` gives for the files.
     #[serde(default)]
     pub policies: Option<String>,
     /// The file of its CA's certificates, if the operator supplies them.

@@ -6,14 +6,12 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use http_body_util::{BodyExt, Full, Limited};
-use hyper::body::{Body, Bytes, Incoming};
+use hyper::body::{Bytes, Incoming};
 use hyper::header::{CONTENT_TYPE, HOST};
-use hyper::service::HttpService;
 use hyper::{Method, Request, Response};
-use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::rt::TokioIo;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::io::{AsyncRead, AsyncWrite};
 use tracing::warn;
 
 /// Why an exchange broke down.
@@ -49,17 +47,6 @@ pub async fn read_json<T: DeserializeOwned>(body: Incoming) -> Result<T, BoxErro
     Ok(serde_json::from_slice(if bytes.is_empty() { b"null" } else { &bytes })?)
 }
 
-/// Serves one connection to its end.
-pub async fn serve<S>(service: S, stream: impl AsyncRead + AsyncWrite + Unpin)
-where
-    S: HttpService<Incoming, ResBody: Body<Error: Into<BoxError>> + 'static>,
-{
-    let mut server = hyper::server::conn::http1::Builder::new();
-    server.timer(TokioTimer::new()).header_read_timeout(IDLE);
-    // A client that goes away or talks nonsense concerns nobody else.
-    let _ = server.serve_connection(TokioIo::new(stream), service).await;
-}
-
 /// Takes the outcome of `accept`. After a failure it pauses, since the cause is likely to last.
 pub async fn accepted<T>(connection: io::Result<T>) -> Option<T> {
     if let Err(error) = &connection {
@@ -71,6 +58,4 @@ pub async fn accepted<T>(connection: io::Result<T>) -> Option<T> {
 
 /// Room for the list of some ten thousand containers or sandboxes.
 const MAX_RESPONSE_BYTES: usize = 64 << 20;
-/// Between requests, and for a request's head. Longer than the usual scrape interval.
-const IDLE: Duration = Duration::from_secs(90);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);

@@ -18,6 +18,8 @@ pub mod on_demand;
 pub mod record;
 pub mod recorder;
 pub mod secret;
+pub mod server;
+pub mod shim;
 pub mod spool;
 pub mod tls;
 pub mod worker;

@@ -36,6 +36,8 @@ pub enum ToRecorder {
         /// Only `deny` and `would-deny` verdicts, and `gap` and `sandbox` records.
         denied_only: bool,
     },
+    /// Stops reading the spools, for another recorder to go on. Answered by [`FromRecorder::Released`].
+    Release,
     /// Asks for a [`FromRecorder::Status`].
     Status,
 }
@@ -62,6 +64,8 @@ pub enum FromRecorder {
     Following,
     /// The spool with this id has nothing more for the journal.
     Drained(u64),
+    /// It no longer touches any spool.
+    Released,
     /// Sent on request, and whenever `writable` changes.
     Status {
         /// Whether the last write succeeded.

@@ -21,7 +21,8 @@ pub struct Secret {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<String>, example = "api.example.com")]
     pub host: Option<Hostname>,
-    /// The value itself. It is never shown or saved, so a restarted daemon needs it again.
+    /// The value itself. It is never shown or saved, so a restarted daemon needs it again. One that
+    /// takes over is given it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<String>, write_only)]
     pub value: Option<Value>,

@@ -3,6 +3,9 @@
 //! The supervisor sends batches of [`ToWorker`] over a [channel](crate::channel). Each batch ends in
 //! [`ToWorker::Commit`], which gets a [`Committed`] once the batch is in force for open connections
 //! too. [`Query`]s have a channel of their own, so that no change waits for one.
+//!
+//! After a take-over, a supervisor speaks to the workers of earlier builds. A change that they would
+//! misread needs a new version of the take-over protocol.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -19,7 +22,7 @@ use crate::record::Identity;
 /// From the supervisor.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToWorker {
-    /// The first message, with two descriptors: a spool, and its socket to the recorder.
+    /// The first message but for an empty batch, with two descriptors: a spool, and its socket to the recorder.
     Journal {
         /// Each sandbox's share of the journal, in bytes.
         share: u64,
@@ -41,7 +44,8 @@ pub enum ToWorker {
     Forget(Vec<Arc<str>>),
     /// The hash of the ceiling.
     Ceiling(Option<Arc<str>>),
-    /// Adds a sandbox, with its state file as the one descriptor; or without one, changes it.
+    /// Adds a sandbox, with two descriptors: its state file, and [`COUNTERS_BYTES`] of memory that
+    /// all its workers share. Without them, changes it.
     Sandbox(SandboxUpdate),
     /// Ends these sandboxes' connections, and forgets them once their records are written.
     Remove(Vec<Alias>),
@@ -52,6 +56,10 @@ pub enum ToWorker {
     Authority,
     /// Refuses new connections from now on.
     Drain,
+    /// With a socket to another worker of this gateway. Each tells the other what it learns.
+    Peer,
+    /// Stops taking connections and lookups, and gives its UDP flows to the latest peer.
+    Retire,
     /// With the socket on which queries will come.
     Queries,
     /// Ends a batch.
@@ -69,8 +77,10 @@ pub enum Query {
     Ping,
     /// Asks for a reply once the records that are queued have been written.
     Flush,
-    /// Asks for [`QueryReply::Metrics`].
-    Metrics,
+    /// Asks for [`QueryReply::Metrics`], after adding to them what old workers have reported.
+    Metrics(Usage),
+    /// Asks an old worker for [`QueryReply::Activity`].
+    Activity,
     /// Asks for [`QueryReply::Usage`], of one sandbox or of all.
     Usage(Option<Alias>),
 }
@@ -84,7 +94,17 @@ pub enum QueryReply {
     Metrics(String),
     /// Of each sandbox.
     Usage(HashMap<Alias, Usage>),
+    /// What an old worker is doing.
+    Activity {
+        /// Its open connections, and the bytes that it has relayed since it was last asked.
+        usage: Usage,
+        /// It is retired, and has finished all its work.
+        is_done: bool,
+    },
 }
+
+/// The size of a sandbox's shared counters.
+pub const COUNTERS_BYTES: u64 = 4096;
 
 /// What the worker needs to know of the machine.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -99,6 +119,9 @@ pub struct Host {
     pub resolvers: Vec<SocketAddr>,
     /// What the operator offers under a name.
     pub services: Vec<Service>,
+    /// The names of the services, and of some that were withdrawn. A name's place gives its address,
+    /// and so stays the same when the services change.
+    pub service_names: Vec<Hostname>,
 }
 
 /// What the host knows of names without asking a server. It can be large, so it is not in [`Host`].

@@ -7,6 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use rustix::fs::{Mode, OFlags};
+use tempfile::NamedTempFile;
 
 /// Reads a file or a pipe to its end, and refuses one that is longer than `limit`.
 pub fn read(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
@@ -34,10 +35,21 @@ pub fn open_regular(path: &Path) -> io::Result<File> {
 /// Puts a new file with this `mode` in place, so that readers see the old content or the new.
 /// Returns the file, for a caller that wants it synced.
 pub fn replace(path: &Path, content: &[u8], mode: u32) -> io::Result<File> {
-    let mut draft = tempfile::NamedTempFile::new_in(path.parent().ok_or(ErrorKind::InvalidInput)?)?;
+    Ok(draft(path, content, mode)?.persist(path)?)
+}
+
+/// Like [`replace`], and returns once the file would outlive a power cut.
+pub fn replace_synced(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
+    let draft = draft(path, content, mode)?;
+    draft.as_file().sync_all()?;
+    draft.persist(path)?;
+    path.parent().map_or(Ok(()), |folder| File::open(folder)?.sync_all())
+}
+
+fn draft(path: &Path, content: &[u8], mode: u32) -> io::Result<NamedTempFile> {
+    let mut draft = NamedTempFile::new_in(path.parent().ok_or(ErrorKind::InvalidInput)?)?;
     draft.write_all(content)?;
-    draft.as_file().set_permissions(Permissions::from_mode(mode))?;
-    Ok(draft.persist(path)?)
+    draft.as_file().set_permissions(Permissions::from_mode(mode)).map(|()| draft)
 }
 
 /// Turns "not found" into `None`.

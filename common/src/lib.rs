@@ -1,6 +1,7 @@
 //! The plumbing that several crates share, each piece once.
 
 pub mod boot;
+pub mod descriptors;
 pub mod duration;
 pub mod file;
 pub mod lock;

@@ -18,10 +18,14 @@ pub fn listen(path: &Path, group: Option<u32>) -> io::Result<UnixListener> {
     let folder = File::open(private.path())?;
     let draft = within(&folder, "s");
     let listener = UnixListener::bind(&draft)?;
-    let mode = if group.is_some() { 0o660 } else { 0o600 };
-    fs::set_permissions(&draft, Permissions::from_mode(mode))?;
-    chown(&draft, None, group)?;
+    set_group(draft.as_ref(), group)?;
     fs::rename(&draft, path).map(|()| listener)
+}
+
+/// Opens the socket at `path` to `group`, or to none.
+pub fn set_group(path: &Path, group: Option<u32>) -> io::Result<()> {
+    chown(path, None, group)?;
+    fs::set_permissions(path, Permissions::from_mode(if group.is_some() { 0o660 } else { 0o600 }))
 }
 
 /// Connects to the socket `name` in `folder`.

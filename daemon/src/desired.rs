@@ -2,21 +2,23 @@
 //!
 //! Its maps share their structure with the previous snapshot's, so publishing costs what changed.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use ipnet::IpNet;
 use jiff::Timestamp;
 use outgate_api::chain::UpstreamProxy;
-use outgate_api::control::{self, Layer};
+use outgate_api::control::{self, Layer, Service, StandingQuarantine};
 use outgate_api::worker::{self, HostNames};
 use outgate_ebpf::Host;
-use outgate_policy::{Guard, Judge, Policy};
+use outgate_policy::{Guard, Hostname, Judge, Policy};
 use rpds::RedBlackTreeMapSync;
 
-use crate::config::{Config, Kubernetes};
-use crate::error::Refusal;
-use crate::policies::{Compiled, PolicyFolder};
+use crate::config::{Config, Kubernetes, MAX_SERVICES};
+use crate::error::{Error, Refusal};
+use crate::policies::PolicyFolder;
+use crate::policies::ceiling::Ceiling;
 use crate::sandbox::AttachedSandbox;
 
 #[derive(Clone)]
@@ -36,6 +38,7 @@ pub(crate) type Update = (Desired, BTreeSet<String>);
 /// What concerns all sandboxes.
 #[derive(Clone)]
 pub(crate) struct Global {
+    pub(crate) config: Arc<Config>,
     pub(crate) phase: Phase,
     pub(crate) network: HostNetwork,
     pub(crate) host_names: Arc<HostNames>,
@@ -43,6 +46,9 @@ pub(crate) struct Global {
     /// Grows when the CA's files are read again.
     pub(crate) authority_revision: u64,
     pub(crate) kubernetes: Kubernetes,
+    /// The policies that pods should have been moved to, and could not be.
+    pub(crate) unreached_policies: BTreeSet<String>,
+    pub(crate) quarantines: Vec<StandingQuarantine>,
     /// An on-demand gateway has none.
     pub(crate) policy_folder: Option<Arc<PolicyFolder>>,
 }
@@ -50,10 +56,21 @@ pub(crate) struct Global {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Phase {
     Running,
-    /// New connections and new sandboxes are refused.
+    /// New sandboxes are refused.
     Draining,
+    /// New connections are refused too.
+    Closing,
+    /// Nothing changes any more, and the workers go on for a successor.
+    HandingOver,
     /// Every connection is ended.
     Stopped,
+}
+
+impl Phase {
+    /// Whether the desired state may still change.
+    pub(crate) fn is_live(self) -> bool {
+        !matches!(self, Self::HandingOver | Self::Stopped)
+    }
 }
 
 /// How the host reaches the outside.
@@ -62,18 +79,39 @@ pub(crate) struct HostNetwork {
     pub(crate) host: Host,
     pub(crate) resolvers: Vec<SocketAddr>,
     pub(crate) upstream_proxy: Option<UpstreamProxy>,
+    pub(crate) public_ranges: Vec<IpNet>,
+    pub(crate) services: Vec<Service>,
+    /// See [`worker::Host::service_names`].
+    pub(crate) service_names: Vec<Hostname>,
 }
 
-#[derive(Clone)]
-pub(crate) struct Ceiling {
-    pub(crate) layers: [Layer; 1],
-    pub(crate) compiled: Arc<Compiled>,
-    /// Why the file, as it now is, was not taken.
-    pub(crate) error: Option<String>,
-    /// When one of its rules next runs out.
-    pub(crate) expiry: Option<Timestamp>,
-    /// Grows whenever open connections must be judged again.
-    pub(crate) revision: u64,
+impl HostNetwork {
+    /// The services among `service_names` keep their places, and so their addresses.
+    pub(crate) fn new(
+        config: &Config,
+        host: Host,
+        mut service_names: Vec<Hostname>,
+    ) -> Result<Self, Error> {
+        for Service { name, .. } in &config.services {
+            let is_withdrawn =
+                |it: &Hostname| config.services.iter().all(|service| service.name != *it);
+            match service_names.iter().position(is_withdrawn) {
+                _ if service_names.contains(name) => {}
+                Some(free) if service_names.len() >= MAX_SERVICES => {
+                    service_names[free] = name.clone()
+                }
+                Some(_) | None => service_names.push(name.clone()),
+            }
+        }
+        Ok(Self {
+            host,
+            resolvers: config.current_resolvers()?,
+            upstream_proxy: config.current_upstream_proxy()?,
+            public_ranges: config.public_ranges.clone(),
+            services: config.services.clone(),
+            service_names,
+        })
+    }
 }
 
 impl Desired {
@@ -98,28 +136,43 @@ impl Desired {
             || self.ceiling().is_some_and(|ceiling| ceiling.inspects_anything())
     }
 
-    /// The hash of the named policies and the ceiling.
+    /// The hash of the named policies, the ceiling and the `kubernetes` section.
     pub(crate) fn policies_hash(&self) -> Option<String> {
-        let stale = self.sandboxes.values().filter(|sandbox| sandbox.policy_error.is_some());
-        let layers = stale.flat_map(|sandbox| &sandbox.state.attachment.policy);
-        let names = layers.filter_map(|layer| match layer {
-            Layer::Name(name) => Some(name.as_str()),
-            _ => None,
-        });
-        Some(self.global.policy_folder.as_ref()?.hash(self.ceiling().map(|it| &**it.hash()), names))
+        let Global { config, kubernetes, unreached_policies, policy_folder, .. } = &*self.global;
+        let (folder, mut seen) = (policy_folder.as_ref()?, HashSet::new());
+        let bases =
+            self.sandboxes.values().map(|it| &it.base).filter(|it| seen.insert(Arc::as_ptr(it)));
+        let sources = bases.flat_map(|base| &base.sources);
+        let outdated = sources.filter_map(|source| folder.outdated(&config.policy_dir, source));
+        let refused = self.sandboxes.values().filter(|sandbox| sandbox.policy_error.is_some());
+        let refused =
+            refused.flat_map(|it| &it.state.attachment.policy).filter_map(|layer| match layer {
+                Layer::Name(name) => Some(name.as_str()),
+                _ => None,
+            });
+        let stale = outdated.chain(refused).chain(unreached_policies.iter().map(String::as_str));
+        Some(folder.hash(self.ceiling().map(|it| &**it.hash()), kubernetes, stale.collect()))
+    }
+
+    /// What is wrong with each named policy that cannot be used.
+    pub(crate) fn policy_errors(&self) -> BTreeMap<String, String> {
+        self.global.policy_folder.iter().flat_map(|it| it.errors(&self.global.kubernetes)).collect()
     }
 
     /// What the worker is told of the host.
-    pub(crate) fn worker_host(&self, config: &Config) -> worker::Host {
-        let HostNetwork { host, resolvers, upstream_proxy } = self.global.network.clone();
-        let (guard, services) = (self.guard.clone(), config.services.clone());
-        worker::Host { guard, ipv6: host.ipv6, upstream_proxy, resolvers, services }
+    pub(crate) fn worker_host(&self) -> worker::Host {
+        let HostNetwork { host, resolvers, upstream_proxy, services, service_names, .. } =
+            self.global.network.clone();
+        let guard = self.guard.clone();
+        worker::Host { guard, ipv6: host.ipv6, upstream_proxy, resolvers, services, service_names }
     }
 
     /// What the API shows of the gateway, but for the hash of the policies in force.
-    pub(crate) fn describe(&self, config: &Config) -> control::Gateway {
+    pub(crate) fn describe(&self) -> control::Gateway {
+        let config = &self.global.config;
         let proxy = self.global.network.upstream_proxy.as_ref();
         control::Gateway {
+            policy_dir: Some(config.policy_dir.clone()),
             preset_dir: config.preset_dir.clone(),
             version: env!("CARGO_PKG_VERSION").into(),
             node: config.node.clone(),
@@ -133,6 +186,9 @@ impl Desired {
             ca_cert: config.ca_cert.clone(),
             upstream_ca: config.upstream_ca.clone(),
             ceiling: self.ceiling().map(|ceiling| ceiling.hash().to_string()),
+            ceiling_error: self.global.ceiling.as_ref().and_then(|ceiling| ceiling.error.clone()),
+            policy_errors: self.policy_errors(),
+            quarantines: self.global.quarantines.clone(),
             policies: None,
         }
     }

@@ -16,6 +16,11 @@ pub enum Error {
     /// Another daemon has a folder, or it cannot be locked.
     #[error(transparent)]
     Lock(io::Error),
+    /// The running daemon cannot hand over to this build, so only a restart replaces it.
+    #[error(
+        "the running daemon cannot hand over, since {0}; restart it, which resets open connections"
+    )]
+    NoHandover(String),
     /// The operator's settings.
     #[error("{0}")]
     Config(String),

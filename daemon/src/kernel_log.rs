@@ -33,6 +33,21 @@ impl KernelLog {
         self.journal.is_share_spent()
     }
 
+    /// Goes on with a flow that an earlier supervisor recorded.
+    pub(crate) fn resume(&mut self, connect: Entry, mut open: OpenFlow) {
+        let inbound = connect.direction == Some(Direction::In);
+        let Some((own, peer)) = connect.upstream_local.zip(connect.upstream_remote) else {
+            return open.leave_open();
+        };
+        open.resume(&self.journal);
+        self.flows.insert(Flow { own, peer, inbound }, (connect, open));
+    }
+
+    /// Ends the log without closing its flows.
+    pub(crate) fn leave_open(mut self) {
+        self.flows.drain().for_each(|(_, (_, open))| open.leave_open());
+    }
+
     /// Records an event. `blank` makes an entry about the sandbox, and `complete` may add to a denial.
     pub(crate) fn record(
         &mut self,
@@ -158,13 +173,9 @@ pub(crate) fn recover_flows(
     let new_log = |sandbox: &Identity| (sandbox.id.clone(), KernelLog::new(journal.clone()));
     let mut logs = HashMap::<_, _>::from_iter(sandboxes.values().map(new_log));
     for (connect, open) in open {
-        let inbound = connect.direction == Some(Direction::In);
-        let ends = connect.upstream_local.zip(connect.upstream_remote);
-        match connect.sandbox_id.as_ref().and_then(|id| logs.get_mut(id)).zip(ends) {
-            Some((log, (own, peer))) => {
-                log.flows.insert(Flow { own, peer, inbound }, (connect, open));
-            }
-            None => open.leave_to_recorder(),
+        match connect.sandbox_id.as_ref().and_then(|id| logs.get_mut(id)) {
+            Some(log) => log.resume(connect, open),
+            None => open.leave_open(),
         }
     }
     if let Some(orphaned) = orphaned {
@@ -176,8 +187,7 @@ pub(crate) fn recover_flows(
             }
         });
     }
-    let flows = logs.values_mut().flat_map(|log| log.flows.drain());
-    flows.for_each(|(_, (_, open))| open.leave_to_recorder());
+    logs.into_values().for_each(KernelLog::leave_open);
 }
 
 fn protocol(packet: &Refused) -> String {

@@ -7,6 +7,7 @@
 
 mod archive;
 mod authority;
+mod check;
 mod children;
 mod config;
 mod daemon;
@@ -19,6 +20,7 @@ mod kernel_log;
 mod metrics;
 mod on_demand;
 mod policies;
+mod quarantines;
 mod reconciler;
 mod sandbox;
 mod secrets;
@@ -28,12 +30,14 @@ mod store;
 mod supervisor;
 mod versioned;
 
+pub use check::{CheckExporter, Findings, check_config};
 pub use children::{Role, confine};
 pub use config::{
     Config, DockerOptions, Export, GATEWAY_HEADING, Kubernetes, Listen, Options, Settings,
 };
-pub use daemon::Daemon;
+pub use daemon::{Outcome, Plugins, run_daemon};
 pub use error::Error;
 pub use on_demand::{gateway_environment, serve_on_demand, sharing_key};
-pub use policies::{PresetFolder, hash_policies};
+pub use policies::{PresetFolder, hash_policies, named_policy};
+pub use quarantines::Quarantines;
 pub use spools::recovery::has_unrecovered_records;

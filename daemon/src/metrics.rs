@@ -18,7 +18,9 @@ pub(crate) struct Metrics {
     pub(crate) attach_seconds: Histogram,
     pub(crate) tamperings: IntCounter,
     pub(crate) worker_fenced: IntGauge,
+    pub(crate) old_workers: IntGauge,
     sandboxes: IntGaugeVec,
+    standing_quarantines: IntGauge,
     policies: IntGaugeVec,
     rejected_policies: IntGauge,
     journal_writable: IntGauge,
@@ -73,6 +75,11 @@ impl Metrics {
             )?,
             tamperings: counter("tamperings_total", "Times another program got in front of ours.")?,
             worker_fenced: gauge("worker_fenced", "1 if the kernel bounds what the worker dials.")?,
+            old_workers: gauge("old_workers", "Workers from before a take-over that still run.")?,
+            standing_quarantines: gauge(
+                "standing_quarantines",
+                "Quarantines of all sandboxes, or of a label.",
+            )?,
             sandboxes: gauges("sandboxes", "Attached sandboxes.", "state")?,
             policies: gauges(
                 "policies_info",
@@ -81,7 +88,7 @@ impl Metrics {
             )?,
             rejected_policies: gauge(
                 "rejected_policies",
-                "Sandboxes, and the ceiling, whose files were not taken.",
+                "Sandboxes, named policies and the ceiling whose files were not taken.",
             )?,
             journal_writable: gauge("journal_writable", "1 while the journal can be written.")?,
             journal_bytes: gauge("journal_bytes", "The size of the journal.")?,
@@ -101,12 +108,14 @@ impl Metrics {
     pub(crate) fn show_desired(&self, desired: &Desired, hash: Option<String>) {
         let gauge = |count: usize| count.try_into().unwrap_or(i64::MAX);
         for (state, quarantined) in [("active", false), ("quarantined", true)] {
-            let alike = desired.sandboxes.values().filter(|it| it.state.quarantined == quarantined);
+            let alike = desired.sandboxes.values().filter(|it| it.is_quarantined == quarantined);
             self.sandboxes.with_label_values(&[state]).set(gauge(alike.count()));
         }
         let errors = desired.sandboxes.values().map(|sandbox| &sandbox.policy_error);
         let errors = errors.chain(desired.global.ceiling.iter().map(|ceiling| &ceiling.error));
-        self.rejected_policies.set(gauge(errors.flatten().count()));
+        self.rejected_policies.set(gauge(errors.flatten().count() + desired.policy_errors().len()));
+        let standing = desired.global.quarantines.iter().filter(|it| it.sandbox.is_none());
+        self.standing_quarantines.set(gauge(standing.count()));
         self.policies.reset();
         hash.inspect(|hash| self.policies.with_label_values(&[hash]).set(1));
     }

@@ -12,6 +12,7 @@ use std::{env, io};
 use outgate_api::channel::{self, Receiver, Sender};
 use outgate_api::control::SOCKET;
 use outgate_api::on_demand::{LEASE_SOCKET, Lease, MAX_MESSAGE_BYTES, Start};
+use outgate_api::server::Server;
 use outgate_common::lock::LockedFolder;
 use outgate_common::text::error_chain;
 use outgate_common::{file, socket};
@@ -25,7 +26,7 @@ use crate::children::raise_descriptor_limit;
 use crate::config::Config;
 use crate::error::{Error, Step};
 use crate::http;
-use crate::supervisor::Supervisor;
+use crate::supervisor::{Prepared, Supervisor};
 
 /// Names the on-demand gateway that this process may use. Two commands get the same key only if a
 /// gateway that one starts would be just like the other's, and would end with the same service.
@@ -81,6 +82,7 @@ pub async fn serve_on_demand(first: OwnedFd, start_logging: fn(&Config)) -> Resu
 }
 
 struct OnDemandGateway {
+    config: Config,
     supervisor: Arc<Supervisor>,
     leases: UnixListener,
     /// The folder that the recorder writes in.
@@ -100,11 +102,12 @@ impl OnDemandGateway {
         let Some(folder) = LockedFolder::try_create(&path).step(&step)? else { return Ok(None) };
         let listen = |name| socket::listen(&path.join(name), None).step(&step);
         let (control, leases) = (listen(SOCKET)?, listen(LEASE_SOCKET)?);
-        let supervisor = Supervisor::start(config, None).await?;
-        let journal =
-            File::open(supervisor.config.state_dir.join("audit")).step("open the journal")?;
-        tokio::spawn(http::serve_api(Arc::clone(&supervisor), control));
-        Ok(Some(Self { supervisor, leases, journal, folder }))
+        let supervisor = Prepared::new(config.clone(), None, None).await?.start().await?;
+        let journal = File::open(config.state_dir.join("audit")).step("open the journal")?;
+        let served =
+            control.into_std().and_then(|it| http::serve_api(&supervisor, it, &Server::default()));
+        served.step("serve the API")?;
+        Ok(Some(Self { config, supervisor, leases, journal, folder }))
     }
 
     async fn serve(self, first: LeaseChannel) -> Result<(), Error> {
@@ -116,7 +119,7 @@ impl OnDemandGateway {
             tokio::select! {
                 accepted = self.leases.accept() => {
                     let Some((stream, _)) = outgate_api::http::accepted(accepted).await else { continue };
-                    let has_room = held.len() < self.supervisor.config.max_sandboxes as usize
+                    let has_room = held.len() < self.config.max_sandboxes as usize
                         && self.has_its_journal();
                     if let Ok(lease) = stream.into_std().and_then(|it| channel::open(it.into(), 0)) {
                         held.spawn(hold(lease, if has_room { Lease::Granted } else { Lease::Full }));
@@ -138,7 +141,7 @@ impl OnDemandGateway {
     /// Whether the journal is still where the options say. If it was deleted or moved, a new sandbox's
     /// records would not be found there.
     fn has_its_journal(&self) -> bool {
-        let named = self.supervisor.config.state_dir.join("audit");
+        let named = self.config.state_dir.join("audit");
         file::is_at(&self.journal, &named).unwrap_or(false)
     }
 }

@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use outgate_api::control::{self, Attachment, Grant, Usage};
+use outgate_api::control::{self, Attachment, Grant, StandingQuarantine, Usage};
 use outgate_api::record::{Action, Entry, Event, Identity, Labels};
 use outgate_api::worker::{Alias, SandboxUpdate};
 use outgate_ebpf::SandboxId;
@@ -28,7 +28,10 @@ pub(crate) struct AttachedSandbox {
     pub(crate) policy_error: Option<String>,
     /// When a rule or a grant next runs out.
     pub(crate) expiry: Option<Timestamp>,
-    pub(crate) state_file: Arc<OwnedFd>,
+    /// Its state file, and the memory for the counters that its workers share.
+    pub(crate) files: [Arc<OwnedFd>; 2],
+    /// By name, or by a standing quarantine.
+    pub(crate) is_quarantined: bool,
     pub(crate) keyring: Keyring,
     /// Grows whenever the worker must be told of it again, and judge its connections again.
     pub(crate) revision: u64,
@@ -52,10 +55,20 @@ pub(crate) struct SandboxState {
     /// The grants that name a preset, by rule, each with the preset as it was when granted.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub(crate) preset_grants: BTreeMap<String, Source>,
+    /// It was quarantined by name.
     pub(crate) quarantined: bool,
+    /// When each standing quarantine began from which it was released by name.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) released_from: Vec<Timestamp>,
 }
 
 impl SandboxState {
+    /// Whether a standing quarantine keeps it cut off.
+    pub(crate) fn is_held_by(&self, quarantine: &StandingQuarantine) -> bool {
+        quarantine.covers(&self.attachment.labels)
+            && !self.released_from.contains(&quarantine.since)
+    }
+
     pub(crate) fn identity(&self) -> Identity {
         let labels = Arc::new(self.attachment.labels.clone());
         Identity { name: self.name.as_str().into(), id: self.id.as_str().into(), labels }
@@ -73,7 +86,7 @@ impl AttachedSandbox {
             alias: self.alias(),
             identity: self.state.identity(),
             policy: Arc::clone(self.effective.policy.hash()),
-            quarantined: self.state.quarantined,
+            quarantined: self.is_quarantined,
             one_command: self.state.attachment.one_command,
             secrets: self.keyring.config(),
         }
@@ -110,7 +123,7 @@ impl AttachedSandbox {
 
     /// What the API shows.
     pub(crate) fn describe(&self, usage: Option<Usage>) -> control::Sandbox {
-        let SandboxState { name, id, attached, attachment, addresses, grants, quarantined, .. } =
+        let SandboxState { name, id, attached, attachment, addresses, grants, .. } =
             self.state.clone();
         control::Sandbox {
             name,
@@ -124,7 +137,7 @@ impl AttachedSandbox {
             policy_error: self.policy_error.clone(),
             mode: self.effective.policy.mode(),
             grants,
-            quarantined,
+            quarantined: self.is_quarantined,
             passthrough: attachment.passthrough,
             addresses,
             secrets: self.keyring.describe(),

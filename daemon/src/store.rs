@@ -2,11 +2,15 @@
 //!
 //! - `sandboxes/ID.json`: a sandbox's state, and the hash of its policy;
 //! - `sandboxes/ID.ledger`: the worker's own file for it;
-//! - `sandboxes/HASH.policy`: the text of a policy, with its presets, as it was when last good.
+//! - `sandboxes/HASH.policy`: the text of a policy, with its presets, as it was when last good;
+//! - `workloads/HASH`: a second name for the worker's file, under which a container or a pod finds it
+//!   again when it comes back as a new sandbox.
 //!
 //! Files are replaced by renaming, and never synced: no sandbox outlives the machine's boot. While the
 //! state folder's disk is full, a changed sandbox and its policy are saved in `fallback/` of the
 //! runtime folder instead. A sandbox is never in both, so an outdated state cannot come back.
+
+mod workloads;
 
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, DirBuilder, File};
@@ -14,13 +18,14 @@ use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
+use outgate_common::boot;
 use outgate_common::file::if_present;
-use outgate_common::{boot, lock};
 use outgate_policy::Source;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tracing::error;
 
+use self::workloads::Workloads;
 use crate::error::{Error, Step};
 use crate::policies::Compiled;
 use crate::sandbox::SandboxState;
@@ -36,7 +41,7 @@ pub(crate) struct Store {
     reserved: HashSet<PathBuf>,
     /// A sandbox was saved or removed since the policies were last looked over.
     has_changed: bool,
-    _lock: File,
+    workloads: Workloads,
 }
 
 /// Why a sandbox is not saved in the state folder.
@@ -69,13 +74,14 @@ struct PolicyFile<S> {
 }
 
 impl Store {
+    /// The caller must lock [`Self::folder`] before anything else.
     pub(crate) fn open(state_dir: &Path, runtime_dir: &Path) -> Result<Self, Error> {
         let (folder, fallback) = (state_dir.join("sandboxes"), runtime_dir.join("fallback"));
         fs::create_dir_all(state_dir).step(format!("create {}", state_dir.display()))?;
         create_private(&folder).step(format!("open {}", folder.display()))?;
         let (unrestored, reserved) = Default::default();
         Ok(Self {
-            _lock: lock::try_lock_for_daemon(&folder).map_err(Error::Lock)?,
+            workloads: Workloads::new(state_dir),
             folder,
             fallback,
             boot: boot::id().step("read the boot id")?,
@@ -83,6 +89,10 @@ impl Store {
             reserved,
             has_changed: true,
         })
+    }
+
+    pub(crate) fn folder(&self) -> &Path {
+        &self.folder
     }
 
     /// If neither folder takes it, the old state is removed: a successor must find the sandbox closed
@@ -117,12 +127,15 @@ impl Store {
         })
     }
 
-    pub(crate) fn state_file(&self, id: &str) -> io::Result<File> {
-        File::options().read(true).write(true).create(true).truncate(false).open(path(
-            &self.folder,
-            id,
-            STATE_FILE_EXTENSION,
-        ))
+    /// A new sandbox of a known container or pod gets the file of the one before.
+    pub(crate) fn state_file(&mut self, state: &SandboxState) -> io::Result<File> {
+        let path = path(&self.folder, &state.id, STATE_FILE_EXTENSION);
+        let open =
+            || File::options().read(true).write(true).create(true).truncate(false).open(&path);
+        match state.attachment.workload_interface() {
+            Some(workload) => self.workloads.share(&workload, &path, open),
+            None => open(),
+        }
     }
 
     pub(crate) fn remove(&mut self, id: &str) {

@@ -22,6 +22,12 @@ groups:
         annotations:
           summary: "A program got in front of the filter on {{ $labels.instance }}"
           description: The journal's tamper records name the sandbox.
+      - alert: OutgateQuarantineStanding
+        expr: outgate_standing_quarantines > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "New sandboxes on {{ $labels.instance }} may start in quarantine"
+          description: "`outgate ps` shows which, and `outgate release` ends it."
       - alert: OutgateWorkerUnfenced
         expr: outgate_worker_fenced == 0
         labels: {severity: warning}

@@ -1,8 +1,8 @@
 // The datapath. No packet of a sandbox reaches the host's network, direct flows aside: it is handed
 // to the gateway namespace, answered here, or dropped.
 //
-// `from_sandbox` and `to_sandbox` are reached through the entry program on each interface
-// (`src/entry.rs`), which leaves the sandbox's id in `cb[0]`.
+// `from_sandbox`, `to_sandbox` and `from_gateway` are reached through the entry program on each
+// interface (`src/entry.rs`), which leaves the sandbox's id in `cb[0]`.
 
 #include "alias.h"
 #include "connect_filter.h"
@@ -197,6 +197,21 @@ int from_gateway(struct __sk_buff *skb) {
                     : rewrite(skb, &packet, DESTINATION, &source.address))
         return DROP;
     return deliver(skb, sandbox, &source.mac);
+}
+
+// Replaces a sandbox's ingress entry program when the daemon stops, and so has its name. It refuses
+// lookups, since a resolver waits five seconds before it asks again. The rest is dropped: TCP soon
+// tries again by itself, and then finds the next daemon.
+SEC("classifier")
+int outgate_latch(struct __sk_buff *skb) {
+    struct packet packet = {};
+    if (parse(skb, &packet) || is_multicast(&packet) || packet.protocol != IPPROTO_UDP ||
+        packet.transport.destination_port != swap16(DNS_PORT))
+        return DROP;
+    struct mac macs[2] = {packet.ethernet.from, packet.ethernet.to};
+    if (!make_unreachable(skb, &packet) || bpf_skb_store_bytes(skb, 0, macs, sizeof macs, 0))
+        return DROP;
+    return bpf_redirect(skb->ifindex, 0);
 }
 
 // In the gateway namespace, where every address is local: one listener takes every port.

@@ -1,4 +1,7 @@
 // What the programs share with the supervisor. `src/layout.rs` mirrors every type here.
+//
+// A daemon that takes over keeps these maps, so a change to a layout or a meaning needs a new
+// version of the take-over protocol (`daemon/src/daemon/protocol.rs`).
 #pragma once
 
 #include "kernel.h"
@@ -141,7 +144,7 @@ MAP(sandboxes, BPF_MAP_TYPE_HASH, u32, struct sandbox, 1, BPF_F_NO_PREALLOC);
 MAP(states, BPF_MAP_TYPE_HASH, u32, struct state, 1, BPF_F_NO_PREALLOC);
 MAP(flows, BPF_MAP_TYPE_HASH, struct flow_key, struct flow, 1, BPF_F_NO_PREALLOC);
 MAP(listeners, BPF_MAP_TYPE_SOCKMAP, u32, u32, LISTENER_COUNT, 0);
-MAP(entries, BPF_MAP_TYPE_PROG_ARRAY, u32, u32, 2, 0);
+MAP(entries, BPF_MAP_TYPE_PROG_ARRAY, u32, u32, 3, 0);
 
 struct {
     int (*type)[BPF_MAP_TYPE_RINGBUF];

@@ -16,13 +16,16 @@ GLOBAL int deliver(struct __sk_buff *skb, const struct sandbox *sandbox, const s
     return bpf_redirect_peer(sandbox->ifindex, 0);
 }
 
-// Replaces all that follows the Ethernet header, and sends the frame back.
+// Replaces all that follows the Ethernet header. Returns false if it cannot.
+INLINE bool set_content(struct __sk_buff *skb, const void *content, u32 size) {
+    return !bpf_skb_change_tail(skb, ETH_HLEN + size, 0) &&
+           !bpf_skb_store_bytes(skb, ETH_HLEN, content, size, 0);
+}
+
+// Sends the frame back with this content.
 INLINE int send_back(struct __sk_buff *skb, const struct sandbox *sandbox,
                      const struct packet *packet, const void *content, u32 size) {
-    if (bpf_skb_change_tail(skb, ETH_HLEN + size, 0) ||
-        bpf_skb_store_bytes(skb, ETH_HLEN, content, size, 0))
-        return DROP;
-    return deliver(skb, sandbox, &packet->ethernet.from);
+    return set_content(skb, content, size) ? deliver(skb, sandbox, &packet->ethernet.from) : DROP;
 }
 
 struct icmp {
@@ -43,8 +46,7 @@ INLINE void seal_icmp6(struct ipv6hdr *ip, struct icmp *icmp, const struct addre
 }
 
 // "Port unreachable" for UDP, which makes QUIC fall back at once; "prohibited" for the rest.
-INLINE int send_unreachable(struct __sk_buff *skb, const struct sandbox *sandbox,
-                            const struct packet *packet) {
+INLINE bool make_unreachable(struct __sk_buff *skb, const struct packet *packet) {
     bool port = packet->protocol == IPPROTO_UDP;
     if (packet->v6) {
         struct {
@@ -53,10 +55,10 @@ INLINE int send_unreachable(struct __sk_buff *skb, const struct sandbox *sandbox
             u8 quoted[IPV6_SIZE + 8];
         } error = {.icmp = {.type = ICMP6_UNREACHABLE, .code = port ? 4 : 1}};
         if (bpf_skb_load_bytes(skb, ETH_HLEN, error.quoted, sizeof error.quoted))
-            return DROP;
+            return false;
         seal_icmp6(&error.ip, &error.icmp, &packet->destination, &packet->source,
                    sizeof error - IPV6_SIZE);
-        return send_back(skb, sandbox, packet, &error, sizeof error);
+        return set_content(skb, &error, sizeof error);
     }
     struct {
         struct iphdr ip;
@@ -74,10 +76,10 @@ INLINE int send_unreachable(struct __sk_buff *skb, const struct sandbox *sandbox
         .icmp = {.type = ICMP_UNREACHABLE, .code = port ? 3 : 13},
     };
     if (bpf_skb_load_bytes(skb, ETH_HLEN, error.quoted, sizeof error.quoted))
-        return DROP;
+        return false;
     error.ip.check = fold(bpf_csum_diff(NULL, 0, &error.ip, IPV4_SIZE, 0));
     error.icmp.checksum = fold(bpf_csum_diff(NULL, 0, &error.icmp, sizeof error - IPV4_SIZE, 0));
-    return send_back(skb, sandbox, packet, &error, sizeof error);
+    return set_content(skb, &error, sizeof error);
 }
 
 // ICMP would not do for TCP: Linux takes one that arrives during connect(2) as a mere hint.
@@ -112,5 +114,5 @@ GLOBAL int reject(struct __sk_buff *skb, const struct sandbox *sandbox,
         return packet->transport.flags & RST ? DROP : send_reset(skb, sandbox, packet);
     if (is_icmp(packet) && packet->transport.type != (packet->v6 ? ICMP6_ECHO : ICMP_ECHO))
         return DROP;
-    return send_unreachable(skb, sandbox, packet);
+    return make_unreachable(skb, packet) ? deliver(skb, sandbox, &packet->ethernet.from) : DROP;
 }

@@ -9,10 +9,12 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::panic::resume_unwind;
 use std::thread::{self, JoinHandle};
 
+use outgate_common::descriptors::{Descriptors, Index};
 use rustix::fs::{AtFlags, Dir, FlockOperation, Mode, OFlags, flock, mkdirat, openat, unlinkat};
 use rustix::io::Errno;
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
 use rustix::thread::UnshareFlags;
+use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Step};
 
@@ -42,6 +44,14 @@ pub(crate) struct WorkerCgroup {
     folder: OwnedFd,
 }
 
+/// A worker's cgroup, on its way to another process.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct CgroupState {
+    parent: Index,
+    name: String,
+    folder: Index,
+}
+
 impl WorkerCgroup {
     /// Leaves the calling thread in another cgroup namespace.
     fn create() -> Result<Self, Error> {
@@ -50,6 +60,17 @@ impl WorkerCgroup {
         let (name, folder) = claim(&parent).step("make a cgroup below our own")?;
         let cgroup = Self { parent, name, folder };
         cgroup.check_type().step("use a cgroup below our own").map(|()| cgroup)
+    }
+
+    /// The worker in it keeps it from being removed.
+    pub(crate) fn hand_over(self, descriptors: &mut Descriptors) -> io::Result<CgroupState> {
+        let (parent, folder) = (descriptors.copy(&self.parent)?, descriptors.copy(&self.folder)?);
+        Ok(CgroupState { parent, name: self.name.clone(), folder })
+    }
+
+    pub(crate) fn take_over(state: CgroupState, descriptors: &mut Descriptors) -> io::Result<Self> {
+        let (parent, folder) = (descriptors.take(state.parent)?, descriptors.take(state.folder)?);
+        Ok(Self { parent, name: state.name, folder })
     }
 
     /// Sockets that the process has already stay outside.

@@ -4,15 +4,18 @@
 //! worker does. The gateway's listeners are the supervisor's sockets, and so outside it.
 
 use std::collections::HashMap;
-use std::os::fd::AsFd;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
 
-use aya::maps::MapData;
 use aya::maps::lpm_trie::{Key, LpmTrie};
+use aya::maps::{Map, MapData};
 use aya::programs::CgroupSockAddr;
 use ipnet::IpNet;
+use outgate_common::descriptors::{Descriptors, Index};
+use serde::{Deserialize, Serialize};
 
-use crate::cgroup::{PendingCgroup, WorkerCgroup};
-use crate::datapath::{program, take};
+use crate::cgroup::{CgroupState, PendingCgroup, WorkerCgroup};
+use crate::datapath::{map_fd, program, take};
 use crate::error::{Error, Step};
 use crate::gateway::Gateway;
 use crate::sys::{self, SocketHook};
@@ -21,7 +24,16 @@ use crate::sys::{self, SocketHook};
 pub struct ConnectFilter {
     cgroup: WorkerCgroup,
     map: LpmTrie<MapData, [u8; 20], u8>,
+    map_fd: OwnedFd,
     in_force: FilterRules,
+}
+
+/// A connect filter, on its way to another process.
+#[derive(Serialize, Deserialize)]
+pub struct FilterState {
+    cgroup: CgroupState,
+    map: Index,
+    in_force: Vec<(PrefixKey, bool)>,
 }
 
 /// Where the worker may send. The narrowest range decides, and what none covers is closed.
@@ -41,7 +53,8 @@ impl ConnectFilter {
             program.load().step(&step)?;
             Ok((program.fd().step(&step)?.try_clone().step(&step)?, hook))
         });
-        let (cgroup, map) = (pending_cgroup.finish()?, take(programs, "connect_filter")?);
+        let (cgroup, map_fd) = (pending_cgroup.finish()?, map_fd(programs, "connect_filter")?);
+        let map = take(programs, "connect_filter")?;
         let loaded = loaded.into_iter().collect::<Result<Vec<_>, Error>>()?;
         for (index, (program, hook)) in loaded.iter().enumerate() {
             if let Err(error) = sys::attach_to_cgroup(cgroup.as_fd(), *hook, program.as_fd()) {
@@ -52,7 +65,28 @@ impl ConnectFilter {
                 return Err(error).step("attach a program to the worker's cgroup");
             }
         }
-        Ok(Self { cgroup, map, in_force: FilterRules::default() })
+        Ok(Self { cgroup, map, map_fd, in_force: FilterRules::default() })
+    }
+
+    /// Gives the filter to the process that takes its worker over.
+    pub fn hand_over(self, descriptors: &mut Descriptors) -> io::Result<FilterState> {
+        Ok(FilterState {
+            cgroup: self.cgroup.hand_over(descriptors)?,
+            map: descriptors.push(self.map_fd),
+            in_force: self.in_force.0.into_iter().collect(),
+        })
+    }
+
+    /// The other side of [`Self::hand_over`].
+    pub fn take_over(state: FilterState, descriptors: &mut Descriptors) -> io::Result<Self> {
+        let map_fd: OwnedFd = descriptors.take(state.map)?;
+        let map = MapData::from_fd(map_fd.try_clone()?).and_then(|it| Map::LpmTrie(it).try_into());
+        Ok(Self {
+            cgroup: WorkerCgroup::take_over(state.cgroup, descriptors)?,
+            map: map.map_err(io::Error::other)?,
+            map_fd,
+            in_force: FilterRules(state.in_force.into_iter().collect()),
+        })
     }
 
     /// Moves a process inside, which must have no socket of its own making yet.

@@ -1,67 +1,97 @@
 //! The loaded programs and their maps.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::panic::resume_unwind;
+use std::path::PathBuf;
 use std::thread;
 
 use aya::maps::{HashMap, Map, MapData, ProgramArray, RingBuf, SockMap};
 use aya::programs::{Program, ProgramFd, SchedClassifier, SkLookup};
 use aya::{Ebpf, EbpfLoader};
+use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
 
+use crate::entry::{self, Target};
 use crate::error::{Error, Step, missing};
 use crate::event::{self, EventHandler};
 use crate::flow_maps::FlowMaps;
-use crate::sys::Hook;
-use crate::{entry, layout};
+use crate::layout;
+use crate::sandbox_table::SandboxTable;
 
 pub(crate) struct Datapath {
     pub(crate) programs: Ebpf,
-    pub(crate) sandboxes: HashMap<MapData, u32, layout::SandboxEntry>,
+    pub(crate) sandboxes: SandboxTable,
     pub(crate) states: HashMap<MapData, u32, layout::SandboxCounters>,
     pub(crate) flows: HashMap<MapData, layout::FlowKey, layout::FlowState>,
     pub(crate) flow_maps: FlowMaps,
     pub(crate) listeners: SockMap<MapData>,
-    pub(crate) from_gateway: ProgramFd,
-    /// A descriptor of the program array. While it is open, and no longer, entry programs find their way.
-    entries: OwnedFd,
-    events: RingBuf<MapData>,
+    /// The maps that a successor keeps, by name.
+    pub(crate) shared: Vec<(String, OwnedFd)>,
+    /// While a descriptor of it is open, and no longer, entry programs find their way.
+    entries: ProgramArray<MapData>,
+    entries_fd: OwnedFd,
+    /// Opened by [`Self::activate`], since it reads on from where the ring's last reader stopped.
+    events: Option<RingBuf<MapData>>,
 }
 
 impl Datapath {
-    /// Loads the programs with room for `capacity` sandboxes.
+    /// Loads the programs with room for `capacity` sandboxes, and runs them.
     pub(crate) fn load(capacity: u32) -> Result<Self, Error> {
+        let mut datapath = Self::verify(capacity, Vec::new())?;
+        datapath.activate().map(|()| datapath)
+    }
+
+    /// Loads the programs, with the `inherited` maps in place of new ones. No packet meets them yet.
+    pub(crate) fn verify(capacity: u32, inherited: Vec<(String, OwnedFd)>) -> Result<Self, Error> {
         let object = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/datapath.o"));
         let ring = capacity.saturating_mul(RING_BYTES_EACH).clamp(MIN_RING_BYTES, MAX_RING_BYTES);
-        let mut programs = EbpfLoader::new()
+        let mut loader = EbpfLoader::new();
+        loader
             .btf(None)
             .map_max_entries("sandboxes", capacity)
             .map_max_entries("states", capacity)
             .map_max_entries("flows", capacity.saturating_mul(FLOWS_EACH).min(MAX_FLOWS))
-            .map_max_entries("events", ring.next_power_of_two())
-            .load(object)
-            .step("create the eBPF maps")?;
-
-        verify_classifiers(&mut programs)?;
-        let Some(Map::ProgramArray(array)) = programs.take_map("entries") else {
-            return Err(missing("entries"));
-        };
-        let entries = array.fd().as_fd().try_clone_to_owned().step("hold the program array")?;
-        let mut array = ProgramArray::try_from(Map::ProgramArray(array)).step("open a map")?;
-        for (hook, name) in [(Hook::Ingress, "from_sandbox"), (Hook::Egress, "to_sandbox")] {
-            let program = classifier(&mut programs, name)?;
-            array.set(entry::entry(hook).into(), &program, 0).step("fill the program array")?;
+            .map_max_entries("events", ring.next_power_of_two());
+        // aya takes an existing map only from a path.
+        let mount = (!inherited.is_empty()).then(mount_bpffs).transpose().step("mount a bpffs")?;
+        for ((name, map), mount) in inherited.iter().zip(mount.iter().cycle()) {
+            let path = PathBuf::from(format!("/proc/self/fd/{}/{name}", mount.as_raw_fd()));
+            let map = MapData::from_fd(map.try_clone().step("hold a map")?).step("open a map")?;
+            map.pin(&path).step("pin a map")?;
+            loader.map_pin_path(name, path);
         }
+        let mut programs = loader.load(object).step("create the eBPF maps")?;
+        verify_classifiers(&mut programs)?;
+
+        let share = |name: &str| Ok((name.to_owned(), map_fd(&programs, name)?));
         Ok(Self {
+            shared: SHARED.into_iter().map(share).collect::<Result<_, Error>>()?,
             flow_maps: FlowMaps::of(&programs)?,
-            from_gateway: classifier(&mut programs, "from_gateway")?,
-            sandboxes: take(&mut programs, "sandboxes")?,
+            entries_fd: map_fd(&programs, "entries")?,
+            entries: take(&mut programs, "entries")?,
+            sandboxes: SandboxTable::new(take(&mut programs, "sandboxes")?),
             states: take(&mut programs, "states")?,
             flows: take(&mut programs, "flows")?,
             listeners: take(&mut programs, "listeners")?,
-            events: take(&mut programs, "events")?,
-            entries,
+            events: None,
             programs,
         })
+    }
+
+    /// Has every entry program jump to our programs, and becomes the reader of their events.
+    pub(crate) fn activate(&mut self) -> Result<(), Error> {
+        for (target, name) in Target::ALL {
+            let program = classifier(&mut self.programs, name)?;
+            self.entries.set(target as u32, &program, 0).step("fill the program array")?;
+        }
+        self.events = Some(take(&mut self.programs, "events")?);
+        Ok(())
+    }
+
+    /// Loads the program that stays on a sandbox's ingress hook when the daemon has stopped.
+    pub(crate) fn load_closing_program(&mut self) -> Result<ProgramFd, Error> {
+        let closing: &mut SchedClassifier = program(&mut self.programs, entry::NAME)?;
+        closing.load().step("load the program that refuses lookups")?;
+        classifier(&mut self.programs, entry::NAME)
     }
 
     /// Steers every port of `namespace` to the listeners.
@@ -72,17 +102,17 @@ impl Datapath {
     }
 
     pub(crate) fn entries(&self) -> BorrowedFd<'_> {
-        self.entries.as_fd()
+        self.entries_fd.as_fd()
     }
 
     /// Readable when there are events.
     pub(crate) fn ring(&self) -> BorrowedFd<'_> {
-        self.events.as_fd()
+        self.flow_maps.ring()
     }
 
     /// Passes on the events that are waiting, up to a bound, and returns whether there were any.
     pub(crate) fn events(&mut self, handle: EventHandler) -> bool {
-        event::drain(&mut self.events, MAX_BATCH, handle)
+        self.events.as_mut().is_some_and(|ring| event::drain(ring, MAX_BATCH, handle))
     }
 }
 
@@ -90,13 +120,30 @@ impl Datapath {
 fn verify_classifiers(programs: &mut Ebpf) -> Result<(), Error> {
     thread::scope(|scope| {
         let mut loads = Vec::new();
-        for (name, program) in programs.programs_mut() {
+        for (name, program) in programs.programs_mut().filter(|(name, _)| *name != entry::NAME) {
             let Program::SchedClassifier(classifier) = program else { continue };
             let load = move || classifier.load().step(&format!("load the eBPF program {name}"));
             loads.push(thread::Builder::new().spawn_scoped(scope, load).step("start a thread")?);
         }
         loads.into_iter().try_for_each(|load| load.join().unwrap_or_else(|it| resume_unwind(it)))
     })
+}
+
+/// A file system that is attached nowhere, and goes with its descriptor.
+fn mount_bpffs() -> rustix::io::Result<OwnedFd> {
+    let context = fsopen("bpf", FsOpenFlags::FSOPEN_CLOEXEC)?;
+    fsconfig_create(&context)?;
+    fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())
+}
+
+pub(crate) fn map_fd(programs: &Ebpf, name: &str) -> Result<OwnedFd, Error> {
+    use Map::{HashMap, LpmTrie, ProgramArray, RingBuf, SockMap};
+    let Some(HashMap(map) | LpmTrie(map) | ProgramArray(map) | RingBuf(map) | SockMap(map)) =
+        programs.map(name)
+    else {
+        return Err(missing(name));
+    };
+    map.fd().as_fd().try_clone_to_owned().step("hold a map")
 }
 
 fn classifier(programs: &mut Ebpf, name: &str) -> Result<ProgramFd, Error> {
@@ -119,6 +166,8 @@ where
     programs.take_map(name).ok_or_else(|| missing(name))?.try_into().step("open a map")
 }
 
+/// All maps but the connect filter's, of which each daemon's workers have their own.
+const SHARED: [&str; 6] = ["sandboxes", "states", "flows", "listeners", "entries", "events"];
 /// `MAX_FLOWS` of `direct.h`.
 const FLOWS_EACH: u32 = 4096;
 /// Of all sandboxes together; the table's buckets take 16 bytes for each.

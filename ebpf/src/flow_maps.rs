@@ -3,7 +3,7 @@
 //! They are bound to the entry program of each sandbox that may have such flows, which its device
 //! owns. So they last until that interface is taken over or deleted, with nothing pinned on the host.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use aya::Ebpf;
 use aya::maps::{HashMap, Map, MapData, RingBuf};
@@ -44,6 +44,10 @@ impl FlowMaps {
         };
         let ((table, flows), (ring, events)) = (hold(FLOWS)?, hold(EVENTS)?);
         Ok(Self { descriptors: [table, ring], ids: FlowMapIds { flows, events } })
+    }
+
+    pub(crate) fn ring(&self) -> BorrowedFd<'_> {
+        self.descriptors[1].as_fd()
     }
 
     /// Keeps them alive for as long as the program with this id is. Doing so again changes nothing.

@@ -52,7 +52,7 @@ impl Programs {
             ..Default::default()
         };
         settings.encode(&mut entry);
-        sandboxes.insert(id, entry, 0).step("configure the sandbox")?;
+        sandboxes.insert(entry).step("configure the sandbox")?;
         states.insert(id, layout::SandboxCounters::NEW, 0).step("clear the sandbox's state")
     }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use rustix::event::epoll;
 
 use crate::datapath::Datapath;
-use crate::entry::{self, HOOKS};
+use crate::entry::{self, Target};
 use crate::error::{Error, Step};
 use crate::event::EventHandler;
 use crate::flow_maps::FlowMapIds;
@@ -18,7 +18,9 @@ use crate::listeners::{self, Listeners};
 use crate::namespace::Namespace;
 use crate::routes::Routes;
 use crate::sandbox_id::SandboxId;
+use crate::sandbox_table::SandboxTable;
 use crate::settings::Settings;
+use crate::sys::Hook;
 
 /// Dropping it, like dying, closes every sandbox.
 pub struct Gateway {
@@ -30,7 +32,7 @@ pub struct Gateway {
     /// An epoll set of the namespaces' monitors.
     pub(crate) monitors: OwnedFd,
     pub(crate) guarded: BTreeMap<SandboxId, Guarded>,
-    next_id: SandboxId,
+    pub(crate) next_id: SandboxId,
 }
 
 pub(crate) struct Guarded {
@@ -51,7 +53,14 @@ impl Gateway {
         // Now, so that a daemon never looks ready where it could guard nothing.
         namespace.enter(entry::check_kernel)?;
         let routes = Routes::new(&namespace)?;
-        let mut datapath = Datapath::load(capacity)?;
+        Self::with(Datapath::load(capacity)?, namespace, routes)
+    }
+
+    pub(crate) fn with(
+        mut datapath: Datapath,
+        namespace: Namespace,
+        routes: Routes,
+    ) -> Result<Self, Error> {
         datapath.steer(namespace.as_fd())?;
         Ok(Self {
             datapath,
@@ -85,10 +94,7 @@ impl Gateway {
             netns.path.clone_from(&interface.path);
         } else {
             let netns = GuardedNamespace::new(&interface, id, &self.routes, &self.datapath)?;
-            let data = epoll::EventData::new_u64(key);
-            epoll::add(&self.monitors, &netns.monitor, data, epoll::EventFlags::IN)
-                .step("watch the namespace")?;
-            self.namespaces.insert(key, netns);
+            self.add_namespace(netns)?;
         }
         let guarded = Guarded {
             interface,
@@ -127,7 +133,7 @@ impl Gateway {
         });
         if let (Err(_), Some(guarded)) = (&configured, self.guarded.get_mut(&id)) {
             (guarded.settings, guarded.flows_retired, guarded.reported) = Default::default();
-            let _ = self.datapath.sandboxes.remove(&id.0);
+            self.datapath.sandboxes.remove(id);
         }
         configured
     }
@@ -141,10 +147,10 @@ impl Gateway {
     /// Forgets a sandbox, which leaves its interface closed. Passes on its last events, and
     /// returns the interface.
     pub fn remove(&mut self, id: SandboxId, handle: EventHandler) -> Option<Interface> {
-        // Neither map has an entry for a sandbox that was never configured.
-        let _ = self.datapath.sandboxes.remove(&id.0);
+        self.datapath.sandboxes.remove(id);
         self.events(handle);
         self.unreported(id, handle);
+        // A sandbox that was never configured has no entry.
         let _ = self.datapath.states.remove(&id.0);
         let guarded = self.guarded.remove(&id)?;
         if let Some(netns) = self.namespaces.get(&guarded.interface.namespace.id) {
@@ -154,6 +160,21 @@ impl Gateway {
             self.sweep_flows(Some(id), handle);
         }
         Some(guarded.interface)
+    }
+
+    /// Has these interfaces, which are closed, refuse lookups until another gateway attaches them.
+    pub fn refuse_lookups(&mut self, interfaces: &[Interface]) -> Result<(), Error> {
+        let program = self.datapath.load_closing_program()?;
+        let replace = |Interface { namespace, link, .. }: &Interface| {
+            namespace.enter(|| entry::put_first(link.index, Hook::Ingress, program.as_fd()))
+        };
+        // One that has vanished does not keep the rest from it.
+        interfaces.iter().map(replace).fold(Ok(()), Result::and)
+    }
+
+    /// A handle through which any thread can quarantine a sandbox.
+    pub fn sandbox_table(&self) -> SandboxTable {
+        self.datapath.sandboxes.clone()
     }
 
     /// Readable when [`Self::events`] has something.
@@ -178,14 +199,22 @@ impl Gateway {
         }
     }
 
+    pub(crate) fn add_namespace(&mut self, netns: GuardedNamespace) -> Result<(), Error> {
+        let key = netns.namespace.id;
+        let data = epoll::EventData::new_u64(key);
+        epoll::add(&self.monitors, &netns.monitor, data, epoll::EventFlags::IN)
+            .step("watch the namespace")?;
+        self.namespaces.insert(key, netns);
+        Ok(())
+    }
+
     pub(crate) fn attach_entry_programs(
         &self,
         interface: &Interface,
         id: SandboxId,
     ) -> Result<[u32; 2], Error> {
-        let attach = |hook| entry::attach(interface.link.index, hook, id, self.datapath.entries());
-        let [ingress, egress] = HOOKS;
-        interface.namespace.enter(|| Ok([attach(ingress)?, attach(egress)?]))
+        let attach = |to| entry::attach(interface.link.index, to, id, self.datapath.entries());
+        interface.namespace.enter(|| Ok([attach(Target::FromSandbox)?, attach(Target::ToSandbox)?]))
     }
 
     /// Has a sandbox that may have direct flows keep their maps alive.
@@ -216,7 +245,7 @@ impl Gateway {
             ..layout::SandboxEntry::default()
         };
         settings.encode(&mut entry);
-        self.datapath.sandboxes.insert(id.0, entry, 0).step("configure the sandbox")
+        self.datapath.sandboxes.insert(entry).step("configure the sandbox")
     }
 
     fn find(&self, id: SandboxId) -> Option<(&Guarded, &GuardedNamespace)> {

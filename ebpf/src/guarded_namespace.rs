@@ -1,7 +1,6 @@
 //! A namespace that holds guarded interfaces. A redirect cannot leave its namespace, so each has a
 //! gateway veth: a veth whose other end is in the gateway.
 
-use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -10,14 +9,13 @@ use rtnetlink::packet_route::RouteNetlinkMessage as Message;
 use rtnetlink::packet_route::link::{AfSpecInet6, AfSpecUnspec, In6AddrGenMode, LinkAttribute};
 
 use crate::datapath::Datapath;
-use crate::entry;
+use crate::entry::{self, Target};
 use crate::error::{Error, Step};
 use crate::interface::{Interface, Link};
 use crate::namespace::{self, Namespace};
 use crate::netlink::{Monitor, Netlink};
 use crate::routes::Routes;
 use crate::sandbox_id::SandboxId;
-use crate::sys::Hook;
 
 pub(crate) struct GuardedNamespace {
     pub(crate) namespace: Arc<Namespace>,
@@ -58,9 +56,11 @@ impl GuardedNamespace {
 
     fn connect(&self, routes: &Routes, datapath: &Datapath) -> Result<(), Error> {
         self.namespace.enter(|| {
-            entry::put_first(self.gateway_veth, Hook::Ingress, datapath.from_gateway.as_fd())?;
+            let attach =
+                |to| entry::attach(self.gateway_veth, to, SandboxId::NOBODY, datapath.entries());
+            attach(Target::FromGateway)?;
             // Our redirects skip this hook. Nothing else may reach the gateway and pose as an alias.
-            entry::attach(self.gateway_veth, Hook::Egress, SandboxId::NOBODY, datapath.entries())
+            attach(Target::ToSandbox)
         })?;
         let here = Netlink::open(&self.namespace)?;
         let bring_up = || {

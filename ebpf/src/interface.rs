@@ -9,6 +9,7 @@ use rtnetlink::packet_route::address::{AddressAttribute, AddressMessage};
 use rtnetlink::packet_route::link::{
     InfoKind, LinkAttribute, LinkInfo, LinkLayerType, LinkMessage, LinkXdp, XdpAttached,
 };
+use serde::{Deserialize, Serialize};
 
 use crate::entry;
 use crate::error::{Error, Step};
@@ -25,7 +26,7 @@ pub struct Interface {
 }
 
 /// What we need to know of a link.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Link {
     pub(crate) index: u32,
     pub(crate) name: String,

@@ -26,15 +26,17 @@ mod refusal;
 mod routes;
 mod sandbox_id;
 mod sandbox_network;
+mod sandbox_table;
 mod settings;
 mod sys;
+mod take_over;
 #[cfg(test)]
 mod tests;
 mod veth_pair;
 
 pub use attachment_check::InterfaceFault;
 pub use cgroup::PendingCgroup;
-pub use connect_filter::{ConnectFilter, FilterRules};
+pub use connect_filter::{ConnectFilter, FilterRules, FilterState};
 pub use container::{ContainerNetwork, ExitInterface, HostEnd};
 pub use error::Error;
 pub use event::{Event, EventHandler, Flow, FlowEnd, FlowTotals, Refused};
@@ -46,7 +48,9 @@ pub use listeners::Listeners;
 pub use refusal::Refusal;
 pub use sandbox_id::SandboxId;
 pub use sandbox_network::SandboxNetwork;
+pub use sandbox_table::{QuarantineGuard, SandboxTable};
 pub use settings::{DirectRule, Settings};
+pub use take_over::{GatewayState, SharedDatapath};
 pub use veth_pair::VethPair;
 
 /// Checks that this kernel and this process can guard an interface, on a throwaway one.

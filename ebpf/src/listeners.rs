@@ -45,6 +45,11 @@ pub(crate) fn open(
 }
 
 impl Listeners {
+    /// Its sockets, in the order in which a worker is given them.
+    pub fn into_sockets(self) -> [OwnedFd; 4] {
+        [self.tcp, self.dns, self.udp, self.raw]
+    }
+
     fn open(any: IpAddr) -> io::Result<Self> {
         let tcp = bind(Type::STREAM, SocketAddr::new(any, CATCH_ALL_PORT))?;
         // Accepted sockets inherit these. The linger makes a crash reset them, where an ordinary

@@ -48,7 +48,10 @@ impl Namespace {
 
     fn from_path(path: &Path) -> io::Result<Self> {
         // Without the flag, a FIFO given by mistake would hang us.
-        let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+        Self::from_file(File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?)
+    }
+
+    pub(crate) fn from_file(file: File) -> io::Result<Self> {
         Ok(Self { id: file.metadata()?.ino(), file })
     }
 

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::IpAddr;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
 
 use rtnetlink::packet_core::{
     NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REPLACE, NLM_F_REQUEST, NetlinkMessage,
@@ -154,6 +154,14 @@ impl Monitor {
                 Err(_) => return indexes,
             }
         }
+    }
+}
+
+impl From<OwnedFd> for Monitor {
+    #[allow(unsafe_code)]
+    fn from(socket: OwnedFd) -> Self {
+        // SAFETY: the descriptor is open, and its owner has given it up.
+        Self(unsafe { Socket::from_raw_fd(socket.into_raw_fd()) })
     }
 }
 

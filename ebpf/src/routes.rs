@@ -28,7 +28,7 @@ impl Routes {
     /// Sets up a new gateway namespace.
     pub(crate) fn new(gateway: &Namespace) -> Result<Self, Error> {
         gateway.tune(SYSCTLS)?;
-        let routes = Self { netlink: Netlink::open(gateway)?, ipv6: namespace::has_ipv6() };
+        let routes = Self::open(gateway)?;
         let local_v4 = v4(Ipv4Addr::UNSPECIFIED, 0).kind(RouteType::Local).scope(RouteScope::Host);
         let local_v6 = v6(Ipv6Addr::UNSPECIFIED, 0).kind(RouteType::Local);
         let set_up = || {
@@ -45,6 +45,11 @@ impl Routes {
         };
         set_up().step("set up the gateway's routes")?;
         Ok(routes)
+    }
+
+    /// For a gateway namespace that has been set up.
+    pub(crate) fn open(gateway: &Namespace) -> Result<Self, Error> {
+        Ok(Self { netlink: Netlink::open(gateway)?, ipv6: namespace::has_ipv6() })
     }
 
     /// Gives a gateway veth the one neighbour that all its aliases are routed through. Otherwise each alias

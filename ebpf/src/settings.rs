@@ -4,12 +4,13 @@ use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
 use crate::layout::{self, MAX_ADDRESSES, MAX_RULES, MAX_UDP_RANGES, RawAddress};
 
 /// A sandbox's settings. By default DNS and IPv4 TCP reach the proxy, and nothing else moves.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Settings {
     /// Nothing passes in either direction.
     pub quarantined: bool,
@@ -30,7 +31,7 @@ pub struct Settings {
 }
 
 /// Lets TCP pass the proxy by.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum DirectRule {
     /// In, from the namespace that holds the interface.
     FromHost(RangeInclusive<u16>),

@@ -37,17 +37,41 @@ impl Lab {
 
     /// Like [`Self::daemon`], with any change to its command.
     pub fn daemon_with(&self, edit: impl FnOnce(Command) -> Command) -> Result<Daemon> {
-        let (log, policies) = (self.path("daemon.log"), self.path("policies"));
-        fs::create_dir_all(&policies).step("make the policy folder")?;
-        let stderr = File::options().append(true).create(true).open(&log).step("open the log")?;
-        let command = edit(self.outgate().env("OUTGATE_POLICY_DIR", policies).arg("daemon"));
-        let child = command.with(|it| it.stdout(Stdio::null()).stderr(stderr)).spawn()?;
-        let mut daemon = Daemon { child, socket: self.path("run/control.sock"), log };
+        let mut daemon = self.spawn_daemon(edit(self.daemon_command(self.outgate())))?;
         let answers = wait_for("the daemon answer", || match daemon.child.try_wait() {
             Ok(None) => daemon.call("GET", "/healthz", "").ok().map(|_| true),
             Ok(Some(_)) | Err(_) => Some(false),
         })?;
         if answers { Ok(daemon) } else { Err(Error::new("start the daemon", daemon.log())) }
+    }
+
+    /// Has `outgate` take over from `daemon`, which then stands for the new one. If that exits
+    /// instead, the error has its status and what it wrote.
+    pub fn take_over(&self, daemon: &mut Daemon, outgate: Command) -> Result<()> {
+        let before = daemon.log().len();
+        let mut new = self.spawn_daemon(self.daemon_command(outgate).arg("--take-over"))?;
+        let (is_old, status) = wait_for("one of the daemons end", || {
+            let old = daemon.child.try_wait().ok().flatten().map(|status| (true, status));
+            new.child.try_wait().ok().flatten().map(|status| (false, status)).or(old)
+        })?;
+        if !is_old || !status.success() {
+            let said = daemon.log().split_off(before);
+            return Err(Error::new("take over", format!("{status}\n{said}")));
+        }
+        *daemon = new;
+        Ok(())
+    }
+
+    fn daemon_command(&self, outgate: Command) -> Command {
+        outgate.env("OUTGATE_POLICY_DIR", self.path("policies")).arg("daemon")
+    }
+
+    fn spawn_daemon(&self, command: Command) -> Result<Daemon> {
+        fs::create_dir_all(self.path("policies")).step("make the policy folder")?;
+        let log = self.path("daemon.log");
+        let stderr = File::options().append(true).create(true).open(&log).step("open the log")?;
+        let child = command.with(|it| it.stdout(Stdio::null()).stderr(stderr)).spawn()?;
+        Ok(Daemon { child, socket: self.path("run/control.sock"), log })
     }
 
     /// A namespace behind the host's new veth `link`, routed and wide open until that is attached.

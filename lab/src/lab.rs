@@ -98,7 +98,12 @@ impl Lab {
 
     /// `outgate`, on the host, with this lab's folders and resolver and none of the machine's.
     pub fn outgate(&self) -> Command {
-        let mut command = self.host.command(&self.outgate);
+        self.outgate_at(&self.outgate)
+    }
+
+    /// Like [`Self::outgate`], for another build.
+    pub fn outgate_at(&self, program: &Path) -> Command {
+        let mut command = self.host.command(program);
         for (key, _) in std::env::vars_os() {
             if key.as_encoded_bytes().starts_with(b"OUTGATE_") {
                 command = command.with(|command| command.env_remove(key));

@@ -16,9 +16,9 @@ use tracing::error;
 
 use crate::certificates::CaClient;
 use crate::host::PortRange;
-use crate::listeners;
 use crate::sandbox::{SandboxConfig, SandboxState};
 use crate::shared::SharedState;
+use crate::{listeners, retirement};
 
 /// Why the worker cannot go on.
 #[derive(Debug, thiserror::Error)]
@@ -44,10 +44,13 @@ pub fn serve(control: OwnedFd, descriptors: usize, ports: PortRange) -> Result<(
             .map_err(|error| Error::Start("open the control socket", error))?;
         let shared =
             SharedState::new(descriptors).map_err(|error| Error::Start("set up", error))?;
-        let (journal, share) = match messages.recv().await? {
-            Some((ToWorker::Journal { share }, descriptors)) => (open_journal(descriptors)?, share),
-            Some(_) => return Err(Error::Protocol("something else before the journal")),
-            None => return Ok(()),
+        let (journal, share) = loop {
+            match messages.recv().await? {
+                Some((ToWorker::Journal { share }, fds)) => break (open_journal(fds)?, share),
+                Some((ToWorker::Commit, _)) => replies.send(&Committed, &[]).await?,
+                Some(_) => return Err(Error::Protocol("something else before the journal")),
+                None => return Ok(()),
+            }
         };
         shared.ports.set_range(ports);
         let mut worker =
@@ -74,7 +77,10 @@ struct Worker {
 impl Worker {
     async fn apply(&mut self, message: ToWorker, mut fds: Vec<OwnedFd>) -> Result<(), Error> {
         match message {
-            ToWorker::Host(host) => self.shared.set_host(host),
+            ToWorker::Host(host) => {
+                self.shared.set_host(host);
+                self.judge_all_again().await;
+            }
             ToWorker::Names(names) => self.shared.set_names(names),
             ToWorker::Policy(policy) => {
                 self.policies.insert(Arc::clone(policy.hash()), policy);
@@ -82,10 +88,9 @@ impl Worker {
             ToWorker::Forget(hashes) => self.policies.retain(|hash, _| !hashes.contains(hash)),
             ToWorker::Ceiling(hash) => {
                 self.shared.ceiling.store(hash.map(|hash| self.policy(&hash)).transpose()?);
-                let sandboxes = self.shared.sandboxes.load_full();
-                join_all(sandboxes.values().map(|sandbox| sandbox.judge_again(&self.shared))).await;
+                self.judge_all_again().await;
             }
-            ToWorker::Sandbox(update) => self.put(update, fds.pop()).await?,
+            ToWorker::Sandbox(update) => self.put(update, fds.try_into().ok()).await?,
             ToWorker::Remove(aliases) => self.remove(&aliases).await,
             ToWorker::Thread => listeners::spawn_thread(Arc::clone(&self.shared), fds).await?,
             ToWorker::Journal { .. } => return Err(Error::Protocol("a second journal")),
@@ -96,6 +101,12 @@ impl Worker {
                 self.shared.authority.store(Some(Arc::new(authority)));
             }
             ToWorker::Drain => self.shared.stopping.store(true, Ordering::Relaxed),
+            ToWorker::Peer => {
+                let socket = fds.pop().ok_or(Error::Protocol("no socket to a peer"))?;
+                let added = retirement::add_peer(&self.shared, socket).await;
+                added.map_err(|error| Error::Start("open the socket to a peer", error))?;
+            }
+            ToWorker::Retire => retirement::retire(&self.shared).await,
             ToWorker::Queries => {
                 let socket = fds.pop().ok_or(Error::Protocol("no socket for queries"))?;
                 tokio::spawn(answer_queries(
@@ -118,15 +129,15 @@ impl Worker {
     async fn put(
         &mut self,
         update: SandboxUpdate,
-        state_file: Option<OwnedFd>,
+        files: Option<[OwnedFd; 2]>,
     ) -> Result<(), Error> {
         let SandboxUpdate { alias, identity, policy, quarantined, one_command, secrets } = update;
         let policy = self.policy(&policy)?;
         let config = SandboxConfig { identity, policy, quarantined, one_command, secrets };
-        if let Some(state_file) = state_file {
-            let name = Arc::clone(&config.identity.name);
-            match SandboxState::new(config, state_file.into(), self.journal.with_share(self.share))
-            {
+        if let Some(files) = files {
+            let (name, peers) = (Arc::clone(&config.identity.name), Arc::clone(&self.shared.peers));
+            let journal = self.journal.with_share(self.share);
+            match SandboxState::new(alias, config, files.map(Into::into), journal, peers) {
                 Ok(sandbox) => {
                     self.shared.edit_sandboxes(|all| all.insert_mut(alias, Arc::new(sandbox)))
                 }
@@ -140,6 +151,11 @@ impl Worker {
             sandbox.judge_again(&self.shared).await;
         }
         Ok(())
+    }
+
+    async fn judge_all_again(&self) {
+        let sandboxes = self.shared.sandboxes.load_full();
+        join_all(sandboxes.values().map(|sandbox| sandbox.judge_again(&self.shared))).await;
     }
 
     async fn remove(&mut self, aliases: &[Alias]) {
@@ -173,7 +189,10 @@ async fn answer_queries(socket: OwnedFd, shared: Arc<SharedState>, journal: Jour
                 flush(&journal).await;
                 QueryReply::Done
             }
-            Query::Metrics => QueryReply::Metrics(shared.metrics.render(&shared)),
+            Query::Metrics(old_workers) => {
+                QueryReply::Metrics(shared.metrics.render(&shared, old_workers))
+            }
+            Query::Activity => retirement::activity(&shared),
             Query::Usage(alias) => {
                 let sandboxes = shared.sandboxes.load();
                 let aliases =

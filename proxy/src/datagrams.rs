@@ -18,11 +18,12 @@ use nix::sys::socket::{
 };
 use rustix::io::Errno;
 use rustix::net::SendFlags;
+use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
 use tokio::net::UdpSocket;
 
 /// The two ends of a datagram from a sandbox.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct AddressPair {
     /// The sandbox's address, which is its alias.
     pub(crate) source: SocketAddr,
@@ -44,6 +45,11 @@ impl DatagramSocket {
             setsockopt(&socket, sockopt::Ipv6OrigDstAddr, &true)?;
         }
         Ok(Self { socket, raw })
+    }
+
+    /// Names the socket, to any process that has it.
+    pub(crate) fn inode(&self) -> Option<u64> {
+        rustix::fs::fstat(&self.socket).ok().map(|status| status.st_ino)
     }
 
     /// Returns the next datagram that fits in `buffer`.

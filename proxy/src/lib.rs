@@ -8,10 +8,10 @@
 //!
 //! | Layer | Modules |
 //! |---|---|
-//! | Entry points | `control`, `listeners`, `connection`, `udp`, `dns` |
+//! | Entry points | `control`, `retirement`, `listeners`, `connection`, `udp`, `dns` |
 //! | Protocols | `tls`, `http`, `relay` |
 //! | One connection | `upstream`, `decide`, `detect`, `lookup`, `flow` |
-//! | State | `thread`, `shared`, `sandbox`, `metrics`, `host` |
+//! | State | `thread`, `shared`, `sandbox`, `metrics`, `host`, `peers` |
 //! | Parts that know no sandbox | `secrets`, `git`, `resolver`, `certificates`, `route`, `message`, `datagrams`, `socket`, `rate` |
 #![warn(clippy::indexing_slicing)]
 
@@ -32,9 +32,11 @@ mod listeners;
 mod lookup;
 mod message;
 mod metrics;
+mod peers;
 mod rate;
 mod relay;
 mod resolver;
+mod retirement;
 mod route;
 mod sandbox;
 mod secrets;

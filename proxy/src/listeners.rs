@@ -41,9 +41,23 @@ fn listen(shared: Arc<SharedState>, descriptors: Vec<OwnedFd>) -> io::Result<()>
     let thread = Rc::new(ThreadState::new(shared));
     while let (Some(tcp), Some(dns), Some(udp), Some(raw)) = (next(), next(), next(), next()) {
         let raw = Rc::new(raw);
-        spawn_local(connection::listen(Rc::clone(&thread), TcpListener::from_std(tcp.into())?));
-        spawn_local(dns::listen(Rc::clone(&thread), DatagramSocket::new(dns, Rc::clone(&raw))?));
-        spawn_local(udp::listen(Rc::clone(&thread), DatagramSocket::new(udp, raw)?));
+        let tcp = connection::listen(Rc::clone(&thread), TcpListener::from_std(tcp.into())?);
+        let dns = dns::listen(Rc::clone(&thread), DatagramSocket::new(dns, Rc::clone(&raw))?);
+        let udp = udp::listen(Rc::clone(&thread), DatagramSocket::new(udp, raw)?);
+        spawn_until_retired(&thread.shared, tcp);
+        spawn_until_retired(&thread.shared, dns);
+        spawn_until_retired(&thread.shared, udp);
     }
     Ok(())
+}
+
+fn spawn_until_retired(shared: &SharedState, listen: impl Future<Output = ()> + 'static) {
+    let mut retired = shared.retired.subscribe();
+    spawn_local(async move {
+        tokio::select! {
+            biased;
+            _ = retired.wait_for(|&retired| retired) => {}
+            () = listen => {}
+        }
+    });
 }

@@ -2,9 +2,10 @@
 
 use std::cell::RefCell;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use outgate_api::record::{Entry, Reason, Verdict};
+use outgate_api::worker::Usage;
 use prometheus::core::Collector;
 use prometheus::{
     Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, Opts, Registry, TextEncoder,
@@ -19,6 +20,7 @@ pub(crate) struct WorkerMetrics {
     connections: IntGauge,
     pub(crate) bytes_out: IntCounter,
     pub(crate) bytes_in: IntCounter,
+    taken_bytes: [AtomicU64; 2],
     pub(crate) dial_seconds: Histogram,
     pub(crate) lookup_seconds: Histogram,
     pub(crate) commit_seconds: Histogram,
@@ -47,6 +49,7 @@ impl WorkerMetrics {
             connections: register(&registry, IntGauge::new("connections", "Open connections."))?,
             bytes_out: bytes.with_label_values(&["out"]),
             bytes_in: bytes.with_label_values(&["in"]),
+            taken_bytes: Default::default(),
             dial_seconds: histogram("dial_seconds", "Time to connect upstream.")?,
             lookup_seconds: histogram("lookup_seconds", "Time to resolve an allowed name.")?,
             commit_seconds: histogram(
@@ -57,8 +60,19 @@ impl WorkerMetrics {
         })
     }
 
-    pub(crate) fn render(&self, host_state: &HostState) -> String {
-        let open = host_state.open_flows.load(Ordering::Relaxed);
+    /// Returns the bytes that were relayed out and in, and starts to count again.
+    pub(crate) fn take_bytes(&self) -> [u64; 2] {
+        let total = [self.bytes_out.get(), self.bytes_in.get()];
+        let [out, into] = self.taken_bytes.each_ref();
+        [(out, total[0]), (into, total[1])]
+            .map(|(taken, total)| total - taken.swap(total, Ordering::Relaxed))
+    }
+
+    /// `old_workers` has their open connections, and the bytes that they have relayed since last time.
+    pub(crate) fn render(&self, host_state: &HostState, old_workers: Usage) -> String {
+        self.bytes_out.inc_by(old_workers.bytes_out);
+        self.bytes_in.inc_by(old_workers.bytes_in);
+        let open = host_state.open_flows.load(Ordering::Relaxed) as u64 + old_workers.connections;
         self.connections.set(open.try_into().unwrap_or(i64::MAX));
         TextEncoder::new().encode_to_string(&self.registry.gather()).unwrap_or_default()
     }

@@ -1,5 +1,7 @@
 //! A token bucket.
 
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -19,14 +21,15 @@ impl TokenBucket {
         }
         admitted
     }
+}
 
-    /// Reserves tokens and returns the earliest time to send.
-    pub(crate) fn reserve(&mut self, tokens: u64, per_second: u64, now: Instant) -> Instant {
-        let cost = Duration::from_nanos(tokens.saturating_mul(1_000_000_000) / per_second.max(1));
-        let turn = self.0.map_or(now, |full| full.max(now));
-        self.0 = Some(turn + cost);
-        turn
-    }
+/// Reserves tokens in a bucket that several processes share, and returns how long to wait before
+/// sending. `due` holds the time at which it is full again, in nanoseconds of the clock of `now`.
+pub(crate) fn reserve(due: &AtomicU64, tokens: u64, per_second: u64, now: Duration) -> Duration {
+    let now = u64::try_from(now.as_nanos()).unwrap_or(u64::MAX);
+    let cost = tokens.saturating_mul(1_000_000_000) / per_second.max(1);
+    let before = due.fetch_update(Relaxed, Relaxed, |due| Some(due.max(now).saturating_add(cost)));
+    Duration::from_nanos(before.unwrap_or_default().saturating_sub(now))
 }
 
 #[cfg(test)]
@@ -44,9 +47,9 @@ mod tests {
 
     #[test]
     fn reservations_add_up() {
-        let (mut bucket, start) = (TokenBucket::default(), Instant::now());
-        assert_eq!(bucket.reserve(500, 1000, start), start);
-        assert_eq!(bucket.reserve(1500, 1000, start), start + Duration::from_millis(500));
-        assert_eq!(bucket.reserve(1, 1000, start), start + Duration::from_secs(2));
+        let (due, now) = (AtomicU64::new(0), Duration::from_secs(60));
+        assert_eq!(reserve(&due, 500, 1000, now), Duration::ZERO);
+        assert_eq!(reserve(&due, 1500, 1000, now), Duration::from_millis(500));
+        assert_eq!(reserve(&due, 1, 1000, now), Duration::from_secs(2));
     }
 }

@@ -3,18 +3,21 @@
 use std::io;
 use std::net::IpAddr;
 use std::ops::Deref;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, Mutex};
 
 use arc_swap::{ArcSwap, ArcSwapOption};
 use outgate_api::tls::Verifier;
 use outgate_api::worker::{Alias, Host, HostNames};
 use outgate_policy::Hostname;
 use rpds::HashTrieMapSync;
+use tokio::sync::watch;
 
 use crate::certificates::CaClient;
 use crate::host::HostState;
 use crate::metrics::WorkerMetrics;
+use crate::peers::{Peers, UdpFlow};
 use crate::resolver::UpstreamResolver;
 use crate::sandbox::SandboxState;
 
@@ -27,6 +30,13 @@ pub(crate) struct SharedState {
     pub(crate) sandboxes: ArcSwap<HashTrieMapSync<Alias, Arc<SandboxState>>>,
     pub(crate) metrics: WorkerMetrics,
     pub(crate) stopping: AtomicBool,
+    /// Becomes true when another worker takes the listeners. Whatever reads one holds a receiver.
+    pub(crate) retired: watch::Sender<bool>,
+    pub(crate) peers: Arc<Peers>,
+    /// The UDP flows of the worker before, until their threads start.
+    pub(crate) inherited: Mutex<Vec<(UdpFlow, OwnedFd)>>,
+    /// The DNS queries over UDP that have yet to be answered.
+    pub(crate) open_queries: AtomicUsize,
     descriptor_limit: usize,
 }
 
@@ -40,6 +50,10 @@ impl SharedState {
             sandboxes: ArcSwap::default(),
             metrics: WorkerMetrics::new().map_err(io::Error::other)?,
             stopping: AtomicBool::new(false),
+            retired: watch::Sender::new(false),
+            peers: Arc::default(),
+            inherited: Mutex::default(),
+            open_queries: AtomicUsize::new(0),
             descriptor_limit,
         })
     }

@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
@@ -16,34 +17,29 @@ use tokio::task::spawn_local;
 use tokio::time::{sleep_until, timeout};
 
 use crate::datagrams::{AddressPair, DatagramSocket};
-use crate::decide;
 use crate::flow::Flow;
+use crate::peers::{News, UdpFlow};
 use crate::route::Route;
 use crate::sandbox::DataDirection;
 use crate::thread::ThreadState;
 use crate::upstream::{self, DialError};
+use crate::{decide, lock};
 
+/// Each flow's queue of datagrams from its sandbox.
+type Queues = RefCell<HashMap<AddressPair, mpsc::Sender<Box<[u8]>>>>;
+
+/// Dropping the future closes the queues, and each flow then moves to the next worker.
 pub(crate) async fn listen(thread: Rc<ThreadState>, sandboxes: DatagramSocket) {
-    let sandboxes = Rc::new(sandboxes);
-    let queues = Rc::new(RefCell::new(HashMap::<AddressPair, mpsc::Sender<Box<[u8]>>>::new()));
+    let (sandboxes, queues) = (Rc::new(sandboxes), Rc::<Queues>::default());
+    let is_ours = |(flow, _): &mut (UdpFlow, _)| Some(flow.listener) == sandboxes.inode();
+    for (flow, origin) in lock(&thread.shared.inherited).extract_if(.., is_ours) {
+        begin(&thread, &sandboxes, &queues, flow.ends, Some(origin));
+    }
     let mut buffer = vec![0; MAX_DATAGRAM_BYTES];
     loop {
         let (ends, payload) = sandboxes.receive(&mut buffer).await;
         if !queues.borrow().contains_key(&ends) {
-            let sandbox = thread.shared.sandbox(ends.source.ip());
-            let flow = sandbox
-                .and_then(|sandbox| Flow::admit(&thread, sandbox, ends.destination, Protocol::Udp));
-            let Some(flow) = flow else {
-                sandboxes.refuse(ends);
-                continue;
-            };
-            let (queue, queued) = mpsc::channel(MAX_QUEUED);
-            queues.borrow_mut().insert(ends, queue);
-            let (sandboxes, queues) = (Rc::clone(&sandboxes), Rc::clone(&queues));
-            spawn_local(async move {
-                flow.run(pin!(serve(&flow, &sandboxes, ends, queued))).await;
-                queues.borrow_mut().remove(&ends);
-            });
+            begin(&thread, &sandboxes, &queues, ends, None);
         }
         let crowded = queues.borrow().get(&ends).is_some_and(|queue| {
             // A full queue drops the datagram, as a full link would.
@@ -55,21 +51,45 @@ pub(crate) async fn listen(thread: Rc<ThreadState>, sandboxes: DatagramSocket) {
     }
 }
 
+/// Starts a flow and gives it a queue, or refuses it. It may have `inherited` its origin's socket.
+fn begin(
+    thread: &Rc<ThreadState>,
+    sandboxes: &Rc<DatagramSocket>,
+    queues: &Rc<Queues>,
+    ends: AddressPair,
+    inherited: Option<OwnedFd>,
+) {
+    let sandbox = thread.shared.sandbox(ends.source.ip());
+    let flow = sandbox.and_then(|it| Flow::admit(thread, it, ends.destination, Protocol::Udp));
+    let Some(flow) = flow else { return sandboxes.refuse(ends) };
+    let (queue, queued) = mpsc::channel(MAX_QUEUED);
+    queues.borrow_mut().insert(ends, queue);
+    let (sandboxes, queues) = (Rc::clone(sandboxes), Rc::downgrade(queues));
+    let listening = thread.shared.retired.subscribe();
+    spawn_local(async move {
+        flow.run(pin!(serve(&flow, &sandboxes, ends, queued, inherited))).await;
+        queues.upgrade().map(|queues| queues.borrow_mut().remove(&ends));
+        drop(listening);
+    });
+}
+
 async fn serve(
     flow: &Flow,
     sandboxes: &DatagramSocket,
     ends: AddressPair,
-    queued: mpsc::Receiver<Box<[u8]>>,
+    mut queued: mpsc::Receiver<Box<[u8]>>,
+    inherited: Option<OwnedFd>,
 ) {
     let route = decide::by_pins_or_lookup(flow, Protocol::Udp).await;
     let host = route.as_ref().map_or_else(|(_, name)| name.as_ref(), Route::name);
     flow.set_host(host.map(Hostname::as_str));
     let origin = match route {
-        Ok(route) => upstream::associate(flow, &route).await,
+        Ok(route) => upstream::associate(flow, &route, inherited).await,
         Err((decision, _)) => Err(DialError::Denied(decision)),
     };
     match origin {
-        Ok((origin, _port)) => match exchange(flow, sandboxes, ends, &origin, queued).await {
+        Ok((origin, _port)) => match exchange(flow, sandboxes, ends, &origin, &mut queued).await {
+            Ok(()) if queued.is_closed() => return hand_over(flow, sandboxes, ends, origin).await,
             Ok(()) => return flow.finish(Ending::Closed, None),
             Err(error) => flow.finish(Ending::Reset, Some(error.kind().to_string())),
         },
@@ -79,13 +99,22 @@ async fn serve(
     sandboxes.refuse(ends);
 }
 
-/// Passes datagrams both ways until the flow falls idle.
+/// The next worker judges and records the flow anew, and the origin sees no change.
+async fn hand_over(flow: &Flow, sandboxes: &DatagramSocket, ends: AddressPair, origin: UdpSocket) {
+    flow.finish(Ending::Closed, Some("it goes on in a new worker".into()));
+    if let (Some(listener), Ok(origin)) = (sandboxes.inode(), origin.into_std()) {
+        let news = News::UdpFlow(UdpFlow { listener, ends }, origin.into());
+        flow.shared().peers.tell_latest(news).await;
+    }
+}
+
+/// Passes datagrams both ways until the flow falls idle, or its queue is closed and empty.
 async fn exchange(
     flow: &Flow,
     sandboxes: &DatagramSocket,
     ends: AddressPair,
     origin: &UdpSocket,
-    mut queued: mpsc::Receiver<Box<[u8]>>,
+    queued: &mut mpsc::Receiver<Box<[u8]>>,
 ) -> io::Result<()> {
     let receive = || {
         let mut payload = Vec::with_capacity(MAX_DATAGRAM_BYTES + 1);
@@ -95,7 +124,8 @@ async fn exchange(
     loop {
         let next = async {
             tokio::select! {
-                Some(payload) = queued.recv() => {
+                payload = queued.recv() => {
+                    let Some(payload) = payload else { return Ok(None) };
                     let resume = flow.spend(DataDirection::Out, payload.len())?;
                     origin.send(&payload).await.map(|_| resume)
                 }
@@ -112,6 +142,9 @@ async fn exchange(
         let Ok(resume) = timeout(IDLE, next).await else { return Ok(()) };
         if let Some(time) = resume? {
             sleep_until(time).await;
+        }
+        if queued.is_closed() && queued.is_empty() {
+            return Ok(());
         }
     }
 }

@@ -13,6 +13,7 @@ use std::time::Duration;
 use outgate_api::client::Client;
 use outgate_api::control::SOCKET;
 use outgate_api::on_demand;
+use outgate_api::shim::{FOLDER, SECRETS_VERB, SOCKET as SHIM_SOCKET};
 use outgate_common::file::if_present;
 use outgate_common::lock::LockedFolder;
 use outgate_common::socket;
@@ -28,7 +29,7 @@ pub struct Registry {
     pub(crate) runtime_dir: PathBuf,
 }
 
-/// What a client wants of a shim: the first byte that it sends.
+/// What a client wants of a shim: the first byte that it sends. Shims outlive upgrades, so none may change.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Verb {
     /// The shim answers with the step's number, and then speaks as an init does.
@@ -39,6 +40,8 @@ pub(crate) enum Verb {
     Run = b'M' as isize,
     /// The shim answers with [`REMOVED`] or a complaint, and exits.
     Remove = b'R' as isize,
+    /// From a daemon that has restarted. The shim answers with the secrets that it was given.
+    Secrets = SECRETS_VERB as isize,
 }
 
 pub(crate) const REMOVED: &str = "removed";
@@ -136,7 +139,9 @@ impl Registry {
 
 impl Verb {
     pub(crate) fn decode(byte: u8) -> Option<Self> {
-        [Self::Exec, Self::Copy, Self::Run, Self::Remove].into_iter().find(|it| *it as u8 == byte)
+        [Self::Exec, Self::Copy, Self::Run, Self::Remove, Self::Secrets]
+            .into_iter()
+            .find(|it| *it as u8 == byte)
     }
 }
 
@@ -147,9 +152,6 @@ impl Registration {
     }
 }
 
-/// Shims outlive upgrades, so this place and the verbs must not change.
-const FOLDER: &str = "lasting";
-const SHIM_SOCKET: &str = "socket";
 const GATEWAY_LINK: &str = "gateway";
 /// A sandbox ends within a second, unless it has mounts to copy back.
 const ENDING_PATIENCE: Duration = Duration::from_secs(10);

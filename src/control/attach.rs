@@ -1,15 +1,17 @@
 //! `outgate attach` and `outgate policy set`, which both name policies to the daemon.
 
 use std::net::{IpAddr, SocketAddr};
-use std::path::{self, Path, PathBuf};
+use std::path::{self, PathBuf};
 
 use anyhow::Context;
 use outgate_api::client::Client;
 use outgate_api::control::{Attachment, Layer};
+use outgate_daemon::Options;
 
 use super::{Output, is_inspected, warn_of_distrust};
 use crate::flags::LabelArgs;
 use crate::layers::{self, Rules};
+use crate::output::warn_of_restrictions;
 use crate::secrets::SecretArgs;
 
 #[derive(clap::Args)]
@@ -56,11 +58,15 @@ pub(crate) struct SetPolicy {
 }
 
 impl Args {
-    pub(super) async fn perform(self, client: &Client) -> anyhow::Result<()> {
+    pub(super) async fn perform(self, client: &Client, options: &Options) -> anyhow::Result<()> {
         let attachment = Attachment {
             interface: self.interface,
             netns: self.netns.map(path::absolute).transpose().context("--netns")?,
-            policy: layers(&self.policy)?.into_iter().chain(self.rules.layers()).collect(),
+            policy: layers(&self.policy, client, options)
+                .await?
+                .into_iter()
+                .chain(self.rules.layers())
+                .collect(),
             labels: self.labels.into(),
             passthrough: self.passthrough,
             addresses: self.address,
@@ -74,7 +80,7 @@ impl Args {
         } else {
             ""
         };
-        crate::secrets::warn_of_denied_hosts(&sandbox.secrets);
+        warn_of_restrictions(&sandbox);
         let mut text = format!("{} is guarded on {}{warning}", sandbox.name, sandbox.interface);
         for secret in &sandbox.secrets {
             text +=
@@ -85,9 +91,10 @@ impl Args {
 }
 
 impl SetPolicy {
-    pub(super) async fn perform(self, client: &Client) -> anyhow::Result<()> {
+    pub(super) async fn perform(self, client: &Client, options: &Options) -> anyhow::Result<()> {
         let was_inspected = is_inspected(client, &self.name).await;
-        let sandbox = client.set_policy(&self.name, layers(&self.policy)?).await?;
+        let sandbox =
+            client.set_policy(&self.name, layers(&self.policy, client, options).await?).await?;
         if !was_inspected {
             warn_of_distrust(client, &sandbox).await;
         }
@@ -95,22 +102,27 @@ impl SetPolicy {
     }
 }
 
-fn layers(policies: &[PathBuf]) -> anyhow::Result<Vec<Layer>> {
-    policies.iter().map(|policy| layer(policy)).collect()
-}
-
 /// What looks like a path is one, whether or not it exists: a stray file in the working folder must
 /// not stand in for a named policy. The daemon reads it, so that it closes the interface on an error.
-fn layer(policy: &Path) -> anyhow::Result<Layer> {
-    let has_extension =
-        policy.extension().is_some_and(|end| ["yaml", "yml", "json"].iter().any(|it| end == *it));
-    if let Some(name) = policy.to_str().filter(|text| !text.contains('/') && !has_extension) {
-        return Ok(Layer::Name(name.into()));
+async fn layers(
+    policies: &[PathBuf],
+    client: &Client,
+    options: &Options,
+) -> anyhow::Result<Vec<Layer>> {
+    let mut all = Vec::new();
+    for policy in policies {
+        let is_stream = policy.starts_with("/dev")
+            || policy.metadata().is_ok_and(|it| !it.is_file() && !it.is_dir());
+        all.push(match layers::as_name(policy) {
+            Some(name) => Layer::Name(name.into()),
+            None if rustix::process::geteuid().is_root() && !is_stream => {
+                Layer::File(path::absolute(policy)?)
+            }
+            None => match layers::name_in(&layers::policy_dir(client, options).await, policy) {
+                Some(name) => Layer::Name(name),
+                None => layers::text_layer(&layers::read(policy)?),
+            },
+        });
     }
-    let is_stream = policy.starts_with("/dev")
-        || policy.metadata().is_ok_and(|it| !it.is_file() && !it.is_dir());
-    if rustix::process::geteuid().is_root() && !is_stream {
-        return Ok(Layer::File(path::absolute(policy)?));
-    }
-    Ok(layers::text_layer(&layers::read(policy)?))
+    Ok(all)
 }

@@ -2,6 +2,7 @@
 
 mod attach;
 mod ps;
+mod quarantine;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -13,12 +14,14 @@ use outgate_api::client::{self, Client};
 use outgate_api::control::{NewGrant, Reloaded, Sandbox};
 use outgate_common::duration::parse_duration;
 use outgate_common::runtime::block_on;
+use outgate_common::text::escaped;
 use outgate_daemon::Options;
 use outgate_policy::{Policy, Source, one_line_rule};
 use outgate_runner::Registry;
 use serde::Serialize;
 
 pub(crate) use self::attach::SetPolicy;
+use self::quarantine::Whom;
 use crate::output::conclude;
 use crate::output::warn;
 
@@ -37,11 +40,11 @@ pub(crate) enum Command {
     },
     /// List the sandboxes
     Ps(Output),
-    /// Read the ceiling, every policy file and the CA's files again
+    /// Read the config, the ceiling, every policy file and the CA's files again
     Reload(Output),
     /// Print the certificates that an inspected sandbox must trust, in PEM
     Ca(Output),
-    /// Cut a sandbox off, open connections included
+    /// Cut sandboxes off until `release`, open connections included
     Quarantine(Whom),
     /// End a quarantine
     Release(Whom),
@@ -74,17 +77,6 @@ pub(crate) struct Output {
     json: bool,
 }
 
-#[derive(clap::Args)]
-pub(crate) struct Whom {
-    #[arg(required_unless_present = "all")]
-    name: Option<String>,
-    /// Every sandbox that is attached now
-    #[arg(long, conflicts_with = "name")]
-    all: bool,
-    #[command(flatten)]
-    output: Output,
-}
-
 /// Detaching twice is no error, but whoever asks for an open interface must not think it is.
 #[derive(Debug)]
 struct NothingOpened(String);
@@ -100,10 +92,10 @@ impl std::error::Error for NothingOpened {}
 
 /// Exits 1 if the daemon refuses or cannot be reached.
 pub(crate) fn run(command: Command, options: &Options) -> anyhow::Result<ExitCode> {
-    let registry = &Registry::new(&options.listen.runtime_dir);
+    let registry = &Registry::new(&options.gateway.runtime_dir);
     let client =
         command.sandbox().map_or_else(|| registry.daemon(), |name| registry.gateway_of(name));
-    match block_on(perform(command, &client, registry)) {
+    match block_on(perform(command, &client, registry, options)) {
         Ok(()) => Ok(ExitCode::SUCCESS),
         Err(error) if error.is::<client::Error>() || error.is::<NothingOpened>() => {
             Ok(conclude(Err(error), 1))
@@ -112,10 +104,15 @@ pub(crate) fn run(command: Command, options: &Options) -> anyhow::Result<ExitCod
     }
 }
 
-async fn perform(command: Command, client: &Client, registry: &Registry) -> anyhow::Result<()> {
+async fn perform(
+    command: Command,
+    client: &Client,
+    registry: &Registry,
+    options: &Options,
+) -> anyhow::Result<()> {
     match command {
-        Command::Attach(args) => args.perform(client).await,
-        Command::SetPolicy(args) => args.perform(client).await,
+        Command::Attach(args) => args.perform(client, options).await,
+        Command::SetPolicy(args) => args.perform(client, options).await,
         Command::Detach { name, open, output } => {
             let sandbox = client.detach(&name, open).await?;
             if open && sandbox.is_none() {
@@ -126,8 +123,15 @@ async fn perform(command: Command, client: &Client, registry: &Registry) -> anyh
             output.show(&sandbox, sandbox.as_ref().map_or(format!("{name} was not attached"), done))
         }
         Command::Ps(output) => {
-            let sandboxes = everywhere(registry, Client::sandboxes).await?;
-            output.show(&sandboxes, ps::table(&sandboxes, jiff::Timestamp::now()))
+            let (sandboxes, daemon) =
+                tokio::join!(everywhere(registry, Client::sandboxes), client.gateway());
+            let notes =
+                ps::notes(daemon.ok(), &options.gateway, sandboxes.as_deref().unwrap_or_default());
+            if output.json || sandboxes.is_err() {
+                notes.iter().for_each(|note| warn(note));
+            }
+            let sandboxes = sandboxes?;
+            output.show(&sandboxes, ps::table(&sandboxes, &notes, jiff::Timestamp::now()))
         }
         Command::Reload(output) => {
             let reloaded = client.reload().await?;
@@ -137,8 +141,8 @@ async fn perform(command: Command, client: &Client, registry: &Registry) -> anyh
             let bundle = client.ca().await?;
             output.show(&bundle, bundle.pem.trim_end().into())
         }
-        Command::Quarantine(whom) => whom.quarantine(client, registry, true).await,
-        Command::Release(whom) => whom.quarantine(client, registry, false).await,
+        Command::Quarantine(whom) => whom.perform(client, registry, options, true).await,
+        Command::Release(whom) => whom.perform(client, registry, options, false).await,
         Command::Grant { name, rule, duration, output } => {
             let grant = NewGrant { rule: one_line_rule(&rule)?, seconds: duration.as_secs_f64() };
             let was_inspected = is_inspected(client, &name).await;
@@ -225,32 +229,6 @@ async fn revoke(client: &Client, name: &str, rule: &str) -> anyhow::Result<Sandb
     Ok(client.revoke(name, rule).await?)
 }
 
-impl Whom {
-    async fn quarantine(
-        self,
-        client: &Client,
-        registry: &Registry,
-        on: bool,
-    ) -> anyhow::Result<()> {
-        let state = if on { "quarantined" } else { "released" };
-        match self.name {
-            Some(name) => {
-                self.output.show(&client.quarantine(&name, on).await?, format!("{name} is {state}"))
-            }
-            None => {
-                let change = async |gateway: &Client| gateway.quarantine_all(on).await;
-                let all = everywhere(registry, change).await?;
-                for name in registry.names().filter(|name| all.iter().all(|it| it.name != *name)) {
-                    warn(&format!(
-                        "no gateway lists {name}, so it is not {state}; `outgate rm {name}` ends it"
-                    ));
-                }
-                self.output.show(&all, format!("{state}: all {} attached", all.len()))
-            }
-        }
-    }
-}
-
 impl Output {
     fn show(&self, value: &impl Serialize, text: String) -> anyhow::Result<()> {
         let text = if self.json { serde_json::to_string(value)? } else { text };
@@ -262,12 +240,18 @@ impl Output {
 }
 
 fn describe(reloaded: &Reloaded) -> String {
-    let ceiling = reloaded.ceiling_changed.then_some("the ceiling");
-    let changed: Vec<_> =
-        ceiling.into_iter().chain(reloaded.changed.iter().map(String::as_str)).collect();
-    if changed.is_empty() {
-        "nothing changed".into()
-    } else {
-        format!("changed: {}", changed.join(", "))
-    }
+    let ceiling = reloaded.ceiling_changed.then(|| "the ceiling".to_owned());
+    let config = reloaded.config.iter().map(|key| format!("the config's `{key}`"));
+    let changed = Vec::from_iter(config.chain(ceiling).chain(reloaded.changed.iter().cloned()));
+    let lists = [
+        ("changed", &changed),
+        ("deleted policies", &reloaded.deleted),
+        ("not in force until `outgate daemon --take-over`", &reloaded.needs_take_over),
+        ("not in force until a restart", &reloaded.needs_restart),
+    ];
+    let lines = lists.into_iter().filter(|(_, list)| !list.is_empty());
+    let lines = Vec::from_iter(
+        lines.map(|(heading, list)| escaped(&format!("{heading}: {}", list.join(", ")))),
+    );
+    if lines.is_empty() { "nothing changed".into() } else { lines.join("\n") }
 }

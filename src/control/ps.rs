@@ -2,13 +2,14 @@
 
 use anstyle::Style;
 use jiff::Timestamp;
-use outgate_api::control::Sandbox;
+use outgate_api::control::{Gateway, Sandbox, StandingQuarantine};
 use outgate_common::text::{self, escaped};
+use outgate_daemon::{Config, Quarantines};
 use outgate_policy::Mode;
 
 use crate::log::terminal_width;
 
-pub(super) fn table(sandboxes: &[Sandbox], now: Timestamp) -> String {
+pub(super) fn table(sandboxes: &[Sandbox], notes: &[String], now: Timestamp) -> String {
     let mut rows = vec![HEADING.map(String::from)];
     rows.extend(sandboxes.iter().map(|sandbox| row(sandbox, now)));
     let mut lines = lay_out(&rows, terminal_width().unwrap_or(usize::MAX));
@@ -16,7 +17,46 @@ pub(super) fn table(sandboxes: &[Sandbox], now: Timestamp) -> String {
     if sandboxes.iter().any(|sandbox| sandbox.policy_error.is_some()) {
         lines.push("\nstale: a changed file was refused and the old policy stays; `outgate reload` says why".into());
     }
+    lines.extend(notes.iter().map(|note| format!("\n{BOLD}{}{BOLD:#}", escaped(note))));
     lines.join("\n")
+}
+
+/// What concerns the whole host: its standing quarantines, and the files that `daemon` has refused.
+pub(super) fn notes(
+    daemon: Option<Gateway>,
+    config: &Config,
+    sandboxes: &[Sandbox],
+) -> Vec<String> {
+    let mut files = Quarantines::new(config);
+    let quarantines = match &daemon {
+        Some(daemon) => daemon.quarantines.clone(),
+        None => files.refresh().map(|()| files.all()).unwrap_or_default(),
+    };
+    let describe = |it: &StandingQuarantine| {
+        let (arguments, since) = (it.arguments(), it.since);
+        match &it.sandbox {
+            None => Some(format!(
+                "`quarantine {arguments}` stands since {since:.0}, for new sandboxes too"
+            )),
+            Some(_) if sandboxes.iter().any(|sandbox| it.covers(&sandbox.labels)) => None,
+            Some(name) => Some(format!(
+                "{name} is stopped, and stays quarantined until `outgate release {name}`"
+            )),
+        }
+    };
+    let mut notes = Vec::from_iter(quarantines.iter().filter_map(describe));
+    let Some(Gateway { ceiling_error, policy_errors, .. }) = daemon else { return notes };
+    let why = "`outgate reload` says why";
+    notes.extend(ceiling_error.map(|_| {
+        format!("the ceiling's file is invalid, and the last good one is in force; {why}")
+    }));
+    notes.extend(
+        policy_errors
+            .keys()
+            .map(|name| format!("no sandbox can start with the policy {name}; {why}")),
+    );
+    notes.dedup();
+    notes
 }
 
 /// The lists are cut first. Then whole columns go, and the name is cut last, as commands need it.

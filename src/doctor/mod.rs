@@ -10,7 +10,8 @@ use std::process::ExitCode;
 
 use anstyle::{AnsiColor, Style};
 use anyhow::Context;
-use outgate_daemon::Options;
+use outgate_common::text::escaped;
+use outgate_daemon::{Findings, Options, Settings};
 use outgate_integrations::podman::{self, Diagnosis};
 use serde::Serialize;
 
@@ -59,8 +60,10 @@ enum Finding {
     },
 }
 
-pub(crate) fn run(args: Args, options: &Options) -> anyhow::Result<ExitCode> {
-    let checks = examine(options);
+pub(crate) fn run(args: Args, settings: Settings) -> anyhow::Result<ExitCode> {
+    let options = Options::resolve(settings.clone())
+        .or_else(|_| Options::resolve_folders(settings.clone()))?;
+    let checks = examine(&options, config(crate::config::check(settings)));
     let report = Report { ready: !checks.iter().any(|check| check.finding.failed()), checks };
     let mut out = anstream::stdout().lock();
     if args.json {
@@ -72,7 +75,7 @@ pub(crate) fn run(args: Args, options: &Options) -> anyhow::Result<ExitCode> {
     Ok(if report.ready { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn examine(options: &Options) -> Vec<Check> {
+fn examine(options: &Options, config: Finding) -> Vec<Check> {
     let kernel = kernel(&rustix::system::uname().release().to_string_lossy());
     let (privileges, runc) = (privileges(), runtimes::runc());
     let cgroups = cgroups(!privileges.failed());
@@ -97,8 +100,9 @@ fn examine(options: &Options) -> Vec<Check> {
         ("kvm", runtimes::kvm().only_for("Firecracker, and QEMU at full speed")),
         ("sandbox-root", root),
         ("state-dir", folder(&options.gateway.state_dir, "--state-dir")),
-        ("runtime-dir", folder(&options.listen.runtime_dir, "--runtime-dir")),
+        ("runtime-dir", folder(&options.gateway.runtime_dir, "--runtime-dir")),
         ("resolver", resolver(&options.gateway)),
+        ("config", config),
         ("service", service::check(options)),
         ("podman-hook", podman_hook()),
     ];
@@ -120,6 +124,18 @@ fn print(report: &Report, out: &mut impl Write) -> std::io::Result<()> {
         }
     }
     writeln!(out, "\nThis machine is {}ready.", if report.ready { "" } else { "not " })
+}
+
+fn config(Findings { errors, warnings }: Findings) -> Finding {
+    let first_line = |text: &String| {
+        escaped(text.lines().next().unwrap_or_default().trim_start_matches("error: "))
+    };
+    let fix = "`outgate config check` says more";
+    match (errors.first(), warnings.first()) {
+        (Some(error), _) => Finding::failure(first_line(error), fix),
+        (None, Some(warning)) => Finding::warning(first_line(warning), fix),
+        (None, None) => Finding::ok("the daemon can start with it"),
+    }
 }
 
 fn podman_hook() -> Finding {

@@ -48,7 +48,7 @@ impl Unit<'_> {
         }
         let folders = [
             ("state_dir", &options.gateway.state_dir),
-            ("runtime_dir", &options.listen.runtime_dir),
+            ("runtime_dir", &options.gateway.runtime_dir),
         ];
         if let Some((key, folder)) = folders.iter().find(|(_, folder)| !self.can_write(folder)) {
             let folder = folder.display();

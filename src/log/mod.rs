@@ -43,6 +43,12 @@ pub(crate) struct Args {
     json: bool,
 }
 
+impl Args {
+    pub(crate) fn is_export(&self) -> bool {
+        matches!(self.command, Some(Command::Export(_)))
+    }
+}
+
 // The filter's `--node` keeps the gateway's from reaching these, yet every command takes that.
 #[derive(clap::Subcommand)]
 enum Command {

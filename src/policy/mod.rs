@@ -53,7 +53,7 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Print the hash that a daemon reports once it runs this policy folder and ceiling
+    /// Print the hash that a daemon reports once it runs this policy folder, ceiling and `kubernetes` section
     Hash {
         /// Print JSON
         #[arg(long)]
@@ -71,6 +71,13 @@ enum Command {
     Show(show::Args),
     /// Replace the policy of one of the daemon's sandboxes; its grants stay
     Set(control::SetPolicy),
+}
+
+impl Args {
+    /// Whether it only asks a gateway or the journal.
+    pub(crate) fn needs_only_folders(&self) -> bool {
+        matches!(self.command, Command::Set(_) | Command::Show(_))
+    }
 }
 
 pub(crate) fn run(args: Args, options: &Options) -> anyhow::Result<ExitCode> {

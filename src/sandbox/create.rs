@@ -24,7 +24,8 @@ use super::denials::Denials;
 use super::flags::SandboxArgs;
 use super::status_of;
 use crate::flags::LabelArgs;
-use crate::layers::{self, Layers};
+use crate::layers::{self, SandboxLayers};
+use crate::output::warn_of_restrictions;
 use crate::secrets::{self, SecretArgs};
 
 #[derive(clap::Args)]
@@ -60,7 +61,7 @@ pub(crate) struct Create {
 #[derive(clap::Args)]
 struct Shared {
     #[command(flatten)]
-    layers: Layers,
+    layers: SandboxLayers,
     /// The sandbox's name in the log [default: run- and a random number]
     #[arg(long)]
     name: Option<String>,
@@ -79,8 +80,11 @@ impl Run {
         options: &Options,
     ) -> anyhow::Result<ExitCode> {
         let Self { learn, shared } = self;
-        let policy =
-            if learn.is_some() { shared.layers.audited()? } else { shared.layers.snapshot()? };
+        let policy = if learn.is_some() {
+            shared.layers.audited(options)?
+        } else {
+            shared.layers.for_gateway(options)?
+        };
         let (spec, exec) = shared.into_spec("run", policy, options)?;
         let reserve = |path: &PathBuf| {
             OutputFile::reserve(path.clone(), spec.owner)
@@ -91,7 +95,7 @@ impl Run {
         block_on(async {
             let (mut denials, mut learned_from) = (None, None);
             let on_ready = async |sandbox: Sandbox| {
-                secrets::warn_of_denied_hosts(&sandbox.secrets);
+                warn_of_restrictions(&sandbox);
                 let gateway = registry.gateway_of(&sandbox.name);
                 denials = Some(Denials::follow(gateway.clone(), &sandbox.name, None).await);
                 if learn.is_some() {
@@ -126,7 +130,7 @@ impl Create {
             !self.shared.sandbox.describes_a_command(),
             "`create` takes no command, -t or --entrypoint; commands are for `outgate exec`"
         );
-        let policy = self.shared.layers.snapshot()?;
+        let policy = self.shared.layers.for_gateway(options)?;
         let (mut spec, exec) = self.shared.into_spec("box", policy, options)?;
         (spec.ttl, spec.idle, spec.timeout) = (self.ttl, self.idle, exec.timeout);
         let create = async {
@@ -134,8 +138,9 @@ impl Create {
                 outgate_runner::create(registry, spec, choose_gateway(options).await?).await?,
             )
         };
-        let Sandbox { name, secrets, .. } = block_on(create)?;
-        secrets::warn_of_denied_hosts(&secrets);
+        let sandbox = block_on(create)?;
+        warn_of_restrictions(&sandbox);
+        let name = sandbox.name;
         let text =
             if self.json { serde_json::json!({ "name": name }).to_string() } else { name.clone() };
         writeln!(io::stdout(), "{text}")

@@ -38,8 +38,12 @@ impl Command {
         }
     }
 
+    pub(crate) fn starts_a_sandbox(&self) -> bool {
+        matches!(self, Self::Run(_) | Self::Create(_))
+    }
+
     pub(crate) fn run(self, options: &Options) -> anyhow::Result<ExitCode> {
-        let registry = &Registry::new(&options.listen.runtime_dir);
+        let registry = &Registry::new(&options.gateway.runtime_dir);
         match self {
             Self::Run(args) => args.perform(registry, options),
             Self::Create(args) => args.perform(registry, options),

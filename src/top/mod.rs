@@ -88,7 +88,7 @@ impl Watch<'_> {
     /// does one whose user may read the journal but not the control socket.
     async fn ask_gateways(&mut self) {
         if self.filter.is_only_time() && self.filter.until.is_none() {
-            let registry = Registry::new(&self.options.listen.runtime_dir);
+            let registry = Registry::new(&self.options.gateway.runtime_dir);
             let asked = everywhere(&registry, Client::sandboxes);
             let answer = tokio::time::timeout(ASK_FOR, asked).await.ok().and_then(Result::ok);
             self.board.update(&answer.unwrap_or_default(), Timestamp::now());

@@ -170,7 +170,7 @@ fn only_services_bypassed_ranges_and_udp_go_round_a_proxy_that_is_down() -> Resu
     Ok(())
 }
 
-fn url(password: &str) -> String {
+pub(crate) fn url(password: &str) -> String {
     format!("http://gate:{password}@{PROXY}:3128")
 }
 

@@ -6,7 +6,7 @@ use std::net::{Ipv6Addr, UdpSocket};
 use outgate_lab::{Daemon, Origin, PATIENCE};
 
 use crate::support::engine::{Engine, private_mounts, tool};
-use crate::support::guests::name_policy;
+use crate::support::guests::{cli, cli_json, name_policy};
 use crate::support::*;
 
 const SIX: &str = "six.example.test";
@@ -17,13 +17,15 @@ fn a_container_is_guarded_from_its_first_packet() -> Result<()> {
     let lab = lab_with_ipv6()?;
     let (_, bad) = (lab.site(GOOD)?, lab.site(BAD)?);
     name_policy(&lab, "agents", &format!("allow: [{GOOD}, {SIX}]"))?;
-    let daemon = start_daemon(&lab)?;
+    let mut daemon = start_daemon(&lab)?;
     a_second_daemon_leaves_the_socket_alone(&lab)?;
     let engine = Engine::start(&lab)?;
 
     networks_are_checked(&engine)?;
     containers_follow_the_policy(&lab, &engine, &bad)?;
     ipv6_follows_it_too(&lab, &engine)?;
+    lab.take_over(&mut daemon, lab.outgate().env("OUTGATE_DOCKER", "required"))?;
+    a_restart_keeps_quarantine_and_spending(&lab, &engine)?;
     second_networks_are_refused_or_cut(&lab, &engine)?;
     let daemon = nothing_starts_without_the_daemon(&lab, &engine, daemon, &bad)?;
     let always = format!("{}; {}; sleep 600", fetch(bad.address()), fetch(GOOD));
@@ -93,6 +95,21 @@ fn ipv6_follows_it_too(lab: &Lab, engine: &Engine) -> Result<()> {
     engine.refuses(&format!("exec long {}", fetch(format!("[{}]", bad.address()))), "wget: ");
     assert!(bad.visits().is_empty());
     Ok(())
+}
+
+fn a_restart_keeps_quarantine_and_spending(lab: &Lab, engine: &Engine) -> Result<()> {
+    let sandbox = || cli_json(lab, "ps").map(|all| all[0].clone());
+    cli(lab, "quarantine long")?;
+    let before = sandbox()?;
+    assert!(before["name"] == "long" && before["usage"]["bytes_out"] != 0, "{before}");
+
+    engine.docker("restart -t 0 long")?;
+
+    engine.refuses(&format!("exec long {}", fetch(GOOD)), "wget: ");
+    assert_eq!(sandbox()?["usage"], before["usage"]);
+    lab.journal().wait_for(&json!({"action": "quarantine", "sandbox_id": sandbox()?["id"]}))?;
+    cli(lab, "release long")?;
+    reaches(engine, "exec long", GOOD)
 }
 
 fn second_networks_are_refused_or_cut(lab: &Lab, engine: &Engine) -> Result<()> {

@@ -77,7 +77,7 @@ fn a_restarted_daemon_keeps_policies_grants_quarantine_pins_and_spending() -> Re
 }
 
 #[test]
-fn sigterm_lets_streams_finish_refuses_new_ones_and_leaves_sandboxes_closed() -> Result<()> {
+fn sigterm_serves_until_the_last_stream_ends_and_leaves_sandboxes_closed() -> Result<()> {
     let lab = lab()?;
     let good = echo(&lab, GOOD)?;
     let mut daemon = lab.daemon(&["--drain=1h"])?;
@@ -86,15 +86,16 @@ fn sigterm_lets_streams_finish_refuses_new_ones_and_leaves_sandboxes_closed() ->
 
     daemon.process().signal(Signal::TERM)?;
     wait_until("the drain", || !is_ready(&daemon))?;
-    assert_refused(&guest, &good)?;
+    open(&guest, GOOD)?;
     assert_echoes(&stream, "still here\n")?;
     drop(stream);
     assert!(daemon.wait()?.success());
 
-    assert_eq!(lab.journal().count(&json!({"reason": "stopping"})), 1);
-    assert_eq!(lab.journal().count(&json!({"event": "close", "ended": "closed"})), 1);
+    assert_eq!(lab.journal().count(&json!({"event": "close", "ended": "closed"})), 2);
     assert_fails(knock(&guest, good.address()), "timed out");
-    assert_eq!(good.visits().len(), 1);
+    // A lookup fails at once, where silence would cost its resolver five seconds.
+    assert_fails(guest.resolve(GOOD), "refused");
+    assert_eq!(good.visits().len(), 2);
     let _successor = lab.daemon(&[])?;
     open(&guest, GOOD).map(drop)
 }

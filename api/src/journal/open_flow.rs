@@ -64,8 +64,15 @@ impl OpenFlow {
         });
     }
 
-    /// Leaves its slot open, for the recorder to close once the journal is closed.
-    pub fn leave_to_recorder(mut self) {
+    /// Goes on with a connection that an earlier writer left open, and charges it to `journal`.
+    pub fn resume(&mut self, journal: &Journal) {
+        self.journal = journal.clone();
+        self.slot
+            .inspect(|&slot| journal.write(|state| state.track_flow(slot, journal.share.as_ref())));
+    }
+
+    /// Leaves its slot open, for the spool's next writer or else the recorder.
+    pub fn leave_open(mut self) {
         self.slot = None;
     }
 }

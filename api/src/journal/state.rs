@@ -119,8 +119,13 @@ impl State {
         let open = |writer: &mut SpoolWriter| writer.open(json, Timestamp::now(), replaced);
         let slot = self.commit(share.map(|it| &**it), json.len(), open)?;
         replaced.and_then(|old| self.flows.remove(&old));
-        self.flows.insert(slot, FlowState { share: share.cloned(), reported: Instant::now() });
+        self.track_flow(slot, share);
         Ok(slot)
+    }
+
+    /// Gives a connection `progress` records from now on.
+    pub(super) fn track_flow(&mut self, slot: Slot, share: Option<&Arc<Share>>) {
+        self.flows.insert(slot, FlowState { share: share.cloned(), reported: Instant::now() });
     }
 
     /// Moves a connection that has no `progress` record yet to a slot with another entry.

@@ -146,6 +146,12 @@ impl Recorder {
                 self.followers.spawn_local(follower::serve(descriptor, feed));
                 self.reply(FromRecorder::Following).await;
             }
+            ToRecorder::Release => {
+                // To a spool this is as if we were killed, which it is made to bear.
+                self.spools.shutdown().await;
+                self.stream.borrow_mut().discard_unwritten();
+                self.reply(FromRecorder::Released).await;
+            }
             ToRecorder::Status => {
                 self.stream.borrow().publish_health();
                 self.report().await;

@@ -92,6 +92,11 @@ impl Stream {
         self.publish_health();
     }
 
+    /// Gives up a batch that could not be written. Its entries are still in their spool.
+    pub(super) fn discard_unwritten(&mut self) {
+        (self.batch, self.topics, self.written_bytes, self.fault) = Default::default();
+    }
+
     pub(super) fn publish_health(&self) {
         let undelivered_percent = self.files.undelivered_percent();
         let health = Health { is_writable: self.fault.is_none(), undelivered_percent };

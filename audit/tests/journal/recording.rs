@@ -98,7 +98,7 @@ async fn what_a_dead_writer_left_is_recorded_before_the_exit() {
     (0..1000).for_each(|port| journal.append(&numbered(port)));
     let mut flow = journal.open_flow(&numbered(1000)).unwrap();
     flow.set_bytes([7, 9]);
-    flow.leave_to_recorder();
+    flow.leave_open();
     journal.close();
 
     let mut recorder = Recorder::start(dir.path(), ROOMY).await;

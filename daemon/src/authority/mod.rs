@@ -17,6 +17,7 @@ use outgate_api::control::Bundle;
 use outgate_common::text::error_chain;
 use rustls::pki_types::CertificateDer;
 use time::OffsetDateTime;
+use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 use tracing::error;
 
@@ -25,24 +26,26 @@ use crate::config::Config;
 use crate::error::Error;
 
 pub(crate) struct Authority {
-    source: Source,
-    upstream_ca: Option<PathBuf>,
+    /// Only a daemon keeps a generated CA on disk.
+    is_daemon: bool,
     held: Mutex<Held>,
+    /// Each worker's socket holds a receiver.
+    sockets: watch::Sender<()>,
 }
 
+#[derive(Default, PartialEq)]
 enum Source {
     /// The operator's files.
-    Supplied {
-        certificates: PathBuf,
-        key: PathBuf,
-    },
+    Supplied { certificates: PathBuf, key: PathBuf },
     /// A folder that we fill on first use.
     Kept(PathBuf),
+    #[default]
     Memory,
 }
 
 #[derive(Default)]
 struct Held {
+    source: Source,
     /// Absent until it is needed, unless it is the operator's.
     signer: Option<Arc<Signer>>,
     upstream_roots: Vec<CertificateDer<'static>>,
@@ -51,31 +54,28 @@ struct Held {
 impl Authority {
     /// Reads only the files that the operator has named, so that a mistake shows at once.
     pub(crate) fn new(config: &Config, is_daemon: bool) -> Result<Arc<Self>, Error> {
+        let authority = Self { is_daemon, held: Mutex::default(), sockets: watch::Sender::new(()) };
+        authority.reload(config)?;
+        Ok(Arc::new(authority))
+    }
+
+    /// Reads the files that `config` names. If one is bad, nothing changes.
+    pub(crate) fn reload(&self, config: &Config) -> Result<(), Error> {
         let source = match (config.ca_cert.clone(), config.ca_key.clone()) {
             (Some(certificates), Some(key)) => Source::Supplied { certificates, key },
-            (None, None) if is_daemon => Source::Kept(config.state_dir.join("ca")),
+            (None, None) if self.is_daemon => Source::Kept(config.state_dir.join("ca")),
             (None, None) => Source::Memory,
             (Some(_), None) | (None, Some(_)) => {
                 return Err(Error::Config("give both --ca-cert and --ca-key, or neither".into()));
             }
         };
-        let upstream_ca = config.upstream_ca.clone();
-        let authority = Self { source, upstream_ca, held: Mutex::default() };
-        authority.reload()?;
-        Ok(Arc::new(authority))
-    }
-
-    /// Reads its files again. If one is bad, nothing changes.
-    pub(crate) fn reload(&self) -> Result<(), Error> {
         let mut held = self.held();
-        let upstream_roots = self.upstream_ca.as_deref().map(files::roots).transpose()?;
-        match (&self.source, &held.signer) {
-            (Source::Memory, _) | (Source::Kept(_), None) => {}
-            (Source::Supplied { .. }, _) | (Source::Kept(_), Some(_)) => {
-                held.signer = Some(self.load()?);
-            }
-        }
-        held.upstream_roots = upstream_roots.unwrap_or_default();
+        let upstream_roots = config.upstream_ca.as_deref().map(files::roots).transpose()?;
+        let signer = match (&source, held.signer.clone().filter(|_| held.source == source)) {
+            (Source::Memory, signer) | (Source::Kept(_), signer @ None) => signer,
+            (Source::Supplied { .. }, _) | (Source::Kept(_), Some(_)) => Some(source.load()?),
+        };
+        *held = Held { source, signer, upstream_roots: upstream_roots.unwrap_or_default() };
         Ok(())
     }
 
@@ -88,7 +88,7 @@ impl Authority {
     pub(crate) fn listen(self: &Arc<Self>) -> io::Result<OwnedFd> {
         let (ours, theirs) = UnixStream::pair()?;
         let (mut answers, mut requests) = channel::open(ours.into(), MAX_REQUEST_BYTES)?;
-        let authority = Arc::clone(self);
+        let (authority, open) = (Arc::clone(self), self.sockets.subscribe());
         tokio::spawn(async move {
             // One at a time, so that even a worker gone bad takes one core at most.
             while let Ok(Some((request, _))) = requests.recv().await {
@@ -97,8 +97,14 @@ impl Authority {
                 let Ok(answer) = answer.await else { break };
                 let Ok(()) = answers.send(&answer, &[]).await else { break };
             }
+            drop(open);
         });
         Ok(theirs.into())
+    }
+
+    /// Returns once every worker has closed its socket, and so awaits no answer.
+    pub(crate) async fn unused(&self) {
+        self.sockets.closed().await;
     }
 
     fn answer(&self, request: SigningRequest) -> SigningReply {
@@ -124,23 +130,25 @@ impl Authority {
 
     fn signer(&self) -> Result<Arc<Signer>, Error> {
         let mut held = self.held();
-        let signer = held.signer.clone().map_or_else(|| self.load(), Ok)?;
+        let signer = held.signer.clone().map_or_else(|| held.source.load(), Ok)?;
         Ok(Arc::clone(held.signer.insert(signer)))
-    }
-
-    fn load(&self) -> Result<Arc<Signer>, Error> {
-        let signer = match &self.source {
-            Source::Supplied { certificates, key } => files::signer(certificates, key),
-            Source::Kept(folder) => files::kept(folder),
-            Source::Memory => signer::generate().and_then(|(certificate, key)| {
-                Signer::new(&[certificate.into()], key).map_err(Error::Config)
-            }),
-        };
-        signer.map(Arc::new)
     }
 
     fn held(&self) -> MutexGuard<'_, Held> {
         self.held.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Source {
+    fn load(&self) -> Result<Arc<Signer>, Error> {
+        let signer = match self {
+            Self::Supplied { certificates, key } => files::signer(certificates, key),
+            Self::Kept(folder) => files::kept(folder),
+            Self::Memory => signer::generate().and_then(|(certificate, key)| {
+                Signer::new(&[certificate.into()], key).map_err(Error::Config)
+            }),
+        };
+        signer.map(Arc::new)
     }
 }
 

@@ -11,7 +11,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use outgate_api::channel::{self, Receiver, Sender};
-use outgate_api::journal::Journal;
+use outgate_api::journal::{Journal, OpenFlow};
+use outgate_api::record::Entry;
 use outgate_api::recorder::{FromRecorder, ToRecorder};
 use outgate_common::text::error_chain;
 use prometheus::IntCounter;
@@ -51,6 +52,8 @@ enum Request {
     /// The last part is told when the message is sent or, for a follower, acknowledged.
     Send(ToRecorder, Option<UnixStream>, oneshot::Sender<()>),
     Stop,
+    /// Stops without draining the spools. The sender is dropped once no recorder touches them.
+    Release(oneshot::Sender<()>),
 }
 
 /// One recorder.
@@ -72,24 +75,25 @@ struct Task {
 }
 
 impl Recorder {
-    /// Returns once `first` has opened the journal. It is replaced whenever it dies or is stuck.
+    /// `first` has opened the journal, and is replaced whenever it dies or is stuck. This also returns
+    /// the flows that the supervisor before us left open.
     pub(crate) async fn start(
         mut first: RecorderProcess,
         config: Arc<Config>,
         spools: Arc<Spools>,
         restarts: IntCounter,
-    ) -> io::Result<Self> {
+    ) -> io::Result<(Self, Vec<(Entry, OpenFlow)>)> {
         let ((publish, status), (requests, queue)) =
             (watch::channel(Status::default()), mpsc::channel(MAX_QUEUED));
         let (file, socket) = spools.for_supervisor()?;
-        let (journal, _) = Journal::open(&file, socket)?;
+        let (journal, open_flows) = Journal::open(&file, socket)?;
         let recorder = Self { journal, spools, status, requests, heartbeat: Heartbeat::default() };
         let (spools, heartbeat) = (Arc::clone(&recorder.spools), recorder.heartbeat.clone());
         let mut task =
             Task { config, spools, next_spool: 0, status: publish, requests: queue, heartbeat };
-        task.open(&mut first).await?;
+        task.introduce(&mut first).await?;
         tokio::spawn(task.run(first, restarts));
-        Ok(recorder)
+        Ok((recorder, open_flows))
     }
 
     /// Why the journal cannot be written, if it cannot.
@@ -135,8 +139,21 @@ impl Recorder {
         let _ = self.journal.flush().await;
         self.journal.close();
         let _ = self.requests.send(Request::Stop).await;
-        self.requests.closed().await;
+        self.stopped().await;
         self.spools.remove_folder();
+    }
+
+    /// Returns once nothing here reads or writes any spool, so that another supervisor can.
+    pub(crate) async fn release_spools(&self) {
+        let (released, is_released) = oneshot::channel();
+        let _ = self.requests.send(Request::Release(released)).await;
+        let _ = is_released.await;
+        self.journal.close();
+    }
+
+    /// Returns once the last recorder has synced its files and exited.
+    pub(crate) async fn stopped(&self) {
+        self.requests.closed().await;
     }
 
     async fn send(&self, message: ToRecorder, socket: Option<UnixStream>) -> io::Result<()> {
@@ -156,6 +173,17 @@ impl RecorderProcess {
         Ok(Self { process, messages, replies })
     }
 
+    /// Returns once it has opened its first file.
+    pub(crate) async fn open_journal(&mut self, config: &Config) -> io::Result<()> {
+        let start =
+            ToRecorder::Start { node: config.node.clone(), max_bytes: config.journal_bytes };
+        self.send(&start, &[]).await?;
+        match timeout(START_DEADLINE, self.replies.recv()).await?.map_err(io::Error::other)? {
+            Some((FromRecorder::Ready, _)) => Ok(()),
+            Some(_) | None => Err(io::Error::other("it has exited")),
+        }
+    }
+
     async fn send(
         &mut self,
         message: &ToRecorder,
@@ -171,14 +199,9 @@ impl Task {
         loop {
             match next {
                 Ok(mut recorder) => {
-                    let Err(error) = self.serve(&mut recorder).await else {
-                        drop(recorder.messages);
-                        let finish = async {
-                            while self.note(recorder.replies.recv().await).is_ok() {}
-                            recorder.process.exited().await;
-                        };
-                        let _ = timeout(START_DEADLINE, finish).await;
-                        return recorder.process.kill().await;
+                    let error = match self.serve(&mut recorder).await {
+                        Ok(released) => return self.finish(recorder, released).await,
+                        Err(error) => error,
                     };
                     // Nothing is lost: what it did not write is still in the spools.
                     warn!(error = error_chain(&error), "replacing the recorder");
@@ -190,7 +213,7 @@ impl Task {
             restarts.pause().await;
             // The requests that were meant for the last recorder fail.
             if std::iter::from_fn(|| self.requests.try_recv().ok())
-                .any(|it| matches!(it, Request::Stop))
+                .any(|it| matches!(it, Request::Stop | Request::Release(_)))
             {
                 return;
             }
@@ -201,19 +224,12 @@ impl Task {
 
     async fn restart(&mut self) -> io::Result<RecorderProcess> {
         let mut recorder = RecorderProcess::spawn(&self.config)?;
-        self.open(&mut recorder).await.map(|()| recorder)
+        recorder.open_journal(&self.config).await?;
+        self.introduce(&mut recorder).await.map(|()| recorder)
     }
 
-    /// Has a new recorder open its first file, and gives it the spools.
-    async fn open(&mut self, recorder: &mut RecorderProcess) -> io::Result<()> {
-        let Config { node, journal_bytes, .. } = &*self.config;
-        recorder
-            .send(&ToRecorder::Start { node: node.clone(), max_bytes: *journal_bytes }, &[])
-            .await?;
-        while !matches!(
-            timeout(START_DEADLINE, self.receive(recorder)).await??,
-            FromRecorder::Ready
-        ) {}
+    /// Gives a new recorder the spools.
+    async fn introduce(&mut self, recorder: &mut RecorderProcess) -> io::Result<()> {
         self.next_spool = 0;
         self.send_spools(recorder).await?;
         self.heartbeat.reset();
@@ -230,8 +246,12 @@ impl Task {
         Ok(())
     }
 
-    /// Returns when it is told to stop, and fails when the recorder must be replaced.
-    async fn serve(&mut self, recorder: &mut RecorderProcess) -> io::Result<()> {
+    /// Returns when it is told to stop, with the sender of a release. It fails when the recorder must
+    /// be replaced.
+    async fn serve(
+        &mut self,
+        recorder: &mut RecorderProcess,
+    ) -> io::Result<Option<oneshot::Sender<()>>> {
         let (mut timer, mut followers) =
             (Heartbeat::timer(), VecDeque::<oneshot::Sender<()>>::new());
         loop {
@@ -243,8 +263,10 @@ impl Task {
                 }
                 () = self.spools.added.notified() => self.send_spools(recorder).await?,
                 request = self.requests.recv() => {
-                    let Some(Request::Send(message, socket, done)) = request else {
-                        return self.send_spools(recorder).await.or(Ok(()));
+                    let (message, socket, done) = match request {
+                        Some(Request::Send(message, socket, done)) => (message, socket, done),
+                        Some(Request::Release(released)) => return Ok(Some(released)),
+                        Some(Request::Stop) | None => return Ok(None),
                     };
                     let socket = Vec::from_iter(socket.as_ref().map(AsFd::as_fd));
                     // If it is stuck, this request fails, and the heartbeat decides the rest.
@@ -264,8 +286,33 @@ impl Task {
         }
     }
 
-    async fn receive(&self, recorder: &mut RecorderProcess) -> io::Result<FromRecorder> {
-        self.note(recorder.replies.recv().await)
+    /// Lets the last recorder drain the spools, or else release them, and then sync and exit.
+    async fn finish(
+        &mut self,
+        mut recorder: RecorderProcess,
+        released: Option<oneshot::Sender<()>>,
+    ) {
+        if released.is_none() {
+            let _ = self.send_spools(&mut recorder).await;
+        } else if !matches!(
+            timeout(RELEASE_DEADLINE, self.release(&mut recorder)).await,
+            Ok(Ok(()))
+        ) {
+            return recorder.process.kill().await;
+        }
+        drop((released, recorder.messages));
+        let finish = async {
+            while self.note(recorder.replies.recv().await).is_ok() {}
+            recorder.process.exited().await;
+        };
+        let _ = timeout(START_DEADLINE, finish).await;
+        recorder.process.kill().await;
+    }
+
+    async fn release(&self, recorder: &mut RecorderProcess) -> io::Result<()> {
+        recorder.send(&ToRecorder::Release, &[]).await?;
+        while self.note(recorder.replies.recv().await)? != FromRecorder::Released {}
+        Ok(())
     }
 
     /// Publishes a reply if it is a status, and forgets a spool that is drained.
@@ -302,6 +349,8 @@ pub(crate) fn prepare_journal(folder: &Path, uid: u32) -> io::Result<()> {
 
 const DEADLINE: Duration = Duration::from_secs(2);
 const START_DEADLINE: Duration = Duration::from_secs(10);
+/// The control API waits meanwhile, and killing the recorder loses nothing.
+const RELEASE_DEADLINE: Duration = Duration::from_millis(250);
 const STATUS_PATIENCE: Duration = Duration::from_millis(200);
 /// Well within the time after which new connections are refused for want of a recorder.
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);

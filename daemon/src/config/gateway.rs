@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use ipnet::IpNet;
+use nix::unistd::Group;
 use outgate_api::chain::{Credentials, UpstreamProxy};
 use outgate_api::control::Service;
 use outgate_api::exporter::Spec;
@@ -21,8 +22,8 @@ use crate::error::{Error, Step};
 pub struct Config {
     /// Holds the journal, and a daemon's saved state.
     pub state_dir: PathBuf,
-    /// Holds the records that are on their way to the journal.
-    pub spool_dir: PathBuf,
+    /// Holds the API's socket, and whatever else need not outlive a reboot.
+    pub runtime_dir: PathBuf,
     /// The upstream DNS servers. With none, the host's `resolv.conf` is followed.
     pub resolvers: Vec<SocketAddr>,
     /// What outbound TCP is chained through.
@@ -55,6 +56,8 @@ pub struct Config {
     pub max_sandboxes: u32,
     /// How many threads the worker relays on.
     pub threads: usize,
+    /// How long a worker that has been replaced may go on with its connections.
+    pub old_worker_timeout: Duration,
     /// The worker's uid and gid.
     pub worker_uid: u32,
     /// The recorder's uid and gid.
@@ -77,8 +80,6 @@ pub struct Config {
 /// The options of the daemon alone.
 #[derive(Clone, Debug)]
 pub struct Listen {
-    /// Holds the API's socket.
-    pub runtime_dir: PathBuf,
     /// A group, by name or number, that may use the API.
     pub group: Option<String>,
     /// Where to serve metrics and probes, and nothing else.
@@ -90,7 +91,7 @@ pub struct Listen {
 }
 
 /// Where the driver and Docker meet.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct DockerOptions {
     /// The folder in which Docker looks for plugins.
     pub plugin_dir: PathBuf,
@@ -100,7 +101,21 @@ pub struct DockerOptions {
     pub required: bool,
 }
 
+impl Listen {
+    pub(crate) fn group_id(&self) -> Result<Option<u32>, Error> {
+        let Some(group) = &self.group else { return Ok(None) };
+        let by_name = Group::from_name(group).step("look the group up")?.map(|it| it.gid.as_raw());
+        let id = by_name.or(group.parse().ok());
+        id.map(Some).ok_or_else(|| Error::Config(format!("there is no group {group:?}")))
+    }
+}
+
 impl Config {
+    /// Holds the records that are on their way to the journal.
+    pub(crate) fn spool_dir(&self) -> PathBuf {
+        self.runtime_dir.join("spool")
+    }
+
     pub(crate) fn check(&self) -> Result<(), Error> {
         let problem = if self.worker_uid == 0
             || self.recorder_uid == 0
@@ -149,4 +164,4 @@ impl Config {
 /// Proxies take no longer header.
 const MAX_CREDENTIALS_BYTES: usize = 16 << 10;
 /// Each takes an address of one /24.
-const MAX_SERVICES: usize = 254;
+pub(crate) const MAX_SERVICES: usize = 254;

@@ -1,6 +1,6 @@
 //! The config's `kubernetes` section, which maps namespaces to policies.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::str::FromStr;
 
 use outgate_api::kubernetes::Offer;
@@ -19,6 +19,17 @@ pub struct Kubernetes {
 }
 
 impl Kubernetes {
+    /// The same for any order of the exemptions, and empty if the section is.
+    pub(crate) fn canonical(&self) -> String {
+        let exempt = BTreeSet::from_iter(&self.exempt);
+        let is_empty = *self == Self::default();
+        if is_empty {
+            String::new()
+        } else {
+            serde_json::json!([exempt, self.namespaces]).to_string()
+        }
+    }
+
     /// An exemption beats a name, a name beats a prefix, and a longer prefix a shorter one.
     pub(crate) fn offer(&self, namespace: &str) -> Offer {
         if self.exempt.iter().any(|exempt| exempt == namespace) {

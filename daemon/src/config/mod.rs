@@ -1,6 +1,8 @@
 //! The gateway's options: as they are written, and as they are in force.
 
+mod changes;
 mod export;
+mod folders;
 mod gateway;
 mod kubernetes;
 mod options;
@@ -9,7 +11,9 @@ mod settings;
 mod upstream_proxy;
 mod values;
 
+pub(crate) use self::changes::FixedOptions;
 pub use self::export::Export;
+pub(crate) use self::gateway::MAX_SERVICES;
 pub use self::gateway::{Config, DockerOptions, Listen};
 pub use self::kubernetes::Kubernetes;
 pub use self::options::Options;

@@ -8,14 +8,16 @@ use anyhow::{Context, bail};
 use outgate_api::client::Client;
 use outgate_api::control::{self, SOCKET};
 use outgate_common::file;
+use outgate_common::runtime::block_on;
 use outgate_policy::{MAX_FILE_BYTES, from_yaml};
 
 use super::gateway::{Config, DockerOptions, Listen};
 use super::settings::{self, Settings};
 use super::values::{LogFormat, ProxyBy, Resolver};
-use super::{export, secrets, upstream_proxy};
+use super::{export, folders, secrets, upstream_proxy};
 
 /// The options in force.
+#[derive(Clone)]
 pub struct Options {
     /// For every gateway.
     pub gateway: Config,
@@ -28,7 +30,26 @@ pub struct Options {
 impl Options {
     /// Adds the config file and the defaults to what the flags and the environment gave.
     pub fn resolve(given: Settings) -> anyhow::Result<Self> {
-        let all = given.clone().or(read_file(given.config.as_deref())?);
+        Self::merge(given.clone(), read_file(given.config.as_deref())?)
+    }
+
+    /// For a command that must work while the config file is invalid. Of that file it takes only the
+    /// two folders by which a gateway and its journal are found.
+    pub fn resolve_folders(given: Settings) -> anyhow::Result<Self> {
+        let path = given.config.as_deref().unwrap_or(Path::new(CONFIG_FILE));
+        let folders = folders::read(&read_bytes(given.config.as_deref())?);
+        let folders = folders.relative_to(path.parent().unwrap_or(path));
+        let mut options = Self::merge(given, folders)?;
+        // The daemon knows better, if the mistake is in that very key.
+        let daemon = || block_on(async { anyhow::Ok(options.client().gateway().await?) });
+        if let (None, Ok(daemon)) = (&options.given.state_dir, daemon()) {
+            options.gateway.state_dir = daemon.state_dir;
+        }
+        Ok(options)
+    }
+
+    fn merge(given: Settings, file: Settings) -> anyhow::Result<Self> {
+        let all = given.clone().or(file);
         let absolute = |path: Option<PathBuf>, default: &str| {
             path::absolute(path.unwrap_or(default.into())).context("cannot use that folder")
         };
@@ -37,13 +58,12 @@ impl Options {
         };
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
         let hostname = || rustix::system::uname().nodename().to_string_lossy().into_owned();
-        let runtime_dir = absolute(all.runtime_dir.clone(), "/run/outgate")?;
         let journal_bytes = all.journal_size.as_ref().map_or(2_000_000_000, |size| size.0);
         let gateway = Config {
             upstream_proxy: upstream_proxy::upstream_proxy(&all)?,
             upstream_proxy_credentials: file(all.upstream_proxy_credentials)?,
             state_dir: absolute(all.state_dir, "/var/lib/outgate")?,
-            spool_dir: runtime_dir.join("spool"),
+            runtime_dir: absolute(all.runtime_dir, "/run/outgate")?,
             resolvers: all.resolver.into_iter().map(|Resolver(address)| address).collect(),
             public_ranges: all.public_range,
             services: all.service,
@@ -58,6 +78,9 @@ impl Options {
             journal_share_bytes: all.journal_share.map_or(journal_bytes / 4, |size| size.0),
             max_sandboxes: all.max_sandboxes.map_or(4096, u32::from),
             threads: all.threads.map_or_else(cores, |threads| threads.get().into()),
+            old_worker_timeout: all
+                .old_worker_timeout
+                .map_or(Duration::from_hours(24), |span| span.0),
             worker_uid: all.worker_uid.unwrap_or(60701),
             recorder_uid: all.recorder_uid.unwrap_or(60702),
             exporter_uid: all.exporter_uid.unwrap_or(60703),
@@ -79,7 +102,6 @@ impl Options {
         };
         let listen = Listen {
             docker: (all.docker != Some(settings::DockerMode::Off)).then_some(docker),
-            runtime_dir,
             group: all.group,
             metrics: all.metrics,
             drain: all.drain.map_or(Duration::from_secs(10), |span| span.0),
@@ -99,7 +121,7 @@ impl Options {
 
     /// A client of the daemon, which may or may not be running.
     pub fn client(&self) -> Client {
-        Client::new(self.listen.runtime_dir.join(SOCKET))
+        Client::new(self.gateway.runtime_dir.join(SOCKET))
     }
 
     /// A daemon has options of its own, so one that is given to us must match or be refused.
@@ -148,17 +170,16 @@ impl Options {
     }
 }
 
-/// The usual file may be absent. One that was named may not.
 fn read_file(named: Option<&Path>) -> anyhow::Result<Settings> {
+    parse_file(named.unwrap_or(Path::new(CONFIG_FILE)), &read_bytes(named)?)
+}
+
+/// The usual file may be absent. One that was named may not.
+fn read_bytes(named: Option<&Path>) -> anyhow::Result<Vec<u8>> {
     let path = named.unwrap_or(Path::new(CONFIG_FILE));
     match file::read(path, MAX_FILE_BYTES) {
-        Err(error) if error.kind() == ErrorKind::NotFound && named.is_none() => {
-            Ok(Settings::default())
-        }
-        bytes => parse_file(
-            path,
-            &bytes.with_context(|| format!("cannot read the config {}", path.display()))?,
-        ),
+        Err(error) if error.kind() == ErrorKind::NotFound && named.is_none() => Ok(Vec::new()),
+        bytes => bytes.with_context(|| format!("cannot read the config {}", path.display())),
     }
 }
 
@@ -226,7 +247,7 @@ mod tests {
         assert_eq!(copy.name, "syslog-22635dca");
         assert_eq!(gateway.kubernetes.exempt, ["kube-system"]);
         assert_eq!(gateway.kubernetes.namespaces["agents"], ["agent", "agent-wide"]);
-        assert_eq!(listen.runtime_dir, Path::new("/run/outgate-a"));
+        assert_eq!(gateway.runtime_dir, Path::new("/run/outgate-a"));
         assert_eq!((listen.group.as_deref(), listen.drain.as_secs()), (Some("sandboxes"), 30));
         assert_eq!(listen.metrics, "127.0.0.1:9464".parse().ok());
         let docker = listen.docker.unwrap();

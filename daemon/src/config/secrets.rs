@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::values::Span;
 
 /// A secret in the daemon's config, which sandboxes are given by name.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ConfiguredSecret {
     /// Its host and source.
     pub secret: Secret,

@@ -135,6 +135,10 @@ settings! {
     /// How long open connections may go on after SIGTERM (daemon only) [default: 10s]
     #[arg(value_name = "DURATION")]
     drain: Option<Span>,
+    /// How long connections may stay on a worker that a take-over has replaced (daemon only) [default: 24h]
+    #[arg(value_name = "DURATION")]
+    #[serde(alias = "old-worker-timeout")]
+    old_worker_timeout: Option<Span>,
     /// Whether to serve Docker's network driver (daemon only) [default: auto]
     #[arg(value_name = "WHEN")]
     docker: Option<DockerMode>,
@@ -181,6 +185,13 @@ settings! {
     #[arg(value_name = "FORMAT")]
     #[serde(alias = "log-format")]
     log_format: Option<LogFormat>,
+}
+
+impl Settings {
+    /// Has `file` read as the config.
+    pub fn with_config(self, file: PathBuf) -> Self {
+        Self { config: Some(file), ..self }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum, Deserialize)]

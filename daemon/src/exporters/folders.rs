@@ -58,6 +58,7 @@ pub(super) fn admit(journal: &Path, name: &str, uid: u32) -> io::Result<()> {
     hand_over(journal, None, group)?;
 
     let own = journal.join(FOLDER).join(name);
+    make_folder(&journal.join(FOLDER))?;
     make_folder(&own)?;
     lchown(&own, Some(uid), Some(group))?;
     // `outgate log export` may have left files of root's.

@@ -40,6 +40,16 @@ impl Series {
         })
     }
 
+    pub(super) fn unregister(&self, registry: &Registry) {
+        let counters =
+            [&self.delivered, &self.refused, &self.missing, &self.failures, &self.restarts];
+        // Each was registered, so none can fail.
+        counters.into_iter().for_each(|it| drop(registry.unregister(Box::new(it.clone()))));
+        for gauge in [&self.lag_bytes, &self.lag_seconds] {
+            let _ = registry.unregister(Box::new(gauge.clone()));
+        }
+    }
+
     /// Takes a process's report, given its previous one.
     pub(super) fn update(&self, before: &Progress, now: &Progress) {
         self.delivered.inc_by(now.delivered.saturating_sub(before.delivered));

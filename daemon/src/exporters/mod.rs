@@ -6,12 +6,14 @@ mod metrics;
 
 use std::io;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use jiff::Timestamp;
 use outgate_api::exporter::{Progress, Spec};
+use outgate_common::file;
 use prometheus::Registry;
+use sha2::{Digest as _, Sha256};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::net::unix::OwnedReadHalf;
@@ -26,42 +28,94 @@ use crate::config::Config;
 use crate::error::{Error, Step};
 
 /// Dropping it stops them.
-#[derive(Default)]
 pub(crate) struct Exporters {
-    series: Vec<Arc<Series>>,
+    registry: Registry,
+    running: Mutex<Vec<Running>>,
+    /// Held while exporters are started or stopped. It is true once they are stopped for good.
+    has_stopped: tokio::sync::Mutex<bool>,
+}
+
+struct Running {
+    spec: Spec,
+    /// Of its token and its certificates, which it reads only as it starts.
+    files: Digest,
+    series: Arc<Series>,
     stopping: watch::Sender<bool>,
 }
 
+type Digest = sha2::digest::Output<Sha256>;
+
 impl Exporters {
-    pub(crate) fn start(config: &Arc<Config>, registry: &Registry) -> Result<Self, Error> {
-        let mut exporters = Self::default();
-        let journal = config.state_dir.join("audit");
-        for spec in &config.exporters {
-            folders::admit(&journal, &spec.name, config.exporter_uid)
-                .step(format!("open the journal to the exporter {}", spec.name))?;
-            let series = Series::new(registry, &spec.name).map_err(io::Error::other);
-            let series = Arc::new(series.step("register metrics")?);
-            exporters.series.push(Arc::clone(&series));
+    pub(crate) fn new(registry: Registry) -> Self {
+        Self { registry, running: Mutex::default(), has_stopped: Default::default() }
+    }
+
+    /// Gives the exporters of `config` their folders and their way into the journal.
+    pub(crate) fn prepare(config: &Config) -> Result<(), Error> {
+        config.exporters.iter().try_for_each(|spec| {
+            folders::admit(&config.state_dir.join("audit"), &spec.name, config.exporter_uid)
+                .step(format!("open the journal to the exporter {}", spec.name))
+        })
+    }
+
+    /// Runs the exporters of `config`, which is [prepared](Self::prepare), and no others. One that is
+    /// unchanged runs on. Returns whether any started or stopped.
+    pub(crate) async fn apply(&self, config: &Arc<Config>) -> Result<bool, Error> {
+        let has_stopped = self.has_stopped.lock().await;
+        let wanted = config.exporters.iter().filter(|_| !*has_stopped);
+        let mut wanted = Vec::from_iter(wanted.map(|spec| (spec, digest_files(spec))));
+        let is_outdated = |old: &mut Running| !wanted.contains(&(&old.spec, old.files));
+        let outdated = Vec::from_iter(self.running().extract_if(.., is_outdated));
+        wanted.retain(|(spec, _)| self.running().iter().all(|it| it.spec != **spec));
+        let has_changed = !outdated.is_empty() || !wanted.is_empty();
+        // Each holds its cursor until it has gone.
+        self.finish(outdated).await;
+        for (spec, files) in wanted {
+            let series = Series::new(&self.registry, &spec.name).map_err(io::Error::other);
+            let (series, stopping) =
+                (Arc::new(series.step("register metrics")?), watch::Sender::new(false));
             let task = ExporterTask {
                 spec: spec.clone(),
-                journal: journal.clone(),
+                journal: config.state_dir.join("audit"),
                 config: Arc::clone(config),
-                series,
+                series: Arc::clone(&series),
             };
-            tokio::spawn(task.keep_running(exporters.stopping.subscribe()));
+            tokio::spawn(task.keep_running(stopping.subscribe()));
+            self.running().push(Running { spec: spec.clone(), files, series, stopping });
         }
-        Ok(exporters)
+        Ok(has_changed)
     }
 
     pub(crate) fn refresh_metrics(&self) {
-        self.series.iter().for_each(|series| series.refresh(Timestamp::now()));
+        self.running().iter().for_each(|running| running.series.refresh(Timestamp::now()));
     }
 
     /// Gives them a moment to deliver the last records. The rest waits for the next daemon.
     pub(crate) async fn stop(&self) {
-        self.stopping.send_replace(true);
-        self.stopping.closed().await;
+        *self.has_stopped.lock().await = true;
+        let all = std::mem::take(&mut *self.running());
+        self.finish(all).await;
     }
+
+    async fn finish(&self, exporters: Vec<Running>) {
+        for exporter in &exporters {
+            exporter.stopping.send_replace(true);
+        }
+        for Running { series, stopping, .. } in exporters {
+            stopping.closed().await;
+            series.unregister(&self.registry);
+        }
+    }
+
+    fn running(&self) -> MutexGuard<'_, Vec<Running>> {
+        self.running.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn digest_files(spec: &Spec) -> Digest {
+    let paths = [&spec.token_file, &spec.ca, &spec.cert, &spec.key].into_iter().flatten();
+    let read = |path: &PathBuf| file::read_all(file::open_regular(path)?, MAX_FILE_BYTES);
+    paths.filter_map(|path| read(path).ok()).fold(Sha256::new(), Sha256::chain_update).finalize()
 }
 
 struct ExporterTask {
@@ -130,6 +184,9 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
 /// A receiver that is down must not hold up a restart, during which sandboxes are closed.
 const FINISH_DEADLINE: Duration = Duration::from_secs(2);
+
+/// Many times a system's whole bundle of certificates.
+const MAX_FILE_BYTES: usize = 4 << 20;
 
 /// A report is six numbers.
 const MAX_REPORT_BYTES: u64 = 1024;

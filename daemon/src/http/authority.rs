@@ -1,12 +1,16 @@
 //! The routes that give the CA's certificates.
 
+use std::sync::Arc;
+
 use axum::Json;
 use axum::extract::State;
 use outgate_api::control::{Bundle, Problem};
+use tokio::task::spawn_blocking;
 
 use super::SupervisorState;
 use super::problem::{Name, NoQuery, Rejection};
 use crate::error::Refusal;
+use crate::supervisor::Supervisor;
 
 /// Show the certificates that an inspected sandbox must trust
 ///
@@ -16,7 +20,7 @@ pub(super) async fn bundle(
     State(supervisor): SupervisorState,
     _: NoQuery,
 ) -> Result<Json<Bundle>, Rejection> {
-    Ok(Json(supervisor.authority.bundle().map_err(Refusal::from)?))
+    Ok(Json(load(supervisor).await?))
 }
 
 /// Show the certificates that this sandbox must trust
@@ -30,7 +34,12 @@ pub(super) async fn bundle_for(
     _: NoQuery,
 ) -> Result<Json<Option<Bundle>>, Rejection> {
     let desired = supervisor.snapshot();
-    let bundle =
-        desired.is_inspected(desired.sandbox(&name)?).then(|| supervisor.authority.bundle());
-    Ok(Json(bundle.transpose().map_err(Refusal::from)?))
+    let is_inspected = desired.is_inspected(desired.sandbox(&name)?);
+    Ok(Json(if is_inspected { Some(load(supervisor).await?) } else { None }))
+}
+
+/// The first call may wait for the disk, which other requests must not.
+async fn load(supervisor: Arc<Supervisor>) -> Result<Bundle, Refusal> {
+    let bundle = spawn_blocking(move || supervisor.authority.bundle()).await;
+    Ok(bundle.map_err(|_| Refusal::stopping())??)
 }

@@ -5,9 +5,13 @@ mod events;
 mod kubernetes;
 mod probes;
 mod problem;
+mod quarantine;
 mod reports;
 mod sandboxes;
 
+use std::io;
+use std::net::TcpListener;
+use std::os::unix::net::UnixListener;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,9 +20,9 @@ use axum::http::StatusCode;
 use axum::routing::{get, post, put};
 use axum::{Extension, Json, Router};
 use hyper_util::service::TowerToHyperService;
-use outgate_api::http::{accepted, serve};
-use tokio::net::{TcpListener, UnixListener};
+use outgate_api::server::Server;
 use tokio::sync::Semaphore;
+use tokio::time::timeout;
 use tower_layer::Layer;
 use utoipa::OpenApi;
 
@@ -45,10 +49,10 @@ struct Caller(u32);
         sandboxes::set_policy,
         sandboxes::grant,
         sandboxes::revoke,
-        sandboxes::quarantine,
-        sandboxes::release,
-        sandboxes::quarantine_all,
-        sandboxes::release_all,
+        quarantine::begin,
+        quarantine::end,
+        quarantine::begin_standing,
+        quarantine::end_standing,
         sandboxes::check_policy,
         reports::record_command,
         reports::record_refusal,
@@ -78,13 +82,10 @@ fn api(supervisor: Arc<Supervisor>) -> Router {
         )
         .route("/v1/sandboxes/{name}/policy", put(sandboxes::set_policy))
         .route("/v1/sandboxes/{name}/grants", post(sandboxes::grant).delete(sandboxes::revoke))
-        .route(
-            "/v1/sandboxes/{name}/quarantine",
-            put(sandboxes::quarantine).delete(sandboxes::release),
-        )
+        .route("/v1/sandboxes/{name}/quarantine", put(quarantine::begin).delete(quarantine::end))
         .route("/v1/sandboxes/{name}/commands", post(reports::record_command))
         .route("/v1/sandboxes/{name}/ca", get(authority::bundle_for))
-        .route("/v1/quarantine", put(sandboxes::quarantine_all).delete(sandboxes::release_all))
+        .route("/v1/quarantine", put(quarantine::begin_standing).delete(quarantine::end_standing))
         .route("/v1/ca", get(authority::bundle))
         .route("/v1/kubernetes/namespaces/{name}", get(kubernetes::offer))
         .route("/v1/policy/check", post(sandboxes::check_policy))
@@ -101,35 +102,47 @@ async fn describe() -> Json<utoipa::openapi::OpenApi> {
     Json(Description::openapi())
 }
 
-pub(crate) async fn serve_api(supervisor: Arc<Supervisor>, listener: UnixListener) {
-    let api = api(supervisor);
-    loop {
-        if let Some((stream, _)) = accepted(listener.accept().await).await
-            && let Ok(credentials) = stream.peer_cred()
-        {
-            let api = Extension(Caller(credentials.uid())).layer(api.clone());
-            tokio::spawn(serve(TowerToHyperService::new(api), stream));
+/// The API has a thread of its own, so that a quarantine never waits for a large policy to be sent.
+pub(crate) fn serve_api(
+    supervisor: &Arc<Supervisor>,
+    listener: UnixListener,
+    server: &Server,
+) -> io::Result<()> {
+    let (api, server) = (api(Arc::clone(supervisor)), server.clone());
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let listener = {
+        let _runtime = runtime.enter();
+        tokio::net::UnixListener::from_std(listener)?
+    };
+    let serve = async move {
+        loop {
+            let (stream, _) = server.accept(|| listener.accept()).await;
+            if let Ok(credentials) = stream.peer_cred() {
+                let api = Extension(Caller(credentials.uid())).layer(api.clone());
+                tokio::spawn(server.serve(TowerToHyperService::new(api), stream));
+            }
         }
-    }
+    };
+    std::thread::Builder::new().name("api".into()).spawn(move || runtime.block_on(serve)).map(drop)
 }
 
 /// Anyone on the network may connect here, so they cannot take the descriptors that attaching needs.
-pub(crate) async fn serve_probes(supervisor: Arc<Supervisor>, listener: TcpListener) {
-    let (probes, places) =
-        (with_probes(Router::new(), supervisor), Arc::new(Semaphore::new(MAX_PROBERS)));
-    while let Ok(place) = Arc::clone(&places).acquire_owned().await {
-        if let Some((stream, _)) = accepted(listener.accept().await).await {
-            let probes = probes.clone();
-            tokio::spawn(async move {
-                let _ = tokio::time::timeout(
-                    PROBER_LIFETIME,
-                    serve(TowerToHyperService::new(probes), stream),
-                )
-                .await;
-                drop(place);
-            });
+pub(crate) fn serve_probes(
+    supervisor: &Arc<Supervisor>,
+    listener: TcpListener,
+    server: &Server,
+) -> io::Result<()> {
+    let (listener, server) = (tokio::net::TcpListener::from_std(listener)?, server.clone());
+    let probes = with_probes(Router::new(), Arc::clone(supervisor));
+    let places = Arc::new(Semaphore::new(MAX_PROBERS));
+    tokio::spawn(async move {
+        while let Ok(place) = Arc::clone(&places).acquire_owned().await {
+            let (stream, _) = server.accept(|| listener.accept()).await;
+            let serve = server.serve(TowerToHyperService::new(probes.clone()), stream);
+            tokio::spawn(async move { drop((timeout(PROBER_LIFETIME, serve).await, place)) });
         }
-    }
+    });
+    Ok(())
 }
 
 fn with_probes(routes: Router<Arc<Supervisor>>, supervisor: Arc<Supervisor>) -> Router {

@@ -5,7 +5,6 @@ use axum::extract::State;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use outgate_api::control::{self, Problem};
-use outgate_api::worker::{Query, QueryReply};
 
 use super::SupervisorState;
 use super::problem::Rejection;
@@ -17,8 +16,8 @@ pub(super) async fn gateway(State(supervisor): SupervisorState) -> Json<control:
     // A hash is reported only once its policies are in force.
     let desired = supervisor.snapshot();
     Json(control::Gateway {
-        policies: supervisor.worker.snapshot_in_force().policies_hash(),
-        ..desired.describe(&supervisor.config)
+        policies: supervisor.workers.snapshot_in_force().policies_hash(),
+        ..desired.describe()
     })
 }
 
@@ -26,18 +25,16 @@ pub(super) async fn gateway(State(supervisor): SupervisorState) -> Json<control:
 #[utoipa::path(get, path = "/metrics", responses((status = 200, body = String, content_type = "text/plain")))]
 pub(super) async fn metrics(State(supervisor): SupervisorState) -> impl IntoResponse {
     let (journal, of_worker) =
-        tokio::join!(supervisor.recorder.fresh_status(), supervisor.worker.ask(Query::Metrics));
+        tokio::join!(supervisor.recorder.fresh_status(), supervisor.workers.metrics());
     let metrics = &supervisor.metrics;
     metrics.show_desired(
         &supervisor.snapshot(),
-        supervisor.worker.snapshot_in_force().policies_hash(),
+        supervisor.workers.snapshot_in_force().policies_hash(),
     );
     metrics.show_journal(supervisor.recorder.problem().is_none(), journal.records, journal.bytes);
     supervisor.exporters.refresh_metrics();
-    let mut text = metrics.render();
-    if let Some(QueryReply::Metrics(more)) = of_worker {
-        text.push_str(&more);
-    }
+    metrics.old_workers.set(supervisor.workers.count_old().try_into().unwrap_or(i64::MAX));
+    let text = metrics.render() + &of_worker.unwrap_or_default();
     ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text)
 }
 
@@ -53,5 +50,6 @@ pub(super) async fn health() -> &'static str {
 pub(super) async fn readiness(
     State(supervisor): SupervisorState,
 ) -> Result<&'static str, Rejection> {
+    let _ = supervisor.workers.started().await;
     supervisor.problem().map_or(Ok("ok\n"), |problem| Err(Refusal::Unavailable(problem).into()))
 }

@@ -7,7 +7,6 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use outgate_api::control::{Command, Problem, RefusedContainer, Tampering};
 use outgate_api::record::{Action, Entry, Event, Identity};
-use outgate_api::worker::Query;
 use outgate_common::random;
 
 use super::problem::{Body, Name, Rejection};
@@ -32,7 +31,7 @@ pub(super) async fn record_command(
     }
     if exit_status.is_some() {
         // A command's denials come before its end.
-        supervisor.worker.ask(Query::Flush).await;
+        supervisor.workers.flush().await;
     }
     let entry = Entry {
         action: Some(if exit_status.is_some() { Action::Exit } else { Action::Start }),

@@ -22,7 +22,7 @@ type Uid = Extension<Caller>;
 /// List the sandboxes
 #[utoipa::path(get, path = "/v1/sandboxes", responses((status = 200, body = Vec<Sandbox>)))]
 pub(super) async fn list(State(supervisor): SupervisorState, _: NoQuery) -> Reply<Vec<Sandbox>> {
-    let usage = supervisor.usage(None).await.unwrap_or_default();
+    let usage = supervisor.workers.usage(None).await.unwrap_or_default();
     let desired = supervisor.snapshot();
     Ok(Json(
         desired.sandboxes.values().map(|it| it.describe(usage.get(&it.alias()).copied())).collect(),
@@ -38,7 +38,7 @@ pub(super) async fn show(
 ) -> Reply<Option<Sandbox>> {
     let desired = supervisor.snapshot();
     let sandbox = desired.sandbox(&name)?;
-    let usage = supervisor.usage(Some(sandbox.alias())).await.unwrap_or_default();
+    let usage = supervisor.workers.usage(Some(sandbox.alias())).await.unwrap_or_default();
     Ok(Json(Some(sandbox.describe(usage.into_values().next()))))
 }
 
@@ -156,57 +156,9 @@ pub(super) async fn revoke(
     Ok(Json(supervisor.change(move |state| state.revoke(&name, rule.as_deref(), uid)).await?))
 }
 
-/// Cut a sandbox off, in the kernel
-#[utoipa::path(put, path = "/v1/sandboxes/{name}/quarantine", params(("name" = String, Path)),
-    responses((status = 200, body = Sandbox), (status = 404, body = Problem)))]
-pub(super) async fn quarantine(
-    State(supervisor): SupervisorState,
-    Extension(Caller(uid)): Uid,
-    Name(name): Name,
-    _: NoQuery,
-    _: NoBody,
-) -> Reply<Option<Sandbox>> {
-    Ok(Json(supervisor.quarantine(Some(name), true, uid).await?.pop()))
-}
-
-/// End a sandbox's quarantine
-#[utoipa::path(delete, path = "/v1/sandboxes/{name}/quarantine", params(("name" = String, Path)),
-    responses((status = 200, body = Sandbox), (status = 404, body = Problem)))]
-pub(super) async fn release(
-    State(supervisor): SupervisorState,
-    Extension(Caller(uid)): Uid,
-    Name(name): Name,
-    _: NoQuery,
-    _: NoBody,
-) -> Reply<Option<Sandbox>> {
-    Ok(Json(supervisor.quarantine(Some(name), false, uid).await?.pop()))
-}
-
-/// Cut off every sandbox that is attached now
-#[utoipa::path(put, path = "/v1/quarantine", responses((status = 200, body = Vec<Sandbox>)))]
-pub(super) async fn quarantine_all(
-    State(supervisor): SupervisorState,
-    Extension(Caller(uid)): Uid,
-    _: NoQuery,
-    _: NoBody,
-) -> Reply<Vec<Sandbox>> {
-    Ok(Json(supervisor.quarantine(None, true, uid).await?))
-}
-
-/// End every quarantine
-#[utoipa::path(delete, path = "/v1/quarantine", responses((status = 200, body = Vec<Sandbox>)))]
-pub(super) async fn release_all(
-    State(supervisor): SupervisorState,
-    Extension(Caller(uid)): Uid,
-    _: NoQuery,
-    _: NoBody,
-) -> Reply<Vec<Sandbox>> {
-    Ok(Json(supervisor.quarantine(None, false, uid).await?))
-}
-
-/// Read the ceiling and the policy files again
+/// Read the config, the ceiling and the policy files again
 ///
-/// Good files are taken even if others are not; where one is not, the old policy stays.
+/// Good files are taken even if others are not; where one is not, the old one stays.
 #[utoipa::path(post, path = "/v1/reload", responses((status = 200, body = Reloaded), (status = 422, body = Problem)))]
 pub(super) async fn reload(
     State(supervisor): SupervisorState,
@@ -214,7 +166,9 @@ pub(super) async fn reload(
     _: NoQuery,
     _: NoBody,
 ) -> Reply<Reloaded> {
-    Ok(Json(supervisor.change(move |state| state.reload(Some(uid))).await?))
+    // It runs to its end even if the caller goes away, so that no config is left half taken.
+    let reload = tokio::spawn(async move { supervisor.reload(Some(uid)).await });
+    Ok(Json(reload.await.map_err(|_| Refusal::stopping())??))
 }
 
 /// Check that layers make a policy

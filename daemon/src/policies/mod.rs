@@ -1,5 +1,6 @@
 //! From a sandbox's layers to a compiled policy.
 
+pub(crate) mod ceiling;
 pub(crate) mod file;
 mod policy_folder;
 mod presets;
@@ -18,6 +19,7 @@ pub(crate) use self::file::Watch;
 pub(crate) use self::policy_folder::PolicyFolder;
 pub use self::policy_folder::hash_policies;
 pub use self::presets::PresetFolder;
+use crate::config::Config;
 
 /// A policy, and the very text that it came from.
 pub(crate) struct Compiled {
@@ -53,6 +55,16 @@ pub(crate) struct PolicyLoader {
 impl PolicyLoader {
     pub(crate) fn new(folder: PathBuf, presets: PathBuf) -> Self {
         Self { folder, presets: PresetFolder(presets), compiled: HashMap::new(), room: 0 }
+    }
+
+    pub(crate) fn of(config: &Config) -> Self {
+        Self::new(config.policy_dir.clone(), config.preset_dir.clone())
+    }
+
+    /// Reads from the folders of `config` from now on.
+    pub(crate) fn configure(&mut self, config: &Config) {
+        (self.folder, self.presets) =
+            (config.policy_dir.clone(), PresetFolder(config.preset_dir.clone()));
     }
 
     /// Reads and compiles the layers as they are now.
@@ -131,16 +143,7 @@ impl PolicyLoader {
     /// The file behind a layer, if it has one.
     pub(crate) fn path(&self, layer: &Layer) -> Option<PathBuf> {
         match layer {
-            Layer::Name(name) => {
-                let [usual, others @ ..] =
-                    EXTENSIONS.map(|end| self.folder.join(format!("{name}.{end}")));
-                let other = if usual.exists() {
-                    None
-                } else {
-                    others.into_iter().find(|path| path.exists())
-                };
-                Some(other.unwrap_or(usual))
-            }
+            Layer::Name(name) => Some(named_policy(&self.folder, name)),
             Layer::File(path) => Some(path.clone()),
             Layer::Text(_) | Layer::Allow(_) | Layer::Deny(_) | Layer::Mode(_) => None,
         }
@@ -169,6 +172,13 @@ impl PolicyLoader {
             Layer::Mode(mode) => Ok(Source::mode(*mode)),
         }
     }
+}
+
+/// The file that the policy `name` is read from, which need not exist.
+pub fn named_policy(folder: &Path, name: &str) -> PathBuf {
+    let [usual, others @ ..] = EXTENSIONS.map(|end| folder.join(format!("{name}.{end}")));
+    let other = if usual.exists() { None } else { others.into_iter().find(|path| path.exists()) };
+    other.unwrap_or(usual)
 }
 
 fn read_file(path: &Path) -> Result<Source, String> {

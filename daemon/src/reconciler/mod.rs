@@ -1,58 +1,56 @@
-//! Keeps a worker running, and in step with the desired state.
+//! Keeps a worker running, and all workers in step with the desired state.
 //!
 //! Each round sends one batch: the differences between the latest snapshot and the one that the
-//! worker has. A new worker has none, and so is sent everything by the same code.
+//! worker has. A new worker has none, and so is sent everything by the same code. After a take-over,
+//! each old worker follows in a task of its own, and a change is in force once all have it.
 
 mod batch;
 pub(crate) mod connect_filter;
+mod current;
+mod follower;
+mod old_worker;
 mod worker;
 
-use std::collections::BTreeSet;
+use std::collections::HashMap;
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::sync::atomic::Ordering;
 
-use jiff::Timestamp;
-use outgate_api::worker::{Query, QueryReply, ToWorker};
-use outgate_common::text::error_chain;
-use outgate_ebpf::{ConnectFilter, Listeners};
+use futures_util::future::join_all;
+use outgate_api::worker::{Alias, Query, QueryReply, Usage};
+use outgate_common::descriptors::Descriptors;
+use outgate_ebpf::ConnectFilter;
 use prometheus::IntCounter;
-use tokio::sync::{mpsc, oneshot, watch};
-use tokio::time::{sleep, timeout};
-use tracing::{error, warn};
+use tokio::sync::{Mutex, mpsc, watch};
 
-use self::batch::{Batch, Sent};
+use self::current::{CurrentWorker, Health};
+use self::follower::Follower;
+use self::old_worker::{Context, IdleWorker, OldWorker};
+pub(crate) use self::old_worker::{MAX_OLD_WORKERS, WorkerState};
 pub(crate) use self::worker::WorkerProcess;
-use self::worker::{Changes, Queries, Question};
+use self::worker::{MAX_QUESTIONS, Question};
 use crate::authority::Authority;
-use crate::children::{Heartbeat, Recorder, Restarts};
-use crate::config::Config;
-use crate::desired::{Desired, Phase, Update};
-use crate::spools::recovery;
+use crate::children::Recorder;
+use crate::desired::{Desired, Update};
 
-/// A handle on whichever worker is running.
-#[derive(Clone)]
-pub(crate) struct Worker {
-    /// The latest snapshot that is in force. It closes when the last worker has stopped.
+/// A handle on whichever workers are running.
+pub(crate) struct Workers {
+    /// The latest snapshot that is in force. It closes when no worker follows us any more.
     pub(crate) in_force: watch::Receiver<Desired>,
+    pub(crate) listeners: Arc<[Vec<OwnedFd>]>,
     questions: mpsc::Sender<Question>,
     health: Arc<Health>,
+    old: Vec<OldWorker>,
+    idle: Mutex<mpsc::UnboundedReceiver<IdleWorker>>,
 }
 
-#[derive(Default)]
-struct Health {
-    is_running: AtomicBool,
-    is_busy: AtomicBool,
-    heartbeat: Heartbeat,
-}
-
-/// What every worker is given.
+/// What the workers are given.
 pub(crate) struct Resources {
-    pub(crate) config: Arc<Config>,
-    /// For each of its threads. They stay open while it restarts, so connections queue.
-    pub(crate) listeners: Vec<Vec<Listeners>>,
+    /// It has been spawned, and told nothing.
+    pub(crate) first: WorkerProcess,
+    /// The sockets of each thread.
+    pub(crate) listeners: Vec<Vec<OwnedFd>>,
     /// Absent on a host that cannot have one.
     pub(crate) filter: Option<ConnectFilter>,
     pub(crate) authority: Arc<Authority>,
@@ -60,44 +58,57 @@ pub(crate) struct Resources {
     pub(crate) restarts: IntCounter,
 }
 
-/// The task behind a [`Worker`].
-pub(crate) struct Reconciler {
-    resources: Resources,
-    updates: mpsc::UnboundedReceiver<Update>,
-    desired: Desired,
-    /// The sandboxes that differ between `desired` and what was sent.
-    changed: BTreeSet<String>,
-    sent: Sent,
-    /// The kernel did not take the connect filter's latest rules.
-    filter_is_stale: bool,
-    in_force: watch::Sender<Desired>,
-    health: Arc<Health>,
-}
-
-impl Worker {
-    /// Returns once `first` has all of `desired`. From then on it follows `updates`.
-    pub(crate) async fn start(
-        mut first: WorkerProcess,
+impl Workers {
+    /// Starts to bring a new worker, and the `inherited` ones, to `desired`. They then follow the
+    /// updates that are sent to each of the returned channels.
+    pub(crate) fn start(
         resources: Resources,
-        desired: Desired,
-        updates: mpsc::UnboundedReceiver<Update>,
-    ) -> io::Result<Self> {
+        desired: &Desired,
+        mut inherited: Vec<WorkerState>,
+        descriptors: &mut Descriptors,
+    ) -> io::Result<(Self, Vec<mpsc::UnboundedSender<Update>>)> {
+        let Resources { first, listeners, filter, authority, recorder, restarts } = resources;
+        let (idle, idle_workers) = mpsc::unbounded_channel();
+        let context =
+            Context { desired, authority: &authority, journal: &recorder.journal, idle: &idle };
+        inherited.sort_by_key(|worker| worker.age);
+        let old = inherited.into_iter().enumerate().map(|(newer, worker)| {
+            OldWorker::take_over(worker, newer >= MAX_OLD_WORKERS, descriptors, &context)
+        });
+        let (old, mut updates): (Vec<_>, Vec<_>) = old.collect::<io::Result<_>>()?;
+
+        let (follower, own_updates) = Follower::new(desired.clone(), filter, authority);
+        updates.push(own_updates);
         let ((publish, in_force), (questions, queue)) =
             (watch::channel(desired.clone()), mpsc::channel(MAX_QUESTIONS));
-        let worker = Self { in_force, questions, health: Arc::default() };
-        let mut reconciler = Reconciler {
-            resources,
-            updates,
-            desired,
-            changed: BTreeSet::new(),
-            sent: Sent::default(),
-            filter_is_stale: false,
-            in_force: publish,
-            health: Arc::clone(&worker.health),
+        let (listeners, health) = (Arc::from(listeners), Arc::default());
+        let workers = Self {
+            in_force,
+            listeners: Arc::clone(&listeners),
+            questions,
+            health: Arc::clone(&health),
+            old: old.clone(),
+            idle: Mutex::new(idle_workers),
         };
-        let queries = reconciler.introduce(&mut first).await?;
-        tokio::spawn(reconciler.run((first, queries), queue));
-        Ok(worker)
+        let current = CurrentWorker {
+            follower,
+            listeners,
+            recorder,
+            restarts,
+            old,
+            in_force: publish,
+            health,
+            idle,
+        };
+        tokio::spawn(current.run(first, queue));
+        Ok((workers, updates))
+    }
+
+    /// Waits until the first worker accepts connections, or has failed to.
+    pub(crate) async fn started(&self) -> io::Result<()> {
+        let mut first_start = self.health.first_start.subscribe();
+        let outcome = first_start.wait_for(Option::is_some).await.ok().and_then(|it| it.clone());
+        outcome.unwrap_or(Ok(())).map_err(io::Error::other)
     }
 
     /// Waits until `generation` is in force.
@@ -110,14 +121,44 @@ impl Worker {
         self.in_force.borrow().clone()
     }
 
-    /// Returns `None` if the worker does not answer soon, which costs the worker nothing.
-    pub(crate) async fn ask(&self, query: Query) -> Option<QueryReply> {
-        let (asker, reply) = oneshot::channel();
-        let ask = async {
-            self.questions.send((query, asker)).await.ok()?;
-            reply.await.ok()
+    /// How many workers from before a take-over still run.
+    pub(crate) fn count_old(&self) -> usize {
+        self.old.iter().filter(|old| old.is_running()).count()
+    }
+
+    /// What one sandbox, or each, has used. Returns `None` if the worker does not answer soon.
+    pub(crate) async fn usage(&self, alias: Option<Alias>) -> Option<HashMap<Alias, Usage>> {
+        let (current, old) = self.ask_all(|| Query::Usage(alias)).await;
+        let Some(QueryReply::Usage(mut all)) = current else { return None };
+        for reply in old {
+            let Some(QueryReply::Usage(more)) = reply else { continue };
+            // The workers share their counts of bytes.
+            for (alias, more) in more {
+                all.entry(alias).and_modify(|it| {
+                    it.connections = it.connections.saturating_add(more.connections)
+                });
+            }
+        }
+        Some(all)
+    }
+
+    /// Waits a while for the records that the workers have queued.
+    pub(crate) async fn flush(&self) {
+        self.ask_all(|| Query::Flush).await;
+    }
+
+    /// The worker's metrics, with the old workers' connections and bytes.
+    pub(crate) async fn metrics(&self) -> Option<String> {
+        let old =
+            self.old.iter().map(OldWorker::take_usage).fold(Usage::default(), |sum, it| Usage {
+                connections: sum.connections.saturating_add(it.connections),
+                bytes_out: sum.bytes_out.saturating_add(it.bytes_out),
+                bytes_in: sum.bytes_in.saturating_add(it.bytes_in),
+            });
+        let Some(QueryReply::Metrics(text)) = self.ask(Query::Metrics(old)).await else {
+            return None;
         };
-        if self.problem().is_some() { None } else { timeout(QUERY_PATIENCE, ask).await.ok()? }
+        Some(text)
     }
 
     /// Why the worker cannot pass traffic now, if it cannot.
@@ -127,188 +168,28 @@ impl Worker {
         }
         self.health.heartbeat.is_late().then_some("the worker does not answer")
     }
-}
 
-impl Reconciler {
-    async fn run(
-        mut self,
-        first: (WorkerProcess, Queries),
-        mut questions: mpsc::Receiver<Question>,
-    ) {
-        let (mut next, mut restarts) = (Some(first), Restarts::new(LONGEST_PAUSE));
-        loop {
-            if let Some((worker, queries)) = next {
-                self.serve(worker, queries, &mut questions).await;
-            }
-            self.catch_up();
-            if self.desired.global.phase == Phase::Stopped {
-                return;
-            }
-            restarts.pause().await;
-            self.catch_up();
-            next = self.restart().await;
-            // If there is no worker, nothing passes, and that satisfies any change.
-            self.in_force.send_replace(self.desired.clone());
+    /// Gives up each worker, once it has reached the snapshot that says so.
+    pub(crate) async fn hand_over(
+        &self,
+        descriptors: &mut Descriptors,
+    ) -> io::Result<Vec<WorkerState>> {
+        let (mut idle, mut all) = (self.idle.lock().await, Vec::new());
+        while let Some(worker) = idle.recv().await {
+            all.push(worker.hand_over(descriptors)?);
         }
+        Ok(all)
     }
 
-    /// Runs one worker until the gateway stops, or until the worker must be replaced.
-    async fn serve(
-        &mut self,
-        mut worker: WorkerProcess,
-        mut queries: Queries,
-        questions: &mut mpsc::Receiver<Question>,
-    ) {
-        let health = Arc::clone(&self.health);
-        let outcome = tokio::select! {
-            biased;
-            () = worker.process.exited() => Err(io::Error::other("it has exited")),
-            stopped = self.follow(&mut worker.changes) => stopped,
-            failed = queries.serve(questions, &health.heartbeat, &health.is_busy) => failed,
-        };
-        health.is_running.store(false, Ordering::Relaxed);
-        worker.process.kill().await;
-        if let Err(error) = outcome {
-            warn!(error = error_chain(&error), "replacing the worker");
-            self.record_gaps(Timestamp::now() - health.heartbeat.silence());
-        }
+    async fn ask(&self, query: Query) -> Option<QueryReply> {
+        let _ = self.started().await;
+        if self.problem().is_some() { None } else { worker::ask(&self.questions, query).await }
     }
 
-    /// The recorder closes a dead worker's connections. This marks what it cannot know.
-    fn record_gaps(&self, alive: Timestamp) {
-        let detail = "the worker died; its connections were reset, and denials from this time may \
-            have no record";
-        for sandbox in self.in_force.borrow().sandboxes.values() {
-            let gap = recovery::gap(Some(&sandbox.state.identity()), alive, detail);
-            self.resources.recorder.journal.append(&gap);
-        }
-    }
-
-    async fn restart(&mut self) -> Option<(WorkerProcess, Queries)> {
-        self.resources.restarts.inc();
-        let start = async {
-            let mut worker = WorkerProcess::spawn(&self.resources.config)?;
-            if let Some(filter) = &self.resources.filter {
-                filter.admit(worker.process.id).map_err(io::Error::other)?;
-            }
-            self.introduce(&mut worker).await.map(|queries| (worker, queries))
-        };
-        let report = |error: &io::Error| {
-            error!(
-                error = error_chain(error),
-                "sandboxes stay closed until the worker can be restarted"
-            );
-        };
-        start.await.inspect_err(report).ok()
-    }
-
-    /// Tells a new worker everything. Its threads come last, so that the connections which have
-    /// queued meanwhile find their sandboxes.
-    async fn introduce(&mut self, worker: &mut WorkerProcess) -> io::Result<Queries> {
-        self.set_filter(ConnectFilter::set).map_err(io::Error::other)?;
-        (self.sent, self.changed) =
-            (Sent::default(), self.desired.sandboxes.keys().cloned().collect());
-        let (mut batch, (spool, socket)) =
-            (Batch::default(), self.resources.recorder.spools.for_worker()?);
-        let share = self.resources.config.journal_share_bytes;
-        batch.push_with(ToWorker::Journal { share }, [spool.into(), socket]);
-        batch.append(self.differences()?);
-        for families in &self.resources.listeners {
-            let sockets = families.iter().flat_map(|set| [&set.tcp, &set.dns, &set.udp, &set.raw]);
-            let sockets: Vec<_> =
-                sockets.map(|it| it.as_fd().try_clone_to_owned()).collect::<Result<_, _>>()?;
-            batch.push_with(ToWorker::Thread, sockets);
-        }
-        let (queries, socket) = Queries::open()?;
-        batch.push_with(ToWorker::Queries, [socket]);
-        batch.extra_time += START_TIME;
-        worker.changes.commit(batch).await?;
-        self.health.heartbeat.reset();
-        self.health.is_running.store(true, Ordering::Relaxed);
-        self.in_force.send_replace(self.desired.clone());
-        Ok(queries)
-    }
-
-    /// Reconciles whenever the desired state changes, until the gateway stops.
-    async fn follow(&mut self, changes: &mut Changes) -> io::Result<()> {
-        while self.desired.global.phase != Phase::Stopped {
-            tokio::select! {
-                Some((desired, changed)) = self.updates.recv() => {
-                    self.desired = desired;
-                    self.changed.extend(changed);
-                }
-                () = sleep(FILTER_RETRY), if self.filter_is_stale => {}
-                else => break,
-            }
-            self.catch_up();
-            self.reconcile(changes).await?;
-        }
-        Ok(())
-    }
-
-    async fn reconcile(&mut self, changes: &mut Changes) -> io::Result<()> {
-        let sent_network = self.sent.desired.as_ref().map(|sent| &sent.global.network);
-        let moves_filter =
-            self.filter_is_stale || sent_network != Some(&self.desired.global.network);
-        let batch = self.differences()?;
-
-        // The filter opens before the worker is told and closes after, so that it never refuses what
-        // the worker rightly dials.
-        let widened = moves_filter.then(|| self.set_filter(ConnectFilter::widen));
-        self.health.is_busy.store(true, Ordering::Relaxed);
-        let committed = changes.commit(batch).await;
-        self.health.is_busy.store(false, Ordering::Relaxed);
-        committed?;
-        if let Some(widened) = widened {
-            let set = widened.and(self.set_filter(ConnectFilter::set));
-            if let Some(error) = set.as_ref().err().filter(|_| !self.filter_is_stale) {
-                error!(error = error_chain(error), "the worker's connect filter is out of date");
-            }
-            self.filter_is_stale = set.is_err();
-        }
-        self.in_force.send_if_modified(|reached| {
-            std::mem::replace(reached, self.desired.clone()).generation != self.desired.generation
-        });
-        Ok(())
-    }
-
-    fn differences(&mut self) -> io::Result<Batch> {
-        let sent_revision = self.sent.desired.as_ref().map(|sent| sent.global.authority_revision);
-        let changed = std::mem::take(&mut self.changed);
-        let mut batch = self.sent.advance(&self.desired, &changed, &self.resources.config);
-        // A new socket to the authority makes the worker forget the leaves and roots of the old one.
-        if sent_revision != Some(self.desired.global.authority_revision) {
-            batch.push_with(ToWorker::Authority, [self.resources.authority.listen()?]);
-        }
-        Ok(batch)
-    }
-
-    /// Takes in the updates that are waiting, so that one batch covers them all.
-    fn catch_up(&mut self) {
-        while let Ok((desired, changed)) = self.updates.try_recv() {
-            self.desired = desired;
-            self.changed.extend(changed);
-        }
-    }
-
-    fn set_filter(
-        &mut self,
-        change: fn(
-            &mut ConnectFilter,
-            &outgate_ebpf::FilterRules,
-        ) -> Result<(), outgate_ebpf::Error>,
-    ) -> Result<(), outgate_ebpf::Error> {
-        let rules = connect_filter::rules(&self.desired.worker_host(&self.resources.config));
-        self.resources.filter.as_mut().map_or(Ok(()), |filter| change(filter, &rules))
+    async fn ask_all(
+        &self,
+        query: impl Fn() -> Query,
+    ) -> (Option<QueryReply>, Vec<Option<QueryReply>>) {
+        tokio::join!(self.ask(query()), join_all(self.old.iter().map(|old| old.ask(query()))))
     }
 }
-
-/// A new process may take a while to be scheduled and paged in.
-const START_TIME: Duration = Duration::from_secs(20);
-/// Connections queue while there is no worker.
-const LONGEST_PAUSE: Duration = Duration::from_millis(250);
-const FILTER_RETRY: Duration = Duration::from_secs(1);
-/// Well within the timeout of a metrics scrape.
-const QUERY_PATIENCE: Duration = Duration::from_secs(2);
-/// Further askers wait for room, within their patience.
-const MAX_QUESTIONS: usize = 64;

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use outgate_api::channel::{self, Receiver, Sender};
 use outgate_api::worker::{Committed, Query, QueryReply, ToWorker};
+use outgate_common::descriptors::{Descriptors, Index};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 
@@ -34,6 +35,31 @@ impl WorkerProcess {
     /// The caller may do other work while the process loads.
     pub(crate) fn spawn(config: &Config) -> io::Result<Self> {
         let (process, socket) = Process::spawn(Role::Worker, Path::new("/"), config)?;
+        Self::new(process, socket)
+    }
+
+    /// Returns once a new worker has confined itself, and answers.
+    pub(crate) async fn await_start(&mut self) -> io::Result<()> {
+        self.changes.exchange(Batch { extra_time: START_TIME, ..Batch::default() }).await
+    }
+
+    /// Leaves it running, between two batches.
+    pub(super) fn hand_over(self, descriptors: &mut Descriptors) -> io::Result<[Index; 2]> {
+        let socket = channel::into_socket(self.changes.0, self.changes.1)?;
+        Ok([descriptors.push(self.process.hand_over()?), descriptors.push(socket)])
+    }
+
+    pub(super) fn take_over(
+        [pidfd, socket]: [Index; 2],
+        descriptors: &mut Descriptors,
+    ) -> io::Result<Self> {
+        Self::new(
+            Process::take_over(Role::Worker, descriptors.take(pidfd)?)?,
+            descriptors.take(socket)?,
+        )
+    }
+
+    fn new(process: Process, socket: OwnedFd) -> io::Result<Self> {
         let (sender, receiver) = channel::open(socket, MAX_REPLY_BYTES)?;
         Ok(Self { process, changes: Changes(sender, receiver) })
     }
@@ -42,10 +68,11 @@ impl WorkerProcess {
 impl Changes {
     /// Returns once the batch is in force. After an error the worker must be killed: that ends all
     /// its connections, so the batch is in force that way.
-    pub(super) async fn commit(&mut self, mut batch: Batch) -> io::Result<()> {
-        if batch.messages.is_empty() {
-            return Ok(());
-        }
+    pub(super) async fn commit(&mut self, batch: Batch) -> io::Result<()> {
+        if batch.messages.is_empty() { Ok(()) } else { self.exchange(batch).await }
+    }
+
+    async fn exchange(&mut self, mut batch: Batch) -> io::Result<()> {
         batch.push(ToWorker::Commit);
         let exchange = async {
             for (message, descriptors) in &batch.messages {
@@ -100,10 +127,26 @@ impl Queries {
     }
 }
 
+/// Returns `None` if the worker does not answer soon, which costs the worker nothing.
+pub(super) async fn ask(questions: &mpsc::Sender<Question>, query: Query) -> Option<QueryReply> {
+    let (asker, reply) = oneshot::channel();
+    let ask = async {
+        questions.send((query, asker)).await.ok()?;
+        reply.await.ok()
+    };
+    timeout(QUERY_PATIENCE, ask).await.ok()?
+}
+
 fn expect_reply<T>(received: Result<Option<(T, Vec<OwnedFd>)>, channel::Error>) -> io::Result<T> {
     Ok(received.map_err(io::Error::other)?.ok_or(io::Error::other("it has exited"))?.0)
 }
 
+/// A new process may take a while to be scheduled and paged in.
+pub(super) const START_TIME: Duration = Duration::from_secs(20);
+/// Well within the timeout of a metrics scrape.
+const QUERY_PATIENCE: Duration = Duration::from_secs(2);
+/// Further askers wait for room, within their patience.
+pub(super) const MAX_QUESTIONS: usize = 64;
 /// A change takes milliseconds. Past this, killing the worker is the only way to put it in force.
 const DEADLINE: Duration = Duration::from_secs(2);
 /// Ample for its metrics, and for the usage of the most sandboxes.

@@ -35,6 +35,7 @@ impl Feed {
         let task = match source {
             Source::Given(value) => fix(Ok(value)),
             Source::Lost => fix(Err(LOST.into())),
+            Source::Withdrawn => fix(Err("the config no longer has it".into())),
             Source::Variable(variable) => fix(source::read_variable(&variable)),
             Source::File(path) => Some(tokio::spawn(async move {
                 loop {

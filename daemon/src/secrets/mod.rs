@@ -3,6 +3,7 @@
 //! Values live in memory alone. What is saved of a sandbox is its request without them.
 
 mod feed;
+pub(crate) mod shim;
 mod source;
 
 use std::collections::HashMap;
@@ -78,10 +79,50 @@ impl Vault {
             }
         }
         self.feeds.retain(|_, feed| feed.strong_count() > 0);
-        let keys = all.into_iter().map(|key| (self.feed(&key), key)).map(|(feed, key)| (key, feed));
-        let mut keyring = Keyring { keys: keys.collect(), config: Vec::new() };
+        Ok(self.keyring(all, Vec::new()))
+    }
+
+    /// Opens the `saved` secrets of a sandbox whose worker was last told `before`. That has the
+    /// values which were given, and the hosts of the secrets that the config no longer has.
+    pub(crate) fn reopen(&mut self, saved: &[Secret], before: Vec<SecretConfig>) -> Keyring {
+        let mut all = Vec::new();
+        for secret in saved {
+            let earlier = || before.iter().filter(|it| *it.name == secret.name);
+            let restore = |mut key: Declared| {
+                let value =
+                    earlier().find(|it| it.host == key.host).and_then(|it| it.value.clone());
+                if let (Source::Lost, Some(value)) = (&key.source, value) {
+                    key.source = Source::Given(value);
+                }
+                key
+            };
+            match self.resolve(secret) {
+                Ok(keys) => all.extend(keys.into_iter().map(restore)),
+                Err(_) => all.extend(earlier().map(Declared::withdrawn)),
+            }
+        }
+        self.keyring(all, before)
+    }
+
+    /// Starts to fetch those secrets of `next` that are `wanted`, without putting any in force.
+    pub(crate) fn prefetch(&mut self, next: &Self, wanted: impl Fn(&str) -> bool) -> Keyring {
+        self.keyring(
+            next.configured.iter().filter(|it| wanted(&it.name)).cloned().collect(),
+            Vec::new(),
+        )
+    }
+
+    /// Takes the configured secrets of `next`, for the keyrings that are opened from now on.
+    pub(crate) fn configure(&mut self, next: Self) {
+        self.configured = next.configured;
+    }
+
+    fn keyring(&mut self, keys: Vec<Declared>, config: Vec<SecretConfig>) -> Keyring {
+        let keys =
+            keys.into_iter().map(|key| (self.feed(&key), key)).map(|(feed, key)| (key, feed));
+        let mut keyring = Keyring { keys: keys.collect(), config };
         keyring.refresh();
-        Ok(keyring)
+        keyring
     }
 
     fn resolve(&self, secret: &Secret) -> Result<Vec<Declared>, String> {
@@ -131,6 +172,25 @@ impl Keyring {
             Some(problem) => Err(Refusal::invalid("secrets", problem)),
             None => Ok(()),
         }
+    }
+
+    /// Says why a secret that had a value `before` has none now, unless the config has dropped it.
+    pub(crate) fn loss_since(&self, before: &[SecretConfig]) -> Option<String> {
+        let had_value = |key: &Declared| {
+            before
+                .iter()
+                .any(|it| (&it.name, &it.host) == (&key.name, &key.host) && it.value.is_some())
+        };
+        let mut keys =
+            self.keys.iter().filter(|(key, _)| had_value(key) && key.source != Source::Withdrawn);
+        keys.find_map(|(key, feed)| {
+            Some(format!("{} would have no value: {}", key.name, feed.value().err()?))
+        })
+    }
+
+    /// Whether a value was given to an earlier daemon, and not to this one.
+    pub(crate) fn has_lost_values(&self) -> bool {
+        self.keys.iter().any(|(key, _)| key.source == Source::Lost)
     }
 
     /// Makes the request for these secrets fit to be saved. A configured placeholder is written
@@ -219,6 +279,12 @@ impl Declared {
         })
     }
 
+    /// Its host stays inspected, so that the placeholder is refused and does not leave.
+    fn withdrawn(earlier: &SecretConfig) -> Self {
+        let SecretConfig { name, host, placeholder, exclusive, .. } = earlier.clone();
+        Self { name, host, placeholder, exclusive: Some(exclusive), source: Source::Withdrawn }
+    }
+
     fn is_exclusive(&self) -> bool {
         self.exclusive.unwrap_or(true)
     }
@@ -228,6 +294,19 @@ impl Declared {
         self.host == other.host
             && (self.name == other.name || ours.contains(theirs) || theirs.contains(ours))
     }
+}
+
+/// A sentence on each configured secret whose file cannot be read.
+pub(crate) fn missing_files(config: &[ConfiguredSecret]) -> impl Iterator<Item = String> {
+    config.iter().filter_map(|ConfiguredSecret { secret, .. }| {
+        let path = secret.file.as_ref()?;
+        let error = outgate_common::file::open_regular(path).err()?;
+        Some(format!(
+            "the secret {} has no value: cannot read {}: {error}",
+            secret.name,
+            path.display()
+        ))
+    })
 }
 
 /// It must survive in a header, in a URL and as half of Basic credentials, and not occur by chance.

@@ -19,6 +19,8 @@ pub(super) enum Source {
     Given(Value),
     /// It was given, to an earlier daemon.
     Lost,
+    /// The config had it when the sandbox was given it.
+    Withdrawn,
     Variable(String),
     File(PathBuf),
     Command {

@@ -63,6 +63,7 @@ impl ManifestFile {
         config: &Config,
         spools: &Spools,
         flow_maps: FlowMapIds,
+        sandboxes: BTreeMap<SandboxId, Identity>,
     ) -> io::Result<Self> {
         let manifest = Manifest {
             version: VERSION,
@@ -70,7 +71,7 @@ impl ManifestFile {
             state_dir: fs::canonicalize(&config.state_dir)?,
             spools: spools.folder.clone(),
             flow_maps,
-            sandboxes: BTreeMap::new(),
+            sandboxes,
         };
         let saved = Some(manifest.write()?);
         let (original, copy) = (spools.folder.join(NAME), copy_path(&config.state_dir, &spools.id));

@@ -20,7 +20,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use outgate_api::recorder::OpenSlots;
 use outgate_api::spool::Spool;
+use outgate_common::descriptors::{Descriptors, Index};
 use outgate_common::{lock, random};
+use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
 pub(crate) use self::manifest::ManifestFile;
@@ -31,11 +33,23 @@ pub(crate) struct Spools {
     /// Names the gateway.
     id: String,
     folder: PathBuf,
-    _lock: File,
+    lock: File,
     all: Mutex<BTreeMap<u64, Arc<SpoolFile>>>,
     next_id: AtomicU64,
     pub(crate) added: Notify,
     removed: Notify,
+    /// The spool of the supervisor that we took over from.
+    supervisor: Option<File>,
+}
+
+/// The folder, on its way to a successor.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct SpoolsState {
+    id: String,
+    lock: Index,
+    supervisor: Option<Index>,
+    /// The path, the file, and the recorder's end of the socket.
+    workers: Vec<(PathBuf, Index, Index)>,
 }
 
 /// What each recorder is given of one spool.
@@ -50,18 +64,55 @@ pub(crate) struct SpoolFile {
 impl Spools {
     pub(crate) fn create(config: &Config) -> io::Result<Self> {
         let id = random::id::<8>();
-        let folder = config.spool_dir.join(&id);
-        let _lock = lock::create_and_lock(&folder, File::lock)?;
+        let folder = config.spool_dir().join(&id);
+        let lock = lock::create_and_lock(&folder, File::lock)?;
         let (all, next_id, added, removed) = Default::default();
-        Ok(Self { id, folder, _lock, all, next_id, added, removed })
+        Ok(Self { id, folder, lock, all, next_id, added, removed, supervisor: None })
     }
 
-    /// Returns the writer's two descriptors of a new spool.
+    /// Gives the folder to a successor. No recorder may be reading it.
+    pub(crate) fn hand_over(&self, descriptors: &mut Descriptors) -> io::Result<SpoolsState> {
+        let (mut supervisor, mut workers) = (None, Vec::new());
+        // The spools of a dead gateway are recovered again, once we have gone.
+        for spool in self.all().values().filter(|spool| spool.path.starts_with(&self.folder)) {
+            let file = descriptors.copy(&spool.file)?;
+            if spool.path.ends_with(SUPERVISOR) {
+                supervisor = Some(file);
+            } else {
+                workers.push((spool.path.clone(), file, descriptors.copy(&spool.socket)?));
+            }
+        }
+        let (id, lock) = (self.id.clone(), descriptors.copy(&self.lock)?);
+        Ok(SpoolsState { id, lock, supervisor, workers })
+    }
+
+    pub(crate) fn take_over(
+        config: &Config,
+        state: SpoolsState,
+        descriptors: &mut Descriptors,
+    ) -> io::Result<Self> {
+        let (folder, lock) = (config.spool_dir().join(&state.id), descriptors.take(state.lock)?);
+        let supervisor = state.supervisor.map(|file| descriptors.take(file)).transpose()?;
+        let (all, next_id, added, removed) = Default::default();
+        let spools = Self { id: state.id, folder, lock, all, next_id, added, removed, supervisor };
+        for (path, file, socket) in state.workers {
+            let (file, socket) = (descriptors.take(file)?, descriptors.take(socket)?);
+            spools.insert(SpoolFile { file, socket, open_slots: OpenSlots::Close, path });
+        }
+        Ok(spools)
+    }
+
+    /// Returns the writer's two descriptors of the supervisor's spool.
     pub(crate) fn for_supervisor(&self) -> io::Result<(File, OwnedFd)> {
-        self.create_spool(SUPERVISOR, OpenSlots::Keep)
+        let Some(file) = &self.supervisor else {
+            return self.create_spool(SUPERVISOR, OpenSlots::Keep);
+        };
+        let (_, socket) =
+            self.add(self.folder.join(SUPERVISOR), file.try_clone()?, OpenSlots::Keep)?;
+        Ok((file.try_clone()?, socket))
     }
 
-    /// The same for a worker, which must be the only process to keep the socket.
+    /// The same of a new spool for a worker, which must be the only process to keep the socket.
     pub(crate) fn for_worker(&self) -> io::Result<(File, OwnedFd)> {
         self.create_spool(&format!("worker-{}", random::id::<4>()), OpenSlots::Close)
     }
@@ -103,11 +154,16 @@ impl Spools {
 
     /// Has the recorder drain a spool. Returns its id, and the writer's end of its socket.
     fn add(&self, path: PathBuf, file: File, open_slots: OpenSlots) -> io::Result<(u64, OwnedFd)> {
-        let ((socket, writer), mut all) = (UnixStream::pair()?, self.all());
+        let (socket, writer) = UnixStream::pair()?;
+        Ok((self.insert(SpoolFile { file, socket, open_slots, path }), writer.into()))
+    }
+
+    fn insert(&self, spool: SpoolFile) -> u64 {
+        let mut all = self.all();
         let id = self.next_id.fetch_add(1, Ordering::Relaxed);
-        all.insert(id, Arc::new(SpoolFile { file, socket, open_slots, path }));
+        all.insert(id, Arc::new(spool));
         self.added.notify_one();
-        Ok((id, writer.into()))
+        id
     }
 
     async fn drained(&self, id: u64) {

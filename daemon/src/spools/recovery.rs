@@ -16,6 +16,7 @@ use outgate_api::spool::Spool;
 use outgate_common::file::if_present;
 use outgate_common::{boot, lock};
 use outgate_ebpf::OrphanedFlows;
+use tokio::task::AbortHandle;
 use tokio::time::{sleep, timeout};
 use tracing::{error, info};
 
@@ -26,12 +27,13 @@ use crate::kernel_log::recover_flows;
 
 /// Recovers what has died so far, and from then on whatever dies beside this gateway.
 ///
-/// It must come before any sandbox is taken over, which frees what the kernel knows of its flows.
-pub(crate) async fn start(
+/// The future is for the first round. It must end before any sandbox is restored, which frees what
+/// the kernel knows of its flows. The handle ends the later rounds.
+pub(crate) fn start(
     state_dir: &Path,
     spools: &Arc<Spools>,
     journal: &Journal,
-) -> io::Result<()> {
+) -> io::Result<(impl Future + use<>, AbortHandle)> {
     let recovery = Arc::new(Recovery {
         state_dir: fs::canonicalize(state_dir)?,
         boot: boot::id()?,
@@ -39,21 +41,21 @@ pub(crate) async fn start(
         journal: journal.clone(),
     });
     // What takes longer, as on a full disk, goes on in the background.
-    let _ = timeout(START_PATIENCE, recovery.run()).await;
-    tokio::spawn(async move {
+    let first = timeout(START_PATIENCE, recovery.run());
+    let later = tokio::spawn(async move {
         loop {
             sleep(INTERVAL).await;
             drop(recovery.run());
         }
     });
-    Ok(())
+    Ok((first, later.abort_handle()))
 }
 
 /// Whether a gateway with this journal has died, and no other has completed its records yet.
 pub fn has_unrecovered_records(config: &Config) -> bool {
     let Ok(state_dir) = fs::canonicalize(&config.state_dir) else { return false };
     let is_ours = |path: &Path| Manifest::read(path).is_ok_and(|(it, _)| it.state_dir == state_dir);
-    lock::unused(&config.spool_dir).any(|(folder, _)| is_ours(&folder.join(manifest::NAME)))
+    lock::unused(&config.spool_dir()).any(|(folder, _)| is_ours(&folder.join(manifest::NAME)))
         || lock::unused(&manifest::copies(&state_dir)).any(|(copy, _)| is_ours(&copy))
 }
 

@@ -7,14 +7,15 @@ use std::path::Path;
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use outgate_api::control::{self, Attachment};
+use outgate_api::control::{self, Attachment, StandingQuarantine};
 use outgate_api::journal::Unavailable;
-use outgate_api::record::{Action, Entry, Event};
+use outgate_api::record::Action;
+use outgate_api::worker::COUNTERS_BYTES;
 use outgate_common::random;
 use outgate_common::text::error_chain;
 use outgate_ebpf::{Interface, Settings};
 use outgate_policy::Reason;
-use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 use tokio::sync::oneshot;
 use tracing::{error, info};
 
@@ -25,7 +26,6 @@ use crate::error::{Refusal, Step};
 use crate::policies::Compiled;
 use crate::sandbox::{AttachedSandbox, SandboxState};
 use crate::secrets::Keyring;
-use crate::store::SavedSandbox;
 
 /// A sandbox that is leaving.
 pub(super) struct Departure {
@@ -111,14 +111,6 @@ impl State {
         Some((departure.sandbox.describe(None), outcome))
     }
 
-    /// Opens the sandboxes that were taken over, now that the worker knows them.
-    pub(crate) fn open_restored(&mut self) {
-        for sandbox in self.select(|_| true) {
-            self.put(AttachedSandbox { is_ready: true, ..sandbox });
-        }
-        self.configure_all();
-    }
-
     /// Starts to remove a sandbox. The worker goes first, while its resets can still reach it.
     pub(super) fn depart(
         &mut self,
@@ -152,45 +144,6 @@ impl State {
                 let _ = caller.send(opened.map_err(Refusal::from));
             }
         }
-    }
-
-    /// Takes over the interfaces of the sandboxes that an earlier daemon saved, each in one swap.
-    pub(super) fn take_over(&mut self) {
-        for SavedSandbox { state, sources, same_boot } in
-            self.parts.store.as_ref().map(|it| it.load()).unwrap_or_default()
-        {
-            let netns = state.attachment.netns.as_deref();
-            let interface = same_boot.then(|| Interface::find_guarded(netns, state.key)).flatten();
-            let Some(interface) = interface.filter(|it| self.parts.gateway.holder(it).is_none())
-            else {
-                self.parts.store.iter_mut().for_each(|store| store.remove(&state.id));
-                let detail = Some("its interface vanished while no daemon ran".into());
-                let entry = state.identity().entry(Event::Sandbox);
-                self.parts.journal.append(&Entry { action: Some(Action::Detach), detail, ..entry });
-                continue;
-            };
-            let name = state.name.clone();
-            let base = self
-                .parts
-                .loader
-                .compile(sources)
-                .map_err(|errors| Refusal::invalid("policy", errors));
-            // Whoever named a file or a command was checked at the time.
-            let keyring = self.parts.vault.open(&state.attachment.secrets, 0);
-            match base.and_then(|base| self.admit(state, interface, base, keyring?)) {
-                Ok(sandbox) => {
-                    self.parts.journal.append(&sandbox.change(Action::Restore, None, None));
-                    info!(sandbox = name, "restored");
-                }
-                Err(refusal) => error!(sandbox = name, %refusal, "cannot restore; it stays closed"),
-            }
-        }
-        if let Some(store) = &mut self.parts.store {
-            store.keep_unrestored(self.desired.sandboxes.values().map(|it| it.state.id.as_str()));
-        }
-        // Files may have changed meanwhile. What is wrong with them is logged and recorded.
-        let _ = self.catch_up();
-        self.move_pods(None);
     }
 
     fn try_attach(
@@ -228,11 +181,11 @@ impl State {
             }
             (None, None) => {
                 let count = self.desired.sandboxes.size();
-                if count >= self.parts.config.max_sandboxes as usize {
+                if count >= self.config().max_sandboxes as usize {
                     let full = format!("{count} sandboxes are attached, which is `max_sandboxes`");
                     return Err(Refusal::Unavailable(full));
                 }
-                if count + self.departures.len() >= self.parts.config.max_sandboxes as usize {
+                if count + self.departures.len() >= self.config().max_sandboxes as usize {
                     return Ok(Attaching::Retry);
                 }
                 problem.map_or(Ok(()), |problem| Err(Refusal::Unavailable(problem)))?;
@@ -250,6 +203,7 @@ impl State {
         uid: u32,
     ) -> Result<Attaching, Refusal> {
         let base = self.load(&attachment.policy, uid)?;
+        self.follow_quarantines(None)?;
         let mut addresses = attachment.addresses.clone();
         if addresses.is_empty() {
             addresses = interface.peer_addresses()?;
@@ -268,6 +222,7 @@ impl State {
             grants: Vec::new(),
             preset_grants: [].into(),
             quarantined: false,
+            released_from: Vec::new(),
         };
         let secrets = (!keyring.is_empty()).then(|| keyring.summary());
         let sandbox = self.admit(state, interface, base, keyring)?;
@@ -275,12 +230,13 @@ impl State {
         let entry =
             sandbox.change(Action::Attach, Some(uid), Some(detail).filter(|it| !it.is_empty()));
         self.parts.journal.append(&entry);
+        self.record_arrival_in_quarantine(&sandbox);
         self.save(name);
         Ok(Attaching::Closed(sandbox.state.id))
     }
 
     /// Attaches the entry programs and enters the sandbox, still closed.
-    fn admit(
+    pub(super) fn admit(
         &mut self,
         state: SandboxState,
         interface: Interface,
@@ -288,23 +244,27 @@ impl State {
         keyring: Keyring,
     ) -> Result<AttachedSandbox, Refusal> {
         let effective = self.prepare(&state, &base)?;
-        let state_file = match &self.parts.store {
-            Some(store) => store.state_file(&state.id).map(Into::into),
+        let state_file = match &mut self.parts.store {
+            Some(store) => store.state_file(&state).map(Into::into),
             None => memfd_create("sandbox-state", MemfdFlags::CLOEXEC).map_err(Into::into),
         };
-        let state_file = Arc::new(state_file.step("create the sandbox's state file")?);
+        let state_file = state_file.step("create the sandbox's state file")?;
+        let counters = memfd_create("sandbox-counters", MemfdFlags::CLOEXEC)
+            .and_then(|memory| ftruncate(&memory, COUNTERS_BYTES).map(|()| memory));
+        let files = [state_file, counters.step("create the sandbox's counters")?].map(Arc::new);
         let slot = self.parts.gateway.attach(interface);
         let slot =
             slot.inspect_err(|_| self.parts.store.iter_mut().for_each(|it| it.remove(&state.id)))?;
         self.names.insert(slot, state.name.clone());
         let sandbox = AttachedSandbox {
             expiry: next_expiry(&state, &effective),
+            is_quarantined: self.is_quarantined(&state),
             state,
             slot,
             base,
             effective,
             policy_error: None,
-            state_file,
+            files,
             keyring,
             revision: 0,
             is_ready: false,
@@ -324,6 +284,13 @@ impl State {
                 Some(_) | None => it.reason.message().into(),
             });
         }
+        let cure =
+            |it: &StandingQuarantine| format!("`outgate release {}` ends that", it.arguments());
+        let holders =
+            self.desired.global.quarantines.iter().filter(|it| sandbox.state.is_held_by(it));
+        shown.warnings.extend(
+            holders.map(|it| format!("{name} is in quarantine, so nothing passes; {}", cure(it))),
+        );
         Ok(shown)
     }
 }

@@ -1,4 +1,4 @@
-//! Changes to an attached sandbox: its policy, its grants, its secrets and its quarantine.
+//! Changes to an attached sandbox: its policy, its grants and its secrets.
 
 use std::sync::Arc;
 
@@ -58,7 +58,7 @@ impl State {
         self.apply(sandbox.clone(), Action::Grant, Some(uid), Some(detail));
 
         let mut warnings = self.desired.judge(&sandbox.effective.policy).overrides(&source);
-        if sandbox.state.quarantined {
+        if sandbox.is_quarantined {
             let cure = format!("`outgate release {name}` ends that");
             warnings.insert(0, format!("{name} is in quarantine, so nothing passes; {cure}"));
         }
@@ -83,30 +83,6 @@ impl State {
             self.apply(sandbox, Action::Revoke, Some(uid), Some(gone));
         }
         Ok(self.desired.sandbox(name)?.describe(None))
-    }
-
-    /// Begins or ends the quarantine of one sandbox, or of all.
-    pub(crate) fn quarantine(
-        &mut self,
-        name: Option<&str>,
-        on: bool,
-        uid: u32,
-    ) -> Result<Vec<control::Sandbox>, Refusal> {
-        let mut sandboxes = match name {
-            Some(name) => vec![self.desired.sandbox(name)?.clone()],
-            None => self.select(|_| true),
-        };
-        let mut changed = Vec::new();
-        // The kernel cuts them all off before the first is saved.
-        for sandbox in sandboxes.iter_mut().filter(|it| it.state.quarantined != on) {
-            sandbox.state.quarantined = on;
-            self.put(sandbox.clone());
-            self.configure(&sandbox.state.name);
-            changed.push(sandbox.clone());
-        }
-        let action = if on { Action::Quarantine } else { Action::Release };
-        changed.into_iter().for_each(|sandbox| self.apply(sandbox, action, Some(uid), None));
-        Ok(sandboxes.iter().map(|sandbox| sandbox.describe(None)).collect())
     }
 
     /// Reads the layers of a request.
@@ -138,6 +114,8 @@ impl State {
         sandbox.state.attachment = attachment;
         let sandbox = self.recompile(AttachedSandbox { base, policy_error: None, ..sandbox })?;
         self.apply(sandbox, Action::Update, Some(uid), Some(detail));
+        // Its labels may have changed.
+        self.apply_quarantines(Some(uid));
         Ok(())
     }
 

@@ -30,7 +30,7 @@ impl State {
                     advise(denial, &desired.judge(&sandbox.effective.policy), how, false);
                 }
             };
-            let share = || parts.journal.with_share(parts.config.journal_share_bytes);
+            let share = || parts.journal.with_share(desired.global.config.journal_share_bytes);
             let log = kernel_logs.entry(slot).or_insert_with(|| KernelLog::new(share()));
             log.record(event, |event| sandbox.entry(event), complete);
         })

@@ -36,6 +36,7 @@ impl State {
             return Ok(());
         };
         let mut settings = self.settings(&sandbox.state, &sandbox.effective.policy);
+        settings.quarantined = sandbox.is_quarantined;
         settings.recording &= !self.spent_shares.contains(&sandbox.slot);
         // A new ceiling can cut `ingress` into more ranges than fit.
         if let Err(error) = settings.check() {
@@ -71,16 +72,16 @@ impl State {
             None => Limits::DEFAULT_RATE,
         };
         Settings {
-            quarantined: state.quarantined,
             ipv6: self.desired.global.network.host.ipv6,
             recording: self.is_recording,
-            worker_uid: self.parts.config.worker_uid,
+            worker_uid: self.config().worker_uid,
             connections_per_second: Some(shed_rate),
             udp_ports: judge.udp_ports(),
             addresses: state.addresses.clone(),
             rules: ingress
                 .chain(state.attachment.passthrough.iter().copied().map(DirectRule::ToService))
                 .collect(),
+            ..Settings::default()
         }
     }
 

@@ -6,10 +6,14 @@
 mod attach;
 mod attachment;
 mod change;
+mod config;
 mod events;
 mod kernel;
 mod pods;
+mod quarantine;
 mod reload;
+mod restore;
+mod take_over;
 mod thread;
 
 use std::collections::{BTreeSet, HashMap};
@@ -26,16 +30,20 @@ use tracing::{error, info, warn};
 pub(crate) use self::attach::Attaching;
 use self::attach::Departure;
 pub(crate) use self::attachment::check_labels;
-pub(crate) use self::reload::load_ceiling;
+pub(crate) use self::config::NewConfig;
+pub(crate) use self::quarantine::Selection;
+pub(crate) use self::take_over::{Inventory, LoadedInventory, StateHandover};
 pub(crate) use self::thread::{Inputs, StateThread};
 use crate::archive::Archive;
 use crate::authority::Authority;
 use crate::config::Config;
-use crate::desired::{Ceiling, Desired, Global, HostNetwork, Phase, Update};
+use crate::desired::{Desired, Global, HostNetwork, Phase, Update};
 use crate::host_names::HostNamesWatch;
 use crate::kernel_log::KernelLog;
 use crate::metrics::Metrics;
+use crate::policies::ceiling::Ceiling;
 use crate::policies::{PolicyLoader, Watch};
+use crate::quarantines::Quarantines;
 use crate::sandbox::AttachedSandbox;
 use crate::secrets::Vault;
 use crate::spools::ManifestFile;
@@ -63,14 +71,16 @@ pub(crate) struct State {
     is_recording: bool,
 
     archive: Archive,
+    quarantines: Quarantines,
     policy_files: Watch,
+    /// The named policies whose files were deleted since the last reload.
+    deleted_policies: BTreeSet<String>,
     host_names: HostNamesWatch,
     pods: pods::Following,
 }
 
 /// What a [`State`] works with.
 pub(crate) struct Parts {
-    pub(crate) config: Arc<Config>,
     pub(crate) gateway: Gateway,
     pub(crate) journal: Journal,
     pub(crate) manifest: ManifestFile,
@@ -83,12 +93,15 @@ pub(crate) struct Parts {
 }
 
 impl State {
-    /// Takes over any saved sandboxes. They stay closed until [`Self::open_restored`].
-    pub(crate) fn new(parts: Parts, network: HostNetwork, ceiling: Option<Ceiling>) -> Self {
-        let mut guard = Guard::new(parts.config.public_ranges.clone());
-        guard.set_host_addresses(network.host.addresses.iter().copied());
-        let (host_names, mut archive) =
-            (HostNamesWatch::new(), Archive::new(&parts.config.state_dir));
+    /// It has no sandbox until it [restores](Self::restore) or [takes over](Self::take_over) some.
+    pub(crate) fn new(
+        parts: Parts,
+        config: Arc<Config>,
+        network: HostNetwork,
+        ceiling: Option<Ceiling>,
+    ) -> Self {
+        let (guard, quarantines) = (guard_of(&network), Quarantines::new(&config));
+        let (host_names, mut archive) = (HostNamesWatch::new(), Archive::new(&config.state_dir));
         ceiling.iter().for_each(|ceiling| archive.keep(&ceiling.compiled.policy));
         let global = Arc::new(Global {
             phase: Phase::Running,
@@ -96,10 +109,13 @@ impl State {
             host_names: Arc::clone(&host_names.names),
             ceiling,
             authority_revision: 0,
-            kubernetes: parts.config.kubernetes.clone(),
+            kubernetes: config.kubernetes.clone(),
+            unreached_policies: BTreeSet::new(),
+            quarantines: Vec::new(),
             policy_folder: parts.store.as_ref().map(|_| Arc::default()),
+            config,
         });
-        let mut state = Self {
+        Self {
             parts,
             published: Arc::clone(&global),
             desired: Desired { generation: 0, sandboxes: Default::default(), guard, global },
@@ -113,13 +129,12 @@ impl State {
             spent_shares: BTreeSet::new(),
             is_recording: true,
             archive,
+            quarantines,
             policy_files: Watch::default(),
+            deleted_policies: BTreeSet::new(),
             host_names,
             pods: pods::Following::default(),
-        };
-        state.take_over();
-        state.publish();
-        state
+        }
     }
 
     pub(crate) fn desired(&self) -> &Desired {
@@ -137,8 +152,13 @@ impl State {
     /// Closes every sandbox once the worker has stopped. They stay saved for a successor.
     pub(crate) fn close_all(&mut self) {
         self.finish_changes(u64::MAX);
-        for slot in Vec::from_iter(self.names.keys().copied()) {
-            self.remove_from_kernel(slot);
+        let slots = Vec::from_iter(self.names.keys().copied());
+        let interfaces =
+            Vec::from_iter(slots.into_iter().filter_map(|it| self.remove_from_kernel(it)));
+        if !interfaces.is_empty()
+            && let Err(error) = self.parts.gateway.refuse_lookups(&interfaces)
+        {
+            warn!(error = error_chain(&error), "some lookups will stall until a daemon runs");
         }
         self.save_again();
         self.maintain_archive();
@@ -147,7 +167,7 @@ impl State {
     }
 
     /// Starts a new generation, if anything has changed.
-    fn publish(&mut self) -> Option<Update> {
+    pub(crate) fn publish(&mut self) -> Option<Update> {
         self.parts.manifest.save();
         if self.changed.is_empty() && Arc::ptr_eq(&self.published, &self.desired.global) {
             return None;
@@ -173,6 +193,8 @@ impl State {
             self.parts.manifest.touch();
         }
         self.move_pods(None);
+        // It is tried again in a second, and no sandbox is attached meanwhile.
+        let _ = self.follow_quarantines(None);
         self.follow_host_files();
         self.save_again();
         self.maintain_archive();
@@ -210,7 +232,7 @@ impl State {
     }
 
     fn follow_host_files(&mut self) {
-        if let Ok(resolvers) = self.parts.config.current_resolvers()
+        if let Ok(resolvers) = self.config().current_resolvers()
             && resolvers != self.desired.global.network.resolvers
         {
             info!(resolvers = %json!(resolvers), "the host's resolvers changed");
@@ -219,7 +241,7 @@ impl State {
         if self.host_names.refresh() {
             self.global_mut().host_names = Arc::clone(&self.host_names.names);
         }
-        if let Ok(proxy) = self.parts.config.current_upstream_proxy()
+        if let Ok(proxy) = self.config().current_upstream_proxy()
             && proxy != self.desired.global.network.upstream_proxy
         {
             info!("the upstream proxy's credentials changed");
@@ -322,6 +344,10 @@ impl State {
         self.archive.maintain(used, self.desired.global.phase == Phase::Stopped);
     }
 
+    fn config(&self) -> &Config {
+        &self.desired.global.config
+    }
+
     fn global_mut(&mut self) -> &mut Global {
         Arc::make_mut(&mut self.desired.global)
     }
@@ -330,4 +356,11 @@ impl State {
     fn select(&self, chosen: impl Fn(&AttachedSandbox) -> bool) -> Vec<AttachedSandbox> {
         self.desired.sandboxes.values().filter(|it| chosen(it)).cloned().collect()
     }
+}
+
+/// The guard of a host that has no sandboxes.
+fn guard_of(network: &HostNetwork) -> Guard {
+    let mut guard = Guard::new(network.public_ranges.clone());
+    guard.set_host_addresses(network.host.addresses.iter().copied());
+    guard
 }

@@ -22,7 +22,7 @@ pub(super) struct Following {
 
 impl State {
     pub(super) fn follow_kubernetes_section(&mut self) {
-        if !self.pods.watch.settled([self.parts.config.file.clone()].into()).is_empty() {
+        if !self.pods.watch.settled([self.config().file.clone()].into()).is_empty() {
             // What is wrong is logged.
             let _ = self.reload_kubernetes_section(None);
         }
@@ -59,8 +59,10 @@ impl State {
             (!offer.exempt && given != pod.given)
                 .then(|| (name.clone(), Pod { given, ..pod.clone() }))
         });
-        let (mut moved, mut obstacles) = (Vec::new(), BTreeSet::new());
+        let (mut moved, mut obstacles, mut unreached) =
+            (Vec::new(), BTreeSet::new(), BTreeSet::new());
         for (name, pod) in due.collect::<Vec<_>>() {
+            let policy = pod.given.clone().unwrap_or_default();
             let Err(refusal) = self.move_pod(&name, pod, uid) else {
                 moved.push(name);
                 continue;
@@ -74,6 +76,10 @@ impl State {
                 self.parts.journal.append(&sandbox.change(Action::Reject, uid, Some(detail)));
             }
             obstacles.insert(obstacle);
+            unreached.insert(policy);
+        }
+        if unreached != self.desired.global.unreached_policies {
+            self.global_mut().unreached_policies = unreached;
         }
         self.pods.obstacles = obstacles;
         moved
@@ -92,7 +98,7 @@ impl State {
     }
 
     fn read_kubernetes_section(&self) -> Result<Kubernetes, String> {
-        let (path, bytes) = (&self.parts.config.file, file::read(&self.parts.config.file));
+        let (path, bytes) = (&self.config().file, file::read(&self.config().file));
         // Nothing else in the file is followed, so without the section its faults can wait.
         let mentions = |bytes: &Vec<u8>| outgate_common::text::decode(bytes).contains("kubernetes");
         let was_empty = self.desired.global.kubernetes == Kubernetes::default();

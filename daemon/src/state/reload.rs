@@ -1,31 +1,23 @@
 //! Following the ceiling and the policy files. A file that cannot be taken changes nothing.
 
 use std::collections::{BTreeSet, HashSet};
-use std::path::{self, Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use jiff::Timestamp;
 use outgate_api::control::{Layer, Reloaded};
 use outgate_api::record::{Action, Entry, Event};
 use outgate_common::text::error_chain;
-use tracing::{error, info};
+use tracing::{error, info, warn};
 
 use super::State;
-use crate::desired::Ceiling;
-use crate::error::{Error, Refusal, Step};
-use crate::policies::{Compiled, PolicyLoader, Presets};
+use crate::error::Refusal;
+use crate::policies::ceiling::{self, Ceiling};
+use crate::policies::{Compiled, Presets};
 use crate::sandbox::AttachedSandbox;
 
 /// What some layers come to now, or what is wrong with them.
 type Reading = Result<Arc<Compiled>, String>;
-
-pub(crate) fn load_ceiling(path: &Path, loader: &mut PolicyLoader) -> Result<Ceiling, Error> {
-    let layers = [Layer::File(path::absolute(path).step("find the ceiling")?)];
-    let compiled =
-        loader.load(&layers).map_err(|errors| Error::Config(format!("the ceiling: {errors}")))?;
-    let expiry = compiled.policy.next_expiry(Timestamp::now());
-    Ok(Ceiling { layers, compiled, error: None, expiry, revision: 0 })
-}
 
 impl State {
     /// Reads every file again, presets and the CA's too. Those that are good are taken even if others are not.
@@ -35,13 +27,14 @@ impl State {
         let reloaded = match (reloaded, self.reload_kubernetes_section(uid)) {
             (Ok(reloaded), Ok(moved)) => {
                 let changed = BTreeSet::from_iter(reloaded.changed.into_iter().chain(moved));
-                Ok(Reloaded { changed: changed.into_iter().collect(), ..reloaded })
+                let deleted = std::mem::take(&mut self.deleted_policies).into_iter().collect();
+                Ok(Reloaded { changed: changed.into_iter().collect(), deleted, ..reloaded })
             }
             (Ok(_), Err(error)) => Err(Refusal::Rejected(error)),
             (Err(refusal), Ok(_)) => Err(refusal),
             (Err(refusal), Err(error)) => Err(Refusal::Rejected(format!("{refusal}\n{error}"))),
         };
-        let Err(error) = self.parts.authority.reload() else {
+        let Err(error) = self.parts.authority.reload(self.config()) else {
             self.global_mut().authority_revision += 1;
             return reloaded;
         };
@@ -53,11 +46,17 @@ impl State {
         )))
     }
 
-    /// Follows what became of the policy files while no daemon ran. A restart is no request to read
-    /// presets again.
-    pub(super) fn catch_up(&mut self) -> Result<Reloaded, Refusal> {
-        let paths = self.policy_paths();
-        self.reload_paths(&paths, Presets::Keep, None)
+    /// A restart is no request to read presets again. What is wrong is logged and recorded.
+    pub(super) fn catch_up_with_policies(&mut self) {
+        let _ = self.reload_paths(&self.policy_paths(), Presets::Keep, None);
+    }
+
+    /// Keeps the ceiling for a daemon that starts while its file is invalid.
+    pub(super) fn save_ceiling(&self) {
+        let save = |_| ceiling::save(self.config(), self.desired.global.ceiling.as_ref());
+        if let Some(Err(error)) = self.parts.store.as_ref().map(save) {
+            error!(%error, "cannot save the ceiling; no daemon can start while its file is invalid");
+        }
     }
 
     pub(super) fn reload_changed_files(&mut self) {
@@ -71,7 +70,7 @@ impl State {
     pub(super) fn expire_ceiling(&mut self, now: Timestamp) {
         let is_due = |ceiling: &&Ceiling| ceiling.expiry.is_some_and(|expiry| expiry <= now);
         if let Some(ceiling) = self.desired.global.ceiling.as_ref().filter(is_due) {
-            self.apply_ceiling(ceiling.clone(), Action::Expire, None);
+            self.apply_ceiling(Some(ceiling.clone()), Action::Expire, None);
         }
     }
 
@@ -107,10 +106,8 @@ impl State {
                 Err(error) => drop(errors.insert(error)),
             }
         }
-        if let Some(mut folder) = self.desired.global.policy_folder.clone() {
-            Arc::make_mut(&mut folder).read(&mut self.parts.loader, paths);
-            self.global_mut().policy_folder = Some(folder);
-        }
+        let unused = self.reload_policy_folder(paths, &errors, uid);
+        errors.extend(unused);
         if errors.is_empty() {
             return Ok(reloaded);
         }
@@ -119,6 +116,48 @@ impl State {
         Err(Refusal::Rejected(format!(
             "the old policy stays wherever these files are used:\n{errors}"
         )))
+    }
+
+    /// Reads the named policies among `paths`, and records the deleted ones. Returns and records what
+    /// is wrong with any, unless that was `reported` for a sandbox.
+    fn reload_policy_folder(
+        &mut self,
+        paths: &HashSet<PathBuf>,
+        reported: &BTreeSet<String>,
+        uid: Option<u32>,
+    ) -> Vec<String> {
+        let Some(mut folder) = self.desired.global.policy_folder.clone() else { return Vec::new() };
+        // A reload says it all again. A new daemon has read nothing, and so misses every policy.
+        let known = if uid.is_some() || folder.is_empty() {
+            [].into()
+        } else {
+            self.desired.policy_errors()
+        };
+        let deleted = Arc::make_mut(&mut folder).read(&mut self.parts.loader, paths);
+        self.deleted_policies.retain(|name| !folder.contains(name));
+        self.global_mut().policy_folder = Some(folder);
+        let record = |action, detail| Entry {
+            action: Some(action),
+            uid,
+            detail: Some(detail),
+            ..Entry::new(Event::Policy)
+        };
+        for name in deleted {
+            warn!(policy = name, "a policy's file was deleted, so no sandbox can start with it");
+            self.parts.journal.append(&record(
+                Action::Update,
+                format!("the policy {name}: its file was deleted"),
+            ));
+            self.deleted_policies.insert(name);
+        }
+        let mut errors = self.desired.policy_errors();
+        errors.retain(|name, error| known.get(name) != Some(error) && !reported.contains(error));
+        for (name, error) in &errors {
+            self.parts
+                .journal
+                .append(&record(Action::Reject, format!("the policy {name}: {}", shorten(error))));
+        }
+        errors.into_values().collect()
     }
 
     /// Gives a sandbox what was read for it, and says whether that changed its policy.
@@ -166,27 +205,36 @@ impl State {
         };
         let compiled =
             self.parts.loader.reload(&old.layers, &old.compiled, presets).inspect_err(|error| {
+                error!("the ceiling's file is invalid; the last good ceiling stays in force");
                 let detail = format!("the ceiling: {}", shorten(error));
                 self.parts.journal.append(&self.ceiling_record(Action::Reject, uid, detail));
                 self.global_mut().ceiling =
                     Some(Ceiling { error: Some(error.clone()), ..old.clone() });
             })?;
-        self.archive.keep(&compiled.policy);
         let has_changed = compiled.policy.hash() != old.compiled.policy.hash();
         let ceiling = Ceiling { compiled, error: None, ..old };
         if has_changed {
-            self.apply_ceiling(ceiling, Action::Update, uid);
+            self.apply_ceiling(Some(ceiling), Action::Update, uid);
         } else {
             self.global_mut().ceiling = Some(ceiling);
         }
         Ok(has_changed)
     }
 
-    fn apply_ceiling(&mut self, ceiling: Ceiling, action: Action, uid: Option<u32>) {
-        let expiry = ceiling.compiled.policy.next_expiry(Timestamp::now());
-        self.global_mut().ceiling =
-            Some(Ceiling { expiry, revision: ceiling.revision + 1, ..ceiling });
+    pub(super) fn apply_ceiling(
+        &mut self,
+        mut ceiling: Option<Ceiling>,
+        action: Action,
+        uid: Option<u32>,
+    ) {
+        if let Some(ceiling) = &mut ceiling {
+            ceiling.expiry = ceiling.compiled.policy.next_expiry(Timestamp::now());
+            ceiling.revision += 1;
+            self.archive.keep(&ceiling.compiled.policy);
+        }
+        self.global_mut().ceiling = ceiling;
         self.configure_all();
+        self.save_ceiling();
         info!(action = serde_json::json!(action).as_str(), uid, "the ceiling changed");
         self.record_when_in_force(self.ceiling_record(action, uid, "the ceiling".into()));
     }

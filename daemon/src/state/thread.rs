@@ -16,7 +16,7 @@ use tracing::error;
 
 use super::State;
 use crate::children::Recorder;
-use crate::desired::{Desired, Phase, Update};
+use crate::desired::{Desired, Update};
 use crate::error::Refusal;
 
 /// A handle on the thread.
@@ -31,12 +31,18 @@ pub(crate) struct Inputs {
     pub(crate) recorder: Recorder,
     /// The snapshot that the worker has reached.
     pub(crate) in_force: watch::Receiver<Desired>,
-    /// The reconciler empties it within the deadline of one batch.
-    pub(crate) updates: mpsc::UnboundedSender<Update>,
+    /// One for each worker, which empties it within the deadline of one batch.
+    pub(crate) updates: Vec<mpsc::UnboundedSender<Update>>,
+}
+
+enum Job {
+    Work(Work),
+    /// Ends the thread, which gives up its state.
+    End(oneshot::Sender<State>),
 }
 
 /// Work on the state. What it returns is called with the generation that has the work's changes.
-type Job = Box<dyn FnOnce(&mut State) -> Box<dyn FnOnce(u64) + Send> + Send>;
+type Work = Box<dyn FnOnce(&mut State) -> Box<dyn FnOnce(u64) + Send> + Send>;
 
 impl StateThread {
     pub(crate) async fn spawn(state: State, inputs: Inputs) -> io::Result<Self> {
@@ -64,18 +70,25 @@ impl StateThread {
         work: impl FnOnce(&mut State) -> T + Send + 'static,
     ) -> Result<(T, u64), Refusal> {
         let (reply, result) = oneshot::channel();
-        let job: Job = Box::new(|state| {
+        let work: Work = Box::new(|state| {
             let value = work(state);
             Box::new(|generation| drop(reply.send((value, generation))))
         });
-        let _ = self.jobs.send(job).await;
+        let _ = self.jobs.send(Job::Work(work)).await;
         result.await.map_err(|_| Refusal::stopping())
+    }
+
+    /// Ends the thread after the jobs before this one, and returns its state.
+    pub(crate) async fn end(&self) -> io::Result<State> {
+        let (reply, state) = oneshot::channel();
+        let _ = self.jobs.send(Job::End(reply)).await;
+        state.await.map_err(io::Error::other)
     }
 }
 
 async fn run(
     mut state: State,
-    Inputs { host, recorder, mut in_force, updates }: Inputs,
+    Inputs { host, recorder, mut in_force, mut updates }: Inputs,
     mut jobs: mpsc::Receiver<Job>,
     snapshot: watch::Sender<Desired>,
     started: oneshot::Sender<()>,
@@ -91,10 +104,17 @@ async fn run(
     let mut host_is_stale = false;
     let _ = started.send(());
     loop {
-        let (mut reply, is_live) = (None, state.desired.global.phase != Phase::Stopped);
+        let (mut reply, is_live) = (None, state.desired.global.phase.is_live());
         tokio::select! {
             job = jobs.recv() => {
-                let Some(job) = job else { return Ok(()) };
+                let job = match job {
+                    Some(Job::Work(job)) => job,
+                    Some(Job::End(reply)) => {
+                        let _ = reply.send(state);
+                        return Ok(());
+                    }
+                    None => return Ok(()),
+                };
                 // A caller that has waited for a generation expects its changes to be finished.
                 let reached = in_force.borrow().generation;
                 state.finish_changes(reached);
@@ -113,7 +133,7 @@ async fn run(
                 ready.clear_ready();
                 state.follow_links();
             }
-            Ok(mut ready) = addresses.readable() => {
+            Ok(mut ready) = addresses.readable(), if is_live => {
                 ready.clear_ready();
                 host_is_stale = true;
             }
@@ -124,7 +144,7 @@ async fn run(
             }
             _ = slow_tick.tick(), if is_live => state.slow_tick(),
         }
-        if host_is_stale {
+        if host_is_stale && state.desired.global.phase.is_live() {
             match host.read() {
                 Ok(host) => {
                     host_is_stale = false;
@@ -137,8 +157,8 @@ async fn run(
         }
         if let Some(update) = state.publish() {
             snapshot.send_replace(update.0.clone());
-            // The reconciler is gone only once the gateway has stopped.
-            let _ = updates.send(update);
+            // An old worker ends when it has no connection left.
+            updates.retain(|worker| worker.send(update.clone()).is_ok());
         }
         reply.into_iter().for_each(|reply| reply(state.desired.generation));
     }

@@ -39,6 +39,7 @@ fn version_1_opens_whole() {
         grants: vec![grant],
         preset_grants: [].into(),
         quarantined: true,
+        released_from: Vec::new(),
     };
     let file = Source::file("/etc/outgate/policies/build.yaml", b"allow: [a.test]\n").unwrap();
     let sources =

@@ -10,7 +10,8 @@ spec:
       app.kubernetes.io/name: outgate
   updateStrategy:
     type: RollingUpdate
-    # A node has one daemon at a time, and its pods are closed between two.
+    # A node has one daemon at a time, and its pods are closed between two. A take-over would not
+    # help, since the old worker and its connections end with their container.
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   minReadySeconds: 5
   template:

@@ -154,7 +154,7 @@ fn a_rule_admits_whom_it_names() {
         // In the last place, behind rules that do not match.
         let mut rules = vec![DirectRule::FromHost(1..=1); crate::layout::MAX_RULES - 1];
         rules.push(rule.clone());
-        rig.datapath.sandboxes.remove(&rig.id.0).unwrap();
+        rig.datapath.sandboxes.remove(rig.id);
         rig.datapath.states.remove(&rig.id.0).unwrap();
         rig.attach(crate::SandboxId(id), &with(&rules));
         assert_eq!(FAMILIES.map(|f| rig.lets_in(origin, &inward(f, SYN))), expected, "{rule:?}");

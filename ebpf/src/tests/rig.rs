@@ -66,13 +66,13 @@ impl Rig {
             ..Default::default()
         };
         settings.encode(&mut entry);
-        self.datapath.sandboxes.insert(id, entry, 0).unwrap();
+        self.datapath.sandboxes.insert(entry).unwrap();
     }
 
     pub(super) fn edit(&mut self, change: impl FnOnce(&mut layout::SandboxEntry)) {
-        let mut entry = self.datapath.sandboxes.get(&self.id.0, 0).unwrap();
+        let mut entry = self.datapath.sandboxes.get(self.id).unwrap();
         change(&mut entry);
-        self.datapath.sandboxes.insert(self.id.0, entry, 0).unwrap();
+        self.datapath.sandboxes.insert(entry).unwrap();
     }
 
     /// The sandbox sends a frame.

@@ -81,6 +81,9 @@ impl NetworkDriver {
         let container = self.identify(&endpoint, &mut network).await?;
         let (admitted, pair) = (admission::admit(&container), endpoint.pair());
         let gateways = network.gateways.clone();
+        network
+            .labels
+            .insert(NETWORK_ID.into(), endpoint.network.as_str().chars().take(12).collect());
         let attachment = Attachment {
             interface: pair.outer.clone(),
             policy: network.layers(),
@@ -236,6 +239,8 @@ impl EndpointRequest {
     }
 }
 
+/// The label that tells a container's sandboxes apart.
+const NETWORK_ID: &str = "docker.network";
 /// Leaves room for a suffix in a sandbox's name.
 const MAX_NAME_CHARS: usize = 100;
 const API_HEAD_START: Duration = Duration::from_millis(500);

@@ -1,4 +1,4 @@
-//! Docker's remote network driver: the socket and the protocol.
+//! Docker's remote network driver: the protocol.
 
 mod admission;
 mod container;
@@ -9,8 +9,7 @@ mod engine;
 mod networks;
 mod resolv_conf;
 
-use std::fs::{self, File};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -20,8 +19,7 @@ use axum::http::{StatusCode, Uri};
 use axum::{Json, Router};
 use hyper_util::service::TowerToHyperService;
 use outgate_api::client::Client;
-use outgate_api::http;
-use outgate_common::{lock, socket};
+use outgate_api::server::Server;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::net::UnixListener;
@@ -31,39 +29,21 @@ use self::driver::NetworkDriver;
 use self::engine::DockerApi;
 use self::networks::Networks;
 
-/// The driver's socket, and the lock that keeps another daemon from replacing it.
-pub struct Plugin {
+/// Answers Docker, whose own API is at `docker_socket`. It never returns.
+pub async fn serve(
     listener: UnixListener,
-    _lock: File,
-}
-
-impl Plugin {
-    /// Listens in the folder where Docker looks for plugins.
-    pub fn listen(folder: &Path) -> Result<Self> {
-        let (place, path) = (folder.display(), folder.join(format!("{NAME}.sock")));
-        fs::create_dir_all(folder).with_context(|| format!("cannot create {place}"))?;
-        let _lock = lock::try_lock_for_daemon(folder)?;
-        let listener = socket::listen(&path, None);
-        Ok(Self {
-            listener: listener.with_context(|| format!("cannot listen on {}", path.display()))?,
-            _lock,
-        })
-    }
-
-    /// Answers Docker, whose own API is at `docker_socket`. It never returns.
-    pub async fn serve(self, gateway: Client, docker_socket: PathBuf, state_dir: PathBuf) {
-        let driver = Arc::new(NetworkDriver::new(
-            gateway,
-            DockerApi(docker_socket),
-            Networks::new(&state_dir),
-        ));
-        tokio::spawn(Arc::clone(&driver).watch_for_other_networks());
-        let routes = Router::new().fallback(answer).with_state(driver);
-        loop {
-            if let Some((stream, _)) = http::accepted(self.listener.accept().await).await {
-                tokio::spawn(http::serve(TowerToHyperService::new(routes.clone()), stream));
-            }
-        }
+    server: Server,
+    gateway: Client,
+    docker_socket: PathBuf,
+    state_dir: PathBuf,
+) {
+    let driver =
+        Arc::new(NetworkDriver::new(gateway, DockerApi(docker_socket), Networks::new(&state_dir)));
+    tokio::spawn(Arc::clone(&driver).watch_for_other_networks());
+    let routes = Router::new().fallback(answer).with_state(driver);
+    loop {
+        let (stream, _) = server.accept(|| listener.accept()).await;
+        tokio::spawn(server.serve(TowerToHyperService::new(routes.clone()), stream));
     }
 }
 

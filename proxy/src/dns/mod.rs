@@ -9,6 +9,7 @@ mod outcome;
 mod query;
 
 use std::rc::Rc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures_util::{FutureExt, TryFutureExt};
@@ -34,10 +35,12 @@ pub(crate) async fn listen(thread: Rc<ThreadState>, socket: DatagramSocket) {
         let (ends, query) = socket.receive(&mut buffer).await;
         let Some(sandbox) = thread.shared.sandbox(ends.source.ip()) else { continue };
         let (thread, socket, query) = (Rc::clone(&thread), Rc::clone(&socket), query.to_vec());
+        thread.shared.open_queries.fetch_add(1, Ordering::Relaxed);
         spawn_local(async move {
             if let Some(reply) = answer(&thread, &sandbox, &query, DnsTransport::Udp).await {
                 socket.reply(ends, &reply);
             }
+            thread.shared.open_queries.fetch_sub(1, Ordering::Relaxed);
         });
     }
 }

@@ -50,6 +50,10 @@ pub(super) async fn answer(
         reply.explain(outcome.decision.reason);
     }
     outcome.record(thread, sandbox, asked);
+    if *thread.shared.retired.borrow() {
+        // The client will connect through another worker, which needs the pins first.
+        thread.shared.peers.sync().await;
+    }
     reply.encode(code)
 }
 

@@ -127,6 +127,7 @@ impl Flow {
     pub(crate) fn permit(&self, destination: Destination) -> Result<Permit, Decision> {
         let mut kept = self.handle.destination();
         let permit = self.judge(|judge| destination.permit(judge))?;
+        self.shared().check_service(&destination)?;
         self.check_inspection(&destination, self.protocol())?;
         *kept = Some(destination);
         Ok(permit)

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use outgate_api::journal::Journal;
 use outgate_api::record::Identity;
 use outgate_api::spool::Spool;
+use outgate_api::worker::{Alias, COUNTERS_BYTES};
 use outgate_lab::Namespace;
 use outgate_policy::{Policy, Protocol, Source};
 use socket2::SockRef;
@@ -31,10 +32,13 @@ fn relayed(policy: &str, without_pipes: bool, test: impl AsyncFnOnce(TcpStream, 
             one_command: false,
             secrets: Vec::new(),
         };
-        let [state_file, spool] = [(); 2].map(|()| tempfile::tempfile().unwrap());
+        let [state_file, counters, spool] = [(); 3].map(|()| tempfile::tempfile().unwrap());
+        counters.set_len(COUNTERS_BYTES).unwrap();
         Spool::format(&spool).unwrap();
         let (journal, _) = Journal::open(&spool, UnixStream::pair().unwrap().0.into()).unwrap();
-        let sandbox = Arc::new(SandboxState::new(config, state_file, journal).unwrap());
+        let (alias, files) = (Alias::of([10, 0, 0, 0].into()), [state_file, counters]);
+        let sandbox =
+            Arc::new(SandboxState::new(alias, config, files, journal, Arc::default()).unwrap());
         let thread = Rc::new(ThreadState::new(Arc::new(SharedState::new(1024).unwrap())));
         let _taken: Vec<_> =
             std::iter::from_fn(|| sandbox.pipes.take().filter(|_| without_pipes)).collect();

@@ -3,14 +3,16 @@
 use std::collections::HashSet;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use outgate_policy::{Hostname, Limits, Reason};
+use rustix::time::{ClockId, clock_gettime};
 use sha2::{Digest, Sha256};
 use tokio::time::Instant;
 
+use super::counters::SharedCounters;
 use super::state_file::StateFile;
-use crate::lock;
-use crate::rate::TokenBucket;
+use crate::{lock, rate};
 
 /// A direction, as the sandbox sees it.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -31,27 +33,33 @@ impl DataDirection {
 
 pub(crate) struct UsageBudget {
     state_file: Arc<StateFile>,
-    spent: [AtomicU64; 2],
+    counters: SharedCounters,
     /// The sum of both directions, as it was last written to the state file.
     saved: AtomicU64,
-    /// Both directions share this. Its lock also keeps an older total from overwriting a newer one.
-    bandwidth: Mutex<TokenBucket>,
+    /// Keeps an older total from overwriting a newer one.
+    saving: Mutex<()>,
     names: Mutex<HashSet<u64>>,
 }
 
 impl UsageBudget {
-    pub(super) fn new(state_file: Arc<StateFile>, spent: [u64; 2], names: HashSet<u64>) -> Self {
-        Self {
-            state_file,
-            spent: spent.map(AtomicU64::new),
-            saved: total(spent).into(),
-            bandwidth: Mutex::default(),
-            names: Mutex::new(names),
+    pub(super) fn new(
+        state_file: Arc<StateFile>,
+        counters: SharedCounters,
+        saved: [u64; 2],
+        names: HashSet<u64>,
+    ) -> Self {
+        for (spent, saved) in counters.get().spent.iter().zip(saved) {
+            spent.fetch_max(saved, Ordering::Relaxed);
         }
+        let (saved, names) = (total(saved).into(), Mutex::new(names));
+        let budget = Self { state_file, counters, saved, saving: Mutex::default(), names };
+        // Now, so that the disk has allocated the block before the budget depends on it.
+        budget.save();
+        budget
     }
 
     pub(crate) fn spent(&self) -> [u64; 2] {
-        self.spent.each_ref().map(|spent| spent.load(Ordering::Relaxed))
+        self.counters.get().spent.each_ref().map(|spent| spent.load(Ordering::Relaxed))
     }
 
     /// Fails if either direction has nothing left, so that a new connection would be of no use.
@@ -79,7 +87,7 @@ impl UsageBudget {
     ) -> Result<Option<Instant>, Reason> {
         let limit = direction.pick([limits.upload, limits.download]);
         let add = |spent: u64| spent.checked_add(bytes).filter(|&sum| sum <= limit.unwrap_or(sum));
-        let spent = direction.pick(self.spent.each_ref());
+        let spent = direction.pick(self.counters.get().spent.each_ref());
         spent
             .fetch_update(Ordering::Relaxed, Ordering::Relaxed, add)
             .map_err(|_| limit_reason(direction))?;
@@ -87,14 +95,15 @@ impl UsageBudget {
             self.save();
         }
         Ok(limits.bandwidth.and_then(|rate| {
-            let now = Instant::now();
-            Some(lock(&self.bandwidth).reserve(bytes, rate, now)).filter(|&turn| turn > now)
+            let now = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
+            let wait = rate::reserve(&self.counters.get().bandwidth_due, bytes, rate, now);
+            (!wait.is_zero()).then(|| Instant::now() + wait)
         }))
     }
 
     /// Writes the totals to the state file. Under a limit, every charge does this.
     pub(super) fn save(&self) {
-        let _in_order = lock(&self.bandwidth);
+        let _in_order = lock(&self.saving);
         let spent = self.spent();
         self.saved.store(total(spent), Ordering::Relaxed);
         self.state_file.write_spent(spent);
@@ -107,21 +116,29 @@ impl UsageBudget {
         }
     }
 
-    /// Counts a name against the limit on wildcard names.
-    pub(super) fn count_name(&self, name: &Hostname, limits: &Limits) -> Result<(), Reason> {
+    /// Counts a name against the limit on wildcard names. Returns its digest if it is new.
+    pub(super) fn count_name(
+        &self,
+        name: &Hostname,
+        limits: &Limits,
+    ) -> Result<Option<u64>, Reason> {
         let digest = Sha256::digest(name.as_str());
         let digest = u64::from_le_bytes(digest.first_chunk().copied().unwrap_or_default());
-        let limit = limits.wildcard_names.unwrap_or(Limits::DEFAULT_NAMES).min(MAX_NAMES) as usize;
+        let limit = limits.wildcard_names.unwrap_or(Limits::DEFAULT_NAMES);
+        Ok(self.add_name(digest, limit)?.then_some(digest))
+    }
+
+    /// Returns whether the name with this digest is new.
+    pub(super) fn add_name(&self, digest: u64, limit: u32) -> Result<bool, Reason> {
         let mut names = lock(&self.names);
         if names.contains(&digest) {
-            return Ok(());
+            return Ok(false);
         }
-        if names.len() >= limit {
+        if names.len() >= limit.min(MAX_NAMES) as usize {
             return Err(Reason::NameLimit);
         }
         self.state_file.write_name(names.len(), digest);
-        names.insert(digest);
-        Ok(())
+        Ok(names.insert(digest))
     }
 
     fn remaining(&self, direction: DataDirection, limits: &Limits) -> u64 {

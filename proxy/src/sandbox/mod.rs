@@ -3,6 +3,7 @@
 
 mod advice;
 mod budget;
+mod counters;
 mod denials;
 mod flows;
 mod inspection;
@@ -21,13 +22,14 @@ use arc_swap::ArcSwap;
 use jiff::Timestamp;
 use outgate_api::journal::Journal;
 use outgate_api::record::{Entry, Event, Identity};
-use outgate_api::worker::Usage;
+use outgate_api::worker::{Alias, Usage};
 use outgate_policy::{Decision, Hostname, Judge, Limits, NameDecision, Policy, Reason, Verdict};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
 pub(crate) use self::budget::DataDirection;
 use self::budget::UsageBudget;
+use self::counters::SharedCounters;
 use self::denials::DenialLog;
 use self::flows::FlowRegistry;
 pub(crate) use self::flows::{FlowHandle, Termination};
@@ -38,7 +40,9 @@ use self::state_file::StateFile;
 use crate::certificates::LeafCache;
 use crate::host::HostState;
 use crate::lock;
+use crate::peers::{Fact, Peers};
 use crate::rate::TokenBucket;
+use crate::secrets::IssuedTokens;
 
 pub(crate) struct SandboxState {
     pub(crate) config: ArcSwap<SandboxConfig>,
@@ -49,7 +53,7 @@ pub(crate) struct SandboxState {
     pub(crate) sockets: SocketBudget,
     pub(crate) denials: DenialLog,
     pub(crate) leaves: LeafCache,
-    pub(crate) issued: Arc<crate::secrets::IssuedTokens>,
+    pub(crate) issued: Arc<IssuedTokens>,
     /// Connections that have not yet named their destination.
     pub(crate) unnamed: Quota,
     /// Pushes whose list of refs is being read.
@@ -63,6 +67,8 @@ pub(crate) struct SandboxState {
     tcp_queries: Mutex<TokenBucket>,
     pins: Mutex<Pins>,
     state_file: Arc<StateFile>,
+    alias: Alias,
+    peers: Arc<Peers>,
 }
 
 /// What the supervisor has decided for a sandbox.
@@ -77,12 +83,17 @@ pub(crate) struct SandboxConfig {
 impl SandboxState {
     /// Restores whatever an earlier worker wrote to the state file.
     pub(crate) fn new(
+        alias: Alias,
         config: SandboxConfig,
-        state_file: File,
+        [state_file, counters]: [File; 2],
         journal: Journal,
+        peers: Arc<Peers>,
     ) -> io::Result<Self> {
         let (state_file, saved) = StateFile::open(state_file)?;
-        let state_file = Arc::new(state_file);
+        let (state_file, counters) = (Arc::new(state_file), SharedCounters::map(&counters)?);
+        let audience = Arc::clone(&peers);
+        let issued =
+            IssuedTokens::new(move |token| audience.announce(alias, || Fact::Token(token.clone())));
         let mut pins = Pins::default();
         for (serial, name, address) in saved.pins {
             pins.restore(serial, &name, address);
@@ -91,11 +102,11 @@ impl SandboxState {
             config: ArcSwap::from_pointee(config),
             journal,
             flows: FlowRegistry::default(),
-            budget: UsageBudget::new(Arc::clone(&state_file), saved.spent, saved.names),
+            budget: UsageBudget::new(Arc::clone(&state_file), counters, saved.spent, saved.names),
             sockets: SocketBudget::default(),
             denials: DenialLog::default(),
             leaves: LeafCache::default(),
-            issued: Arc::default(),
+            issued: Arc::new(issued),
             unnamed: Quota::new(MAX_UNNAMED),
             pushes: Quota::new(MAX_PUSHES),
             lookups: Quota::new(MAX_LOOKUPS),
@@ -104,6 +115,8 @@ impl SandboxState {
             tcp_queries: Mutex::default(),
             pins: Mutex::new(pins),
             state_file,
+            alias,
+            peers,
         })
     }
 
@@ -135,7 +148,10 @@ impl SandboxState {
         decision: &NameDecision,
     ) -> Result<(), Reason> {
         let counts = decision.by_wildcard() && decision.decision().verdict == Verdict::Allow;
-        if counts { self.budget.count_name(name, &self.limits(host_state)) } else { Ok(()) }
+        if counts && let Some(digest) = self.budget.count_name(name, &self.limits(host_state))? {
+            self.peers.announce(self.alias, || Fact::Name(digest));
+        }
+        Ok(())
     }
 
     /// Whether the sandbox has a secret for `name`. TLS to such a host is inspected, but a secret
@@ -171,9 +187,23 @@ impl SandboxState {
 
     /// Remembers that the sandbox was given `address` for `name`.
     pub(crate) fn pin(&self, name: &Hostname, address: IpAddr) {
-        if let Some(serial) = lock(&self.pins).insert(name, address) {
-            self.state_file.write_pin(serial, name, address);
+        if self.add_pin(name, address) {
+            self.peers.announce(self.alias, || Fact::Pin(name.clone(), address));
         }
+    }
+
+    /// Takes in what another worker has learnt.
+    pub(crate) fn hear(&self, fact: Fact) {
+        match fact {
+            Fact::Pin(name, address) => drop(self.add_pin(&name, address)),
+            Fact::Name(digest) => drop(self.budget.add_name(digest, u32::MAX)),
+            Fact::Token(token) => self.issued.insert(token),
+        }
+    }
+
+    /// Leaves the saving of pins and names to the worker that takes over.
+    pub(crate) fn retire(&self) {
+        self.state_file.retire();
     }
 
     /// Returns the names that the sandbox was given `address` for, the latest first.
@@ -188,6 +218,7 @@ impl SandboxState {
             let check = |judge: &Judge| {
                 if let Some(destination) = destination.as_ref() {
                     drop(destination.permit(judge)?);
+                    host_state.check_service(destination)?;
                     inspection.check_destination(self, judge, destination)?;
                 }
                 inspection.check_requests(judge)
@@ -212,6 +243,12 @@ impl SandboxState {
     pub(crate) fn usage(&self) -> Usage {
         let [bytes_out, bytes_in] = self.budget.spent();
         Usage { connections: self.flows.count() as u64, bytes_out, bytes_in }
+    }
+
+    /// Returns whether the pin is new.
+    fn add_pin(&self, name: &Hostname, address: IpAddr) -> bool {
+        let serial = lock(&self.pins).insert(name, address);
+        serial.inspect(|&serial| self.state_file.write_pin(serial, name, address)).is_some()
     }
 
     /// Ends the pending lookups, so that each is recorded before the flow that made it is reset.

@@ -13,12 +13,17 @@ use std::fs::File;
 use std::io;
 use std::net::{IpAddr, Ipv6Addr};
 use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use outgate_policy::Hostname;
 
 use super::pins::MAX_PINS;
 
-pub(super) struct StateFile(File);
+pub(super) struct StateFile {
+    file: File,
+    /// Another worker writes the pins and the names.
+    is_retired: AtomicBool,
+}
 
 /// What a state file holds.
 #[derive(Debug, Default, PartialEq)]
@@ -31,13 +36,11 @@ pub(super) struct SavedUsage {
 
 impl StateFile {
     pub(super) fn open(file: File) -> io::Result<(Self, SavedUsage)> {
-        let state_file = Self(file);
+        let state_file = Self { file, is_retired: AtomicBool::new(false) };
         let [version, out, into] = state_file.words(0, 3)?.try_into().unwrap_or_default();
         if version > VERSION {
             return Err(io::Error::other(format!("its version {version} needs a newer Outgate")));
         }
-        // Write now, so that the disk has allocated the block before the budget depends on it.
-        state_file.write_spent([out, into]);
 
         let mut pins = Vec::new();
         // Slots fill in order from the second, so the first empty one after it is the last.
@@ -47,7 +50,7 @@ impl StateFile {
             pins.push(pin);
         }
         pins.sort_unstable_by_key(|&(serial, ..)| serial);
-        let names = state_file.0.metadata()?.len().saturating_sub(NAMES) / 8;
+        let names = state_file.file.metadata()?.len().saturating_sub(NAMES) / 8;
         let names = state_file.words(NAMES, names)?.into_iter().collect();
         Ok((state_file, SavedUsage { spent: [out, into], pins, names }))
     }
@@ -64,23 +67,33 @@ impl StateFile {
         let name = name.as_str().as_bytes();
         let length = [u8::try_from(name.len()).unwrap_or(0)];
         let pin = [&serial.to_le_bytes()[..], &address.octets(), &length, name].concat();
-        self.write(PINS + serial % MAX_PINS * PIN_BYTES, &pin);
+        self.add(PINS + serial % MAX_PINS * PIN_BYTES, &pin);
     }
 
     pub(super) fn write_name(&self, index: usize, digest: u64) {
-        self.write(NAMES + 8 * index as u64, &digest.to_le_bytes());
+        self.add(NAMES + 8 * index as u64, &digest.to_le_bytes());
+    }
+
+    pub(super) fn retire(&self) {
+        self.is_retired.store(true, Ordering::Relaxed);
+    }
+
+    fn add(&self, offset: u64, bytes: &[u8]) {
+        if !self.is_retired.load(Ordering::Relaxed) {
+            self.write(offset, bytes);
+        }
     }
 
     /// Ignores a failure, which does no harm while this worker lives. Its cause, a full disk, also
     /// stops the journal, and with it all new traffic.
     fn write(&self, offset: u64, bytes: &[u8]) {
-        let _ = self.0.write_all_at(bytes, offset);
+        let _ = self.file.write_all_at(bytes, offset);
     }
 
     /// Reads as much of the range as the file has.
     fn read(&self, offset: u64, size: u64) -> io::Result<Vec<u8>> {
         let mut bytes = vec![0; usize::try_from(size).map_err(io::Error::other)?];
-        let read = self.0.read_at(&mut bytes, offset)?;
+        let read = self.file.read_at(&mut bytes, offset)?;
         bytes.truncate(read);
         Ok(bytes)
     }

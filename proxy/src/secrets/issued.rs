@@ -5,11 +5,24 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use outgate_api::secret::SecretConfig;
 use outgate_policy::Hostname;
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 /// What one sandbox has been issued. Each list evicts the item that was used longest ago.
 #[derive(Default)]
-pub(crate) struct IssuedTokens(Mutex<Lists>);
+pub(crate) struct IssuedTokens {
+    lists: Mutex<Lists>,
+    on_issue: Option<Observer>,
+}
+
+type Observer = Box<dyn Fn(&IssuedToken) + Send + Sync>;
+
+/// One item of those lists.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) enum IssuedToken {
+    Known(TokenKind, [u8; 32]),
+    Masked(Arc<MaskedToken>),
+}
 
 #[derive(Default)]
 struct Lists {
@@ -18,8 +31,8 @@ struct Lists {
     masked: VecDeque<Arc<MaskedToken>>,
 }
 
-#[derive(Clone, Copy)]
-pub(super) enum TokenKind {
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) enum TokenKind {
     Token,
     /// A cookie, as `name=value`.
     Cookie,
@@ -28,7 +41,8 @@ pub(super) enum TokenKind {
 }
 
 /// A token that had a secret's value in it, and reached the sandbox masked.
-pub(super) struct MaskedToken {
+#[derive(Serialize, Deserialize)]
+pub(crate) struct MaskedToken {
     host: Hostname,
     pub(super) masked: Vec<u8>,
     pub(super) original: Vec<u8>,
@@ -41,6 +55,45 @@ pub(super) struct OwnCredentials {
     pub(super) host: Hostname,
     pub(super) secrets: Vec<SecretConfig>,
     issued: Arc<IssuedTokens>,
+}
+
+impl IssuedTokens {
+    /// `on_issue` is called with each token that this worker sees issued.
+    pub(crate) fn new(on_issue: impl Fn(&IssuedToken) + Send + Sync + 'static) -> Self {
+        Self { lists: Mutex::default(), on_issue: Some(Box::new(on_issue)) }
+    }
+
+    pub(crate) fn insert(&self, token: IssuedToken) {
+        let mut lists = crate::lock(&self.lists);
+        match token {
+            IssuedToken::Known(kind, digest) => {
+                let list = lists.of(kind);
+                list.retain(|it| *it != digest);
+                list.truncate(MAX_KNOWN - 1);
+                list.push_front(digest);
+            }
+            IssuedToken::Masked(token) => {
+                lists.masked.retain(|it| it.host != token.host || it.masked != token.masked);
+                lists.masked.truncate(MAX_MASKED - 1);
+                lists.masked.push_front(token);
+            }
+        }
+    }
+
+    /// All of them, in the order in which [`Self::insert`] would rebuild the lists.
+    pub(crate) fn all(&self) -> Vec<IssuedToken> {
+        let mut lists = crate::lock(&self.lists);
+        let mut all = Vec::from_iter(lists.masked.iter().rev().cloned().map(IssuedToken::Masked));
+        for kind in [TokenKind::Token, TokenKind::Cookie, TokenKind::Realm] {
+            all.extend(lists.of(kind).iter().rev().map(|&digest| IssuedToken::Known(kind, digest)));
+        }
+        all
+    }
+
+    fn issue(&self, token: IssuedToken) {
+        self.insert(token.clone());
+        self.on_issue.iter().for_each(|observe| observe(&token));
+    }
 }
 
 impl OwnCredentials {
@@ -74,13 +127,7 @@ impl OwnCredentials {
     }
 
     pub(super) fn learn(&self, kind: TokenKind, text: &[u8]) {
-        for digest in self.digests(text) {
-            let mut lists = self.lists();
-            let list = lists.of(kind);
-            list.retain(|it| *it != digest);
-            list.truncate(MAX_KNOWN - 1);
-            list.push_front(digest);
-        }
+        self.digests(text).for_each(|digest| self.issued.issue(IssuedToken::Known(kind, digest)));
     }
 
     /// Remembers to send `original` to this host wherever the sandbox puts `masked`.
@@ -88,14 +135,12 @@ impl OwnCredentials {
         let is_placeholder = self.secrets.iter().any(|it| it.placeholder.as_bytes() == masked);
         let fits = [masked, original].iter().all(|it| MASKED_BYTES.contains(&it.len()));
         if masked != original && fits && !is_placeholder {
-            let (host, list) = (self.host.clone(), &mut self.lists().masked);
-            list.retain(|it| it.host != host || it.masked != masked);
-            list.truncate(MAX_MASKED - 1);
-            list.push_front(Arc::new(MaskedToken {
+            let (host, masked, original) = (self.host.clone(), masked.into(), original.into());
+            self.issued.issue(IssuedToken::Masked(Arc::new(MaskedToken {
                 host,
-                masked: masked.into(),
-                original: original.into(),
-            }));
+                masked,
+                original,
+            })));
         }
     }
 
@@ -114,7 +159,7 @@ impl OwnCredentials {
     }
 
     fn lists(&self) -> MutexGuard<'_, Lists> {
-        crate::lock(&self.issued.0)
+        crate::lock(&self.issued.lists)
     }
 }
 

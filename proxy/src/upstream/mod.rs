@@ -6,6 +6,7 @@ mod open;
 use std::cell::Cell;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::os::fd::OwnedFd;
 use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
@@ -47,10 +48,11 @@ pub(crate) async fn connect(flow: &Flow, route: &Route) -> Result<Rc<UpstreamSoc
 }
 
 /// Opens a UDP socket to the address that the sandbox sent to, if the route permits it. The lease
-/// must be kept for as long as the socket.
+/// must be kept for as long as the socket. An `inherited` socket is used if it leads there.
 pub(crate) async fn associate(
     flow: &Flow,
     route: &Route,
+    inherited: Option<OwnedFd>,
 ) -> Result<(UdpSocket, PortLease), DialError> {
     flow.check_journal_and_budget()?;
     let open = async {
@@ -59,7 +61,11 @@ pub(crate) async fn associate(
         let port = open::lease(flow, PortPool::Udp)?;
         flow.commit(&permit).await?;
         let remote = permit.address();
-        let socket = open::udp(flow, remote).await.map_err(DialError::Unreachable)?;
+        let inherited = inherited.and_then(|socket| UdpSocket::from_std(socket.into()).ok());
+        let socket = match inherited.filter(|it| it.peer_addr().is_ok_and(|peer| peer == remote)) {
+            Some(socket) => socket,
+            None => open::udp(flow, remote).await.map_err(DialError::Unreachable)?,
+        };
         check_connected(flow, route, (socket.local_addr().map_err(unreachable)?, remote), remote)?;
         Ok((socket, port))
     };

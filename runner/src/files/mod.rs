@@ -26,7 +26,7 @@ pub(crate) use offer::offer;
 use outgate_guest::archive::{Entry, Kind, LIMITS, name_of};
 use place::Place;
 use stage::Stage;
-pub(crate) use transfer::{Mounts, copy_in, copy_out};
+pub(crate) use transfer::{Mounts, PACK, copy_in, copy_out};
 
 pub use self::output::OutputFile;
 use crate::error::During;

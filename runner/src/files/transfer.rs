@@ -107,7 +107,7 @@ fn drain<T>(
     inside: &Path,
     ours: impl FnOnce(Source) -> Result<T, Error>,
 ) -> Result<T, Error> {
-    let Process { stdout, stderr, mut control, .. } = start(init, "pack", inside);
+    let Process { stdout, stderr, mut control, .. } = start(init, PACK, inside);
     let outcome = ours(stdout);
     // Either the archive is whole or we want no more of it, so the sender's status adds nothing.
     if outcome.is_ok() {
@@ -146,6 +146,8 @@ fn announce(summary: &Summary) {
     summary.notes.iter().for_each(|note| interject(&format!("outgate: {note}")));
 }
 
+/// The init's first argument for a copy out.
+pub(crate) const PACK: &str = "pack";
 /// A guest that stalls must not hold the run for ever, while an emulated one is honestly slow.
 const DEADLINE: Duration = Duration::from_secs(15 * 60);
 /// A path and a cause.

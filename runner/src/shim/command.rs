@@ -13,7 +13,9 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 use tokio::sync::watch;
 
+use super::late_records::LateRecords;
 use crate::exit::{Exit, OWN_FAILURE};
+use crate::files::PACK;
 use crate::instance::Instance;
 use crate::mux::{Channel, Connection, Messages, Sink, Source};
 use crate::process::{Init, Process, deadline};
@@ -25,6 +27,7 @@ pub(super) struct Commands<'a> {
     pub(super) instance: &'a Instance,
     pub(super) init: &'a Init,
     pub(super) gateway: &'a Client,
+    pub(super) late_records: &'a LateRecords,
     /// Becomes true when the sandbox is about to end.
     pub(super) ending: &'a watch::Sender<bool>,
 }
@@ -65,8 +68,14 @@ impl Commands<'_> {
         let command = if verb == Verb::Copy { "cp" } else { program.unwrap_or("?") }.to_owned();
         let mut record = Command { command, step, ..Command::default() };
 
-        // What cannot be recorded does not run.
-        let report = match self.gateway.report(name, &record).await {
+        // What cannot be recorded does not run. A copy out changes nothing, and may save a day's work.
+        let is_copy_out =
+            verb == Verb::Copy && request.launch.command.get(1).is_some_and(|it| it == PACK);
+        let recorded = match is_copy_out {
+            true => self.late_records.report(self.gateway, name, &record).await,
+            false => self.gateway.report(name, &record).await,
+        };
+        let report = match recorded {
             Err(error) => request.refuse(&format!("outgate: cannot record the command: {error}\n")),
             Ok(()) => {
                 let started = Instant::now();
@@ -76,7 +85,7 @@ impl Commands<'_> {
                 record.duration_ms = started.elapsed().as_millis().try_into().ok();
                 // Before the client hears, so that its next step is recorded after this one. If the
                 // daemon has gone meanwhile, the client still gets its status.
-                let _ = self.gateway.report(name, &record).await;
+                let _ = self.late_records.report(self.gateway, name, &record).await;
                 report
             }
         };

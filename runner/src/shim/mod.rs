@@ -5,6 +5,7 @@
 
 mod command;
 mod gateway;
+mod late_records;
 pub(crate) mod messages;
 mod serve;
 
@@ -17,6 +18,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use outgate_api::channel::{self, Receiver, Sender};
 use outgate_api::control::{Attachment, Command, Sandbox};
+use outgate_api::shim::Secrets;
 use outgate_common::runtime::block_on;
 use outgate_common::text::error_chain;
 use outgate_ebpf::SandboxNetwork;
@@ -29,6 +31,7 @@ use tokio::time::timeout;
 
 use self::command::Commands;
 use self::gateway::GatewayHandle;
+use self::late_records::LateRecords;
 use self::messages::{Create, Event, MAX_MESSAGE_BYTES, PROGRAM};
 use self::serve::{Clients, serve};
 use crate::ca::Trust;
@@ -59,6 +62,8 @@ struct Shim {
     gateway: Option<GatewayHandle>,
     /// The sandbox's name, once it is attached.
     attached: Option<String>,
+    /// The values that were given, for a daemon that restarts.
+    secrets: Option<Secrets>,
     clients: Clients,
 }
 
@@ -146,8 +151,10 @@ impl Shim {
 
         let (interface, netns) = (SandboxNetwork::INTERFACE.into(), Some(network.outside()));
         let attachment = Attachment { interface, netns, trusts_ca, ..attachment };
+        let secrets = attachment.secrets.iter().filter(|it| it.value.is_some()).cloned().collect();
         let sandbox = gateway.attach(&mut instance.spec, attachment).await?;
         self.attached = Some(sandbox.name.clone());
+        self.secrets = Some(Secrets { sandbox_id: sandbox.id.clone(), secrets });
         let network = Network { namespace: network.inside(), resolver: SandboxNetwork::RESOLVER };
         let is_inspected = async { Ok(gateway.client.ca_for(&sandbox.name).await?.is_some()) };
         let (init, is_inspected) = tokio::try_join!(instance.boot(&network), is_inspected)?;
@@ -165,7 +172,9 @@ impl Shim {
         mut run: Option<&mut Creator>,
         signals: &mut [Signal; 2],
     ) -> Result<(), Error> {
-        let (Some(instance), Some(gateway)) = (&mut self.instance, &mut self.gateway) else {
+        let (Some(instance), Some(gateway), Some(secrets)) =
+            (&mut self.instance, &mut self.gateway, &self.secrets)
+        else {
             return Ok(());
         };
         // Whoever stops a service signals a `run` too, which lets its command end in its own way.
@@ -182,8 +191,10 @@ impl Shim {
                 error = gateway.died() => Interruption::Failed(error),
             }
         };
-        let commands = Commands { instance, init, gateway: &client, ending: &ending };
-        let outcome = match serve(listener, commands, &mut self.clients, interrupted).await {
+        let late_records = &LateRecords::default();
+        let commands = Commands { instance, init, gateway: &client, late_records, ending: &ending };
+        let outcome = match serve(listener, commands, secrets, &mut self.clients, interrupted).await
+        {
             Some(Interruption::Aborted) => return Ok(()),
             Some(Interruption::Failed(error)) => Err(error),
             Some(Interruption::Signal) | None => Ok(()),

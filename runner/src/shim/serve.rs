@@ -4,7 +4,8 @@ use std::pin::pin;
 
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use outgate_api::http::accepted;
-use tokio::io::AsyncReadExt;
+use outgate_api::shim::Secrets;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 
 use super::command::Commands;
@@ -26,6 +27,7 @@ pub(super) struct Clients {
 pub(super) async fn serve<T>(
     listener: UnixListener,
     commands: Commands<'_>,
+    secrets: &Secrets,
     clients: &mut Clients,
     interrupted: impl Future<Output = T>,
 ) -> Option<T> {
@@ -35,6 +37,7 @@ pub(super) async fn serve<T>(
     let (ttl, mut idle, mut interrupted) =
         (deadline(spec.ttl), deadline(spec.idle), pin!(interrupted));
     let run = async |stream, verb, step| (verb, commands.serve(stream, verb, step).await);
+    let mut late_records = pin!(commands.late_records.deliver(commands.gateway, &spec.name));
     let interruption = loop {
         tokio::select! {
             biased;
@@ -47,6 +50,7 @@ pub(super) async fn serve<T>(
                     break None;
                 }
             }
+            never = &mut late_records => match never {},
             () = commands.init.gone() => break None,
             () = reach(ttl) => break None,
             Some(caller) = callers.next() => match caller {
@@ -55,6 +59,10 @@ pub(super) async fn serve<T>(
                 Some((verb @ (Verb::Exec | Verb::Copy), stream)) => {
                     steps += 1;
                     running.push(run(stream, verb, Some(steps)));
+                }
+                Some((Verb::Secrets, mut stream)) => {
+                    let answer = serde_json::to_vec(secrets).unwrap_or_default();
+                    tokio::spawn(async move { stream.write_all(&answer).await });
                 }
                 Some((Verb::Remove, stream)) => {
                     clients.removers.push(stream);

@@ -110,6 +110,32 @@ fn the_packaged_hook_guards_every_start_and_fails_closed_without_the_binary() ->
     Ok(())
 }
 
+#[test]
+fn a_restarted_container_keeps_its_quarantine_and_its_spending() -> Result<()> {
+    let lab = lab()?;
+    let (good, podman) = (lab.site(GOOD)?, Podman::new(&lab, "netavark")?);
+    podman.install_hook("outgate-annotated.json", HOOKS)?;
+    podman.command("network create --disable-dns --subnet 10.210.0.0/24 agents").read()?;
+    let _daemon = node(&lab, &[])?;
+    let flags = "--detach --name job --annotation outgate/policy=agent";
+    podman.container(flags, "exec busybox sleep 120").read()?;
+    let fetch = || podman.command(&format!("exec job busybox wget -qO- http://{GOOD}/")).read();
+    let sandbox = || cli_json(&lab, "ps").map(|all| all[0].clone());
+    let order = |verb: &str| cli(&lab, &format!("{verb} {}", sandbox()?["name"].as_str().unwrap()));
+    fetch()?;
+    order("quarantine")?;
+    let before = sandbox()?;
+
+    podman.command("restart --time 0 job").read()?;
+
+    assert!(fetch().is_err() && good.visits().len() == 1);
+    assert_ne!(sandbox()?["id"], before["id"]);
+    assert_eq!(sandbox()?["usage"], before["usage"]);
+    order("release")?;
+    assert_eq!(fetch()?, greeting(GOOD));
+    Ok(())
+}
+
 /// Tries `bad` before anything else, then prints [`GOOD`]'s page.
 fn fetching(bad: IpAddr) -> String {
     format!("busybox wget -qO- http://{bad}/; busybox wget -qO- http://{GOOD}/")

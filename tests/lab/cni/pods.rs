@@ -116,6 +116,34 @@ fn running_pods_follow_the_mapping_and_a_bad_one_changes_nothing() -> Result<()>
 }
 
 #[test]
+fn a_pod_whose_sandbox_is_made_again_keeps_its_quarantine_and_its_spending() -> Result<()> {
+    let lab = lab()?;
+    let (good, _daemon) = (live::echo(&lab, GOOD)?, node(&lab, &[])?);
+    name_policy(&lab, "agent", &format!("allow: [{RAW}]\nlimits: {{upload: 1 kB}}"))?;
+    // The kubelet gives each sandbox a new id, and the pod keeps its uid.
+    let sandbox = |id: &str, uid: &str| {
+        let mut pod = Pod::open(&lab, "ptp", &format!("agents/web/{id}"))?;
+        pod.arguments = pod.arguments.replace(&format!("uid-{id}"), uid);
+        assert_eq!(pod.ours("ADD", json!({}))?, pod.result);
+        let name = cli_json(&lab, "ps")?[0]["name"].as_str().context("no name")?.to_owned();
+        anyhow::Ok((pod, name))
+    };
+    let (first, name) = sandbox("1", "one")?;
+    assert_echoes(&live::open(&first.network, GOOD)?, [0; 900])?;
+    cli(&lab, &format!("quarantine {name}"))?;
+    first.ours("DEL", json!({}))?;
+
+    let (again, name) = sandbox("2", "one")?;
+    live::assert_refused(&again.network, &good)?;
+    cli(&lab, &format!("release {name}"))?;
+    assert_is_reset(assert_echoes(&live::open(&again.network, GOOD)?, [0; 100]));
+    cli(&lab, &format!("quarantine {name}"))?;
+    again.ours("DEL", json!({}))?;
+
+    assert_echoes(&live::open(&sandbox("3", "another")?.0.network, GOOD)?, [0; 900])
+}
+
+#[test]
 fn a_cluster_ip_opens_by_a_private_rule_unless_a_guarded_pod_is_behind_it() -> Result<()> {
     let lab = lab()?;
     // As kube-proxy writes it.

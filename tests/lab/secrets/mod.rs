@@ -2,6 +2,7 @@
 
 mod echoes;
 mod exclusive;
+mod lasting;
 mod placeholders;
 
 use std::fs;
@@ -240,11 +241,15 @@ fn put(daemon: &Daemon, secret: Value) -> Result<Response> {
 
 /// What an attached sandbox is answered when it sends the placeholder.
 fn ask(lab: &Lab, guest: &Namespace, origin: &Origin) -> Result<String> {
+    let header = format!("Authorization: {PLACEHOLDER}");
+    Ok(curl(lab, guest, origin).args(["-H", &header, &format!("https://{GOOD}/")]).read()?)
+}
+
+/// Trusts the daemon's CA, and needs no resolver for [`GOOD`].
+fn curl(lab: &Lab, guest: &Namespace, origin: &Origin) -> Command {
     let curl = guest.command("curl").args(["-sS", "--noproxy", "*", "--max-time", "60"]);
     let curl = curl.arg("--cacert").arg(lab.path("gateway.pem"));
-    let curl = curl.args(["--resolve", &format!("{GOOD}:443:{}", origin.address())]);
-    let header = format!("Authorization: {PLACEHOLDER}");
-    Ok(curl.args(["-H", &header, &format!("https://{GOOD}/")]).read()?)
+    curl.args(["--resolve", &format!("{GOOD}:443:{}", origin.address())])
 }
 
 #[track_caller]

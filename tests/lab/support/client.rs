@@ -7,7 +7,10 @@ use std::sync::Arc;
 use hickory_proto::op::Message;
 use hickory_proto::rr::RecordType;
 use outgate_lab::Namespace;
-use rustls::{ClientConfig, ClientConnection, StreamOwned};
+use rustls::crypto::ring::default_provider;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 
 use super::{Context, GATEWAY, Lab, Response, Result, Sandbox, assert_fails, dns};
 
@@ -164,4 +167,13 @@ pub(crate) fn assert_is_reset<T>(outcome: Result<T>) {
 
 fn is_reset(error: &std::io::Error) -> bool {
     matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe)
+}
+
+/// A client that trusts only this CA.
+pub(crate) fn trusting(pem: &str) -> Result<Arc<ClientConfig>> {
+    let mut roots = RootCertStore::empty();
+    roots.add(CertificateDer::from_pem_slice(pem.as_bytes())?)?;
+    let builder = ClientConfig::builder_with_provider(default_provider().into());
+    let builder = builder.with_safe_default_protocol_versions()?;
+    Ok(builder.with_root_certificates(roots).with_no_client_auth().into())
 }

@@ -122,3 +122,17 @@ pub(crate) fn knock(guest: &Namespace, address: IpAddr) -> Result<()> {
     stream.set_read_timeout(Some(patience))?;
     assert_echoes(&stream, "knock\n")
 }
+
+/// What the API shows of the gateway.
+pub(crate) fn gateway(daemon: &Daemon) -> Result<Value> {
+    Ok(serde_json::from_slice(&daemon.call("GET", "/v1/gateway", "")?.body)?)
+}
+
+pub(crate) fn write_config(lab: &Lab, text: impl ToString) -> Result<()> {
+    write_policy(lab, lab.path("config.yaml"), text.to_string())
+}
+
+/// Replaces the daemon by another of the same build.
+pub(crate) fn take_over(lab: &Lab, daemon: &mut Daemon) -> Result<()> {
+    Ok(lab.take_over(daemon, lab.outgate())?)
+}

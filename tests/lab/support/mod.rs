@@ -17,7 +17,9 @@ pub(crate) use anyhow::{Context, Result};
 pub(crate) use outgate_lab::{Lab, Response, Sandbox, wait_until};
 pub(crate) use serde_json::json;
 
-pub(crate) use self::client::{Client, assert_echoes, assert_is_reset, get, greeting, read_rest};
+pub(crate) use self::client::{
+    Client, assert_echoes, assert_is_reset, get, greeting, read_rest, trusting,
+};
 pub(crate) use self::vm::share_vm_cache;
 
 pub(crate) const OUTGATE: &str = env!("CARGO_BIN_EXE_outgate");

@@ -1,0 +1,123 @@
+//! Serves HTTP/1 on listeners that another process may take over between two requests.
+
+use std::io;
+use std::pin::pin;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use hyper::body::{Body, Incoming};
+use hyper::service::{Service, service_fn};
+use hyper::{Request, Response};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::watch;
+use tokio::time::sleep;
+
+use crate::http::{BoxError, accepted};
+
+/// Controls the accept loops and the connections that use it. Clones share all of that.
+#[derive(Clone, Default)]
+pub struct Server {
+    /// Each connection holds a receiver.
+    is_closing: watch::Sender<bool>,
+    /// Each accept loop holds a receiver while it accepts.
+    is_paused: watch::Sender<bool>,
+    resumed: watch::Sender<()>,
+    /// Each request holds a receiver until it has its response.
+    busy: watch::Sender<()>,
+}
+
+/// Keeps a [`Server`] from accepting, until it is dropped. Callers wait in the listeners' queues.
+pub struct Pause(Server);
+
+impl Server {
+    /// Waits for a connection. `accept` must be cancel-safe.
+    pub async fn accept<T, F: Future<Output = io::Result<T>>>(&self, accept: impl Fn() -> F) -> T {
+        loop {
+            let (mut is_paused, mut resumed) =
+                (self.is_paused.subscribe(), self.resumed.subscribe());
+            let connection = tokio::select! {
+                biased;
+                _ = is_paused.wait_for(|&paused| paused) => None,
+                connection = accept() => Some(connection),
+            };
+            let Some(connection) = connection else {
+                drop(is_paused);
+                let _ = resumed.changed().await;
+                continue;
+            };
+            if let Some(connection) = accepted(connection).await {
+                return connection;
+            }
+        }
+    }
+
+    /// Serves one connection to its end. Call it as soon as [`Self::accept`] has returned.
+    pub fn serve<S, B, T>(&self, service: S, stream: T) -> impl Future<Output = ()> + use<S, B, T>
+    where
+        S: Service<Request<Incoming>, Response = Response<B>, Error: Into<BoxError>>,
+        B: Body<Error: Into<BoxError>> + 'static,
+        T: AsyncRead + AsyncWrite + Unpin,
+    {
+        // A new connection counts as a request, since its client is about to send one.
+        let first = Arc::new(Mutex::new(Some(self.busy.subscribe())));
+        let take_first = move || drop(first.lock().unwrap_or_else(PoisonError::into_inner).take());
+        let (busy, mut is_closing, on_request) =
+            (self.busy.clone(), self.is_closing.subscribe(), take_first.clone());
+        let service = service_fn(move |request| {
+            let (busy, response) = (busy.subscribe(), service.call(request));
+            on_request();
+            async move { (response.await, drop(busy)).0 }
+        });
+        async move {
+            let mut builder = hyper::server::conn::http1::Builder::new();
+            builder.timer(TokioTimer::new()).header_read_timeout(IDLE);
+            let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
+            let closing = async {
+                let silence = async {
+                    sleep(FIRST_REQUEST_PATIENCE).await;
+                    take_first();
+                    std::future::pending().await
+                };
+                tokio::select! { () = silence => {}, _ = is_closing.wait_for(|&it| it) => {} }
+            };
+            // A client that goes away or talks nonsense concerns nobody else.
+            tokio::select! { _ = &mut connection => return, () = closing => {} }
+            connection.as_mut().graceful_shutdown();
+            let _ = connection.await;
+        }
+    }
+
+    /// Stops accepting, and returns once no request is under way. If the future is dropped, the
+    /// server accepts again.
+    pub async fn pause(&self) -> Pause {
+        self.is_paused.send_replace(true);
+        let pause = Pause(self.clone());
+        self.is_paused.closed().await;
+        self.busy.closed().await;
+        pause
+    }
+
+    /// Leaves the listeners to another process for good, and has each connection end after its present
+    /// response. The future resolves when they have.
+    pub fn close(&self) -> impl Future<Output = ()> + use<> {
+        let is_closing = self.is_closing.clone();
+        is_closing.send_replace(true);
+        self.is_paused.send_replace(true);
+        async move { is_closing.closed().await }
+    }
+}
+
+impl Drop for Pause {
+    fn drop(&mut self) {
+        if !*self.0.is_closing.borrow() {
+            self.0.is_paused.send_replace(false);
+            self.0.resumed.send_replace(());
+        }
+    }
+}
+
+/// Between requests, and for a request's head. Longer than the usual scrape interval.
+const IDLE: Duration = Duration::from_secs(90);
+/// A client that has been silent for so long does not hold up a take-over.
+const FIRST_REQUEST_PATIENCE: Duration = Duration::from_secs(1);

@@ -1,0 +1,108 @@
+//! Which keys a running daemon can change, and what the others need.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::gateway::Config;
+use super::options::Options;
+
+/// The keys that differ between `$old` and `$new`. With `keep`, `$new` gets the old values back.
+macro_rules! differing {
+    ($old:expr, $new:expr; $($key:literal: $($field:ident).+),+ $(,)?) => {{
+        let keys = [$(($key, $old.$($field).+ != $new.$($field).+)),+];
+        Vec::from_iter(keys.into_iter().filter(|(_, differs)| *differs).map(|(key, _)| key.to_owned()))
+    }};
+    (keep $old:expr, $new:expr; $($key:literal: $($field:ident).+),+ $(,)?) => {{
+        let keys = differing!($old, $new; $($key: $($field).+),+);
+        $($new.$($field).+.clone_from(&$old.$($field).+);)+
+        keys
+    }};
+}
+
+/// The options that only a restart changes. The kernel's maps, the listeners and the owners of files
+/// depend on them, and a take-over keeps all of those.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct FixedOptions {
+    pub(crate) state_dir: PathBuf,
+    runtime_dir: PathBuf,
+    max_sandboxes: u32,
+    threads: usize,
+    worker_uid: u32,
+    recorder_uid: u32,
+    exporter_uid: u32,
+}
+
+impl FixedOptions {
+    pub(crate) fn of(config: &Config) -> Self {
+        let Config {
+            state_dir,
+            runtime_dir,
+            max_sandboxes,
+            threads,
+            worker_uid,
+            recorder_uid,
+            exporter_uid,
+            ..
+        } = config.clone();
+        Self {
+            state_dir,
+            runtime_dir,
+            max_sandboxes,
+            threads,
+            worker_uid,
+            recorder_uid,
+            exporter_uid,
+        }
+    }
+
+    /// Gives `new` these values, and returns the keys that it had otherwise.
+    pub(crate) fn impose(&self, new: &mut Config) -> Vec<String> {
+        differing!(keep self, new;
+            "state_dir": state_dir,
+            "runtime_dir": runtime_dir,
+            "max_sandboxes": max_sandboxes,
+            "threads": threads,
+            "worker_uid": worker_uid,
+            "recorder_uid": recorder_uid,
+            "exporter_uid": exporter_uid,
+        )
+    }
+}
+
+impl Options {
+    /// Gives `new` our values of the keys that a take-over changes, and returns those that differed.
+    pub(crate) fn impose_until_take_over(&self, new: &mut Self) -> Vec<String> {
+        differing!(keep self, new;
+            "node": gateway.node,
+            "journal_size": gateway.journal_bytes,
+            "journal_share": gateway.journal_share_bytes,
+            "log_format": gateway.json_logs,
+            "metrics": listen.metrics,
+            "group": listen.group,
+            "docker": listen.docker,
+        )
+    }
+
+    /// The keys that a reload would change.
+    pub(crate) fn live_changes(&self, new: &Self) -> Vec<String> {
+        differing!(self, new;
+            "export": gateway.exporters,
+            "secrets": gateway.secrets,
+            "service": gateway.services,
+            "resolver": gateway.resolvers,
+            "upstream_proxy": gateway.upstream_proxy,
+            "upstream_proxy_credentials": gateway.upstream_proxy_credentials,
+            "public_range": gateway.public_ranges,
+            "ceiling": gateway.ceiling,
+            "policy_dir": gateway.policy_dir,
+            "preset_dir": gateway.preset_dir,
+            "upstream_ca": gateway.upstream_ca,
+            "ca_cert": gateway.ca_cert,
+            "ca_key": gateway.ca_key,
+            "kubernetes": gateway.kubernetes,
+            "old_worker_timeout": gateway.old_worker_timeout,
+            "drain": listen.drain,
+        )
+    }
+}

@@ -1,0 +1,73 @@
+//! Puts a new config in force.
+
+use std::sync::Arc;
+
+use outgate_api::record::{Action, Entry, Event};
+use tracing::info;
+
+use super::reload::shorten;
+use super::{State, guard_of};
+use crate::config::Config;
+use crate::desired::HostNetwork;
+use crate::error::Error;
+use crate::policies::{PolicyLoader, ceiling};
+use crate::sandbox::AttachedSandbox;
+use crate::secrets::{Keyring, Vault};
+
+/// A config that has been checked, and differs from the one in force.
+pub(crate) struct NewConfig {
+    pub(crate) config: Arc<Config>,
+    pub(crate) vault: Vault,
+    /// The keys that differ.
+    pub(crate) changed: Vec<String>,
+}
+
+impl State {
+    /// Starts to fetch the secrets of `new` that sandboxes have, so that none goes without a value.
+    pub(crate) fn prefetch_secrets(&mut self, new: &NewConfig) -> Keyring {
+        let all = || self.desired.sandboxes.values().flat_map(|it| &it.state.attachment.secrets);
+        let is_used = |name: &str| all().any(|it| it.host.is_none() && it.name == name);
+        self.parts.vault.prefetch(&new.vault, is_used)
+    }
+
+    /// Changes nothing if it fails. The policy files and the CA's are for the caller to read again.
+    pub(crate) fn set_config(&mut self, new: NewConfig, uid: Option<u32>) -> Result<(), Error> {
+        let NewConfig { config, vault, changed } = new;
+        let old = Arc::clone(&self.desired.global);
+        let network =
+            HostNetwork::new(&config, old.network.host.clone(), old.network.service_names.clone())?;
+        let has_other_ceiling = config.ceiling != old.config.ceiling;
+        let ceiling = has_other_ceiling
+            .then(|| ceiling::load(&config, &mut PolicyLoader::of(&config)))
+            .transpose()?;
+
+        self.desired.guard = guard_of(&network);
+        let addresses = self.desired.sandboxes.values().flat_map(|it| &it.state.addresses);
+        addresses.for_each(|&address| self.desired.guard.add_sandbox_address(address));
+        self.parts.loader.configure(&config);
+        self.parts.vault.configure(vault);
+        let global = self.global_mut();
+        (global.config, global.network) = (config, network);
+        if let Some(ceiling) = ceiling {
+            self.apply_ceiling(ceiling, Action::Update, uid);
+        }
+        for old in self.select(|sandbox| !sandbox.keyring.is_empty()) {
+            let keyring =
+                self.parts.vault.reopen(&old.state.attachment.secrets, old.keyring.config());
+            self.put(AttachedSandbox { keyring, revision: old.revision + 1, ..old });
+        }
+        let changed = changed.join(", ");
+        info!(changed, uid, "the config changed");
+        self.record_when_in_force(config_record(Action::Update, uid, &changed));
+        Ok(())
+    }
+
+    pub(crate) fn reject_config(&self, error: &str, uid: Option<u32>) {
+        self.parts.journal.append(&config_record(Action::Reject, uid, error));
+    }
+}
+
+fn config_record(action: Action, uid: Option<u32>, detail: &str) -> Entry {
+    let detail = Some(format!("the config: {}", shorten(detail)));
+    Entry { action: Some(action), uid, detail, ..Entry::new(Event::Policy) }
+}

@@ -1,0 +1,218 @@
+//! Which sandboxes are cut off.
+//!
+//! A sandbox is in quarantine if it was named, or if a standing quarantine covers its labels and it
+//! has not been released by name since that began. Naming a container or a pod also makes a standing
+//! quarantine of the labels that identify it, so that it stays cut off when it is started again.
+
+use jiff::Timestamp;
+use outgate_api::control::{self, StandingQuarantine};
+use outgate_api::record::{Action, Entry, Event, Labels};
+use tracing::{error, warn};
+
+use super::State;
+use crate::error::{Refusal, Step};
+use crate::sandbox::{AttachedSandbox, SandboxState};
+
+/// The sandboxes that a request is about.
+#[derive(Clone)]
+pub(crate) enum Selection {
+    Name(String),
+    /// Those with all of these labels, now and later.
+    Labels(Labels),
+}
+
+impl Selection {
+    pub(crate) fn includes(&self, sandbox: &AttachedSandbox) -> bool {
+        match self {
+            Self::Name(name) => sandbox.state.name == *name,
+            Self::Labels(labels) => sandbox.has_labels(labels),
+        }
+    }
+}
+
+impl State {
+    pub(crate) fn quarantine(
+        &mut self,
+        selection: &Selection,
+        uid: u32,
+    ) -> Result<Vec<control::Sandbox>, Refusal> {
+        let (labels, sandbox) = match selection {
+            Selection::Labels(labels) => (Some(labels.clone()), None),
+            Selection::Name(name) => {
+                let workload = self.desired.sandbox(name)?.state.attachment.workload();
+                self.edit(selection, |state| state.quarantined = true);
+                (workload, Some(name.clone()))
+            }
+        };
+        let standing = labels.map(|labels| StandingQuarantine {
+            labels,
+            sandbox,
+            since: Timestamp::now(),
+            uid,
+        });
+        let saved = standing.clone().map_or(Ok(()), |standing| self.quarantines.add(standing));
+        match standing.filter(|it| it.sandbox.is_none()) {
+            Some(standing) if saved.is_ok() => {
+                self.record_standing(Action::Quarantine, &standing, uid)
+            }
+            Some(_) => self.edit(selection, |state| state.quarantined = true),
+            None => {}
+        }
+        self.apply_quarantines(Some(uid));
+        saved.step("save the quarantine, so it covers only the sandboxes that are attached now")?;
+        Ok(self.select(|it| selection.includes(it)).iter().map(|it| it.describe(None)).collect())
+    }
+
+    /// By name it frees a sandbox from every quarantine, and by labels it ends the standing one with
+    /// just those. With no labels it ends all.
+    pub(crate) fn release(
+        &mut self,
+        selection: &Selection,
+        uid: u32,
+    ) -> Result<Vec<control::Sandbox>, Refusal> {
+        let named = match selection {
+            Selection::Name(name) => {
+                self.desired.sandboxes.get(name).map(|it| it.state.attachment.labels.clone())
+            }
+            Selection::Labels(_) => None,
+        };
+        let ends = |it: &StandingQuarantine| match (selection, &it.sandbox) {
+            (Selection::Labels(labels), _) if labels.is_empty() => true,
+            (Selection::Labels(labels), sandbox) => sandbox.is_none() && it.labels == *labels,
+            (Selection::Name(name), Some(sandbox)) => {
+                sandbox == name || named.as_ref().is_some_and(|own| it.covers(own))
+            }
+            (Selection::Name(_), None) => false,
+        };
+        let ended = self.quarantines.remove(ends).step("remove a quarantine's file")?;
+        for standing in &ended {
+            // A container that runs has a record of its own.
+            if named.is_none() {
+                self.record_standing(Action::Release, standing, uid);
+            }
+        }
+        let standing = self.quarantines.all();
+        match selection {
+            Selection::Name(name) if named.is_none() && ended.is_empty() => {
+                return Err(Refusal::NoSandbox(name.clone()));
+            }
+            Selection::Labels(labels) if !labels.is_empty() => {}
+            Selection::Name(_) | Selection::Labels(_) => self.edit(selection, |state| {
+                let covering = standing.iter().filter(|it| it.covers(&state.attachment.labels));
+                (state.quarantined, state.released_from) =
+                    (false, covering.map(|it| it.since).collect());
+            }),
+        }
+        self.apply_quarantines(Some(uid));
+        Ok(self
+            .select(|it| selection.includes(it))
+            .iter()
+            .map(|it| describe_released(it, &standing))
+            .collect())
+    }
+
+    /// Takes in the standing quarantines that other processes have begun or ended.
+    pub(super) fn follow_quarantines(&mut self, uid: Option<u32>) -> Result<(), Refusal> {
+        self.quarantines.refresh().step("read the standing quarantines")?;
+        if self.quarantines.all() != self.desired.global.quarantines {
+            self.apply_quarantines(uid);
+        }
+        Ok(())
+    }
+
+    /// Cuts off and releases the sandboxes for which that is due.
+    pub(super) fn apply_quarantines(&mut self, uid: Option<u32>) {
+        let standing = self.quarantines.all();
+        if standing != self.desired.global.quarantines {
+            self.global_mut().quarantines = standing;
+        }
+        let mut due = self.select(|it| it.is_quarantined != self.is_quarantined(&it.state));
+        // The kernel has them all before the first is saved.
+        for sandbox in &mut due {
+            sandbox.is_quarantined = !sandbox.is_quarantined;
+            self.put(sandbox.clone());
+            self.configure(&sandbox.state.name);
+        }
+        for sandbox in due {
+            let action = if sandbox.is_quarantined { Action::Quarantine } else { Action::Release };
+            let holder = self.holder(&sandbox.state).filter(|_| !sandbox.state.quarantined);
+            let (uid, detail) = (uid.or(holder.map(|it| it.uid)), holder.map(detail));
+            self.apply(sandbox, action, uid, detail);
+        }
+    }
+
+    pub(super) fn is_quarantined(&self, state: &SandboxState) -> bool {
+        state.quarantined || self.holder(state).is_some()
+    }
+
+    pub(super) fn record_arrival_in_quarantine(&self, sandbox: &AttachedSandbox) {
+        if let Some(holder) = self.holder(&sandbox.state).filter(|_| !sandbox.state.quarantined) {
+            warn!(sandbox = sandbox.state.name, by = holder.arguments(), "it starts in quarantine");
+            let entry = sandbox.change(Action::Quarantine, Some(holder.uid), Some(detail(holder)));
+            self.parts.journal.append(&entry);
+        }
+    }
+
+    /// Makes sure that a container or a pod which was quarantined by name has its standing quarantine.
+    pub(super) fn keep_quarantine(&mut self, state: &SandboxState) {
+        let Some(labels) = state.attachment.workload() else { return };
+        if self.quarantines.all().iter().all(|it| it.labels != labels) {
+            let standing = StandingQuarantine {
+                labels,
+                sandbox: Some(state.name.clone()),
+                since: Timestamp::now(),
+                uid: 0,
+            };
+            if let Err(error) = self.quarantines.add(standing) {
+                error!(sandbox = state.name, %error, "its quarantine will end if it is started again");
+            }
+            self.apply_quarantines(None);
+        }
+    }
+
+    fn holder(&self, state: &SandboxState) -> Option<&StandingQuarantine> {
+        self.desired.global.quarantines.iter().find(|it| state.is_held_by(it))
+    }
+
+    /// Changes and saves what the selected sandboxes remember, which puts nothing in force.
+    fn edit(&mut self, selection: &Selection, change: impl Fn(&mut SandboxState)) {
+        for old in self.select(|it| selection.includes(it)) {
+            let mut sandbox = old.clone();
+            change(&mut sandbox.state);
+            if sandbox.state != old.state {
+                self.put(sandbox);
+                self.save(&old.state.name);
+            }
+        }
+    }
+
+    fn record_standing(&self, action: Action, standing: &StandingQuarantine, uid: u32) {
+        let (action, uid, detail) = (Some(action), Some(uid), Some(detail(standing)));
+        self.parts.journal.append(&Entry { action, uid, detail, ..Entry::new(Event::Policy) });
+    }
+}
+
+fn detail(standing: &StandingQuarantine) -> String {
+    format!("`quarantine {}` of {:.0}", standing.arguments(), standing.since)
+}
+
+/// Says what still holds the sandbox, or would hold the next one like it.
+fn describe_released(
+    sandbox: &AttachedSandbox,
+    standing: &[StandingQuarantine],
+) -> control::Sandbox {
+    let (name, mut shown) = (&sandbox.state.name, sandbox.describe(None));
+    if sandbox.is_quarantined {
+        shown.warnings.push(format!(
+            "{name} stays in another quarantine; `outgate release {name}` ends that too"
+        ));
+    }
+    for other in standing.iter().filter(|it| it.sandbox.is_none() && sandbox.has_labels(&it.labels))
+    {
+        let arguments = other.arguments();
+        shown
+            .warnings
+            .push(format!("`quarantine {arguments}` stands until `outgate release {arguments}`"));
+    }
+    shown
+}

@@ -1,0 +1,147 @@
+//! The other workers of this gateway, which exist after a take-over.
+//!
+//! A sandbox may then have connections in several workers, so each tells the others what it learns.
+//! Workers of different builds exchange these messages, as they do those of the supervisor.
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::IpAddr;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use outgate_api::channel;
+use outgate_api::worker::Alias;
+use outgate_policy::Hostname;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::timeout;
+
+use crate::datagrams::AddressPair;
+use crate::lock;
+use crate::secrets::IssuedToken;
+
+/// The peers, with the latest last.
+#[derive(Default)]
+pub(crate) struct Peers(ArcSwap<Vec<mpsc::Sender<Outgoing>>>);
+
+/// Something that a worker has learnt about a sandbox.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) enum Fact {
+    Pin(Hostname, IpAddr),
+    /// The digest of a name that counts under a wildcard.
+    Name(u64),
+    Token(IssuedToken),
+}
+
+/// A UDP flow that goes on in another worker, with the same socket to its origin.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct UdpFlow {
+    /// The inode of the socket on which the sandbox's datagrams arrive.
+    pub(crate) listener: u64,
+    pub(crate) ends: AddressPair,
+}
+
+/// What a peer has said.
+pub(crate) enum News {
+    Fact(Alias, Fact),
+    UdpFlow(UdpFlow, OwnedFd),
+}
+
+#[derive(Serialize, Deserialize)]
+enum Message {
+    Fact(Alias, Fact),
+    /// With the socket to the origin.
+    UdpFlow(UdpFlow),
+    /// Answered by `Synced`, once all that came before it has been taken in.
+    Sync,
+    Synced,
+}
+
+enum Outgoing {
+    Message(Message, Option<OwnedFd>),
+    Sync(oneshot::Sender<()>),
+}
+
+impl Peers {
+    /// Adds a peer, whose news goes to `hear`. Only the main thread may call this.
+    pub(crate) fn connect(
+        &self,
+        socket: OwnedFd,
+        hear: impl Fn(News) + Send + Sync + 'static,
+    ) -> io::Result<()> {
+        let (mut sender, mut receiver) = channel::open(socket, MAX_MESSAGE_BYTES)?;
+        let (peer, mut queue) = mpsc::channel(MAX_QUEUED);
+        let alive = self.0.load().iter().filter(|it| !it.is_closed()).cloned().collect();
+        self.0.store(Arc::new([alive, vec![peer.clone()]].concat()));
+        tokio::spawn(async move {
+            let syncs = Mutex::new(VecDeque::new());
+            let write = async {
+                while let Some(outgoing) = queue.recv().await {
+                    let (message, descriptor) = match outgoing {
+                        Outgoing::Message(message, descriptor) => (message, descriptor),
+                        Outgoing::Sync(done) => {
+                            lock(&syncs).push_back(done);
+                            (Message::Sync, None)
+                        }
+                    };
+                    let descriptors = Vec::from_iter(descriptor.iter().map(AsFd::as_fd));
+                    let Ok(()) = sender.send(&message, &descriptors).await else { break };
+                }
+            };
+            let read = async {
+                while let Ok(Some((message, mut descriptors))) = receiver.recv().await {
+                    match (message, descriptors.pop()) {
+                        (Message::Fact(alias, fact), _) => hear(News::Fact(alias, fact)),
+                        (Message::UdpFlow(flow), Some(origin)) => hear(News::UdpFlow(flow, origin)),
+                        (Message::UdpFlow(_), None) => break,
+                        (Message::Sync, _) => {
+                            drop(peer.try_send(Outgoing::Message(Message::Synced, None)))
+                        }
+                        (Message::Synced, _) => drop(lock(&syncs).pop_front()),
+                    }
+                }
+            };
+            tokio::select! { () = write => {}, () = read => {} }
+        });
+        Ok(())
+    }
+
+    /// Tells every peer. One that is stuck misses it, and the supervisor soon ends that one.
+    pub(crate) fn announce(&self, alias: Alias, fact: impl Fn() -> Fact) {
+        for peer in self.0.load().iter().filter(|peer| !peer.is_closed()) {
+            let _ = peer.try_send(Outgoing::Message(Message::Fact(alias, fact()), None));
+        }
+    }
+
+    /// Tells the latest peer, and waits for room to do so.
+    pub(crate) async fn tell_latest(&self, news: News) {
+        let message = match news {
+            News::Fact(alias, fact) => Outgoing::Message(Message::Fact(alias, fact), None),
+            News::UdpFlow(flow, origin) => Outgoing::Message(Message::UdpFlow(flow), Some(origin)),
+        };
+        if let Some(latest) = self.latest() {
+            let _ = latest.send(message).await;
+        }
+    }
+
+    /// Waits a short while for the latest peer to take in all that it has been told.
+    pub(crate) async fn sync(&self) {
+        let (done, is_done) = oneshot::channel();
+        if self.latest().is_some_and(|latest| latest.try_send(Outgoing::Sync(done)).is_ok()) {
+            let _ = timeout(SYNC_PATIENCE, is_done).await;
+        }
+    }
+
+    fn latest(&self) -> Option<mpsc::Sender<Outgoing>> {
+        self.0.load().last().cloned()
+    }
+}
+
+/// Two tokens of the largest size, as lists of numbers.
+const MAX_MESSAGE_BYTES: usize = 256 << 10;
+/// Some seconds of the busiest sandbox's pins.
+const MAX_QUEUED: usize = 16 << 10;
+/// A peer answers within a millisecond, unless it is stuck.
+const SYNC_PATIENCE: Duration = Duration::from_millis(500);

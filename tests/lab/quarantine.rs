@@ -1,0 +1,151 @@
+//! The kill switch: it waits for nothing, and it lasts.
+
+use std::io::Write;
+use std::net::Ipv4Addr;
+use std::{fs, thread};
+
+use outgate_lab::{Connection, Daemon, Namespace};
+use rustix::process::Signal;
+
+use crate::support::guests::{cli, cli_json};
+use crate::support::live::*;
+use crate::support::*;
+use crate::survival::kill;
+
+#[test]
+fn it_cuts_a_passthrough_flow_while_another_change_waits_for_a_stuck_worker() -> Result<()> {
+    let lab = lab()?;
+    let (daemon, guest) = (lab.daemon(&[])?, lab.guest("box", 0)?);
+    let host = Ipv4Addr::new(10, 200, 0, 1);
+    let service = lab.serve_in(lab.host(), (host, ECHO), Connection::echo)?;
+    cli(&lab, &format!("attach --name box --interface box --passthrough {host}:{ECHO}"))?;
+    let _other = guarded(&lab, "other", 1, "allow: []")?;
+    let (mut stream, worker) = (open_at(&guest, host.into())?, daemon.process().child("__worker")?);
+
+    signals::stop(worker)?;
+    thread::scope(|scope| {
+        let grant = scope.spawn(|| cli(&lab, &format!("grant other {RAW} --for 1m")));
+        let has_begun = || show(&daemon, "other").is_ok_and(|it| it["grants"] != json!([]));
+        wait_until("the grant begin", has_begun)?;
+        cli(&lab, "quarantine box")?;
+        // Whether it is reset or dropped, nothing arrives.
+        let _ = stream.write_all(b"too late\n");
+        assert!(!grant.is_finished() && worker.is_alive(), "it waited for the worker");
+        anyhow::Ok(worker.signal(Signal::CONT)?)
+    })?;
+    lab.journal().wait_for(&json!({"event": "close", "port": ECHO}))?;
+    assert_eq!(service.visits()[0].received, b"hello\n");
+    Ok(())
+}
+
+#[test]
+fn one_by_label_covers_later_sandboxes_and_no_others_until_it_is_released() -> Result<()> {
+    let lab = lab()?;
+    let (good, daemon) = (echo(&lab, GOOD)?, lab.daemon(&[])?);
+    let (early, bystander) = (of_team(&lab, "a", 0, "red")?, of_team(&lab, "b", 1, "blue")?);
+    let (doomed, kept) = (open(&early, GOOD)?, open(&bystander, GOOD)?);
+
+    assert_contains(&cli(&lab, "quarantine --label team=red")?, "quarantined: 1 ");
+    let late = of_team(&lab, "c", 2, "red")?;
+
+    assert_reset(&doomed, &good);
+    assert_refused(&late, &good)?;
+    assert_echoes(&kept, "still here\n")?;
+    lab.journal().wait_for(&json!({"action": "quarantine", "sandbox": "c", "uid": 0}))?;
+    assert_contains(&cli(&lab, "ps")?, "release --label team=red");
+    assert_eq!(metric(&daemon, STANDING)?, 1);
+    assert_eq!(gateway(&daemon)?["quarantines"][0]["labels"], json!({"team": "red"}));
+
+    // One is let go by name, and another is held by name too.
+    cli(&lab, "release a")?;
+    open(&early, GOOD)?;
+    assert_refused(&late, &good)?;
+    cli(&lab, "quarantine c")?;
+    cli(&lab, "release --label team=red")?;
+    assert_refused(&late, &good)?;
+    assert_eq!(metric(&daemon, STANDING)?, 0);
+    open(&of_team(&lab, "d", 3, "red")?, GOOD).map(drop)
+}
+
+#[test]
+fn one_of_all_outlasts_a_take_over_a_crash_and_a_reboot() -> Result<()> {
+    let lab = lab()?;
+    let (good, mut daemon) = (echo(&lab, GOOD)?, lab.daemon(&[])?);
+    cli(&lab, "quarantine --all")?;
+    let stands = |daemon: &Daemon, name: &str, subnet| {
+        let guest = of_team(&lab, name, subnet, "any")?;
+        assert_refused(&guest, &good)?;
+        assert_eq!(metric(daemon, STANDING)?, 1);
+        anyhow::Ok(guest)
+    };
+
+    take_over(&lab, &mut daemon)?;
+    let _first = stands(&daemon, "a", 0)?;
+    kill(&mut daemon)?;
+    daemon = lab.daemon(&[])?;
+    let _second = stands(&daemon, "b", 1)?;
+    kill(&mut daemon)?;
+    fs::remove_dir_all(lab.path("run"))?;
+    daemon = lab.daemon(&[])?;
+    let guest = stands(&daemon, "c", 2)?;
+
+    assert!(good.visits().is_empty());
+    cli(&lab, "release --all")?;
+    open(&guest, GOOD).map(drop)
+}
+
+#[test]
+fn one_given_while_no_gateway_runs_covers_a_run_and_the_next_daemon() -> Result<()> {
+    let lab = lab()?;
+    let good = echo(&lab, GOOD)?;
+    cli(&lab, "quarantine --all")?;
+
+    let mut job = allowing(&lab, &[RAW])?;
+    assert_refused(job.network(), &good)?;
+    job.finish()?;
+    assert_contains(&job.stderr(), "quarantine");
+    let daemon = lab.daemon(&[])?;
+    assert_refused(&of_team(&lab, "a", 0, "any")?, &good)?;
+    drop(daemon);
+
+    cli(&lab, "release --all")?;
+    open(allowing(&lab, &[RAW])?.network(), GOOD).map(drop)
+}
+
+#[test]
+fn it_and_ps_and_log_work_with_a_typo_in_the_config() -> Result<()> {
+    let lab = lab()?;
+    let (good, _daemon) = (echo(&lab, GOOD)?, lab.daemon(&[])?);
+    let guest = of_team(&lab, "box", 0, "any")?;
+    let folders = format!("state_dir: state\nruntime_dir: {}\n", lab.path("run").display());
+
+    for typo in ["resolvr: []", "ceiling: [unclosed", "\tmetrics: 1", "journal_size: lots"] {
+        let stream = open(&guest, GOOD)?;
+        write_config(&lab, format!("{folders}{typo}\n"))?;
+        let run = |line: &str| {
+            let outgate = lab
+                .outgate()
+                .with(|it| it.env_remove("OUTGATE_STATE_DIR").env_remove("OUTGATE_RUNTIME_DIR"));
+            outgate.args(line.split(' ')).read().with_context(|| typo)
+        };
+        run("quarantine box")?;
+        assert_reset(&stream, &good);
+        assert_contains(&run("ps")?, "quarantined");
+        assert_contains(&run("log")?, "quarantine");
+        run("release box")?;
+    }
+    assert_eq!(cli_json(&lab, "ps")?[0]["quarantined"], false);
+    Ok(())
+}
+
+/// An attached sandbox that may reach [`GOOD`]'s echo server.
+fn of_team(lab: &Lab, name: &str, subnet: u8, team: &str) -> Result<Namespace> {
+    let guest = lab.guest(name, subnet)?;
+    cli(
+        lab,
+        &format!("attach --name {name} --interface {name} --allow {RAW} --label team={team}"),
+    )?;
+    Ok(guest)
+}
+
+const STANDING: &str = "outgate_standing_quarantines";

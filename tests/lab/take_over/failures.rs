@@ -1,0 +1,82 @@
+//! A new daemon that cannot start leaves the running one as it was.
+
+use std::fs;
+
+use rustix::process::Signal;
+
+use super::*;
+
+#[test]
+fn the_command_fails_with_the_cause_and_the_old_daemon_goes_on() -> Result<()> {
+    let lab = lab()?;
+    let (_good, mut daemon) = (echo(&lab, GOOD)?, lab.daemon(&[])?);
+    let guest = guarded(&lab, "box", 0, &echoes(&[GOOD]))?;
+    let (stream, children) = (open(&guest, GOOD)?, daemon.process().children());
+    let _taken = lab.host().enter(|| std::net::TcpListener::bind("127.0.0.1:9464"))??;
+
+    for (config, cause) in [
+        ("resolvr: []", "resolvr"),
+        ("export: [{to: 'https://siem.example.test', token_file: absent}]", "absent"),
+        ("ceiling: nowhere.yaml", "nowhere.yaml"),
+        ("metrics: '127.0.0.1:9464'", "Address already in use"),
+        ("group: no-such-group", "no-such-group"),
+        ("upstream_ca: missing.pem", "missing.pem"),
+    ] {
+        write_config(&lab, config)?;
+        assert_fails(take_over(&lab, &mut daemon), cause);
+        assert_echoes(&stream, "still here\n")?;
+        open(&guest, GOOD)?;
+    }
+    write_config(&lab, "version: 1")?;
+    let elsewhere = lab.outgate().env("OUTGATE_STATE_DIR", lab.path("elsewhere"));
+    assert_fails(lab.take_over(&mut daemon, elsewhere), "only a restart changes it");
+
+    assert_eq!(daemon.process().children(), children);
+    take_over(&lab, &mut daemon)?;
+    assert_echoes(&stream, "still here\n")
+}
+
+#[test]
+fn one_that_is_killed_as_it_prepares_holds_up_no_change_and_leaves_no_trace() -> Result<()> {
+    let lab = lab()?;
+    let script = r#"[ -e "$0/first" ] && touch "$0/second" && sleep 5; touch "$0/first"; echo key"#;
+    let command = json!(["sh", "-c", script, lab.path("")]);
+    let secret = json!({"name": "KEY", "host": OTHER, "command": command, "lifetime": 3600});
+    write_config(&lab, json!({"secrets": [secret]}))?;
+    let (good, mut daemon, guest) = (echo(&lab, GOOD)?, lab.daemon(&[])?, lab.guest("box", 0)?);
+    cli(&lab, &format!("attach --name box --interface box --allow {RAW} --secret KEY"))?;
+    let stream = open(&guest, GOOD)?;
+
+    let mut new = lab.outgate().args(["daemon", "--take-over"]).spawn()?;
+    wait_until("it ask for the secret", || lab.path("second").exists())?;
+    signals::stop(outgate_lab::Process(new.id()))?;
+    cli(&lab, "quarantine box")?;
+    assert_reset(&stream, &good);
+    new.kill()?;
+    new.wait()?;
+
+    cli(&lab, "release box")?;
+    let stream = open(&guest, GOOD)?;
+    fs::remove_file(lab.path("first"))?;
+    take_over(&lab, &mut daemon)?;
+    assert_echoes(&stream, "still here\n")
+}
+
+#[test]
+fn a_daemon_that_cannot_hand_over_is_left_alone_with_status_3() -> Result<()> {
+    let lab = lab()?;
+    let (_good, mut daemon) = (echo(&lab, GOOD)?, lab.daemon(&["--drain=1h"])?);
+    let guest = guarded(&lab, "box", 0, &echoes(&[GOOD]))?;
+    let stream = open(&guest, GOOD)?;
+
+    // That is all that a new daemon can see of a release without take-overs.
+    let (socket, aside) = (lab.path("run/take-over.sock"), lab.path("run/aside"));
+    fs::rename(&socket, &aside)?;
+    assert_fails(take_over(&lab, &mut daemon), "exit status: 3");
+    fs::rename(aside, &socket)?;
+
+    daemon.process().signal(Signal::TERM)?;
+    wait_until("the drain", || !is_ready(&daemon))?;
+    assert_fails(take_over(&lab, &mut daemon), "exit status: 3");
+    assert_echoes(&stream, "still here\n")
+}
