@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::kubernetes::Pod;
-use crate::record::Labels;
+use crate::record::{Action, Entry, Labels};
 use crate::secret::{Secret, Status};
 pub use crate::worker::{Service, Usage};
 
@@ -144,6 +144,23 @@ pub struct Command {
     /// Why it failed, if that was the runner's doing.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub detail: Option<String>,
+}
+
+impl Command {
+    /// Its record as `uid` reports it, given an empty one of its sandbox.
+    pub fn entry(self, empty: Entry, uid: u32) -> Entry {
+        let Self { command, step, exit_status, duration_ms, detail } = self;
+        Entry {
+            action: Some(if exit_status.is_some() { Action::Exit } else { Action::Start }),
+            uid: Some(uid),
+            command: Some(command),
+            step,
+            detail,
+            exit_status,
+            duration_ms,
+            ..empty
+        }
+    }
 }
 
 /// A container that an integration did not let start.

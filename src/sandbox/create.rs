@@ -172,7 +172,9 @@ impl Shared {
 async fn choose_gateway(options: &Options) -> anyhow::Result<GatewayChoice> {
     let hash_of = |path: &Path| Ok(Policy::compile(&[layers::read(path)?])?.hash().to_string());
     match options.client().gateway().await {
-        Ok(daemon) => options.check_against(&daemon, hash_of).map(|()| GatewayChoice::Daemon),
+        Ok(daemon) => options
+            .check_against(&daemon, hash_of)
+            .map(|()| GatewayChoice::Daemon { state_dir: daemon.state_dir }),
         Err(client::Error::NoDaemon(_)) => {
             let config = serde_json::to_value(&options.gateway)
                 .context("cannot use the gateway's options")?;

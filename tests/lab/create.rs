@@ -259,3 +259,29 @@ fn descendants(process: Process) -> Vec<Process> {
 
 const RUNTIMES: [&str; 3] =
     ["--runtime qemu", "--runtime container", "--runtime gvisor --gvisor-network host"];
+
+#[test]
+fn cp_out_works_while_the_daemon_is_down_and_is_recorded_even_after_rm() -> Result<()> {
+    let lab = lab()?;
+    let mut daemon = lab.daemon(&[])?;
+    let cli = |line: &str| guests::cli(&lab, line);
+    cli("create --name box --ttl 2m --label team=data")?;
+    lab.outgate().args(["exec", "box", "--", "sh", "-c", "echo a day >/tmp/work"]).read()?;
+    let copy = lab.path("work").display().to_string();
+
+    crate::survival::kill(&mut daemon)?;
+    cli(&format!("cp box:/tmp/work {copy}"))?;
+    assert_eq!(fs::read_to_string(&copy)?, "a day\n");
+    assert_fails(cli(&format!("cp {copy} box:/tmp/more")), "cannot record");
+    cli("rm box")?;
+
+    let _daemon = lab.daemon(&[])?;
+    let records = lab.journal().find(&json!({"command": "cp", "labels": {"team": "data"}}));
+    assert_eq!(
+        json!(Vec::from_iter(records.iter().map(|it| &it["action"]))),
+        json!(["start", "exit"])
+    );
+    assert!(records.iter().all(|it| it["occurred"].is_string()));
+    assert_eq!(fs::read_dir(lab.path("state/late-records"))?.count(), 0);
+    Ok(())
+}

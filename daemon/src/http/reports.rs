@@ -24,26 +24,19 @@ pub(super) async fn record_command(
     Name(name): Name,
     body: Body,
 ) -> Result<StatusCode, Rejection> {
-    let Command { command, step, exit_status, duration_ms, detail } = body.parse()?;
-    if command.len() > MAX_TEXT_BYTES {
+    let mut command: Command = body.parse()?;
+    if command.command.len() > MAX_TEXT_BYTES {
         let problem = format!("it is longer than {MAX_TEXT_BYTES} bytes");
         return Err(Refusal::invalid("command", problem).into());
     }
-    if exit_status.is_some() {
+    command.detail = command.detail.as_deref().map(shorten);
+    let has_ended = command.exit_status.is_some();
+    if has_ended {
         // A command's denials come before its end.
         supervisor.workers.flush().await;
     }
-    let entry = Entry {
-        action: Some(if exit_status.is_some() { Action::Exit } else { Action::Start }),
-        uid: Some(uid),
-        command: Some(command),
-        step,
-        detail: detail.as_deref().map(shorten),
-        exit_status,
-        duration_ms,
-        ..supervisor.snapshot().sandbox(&name)?.entry(Event::Command)
-    };
-    if exit_status.is_some() {
+    let entry = command.entry(supervisor.snapshot().sandbox(&name)?.entry(Event::Command), uid);
+    if has_ended {
         return Ok(record(&supervisor, [entry]).await);
     }
     // The runner does not start a command that was not recorded.

@@ -5,6 +5,7 @@
 //! of the supervisor and of each worker it holds the [`manifest`]. An orderly stop removes it, and
 //! otherwise another gateway [recovers](recovery) it.
 
+mod late_records;
 mod manifest;
 pub(crate) mod recovery;
 

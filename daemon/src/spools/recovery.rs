@@ -21,7 +21,7 @@ use tokio::time::{sleep, timeout};
 use tracing::{error, info};
 
 use super::manifest::{self, Manifest};
-use super::{SUPERVISOR, Spools};
+use super::{SUPERVISOR, Spools, late_records};
 use crate::config::Config;
 use crate::kernel_log::recover_flows;
 
@@ -92,7 +92,9 @@ impl Recovery {
         let lost = copies.filter(|(path, _)| self.mark_lost(path));
         let lost = lost.map(|copy| tokio::spawn(Arc::clone(self).forget_lost(copy)));
         let recover = |dead| tokio::spawn(Arc::clone(self).recover(dead));
-        join_all(Vec::from_iter(lost).into_iter().chain(dead.into_iter().map(recover)))
+        let mut tasks = Vec::from_iter(lost.chain(dead.into_iter().map(recover)));
+        tasks.push(tokio::spawn(late_records::collect(&self.state_dir, self.journal.clone())));
+        join_all(tasks)
     }
 
     /// Records the gaps of the gateway that left `folder`, if its journal is ours.
@@ -235,4 +237,4 @@ const UNCERTAINTY: SignedDuration = SignedDuration::from_secs(5);
 /// A dead supervisor's recorder needs no longer than this to finish.
 const START_PATIENCE: Duration = Duration::from_secs(3);
 const INTERVAL: Duration = Duration::from_secs(5);
-const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+pub(super) const LONGEST_PAUSE: Duration = Duration::from_millis(250);

@@ -72,7 +72,7 @@ impl Commands<'_> {
         let is_copy_out =
             verb == Verb::Copy && request.launch.command.get(1).is_some_and(|it| it == PACK);
         let recorded = match is_copy_out {
-            true => self.late_records.report(self.gateway, name, &record).await,
+            true => self.late_records.report(self.gateway, &record).await,
             false => self.gateway.report(name, &record).await,
         };
         let report = match recorded {
@@ -85,7 +85,7 @@ impl Commands<'_> {
                 record.duration_ms = started.elapsed().as_millis().try_into().ok();
                 // Before the client hears, so that its next step is recorded after this one. If the
                 // daemon has gone meanwhile, the client still gets its status.
-                let _ = self.late_records.report(self.gateway, name, &record).await;
+                let _ = self.late_records.report(self.gateway, &record).await;
                 report
             }
         };

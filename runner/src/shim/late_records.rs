@@ -1,61 +1,50 @@
-//! The records of commands that could not be written at the time, since no daemon ran.
+//! The records of commands that no daemon is there to take.
 
-use std::collections::VecDeque;
-use std::convert::Infallible;
-use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::fs::DirBuilder;
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::PathBuf;
 
 use jiff::Timestamp;
 use outgate_api::client::{self, Client};
-use outgate_api::control::Command;
-use tokio::sync::Notify;
-use tokio::time::sleep;
+use outgate_api::control::{Command, Sandbox};
+use outgate_api::record::{Entry, Event, Identity};
+use outgate_api::shim::{LATE_RECORDS, LateRecord};
+use outgate_common::file::replace_synced;
 
-#[derive(Default)]
 pub(super) struct LateRecords {
-    queue: Mutex<VecDeque<Command>>,
-    added: Notify,
+    /// The sandbox of an on-demand gateway ends with that, and has none.
+    folder: Option<PathBuf>,
+    sandbox: Identity,
 }
 
 impl LateRecords {
-    /// Records `command` now, or else when a daemon runs again. It fails if neither can be.
+    pub(super) fn new(state_dir: Option<PathBuf>, sandbox: &Sandbox) -> Self {
+        let (name, id) = (sandbox.name.as_str().into(), sandbox.id.as_str().into());
+        let sandbox = Identity { name, id, labels: sandbox.labels.clone().into() };
+        Self { folder: state_dir.map(|it| it.join(LATE_RECORDS)), sandbox }
+    }
+
+    /// Records `command` now, or else leaves it for the next gateway. It fails if neither can be.
     pub(super) async fn report(
         &self,
         gateway: &Client,
-        name: &str,
         command: &Command,
     ) -> Result<(), client::Error> {
-        match gateway.report(name, command).await {
-            Err(client::Error::NoDaemon(_)) if self.queue().len() < MAX_QUEUED => {
-                let detail = Some(format!("at {:.3}, while no daemon ran", Timestamp::now()));
-                self.queue().push_back(Command { detail, ..command.clone() });
-                self.added.notify_one();
-                Ok(())
-            }
+        match gateway.report(&self.sandbox.name, command).await {
+            Err(client::Error::NoDaemon(_)) if self.leave(command.clone()).is_ok() => Ok(()),
             outcome => outcome,
         }
     }
 
-    /// Delivers them in order, for as long as it is polled.
-    pub(super) async fn deliver(&self, gateway: &Client, name: &str) -> Infallible {
-        loop {
-            let first = self.queue().front().cloned();
-            let Some(first) = first else {
-                self.added.notified().await;
-                continue;
-            };
-            match gateway.report(name, &first).await {
-                Ok(()) => drop(self.queue().pop_front()),
-                Err(_) => sleep(RETRY).await,
-            }
-        }
-    }
-
-    fn queue(&self) -> MutexGuard<'_, VecDeque<Command>> {
-        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
+    fn leave(&self, command: Command) -> io::Result<()> {
+        let folder = self.folder.as_ref().ok_or(io::ErrorKind::Unsupported)?;
+        let now = Timestamp::now();
+        let entry =
+            Entry { occurred: Some(now), ..command.entry(self.sandbox.entry(Event::Command), 0) };
+        let text = serde_json::to_vec(&LateRecord { version: LateRecord::VERSION, entry })?;
+        let name = format!("{:020}-{}.json", now.as_nanosecond(), self.sandbox.id);
+        DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+        replace_synced(&folder.join(name), &text, 0o600)
     }
 }
-
-/// Two for each copy.
-const MAX_QUEUED: usize = 4096;
-const RETRY: Duration = Duration::from_millis(250);

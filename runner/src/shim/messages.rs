@@ -24,7 +24,10 @@ pub(crate) struct Create {
 #[derive(Serialize, Deserialize)]
 pub enum GatewayChoice {
     /// The daemon of the runtime folder.
-    Daemon,
+    Daemon {
+        /// Its state folder.
+        state_dir: PathBuf,
+    },
     /// An on-demand gateway, which is started unless one is running.
     OnDemand {
         /// Sandboxes with the same key share a gateway.

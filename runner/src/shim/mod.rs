@@ -32,7 +32,7 @@ use tokio::time::timeout;
 use self::command::Commands;
 use self::gateway::GatewayHandle;
 use self::late_records::LateRecords;
-use self::messages::{Create, Event, MAX_MESSAGE_BYTES, PROGRAM};
+use self::messages::{Create, Event, GatewayChoice, MAX_MESSAGE_BYTES, PROGRAM};
 use self::serve::{Clients, serve};
 use crate::ca::Trust;
 use crate::driver::Network;
@@ -64,6 +64,7 @@ struct Shim {
     attached: Option<String>,
     /// The values that were given, for a daemon that restarts.
     secrets: Option<Secrets>,
+    late_records: Option<LateRecords>,
     clients: Clients,
 }
 
@@ -138,6 +139,10 @@ impl Shim {
 
         // The root is built while the gateway starts. Its errors come first: they are the user's.
         let building = self.building.insert(spawn_blocking(|| build(spec, runtime_dir)));
+        let state_dir = match &gateway {
+            GatewayChoice::Daemon { state_dir } => Some(state_dir.clone()),
+            GatewayChoice::OnDemand { .. } => None,
+        };
         let joined = GatewayHandle::join(gateway, &registry, registration).await;
         let gateway = joined.map(|gateway| &*self.gateway.insert(gateway));
         // A CA that cannot be had stops only a sandbox that needs it at once, below.
@@ -155,6 +160,7 @@ impl Shim {
         let sandbox = gateway.attach(&mut instance.spec, attachment).await?;
         self.attached = Some(sandbox.name.clone());
         self.secrets = Some(Secrets { sandbox_id: sandbox.id.clone(), secrets });
+        self.late_records = Some(LateRecords::new(state_dir, &sandbox));
         let network = Network { namespace: network.inside(), resolver: SandboxNetwork::RESOLVER };
         let is_inspected = async { Ok(gateway.client.ca_for(&sandbox.name).await?.is_some()) };
         let (init, is_inspected) = tokio::try_join!(instance.boot(&network), is_inspected)?;
@@ -172,8 +178,8 @@ impl Shim {
         mut run: Option<&mut Creator>,
         signals: &mut [Signal; 2],
     ) -> Result<(), Error> {
-        let (Some(instance), Some(gateway), Some(secrets)) =
-            (&mut self.instance, &mut self.gateway, &self.secrets)
+        let (Some(instance), Some(gateway), Some(secrets), Some(late_records)) =
+            (&mut self.instance, &mut self.gateway, &self.secrets, &self.late_records)
         else {
             return Ok(());
         };
@@ -191,7 +197,6 @@ impl Shim {
                 error = gateway.died() => Interruption::Failed(error),
             }
         };
-        let late_records = &LateRecords::default();
         let commands = Commands { instance, init, gateway: &client, late_records, ending: &ending };
         let outcome = match serve(listener, commands, secrets, &mut self.clients, interrupted).await
         {

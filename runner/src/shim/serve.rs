@@ -37,7 +37,6 @@ pub(super) async fn serve<T>(
     let (ttl, mut idle, mut interrupted) =
         (deadline(spec.ttl), deadline(spec.idle), pin!(interrupted));
     let run = async |stream, verb, step| (verb, commands.serve(stream, verb, step).await);
-    let mut late_records = pin!(commands.late_records.deliver(commands.gateway, &spec.name));
     let interruption = loop {
         tokio::select! {
             biased;
@@ -50,7 +49,6 @@ pub(super) async fn serve<T>(
                     break None;
                 }
             }
-            never = &mut late_records => match never {},
             () = commands.init.gone() => break None,
             () = reach(ttl) => break None,
             Some(caller) = callers.next() => match caller {
