@@ -58,10 +58,13 @@ impl Gateway {
 
     pub(crate) fn start_with(lab: &Lab, flags: &[&str]) -> Result<Self> {
         let daemon = lab.daemon(flags)?;
-        let supervisor = daemon.process();
-        let processes =
-            vec![supervisor, supervisor.child("__worker")?, supervisor.child("__recorder")?];
-        Ok(Self { daemon, processes })
+        Ok(Self { processes: processes_of(&daemon)?, daemon })
+    }
+
+    pub(crate) fn take_over(&mut self, lab: &Lab) -> Result<()> {
+        lab.take_over(&mut self.daemon, lab.outgate())?;
+        self.processes = processes_of(&self.daemon)?;
+        Ok(())
     }
 
     /// Attaches the host's `link` under its own name, and allows it the origin.
@@ -82,6 +85,11 @@ impl Gateway {
         ensure!(reply.head.starts_with("HTTP/1.1 2"), "{method} {path} was refused: {said}");
         Ok(())
     }
+}
+
+fn processes_of(daemon: &Daemon) -> Result<Vec<Process>> {
+    let supervisor = daemon.process();
+    Ok(vec![supervisor, supervisor.child("__worker")?, supervisor.child("__recorder")?])
 }
 
 /// Requires that the journal has this many allowed connections: none went round the proxy.

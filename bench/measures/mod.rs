@@ -10,6 +10,7 @@ mod idle;
 mod journal;
 mod latency;
 mod policy;
+mod quarantine;
 mod relay;
 mod requests;
 mod revoke;
@@ -17,6 +18,7 @@ mod runtimes;
 mod scale;
 mod start;
 mod sustain;
+mod take_over;
 
 use anyhow::Result;
 
@@ -41,6 +43,8 @@ pub(crate) const ALL: &[(&str, Measure)] = &[
     ("runtimes", runtimes::measure),
     ("exec", exec::measure),
     ("revoke", revoke::measure),
+    ("quarantine", quarantine::measure),
+    ("take-over", take_over::measure),
     ("journal", journal::record),
     ("export", journal::export),
     ("query", journal::query),
