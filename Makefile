@@ -30,7 +30,8 @@ export RUST_TEST_THREADS ?= $(shell echo $$((3 * $$(nproc))))
 unexport ARGS
 
 .PHONY: run package test test-quick build-tests lint bench setup
-.PHONY: fuzz soak snapshots deny test-kernel test-kvm test-interop test-systemd check-firecracker
+.PHONY: fuzz soak snapshots deny test-kernel test-kvm test-interop test-systemd test-upgrade
+.PHONY: check-firecracker
 
 run:
 	@scripts/setup run
@@ -64,6 +65,11 @@ test-kernel: setup
 test-systemd: setup
 	@scripts/setup-systemd
 	scripts/test-systemd $(value ARGS)
+
+test-upgrade: setup
+	$(if $(OTHER_BUILD),,cargo build --locked --release)
+	TEST_OTHER_BUILD="$(abspath $(or $(OTHER_BUILD),target/release/outgate))" \
+		cargo test --locked --workspace --test lab $(AS_ROOT) take_over::load -- --nocapture
 
 check-firecracker:
 	@scripts/check-firecracker "$(SPEC)"

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use outgate_common::text::escaped;
 use outgate_daemon::{Findings, Options, Settings, check_config};
 
 use crate::layers;
@@ -63,11 +64,17 @@ pub(crate) fn read(settings: &Settings) -> anyhow::Result<Options> {
 
 /// Like [`read`], but makes do with the state and runtime folders if the file is invalid.
 pub(crate) fn read_or_folders(settings: &Settings) -> anyhow::Result<Options> {
-    read(settings).or_else(|_| {
+    read(settings).or_else(|error| {
         let options = Options::resolve_folders(settings.clone())?;
-        warn(
-            "the config is invalid, so only its folders are used; `outgate config check` says why",
-        );
+        let cause = first_line(&format!("{error:#}"));
+        warn(&format!(
+            "only the config's folders are used, since `outgate config check` fails: {cause}"
+        ));
         Ok(options)
     })
+}
+
+/// A finding without the lines that quote its file.
+pub(crate) fn first_line(finding: &str) -> String {
+    escaped(finding.lines().next().unwrap_or_default().trim_start_matches("error: "))
 }

@@ -83,12 +83,12 @@ impl Metrics {
             sandboxes: gauges("sandboxes", "Attached sandboxes.", "state")?,
             policies: gauges(
                 "policies_info",
-                "The policy folder and the ceiling in force.",
+                "The policy folder, the ceiling and the `kubernetes` section in force.",
                 "hash",
             )?,
             rejected_policies: gauge(
                 "rejected_policies",
-                "Sandboxes, named policies and the ceiling whose files were not taken.",
+                "Sandboxes, unused policies and the ceiling whose files were not taken.",
             )?,
             journal_writable: gauge("journal_writable", "1 while the journal can be written.")?,
             journal_bytes: gauge("journal_bytes", "The size of the journal.")?,
@@ -113,7 +113,9 @@ impl Metrics {
         }
         let errors = desired.sandboxes.values().map(|sandbox| &sandbox.policy_error);
         let errors = errors.chain(desired.global.ceiling.iter().map(|ceiling| &ceiling.error));
-        self.rejected_policies.set(gauge(errors.flatten().count() + desired.policy_errors().len()));
+        let (errors, named) = (Vec::from_iter(errors.flatten()), desired.policy_errors());
+        let unused = named.values().filter(|error| !errors.contains(error));
+        self.rejected_policies.set(gauge(errors.len() + unused.count()));
         let standing = desired.global.quarantines.iter().filter(|it| it.sandbox.is_none());
         self.standing_quarantines.set(gauge(standing.count()));
         self.policies.reset();

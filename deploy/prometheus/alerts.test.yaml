@@ -215,3 +215,17 @@ tests:
             exp_annotations:
               summary: "Sandboxes on host-3 sent over 5 GB in 15 minutes"
               description: "`outgate log --summary --since 15m` shows where to."
+  - interval: 1m
+    input_series:
+      - series: 'outgate_standing_quarantines{job="outgate", instance="host-3"}'
+        values: 0x20 1x5 0x5
+    alert_rule_test:
+      - {alertname: OutgateQuarantineStanding, eval_time: 19m}
+      - alertname: OutgateQuarantineStanding
+        eval_time: 22m
+        exp_alerts:
+          - exp_labels: {job: outgate, instance: host-3, severity: warning}
+            exp_annotations:
+              summary: "New sandboxes on host-3 may start in quarantine"
+              description: "`outgate ps` shows which, and `outgate release` ends it."
+      - {alertname: OutgateQuarantineStanding, eval_time: 29m}

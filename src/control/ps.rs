@@ -4,9 +4,10 @@ use anstyle::Style;
 use jiff::Timestamp;
 use outgate_api::control::{Gateway, Sandbox, StandingQuarantine};
 use outgate_common::text::{self, escaped};
-use outgate_daemon::{Config, Quarantines};
+use outgate_daemon::Config;
 use outgate_policy::Mode;
 
+use super::quarantine::all_standing;
 use crate::log::terminal_width;
 
 pub(super) fn table(sandboxes: &[Sandbox], notes: &[String], now: Timestamp) -> String {
@@ -27,11 +28,7 @@ pub(super) fn notes(
     config: &Config,
     sandboxes: &[Sandbox],
 ) -> Vec<String> {
-    let mut files = Quarantines::new(config);
-    let quarantines = match &daemon {
-        Some(daemon) => daemon.quarantines.clone(),
-        None => files.refresh().map(|()| files.all()).unwrap_or_default(),
-    };
+    let quarantines = all_standing(daemon.as_ref(), config);
     let describe = |it: &StandingQuarantine| {
         let (arguments, since) = (it.arguments(), it.since);
         match &it.sandbox {

@@ -5,10 +5,10 @@ use std::collections::BTreeSet;
 use anyhow::{Context, ensure};
 use jiff::Timestamp;
 use outgate_api::client::{self, Client};
-use outgate_api::control::{Sandbox, StandingQuarantine};
+use outgate_api::control::{Gateway, Sandbox, StandingQuarantine};
 use outgate_api::record::Labels;
 use outgate_common::text::escaped;
-use outgate_daemon::{Options, Quarantines};
+use outgate_daemon::{Config, Options, Quarantines};
 use outgate_runner::Registry;
 
 use super::{Output, everywhere};
@@ -51,6 +51,17 @@ impl Whom {
         );
         let uid = rustix::process::getuid().as_raw();
         let standing = StandingQuarantine { labels, sandbox: None, since: Timestamp::now(), uid };
+        if !on && !self.all {
+            let daemon = client.gateway().await.ok();
+            let stands =
+                |it: &StandingQuarantine| it.sandbox.is_none() && it.labels == standing.labels;
+            if !all_standing(daemon.as_ref(), &options.gateway).iter().any(stands) {
+                let arguments = standing.arguments();
+                warn(&format!(
+                    "no `quarantine {arguments}` stands; `outgate ps` shows those that do"
+                ));
+            }
+        }
         let change = async |gateway: &Client| gateway.quarantine_all(&standing.labels, on).await;
         let all = match everywhere(registry, change).await {
             Err(client::Error::NoDaemon(_)) => {
@@ -78,6 +89,15 @@ impl Whom {
         };
         self.output
             .show(&all, escaped(&format!("{state}: {which}{}", if on { &later } else { "" })))
+    }
+}
+
+/// As the daemon has them, or else as the files do.
+pub(super) fn all_standing(daemon: Option<&Gateway>, config: &Config) -> Vec<StandingQuarantine> {
+    let mut files = Quarantines::new(config);
+    match daemon {
+        Some(daemon) => daemon.quarantines.clone(),
+        None => files.refresh().map(|()| files.all()).unwrap_or_default(),
     }
 }
 

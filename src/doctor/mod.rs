@@ -10,7 +10,6 @@ use std::process::ExitCode;
 
 use anstyle::{AnsiColor, Style};
 use anyhow::Context;
-use outgate_common::text::escaped;
 use outgate_daemon::{Findings, Options, Settings};
 use outgate_integrations::podman::{self, Diagnosis};
 use serde::Serialize;
@@ -63,7 +62,7 @@ enum Finding {
 pub(crate) fn run(args: Args, settings: Settings) -> anyhow::Result<ExitCode> {
     let options = Options::resolve(settings.clone())
         .or_else(|_| Options::resolve_folders(settings.clone()))?;
-    let checks = examine(&options, config(crate::config::check(settings)));
+    let checks = examine(&options, settings);
     let report = Report { ready: !checks.iter().any(|check| check.finding.failed()), checks };
     let mut out = anstream::stdout().lock();
     if args.json {
@@ -75,7 +74,7 @@ pub(crate) fn run(args: Args, settings: Settings) -> anyhow::Result<ExitCode> {
     Ok(if report.ready { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn examine(options: &Options, config: Finding) -> Vec<Check> {
+fn examine(options: &Options, settings: Settings) -> Vec<Check> {
     let kernel = kernel(&rustix::system::uname().release().to_string_lossy());
     let (privileges, runc) = (privileges(), runtimes::runc());
     let cgroups = cgroups(!privileges.failed());
@@ -83,6 +82,12 @@ fn examine(options: &Options, config: Finding) -> Vec<Check> {
     let datapath = unless_failed([&kernel, &privileges, &network], datapath);
     let filter = unless_failed([&kernel, &privileges, &network], connect_filter);
     let root = unless_failed([&privileges, &cgroups, &runc], runtimes::sandbox_root);
+    let state_dir = folder(&options.gateway.state_dir, "--state-dir");
+    let runtime_dir = folder(&options.gateway.runtime_dir, "--runtime-dir");
+    let resolver = resolver(&options.gateway);
+    let config = unless_failed([&state_dir, &runtime_dir, &resolver], || {
+        config(crate::config::check(settings))
+    });
     let checks = [
         ("kernel", kernel),
         ("privileges", privileges),
@@ -99,9 +104,9 @@ fn examine(options: &Options, config: Finding) -> Vec<Check> {
         ("guest-kernel", runtimes::guest_kernel().only_for("microVMs")),
         ("kvm", runtimes::kvm().only_for("Firecracker, and QEMU at full speed")),
         ("sandbox-root", root),
-        ("state-dir", folder(&options.gateway.state_dir, "--state-dir")),
-        ("runtime-dir", folder(&options.gateway.runtime_dir, "--runtime-dir")),
-        ("resolver", resolver(&options.gateway)),
+        ("state-dir", state_dir),
+        ("runtime-dir", runtime_dir),
+        ("resolver", resolver),
         ("config", config),
         ("service", service::check(options)),
         ("podman-hook", podman_hook()),
@@ -127,13 +132,10 @@ fn print(report: &Report, out: &mut impl Write) -> std::io::Result<()> {
 }
 
 fn config(Findings { errors, warnings }: Findings) -> Finding {
-    let first_line = |text: &String| {
-        escaped(text.lines().next().unwrap_or_default().trim_start_matches("error: "))
-    };
     let fix = "`outgate config check` says more";
     match (errors.first(), warnings.first()) {
-        (Some(error), _) => Finding::failure(first_line(error), fix),
-        (None, Some(warning)) => Finding::warning(first_line(warning), fix),
+        (Some(error), _) => Finding::failure(crate::config::first_line(error), fix),
+        (None, Some(warning)) => Finding::warning(crate::config::first_line(warning), fix),
         (None, None) => Finding::ok("the daemon can start with it"),
     }
 }
@@ -181,7 +183,7 @@ impl Finding {
     }
 }
 
-fn unless_failed(needs: [&Finding; 3], check: fn() -> Finding) -> Finding {
+fn unless_failed(needs: [&Finding; 3], check: impl FnOnce() -> Finding) -> Finding {
     if needs.iter().any(|finding| finding.failed()) {
         Finding::Skipped { detail: "not tried until the failures above are fixed".to_owned() }
     } else {

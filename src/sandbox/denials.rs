@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::sync::mpsc::{self, Sender};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use outgate_api::client::{self, Client, Events};
 use outgate_api::denial::Denial;
@@ -42,7 +42,7 @@ struct Printer {
 }
 
 impl Printer {
-    /// A stream breaks when the recorder or the daemon restarts, and is then taken up again.
+    /// A stream breaks at a restart or a take-over, and is then taken up again.
     async fn follow(
         mut self,
         client: &Client,
@@ -50,6 +50,7 @@ impl Printer {
         mut stream: Result<Events, client::Error>,
     ) {
         loop {
+            let since = Instant::now();
             while let Ok(events) = &mut stream
                 && let Some(record) = events.next().await
             {
@@ -63,7 +64,9 @@ impl Printer {
                 }
                 self.print(record.entry);
             }
-            sleep(RETRY).await;
+            if stream.is_err() || since.elapsed() < RETRY {
+                sleep(RETRY).await;
+            }
             stream = subscribe(client, name, self.step).await;
         }
     }

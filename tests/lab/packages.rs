@@ -23,7 +23,7 @@ fn each_package_does_the_main_job_without_the_checkout() -> Result<()> {
         the_deb_installs(deb)?;
         the_completions_and_man_pages_work()?;
         does_the_main_job("/usr/bin/outgate")?;
-        an_upgrade_keeps_the_config_and_restarts_the_daemon(deb)?;
+        an_upgrade_keeps_the_config_and_reloads_the_unit(deb)?;
         removal_keeps_the_config_and_a_purge_only_the_journal()?;
         the_tarball_installs(tarball)?;
         does_the_main_job("/usr/local/bin/outgate")
@@ -149,11 +149,12 @@ fn does_the_main_job(outgate: &str) -> Result<()> {
     Ok(())
 }
 
-fn an_upgrade_keeps_the_config_and_restarts_the_daemon(deb: &str) -> Result<()> {
+fn an_upgrade_keeps_the_config_and_reloads_the_unit(deb: &str) -> Result<()> {
     sh("echo 'node: edited' >>/etc/outgate/config.yaml")?;
     sh(&format!("dpkg --no-triggers --install '{deb}'"))?;
     assert_contains(&sh("cat /etc/outgate/config.yaml")?, "node: edited");
-    assert_eq!(asked_of_systemd()?, "daemon-reload\ntry-restart outgate.service\n");
+    let asked = "daemon-reload\nis-active --quiet outgate.service\nreload outgate.service\n";
+    assert_eq!(asked_of_systemd()?, asked);
     Ok(())
 }
 

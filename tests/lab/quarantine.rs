@@ -1,11 +1,9 @@
 //! The kill switch: it waits for nothing, and it lasts.
 
-use std::io::Write;
 use std::net::Ipv4Addr;
 use std::{fs, thread};
 
 use outgate_lab::{Connection, Daemon, Namespace};
-use rustix::process::Signal;
 
 use crate::support::guests::{cli, cli_json};
 use crate::support::live::*;
@@ -13,28 +11,26 @@ use crate::support::*;
 use crate::survival::kill;
 
 #[test]
-fn it_cuts_a_passthrough_flow_while_another_change_waits_for_a_stuck_worker() -> Result<()> {
+fn it_cuts_the_flows_while_the_worker_and_the_thread_that_makes_changes_are_stuck() -> Result<()> {
     let lab = lab()?;
     let (daemon, guest) = (lab.daemon(&[])?, lab.guest("box", 0)?);
     let host = Ipv4Addr::new(10, 200, 0, 1);
     let service = lab.serve_in(lab.host(), (host, ECHO), Connection::echo)?;
     cli(&lab, &format!("attach --name box --interface box --passthrough {host}:{ECHO}"))?;
-    let _other = guarded(&lab, "other", 1, "allow: []")?;
-    let (mut stream, worker) = (open_at(&guest, host.into())?, daemon.process().child("__worker")?);
+    let stream = open_at(&guest, host.into())?;
 
-    signals::stop(worker)?;
+    signals::stop(daemon.process().child("__worker")?)?;
     thread::scope(|scope| {
-        let grant = scope.spawn(|| cli(&lab, &format!("grant other {RAW} --for 1m")));
-        let has_begun = || show(&daemon, "other").is_ok_and(|it| it["grants"] != json!([]));
-        wait_until("the grant begin", has_begun)?;
-        cli(&lab, "quarantine box")?;
-        // Whether it is reset or dropped, nothing arrives.
-        let _ = stream.write_all(b"too late\n");
-        assert!(!grant.is_finished() && worker.is_alive(), "it waited for the worker");
-        anyhow::Ok(worker.signal(Signal::CONT)?)
+        let stuck = signals::StoppedThread::stop(daemon.process(), "state")?;
+        let command = scope.spawn(|| cli(&lab, "quarantine box"));
+        wait_until("the cut", || {
+            knock(&guest, host.into()).is_err_and(|it| it.to_string().contains("refused"))
+        })?;
+        assert_reset(&stream, &service);
+        drop(stuck);
+        command.join().ok().context("a panic")?
     })?;
-    lab.journal().wait_for(&json!({"event": "close", "port": ECHO}))?;
-    assert_eq!(service.visits()[0].received, b"hello\n");
+    assert_eq!(show(&daemon, "box")?["quarantined"], true);
     Ok(())
 }
 
@@ -52,7 +48,7 @@ fn one_by_label_covers_later_sandboxes_and_no_others_until_it_is_released() -> R
     assert_refused(&late, &good)?;
     assert_echoes(&kept, "still here\n")?;
     lab.journal().wait_for(&json!({"action": "quarantine", "sandbox": "c", "uid": 0}))?;
-    assert_contains(&cli(&lab, "ps")?, "release --label team=red");
+    assert_contains(&cli(&lab, "ps")?, "`quarantine --label team=red` stands");
     assert_eq!(metric(&daemon, STANDING)?, 1);
     assert_eq!(gateway(&daemon)?["quarantines"][0]["labels"], json!({"team": "red"}));
 
@@ -61,6 +57,8 @@ fn one_by_label_covers_later_sandboxes_and_no_others_until_it_is_released() -> R
     open(&early, GOOD)?;
     assert_refused(&late, &good)?;
     cli(&lab, "quarantine c")?;
+    let typo = lab.outgate().args(["release", "--label", "team=rde"]).output()?;
+    assert_contains(&String::from_utf8(typo.stderr)?, "no `quarantine --label team=rde` stands");
     cli(&lab, "release --label team=red")?;
     assert_refused(&late, &good)?;
     assert_eq!(metric(&daemon, STANDING)?, 0);

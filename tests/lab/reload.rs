@@ -149,7 +149,7 @@ fn a_half_written_empty_invalid_or_missing_file_leaves_the_old_policy_and_says_s
     assert!(bad.visits().is_empty());
 
     write_policy(&lab, &path, wide)?;
-    lab.journal().wait_for(&json!({"action": "update"}))?;
+    lab.journal().wait_for(&json!({"action": "update", "sandbox": "box"}))?;
     assert!(show(&daemon, "box")?["policy_error"].is_null());
     open(&guest, BAD).map(drop)
 }

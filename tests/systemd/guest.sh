@@ -213,11 +213,43 @@ doctor_knows_what_a_unit_breaks() {
     says 0 '' systemctl restart outgate
 }
 
-an_upgrade_restarts_the_daemon_and_a_removal_stops_it() {
-    before=$(systemctl show --value -p MainPID outgate)
+main_process() { systemctl show --value -p MainPID outgate; }
+is_main_process_other_than() { [ "$(main_process)" != "$1" ]; }
+
+an_upgrade_drops_no_connection() {
+    says 0 held outgate create --name held --allow $GOOD
+    outgate exec held -- curl -fsS https://$GOOD/held >/tmp/held </dev/null &
+    eventually grep -q /held /test/visits
+    before=$(main_process)
+
+    echo 'ceiling: absent.yaml' >>/etc/outgate/config.yaml
+    says 0 'the daemon runs on' dpkg --force-depends --install /test/outgate_*.deb
+    says 1 absent.yaml outgate daemon --take-over
+    says 0 "^$before\$" systemctl show --value -p MainPID outgate
+    sed -i '/^ceiling: /d' /etc/outgate/config.yaml
+
+    for upgrade in 'dpkg --force-depends --install /test/outgate_*.deb' 'outgate daemon --take-over'; do
+        says 0 '' sh -c "$upgrade"
+        eventually is_main_process_other_than "$before"
+        before=$(main_process)
+        says 0 '^/usr/bin/outgate$' readlink "/proc/$before/exe"
+        says 0 outgate.service cat "/proc/$before/cgroup"
+        says 0 '^active' systemctl is-active outgate
+        is_guarded held
+    done
+    touch /test/go
+    wait $! || fail "the held request was dropped"
+    says 0 "hello from $GOOD" cat /tmp/held
+    says 0 '' outgate rm held
+}
+
+an_upgrade_restarts_a_daemon_that_cannot_hand_over_and_a_removal_stops_it() {
+    before=$(main_process)
+    # A release without take-overs has no such socket.
+    rm /run/elsewhere/take-over.sock
     says 0 '' dpkg --force-depends --install /test/outgate_*.deb
     says 0 '^active' systemctl is-active outgate
-    [ "$(systemctl show --value -p MainPID outgate)" != "$before" ] || fail "it was not restarted"
+    is_main_process_other_than "$before" || fail "it was not restarted"
     says 0 '' dpkg --purge outgate
     says 0 '^0$' systemctl show --value -p MainPID outgate
 }
@@ -234,7 +266,8 @@ else
         limits_outlast_a_systemd_that_outgate_cannot_see
         the_unit_allows_other_folders_secrets_and_exporters
         doctor_knows_what_a_unit_breaks
-        an_upgrade_restarts_the_daemon_and_a_removal_stops_it'
+        an_upgrade_drops_no_connection
+        an_upgrade_restarts_a_daemon_that_cannot_hand_over_and_a_removal_stops_it'
 fi
 for test in $tests; do
     echo "test $test"

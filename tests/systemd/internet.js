@@ -1,5 +1,5 @@
 // The guest's internet: a resolver that gives this address for every name, and an HTTPS origin
-// that notes each request in /test/visits.
+// that notes each request in /test/visits. It answers /held once /test/go exists.
 const fs = require("fs");
 
 const ADDRESS = [203, 0, 113, 10];
@@ -18,7 +18,9 @@ const identity = { key: fs.readFileSync("/test/origin.key"), cert: fs.readFileSy
 const origin = require("https").createServer(identity, (request, response) => {
   const { host, authorization = "-" } = request.headers;
   fs.appendFileSync("/test/visits", `${host}${request.url} ${authorization}\n`);
-  request.resume().on("end", () => response.end(`hello from ${host}\n`));
+  const answer = () =>
+    request.url === "/held" && !fs.existsSync("/test/go") ? setTimeout(answer, 200) : response.end(`hello from ${host}\n`);
+  request.resume().on("end", answer);
 });
 
 resolver.bind(53, () => origin.listen(443, () => fs.writeFileSync("/test/visits", "")));

@@ -39,7 +39,8 @@ impl Options {
         let path = given.config.as_deref().unwrap_or(Path::new(CONFIG_FILE));
         let folders = folders::read(&read_bytes(given.config.as_deref())?);
         let folders = folders.relative_to(path.parent().unwrap_or(path));
-        let mut options = Self::merge(given, folders)?;
+        // Another flag may make sense only beside the rest of the file.
+        let mut options = Self::merge(given.into_folders(), folders)?;
         // The daemon knows better, if the mistake is in that very key.
         let daemon = || block_on(async { anyhow::Ok(options.client().gateway().await?) });
         if let (None, Ok(daemon)) = (&options.given.state_dir, daemon()) {

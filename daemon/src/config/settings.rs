@@ -188,6 +188,12 @@ settings! {
 }
 
 impl Settings {
+    /// Keeps only what says where the config, the gateway and the journal are.
+    pub(super) fn into_folders(self) -> Self {
+        let Self { config, state_dir, runtime_dir, .. } = self;
+        Self { config, state_dir, runtime_dir, ..Self::default() }
+    }
+
     /// Has `file` read as the config.
     pub fn with_config(self, file: PathBuf) -> Self {
         Self { config: Some(file), ..self }

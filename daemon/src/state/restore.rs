@@ -38,9 +38,8 @@ impl State {
                 .loader
                 .compile(sources)
                 .map_err(|errors| Refusal::invalid("policy", errors));
-            // Whoever named a file or a command was checked at the time.
-            let keyring = self.parts.vault.open(&state.attachment.secrets, 0);
-            match base.and_then(|base| self.admit(state, interface, base, keyring?)) {
+            let keyring = self.parts.vault.reopen(&state.attachment.secrets, Vec::new());
+            match base.and_then(|base| self.admit(state, interface, base, keyring)) {
                 Ok(sandbox) => {
                     self.parts.journal.append(&sandbox.change(Action::Restore, None, None));
                     self.record_arrival_in_quarantine(&sandbox);

@@ -1,5 +1,6 @@
-# `kubernetes` is followed as it changes. The other keys need a restart:
-#     kubectl -n outgate rollout restart daemonset/outgate
+# `kubernetes` is followed as it changes. For the other keys, run this for each node's pod. It names
+# any that need a `rollout restart` instead:
+#     kubectl -n outgate exec POD -- outgate reload
 version: 1
 ceiling: /etc/outgate/config/ceiling.yaml
 metrics: 0.0.0.0:9464

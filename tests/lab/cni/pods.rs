@@ -107,7 +107,8 @@ fn running_pods_follow_the_mapping_and_a_bad_one_changes_nothing() -> Result<()>
     }
 
     swap("v4", "kubernetes: {namespaces: {agents: wide}}")?;
-    wait_until("both pods move", || lab.journal().count(&json!({"action": "update"})) == 2)?;
+    let updates = || lab.journal().find(&json!({"action": "update"})).into_iter();
+    wait_until("both pods move", || updates().filter(|it| it["sandbox"].is_string()).count() == 2)?;
     plain.assert_reaches(&lab, WIDE)?;
     for (pod, name) in [(&plain, GOOD), (&chooser, GOOD), (&chooser, WIDE)] {
         dns::assert_blocked(&pod.ask(name, A)?);

@@ -72,14 +72,7 @@ impl Rig {
     }
 
     fn client_config(&self) -> Result<ClientConfig> {
-        let mut roots = RootCertStore::empty();
-        for certificate in CertificateDer::pem_file_iter(self.lab.path("gateway.pem"))? {
-            roots.add(certificate?)?;
-        }
-        let provider = Arc::clone(self.origin_config()?.crypto_provider());
-        let builder = ClientConfig::builder_with_provider(provider);
-        let builder = builder.with_safe_default_protocol_versions()?;
-        Ok(builder.with_root_certificates(roots).with_no_client_auth())
+        trusting(&self.lab, std::fs::read(self.lab.path("gateway.pem"))?)
     }
 
     /// An HTTP/1 connection to [`GOOD`].

@@ -56,7 +56,7 @@ fn a_created_sandbox_keeps_its_value_through_a_stop_and_a_crash_and_never_on_dis
 fn a_reload_adds_a_secret_of_the_config_changes_its_source_and_withdraws_it() -> Result<()> {
     let lab = lab()?;
     let (origin, guest) = (mirror(&lab, GOOD)?, lab.guest("a", 1)?);
-    let daemon = start_daemon(&lab, "")?;
+    let mut daemon = start_daemon(&lab, "")?;
     let configure = |files: &[&str]| {
         let secrets = files.iter().map(|file| json!({"name": "KEY", "host": GOOD, "file": file}));
         let secrets = Vec::from_iter(secrets);
@@ -74,5 +74,10 @@ fn a_reload_adds_a_secret_of_the_config_changes_its_source_and_withdraws_it() ->
     configure(&[])?;
     assert_contains(&ask(&lab, &guest, &origin)?, "no value for the secret");
     assert_eq!(credentials(&origin), tokens);
-    Ok(())
+
+    take_over(&lab, &mut daemon)?;
+    kill(&mut daemon)?;
+    let daemon = lab.daemon(&[])?;
+    assert_eq!(show(&daemon, "a")?["name"], "a");
+    guest.https(&lab, GOOD, guest.resolve(GOOD)?).map(drop)
 }

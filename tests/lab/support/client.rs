@@ -7,7 +7,6 @@ use std::sync::Arc;
 use hickory_proto::op::Message;
 use hickory_proto::rr::RecordType;
 use outgate_lab::Namespace;
-use rustls::crypto::ring::default_provider;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
@@ -169,11 +168,14 @@ fn is_reset(error: &std::io::Error) -> bool {
     matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe)
 }
 
-/// A client that trusts only this CA.
-pub(crate) fn trusting(pem: &str) -> Result<Arc<ClientConfig>> {
+/// A client that trusts only the CAs in `pem`.
+pub(crate) fn trusting(lab: &Lab, pem: impl AsRef<[u8]>) -> Result<ClientConfig> {
     let mut roots = RootCertStore::empty();
-    roots.add(CertificateDer::from_pem_slice(pem.as_bytes())?)?;
-    let builder = ClientConfig::builder_with_provider(default_provider().into());
+    for certificate in CertificateDer::pem_slice_iter(pem.as_ref()) {
+        roots.add(certificate?)?;
+    }
+    let provider = Arc::clone(lab.authority().client(rustls::ALL_VERSIONS)?.crypto_provider());
+    let builder = ClientConfig::builder_with_provider(provider);
     let builder = builder.with_safe_default_protocol_versions()?;
-    Ok(builder.with_root_certificates(roots).with_no_client_auth().into())
+    Ok(builder.with_root_certificates(roots).with_no_client_auth())
 }

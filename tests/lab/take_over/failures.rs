@@ -1,6 +1,7 @@
 //! A new daemon that cannot start leaves the running one as it was.
 
 use std::fs;
+use std::os::unix::process::CommandExt;
 
 use rustix::process::Signal;
 
@@ -39,7 +40,8 @@ fn the_command_fails_with_the_cause_and_the_old_daemon_goes_on() -> Result<()> {
 #[test]
 fn one_that_is_killed_as_it_prepares_holds_up_no_change_and_leaves_no_trace() -> Result<()> {
     let lab = lab()?;
-    let script = r#"[ -e "$0/first" ] && touch "$0/second" && sleep 5; touch "$0/first"; echo key"#;
+    let script =
+        r#"[ -e "$0/first" ] && touch "$0/second" && sleep 5; touch "$0/first"; echo token"#;
     let command = json!(["sh", "-c", script, lab.path("")]);
     let secret = json!({"name": "KEY", "host": OTHER, "command": command, "lifetime": 3600});
     write_config(&lab, json!({"secrets": [secret]}))?;
@@ -80,3 +82,24 @@ fn a_daemon_that_cannot_hand_over_is_left_alone_with_status_3() -> Result<()> {
     assert_fails(take_over(&lab, &mut daemon), "exit status: 3");
     assert_echoes(&stream, "still here\n")
 }
+
+#[test]
+fn a_member_of_the_group_reaches_the_api_but_no_socket_that_gives_out_secrets() -> Result<()> {
+    let lab = lab()?;
+    write_config(&lab, "group: nogroup")?;
+    let mut daemon = lab.daemon(&[])?;
+    cli(&lab, "create --name box --ttl 2m")?;
+    take_over(&lab, &mut daemon)?;
+    let connect = |socket: &str| {
+        let script = "import socket, sys; socket.socket(socket.AF_UNIX).connect(sys.argv[1])";
+        let python = lab.host().command("/usr/bin/python3").with(|it| it.uid(NOBODY).gid(NOBODY));
+        python.args(["-c", script]).arg(lab.path("run").join(socket)).read()
+    };
+
+    connect("control.sock")?;
+    assert_fails(connect("take-over.sock"), "Permission denied");
+    assert_fails(connect("lasting/box/socket"), "Permission denied");
+    cli(&lab, "rm box").map(drop)
+}
+
+const NOBODY: u32 = 65534;

@@ -20,7 +20,7 @@ fn a_hundred_fail_no_request_and_lose_no_record_and_a_stream_lives_through_all()
         {"host": OTHER, "http": [{"methods": ["GET"]}]},
     ]);
     let guest = guarded(&lab, "box", 0, &json!({"allow": rules}).to_string())?;
-    let (stream, trust) = (open(&guest, GOOD)?, trusting(&cli(&lab, "ca")?)?);
+    let (stream, trust) = (open(&guest, GOOD)?, Arc::new(trusting(&lab, cli(&lab, "ca")?)?));
     let datagrams = guest.udp((good.address(), 123))?;
 
     let clients: [&(dyn Fn() -> Result<()> + Sync); 6] = [
@@ -78,7 +78,7 @@ fn a_hundred_fail_no_request_and_lose_no_record_and_a_stream_lives_through_all()
 /// The binary that `make test-upgrade` names, or else a copy of this one.
 fn other_build(lab: &Lab) -> Result<PathBuf> {
     let copy = lab.path("other-build");
-    programs::copy(lab, &env::var("TEST_OTHER_BUILD").unwrap_or(OUTGATE.into()), &copy)?;
+    programs::copy(lab, env::var("TEST_OTHER_BUILD").unwrap_or(OUTGATE.into()), &copy)?;
     Ok(copy)
 }
 

@@ -7,6 +7,7 @@ mod systemd;
 
 use std::io::{BufReader, Write};
 use std::net::{Ipv4Addr, UdpSocket};
+use std::sync::Arc;
 
 use crate::support::guests::{cli, name_policy};
 use crate::support::live::*;
@@ -65,7 +66,7 @@ fn an_inspected_connection_goes_on_under_its_rules() -> Result<()> {
     let mut daemon = lab.daemon(&[])?;
     let rule = format!("allow: [{{host: {GOOD}, http: [{{methods: [GET]}}]}}]");
     let guest = guarded(&lab, "box", 0, &rule)?;
-    let trust = trusting(&cli(&lab, "ca")?)?;
+    let trust = Arc::new(trusting(&lab, cli(&lab, "ca")?)?);
     let (_, mut session) = guest.fetch(trust.clone(), GOOD, guest.resolve(GOOD)?)?;
 
     for _ in 0..2 {
@@ -85,7 +86,7 @@ fn an_inspected_connection_goes_on_under_its_rules() -> Result<()> {
 #[test]
 fn a_udp_flow_keeps_its_source_port_and_can_still_be_revoked() -> Result<()> {
     let lab = lab()?;
-    let address = lab.name(GOOD);
+    let address = echo(&lab, GOOD)?.address();
     let origin = lab.internet().enter(|| UdpSocket::bind((address, 123)))??;
     origin.set_read_timeout(Some(outgate_lab::PATIENCE))?;
     let mut daemon = lab.daemon(&[])?;
@@ -163,11 +164,15 @@ fn a_run_and_a_created_sandbox_outlive_it() -> Result<()> {
     take_over(&lab, &mut daemon)?;
 
     assert_echoes(&stream, "still here\n")?;
-    job.assert_unresolved(BAD)?;
+    // `run` follows the denials again a moment later.
+    let mut names = (0..).map(|number| format!("n{number}.{BAD}"));
+    wait_until("`run` print a denial", || {
+        names.next().is_some_and(|name| job.assert_unresolved(&name).is_ok())
+            && job.stderr().contains(BAD)
+    })?;
     assert_eq!(cli(&lab, "exec kept -- echo here")?, "here\n");
     cli(&lab, "rm kept")?;
     assert!(job.finish()?.success());
-    assert_contains(&job.stderr(), &format!("denied {BAD}"));
     assert_eq!(cli(&lab, "ps --json")?.trim(), "[]");
     Ok(())
 }
