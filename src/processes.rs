@@ -46,8 +46,8 @@ pub(crate) fn check_exporter(spec: &Spec) -> anyhow::Result<()> {
 
 fn serve_docker(options: &Options, listener: UnixListener, server: Server) {
     if let Some(DockerOptions { socket, .. }) = options.listen.docker.clone() {
-        let state_dir = options.gateway.state_dir.clone();
-        tokio::spawn(docker::serve(listener, server, options.client(), socket, state_dir));
+        let folders = [&options.gateway.state_dir, &options.gateway.runtime_dir].map(Clone::clone);
+        tokio::spawn(docker::serve(listener, server, options.client(), socket, folders));
     }
 }
 

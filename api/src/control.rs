@@ -278,7 +278,12 @@ pub struct StandingQuarantine {
 impl StandingQuarantine {
     /// Whether a sandbox with these labels is among those that it is for.
     pub fn covers(&self, labels: &Labels) -> bool {
-        self.labels.iter().all(|(key, value)| labels.get(key) == Some(value))
+        matches(&self.labels, labels)
+    }
+
+    /// Whether releasing these labels ends it. No labels stand for `--all`, which ends every one.
+    pub fn is_released_by(&self, labels: &Labels) -> bool {
+        labels.is_empty() || (self.sandbox.is_none() && self.labels == *labels)
     }
 
     /// What follows `outgate quarantine` to begin it, and `outgate release` to end it.
@@ -291,6 +296,19 @@ impl StandingQuarantine {
         }
     }
 }
+
+/// Whether a quarantine of the `wanted` labels is for a sandbox that has `labels`. An image can have
+/// so many labels that the operator's are left out, so such a container may have any.
+pub fn matches(wanted: &Labels, labels: &Labels) -> bool {
+    let may_be_omitted =
+        |key: &str| key.starts_with(DOCKER_LABEL) && labels.contains_key(DOCKER_LABELS_OMITTED);
+    wanted.iter().all(|(key, value)| labels.get(key).map_or(may_be_omitted(key), |it| it == value))
+}
+
+/// The prefix of a Docker container's own labels.
+pub const DOCKER_LABEL: &str = "docker.label.";
+/// The label that counts those for which there was no room.
+pub const DOCKER_LABELS_OMITTED: &str = "docker.labels_omitted";
 
 /// The certificates that an inspected sandbox must trust.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -360,7 +378,11 @@ pub struct Gateway {
     /// What is wrong with each named policy that cannot be used, whether or not a sandbox has it.
     #[serde(default)]
     pub policy_errors: BTreeMap<String, String>,
-    /// The standing quarantines.
+    /// Where it serves metrics and probes.
+    #[serde(default)]
+    #[schema(value_type = Option<String>)]
+    pub metrics: Option<SocketAddr>,
+    /// The standing quarantines, and those of containers and pods.
     #[serde(default)]
     pub quarantines: Vec<StandingQuarantine>,
     /// One hash of the policy folder, the ceiling and the config's `kubernetes` section as they are in

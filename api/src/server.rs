@@ -2,7 +2,7 @@
 
 use std::io;
 use std::pin::pin;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use hyper::body::{Body, Incoming};
@@ -10,8 +10,8 @@ use hyper::service::{Service, service_fn};
 use hyper::{Request, Response};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::sync::watch;
-use tokio::time::sleep;
+use tokio::sync::{Notify, watch};
+use tokio::time::timeout;
 
 use crate::http::{BoxError, accepted};
 
@@ -20,7 +20,7 @@ use crate::http::{BoxError, accepted};
 pub struct Server {
     /// Each connection holds a receiver.
     is_closing: watch::Sender<bool>,
-    /// Each accept loop holds a receiver while it accepts.
+    /// Whatever could still begin a request holds a receiver: an accept loop, or a connection.
     is_paused: watch::Sender<bool>,
     resumed: watch::Sender<()>,
     /// Each request holds a receiver until it has its response.
@@ -30,9 +30,15 @@ pub struct Server {
 /// Keeps a [`Server`] from accepting, until it is dropped. Callers wait in the listeners' queues.
 pub struct Pause(Server);
 
+/// Holds a [`Server::pause`] off, from the moment that a connection is accepted.
+pub struct Admission(watch::Receiver<bool>);
+
 impl Server {
     /// Waits for a connection. `accept` must be cancel-safe.
-    pub async fn accept<T, F: Future<Output = io::Result<T>>>(&self, accept: impl Fn() -> F) -> T {
+    pub async fn accept<T, F: Future<Output = io::Result<T>>>(
+        &self,
+        accept: impl Fn() -> F,
+    ) -> (T, Admission) {
         loop {
             let (mut is_paused, mut resumed) =
                 (self.is_paused.subscribe(), self.resumed.subscribe());
@@ -47,44 +53,46 @@ impl Server {
                 continue;
             };
             if let Some(connection) = accepted(connection).await {
-                return connection;
+                return (connection, Admission(is_paused));
             }
         }
     }
 
-    /// Serves one connection to its end. Call it as soon as [`Self::accept`] has returned.
-    pub fn serve<S, B, T>(&self, service: S, stream: T) -> impl Future<Output = ()> + use<S, B, T>
+    /// Serves one connection to its end. A pause ends it after its present response.
+    pub fn serve<S, B, T>(
+        &self,
+        service: S,
+        stream: T,
+        Admission(mut is_paused): Admission,
+    ) -> impl Future<Output = ()> + use<S, B, T>
     where
         S: Service<Request<Incoming>, Response = Response<B>, Error: Into<BoxError>>,
         B: Body<Error: Into<BoxError>> + 'static,
         T: AsyncRead + AsyncWrite + Unpin,
     {
-        // A new connection counts as a request, since its client is about to send one.
-        let first = Arc::new(Mutex::new(Some(self.busy.subscribe())));
-        let take_first = move || drop(first.lock().unwrap_or_else(PoisonError::into_inner).take());
-        let (busy, mut is_closing, on_request) =
-            (self.busy.clone(), self.is_closing.subscribe(), take_first.clone());
+        let (busy, is_open, has_begun) =
+            (self.busy.clone(), self.is_closing.subscribe(), Arc::new(Notify::new()));
+        let begin = Arc::clone(&has_begun);
         let service = service_fn(move |request| {
             let (busy, response) = (busy.subscribe(), service.call(request));
-            on_request();
+            begin.notify_one();
             async move { (response.await, drop(busy)).0 }
         });
         async move {
             let mut builder = hyper::server::conn::http1::Builder::new();
             builder.timer(TokioTimer::new()).header_read_timeout(IDLE);
             let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
-            let closing = async {
-                let silence = async {
-                    sleep(FIRST_REQUEST_PATIENCE).await;
-                    take_first();
-                    std::future::pending().await
-                };
-                tokio::select! { () = silence => {}, _ = is_closing.wait_for(|&it| it) => {} }
+            let paused = async {
+                // The client of a new connection is about to send a request.
+                let _ = timeout(FIRST_REQUEST_PATIENCE, has_begun.notified()).await;
+                let _ = is_paused.wait_for(|&paused| paused).await;
             };
             // A client that goes away or talks nonsense concerns nobody else.
-            tokio::select! { _ = &mut connection => return, () = closing => {} }
+            tokio::select! { biased; _ = &mut connection => return, () = paused => {} }
             connection.as_mut().graceful_shutdown();
+            drop(is_paused);
             let _ = connection.await;
+            drop(is_open);
         }
     }
 

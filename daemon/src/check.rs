@@ -4,9 +4,9 @@ use std::io::{self, ErrorKind};
 use std::net::TcpListener;
 use std::path::Path;
 
-use outgate_api::control::SOCKET;
+use outgate_api::client;
 use outgate_api::exporter::Spec;
-use outgate_common::socket;
+use outgate_common::runtime::block_on;
 use outgate_common::text::error_chain;
 use rustix::fs::Access;
 use rustix::io::Errno;
@@ -16,6 +16,7 @@ use crate::authority::Authority;
 use crate::config::{Config, Options};
 use crate::error::{Error, Step};
 use crate::policies::{PolicyFolder, PolicyLoader, ceiling};
+use crate::quarantines::Quarantines;
 use crate::secrets::{self, Vault};
 
 /// Fails if an exporter could not start. The exporters' own crate knows that.
@@ -42,6 +43,7 @@ pub fn check_config(options: &Options, check_exporter: CheckExporter) -> Finding
         check_folder(&config.state_dir.join("audit")),
         check_folder(&config.runtime_dir),
         check_metrics(options),
+        check_quarantines(config),
     ]);
     outcomes.extend(
         listen.docker.iter().filter(|it| it.required).map(|it| check_folder(&it.plugin_dir)),
@@ -87,13 +89,28 @@ fn check_folder(folder: &Path) -> Result<(), Error> {
     outcome.step(format!("write in {}", folder.display()))
 }
 
+fn check_quarantines(config: &Config) -> Result<(), Error> {
+    match Quarantines::new(config).refresh() {
+        // Root may read them, and a state folder that is no folder has its own error.
+        Err(error)
+            if matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::NotADirectory) =>
+        {
+            Ok(())
+        }
+        outcome => outcome.step("read the standing quarantines"),
+    }
+}
+
 fn check_metrics(options: &Options) -> Result<(), Error> {
     let Some(address) = options.listen.metrics else { return Ok(()) };
-    let daemon = socket::connect(&options.gateway.runtime_dir, SOCKET);
-    let has_daemon = !daemon.is_err_and(|error| socket::is_absent(&error));
+    let is_the_daemons =
+        || match block_on(async { io::Result::Ok(options.client().gateway().await) }) {
+            Ok(Ok(daemon)) => daemon.metrics.is_some_and(|it| it.port() == address.port()),
+            unanswered => !matches!(unanswered, Ok(Err(client::Error::NoDaemon(_)))),
+        };
     match TcpListener::bind(address) {
-        // The daemon may have it already, and another user than root may not be allowed to.
-        Err(error) if error.kind() == ErrorKind::AddrInUse && has_daemon => Ok(()),
+        Err(error) if error.kind() == ErrorKind::AddrInUse && is_the_daemons() => Ok(()),
+        // Another user than root may not be allowed to.
         Err(error) if error.kind() == ErrorKind::PermissionDenied => Ok(()),
         outcome => outcome.map(drop).step(format!("listen on {address}")),
     }

@@ -172,6 +172,7 @@ impl Desired {
         let config = &self.global.config;
         let proxy = self.global.network.upstream_proxy.as_ref();
         control::Gateway {
+            metrics: None,
             policy_dir: Some(config.policy_dir.clone()),
             preset_dir: config.preset_dir.clone(),
             version: env!("CARGO_PKG_VERSION").into(),

@@ -4,7 +4,6 @@
 //! the state folder outlives a reboot, and the one in the runtime folder serves while the disk is full.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
 use std::fs::{self, DirBuilder};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::DirBuilderExt;
@@ -21,9 +20,10 @@ use crate::config::Config;
 use crate::versioned;
 
 /// The files, and what they held when they were last listed.
+#[derive(Serialize, Deserialize)]
 pub struct Quarantines {
     folders: [PathBuf; 2],
-    known: BTreeMap<OsString, StandingQuarantine>,
+    known: BTreeMap<String, StandingQuarantine>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -52,11 +52,12 @@ impl Quarantines {
         for folder in &self.folders {
             for entry in if_present(fs::read_dir(folder))?.into_iter().flatten() {
                 let entry = entry?;
-                let quarantine = match self.known.get(&entry.file_name()) {
+                let Ok(name) = entry.file_name().into_string() else { continue };
+                let quarantine = match self.known.get(&name) {
                     Some(known) => Some(known.clone()),
                     None => read(&entry.path())?,
                 };
-                found.extend(quarantine.map(|it| (entry.file_name(), it)));
+                found.extend(quarantine.map(|it| (name, it)));
             }
         }
         self.known = found;
@@ -84,7 +85,7 @@ impl Quarantines {
         } else {
             self.remove_files(earlier)?;
         }
-        self.known.insert(name.into(), quarantine);
+        self.known.insert(name, quarantine);
         Ok(())
     }
 
@@ -98,11 +99,11 @@ impl Quarantines {
         self.remove_files(self.names(chosen)).map(|()| removed)
     }
 
-    fn names(&self, chosen: impl Fn(&StandingQuarantine) -> bool) -> Vec<OsString> {
+    fn names(&self, chosen: impl Fn(&StandingQuarantine) -> bool) -> Vec<String> {
         self.known.iter().filter(|(_, it)| chosen(it)).map(|(name, _)| name.clone()).collect()
     }
 
-    fn remove_files(&mut self, names: Vec<OsString>) -> io::Result<()> {
+    fn remove_files(&mut self, names: Vec<String>) -> io::Result<()> {
         for name in names {
             self.folders
                 .iter()
@@ -113,10 +114,10 @@ impl Quarantines {
     }
 }
 
-/// Returns `None` for a draft, or a file that has just been removed. One that cannot be understood
+/// Returns `None` for a draft, a folder, or a file that has just been removed. One that cannot be understood
 /// covers every sandbox, until `release --all` removes it.
 fn read(path: &Path) -> io::Result<Option<StandingQuarantine>> {
-    if path.extension().is_none_or(|it| it != "json") {
+    if path.extension().is_none_or(|it| it != "json") || path.is_dir() {
         return Ok(None);
     }
     match if_present(versioned::read::<QuarantineFile>(path, VERSION)) {

@@ -1,6 +1,6 @@
 //! An attached sandbox, as the supervisor knows it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -55,8 +55,11 @@ pub(crate) struct SandboxState {
     /// The grants that name a preset, by rule, each with the preset as it was when granted.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub(crate) preset_grants: BTreeMap<String, Source>,
-    /// It was quarantined by name.
-    pub(crate) quarantined: bool,
+    #[serde(rename = "quarantined")]
+    pub(crate) quarantined_by_name: bool,
+    /// The secrets that were given new values, so that its shim has outdated ones.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub(crate) replaced_secrets: BTreeSet<String>,
     /// When each standing quarantine began from which it was released by name.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) released_from: Vec<Timestamp>,
@@ -114,7 +117,7 @@ impl AttachedSandbox {
     }
 
     pub(crate) fn has_labels(&self, labels: &Labels) -> bool {
-        labels.iter().all(|(key, value)| self.state.attachment.labels.get(key) == Some(value))
+        control::matches(labels, &self.state.attachment.labels)
     }
 
     pub(crate) fn layers(&self) -> Vec<String> {

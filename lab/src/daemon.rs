@@ -5,7 +5,7 @@ use std::io::{BufReader, Write};
 use std::net::Ipv4Addr;
 use std::os::unix::net::UnixStream;
 use std::panic::resume_unwind;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, ExitStatus, Stdio};
 use std::thread;
 
@@ -62,6 +62,11 @@ impl Lab {
         Ok(())
     }
 
+    /// Sends one request to the control API of whichever daemon is running.
+    pub fn call(&self, method: &str, path: &str, body: &str) -> Result<Response> {
+        call(&self.path(SOCKET), method, path, body)
+    }
+
     fn daemon_command(&self, outgate: Command) -> Command {
         outgate.env("OUTGATE_POLICY_DIR", self.path("policies")).arg("daemon")
     }
@@ -71,7 +76,7 @@ impl Lab {
         let log = self.path("daemon.log");
         let stderr = File::options().append(true).create(true).open(&log).step("open the log")?;
         let child = command.with(|it| it.stdout(Stdio::null()).stderr(stderr)).spawn()?;
-        Ok(Daemon { child, socket: self.path("run/control.sock"), log })
+        Ok(Daemon { child, socket: self.path(SOCKET), log })
     }
 
     /// A namespace behind the host's new veth `link`, routed and wide open until that is attached.
@@ -107,18 +112,7 @@ impl Lab {
 impl Daemon {
     /// Sends one request to the control API.
     pub fn call(&self, method: &str, path: &str, body: &str) -> Result<Response> {
-        let exchange = || {
-            let mut stream = UnixStream::connect(&self.socket)?;
-            stream.set_read_timeout(Some(PATIENCE))?;
-            let headers =
-                format!("Content-Type: application/json\r\nContent-Length: {}", body.len());
-            let request =
-                format!("{method} {path} HTTP/1.1\r\nHost: outgate\r\n{headers}\r\n\r\n{body}");
-            // A request that is too large is answered before it has been read.
-            let _ = stream.write_all(request.as_bytes());
-            Response::read(&mut BufReader::new(stream))
-        };
-        exchange().step(format!("{method} {path}"))
+        call(&self.socket, method, path, body)
     }
 
     /// The supervisor.
@@ -157,3 +151,19 @@ impl Drop for Daemon {
         }
     }
 }
+
+fn call(socket: &Path, method: &str, path: &str, body: &str) -> Result<Response> {
+    let exchange = || {
+        let mut stream = UnixStream::connect(socket)?;
+        stream.set_read_timeout(Some(PATIENCE))?;
+        let headers = format!("Content-Type: application/json\r\nContent-Length: {}", body.len());
+        let request =
+            format!("{method} {path} HTTP/1.1\r\nHost: outgate\r\n{headers}\r\n\r\n{body}");
+        // A request that is too large is answered before it has been read.
+        let _ = stream.write_all(request.as_bytes());
+        Response::read(&mut BufReader::new(stream))
+    };
+    exchange().step(format!("{method} {path}"))
+}
+
+const SOCKET: &str = "run/control.sock";

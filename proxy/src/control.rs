@@ -103,7 +103,7 @@ impl Worker {
             ToWorker::Drain => self.shared.stopping.store(true, Ordering::Relaxed),
             ToWorker::Peer => {
                 let socket = fds.pop().ok_or(Error::Protocol("no socket to a peer"))?;
-                let added = retirement::add_peer(&self.shared, socket).await;
+                let added = retirement::add_peer(&self.shared, socket);
                 added.map_err(|error| Error::Start("open the socket to a peer", error))?;
             }
             ToWorker::Retire => retirement::retire(&self.shared).await,

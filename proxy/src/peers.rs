@@ -65,19 +65,28 @@ enum Outgoing {
 }
 
 impl Peers {
-    /// Adds a peer, whose news goes to `hear`. Only the main thread may call this.
+    /// Adds a peer, whose news goes to `hear`, and which is first told the `backlog`. It waits for
+    /// nothing, since the peer may not have its end yet. Only the main thread may call this.
     pub(crate) fn connect(
         &self,
         socket: OwnedFd,
+        backlog: impl FnOnce() -> Vec<(Alias, Fact)>,
         hear: impl Fn(News) + Send + Sync + 'static,
     ) -> io::Result<()> {
         let (mut sender, mut receiver) = channel::open(socket, MAX_MESSAGE_BYTES)?;
         let (peer, mut queue) = mpsc::channel(MAX_QUEUED);
         let alive = self.0.load().iter().filter(|it| !it.is_closed()).cloned().collect();
         self.0.store(Arc::new([alive, vec![peer.clone()]].concat()));
+        // Only now, so that what it lacks is announced.
+        let backlog = backlog();
         tokio::spawn(async move {
             let syncs = Mutex::new(VecDeque::new());
             let write = async {
+                for (alias, fact) in backlog {
+                    let Ok(()) = sender.send(&Message::Fact(alias, fact), &[]).await else {
+                        return;
+                    };
+                }
                 while let Some(outgoing) = queue.recv().await {
                     let (message, descriptor) = match outgoing {
                         Outgoing::Message(message, descriptor) => (message, descriptor),
@@ -115,12 +124,9 @@ impl Peers {
         }
     }
 
-    /// Tells the latest peer, and waits for room to do so.
-    pub(crate) async fn tell_latest(&self, news: News) {
-        let message = match news {
-            News::Fact(alias, fact) => Outgoing::Message(Message::Fact(alias, fact), None),
-            News::UdpFlow(flow, origin) => Outgoing::Message(Message::UdpFlow(flow), Some(origin)),
-        };
+    /// Gives a flow to the latest peer, and waits for room to do so.
+    pub(crate) async fn pass_on(&self, flow: UdpFlow, origin: OwnedFd) {
+        let message = Outgoing::Message(Message::UdpFlow(flow), Some(origin));
         if let Some(latest) = self.latest() {
             let _ = latest.send(message).await;
         }
@@ -145,3 +151,28 @@ const MAX_MESSAGE_BYTES: usize = 256 << 10;
 const MAX_QUEUED: usize = 16 << 10;
 /// A peer answers within a millisecond, unless it is stuck.
 const SYNC_PATIENCE: Duration = Duration::from_millis(500);
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_backlog_of_any_length_waits_for_a_peer_that_comes_later() {
+        let (count, alias) = (2 * MAX_QUEUED as u64, Alias::of([10, 0, 0, 0].into()));
+        let backlog = (0..count).map(|digest| (alias, Fact::Name(digest))).collect();
+        let ((ours, theirs), (old, new)) =
+            (UnixStream::pair().unwrap(), <(Peers, Peers)>::default());
+        old.connect(ours.into(), || backlog, drop).unwrap();
+        tokio::task::yield_now().await;
+
+        let (heard, mut news) = mpsc::unbounded_channel();
+        new.connect(theirs.into(), Vec::new, move |it| drop(heard.send(it))).unwrap();
+        for digest in 0..count {
+            assert!(
+                matches!(news.recv().await, Some(News::Fact(_, Fact::Name(it))) if it == digest)
+            );
+        }
+    }
+}

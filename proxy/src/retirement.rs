@@ -15,17 +15,17 @@ use crate::peers::{Fact, News};
 use crate::shared::SharedState;
 
 /// Links this worker to another, and tells it what no state file holds.
-pub(crate) async fn add_peer(shared: &Arc<SharedState>, socket: OwnedFd) -> io::Result<()> {
-    let listener = Arc::clone(shared);
-    shared.peers.connect(socket, move |news| hear(&listener, news))?;
-    let is_retired = *shared.retired.borrow();
+pub(crate) fn add_peer(shared: &Arc<SharedState>, socket: OwnedFd) -> io::Result<()> {
+    let (listener, is_retired) = (Arc::clone(shared), *shared.retired.borrow());
     // A new worker has no tokens, and a retired one has none that its successor lacks.
-    for (&alias, sandbox) in shared.sandboxes.load_full().iter().filter(|_| !is_retired) {
-        for token in sandbox.issued.all() {
-            shared.peers.tell_latest(News::Fact(alias, Fact::Token(token))).await;
+    let tokens = || {
+        let (sandboxes, mut all) = (shared.sandboxes.load(), Vec::new());
+        for (&alias, sandbox) in sandboxes.iter().filter(|_| !is_retired) {
+            all.extend(sandbox.issued.all().into_iter().map(|token| (alias, Fact::Token(token))));
         }
-    }
-    Ok(())
+        all
+    };
+    shared.peers.connect(socket, tokens, move |news| hear(&listener, news))
 }
 
 /// Returns once no thread reads the listeners, and the latest peer has the UDP flows.

@@ -18,7 +18,7 @@ use tokio::time::{sleep_until, timeout};
 
 use crate::datagrams::{AddressPair, DatagramSocket};
 use crate::flow::Flow;
-use crate::peers::{News, UdpFlow};
+use crate::peers::UdpFlow;
 use crate::route::Route;
 use crate::sandbox::DataDirection;
 use crate::thread::ThreadState;
@@ -60,7 +60,9 @@ fn begin(
     inherited: Option<OwnedFd>,
 ) {
     let sandbox = thread.shared.sandbox(ends.source.ip());
-    let flow = sandbox.and_then(|it| Flow::admit(thread, it, ends.destination, Protocol::Udp));
+    let flow = sandbox.and_then(|it| {
+        Flow::admit(thread, it, ends.destination, Protocol::Udp, inherited.is_some())
+    });
     let Some(flow) = flow else { return sandboxes.refuse(ends) };
     let (queue, queued) = mpsc::channel(MAX_QUEUED);
     queues.borrow_mut().insert(ends, queue);
@@ -103,8 +105,7 @@ async fn serve(
 async fn hand_over(flow: &Flow, sandboxes: &DatagramSocket, ends: AddressPair, origin: UdpSocket) {
     flow.finish(Ending::Closed, Some("it goes on in a new worker".into()));
     if let (Some(listener), Ok(origin)) = (sandboxes.inode(), origin.into_std()) {
-        let news = News::UdpFlow(UdpFlow { listener, ends }, origin.into());
-        flow.shared().peers.tell_latest(news).await;
+        flow.shared().peers.pass_on(UdpFlow { listener, ends }, origin.into()).await;
     }
 }
 

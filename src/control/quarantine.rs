@@ -40,7 +40,13 @@ impl Whom {
     ) -> anyhow::Result<()> {
         let state = if on { "quarantined" } else { "released" };
         if let Some(name) = &self.name {
-            let sandbox = client.quarantine(name, on).await?;
+            let sandbox = client.quarantine(name, on).await.inspect_err(|error| {
+                if on && matches!(error, client::Error::Refused(_)) {
+                    warn(&escaped(&format!(
+                        "for a container that is between two starts, give --label container={name}"
+                    )));
+                }
+            })?;
             warn_once(sandbox.as_slice());
             return self.output.show(&sandbox, format!("{name} is {state}"));
         }
@@ -53,8 +59,7 @@ impl Whom {
         let standing = StandingQuarantine { labels, sandbox: None, since: Timestamp::now(), uid };
         if !on && !self.all {
             let daemon = client.gateway().await.ok();
-            let stands =
-                |it: &StandingQuarantine| it.sandbox.is_none() && it.labels == standing.labels;
+            let stands = |it: &StandingQuarantine| it.is_released_by(&standing.labels);
             if !all_standing(daemon.as_ref(), &options.gateway).iter().any(stands) {
                 let arguments = standing.arguments();
                 warn(&format!(
@@ -72,6 +77,9 @@ impl Whom {
             all => all?,
         };
         warn_once(&all);
+        if on && !self.all && all.is_empty() {
+            warn("no sandbox has such labels now; `outgate ps` shows theirs");
+        }
         for name in
             registry.names().filter(|name| self.all && all.iter().all(|it| it.name != *name))
         {
@@ -104,9 +112,7 @@ pub(super) fn all_standing(daemon: Option<&Gateway>, config: &Config) -> Vec<Sta
 /// Does without a gateway, since each reads these files before it lets a sandbox start.
 fn change_files(options: &Options, standing: &StandingQuarantine, on: bool) -> anyhow::Result<()> {
     let mut files = Quarantines::new(&options.gateway);
-    let is_meant = |it: &StandingQuarantine| {
-        standing.labels.is_empty() || (it.sandbox.is_none() && it.labels == standing.labels)
-    };
+    let is_meant = |it: &StandingQuarantine| it.is_released_by(&standing.labels);
     let changed = if on { files.add(standing.clone()) } else { files.remove(is_meant).map(drop) };
     changed.context("no gateway is running, and the standing quarantines cannot be changed")?;
     let kept = if on { "" } else { ", and a sandbox that was quarantined by name stays so" };

@@ -84,6 +84,7 @@ fn a_run_refuses_options_that_the_daemon_does_not_have() -> Result<()> {
     for (flag, value) in [
         ("--resolver", "192.0.2.53"),
         ("--public-range", "10.0.0.0/8"),
+        ("--policy-dir", "/elsewhere"),
         ("--service", "cache.test:80=127.0.0.1:3142"),
         ("--ceiling", &lab.path("own.yaml").to_string_lossy()),
     ] {

@@ -35,6 +35,45 @@ fn it_cuts_the_flows_while_the_worker_and_the_thread_that_makes_changes_are_stuc
 }
 
 #[test]
+fn a_container_is_cut_on_each_network_at_once_and_does_not_shed_it_by_exiting() -> Result<()> {
+    let lab = lab()?;
+    let (good, daemon) = (echo(&lab, GOOD)?, lab.daemon(&[])?);
+    let start = |name: &str, subnet| {
+        let guest = lab.guest(name, subnet)?;
+        let labels = format!("--label docker.id=5e1c --label docker.network={subnet}");
+        cli(&lab, &format!("attach --name {name} --interface {name} --allow {RAW} {labels}"))?;
+        anyhow::Ok(guest)
+    };
+    let (_first, second) = (start("job", 0)?, start("job.2", 1)?);
+    open(&second, GOOD)?;
+
+    thread::scope(|scope| {
+        let stuck = signals::StoppedThread::stop(daemon.process(), "state")?;
+        let command = scope.spawn(|| cli(&lab, "quarantine job"));
+        wait_until("the cut", || knock(&second, good.address()).is_err())?;
+        lab.host().command("ip").args(["link", "delete", "job"]).read()?;
+        drop(stuck);
+        command.join().ok().context("a panic")?
+    })?;
+    lab.journal().wait_for(&json!({"action": "detach", "sandbox": "job"}))?;
+    assert_refused(&start("job", 0)?, &good)
+}
+
+#[test]
+fn an_image_does_not_dodge_one_by_crowding_the_label_out() -> Result<()> {
+    let lab = lab()?;
+    let (good, _daemon) = (echo(&lab, GOOD)?, lab.daemon(&[])?);
+    let (crowded, plain) = (lab.guest("a", 0)?, of_team(&lab, "b", 1, "any")?);
+    cli(
+        &lab,
+        &format!("attach --name a --interface a --allow {RAW} --label docker.labels_omitted=1"),
+    )?;
+    cli(&lab, "quarantine --label docker.label.team=data")?;
+    assert_refused(&crowded, &good)?;
+    open(&plain, GOOD).map(drop)
+}
+
+#[test]
 fn one_by_label_covers_later_sandboxes_and_no_others_until_it_is_released() -> Result<()> {
     let lab = lab()?;
     let (good, daemon) = (echo(&lab, GOOD)?, lab.daemon(&[])?);

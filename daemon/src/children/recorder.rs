@@ -91,7 +91,7 @@ impl Recorder {
         let (spools, heartbeat) = (Arc::clone(&recorder.spools), recorder.heartbeat.clone());
         let mut task =
             Task { config, spools, next_spool: 0, status: publish, requests: queue, heartbeat };
-        task.introduce(&mut first).await?;
+        let first = task.introduce(&mut first).await.map(|()| first);
         tokio::spawn(task.run(first, restarts));
         Ok((recorder, open_flows))
     }
@@ -194,8 +194,8 @@ impl RecorderProcess {
 }
 
 impl Task {
-    async fn run(mut self, first: RecorderProcess, count: IntCounter) {
-        let (mut next, mut restarts) = (io::Result::Ok(first), Restarts::new(LONGEST_PAUSE));
+    async fn run(mut self, first: io::Result<RecorderProcess>, count: IntCounter) {
+        let (mut next, mut restarts) = (first, Restarts::new(LONGEST_PAUSE));
         loop {
             match next {
                 Ok(mut recorder) => {

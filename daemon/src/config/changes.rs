@@ -1,5 +1,6 @@
 //! Which keys a running daemon can change, and what the others need.
 
+use std::fs;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -24,13 +25,50 @@ macro_rules! differing {
 /// depend on them, and a take-over keeps all of those.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct FixedOptions {
-    pub(crate) state_dir: PathBuf,
+    state_dir: PathBuf,
     runtime_dir: PathBuf,
     max_sandboxes: u32,
     threads: usize,
     worker_uid: u32,
     recorder_uid: u32,
     exporter_uid: u32,
+}
+
+/// What a successor must know of the running daemon's config.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct ConfigInForce {
+    pub(crate) fixed: FixedOptions,
+    pub(crate) digest: Option<String>,
+    is_ceiling_given: bool,
+}
+
+impl ConfigInForce {
+    pub(crate) fn of(options: &Options) -> Self {
+        Self {
+            fixed: FixedOptions::of(&options.gateway),
+            digest: options.digest.clone(),
+            is_ceiling_given: options.is_ceiling_given(),
+        }
+    }
+
+    /// Fails if `new` may not follow it. Otherwise `new` keeps the values that only a restart
+    /// changes, and this returns the keys that it had otherwise.
+    pub(crate) fn pass_to(&self, new: &mut Options) -> Result<Vec<String>, String> {
+        let state_dir = &self.fixed.state_dir;
+        if fs::canonicalize(state_dir).ok() != fs::canonicalize(&new.gateway.state_dir).ok() {
+            let old = state_dir.display();
+            return Err(format!(
+                "the running daemon's `state_dir` is {old}, and only a restart changes it"
+            ));
+        }
+        if self.is_ceiling_given && new.gateway.ceiling.is_none() {
+            return Err("the running daemon was given --ceiling, and this one has none".into());
+        }
+        if new.digest != self.digest {
+            new.check_is_whole()?;
+        }
+        Ok(self.fixed.impose(&mut new.gateway))
+    }
 }
 
 impl FixedOptions {
@@ -84,7 +122,7 @@ impl Options {
         )
     }
 
-    /// The keys that a reload would change.
+    /// The keys that a reload would change. The `kubernetes` section is followed apart, as policies are.
     pub(crate) fn live_changes(&self, new: &Self) -> Vec<String> {
         differing!(self, new;
             "export": gateway.exporters,
@@ -100,9 +138,37 @@ impl Options {
             "upstream_ca": gateway.upstream_ca,
             "ca_cert": gateway.ca_cert,
             "ca_key": gateway.ca_key,
-            "kubernetes": gateway.kubernetes,
             "old_worker_timeout": gateway.old_worker_timeout,
             "drain": listen.drain,
         )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::config::Settings;
+
+    #[test]
+    fn a_change_to_any_option_is_applied_or_named() {
+        let options = |file: &str| {
+            let path = format!("{}/{file}", env!("CARGO_MANIFEST_DIR"));
+            Options::resolve(Settings::default().with_config(path.into())).unwrap()
+        };
+        let (usual, other) = (options("../deploy/config.yaml"), options("fixtures/every-key.yaml"));
+        let Value::Object(fields) = json!(other.gateway) else { panic!("no object") };
+        for (field, value) in fields.into_iter().filter(|(field, _)| field != "file") {
+            let mut config = json!(usual.gateway);
+            assert_ne!(config[&field], value, "give `{field}` a value in the fixture");
+            config[&field] = value;
+            let mut new = usual.clone();
+            new.gateway = serde_json::from_value(config).unwrap();
+            let mut named = FixedOptions::of(&usual.gateway).impose(&mut new.gateway);
+            named.extend(usual.impose_until_take_over(&mut new));
+            named.extend(usual.live_changes(&new));
+            assert_eq!(named.len(), 1, "{field}");
+        }
     }
 }

@@ -11,12 +11,12 @@ mod settings;
 mod upstream_proxy;
 mod values;
 
-pub(crate) use self::changes::FixedOptions;
+pub(crate) use self::changes::{ConfigInForce, FixedOptions};
 pub use self::export::Export;
 pub(crate) use self::gateway::MAX_SERVICES;
 pub use self::gateway::{Config, DockerOptions, Listen};
 pub use self::kubernetes::Kubernetes;
 pub use self::options::Options;
-pub(crate) use self::options::parse_file;
+pub(crate) use self::options::{parse_file, without_quotes};
 pub(crate) use self::secrets::ConfiguredSecret;
 pub use self::settings::{GATEWAY_HEADING, Settings};

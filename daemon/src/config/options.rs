@@ -9,12 +9,14 @@ use outgate_api::client::Client;
 use outgate_api::control::{self, SOCKET};
 use outgate_common::file;
 use outgate_common::runtime::block_on;
-use outgate_policy::{MAX_FILE_BYTES, from_yaml};
+use outgate_policy::{MAX_FILE_BYTES, Source, from_yaml};
+use sha2::{Digest, Sha256};
 
 use super::gateway::{Config, DockerOptions, Listen};
 use super::settings::{self, Settings};
 use super::values::{LogFormat, ProxyBy, Resolver};
 use super::{export, folders, secrets, upstream_proxy};
+use crate::policies;
 
 /// The options in force.
 #[derive(Clone)]
@@ -25,12 +27,16 @@ pub struct Options {
     pub listen: Listen,
     /// What the flags and the environment said, without the file.
     given: Settings,
+    /// Of the config file's bytes, unless it is absent or has nothing but comments.
+    pub(crate) digest: Option<String>,
 }
 
 impl Options {
     /// Adds the config file and the defaults to what the flags and the environment gave.
     pub fn resolve(given: Settings) -> anyhow::Result<Self> {
-        Self::merge(given.clone(), read_file(given.config.as_deref())?)
+        let bytes = read_bytes(given.config.as_deref())?;
+        let file = parse_file(given.config.as_deref().unwrap_or(Path::new(CONFIG_FILE)), &bytes)?;
+        Ok(Self { digest: digest(&bytes), ..Self::merge(given, file)? })
     }
 
     /// For a command that must work while the config file is invalid. Of that file it takes only the
@@ -107,12 +113,29 @@ impl Options {
             metrics: all.metrics,
             drain: all.drain.map_or(Duration::from_secs(10), |span| span.0),
         };
-        Ok(Self { gateway, listen, given })
+        Ok(Self { gateway, listen, given, digest: None })
     }
 
     /// The options as the config file now has them.
     pub fn read_again(&self) -> anyhow::Result<Self> {
         Self::resolve(self.given.clone())
+    }
+
+    /// Fails if the file seems to be in the middle of a rewrite. Its first half is a valid config,
+    /// and may lack the ceiling.
+    pub(crate) fn check_is_whole(&self) -> Result<(), String> {
+        let path = self.gateway.file.display();
+        let now = policies::file::read(&self.gateway.file).map(|bytes| digest(&bytes));
+        match now.map_err(|error| format!("cannot read {path}: {error}"))? {
+            None => Err(format!("{path} is empty; for the defaults, write `version: 1`")),
+            now if now != self.digest => Err(format!("{path} changed while it was read")),
+            Some(_) => Ok(()),
+        }
+    }
+
+    /// Whether a flag or a variable names the ceiling.
+    pub(crate) fn is_ceiling_given(&self) -> bool {
+        self.given.ceiling.is_some()
     }
 
     /// The folder of the journal.
@@ -148,6 +171,11 @@ impl Options {
                 !is_subset(&given.upstream_proxy_bypass, &daemon.upstream_proxy_bypass),
             ),
             ("state-dir", given.state_dir.is_some() && own.state_dir != daemon.state_dir),
+            (
+                "policy-dir",
+                given.policy_dir.is_some()
+                    && daemon.policy_dir.as_ref().is_some_and(|it| *it != own.policy_dir),
+            ),
             ("preset-dir", given.preset_dir.is_some() && own.preset_dir != daemon.preset_dir),
             ("resolver", !given.resolver.is_empty() && own.resolvers != daemon.resolvers),
             ("public-range", !is_subset(&given.public_range, &daemon.public_ranges)),
@@ -171,8 +199,19 @@ impl Options {
     }
 }
 
-fn read_file(named: Option<&Path>) -> anyhow::Result<Settings> {
-    parse_file(named.unwrap_or(Path::new(CONFIG_FILE)), &read_bytes(named)?)
+fn digest(file: &[u8]) -> Option<String> {
+    let is_blank = Source::file("", file).is_ok_and(|it| it.is_blank());
+    (!is_blank).then(|| hex::encode(Sha256::digest(file)))
+}
+
+/// An error less the lines that it quotes, in which a mistake may have put a token.
+pub(crate) fn without_quotes(error: &str) -> String {
+    let unquoted = error.lines().filter_map(|line| match line.split_once('|') {
+        Some((margin, _)) if margin.trim().parse::<u64>().is_ok() => None,
+        Some((margin, hint)) if margin.trim().is_empty() => Some(hint.trim_matches([' ', '^'])),
+        _ => Some(line),
+    });
+    Vec::from_iter(unquoted.filter(|line| !line.is_empty())).join("\n")
 }
 
 /// The usual file may be absent. One that was named may not.

@@ -1,8 +1,8 @@
 //! The daemon's life: its sockets, its signals, and its two ways in and out.
 
+mod handles;
 mod predecessor;
 mod protocol;
-mod resources;
 mod successor;
 
 use std::fs;
@@ -19,8 +19,8 @@ use sd_notify::NotifyState;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::{error, info, warn};
 
+use self::handles::Handles;
 use self::predecessor::{Answer, Predecessor};
-use self::resources::Resources;
 use self::successor::Negotiator;
 use crate::check::{CheckExporter, live_checks};
 use crate::children::raise_descriptor_limit;
@@ -51,7 +51,7 @@ pub enum Outcome {
 struct Daemon {
     options: Options,
     plugins: Plugins,
-    resources: Resources,
+    handles: Handles,
     control: UnixListener,
     take_over: UnixListener,
     probes: Option<TcpListener>,
@@ -87,23 +87,23 @@ pub async fn run_daemon(
         }
         let signals = listen_for_signals()?;
         let (daemon, prepared) =
-            Daemon::prepare(options, plugins, Resources::default(), None).await?;
+            Daemon::prepare(options, plugins, Handles::default(), None).await?;
         let supervisor = prepared.start().await?;
         supervisor.start_exporters().await?;
         return daemon.serve(supervisor, signals, None).await;
     };
-    let Answer::Offer(offer, resources, descriptors) = predecessor.greet().await? else {
+    let Answer::Offer(offer, handles, descriptors) = predecessor.greet().await? else {
         return Ok(Outcome::Delegated);
     };
     let start = async {
         let mut offered = descriptors;
         let (daemon, prepared) = tokio::select! {
-            prepared = Daemon::prepare(options, plugins, resources, Some((*offer, &mut offered))) => prepared?,
+            prepared = Daemon::prepare(options, plugins, handles, Some((*offer, &mut offered))) => prepared?,
             error = predecessor.gave_up() => return Err(error),
         };
         // Until now a signal has ended only us, and the running daemon would have gone on.
         let signals = listen_for_signals()?;
-        let (handover, mut descriptors) = predecessor.take_over().await?;
+        let (handover, mut descriptors) = predecessor.ask_for_handover().await?;
         Ok((daemon, prepared.take_over(handover, &mut descriptors).await?, signals))
     };
     match start.await {
@@ -123,39 +123,28 @@ impl Daemon {
     async fn prepare(
         mut options: Options,
         plugins: Plugins,
-        mut resources: Resources,
+        mut handles: Handles,
         offer: Option<(Offer, &mut Descriptors)>,
     ) -> Result<(Self, Prepared), Error> {
-        if let Some((Offer { fixed, .. }, _)) = &offer {
-            let canonical =
-                [&fixed.state_dir, &options.gateway.state_dir].map(|it| fs::canonicalize(it).ok());
-            if canonical[0] != canonical[1] {
-                let problem = format!(
-                    "the running daemon's `state_dir` is {}, and only a restart changes it",
-                    fixed.state_dir.display()
-                );
-                return Err(Error::Config(problem));
-            }
-            let kept = fixed.impose(&mut options.gateway);
+        if let Some((Offer { config, .. }, _)) = &offer {
+            let kept = config.pass_to(&mut options).map_err(Error::Config)?;
             if !kept.is_empty() {
                 warn!(keys = kept.join(", "), "some changes to the config wait for a restart");
             }
         }
         let (config, listen) = (&options.gateway, &options.listen);
         live_checks(config, plugins.check_exporter).into_iter().collect::<Result<(), _>>()?;
-        resources.lock(&config.runtime_dir)?;
+        handles.lock(&config.runtime_dir)?;
         let store = Store::open(&config.state_dir, &config.runtime_dir)?;
-        resources.lock(store.folder())?;
+        handles.lock(store.folder())?;
         let group = listen.group_id()?;
-        let probes = listen.metrics.map(|address| resources.listen_on(address)).transpose()?;
-        let take_over = resources.listen_at(&config.runtime_dir.join(protocol::SOCKET), None)?;
-        let control = resources.listen_at(&config.runtime_dir.join(SOCKET), group)?;
+        let probes = listen.metrics.map(|address| handles.listen_on(address)).transpose()?;
+        let take_over = handles.listen_at(&config.runtime_dir.join(protocol::SOCKET), None)?;
+        let control = handles.listen_at(&config.runtime_dir.join(SOCKET), group)?;
         let mut docker = None;
         if let Some(options) = &listen.docker {
             let socket = options.plugin_dir.join(DOCKER_SOCKET);
-            match resources
-                .lock(&options.plugin_dir)
-                .and_then(|()| resources.listen_at(&socket, None))
+            match handles.lock(&options.plugin_dir).and_then(|()| handles.listen_at(&socket, None))
             {
                 Ok(listener) => docker = Some(listener),
                 Err(error) if options.required => return Err(error),
@@ -164,12 +153,12 @@ impl Daemon {
                 }
             }
         }
-        resources.drop_unused();
+        handles.drop_unused();
 
         let in_force =
             DaemonOptions { options: options.clone(), check_exporter: plugins.check_exporter };
         let prepared = Prepared::new(config.clone(), Some((in_force, store)), offer).await?;
-        Ok((Self { options, plugins, resources, control, take_over, probes, docker }, prepared))
+        Ok((Self { options, plugins, handles, control, take_over, probes, docker }, prepared))
     }
 
     async fn serve(
@@ -178,7 +167,7 @@ impl Daemon {
         signals: Signals,
         predecessor: Option<Predecessor>,
     ) -> Result<Outcome, Error> {
-        let Self { options, plugins, resources, control, take_over, probes, docker } = self;
+        let Self { options, plugins, handles, control, take_over, probes, docker } = self;
         let (servers, folder) = (Servers::default(), &options.gateway.runtime_dir);
         http::serve_api(&supervisor, control, &servers.api).step("serve the API")?;
         if let Some(listener) = probes {
@@ -215,7 +204,7 @@ impl Daemon {
             Negotiator {
                 listener: take_over,
                 supervisor: &supervisor,
-                resources: &resources,
+                handles: &handles,
                 servers: &servers,
             }
             .next()

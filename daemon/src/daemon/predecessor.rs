@@ -7,8 +7,8 @@ use outgate_common::descriptors::Descriptors;
 use outgate_common::socket;
 use outgate_common::text::error_chain;
 
+use super::handles::Handles;
 use super::protocol::{Conversation, FromSuccessor, SOCKET, ToSuccessor, VERSION};
-use super::resources::Resources;
 use crate::error::{Error, Step};
 use crate::supervisor::{Handover, Offer};
 
@@ -17,7 +17,7 @@ pub(super) struct Predecessor(Conversation<FromSuccessor, ToSuccessor>);
 
 /// What it answers to a hello.
 pub(super) enum Answer {
-    Offer(Box<Offer>, Resources, Descriptors),
+    Offer(Box<Offer>, Handles, Descriptors),
     /// It has had this program take over inside its systemd unit.
     Delegated,
 }
@@ -37,8 +37,8 @@ impl Predecessor {
         self.0.send(FromSuccessor::Hello { version: VERSION, program }).await.step(REACH)?;
         match self.0.receive().await.step(REACH)? {
             (ToSuccessor::Offer(offer, shared), mut descriptors) => {
-                let resources = Resources::inherit(shared, &mut descriptors).step(REACH)?;
-                Ok(Answer::Offer(offer, resources, descriptors))
+                let handles = Handles::inherit(shared, &mut descriptors).step(REACH)?;
+                Ok(Answer::Offer(offer, handles, descriptors))
             }
             (ToSuccessor::Delegated, _) => Ok(Answer::Delegated),
             (other, _) => Err(refusal(other)),
@@ -55,7 +55,7 @@ impl Predecessor {
     }
 
     /// Says that we are ready, and returns once the gateway is ours.
-    pub(super) async fn take_over(&mut self) -> Result<(Handover, Descriptors), Error> {
+    pub(super) async fn ask_for_handover(&mut self) -> Result<(Handover, Descriptors), Error> {
         self.0.send(FromSuccessor::Ready).await.step(REACH)?;
         match self.0.receive().await.step(REACH)? {
             (ToSuccessor::Handover(handover), descriptors) => Ok((*handover, descriptors)),

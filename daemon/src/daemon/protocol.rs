@@ -14,11 +14,12 @@ use outgate_common::descriptors::Descriptors;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::resources::SharedResources;
+use super::handles::SharedHandles;
 use crate::supervisor::{Handover, Offer};
 
 /// Covers all that two builds share in a take-over: these messages, those to and between workers, the
-/// workers' shared counters, and the kernel's maps. It changes when either build would misread the other.
+/// workers' shared counters, the form and the hash of a compiled policy, and the kernel's maps. It
+/// changes when either build would misread the other, which `make test-upgrade` helps to find.
 pub(super) const VERSION: u32 = 1;
 
 /// In the runtime folder.
@@ -41,7 +42,7 @@ pub(super) enum ToSuccessor {
     /// The daemon belongs to a systemd unit. It has started the program there, and that has taken over.
     Delegated,
     Refused(String),
-    Offer(Box<Offer>, SharedResources),
+    Offer(Box<Offer>, SharedHandles),
     Handover(Box<Handover>),
 }
 

@@ -10,12 +10,12 @@ use outgate_api::server::{Pause, Server};
 use outgate_common::text::error_chain;
 use sd_notify::NotifyState;
 use tokio::net::UnixListener;
-use tokio::process::Command;
+use tokio::process::{Child, Command};
 use tokio::time::{sleep, timeout};
 use tracing::{error, info};
 
+use super::handles::Handles;
 use super::protocol::{Conversation, FromSuccessor, ToSuccessor, VERSION};
-use super::resources::Resources;
 use super::{Servers, notify};
 use crate::desired::Desired;
 use crate::supervisor::Supervisor;
@@ -36,7 +36,7 @@ pub(super) struct Successor {
 pub(super) struct Negotiator<'a> {
     pub(super) listener: UnixListener,
     pub(super) supervisor: &'a Supervisor,
-    pub(super) resources: &'a Resources,
+    pub(super) handles: &'a Handles,
     pub(super) servers: &'a Servers,
 }
 
@@ -47,15 +47,18 @@ impl Negotiator<'_> {
             let Ok((mut peer, pid, program)) = self.hello().await else { continue };
             // In the caller's cgroup, systemd would take the new daemon for a stranger, and end our workers.
             let is_delegated = env::var_os("NOTIFY_SOCKET").is_some();
+            let mut spawned = None;
             let ready = async {
                 if !is_delegated {
                     return Ok((None, self.prepare(&mut peer).await?));
                 }
-                let (mut child, pid) = self.spawn(&program).await?;
+                let (mut child, pid) = self.hello_of(spawned.insert(spawn(&program)?)).await?;
                 let prepared = self.prepare(&mut child).await?;
                 io::Result::Ok((Some((child, pid)), prepared))
             };
-            let late = |_| Err(io::Error::other("the new daemon took too long to get ready"));
+            let late = |_| {
+                Err(io::Error::other("the new daemon did not get ready, or the API was never idle"))
+            };
             match timeout(DEADLINE, ready).await.unwrap_or_else(late) {
                 Ok((None, (offered, _pauses))) => {
                     return Successor { peer, pid, requester: None, offered, _pauses };
@@ -64,6 +67,8 @@ impl Negotiator<'_> {
                     return Successor { peer: child, pid, requester: Some(peer), offered, _pauses };
                 }
                 Err(error) => {
+                    // One that hangs would keep our locks and our sockets.
+                    let _ = spawned.as_mut().map(Child::start_kill);
                     let error = error_chain(&error);
                     error!(error, "a take-over failed; this daemon goes on");
                     let _ = timeout(HELLO_PATIENCE, peer.send(ToSuccessor::Refused(error))).await;
@@ -88,10 +93,8 @@ impl Negotiator<'_> {
         Err(io::ErrorKind::Unsupported.into())
     }
 
-    /// Starts `program` with our own arguments and environment, and waits for its hello.
-    async fn spawn(&self, program: &Path) -> io::Result<(Peer, Option<i32>)> {
-        let arguments = env::args_os().skip(1).filter(|argument| argument != TAKE_OVER);
-        let mut child = Command::new(program).args(arguments).arg(TAKE_OVER).spawn()?;
+    /// Waits for the hello of a program that we have started.
+    async fn hello_of(&self, child: &mut Child) -> io::Result<(Peer, Option<i32>)> {
         let id = child.id().and_then(|id| id.try_into().ok());
         loop {
             tokio::select! {
@@ -110,7 +113,8 @@ impl Negotiator<'_> {
     /// Makes the offer, waits until the peer is ready, and pauses the servers.
     async fn prepare(&self, peer: &mut Peer) -> io::Result<(Desired, [Pause; 2])> {
         let (offer, mut descriptors, offered) = self.supervisor.offer().await?;
-        let offer = ToSuccessor::Offer(offer.into(), self.resources.share(&mut descriptors)?);
+        let digest = offer.config.digest.clone();
+        let offer = ToSuccessor::Offer(offer.into(), self.handles.share(&mut descriptors)?);
         peer.send_with(offer, &descriptors.all()).await?;
         drop(descriptors);
         match peer.receive().await?.0 {
@@ -120,29 +124,29 @@ impl Negotiator<'_> {
         let pause = async {
             self.supervisor.await_room_for_old_worker().await;
             // Docker's requests call the API, and so end first.
-            [self.servers.docker.pause().await, self.pause_api(&self.servers.api).await]
+            let pauses = [self.servers.docker.pause().await, self.pause_api().await];
+            if self.supervisor.config_in_force().await?.digest != digest {
+                return Err(io::Error::other("the config was reloaded meanwhile; try again"));
+            }
+            Ok((offered, pauses))
         };
         tokio::select! {
             biased;
             message = peer.receive() => Err(message.map_or_else(|error| error, |(it, _)| failure(it))),
-            pauses = pause => Ok((offered, pauses)),
+            paused = pause => paused,
         }
     }
 
-    /// Tries in short spells, since a quarantine must not wait for a slow request to end. They grow
-    /// if the API is never idle.
-    async fn pause_api(&self, api: &Server) -> Pause {
-        let mut spell = SHORTEST_SPELL;
+    /// Tries again and again for a moment, since a quarantine must not wait for a slow request to end.
+    async fn pause_api(&self) -> Pause {
         loop {
-            for _ in 0..SPELLS_OF_ONE_LENGTH {
-                self.supervisor.settle().await;
-                let pause = async { (api.pause().await, self.supervisor.settle().await).0 };
-                if let Ok(pause) = timeout(spell, pause).await {
-                    return pause;
-                }
-                sleep(BETWEEN_SPELLS).await;
+            self.supervisor.settle().await;
+            let pause =
+                async { (self.servers.api.pause().await, self.supervisor.settle().await).0 };
+            if let Ok(pause) = timeout(LONGEST_PAUSE, pause).await {
+                return pause;
             }
-            spell *= 2;
+            sleep(BETWEEN_PAUSES).await;
         }
     }
 }
@@ -155,7 +159,7 @@ impl Successor {
         servers: &Servers,
     ) -> io::Result<()> {
         // Anyone on the network can keep the probes busy, so they are not waited for long.
-        let _probes = timeout(SHORTEST_SPELL, servers.probes.pause()).await;
+        let _probes = timeout(LONGEST_PAUSE, servers.probes.pause()).await;
         let closed = [&servers.api, &servers.probes, &servers.docker].map(Server::close);
         let (handover, descriptors) = supervisor.hand_over(&self.offered).await?;
         self.pid
@@ -164,7 +168,8 @@ impl Successor {
         self.peer.send_with(ToSuccessor::Handover(handover.into()), &descriptors.all()).await?;
         // A worker must not outlive its new supervisor because we hold its socket.
         drop((descriptors, self.offered));
-        let outcome = match self.peer.receive().await.map(|(message, _)| message) {
+        let answer = async { timeout(DEADLINE, self.peer.receive()).await? };
+        let outcome = match answer.await.map(|(message, _)| message) {
             Ok(FromSuccessor::Started) => Ok(()),
             Ok(other) => Err(failure(other)),
             Err(error) => Err(error),
@@ -184,6 +189,12 @@ impl Successor {
     }
 }
 
+/// Starts `program` with our own arguments and environment.
+fn spawn(program: &Path) -> io::Result<Child> {
+    let arguments = env::args_os().skip(1).filter(|argument| argument != TAKE_OVER);
+    Command::new(program).args(arguments).arg(TAKE_OVER).spawn()
+}
+
 fn failure(message: FromSuccessor) -> io::Error {
     match message {
         FromSuccessor::Failed(why) => io::Error::other(why),
@@ -198,8 +209,7 @@ const HELLO_PATIENCE: Duration = Duration::from_secs(5);
 /// For the policies to compile and the secrets' commands to answer, within systemd's 90 s for a reload.
 const DEADLINE: Duration = Duration::from_secs(80);
 /// Most requests take a millisecond or two.
-const SHORTEST_SPELL: Duration = Duration::from_millis(20);
-const SPELLS_OF_ONE_LENGTH: usize = 20;
-const BETWEEN_SPELLS: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_millis(30);
+const BETWEEN_PAUSES: Duration = Duration::from_millis(50);
 /// For clients to read what has been answered.
 const LAST_RESPONSES: Duration = Duration::from_secs(1);

@@ -31,8 +31,8 @@ use crate::error::{Error, Step};
 pub(crate) struct Exporters {
     registry: Registry,
     running: Mutex<Vec<Running>>,
-    /// Held while exporters are started or stopped. It is true once they are stopped for good.
-    has_stopped: tokio::sync::Mutex<bool>,
+    /// Whether any may run. It is held while exporters are started or stopped.
+    is_on: tokio::sync::Mutex<bool>,
 }
 
 struct Running {
@@ -47,7 +47,7 @@ type Digest = sha2::digest::Output<Sha256>;
 
 impl Exporters {
     pub(crate) fn new(registry: Registry) -> Self {
-        Self { registry, running: Mutex::default(), has_stopped: Default::default() }
+        Self { registry, running: Mutex::default(), is_on: Default::default() }
     }
 
     /// Gives the exporters of `config` their folders and their way into the journal.
@@ -58,11 +58,17 @@ impl Exporters {
         })
     }
 
+    /// Until this is called, none runs.
+    pub(crate) async fn start(&self, config: &Arc<Config>) -> Result<(), Error> {
+        *self.is_on.lock().await = true;
+        self.apply(config).await.map(drop)
+    }
+
     /// Runs the exporters of `config`, which is [prepared](Self::prepare), and no others. One that is
     /// unchanged runs on. Returns whether any started or stopped.
     pub(crate) async fn apply(&self, config: &Arc<Config>) -> Result<bool, Error> {
-        let has_stopped = self.has_stopped.lock().await;
-        let wanted = config.exporters.iter().filter(|_| !*has_stopped);
+        let is_on = self.is_on.lock().await;
+        let wanted = config.exporters.iter().filter(|_| *is_on);
         let mut wanted = Vec::from_iter(wanted.map(|spec| (spec, digest_files(spec))));
         let is_outdated = |old: &mut Running| !wanted.contains(&(&old.spec, old.files));
         let outdated = Vec::from_iter(self.running().extract_if(.., is_outdated));
@@ -92,7 +98,7 @@ impl Exporters {
 
     /// Gives them a moment to deliver the last records. The rest waits for the next daemon.
     pub(crate) async fn stop(&self) {
-        *self.has_stopped.lock().await = true;
+        *self.is_on.lock().await = false;
         let all = std::mem::take(&mut *self.running());
         self.finish(all).await;
     }

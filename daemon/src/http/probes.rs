@@ -17,6 +17,7 @@ pub(super) async fn gateway(State(supervisor): SupervisorState) -> Json<control:
     let desired = supervisor.snapshot();
     Json(control::Gateway {
         policies: supervisor.workers.snapshot_in_force().policies_hash(),
+        metrics: supervisor.metrics_address,
         ..desired.describe()
     })
 }

@@ -17,9 +17,10 @@ type Reply<T> = Result<Json<T>, Rejection>;
 
 /// Cut a sandbox off, in the kernel
 ///
-/// A container or a pod stays cut off when its runtime starts it again.
+/// A container or a pod stays cut off when its runtime starts it again. The answer is `null` if it
+/// has stopped meanwhile.
 #[utoipa::path(put, path = "/v1/sandboxes/{name}/quarantine", operation_id = "quarantine", tag = "sandboxes",
-    params(("name" = String, Path)), responses((status = 200, body = Sandbox), (status = 404, body = Problem)))]
+    params(("name" = String, Path)), responses((status = 200, body = Option<Sandbox>), (status = 404, body = Problem)))]
 pub(super) async fn begin(
     State(supervisor): SupervisorState,
     Extension(Caller(uid)): Extension<Caller>,

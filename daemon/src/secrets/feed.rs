@@ -62,6 +62,10 @@ impl Feed {
         }
     }
 
+    pub(super) fn is_settled(&self) -> bool {
+        self.latest.borrow().is_some()
+    }
+
     pub(super) async fn settled(&self) {
         let _ = self.latest.clone().wait_for(Option::is_some).await;
     }

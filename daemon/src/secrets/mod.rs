@@ -11,6 +11,7 @@ use std::sync::{Arc, Weak};
 
 use outgate_api::secret::{Secret, SecretConfig, Status};
 use outgate_policy::Hostname;
+use tracing::warn;
 
 use self::feed::Feed;
 use self::source::Source;
@@ -98,6 +99,9 @@ impl Vault {
             };
             match self.resolve(secret) {
                 Ok(keys) => all.extend(keys.into_iter().map(restore)),
+                Err(why) if earlier().next().is_none() => {
+                    warn!(secret = secret.name, why, "a sandbox goes on without a secret");
+                }
                 Err(_) => all.extend(earlier().map(Declared::withdrawn)),
             }
         }
@@ -214,6 +218,15 @@ impl Keyring {
         !self.keys.iter().map(|(key, _)| key).eq(old.keys.iter().map(|(key, _)| key))
     }
 
+    /// The names of those that are given a value here, and had another or none in `old`.
+    pub(crate) fn given_since<'a>(&'a self, old: &'a Self) -> impl Iterator<Item = String> {
+        let is_new = |key: &Declared| {
+            old.keys.iter().all(|(it, _)| (&it.name, &it.source) != (&key.name, &key.source))
+        };
+        let given = self.keys.iter().filter(|(key, _)| matches!(key.source, Source::Given(_)));
+        given.filter(move |(key, _)| is_new(key)).map(|(key, _)| key.name.to_string())
+    }
+
     /// Whether the sandbox has no secrets.
     pub(crate) fn is_empty(&self) -> bool {
         self.keys.is_empty()
@@ -223,8 +236,11 @@ impl Keyring {
     pub(crate) fn refresh(&mut self) -> bool {
         let current = |(key, feed): &(Declared, Arc<Feed>)| {
             let Declared { name, host, placeholder, .. } = key.clone();
-            let value = feed.value().ok();
             let old = self.config.iter().find(|old| old.name == name && old.host == host);
+            let value = match feed.is_settled() {
+                true => feed.value().ok(),
+                false => old.and_then(|old| old.value.clone()),
+            };
             let retired = old.and_then(|old| {
                 old.value.clone().filter(|_| old.value != value).or_else(|| old.retired.clone())
             });

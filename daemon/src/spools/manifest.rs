@@ -42,7 +42,7 @@ pub(crate) struct ManifestFile {
     /// `None` while the file is out of date.
     saved: Option<File>,
     has_failed: bool,
-    /// Dropping the sender ends the thread that keeps the copy.
+    /// The thread that keeps the copy. A message ends it, and dropping the sender has it remove the copy too.
     copier: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
 }
 
@@ -73,8 +73,12 @@ impl ManifestFile {
             flow_maps,
             sandboxes,
         };
-        let saved = Some(manifest.write()?);
         let (original, copy) = (spools.folder.join(NAME), copy_path(&config.state_dir, &spools.id));
+        let saved = match manifest.write() {
+            // After a take-over, the old daemon's serves until ours can be saved.
+            Err(_) if original.exists() => None,
+            saved => Some(saved?),
+        };
         let (stop, stopped) = mpsc::channel();
         let thread = thread::Builder::new().name("manifest".into());
         let thread = thread.spawn(move || keep_copy(&original, &copy, &stopped))?;
@@ -110,6 +114,12 @@ impl ManifestFile {
         let _ = self.saved.as_ref().map(|file| file.set_modified(SystemTime::now()));
     }
 
+    /// Leaves the file and its copy to a successor, and does not wait for a sync.
+    pub(crate) fn hand_over(&mut self) {
+        self.save();
+        let _ = self.copier.take().map(|(stop, _)| stop.send(()));
+    }
+
     /// Saves it for the last time, and removes the copy.
     pub(crate) fn close(&mut self) {
         self.save();
@@ -138,11 +148,14 @@ fn keep_copy(original: &Path, copy: &Path, stopped: &mpsc::Receiver<()>) {
         }
         kept.iter().try_for_each(|(_, file)| file.set_modified(alive))
     };
-    while stopped.recv_timeout(COPY_INTERVAL) == Err(RecvTimeoutError::Timeout) {
-        // The disk may be full, which the journal reports.
-        let _ = update();
+    loop {
+        match stopped.recv_timeout(COPY_INTERVAL) {
+            // The disk may be full, which the journal reports.
+            Err(RecvTimeoutError::Timeout) => drop(update()),
+            Err(RecvTimeoutError::Disconnected) => return drop(fs::remove_file(copy)),
+            Ok(()) => return,
+        }
     }
-    let _ = fs::remove_file(copy);
 }
 
 fn write_synced(path: &Path, text: &[u8]) -> io::Result<File> {

@@ -221,7 +221,8 @@ impl State {
             addresses,
             grants: Vec::new(),
             preset_grants: [].into(),
-            quarantined: false,
+            quarantined_by_name: false,
+            replaced_secrets: [].into(),
             released_from: Vec::new(),
         };
         let secrets = (!keyring.is_empty()).then(|| keyring.summary());

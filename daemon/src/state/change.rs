@@ -126,8 +126,9 @@ impl State {
         mut keyring: Keyring,
         uid: u32,
     ) -> Result<(), Refusal> {
-        let sandbox = self.desired.sandbox(name)?.clone();
+        let mut sandbox = self.desired.sandbox(name)?.clone();
         if keyring.succeed(&sandbox.keyring) {
+            sandbox.state.replaced_secrets.extend(keyring.given_since(&sandbox.keyring));
             let detail = keyring.summary();
             self.apply(
                 AttachedSandbox { keyring, ..sandbox },

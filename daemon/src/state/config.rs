@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use outgate_api::record::{Action, Entry, Event};
+use outgate_api::secret::SecretConfig;
 use tracing::info;
 
 use super::reload::shorten;
@@ -24,10 +25,12 @@ pub(crate) struct NewConfig {
 
 impl State {
     /// Starts to fetch the secrets of `new` that sandboxes have, so that none goes without a value.
-    pub(crate) fn prefetch_secrets(&mut self, new: &NewConfig) -> Keyring {
+    /// Also returns what the sandboxes have now.
+    pub(crate) fn prefetch_secrets(&mut self, new: &NewConfig) -> (Keyring, Vec<SecretConfig>) {
         let all = || self.desired.sandboxes.values().flat_map(|it| &it.state.attachment.secrets);
         let is_used = |name: &str| all().any(|it| it.host.is_none() && it.name == name);
-        self.parts.vault.prefetch(&new.vault, is_used)
+        let now = self.desired.sandboxes.values().flat_map(|it| it.keyring.config());
+        (self.parts.vault.prefetch(&new.vault, is_used), now.collect())
     }
 
     /// Changes nothing if it fails. The policy files and the CA's are for the caller to read again.
@@ -60,6 +63,20 @@ impl State {
         info!(changed, uid, "the config changed");
         self.record_when_in_force(config_record(Action::Update, uid, &changed));
         Ok(())
+    }
+
+    /// Records that a take-over has changed the config, or the ceiling.
+    pub(crate) fn record_differences(&mut self, [config, ceiling]: [bool; 2]) {
+        if config {
+            self.record_when_in_force(config_record(Action::Update, None, "by a take-over"));
+        }
+        if ceiling {
+            self.record_when_in_force(self.ceiling_record(
+                Action::Update,
+                None,
+                "the ceiling".into(),
+            ));
+        }
     }
 
     pub(crate) fn reject_config(&self, error: &str, uid: Option<u32>) {

@@ -8,7 +8,7 @@ use outgate_api::record::Action;
 use tracing::{error, info};
 
 use super::State;
-use crate::config::{Kubernetes, parse_file};
+use crate::config::{Kubernetes, parse_file, without_quotes};
 use crate::error::Refusal;
 use crate::policies::{Watch, file};
 use crate::sandbox::AttachedSandbox;
@@ -106,7 +106,8 @@ impl State {
             return Ok(Kubernetes::default());
         }
         let bytes = bytes.map_err(|error| format!("cannot read {}: {error}", path.display()))?;
-        let section = parse_file(path, &bytes).map_err(|error| error.to_string())?.kubernetes;
+        let section =
+            parse_file(path, &bytes).map_err(|it| without_quotes(&it.to_string()))?.kubernetes;
         // Emptying a file is the first step of rewriting it, and would cut every pod off.
         section.or(was_empty.then(Kubernetes::default)).ok_or_else(|| {
             format!("{} lacks it; to map nothing, write `kubernetes: {{}}`", path.display())

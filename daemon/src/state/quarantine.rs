@@ -31,16 +31,22 @@ impl Selection {
 }
 
 impl State {
+    /// `workload` is the container or the pod that a name meant when the request came. It may have
+    /// exited since, to be started again.
     pub(crate) fn quarantine(
         &mut self,
         selection: &Selection,
+        workload: Option<Labels>,
         uid: u32,
     ) -> Result<Vec<control::Sandbox>, Refusal> {
         let (labels, sandbox) = match selection {
             Selection::Labels(labels) => (Some(labels.clone()), None),
             Selection::Name(name) => {
-                let workload = self.desired.sandbox(name)?.state.attachment.workload();
-                self.edit(selection, |state| state.quarantined = true);
+                let workload = match workload {
+                    None => self.desired.sandbox(name)?.state.attachment.workload(),
+                    known => known,
+                };
+                self.edit(selection, |state| state.quarantined_by_name = true);
                 (workload, Some(name.clone()))
             }
         };
@@ -51,11 +57,12 @@ impl State {
             uid,
         });
         let saved = standing.clone().map_or(Ok(()), |standing| self.quarantines.add(standing));
-        match standing.filter(|it| it.sandbox.is_none()) {
+        let is_attached = |name: &String| self.desired.sandboxes.contains_key(name);
+        match standing.filter(|it| !it.sandbox.as_ref().is_some_and(is_attached)) {
             Some(standing) if saved.is_ok() => {
                 self.record_standing(Action::Quarantine, &standing, uid)
             }
-            Some(_) => self.edit(selection, |state| state.quarantined = true),
+            Some(_) => self.edit(selection, |state| state.quarantined_by_name = true),
             None => {}
         }
         self.apply_quarantines(Some(uid));
@@ -77,10 +84,9 @@ impl State {
             Selection::Labels(_) => None,
         };
         let ends = |it: &StandingQuarantine| match (selection, &it.sandbox) {
-            (Selection::Labels(labels), _) if labels.is_empty() => true,
-            (Selection::Labels(labels), sandbox) => sandbox.is_none() && it.labels == *labels,
+            (Selection::Labels(labels), _) => it.is_released_by(labels),
             (Selection::Name(name), Some(sandbox)) => {
-                sandbox == name || named.as_ref().is_some_and(|own| it.covers(own))
+                named.as_ref().map_or(sandbox == name, |own| it.covers(own))
             }
             (Selection::Name(_), None) => false,
         };
@@ -99,7 +105,7 @@ impl State {
             Selection::Labels(labels) if !labels.is_empty() => {}
             Selection::Name(_) | Selection::Labels(_) => self.edit(selection, |state| {
                 let covering = standing.iter().filter(|it| it.covers(&state.attachment.labels));
-                (state.quarantined, state.released_from) =
+                (state.quarantined_by_name, state.released_from) =
                     (false, covering.map(|it| it.since).collect());
             }),
         }
@@ -135,18 +141,20 @@ impl State {
         }
         for sandbox in due {
             let action = if sandbox.is_quarantined { Action::Quarantine } else { Action::Release };
-            let holder = self.holder(&sandbox.state).filter(|_| !sandbox.state.quarantined);
+            let holder = self.holder(&sandbox.state).filter(|_| !sandbox.state.quarantined_by_name);
             let (uid, detail) = (uid.or(holder.map(|it| it.uid)), holder.map(detail));
             self.apply(sandbox, action, uid, detail);
         }
     }
 
     pub(super) fn is_quarantined(&self, state: &SandboxState) -> bool {
-        state.quarantined || self.holder(state).is_some()
+        state.quarantined_by_name || self.holder(state).is_some()
     }
 
     pub(super) fn record_arrival_in_quarantine(&self, sandbox: &AttachedSandbox) {
-        if let Some(holder) = self.holder(&sandbox.state).filter(|_| !sandbox.state.quarantined) {
+        if let Some(holder) =
+            self.holder(&sandbox.state).filter(|_| !sandbox.state.quarantined_by_name)
+        {
             warn!(sandbox = sandbox.state.name, by = holder.arguments(), "it starts in quarantine");
             let entry = sandbox.change(Action::Quarantine, Some(holder.uid), Some(detail(holder)));
             self.parts.journal.append(&entry);

@@ -203,6 +203,8 @@ impl State {
         let Some(old) = self.desired.global.ceiling.clone().filter(is_due) else {
             return Ok(false);
         };
+        // The fault may be in a preset, and must not pass for mended while the old one is kept.
+        let presets = if old.error.is_some() { Presets::Refresh } else { presets };
         let compiled =
             self.parts.loader.reload(&old.layers, &old.compiled, presets).inspect_err(|error| {
                 error!("the ceiling's file is invalid; the last good ceiling stays in force");
@@ -239,7 +241,7 @@ impl State {
         self.record_when_in_force(self.ceiling_record(action, uid, "the ceiling".into()));
     }
 
-    fn ceiling_record(&self, action: Action, uid: Option<u32>, detail: String) -> Entry {
+    pub(super) fn ceiling_record(&self, action: Action, uid: Option<u32>, detail: String) -> Entry {
         let policy = self.desired.ceiling().map(|ceiling| Arc::clone(ceiling.hash()));
         Entry {
             action: Some(action),

@@ -18,7 +18,7 @@ impl State {
         for SavedSandbox { state, sources, same_boot } in
             self.parts.store.as_ref().map(|it| it.load()).unwrap_or_default()
         {
-            if state.quarantined {
+            if state.quarantined_by_name {
                 // A release before standing quarantines may have saved it.
                 self.keep_quarantine(&state);
             }
@@ -61,9 +61,10 @@ impl State {
     }
 
     /// Gives a sandbox the values that its shim has kept.
-    pub(crate) fn restore_secrets(&mut self, name: &str, kept: shim::Secrets) {
+    pub(crate) fn restore_secrets(&mut self, name: &str, mut kept: shim::Secrets) {
         let sandbox = self.desired.sandboxes.get(name).filter(|it| it.state.id == kept.sandbox_id);
         let Some(sandbox) = sandbox.cloned() else { return };
+        kept.secrets.retain(|it| !sandbox.state.replaced_secrets.contains(&it.name));
         let fill = |config: SecretConfig| {
             let same = kept
                 .secrets

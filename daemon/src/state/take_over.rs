@@ -18,6 +18,7 @@ use crate::desired::Desired;
 use crate::error::{Error, Step};
 use crate::kernel_log::KernelLog;
 use crate::policies::{Compiled, PolicyLoader};
+use crate::quarantines::Quarantines;
 use crate::sandbox::{AttachedSandbox, SandboxState};
 use crate::secrets::{Keyring, Vault};
 
@@ -59,6 +60,7 @@ pub(crate) struct StateHandover {
     /// Of each sandbox, in order.
     files: Vec<[Index; 2]>,
     gateway: GatewayState,
+    quarantines: Quarantines,
 }
 
 impl Inventory {
@@ -144,7 +146,7 @@ impl State {
         self.finish_changes(u64::MAX);
         self.save_again();
         self.kernel_logs.drain().for_each(|(_, log)| log.leave_open());
-        self.parts.manifest.close();
+        self.parts.manifest.hand_over();
         let files = self.desired.sandboxes.values().map(
             |AttachedSandbox { files: [state, counters], .. }| {
                 Ok([descriptors.copy(state)?, descriptors.copy(counters)?])
@@ -154,6 +156,7 @@ impl State {
             files: files.collect::<io::Result<_>>()?,
             inventory: Inventory::of(&self.desired, Some(offered)),
             gateway: self.parts.gateway.hand_over(descriptors)?,
+            quarantines: self.quarantines,
         })
     }
 
@@ -165,7 +168,9 @@ impl State {
         open_flows: Vec<(Entry, OpenFlow)>,
         descriptors: &mut Descriptors,
     ) -> Result<(), Error> {
-        let StateHandover { inventory, files, gateway } = handover;
+        let StateHandover { inventory, files, gateway, quarantines } = handover;
+        self.global_mut().quarantines = quarantines.all();
+        self.quarantines = quarantines;
         self.parts.gateway.take_over(gateway, descriptors)?;
         let LoadedInventory { bases, sandboxes } =
             inventory.load(prepared, &mut self.parts.loader, &mut self.parts.vault)?;

@@ -38,7 +38,8 @@ fn version_1_opens_whole() {
         addresses,
         grants: vec![grant],
         preset_grants: [].into(),
-        quarantined: true,
+        quarantined_by_name: true,
+        replaced_secrets: [].into(),
         released_from: Vec::new(),
     };
     let file = Source::file("/etc/outgate/policies/build.yaml", b"allow: [a.test]\n").unwrap();

@@ -49,18 +49,26 @@ impl Workloads {
         let entries = fs::read_dir(&self.folder).into_iter().flatten().flatten();
         let stopped = entries.filter_map(|entry| {
             let file = entry.metadata().ok().filter(|file| file.nlink() == 1)?;
-            Some((file.modified().ok()?, entry.path()))
+            Some((file.modified().ok()?, entry.path(), 512 * file.blocks()))
         });
         let mut stopped = Vec::from_iter(stopped);
         stopped.sort_unstable();
-        // What stays is tried again next time.
-        stopped.iter().rev().skip(most).for_each(|(_, path)| drop(fs::remove_file(path)));
+        let mut total = 0;
+        for (place, (_, path, bytes)) in stopped.iter().rev().enumerate() {
+            total += bytes;
+            if place >= most || total > MAX_STOPPED_BYTES {
+                // What stays is tried again next time.
+                let _ = fs::remove_file(path);
+            }
+        }
     }
 }
 
 /// Nothing tells us that a container is gone for good. Most of these files take one block.
 const MAX_STOPPED: usize = 4096;
-const PRUNE_EVERY: usize = 256;
+/// A sandbox can fill its file with 2 MB of pins.
+const MAX_STOPPED_BYTES: u64 = 256 << 20;
+const PRUNE_EVERY: usize = 64;
 
 #[cfg(test)]
 mod tests {

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 
 use super::Supervisor;
-use crate::config::FixedOptions;
+use crate::config::ConfigInForce;
 use crate::desired::{Desired, Phase};
 use crate::reconciler::{MAX_OLD_WORKERS, WorkerState};
 use crate::spools::SpoolsState;
@@ -19,7 +19,9 @@ use crate::state::{Inventory, State, StateHandover};
 /// What a successor prepares with, while we go on.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Offer {
-    pub(crate) fixed: FixedOptions,
+    pub(crate) config: ConfigInForce,
+    /// The hash of the ceiling.
+    pub(super) ceiling: Option<Arc<str>>,
     pub(super) datapath: SharedDatapath,
     /// The sockets of each of the worker's threads.
     pub(super) listeners: Vec<Vec<Index>>,
@@ -37,6 +39,7 @@ pub(crate) struct Handover {
 impl Supervisor {
     /// Also returns the snapshot that is on offer.
     pub(crate) async fn offer(&self) -> io::Result<(Offer, Descriptors, Desired)> {
+        let config = self.config_in_force().await?;
         let share = |state: &mut State| {
             let mut descriptors = Descriptors::default();
             state.share_datapath(&mut descriptors).map(|datapath| (datapath, descriptors))
@@ -46,9 +49,15 @@ impl Supervisor {
         let copy = |sockets: &Vec<_>| sockets.iter().map(|it| descriptors.copy(it)).collect();
         let listeners = self.workers.listeners.iter().map(copy).collect::<io::Result<_>>()?;
         let desired = self.snapshot();
-        let (fixed, inventory) =
-            (FixedOptions::of(&desired.global.config), Inventory::of(&desired, None));
-        Ok((Offer { fixed, datapath, listeners, inventory }, descriptors, desired))
+        let ceiling = desired.ceiling().map(|it| Arc::clone(it.hash()));
+        let inventory = Inventory::of(&desired, None);
+        Ok((Offer { config, ceiling, datapath, listeners, inventory }, descriptors, desired))
+    }
+
+    /// Waits for a reload that is under way.
+    pub(crate) async fn config_in_force(&self) -> io::Result<ConfigInForce> {
+        let daemon = self.options.lock().await;
+        Ok(ConfigInForce::of(&daemon.as_ref().ok_or(io::ErrorKind::Unsupported)?.options))
     }
 
     /// If a take-over would make one old worker too many, gives the others a while to finish.

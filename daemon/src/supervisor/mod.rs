@@ -5,6 +5,7 @@ mod hand_over;
 mod reload;
 mod start;
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -36,6 +37,7 @@ pub(crate) struct Supervisor {
     pub(crate) exporters: Exporters,
     /// An on-demand gateway has none. The lock is held for the whole of a reload.
     options: Mutex<Option<DaemonOptions>>,
+    pub(crate) metrics_address: Option<SocketAddr>,
     state: StateThread,
     sandbox_table: SandboxTable,
     /// The task that looks for the records of other gateways that die.
@@ -87,9 +89,21 @@ impl Supervisor {
         // The state's thread may be busy. A sandbox that is not in the snapshot yet is opened by a
         // job that comes after ours.
         let desired = self.snapshot();
-        let selected = desired.sandboxes.values().filter(|sandbox| selection.includes(sandbox));
+        let workload = match &selection {
+            Selection::Name(name) => desired.sandboxes.get(name),
+            Selection::Labels(_) => None,
+        };
+        let workload = workload.and_then(|it| it.state.attachment.workload());
+        let selected = desired.sandboxes.values().filter(|sandbox| {
+            selection.includes(sandbox) || workload.iter().any(|it| sandbox.has_labels(it))
+        });
         let guards = Vec::from_iter(selected.map(|it| self.sandbox_table.quarantine(it.slot)));
-        let work = move |state: &mut State| (state.quarantine(&selection, uid), drop(guards)).0;
+        let work = move |state: &mut State| {
+            let outcome = state.quarantine(&selection, workload, uid);
+            // Only now do the sandboxes' own settings keep them cut off.
+            drop(guards);
+            outcome
+        };
         let (outcome, generation) = self.run(work).await?;
         // A worker that is well also resets the connections meanwhile.
         let _ =

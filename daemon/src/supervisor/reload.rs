@@ -10,10 +10,9 @@ use tracing::{error, warn};
 use super::Supervisor;
 use crate::authority::Authority;
 use crate::check::{CheckExporter, live_checks};
-use crate::config::{FixedOptions, Options};
+use crate::config::{FixedOptions, Options, without_quotes};
 use crate::error::{Error, Refusal, Step};
 use crate::exporters::{Exporters, place_leases};
-use crate::policies::file;
 use crate::secrets::Vault;
 use crate::state::NewConfig;
 
@@ -32,25 +31,47 @@ impl Supervisor {
             Some(options) => self.reload_config(options, uid).await,
             None => Ok(Reloaded::default()),
         };
+        let exporters = match (&config, &*options) {
+            (Ok(_), Some(DaemonOptions { options, .. })) => self.reload_exporters(options).await,
+            _ => Ok(false),
+        };
         let files = self.change(move |state| state.reload(uid)).await;
-        match (config, files) {
-            (Ok(config), Ok(Reloaded { changed, ceiling_changed, deleted, .. })) => {
-                Ok(Reloaded { changed, ceiling_changed, deleted, ..config })
-            }
-            (Ok(_), Err(refusal)) => Err(refusal),
-            (Err(error), files) => {
+        let mut reloaded = match config {
+            Ok(reloaded) => reloaded,
+            Err(error) => {
                 error!(error, "the config was not taken; the old one stays");
                 let others = files.err().map(|refusal| format!("\n{refusal}")).unwrap_or_default();
                 let refusal = Refusal::Rejected(format!("the old config stays: {error}{others}"));
                 self.state.run(move |state| state.reject_config(&error, uid)).await?;
                 self.flush_journal().await;
-                Err(refusal)
+                return Err(refusal);
             }
+        };
+        // A new token alone restarts an exporter.
+        if matches!(exporters, Ok(true)) && !reloaded.config.iter().any(|key| key == "export") {
+            reloaded.config.push("export".into());
+        }
+        let exporters = exporters.map_err(|error| Refusal::Rejected(error_chain(&error)));
+        match files.and_then(|files| exporters.map(|_| files)) {
+            Ok(Reloaded { changed, ceiling_changed, deleted, .. }) => {
+                let ceiling_changed =
+                    ceiling_changed || reloaded.config.iter().any(|key| key == "ceiling");
+                Ok(Reloaded { changed, ceiling_changed, deleted, ..reloaded })
+            }
+            Err(Refusal::Rejected(why)) => Err(Refusal::Rejected(why + &outcome(&reloaded))),
+            Err(refusal) => Err(refusal),
         }
     }
 
-    /// Runs the exporters of the config in force.
-    pub(crate) async fn start_exporters(&self) -> Result<bool, Error> {
+    /// Runs the exporters of the config in force, once no earlier daemon's are left.
+    pub(crate) async fn start_exporters(&self) -> Result<(), Error> {
+        let _no_reload = self.options.lock().await;
+        self.exporters.start(&self.snapshot().global.config).await
+    }
+
+    /// Returns whether any started or stopped.
+    async fn reload_exporters(&self, options: &Options) -> Result<bool, Error> {
+        place_leases(&options.gateway, true).step("keep the journal for its exporters")?;
         self.exporters.apply(&self.snapshot().global.config).await
     }
 
@@ -60,7 +81,7 @@ impl Supervisor {
         uid: Option<u32>,
     ) -> Result<Reloaded, String> {
         let old = current.clone();
-        let (new, mut reloaded) =
+        let (new, reloaded) =
             spawn_blocking(move || old.read_again()).await.map_err(|it| it.to_string())??;
         if !reloaded.config.is_empty() {
             let vault = Vault::new(&new.gateway.secrets).map_err(|error| error_chain(&error))?;
@@ -72,17 +93,6 @@ impl Supervisor {
             self.set_config(config, uid).await.map_err(|refusal| refusal.to_string())?;
         }
         current.options = new;
-        let exporters = async {
-            place_leases(&current.options.gateway, true)
-                .step("keep the journal for its exporters")?;
-            self.start_exporters().await
-        };
-        // A new token alone restarts an exporter.
-        if exporters.await.map_err(|error| error_chain(&error))?
-            && !reloaded.config.iter().any(|key| key == "export")
-        {
-            reloaded.config.push("export".into());
-        }
         for (keys, remedy) in
             [(&reloaded.needs_take_over, "a take-over"), (&reloaded.needs_restart, "a restart")]
         {
@@ -94,9 +104,12 @@ impl Supervisor {
     }
 
     async fn set_config(&self, new: NewConfig, uid: Option<u32>) -> Result<(), Refusal> {
-        let (secrets, new) =
+        let ((secrets, before), new) =
             self.with_state(|state| Ok((state.prefetch_secrets(&new), new))).await?;
         secrets.settled().await;
+        if let Some(loss) = secrets.loss_since(&before) {
+            return Err(Refusal::Rejected(format!("the secret {loss}")));
+        }
         self.with_state(move |state| Ok(state.set_config(new, uid)?)).await
     }
 }
@@ -104,23 +117,13 @@ impl Supervisor {
 impl DaemonOptions {
     /// The options as the file now has them, less what a reload cannot change, and what differs. It blocks.
     fn read_again(&self) -> Result<(Options, Reloaded), String> {
-        let (old, path) = (&self.options, &self.options.gateway.file);
-        let text = file::read(path);
-        let mut new = old.read_again().map_err(|error| format!("{error:#}"))?;
+        let old = &self.options;
+        let mut new = old.read_again().map_err(|error| without_quotes(&format!("{error:#}")))?;
         let needs_restart = FixedOptions::of(&old.gateway).impose(&mut new.gateway);
         let needs_take_over = old.impose_until_take_over(&mut new);
         let changed = old.live_changes(&new);
-        // The first half of a config is a valid one, and may lack the ceiling.
-        match text {
-            _ if changed.is_empty() => {}
-            Ok(text) if !text.is_empty() => {}
-            Ok(_) => {
-                return Err(format!(
-                    "{} is empty; for the defaults, write `version: 1`",
-                    path.display()
-                ));
-            }
-            Err(error) => return Err(format!("cannot read {}: {error}", path.display())),
+        if !changed.is_empty() {
+            new.check_is_whole()?;
         }
         let mut outcomes = live_checks(&new.gateway, self.check_exporter);
         if changed.iter().any(|key| ["ca_cert", "ca_key", "upstream_ca"].contains(&&**key)) {
@@ -135,4 +138,15 @@ impl DaemonOptions {
             Reloaded { config: changed, needs_take_over, needs_restart, ..Reloaded::default() },
         ))
     }
+}
+
+/// What became of the config, for a reload that fails on account of another file.
+fn outcome(Reloaded { config, needs_take_over, needs_restart, .. }: &Reloaded) -> String {
+    let lists = [
+        ("these keys of the config were taken", config),
+        ("these wait for a take-over", needs_take_over),
+        ("these wait for a restart", needs_restart),
+    ];
+    let lists = lists.into_iter().filter(|(_, keys)| !keys.is_empty());
+    lists.map(|(what, keys)| format!("\n{what}: {}", keys.join(", "))).collect()
 }

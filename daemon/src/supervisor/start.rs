@@ -31,7 +31,7 @@ use crate::spools::{ManifestFile, Spools, recovery};
 use crate::state::{Inputs, Inventory, LoadedInventory, Parts, State, StateThread};
 use crate::store::Store;
 
-/// A gateway whose children wait, and whose programs see no packet. Dropping it leaves no trace.
+/// A gateway whose children wait, and whose programs guard no interface. Dropping it leaves no trace.
 pub(crate) struct Prepared {
     config: Arc<Config>,
     /// Only a daemon has these.
@@ -49,6 +49,8 @@ pub(crate) struct Prepared {
     filter: Option<ConnectFilter>,
     /// The sandboxes that the running daemon had when it made its offer.
     offered: LoadedInventory,
+    /// Whether the config and the ceiling differ from that daemon's.
+    differences: [bool; 2],
 }
 
 /// A gateway that records, and has a state.
@@ -77,6 +79,10 @@ impl Prepared {
         let service_names = offer.as_ref().map(|(offer, _)| offer.inventory.service_names.clone());
         let network = HostNetwork::new(&config, host.read()?, service_names.unwrap_or_default())?;
         let authority = Authority::new(&config, is_daemon)?;
+        let differences = offer.as_ref().zip(daemon.as_ref()).map(|((offer, _), (ours, _))| {
+            let hash = ceiling.as_ref().map(|it| it.compiled.policy.hash());
+            [offer.config.digest != ours.options.digest, offer.ceiling.as_ref() != hash]
+        });
         if offer.is_none() {
             // Before the recorder starts, and prunes.
             place_leases(&config, is_daemon).step("keep the journal for its exporters")?;
@@ -130,6 +136,7 @@ impl Prepared {
             listeners,
             filter,
             offered,
+            differences: differences.unwrap_or_default(),
         })
     }
 
@@ -162,10 +169,11 @@ impl Prepared {
         let Handover { state: handed, spools, workers } = handover;
         let spools =
             Spools::take_over(&self.config, spools, descriptors).step(in_spools(&self.config))?;
-        let offered = std::mem::take(&mut self.offered);
+        let (offered, differences) = (std::mem::take(&mut self.offered), self.differences);
         let (starting, mut state, resources, _, open_flows) =
             self.begin(spools, Some(&handed.inventory)).await?;
         state.take_over(handed, &offered, open_flows, descriptors)?;
+        state.record_differences(differences);
         state.publish();
         let workers = Workers::start(resources, state.desired(), workers, descriptors);
         let supervisor = starting.finish(state, workers.step("take the workers over")?).await?;
@@ -257,6 +265,7 @@ impl Starting {
             updates,
         };
         let state = StateThread::spawn(state, inputs).await.step("start a thread")?;
+        let metrics_address = options.as_ref().and_then(|it| it.options.listen.metrics);
         let (exporters, options) = (Exporters::new(metrics.registry.clone()), Mutex::new(options));
         Ok(Arc::new(Supervisor {
             authority,
@@ -265,6 +274,7 @@ impl Starting {
             metrics,
             exporters,
             options,
+            metrics_address,
             state,
             sandbox_table,
             recovery,

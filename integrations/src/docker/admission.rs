@@ -1,6 +1,7 @@
 //! Which containers may join, and what their records say of them.
 
 use anyhow::{Result, bail};
+use outgate_api::control::{DOCKER_LABEL, DOCKER_LABELS_OMITTED};
 use outgate_api::record::Labels;
 
 use super::container::JoiningContainer;
@@ -25,7 +26,7 @@ pub(super) fn labels(container: &JoiningContainer, mut labels: Labels) -> Labels
     labels.insert(CONTAINER_ID.into(), container.id.as_str().into());
     let (mut room, mut omitted) = (MAX_LABEL_BYTES, 0_usize);
     for (key, value) in &container.labels {
-        let (key, value) = (format!("docker.label.{key}"), clip(value));
+        let (key, value) = (format!("{DOCKER_LABEL}{key}"), clip(value));
         if let Some(left) = room.checked_sub(key.len() + value.len()) {
             room = left;
             labels.entry(key).or_insert(value);
@@ -34,7 +35,7 @@ pub(super) fn labels(container: &JoiningContainer, mut labels: Labels) -> Labels
         }
     }
     if omitted > 0 {
-        labels.insert("docker.labels_omitted".into(), omitted.to_string());
+        labels.insert(DOCKER_LABELS_OMITTED.into(), omitted.to_string());
     }
     labels
 }

@@ -1,6 +1,5 @@
 //! A container's way onto a network and off it. Each endpoint is a sandbox on a veth of its own.
 
-use std::collections::HashMap;
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::pin::pin;
@@ -14,7 +13,6 @@ use outgate_api::control::{Attachment, RefusedContainer, Tampering};
 use outgate_ebpf::VethPair;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 use tracing::{debug, error, info};
@@ -23,6 +21,7 @@ use super::admission::{self, CONTAINER_ID};
 use super::container::{Id, JoiningContainer};
 use super::disk;
 use super::dns::Dns;
+use super::endpoints::Endpoints;
 use super::engine::DockerApi;
 use super::networks::{GuardedNetwork, Networks, NewNetwork};
 
@@ -30,8 +29,7 @@ pub(super) struct NetworkDriver {
     gateway: Client,
     engine: DockerApi,
     networks: Networks,
-    /// The addresses of endpoints that have yet to join.
-    addresses: Mutex<HashMap<Id, Vec<IpAddr>>>,
+    endpoints: Endpoints,
 }
 
 #[derive(Deserialize)]
@@ -53,8 +51,13 @@ pub(super) struct EndpointRequest {
 }
 
 impl NetworkDriver {
-    pub(super) fn new(gateway: Client, engine: DockerApi, networks: Networks) -> Self {
-        Self { gateway, engine, networks, addresses: Mutex::default() }
+    pub(super) fn new(
+        gateway: Client,
+        engine: DockerApi,
+        networks: Networks,
+        endpoints: Endpoints,
+    ) -> Self {
+        Self { gateway, engine, networks, endpoints }
     }
 
     pub(super) async fn create_network(&self, request: NewNetwork) -> Result<()> {
@@ -67,16 +70,15 @@ impl NetworkDriver {
         self.networks.remove(&network.id)
     }
 
-    pub(super) async fn create_endpoint(&self, endpoint: EndpointRequest) {
+    pub(super) fn create_endpoint(&self, endpoint: &EndpointRequest) -> Result<()> {
         let address = |key| endpoint.interface[key].as_str()?.parse().ok();
         let ranges = ["Address", "AddressIPv6"].into_iter().filter_map(address);
-        let addresses = ranges.map(|range: IpNet| range.addr()).collect();
-        self.addresses.lock().await.insert(endpoint.id, addresses);
+        self.endpoints.save(&endpoint.id, ranges.map(|range: IpNet| range.addr()))
     }
 
     /// Docker learns the veth's name from the answer, and so cannot use it before it is guarded.
     pub(super) async fn join(&self, endpoint: EndpointRequest) -> Result<Value> {
-        let addresses = self.addresses.lock().await.remove(&endpoint.id).unwrap_or_default();
+        let addresses = self.endpoints.addresses(&endpoint.id)?;
         let mut network = self.networks.load(&endpoint.network)?;
         let container = self.identify(&endpoint, &mut network).await?;
         let (admitted, pair) = (admission::admit(&container), endpoint.pair());
@@ -170,7 +172,7 @@ impl NetworkDriver {
     }
 
     pub(super) async fn delete_endpoint(&self, endpoint: EndpointRequest) -> Result<()> {
-        self.addresses.lock().await.remove(&endpoint.id);
+        self.endpoints.remove(&endpoint.id);
         let deleted = spawn_blocking(move || endpoint.pair().delete()).await;
         Ok(deleted.context("cannot delete the veth")??)
     }

@@ -5,6 +5,7 @@ mod container;
 mod disk;
 mod dns;
 mod driver;
+mod endpoints;
 mod engine;
 mod networks;
 mod resolv_conf;
@@ -26,6 +27,7 @@ use tokio::net::UnixListener;
 use tracing::warn;
 
 use self::driver::NetworkDriver;
+use self::endpoints::Endpoints;
 use self::engine::DockerApi;
 use self::networks::Networks;
 
@@ -35,15 +37,16 @@ pub async fn serve(
     server: Server,
     gateway: Client,
     docker_socket: PathBuf,
-    state_dir: PathBuf,
+    [state_dir, runtime_dir]: [PathBuf; 2],
 ) {
+    let (networks, endpoints) = (Networks::new(&state_dir), Endpoints::new(&runtime_dir));
     let driver =
-        Arc::new(NetworkDriver::new(gateway, DockerApi(docker_socket), Networks::new(&state_dir)));
+        Arc::new(NetworkDriver::new(gateway, DockerApi(docker_socket), networks, endpoints));
     tokio::spawn(Arc::clone(&driver).watch_for_other_networks());
     let routes = Router::new().fallback(answer).with_state(driver);
     loop {
-        let (stream, _) = server.accept(|| listener.accept()).await;
-        tokio::spawn(server.serve(TowerToHyperService::new(routes.clone()), stream));
+        let ((stream, _), admission) = server.accept(|| listener.accept()).await;
+        tokio::spawn(server.serve(TowerToHyperService::new(routes.clone()), stream, admission));
     }
 }
 
@@ -69,7 +72,7 @@ async fn call(driver: &NetworkDriver, method: &str, body: &[u8]) -> Result<Optio
         "Join" => return driver.join(parse(body)?).await.map(Some),
         "CreateNetwork" => driver.create_network(parse(body)?).await?,
         "DeleteNetwork" => driver.delete_network(&parse(body)?)?,
-        "CreateEndpoint" => driver.create_endpoint(parse(body)?).await,
+        "CreateEndpoint" => driver.create_endpoint(&parse(body)?)?,
         "Leave" => driver.leave(&parse(body)?).await?,
         "DeleteEndpoint" => driver.delete_endpoint(parse(body)?).await?,
         "EndpointOperInfo" | "DiscoverNew" | "DiscoverDelete" => {}

@@ -47,7 +47,7 @@ pub(crate) async fn listen(thread: Rc<ThreadState>, listener: TcpListener) {
             continue;
         };
         let destination = SocketAddr::new(chosen.ip(), chosen.port());
-        if let Some(flow) = Flow::admit(&thread, sandbox, destination, Protocol::Tcp) {
+        if let Some(flow) = Flow::admit(&thread, sandbox, destination, Protocol::Tcp, false) {
             spawn_local(async move { flow.run(pin!(serve(&flow, client))).await });
         }
     }

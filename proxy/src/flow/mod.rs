@@ -60,16 +60,18 @@ struct UpstreamConnection {
 }
 
 impl Flow {
-    /// Registers a connection, or records why the sandbox may not have another.
+    /// Registers a connection, or records why the sandbox may not have another. One that
+    /// `is_inherited` from another worker does not count against the rate of new ones.
     pub(crate) fn admit(
         thread: &Rc<ThreadState>,
         sandbox: Arc<SandboxState>,
         destination: SocketAddr,
         protocol: Protocol,
+        is_inherited: bool,
     ) -> Option<Self> {
         let (shared, id) = (&thread.shared, thread.flow_id());
         let client_info = ClientInfo { protocol, host: None, ech: false };
-        match register(shared, &sandbox, id) {
+        match register(shared, &sandbox, id, is_inherited) {
             Ok((handle, others)) => {
                 shared.open_flows.fetch_add(1, Ordering::Relaxed);
                 Some(Self {
@@ -371,6 +373,7 @@ fn register(
     shared: &SharedState,
     sandbox: &SandboxState,
     id: u64,
+    is_inherited: bool,
 ) -> Result<(Arc<FlowHandle>, usize), Reason> {
     let (open, capacity) = (shared.open_flows.load(Ordering::Relaxed), shared.flow_capacity());
     if shared.stopping.load(Ordering::Relaxed) {
@@ -379,5 +382,7 @@ fn register(
     if open >= capacity {
         return Err(Reason::ConnectionLimit);
     }
-    sandbox.flows.admit(id, &sandbox.limits(shared), open >= capacity - capacity / 8)
+    let mut limits = sandbox.limits(shared);
+    limits.connections_per_second.take_if(|_| is_inherited);
+    sandbox.flows.admit(id, &limits, open >= capacity - capacity / 8)
 }

@@ -53,7 +53,8 @@ fn relayed(policy: &str, without_pipes: bool, test: impl AsyncFnOnce(TcpStream, 
             SockRef::from(ours).set_linger(Some(Duration::ZERO)).unwrap();
             SockRef::from(ours).set_out_of_band_inline(true).unwrap();
         }
-        let flow = Flow::admit(&thread, Arc::clone(&sandbox), address, Protocol::Tcp).unwrap();
+        let flow =
+            Flow::admit(&thread, Arc::clone(&sandbox), address, Protocol::Tcp, false).unwrap();
         let work = pin!(async {
             relay(&flow, &{ client }, &{ origin }, async { Ok(None::<()>) }, |_| false).await;
         });

@@ -46,3 +46,18 @@ fn the_last_good_one_never_stands_in_for_another_file() -> Result<()> {
     assert_fails(lab.daemon(&[]), "narrow.yaml");
     Ok(())
 }
+
+#[test]
+fn a_typo_in_one_of_its_presets_is_still_reported_after_a_restart() -> Result<()> {
+    let lab = lab()?;
+    fs::create_dir(lab.path("presets"))?;
+    write_policy(&lab, lab.path("presets/ours.yaml"), echoes(&[GOOD]))?;
+    write_policy(&lab, lab.path("ceiling.yaml"), "allow: [{preset: ours}]")?;
+    write_config(&lab, "{ceiling: ceiling.yaml, preset_dir: presets}")?;
+    drop(lab.daemon(&[])?);
+
+    write_policy(&lab, lab.path("presets/ours.yaml"), "alow: []")?;
+    let daemon = lab.daemon(&[])?;
+    assert_contains(&gateway(&daemon)?["ceiling_error"].to_string(), "alow");
+    Ok(lab.journal().wait_for(&json!({"action": "reject"})).map(drop)?)
+}

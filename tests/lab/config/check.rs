@@ -33,6 +33,15 @@ fn whatever_stops_the_daemon_is_found_by_the_check_and_by_doctor() -> Result<()>
 }
 
 #[test]
+fn a_metrics_port_that_another_program_has_is_an_error_beside_a_daemon_too() -> Result<()> {
+    let lab = lab()?;
+    let _taken = lab.host().enter(|| std::net::TcpListener::bind("127.0.0.1:9465"))??;
+    let _daemon = lab.daemon(&["--metrics", "127.0.0.1:9464"])?;
+    cli(&lab, "config check --metrics 127.0.0.1:9464")?;
+    refusal(&lab, "config check --metrics 127.0.0.1:9465").map(drop)
+}
+
+#[test]
 fn it_lists_every_error_warns_of_what_the_daemon_runs_without_and_changes_nothing() -> Result<()> {
     let lab = lab()?;
     name_policy(&lab, "broken", "alow: []")?;

@@ -95,6 +95,8 @@ fn a_config_with_a_fault_is_not_taken_in_part() -> Result<()> {
     for (config, cause) in [
         ("ceilng: ceiling.yaml", "ceilng"),
         ("", "is empty"),
+        ("# The first line\n", "is empty"),
+        ("export: [{to: 'https://siem.example.test', token: hunter2}]", "token"),
         ("ceiling: absent.yaml", "absent.yaml"),
         ("export: [{to: 'https://siem.example.test', token_file: absent}]", "absent"),
     ] {
@@ -105,8 +107,11 @@ fn a_config_with_a_fault_is_not_taken_in_part() -> Result<()> {
         assert_refused(&guest, &other)?;
         open(&guest, GOOD)?;
     }
+    assert!(!lab.journal().lines().concat().contains("hunter2"));
+
     write_config(&lab, "version: 1")?;
-    cli(&lab, "reload")?;
+    name_policy(&lab, "spare", "alow: []")?;
+    assert_contains(&refusal(&lab, "reload")?, "were taken: ceiling");
     open(&guest, OTHER).map(drop)
 }
 

@@ -45,8 +45,18 @@ fn a_created_sandbox_keeps_its_value_through_a_stop_and_a_crash_and_never_on_dis
     assert_contains(&ask()?, PLACEHOLDER);
     kill(&mut daemon)?;
     assert_clean_below(&lab.path(""))?;
-    let _daemon = lab.daemon(&[])?;
+    daemon = lab.daemon(&[])?;
     ask()?;
+
+    // A value that has been replaced does not come back.
+    let shown = show(&daemon, "a")?;
+    let secrets = json!([{"name": "KEY", "host": GOOD, "value": "rotated-token"}]);
+    let (interface, netns) = (&shown["interface"], &shown["netns"]);
+    let body = json!({"interface": interface, "netns": netns, "policy": [{"allow": GOOD}], "secrets": secrets});
+    assert_eq!(daemon.call("PUT", "/v1/sandboxes/a", &body.to_string())?.status(), 200);
+    kill(&mut daemon)?;
+    let _daemon = lab.daemon(&[])?;
+    assert_fails(ask(), "403");
 
     assert_eq!(credentials(&origin), [VALUE, VALUE]);
     cli(&lab, "rm a").map(drop)
@@ -69,6 +79,7 @@ fn a_reload_adds_a_secret_of_the_config_changes_its_source_and_withdraws_it() ->
     assert_contains(&configure(&tokens[..1])?, "secrets");
     assert_eq!(put(&daemon, json!({"name": "KEY"}))?.status(), 200);
     ask(&lab, &guest, &origin)?;
+    assert_fails(configure(&["mistyped"]), "KEY would have no value");
     configure(&tokens[1..])?;
     ask(&lab, &guest, &origin)?;
     configure(&[])?;

@@ -10,6 +10,7 @@ use super::*;
 #[test]
 fn the_command_fails_with_the_cause_and_the_old_daemon_goes_on() -> Result<()> {
     let lab = lab()?;
+    write_config(&lab, "version: 1")?;
     let (_good, mut daemon) = (echo(&lab, GOOD)?, lab.daemon(&[])?);
     let guest = guarded(&lab, "box", 0, &echoes(&[GOOD]))?;
     let (stream, children) = (open(&guest, GOOD)?, daemon.process().children());
@@ -17,6 +18,7 @@ fn the_command_fails_with_the_cause_and_the_old_daemon_goes_on() -> Result<()> {
 
     for (config, cause) in [
         ("resolvr: []", "resolvr"),
+        ("# The first line of a file that is being copied.\n", "is empty"),
         ("export: [{to: 'https://siem.example.test', token_file: absent}]", "absent"),
         ("ceiling: nowhere.yaml", "nowhere.yaml"),
         ("metrics: '127.0.0.1:9464'", "Address already in use"),
@@ -62,6 +64,33 @@ fn one_that_is_killed_as_it_prepares_holds_up_no_change_and_leaves_no_trace() ->
     fs::remove_file(lab.path("first"))?;
     take_over(&lab, &mut daemon)?;
     assert_echoes(&stream, "still here\n")
+}
+
+#[test]
+fn it_neither_forgets_a_ceiling_that_a_flag_gave_nor_undoes_a_reload() -> Result<()> {
+    let lab = lab()?;
+    let script = r#"touch "$0/asked"; for _ in $(seq 600); do [ -e "$0/held" ] && sleep 0.1; done; echo token"#;
+    let command = json!(["sh", "-c", script, lab.path("")]);
+    let secret = json!({"name": "KEY", "host": OTHER, "command": command, "lifetime": 3600});
+    write_config(&lab, json!({"secrets": [secret]}))?;
+    name_policy(&lab, "ceiling", "allow: []")?;
+    let outgate = || lab.outgate().env("OUTGATE_CEILING", lab.path("policies/ceiling.yaml"));
+    let ceiling = lab.path("policies/ceiling.yaml").display().to_string();
+    let (mut daemon, _guest) = (lab.daemon(&["--ceiling", &ceiling])?, lab.guest("box", 0)?);
+    cli(&lab, "attach --name box --interface box --secret KEY")?;
+    assert_fails(take_over(&lab, &mut daemon), "was given --ceiling");
+
+    fs::rename(lab.path("asked"), lab.path("held"))?;
+    std::thread::scope(|scope| {
+        let attempt = scope.spawn(|| lab.take_over(&mut daemon, outgate()));
+        wait_until("it ask for the secret", || lab.path("asked").exists())?;
+        write_config(&lab, json!({"secrets": [secret], "drain": "1s"}))?;
+        cli(&lab, "reload")?;
+        fs::remove_file(lab.path("held"))?;
+        assert_fails(attempt.join().ok().context("a panic")?, "reloaded meanwhile");
+        anyhow::Ok(())
+    })?;
+    Ok(lab.take_over(&mut daemon, outgate())?)
 }
 
 #[test]

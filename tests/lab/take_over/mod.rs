@@ -119,6 +119,24 @@ fn a_udp_flow_keeps_its_source_port_and_can_still_be_revoked() -> Result<()> {
 }
 
 #[test]
+fn udp_flows_that_move_do_not_count_as_new_connections() -> Result<()> {
+    let lab = lab()?;
+    let (address, mut daemon) = (lab.name(GOOD), lab.daemon(&[])?);
+    lab.echo_udp((address, 123))?;
+    let rule = format!("allow: [{{host: {GOOD}, ports: [123], protocol: udp}}]\n");
+    let guest = guarded(&lab, "box", 0, &rule)?;
+    guest.resolve(GOOD)?;
+    let sockets = (0..20).map(|_| guest.udp((address, 123))).collect::<Result<Vec<_>, _>>()?;
+    let echo = |socket: &UdpSocket| socket.send(b"tick").and_then(|_| socket.recv(&mut [0; 8]));
+    sockets.iter().try_for_each(|socket| echo(socket).map(drop))?;
+    name_policy(&lab, "box", &(rule + "limits: {connections_per_second: 1}"))?;
+    cli(&lab, "reload")?;
+
+    take_over(&lab, &mut daemon)?;
+    Ok(sockets.iter().try_for_each(|socket| echo(socket).map(drop))?)
+}
+
+#[test]
 fn a_passthrough_flow_goes_on_and_has_one_record_at_each_end() -> Result<()> {
     let lab = lab()?;
     let at = (Ipv4Addr::new(10, 200, 0, 1), ECHO);
@@ -189,8 +207,44 @@ fn it_applies_what_a_reload_cannot_and_keeps_what_needs_a_restart() -> Result<()
 
     open(&guest, GOOD)?;
     lab.journal().wait_for(&json!({"event": "connect", "node": "after"}))?;
+    lab.journal().wait_for(&json!({"action": "update", "detail": "the config: by a take-over"}))?;
     lab.host().connect((Ipv4Addr::LOCALHOST, 9464))?;
     assert_contains(&daemon.log(), "wait for a restart");
     assert!(guarded(&lab, "second", 1, "allow: []").is_err());
+    Ok(())
+}
+
+#[test]
+fn the_metrics_port_can_move_between_one_address_and_all() -> Result<()> {
+    let lab = lab()?;
+    write_config(&lab, "metrics: '127.0.0.1:9464'")?;
+    let mut daemon = lab.daemon(&[])?;
+    let serves = |last| lab.host().connect((Ipv4Addr::new(127, 0, 0, last), 9464)).is_ok();
+    for (address, is_wide) in [("0.0.0.0", true), ("127.0.0.1", false)] {
+        write_config(&lab, format!("metrics: '{address}:9464'"))?;
+        cli(&lab, "config check")?;
+        take_over(&lab, &mut daemon)?;
+        assert_eq!([serves(1), serves(2)], [true, is_wide]);
+    }
+    Ok(())
+}
+
+#[test]
+fn changes_that_queue_meanwhile_all_succeed_and_lift_no_standing_quarantine() -> Result<()> {
+    let lab = lab()?;
+    let (good, mut daemon) = (echo(&lab, GOOD)?, lab.daemon(&[])?);
+    let guest = guarded(&lab, "box", 0, &echoes(&[GOOD]))?;
+    cli(&lab, "quarantine --all")?;
+    std::thread::scope(|scope| {
+        let take_overs = scope.spawn(|| (0..8).try_for_each(|_| take_over(&lab, &mut daemon)));
+        for serial in (0..100_000).take_while(|_| !take_overs.is_finished()) {
+            let policy = json!({"policy": [{"allow": RAW}, {"allow": format!("n{serial}.test")}]});
+            let response = lab.call("PUT", "/v1/sandboxes/box/policy", &policy.to_string())?;
+            assert_eq!(response.status(), 200, "{}", response.text());
+        }
+        take_overs.join().ok().context("a panic")?
+    })?;
+    assert_refused(&guest, &good)?;
+    assert_eq!(lab.journal().count(&json!({"action": "release"})), 0);
     Ok(())
 }

@@ -11,21 +11,22 @@ use std::path::Path;
 
 use outgate_common::descriptors::{Descriptors, Index};
 use outgate_common::{lock, socket};
+use socket2::{Domain, Socket, Type};
 
 use crate::error::{Error, Step};
 
 #[derive(Default)]
-pub(super) struct Resources {
+pub(super) struct Handles {
     /// By what they are for.
     inherited: HashMap<String, OwnedFd>,
     held: HashMap<String, OwnedFd>,
 }
 
-pub(super) type SharedResources = HashMap<String, Index>;
+pub(super) type SharedHandles = HashMap<String, Index>;
 
-impl Resources {
+impl Handles {
     pub(super) fn inherit(
-        shared: SharedResources,
+        shared: SharedHandles,
         descriptors: &mut Descriptors,
     ) -> io::Result<Self> {
         let inherited =
@@ -33,7 +34,7 @@ impl Resources {
         Ok(Self { inherited: inherited.collect::<io::Result<_>>()?, held: HashMap::new() })
     }
 
-    pub(super) fn share(&self, descriptors: &mut Descriptors) -> io::Result<SharedResources> {
+    pub(super) fn share(&self, descriptors: &mut Descriptors) -> io::Result<SharedHandles> {
         self.held.iter().map(|(name, held)| Ok((name.clone(), descriptors.copy(held)?))).collect()
     }
 
@@ -70,13 +71,22 @@ impl Resources {
     }
 
     pub(super) fn listen_on(&mut self, address: SocketAddr) -> Result<TcpListener, Error> {
+        let name = format!("{PORT}{address}");
+        let former = self.inherited.iter().find(|(it, _)| it.starts_with(PORT) && **it != name);
+        let former = former.map(|(_, socket)| socket.try_clone());
         let listen = || {
-            let listener = TcpListener::bind(address)?;
-            listener.set_nonblocking(true).map(|()| listener.into())
+            let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+            socket.set_reuse_address(true)?;
+            // For this moment, so that 0.0.0.0 can follow 127.0.0.1 on one port, or the reverse.
+            let former = former.transpose()?.map(Socket::from);
+            let both = Vec::from_iter(former.iter().flat_map(|former| [former, &socket]));
+            let share = |on| both.iter().try_for_each(|it| it.set_reuse_port(on));
+            share(true)?;
+            let bound = socket.bind(&address.into()).and_then(|()| socket.listen(BACKLOG));
+            share(false).and(bound)?;
+            socket.set_nonblocking(true).map(|()| socket.into())
         };
-        self.open(format!("port {address}"), listen)
-            .map(Into::into)
-            .step(format!("listen on {address}"))
+        self.open(name, listen).map(Into::into).step(format!("listen on {address}"))
     }
 
     fn open(
@@ -89,3 +99,6 @@ impl Resources {
         Ok(descriptor)
     }
 }
+
+const PORT: &str = "port ";
+const BACKLOG: i32 = 128;
