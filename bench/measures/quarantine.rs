@@ -61,11 +61,11 @@ pub(super) fn measure(setup: &Setup) -> Result<Vec<Row>> {
         other.join().ok().context("a thread panicked")?.and(samples)
     })?;
     let measures = [
-        format!("A quarantine beside policies of {RULES} rules being set, to the last byte"),
+        format!("A quarantine beside the setting of {RULES} rules, to the last byte"),
         "The same, to the API's answer".into(),
     ];
     let row = |(index, measure): (usize, String)| {
-        Row::alone(measure, Spread::of(samples.iter().map(|it| it[index])), " ms")
+        Row::alone(measure, Spread::of(samples.iter().map(|it| it[index])), "ms")
     };
     Ok(measures.into_iter().enumerate().map(row).collect())
 }

@@ -59,7 +59,7 @@ pub(super) fn measure(setup: &Setup) -> Result<Vec<Row>> {
         "The slowest in as long a time without one".into(),
     ];
     let row = |(index, measure): (usize, String)| {
-        Row::alone(measure, Spread::of(samples.iter().map(|it| it[index])), " ms")
+        Row::alone(measure, Spread::of(samples.iter().map(|it| it[index])), "ms")
     };
     Ok(measures.into_iter().enumerate().map(row).collect())
 }
