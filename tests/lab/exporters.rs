@@ -54,6 +54,29 @@ fn an_unprivileged_child_delivers_past_an_outage_and_its_own_death() -> Result<(
 }
 
 #[test]
+fn every_record_is_delivered_across_take_overs() -> Result<()> {
+    let lab = lab()?;
+    let (siem, is_up) = receiver(&lab)?;
+    is_up.store(true, Ordering::SeqCst);
+    configure(&lab, &siem, "2GB")?;
+    let (_good, mut daemon) = (echo(&lab, GOOD)?, lab.daemon(&[])?);
+    let guest = guarded(&lab, "one", 0, &echoes(&[GOOD]))?;
+    for _ in 0..3 {
+        let stream = open(&guest, GOOD)?;
+        take_over(&lab, &mut daemon)?;
+        drop(stream);
+    }
+
+    wait_until("their ends", || lab.journal().count(&json!({"event": "close"})) == 3)?;
+    let lines = lab.journal().lines();
+    Ok(wait_until("every record arrive", || {
+        let requests = siem.requests();
+        let bodies: String = requests.iter().map(|it| String::from_utf8_lossy(&it.body)).collect();
+        lines.iter().all(|line| bodies.contains(line))
+    })?)
+}
+
+#[test]
 fn confined_exporters_resolve_names_and_speak_tls_side_by_side() -> Result<()> {
     let lab = lab()?;
     let tls = lab.authority().server(rustls::crypto::ring::ALL_KX_GROUPS)?;

@@ -64,6 +64,7 @@ fn a_hundred_fail_no_request_and_lose_no_record_and_a_stream_lives_through_all()
     wait_until("none", || metric(&daemon, "outgate_old_workers").is_ok_and(|it| it == 0))?;
 
     drop(daemon);
+    assert_eq!(fs::read_dir(lab.path("run/spool"))?.count(), 0);
     let count = |pattern| usize::try_from(lab.journal().count(&pattern));
     assert_eq!(count(json!({"action": "restore"}))?, 100);
     assert_eq!(count(json!({"event": "request", "host": OTHER}))?, site.requests().len());
