@@ -16,7 +16,7 @@ AS_ROOT := --config 'target."cfg(unix)".runner = ["$(CURDIR)/scripts/as-root"]'
 
 # The crates and the test programs that need no root, less their few tests that do.
 ROOTLESS := $(addprefix --exclude outgate-,ebpf guest lab runner) --lib --bins \
-	$(addprefix --test ,channel cni_install journal log_cli policy policy_cli replay) \
+	$(addprefix --test ,channel cni_install journal log_cli policy policy_cli replay server) \
 	-- --skip full_disk --skip relay::tests
 
 JOBS := tests/lab/differential/jobs

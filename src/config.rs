@@ -14,7 +14,7 @@ use crate::processes::check_exporter;
 pub(crate) enum Command {
     /// Find whatever in the config, or in the files that it names, would stop the daemon
     ///
-    /// Starts nothing and sends nothing. Exits 1 with errors, and 0 without.
+    /// Starts nothing and changes nothing. Exits 1 with errors, and 0 without.
     Check {
         /// The file to check [default: the one that --config names]
         file: Option<PathBuf>,

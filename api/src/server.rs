@@ -31,14 +31,14 @@ pub struct Server {
 pub struct Pause(Server);
 
 /// Holds a [`Server::pause`] off, from the moment that a connection is accepted.
-pub struct Admission(watch::Receiver<bool>);
+pub struct PauseBlocker(watch::Receiver<bool>);
 
 impl Server {
     /// Waits for a connection. `accept` must be cancel-safe.
     pub async fn accept<T, F: Future<Output = io::Result<T>>>(
         &self,
         accept: impl Fn() -> F,
-    ) -> (T, Admission) {
+    ) -> (T, PauseBlocker) {
         loop {
             let (mut is_paused, mut resumed) =
                 (self.is_paused.subscribe(), self.resumed.subscribe());
@@ -53,7 +53,7 @@ impl Server {
                 continue;
             };
             if let Some(connection) = accepted(connection).await {
-                return (connection, Admission(is_paused));
+                return (connection, PauseBlocker(is_paused));
             }
         }
     }
@@ -63,7 +63,7 @@ impl Server {
         &self,
         service: S,
         stream: T,
-        Admission(mut is_paused): Admission,
+        PauseBlocker(mut is_paused): PauseBlocker,
     ) -> impl Future<Output = ()> + use<S, B, T>
     where
         S: Service<Request<Incoming>, Response = Response<B>, Error: Into<BoxError>>,

@@ -14,7 +14,8 @@ pub const SOCKET: &str = "socket";
 /// The byte that asks for [`Secrets`], which the shim sends as JSON before it closes.
 pub const SECRETS_VERB: u8 = b'S';
 
-/// In the state folder, with a file for each [`LateRecord`]. Their names sort by time.
+/// In the state folder, or in the runtime folder if that disk is full. It has a file for each
+/// [`LateRecord`], and their names sort by time.
 pub const LATE_RECORDS: &str = "late-records";
 
 /// A record that a shim made while no daemon ran. The next gateway puts it in the journal.

@@ -3,6 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::net::TcpListener;
 use std::path::Path;
+use std::time::Duration;
 
 use outgate_api::client;
 use outgate_api::exporter::Spec;
@@ -11,6 +12,7 @@ use outgate_common::text::error_chain;
 use rustix::fs::Access;
 use rustix::io::Errno;
 use serde::Serialize;
+use tokio::time::timeout;
 
 use crate::authority::Authority;
 use crate::config::{Config, Options};
@@ -103,11 +105,14 @@ fn check_quarantines(config: &Config) -> Result<(), Error> {
 
 fn check_metrics(options: &Options) -> Result<(), Error> {
     let Some(address) = options.listen.metrics else { return Ok(()) };
-    let is_the_daemons =
-        || match block_on(async { io::Result::Ok(options.client().gateway().await) }) {
-            Ok(Ok(daemon)) => daemon.metrics.is_some_and(|it| it.port() == address.port()),
-            unanswered => !matches!(unanswered, Ok(Err(client::Error::NoDaemon(_)))),
-        };
+    let ask = async { io::Result::Ok(timeout(PATIENCE, options.client().gateway()).await?) };
+    let is_the_daemons = || match block_on(ask) {
+        // One that names no policy folder is of a release that names no address either.
+        Ok(Ok(daemon)) if daemon.policy_dir.is_some() => {
+            daemon.metrics.is_some_and(|it| it.port() == address.port())
+        }
+        other => !matches!(other, Ok(Err(client::Error::NoDaemon(_)))),
+    };
     match TcpListener::bind(address) {
         Err(error) if error.kind() == ErrorKind::AddrInUse && is_the_daemons() => Ok(()),
         // Another user than root may not be allowed to.
@@ -115,3 +120,5 @@ fn check_metrics(options: &Options) -> Result<(), Error> {
         outcome => outcome.map(drop).step(format!("listen on {address}")),
     }
 }
+
+const PATIENCE: Duration = Duration::from_secs(2);

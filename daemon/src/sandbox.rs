@@ -14,7 +14,7 @@ use outgate_policy::Source;
 use serde::{Deserialize, Serialize};
 
 use crate::policies::{self, Compiled};
-use crate::secrets::Keyring;
+use crate::secrets::{Keyring, SavedHost};
 
 #[derive(Clone)]
 pub(crate) struct AttachedSandbox {
@@ -57,6 +57,9 @@ pub(crate) struct SandboxState {
     pub(crate) preset_grants: BTreeMap<String, Source>,
     #[serde(rename = "quarantined")]
     pub(crate) quarantined_by_name: bool,
+    /// Filled in only in the saved copy.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) secret_hosts: Vec<SavedHost>,
     /// The secrets that were given new values, so that its shim has outdated ones.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub(crate) replaced_secrets: BTreeSet<String>,

@@ -44,7 +44,7 @@ pub(crate) struct UdpFlow {
 }
 
 /// What a peer has said.
-pub(crate) enum News {
+pub(crate) enum PeerUpdate {
     Fact(Alias, Fact),
     UdpFlow(UdpFlow, OwnedFd),
 }
@@ -65,13 +65,13 @@ enum Outgoing {
 }
 
 impl Peers {
-    /// Adds a peer, whose news goes to `hear`, and which is first told the `backlog`. It waits for
+    /// Adds a peer, whose updates go to `on_update`, and which is first told the `backlog`. It waits for
     /// nothing, since the peer may not have its end yet. Only the main thread may call this.
     pub(crate) fn connect(
         &self,
         socket: OwnedFd,
         backlog: impl FnOnce() -> Vec<(Alias, Fact)>,
-        hear: impl Fn(News) + Send + Sync + 'static,
+        on_update: impl Fn(PeerUpdate) + Send + Sync + 'static,
     ) -> io::Result<()> {
         let (mut sender, mut receiver) = channel::open(socket, MAX_MESSAGE_BYTES)?;
         let (peer, mut queue) = mpsc::channel(MAX_QUEUED);
@@ -102,8 +102,10 @@ impl Peers {
             let read = async {
                 while let Ok(Some((message, mut descriptors))) = receiver.recv().await {
                     match (message, descriptors.pop()) {
-                        (Message::Fact(alias, fact), _) => hear(News::Fact(alias, fact)),
-                        (Message::UdpFlow(flow), Some(origin)) => hear(News::UdpFlow(flow, origin)),
+                        (Message::Fact(alias, fact), _) => on_update(PeerUpdate::Fact(alias, fact)),
+                        (Message::UdpFlow(flow), Some(origin)) => {
+                            on_update(PeerUpdate::UdpFlow(flow, origin))
+                        }
                         (Message::UdpFlow(_), None) => break,
                         (Message::Sync, _) => {
                             drop(peer.try_send(Outgoing::Message(Message::Synced, None)))
@@ -167,11 +169,11 @@ mod tests {
         old.connect(ours.into(), || backlog, drop).unwrap();
         tokio::task::yield_now().await;
 
-        let (heard, mut news) = mpsc::unbounded_channel();
-        new.connect(theirs.into(), Vec::new, move |it| drop(heard.send(it))).unwrap();
+        let (received, mut updates) = mpsc::unbounded_channel();
+        new.connect(theirs.into(), Vec::new, move |it| drop(received.send(it))).unwrap();
         for digest in 0..count {
             assert!(
-                matches!(news.recv().await, Some(News::Fact(_, Fact::Name(it))) if it == digest)
+                matches!(updates.recv().await, Some(PeerUpdate::Fact(_, Fact::Name(it))) if it == digest)
             );
         }
     }

@@ -11,7 +11,7 @@ use outgate_api::worker::{QueryReply, Usage};
 use tokio::time::timeout;
 
 use crate::lock;
-use crate::peers::{Fact, News};
+use crate::peers::{Fact, PeerUpdate};
 use crate::shared::SharedState;
 
 /// Links this worker to another, and tells it what no state file holds.
@@ -25,7 +25,7 @@ pub(crate) fn add_peer(shared: &Arc<SharedState>, socket: OwnedFd) -> io::Result
         }
         all
     };
-    shared.peers.connect(socket, tokens, move |news| hear(&listener, news))
+    shared.peers.connect(socket, tokens, move |update| on_update(&listener, update))
 }
 
 /// Returns once no thread reads the listeners, and the latest peer has the UDP flows.
@@ -49,16 +49,16 @@ pub(crate) fn activity(shared: &SharedState) -> QueryReply {
     QueryReply::Activity { usage: Usage { connections, bytes_out, bytes_in }, is_done }
 }
 
-fn hear(shared: &SharedState, news: News) {
-    match news {
-        News::Fact(alias, fact) => {
+fn on_update(shared: &SharedState, update: PeerUpdate) {
+    match update {
+        PeerUpdate::Fact(alias, fact) => {
             if let Some(sandbox) = shared.sandboxes.load().get(&alias) {
-                sandbox.hear(fact);
+                sandbox.learn(fact);
             }
         }
         // Once the threads have started, the flow's next datagram has begun a new one.
-        News::UdpFlow(..) if !shared.retired.is_closed() => {}
-        News::UdpFlow(flow, origin) => lock(&shared.inherited).push((flow, origin)),
+        PeerUpdate::UdpFlow(..) if !shared.retired.is_closed() => {}
+        PeerUpdate::UdpFlow(flow, origin) => lock(&shared.inherited).push((flow, origin)),
     }
 }
 

@@ -40,13 +40,7 @@ impl Whom {
     ) -> anyhow::Result<()> {
         let state = if on { "quarantined" } else { "released" };
         if let Some(name) = &self.name {
-            let sandbox = client.quarantine(name, on).await.inspect_err(|error| {
-                if on && matches!(error, client::Error::Refused(_)) {
-                    warn(&escaped(&format!(
-                        "for a container that is between two starts, give --label container={name}"
-                    )));
-                }
-            })?;
+            let sandbox = client.quarantine(name, on).await?;
             warn_once(sandbox.as_slice());
             return self.output.show(&sandbox, format!("{name} is {state}"));
         }

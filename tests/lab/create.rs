@@ -272,16 +272,22 @@ fn cp_out_works_while_the_daemon_is_down_and_is_recorded_even_after_rm() -> Resu
     crate::survival::kill(&mut daemon)?;
     cli(&format!("cp box:/tmp/work {copy}"))?;
     assert_eq!(fs::read_to_string(&copy)?, "a day\n");
+    // As on a full disk, the state folder takes no more.
+    let (folder, aside) = (lab.path("state/late-records"), lab.path("aside"));
+    fs::rename(&folder, &aside).and_then(|()| fs::write(&folder, ""))?;
+    cli(&format!("cp box:/tmp/work {copy}"))?;
+    fs::remove_file(&folder).and_then(|()| fs::rename(aside, &folder))?;
     assert_fails(cli(&format!("cp {copy} box:/tmp/more")), "cannot record");
     cli("rm box")?;
 
     let _daemon = lab.daemon(&[])?;
-    let records = lab.journal().find(&json!({"command": "cp", "labels": {"team": "data"}}));
+    let find = || lab.journal().find(&json!({"command": "cp", "labels": {"team": "data"}}));
+    wait_until("their records", || find().len() == 4)?;
+    let records = find();
     assert_eq!(
         json!(Vec::from_iter(records.iter().map(|it| &it["action"]))),
-        json!(["start", "exit"])
+        json!(["start", "exit", "start", "exit"])
     );
     assert!(records.iter().all(|it| it["occurred"].is_string()));
-    assert_eq!(fs::read_dir(lab.path("state/late-records"))?.count(), 0);
-    Ok(())
+    Ok(wait_until("the files go", || fs::read_dir(&folder).is_ok_and(|it| it.count() == 0))?)
 }

@@ -1,6 +1,6 @@
 //! The kill switch: it waits for nothing, and it lasts.
 
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::{fs, thread};
 
 use outgate_lab::{Connection, Daemon, Namespace};
@@ -23,9 +23,7 @@ fn it_cuts_the_flows_while_the_worker_and_the_thread_that_makes_changes_are_stuc
     thread::scope(|scope| {
         let stuck = signals::StoppedThread::stop(daemon.process(), "state")?;
         let command = scope.spawn(|| cli(&lab, "quarantine box"));
-        wait_until("the cut", || {
-            knock(&guest, host.into()).is_err_and(|it| it.to_string().contains("refused"))
-        })?;
+        wait_for_cut(&guest, host.into())?;
         assert_reset(&stream, &service);
         drop(stuck);
         command.join().ok().context("a panic")?
@@ -50,7 +48,7 @@ fn a_container_is_cut_on_each_network_at_once_and_does_not_shed_it_by_exiting() 
     thread::scope(|scope| {
         let stuck = signals::StoppedThread::stop(daemon.process(), "state")?;
         let command = scope.spawn(|| cli(&lab, "quarantine job"));
-        wait_until("the cut", || knock(&second, good.address()).is_err())?;
+        wait_for_cut(&second, good.address())?;
         lab.host().command("ip").args(["link", "delete", "job"]).read()?;
         drop(stuck);
         command.join().ok().context("a panic")?
@@ -173,6 +171,12 @@ fn it_and_ps_and_log_work_with_a_typo_in_the_config() -> Result<()> {
     }
     assert_eq!(cli_json(&lab, "ps")?[0]["quarantined"], false);
     Ok(())
+}
+
+/// Only the kernel refuses a connection. A slow machine makes it time out.
+fn wait_for_cut(guest: &Namespace, address: IpAddr) -> Result<()> {
+    let is_cut = || knock(guest, address).is_err_and(|it| it.to_string().contains("refused"));
+    Ok(wait_until("the cut", is_cut)?)
 }
 
 /// An attached sandbox that may reach [`GOOD`]'s echo server.

@@ -40,6 +40,7 @@ pub(crate) struct ConfigInForce {
     pub(crate) fixed: FixedOptions,
     pub(crate) digest: Option<String>,
     is_ceiling_given: bool,
+    awaits_take_over: bool,
 }
 
 impl ConfigInForce {
@@ -48,7 +49,12 @@ impl ConfigInForce {
             fixed: FixedOptions::of(&options.gateway),
             digest: options.digest.clone(),
             is_ceiling_given: options.is_ceiling_given(),
+            awaits_take_over: options.awaits_take_over,
         }
+    }
+
+    pub(crate) fn differs_from(&self, new: &Options) -> bool {
+        self.awaits_take_over || self.digest != new.digest
     }
 
     /// Fails if `new` may not follow it. Otherwise `new` keeps the values that only a restart
@@ -111,7 +117,7 @@ impl FixedOptions {
 impl Options {
     /// Gives `new` our values of the keys that a take-over changes, and returns those that differed.
     pub(crate) fn impose_until_take_over(&self, new: &mut Self) -> Vec<String> {
-        differing!(keep self, new;
+        let keys = differing!(keep self, new;
             "node": gateway.node,
             "journal_size": gateway.journal_bytes,
             "journal_share": gateway.journal_share_bytes,
@@ -119,7 +125,9 @@ impl Options {
             "metrics": listen.metrics,
             "group": listen.group,
             "docker": listen.docker,
-        )
+        );
+        new.awaits_take_over = !keys.is_empty();
+        keys
     }
 
     /// The keys that a reload would change. The `kubernetes` section is followed apart, as policies are.

@@ -29,6 +29,8 @@ pub struct Options {
     given: Settings,
     /// Of the config file's bytes, unless it is absent or has nothing but comments.
     pub(crate) digest: Option<String>,
+    /// That file has values which only a take-over puts in force.
+    pub(super) awaits_take_over: bool,
 }
 
 impl Options {
@@ -113,7 +115,7 @@ impl Options {
             metrics: all.metrics,
             drain: all.drain.map_or(Duration::from_secs(10), |span| span.0),
         };
-        Ok(Self { gateway, listen, given, digest: None })
+        Ok(Self { gateway, listen, given, digest: None, awaits_take_over: false })
     }
 
     /// The options as the config file now has them.

@@ -196,7 +196,7 @@ impl Daemon {
         let successor = async {
             if let Some(predecessor) = predecessor {
                 // Its exporters hold the cursors.
-                predecessor.dismiss().await;
+                predecessor.await_exit().await;
                 if let Err(error) = supervisor.start_exporters().await {
                     error!(error = error_chain(&error), "cannot start the exporters");
                 }

@@ -69,7 +69,7 @@ impl Predecessor {
     }
 
     /// Says that our worker has started, and returns once it has exited.
-    pub(super) async fn dismiss(mut self) {
+    pub(super) async fn await_exit(mut self) {
         let _ = self.0.send(FromSuccessor::Started).await;
         let _ = self.0.receive().await;
     }

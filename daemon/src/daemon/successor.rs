@@ -11,14 +11,14 @@ use outgate_common::text::error_chain;
 use sd_notify::NotifyState;
 use tokio::net::UnixListener;
 use tokio::process::{Child, Command};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tracing::{error, info};
 
 use super::handles::Handles;
 use super::protocol::{Conversation, FromSuccessor, ToSuccessor, VERSION};
 use super::{Servers, notify};
 use crate::desired::Desired;
-use crate::supervisor::Supervisor;
+use crate::supervisor::{FrozenConfig, Supervisor};
 
 type Peer = Conversation<ToSuccessor, FromSuccessor>;
 
@@ -29,8 +29,11 @@ pub(super) struct Successor {
     /// The command on whose behalf we started it.
     requester: Option<Peer>,
     offered: Desired,
-    _pauses: [Pause; 2],
+    _paused: Paused,
 }
+
+/// Keeps Docker's driver and the API from accepting, and the config from being reloaded.
+type Paused = ([Pause; 2], FrozenConfig);
 
 /// What a successor is found with.
 pub(super) struct Negotiator<'a> {
@@ -45,7 +48,7 @@ impl Negotiator<'_> {
     pub(super) async fn next(&self) -> Successor {
         loop {
             let Ok((mut peer, pid, program)) = self.hello().await else { continue };
-            // In the caller's cgroup, systemd would take the new daemon for a stranger, and end our workers.
+            // In the caller's cgroup, systemd would not count the new daemon as part of the unit, and would end our workers.
             let is_delegated = env::var_os("NOTIFY_SOCKET").is_some();
             let mut spawned = None;
             let ready = async {
@@ -60,11 +63,11 @@ impl Negotiator<'_> {
                 Err(io::Error::other("the new daemon did not get ready, or the API was never idle"))
             };
             match timeout(DEADLINE, ready).await.unwrap_or_else(late) {
-                Ok((None, (offered, _pauses))) => {
-                    return Successor { peer, pid, requester: None, offered, _pauses };
+                Ok((None, (offered, _paused))) => {
+                    return Successor { peer, pid, requester: None, offered, _paused };
                 }
-                Ok((Some((child, pid)), (offered, _pauses))) => {
-                    return Successor { peer: child, pid, requester: Some(peer), offered, _pauses };
+                Ok((Some((child, pid)), (offered, _paused))) => {
+                    return Successor { peer: child, pid, requester: Some(peer), offered, _paused };
                 }
                 Err(error) => {
                     // One that hangs would keep our locks and our sockets.
@@ -111,7 +114,7 @@ impl Negotiator<'_> {
     }
 
     /// Makes the offer, waits until the peer is ready, and pauses the servers.
-    async fn prepare(&self, peer: &mut Peer) -> io::Result<(Desired, [Pause; 2])> {
+    async fn prepare(&self, peer: &mut Peer) -> io::Result<(Desired, Paused)> {
         let (offer, mut descriptors, offered) = self.supervisor.offer().await?;
         let digest = offer.config.digest.clone();
         let offer = ToSuccessor::Offer(offer.into(), self.handles.share(&mut descriptors)?);
@@ -123,12 +126,11 @@ impl Negotiator<'_> {
         }
         let pause = async {
             self.supervisor.await_room_for_old_worker().await;
-            // Docker's requests call the API, and so end first.
-            let pauses = [self.servers.docker.pause().await, self.pause_api().await];
-            if self.supervisor.config_in_force().await?.digest != digest {
+            let (pauses, config) = self.pause().await;
+            if config.digest() != digest.as_deref() {
                 return Err(io::Error::other("the config was reloaded meanwhile; try again"));
             }
-            Ok((offered, pauses))
+            Ok((offered, (pauses, config)))
         };
         tokio::select! {
             biased;
@@ -138,16 +140,24 @@ impl Negotiator<'_> {
     }
 
     /// Tries again and again for a moment, since a quarantine must not wait for a slow request to end.
-    async fn pause_api(&self) -> Pause {
+    async fn pause(&self) -> Paused {
+        let began = Instant::now();
         loop {
-            self.supervisor.settle().await;
-            let pause =
-                async { (self.servers.api.pause().await, self.supervisor.settle().await).0 };
-            if let Ok(pause) = timeout(LONGEST_PAUSE, pause).await {
-                return pause;
+            let limit = if began.elapsed() < SHORT_PAUSES_FOR { SHORT_PAUSE } else { LONG_PAUSE };
+            if let Some(paused) = self.try_to_pause(limit).await {
+                return paused;
             }
-            sleep(BETWEEN_PAUSES).await;
+            sleep(2 * limit).await;
         }
+    }
+
+    async fn try_to_pause(&self, limit: Duration) -> Option<Paused> {
+        // Docker's requests call the API, and so end first.
+        let docker = timeout(LONG_PAUSE, self.servers.docker.pause()).await.ok()?;
+        self.supervisor.settle().await;
+        let pause = async { (self.servers.api.pause().await, self.supervisor.settle().await).0 };
+        let api = timeout(limit, pause).await.ok()?;
+        Some(([docker, api], self.supervisor.freeze_config()?))
     }
 }
 
@@ -159,7 +169,7 @@ impl Successor {
         servers: &Servers,
     ) -> io::Result<()> {
         // Anyone on the network can keep the probes busy, so they are not waited for long.
-        let _probes = timeout(LONGEST_PAUSE, servers.probes.pause()).await;
+        let _probes = timeout(SHORT_PAUSE, servers.probes.pause()).await;
         let closed = [&servers.api, &servers.probes, &servers.docker].map(Server::close);
         let (handover, descriptors) = supervisor.hand_over(&self.offered).await?;
         self.pid
@@ -209,7 +219,9 @@ const HELLO_PATIENCE: Duration = Duration::from_secs(5);
 /// For the policies to compile and the secrets' commands to answer, within systemd's 90 s for a reload.
 const DEADLINE: Duration = Duration::from_secs(80);
 /// Most requests take a millisecond or two.
-const LONGEST_PAUSE: Duration = Duration::from_millis(30);
-const BETWEEN_PAUSES: Duration = Duration::from_millis(50);
+const SHORT_PAUSE: Duration = Duration::from_millis(30);
+/// A daemon that is never idle for that long must still be upgraded.
+const SHORT_PAUSES_FOR: Duration = Duration::from_secs(20);
+const LONG_PAUSE: Duration = Duration::from_secs(2);
 /// For clients to read what has been answered.
 const LAST_RESPONSES: Duration = Duration::from_secs(1);

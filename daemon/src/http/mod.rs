@@ -116,10 +116,10 @@ pub(crate) fn serve_api(
     };
     let serve = async move {
         loop {
-            let ((stream, _), admission) = server.accept(|| listener.accept()).await;
+            let ((stream, _), blocker) = server.accept(|| listener.accept()).await;
             if let Ok(credentials) = stream.peer_cred() {
                 let api = Extension(Caller(credentials.uid())).layer(api.clone());
-                tokio::spawn(server.serve(TowerToHyperService::new(api), stream, admission));
+                tokio::spawn(server.serve(TowerToHyperService::new(api), stream, blocker));
             }
         }
     };
@@ -137,8 +137,8 @@ pub(crate) fn serve_probes(
     let places = Arc::new(Semaphore::new(MAX_PROBERS));
     tokio::spawn(async move {
         while let Ok(place) = Arc::clone(&places).acquire_owned().await {
-            let ((stream, _), admission) = server.accept(|| listener.accept()).await;
-            let serve = server.serve(TowerToHyperService::new(probes.clone()), stream, admission);
+            let ((stream, _), blocker) = server.accept(|| listener.accept()).await;
+            let serve = server.serve(TowerToHyperService::new(probes.clone()), stream, blocker);
             tokio::spawn(async move { drop((timeout(PROBER_LIFETIME, serve).await, place)) });
         }
     });

@@ -135,7 +135,7 @@ impl CurrentWorker {
             threads.push_with(ToWorker::Thread, sockets);
         }
 
-        // What an old worker learns after this reaches the new one as news, and the rest in the state files.
+        // What an old worker learns after this it tells the new one, which finds the rest in the state files.
         let mut links = Vec::new();
         for old in self.old.iter().filter(|old| old.is_running()) {
             let (theirs, ours) = UnixStream::pair()?;

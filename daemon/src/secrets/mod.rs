@@ -3,6 +3,7 @@
 //! Values live in memory alone. What is saved of a sandbox is its request without them.
 
 mod feed;
+mod saved;
 pub(crate) mod shim;
 mod source;
 
@@ -11,9 +12,9 @@ use std::sync::{Arc, Weak};
 
 use outgate_api::secret::{Secret, SecretConfig, Status};
 use outgate_policy::Hostname;
-use tracing::warn;
 
 use self::feed::Feed;
+pub(crate) use self::saved::SavedHost;
 use self::source::Source;
 use crate::config::ConfiguredSecret;
 use crate::error::{Error, Refusal};
@@ -99,9 +100,6 @@ impl Vault {
             };
             match self.resolve(secret) {
                 Ok(keys) => all.extend(keys.into_iter().map(restore)),
-                Err(why) if earlier().next().is_none() => {
-                    warn!(secret = secret.name, why, "a sandbox goes on without a secret");
-                }
                 Err(_) => all.extend(earlier().map(Declared::withdrawn)),
             }
         }

@@ -13,10 +13,10 @@ use super::recovery::LONGEST_PAUSE;
 use crate::versioned;
 
 /// Appends them at once. The future removes their files when the journal has them.
-pub(super) fn collect(state_dir: &Path, journal: Journal) -> impl Future<Output = ()> + use<> {
+pub(super) fn collect(parent: &Path, journal: Journal) -> impl Future<Output = ()> + use<> {
     let is_whole = |path: &Path| path.extension().is_some_and(|it| it == "json");
     let mut paths = Vec::new();
-    let folder = state_dir.join(LATE_RECORDS);
+    let folder = parent.join(LATE_RECORDS);
     let lock = lock::try_lock(&folder).ok().flatten();
     if lock.is_some() {
         let entries = fs::read_dir(&folder).into_iter().flatten().flatten();
@@ -24,10 +24,8 @@ pub(super) fn collect(state_dir: &Path, journal: Journal) -> impl Future<Output 
     }
     paths.sort();
     paths.retain(|path| match versioned::read::<LateRecord>(path, LateRecord::VERSION) {
-        Ok(record) => {
-            journal.append(&record.entry);
-            true
-        }
+        // If the spool is full, the next round takes the rest.
+        Ok(record) => journal.try_append(&record.entry).is_ok(),
         Err(error) => {
             error!(path = %path.display(), %error, "cannot read a late record, so it is set aside");
             let _ = fs::rename(path, path.with_extension("unread"));

@@ -30,12 +30,14 @@ use crate::kernel_log::recover_flows;
 /// The future is for the first round. It must end before any sandbox is restored, which frees what
 /// the kernel knows of its flows. The handle ends the later rounds.
 pub(crate) fn start(
-    state_dir: &Path,
+    config: &Config,
+    is_daemon: bool,
     spools: &Arc<Spools>,
     journal: &Journal,
 ) -> io::Result<(impl Future + use<>, AbortHandle)> {
     let recovery = Arc::new(Recovery {
-        state_dir: fs::canonicalize(state_dir)?,
+        state_dir: fs::canonicalize(&config.state_dir)?,
+        fallback_dir: is_daemon.then(|| config.runtime_dir.clone()),
         boot: boot::id()?,
         spools: Arc::clone(spools),
         journal: journal.clone(),
@@ -70,6 +72,8 @@ pub(crate) fn gap(sandbox: Option<&Identity>, alive: Timestamp, detail: &str) ->
 
 struct Recovery {
     state_dir: PathBuf,
+    /// Where the shims of a daemon leave records while the disk is full.
+    fallback_dir: Option<PathBuf>,
     boot: String,
     spools: Arc<Spools>,
     journal: Journal,
@@ -93,7 +97,9 @@ impl Recovery {
         let lost = lost.map(|copy| tokio::spawn(Arc::clone(self).forget_lost(copy)));
         let recover = |dead| tokio::spawn(Arc::clone(self).recover(dead));
         let mut tasks = Vec::from_iter(lost.chain(dead.into_iter().map(recover)));
-        tasks.push(tokio::spawn(late_records::collect(&self.state_dir, self.journal.clone())));
+        for parent in self.fallback_dir.iter().chain([&self.state_dir]) {
+            tasks.push(tokio::spawn(late_records::collect(parent, self.journal.clone())));
+        }
         join_all(tasks)
     }
 

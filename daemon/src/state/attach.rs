@@ -223,6 +223,7 @@ impl State {
             preset_grants: [].into(),
             quarantined_by_name: false,
             replaced_secrets: [].into(),
+            secret_hosts: Vec::new(),
             released_from: Vec::new(),
         };
         let secrets = (!keyring.is_empty()).then(|| keyring.summary());

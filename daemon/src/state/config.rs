@@ -59,10 +59,18 @@ impl State {
                 self.parts.vault.reopen(&old.state.attachment.secrets, old.keyring.config());
             self.put(AttachedSandbox { keyring, revision: old.revision + 1, ..old });
         }
+        self.save_secret_hosts();
         let changed = changed.join(", ");
         info!(changed, uid, "the config changed");
         self.record_when_in_force(config_record(Action::Update, uid, &changed));
         Ok(())
+    }
+
+    /// Saves the sandboxes that have secrets from the config, whose hosts may have changed.
+    pub(super) fn save_secret_hosts(&mut self) {
+        let has_any =
+            |it: &AttachedSandbox| it.state.attachment.secrets.iter().any(|it| it.host.is_none());
+        self.select(has_any).iter().for_each(|it| self.save(&it.state.name));
     }
 
     /// Records that a take-over has changed the config, or the ceiling.

@@ -44,7 +44,7 @@ use crate::metrics::Metrics;
 use crate::policies::ceiling::Ceiling;
 use crate::policies::{PolicyLoader, Watch};
 use crate::quarantines::Quarantines;
-use crate::sandbox::AttachedSandbox;
+use crate::sandbox::{AttachedSandbox, SandboxState};
 use crate::secrets::Vault;
 use crate::spools::ManifestFile;
 use crate::store::{SaveError, Store};
@@ -319,7 +319,8 @@ impl State {
             self.unsaved.remove(name);
             return;
         };
-        match store.save(&sandbox.state, &sandbox.base) {
+        let secret_hosts = sandbox.keyring.hosts_to_save(&sandbox.state.attachment.secrets);
+        match store.save(&SandboxState { secret_hosts, ..sandbox.state.clone() }, &sandbox.base) {
             Ok(()) => drop(self.unsaved.remove(name)),
             Err(SaveError { cause, has_fallback }) if self.unsaved.insert(name.into()) => {
                 let error = error_chain(&cause);

@@ -203,7 +203,7 @@ impl State {
         let Some(old) = self.desired.global.ceiling.clone().filter(is_due) else {
             return Ok(false);
         };
-        // The fault may be in a preset, and must not pass for mended while the old one is kept.
+        // The fault may be in a preset, and must still be reported although the old one could be kept.
         let presets = if old.error.is_some() { Presets::Refresh } else { presets };
         let compiled =
             self.parts.loader.reload(&old.layers, &old.compiled, presets).inspect_err(|error| {

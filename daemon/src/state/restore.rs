@@ -15,7 +15,7 @@ impl State {
     /// Takes over each interface in one swap. They stay closed until [`Self::open_restored`].
     pub(crate) fn restore(&mut self) -> Result<(), Refusal> {
         self.follow_quarantines(None)?;
-        for SavedSandbox { state, sources, same_boot } in
+        for SavedSandbox { mut state, sources, same_boot } in
             self.parts.store.as_ref().map(|it| it.load()).unwrap_or_default()
         {
             if state.quarantined_by_name {
@@ -38,8 +38,9 @@ impl State {
                 .loader
                 .compile(sources)
                 .map_err(|errors| Refusal::invalid("policy", errors));
-            let keyring = self.parts.vault.reopen(&state.attachment.secrets, Vec::new());
-            match base.and_then(|base| self.admit(state, interface, base, keyring)) {
+            let hosts = std::mem::take(&mut state.secret_hosts);
+            let keyring = self.parts.vault.restore(&state.attachment.secrets, &hosts);
+            match base.and_then(|base| self.admit(state, interface, base, keyring?)) {
                 Ok(sandbox) => {
                     self.parts.journal.append(&sandbox.change(Action::Restore, None, None));
                     self.record_arrival_in_quarantine(&sandbox);
@@ -85,6 +86,7 @@ impl State {
         if let Some(store) = &mut self.parts.store {
             store.keep_unrestored(self.desired.sandboxes.values().map(|it| it.state.id.as_str()));
         }
+        self.save_secret_hosts();
         self.save_ceiling();
         self.catch_up_with_policies();
         self.move_pods(None);

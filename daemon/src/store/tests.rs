@@ -40,6 +40,7 @@ fn version_1_opens_whole() {
         preset_grants: [].into(),
         quarantined_by_name: true,
         replaced_secrets: [].into(),
+        secret_hosts: Vec::new(),
         released_from: Vec::new(),
     };
     let file = Source::file("/etc/outgate/policies/build.yaml", b"allow: [a.test]\n").unwrap();

@@ -7,9 +7,10 @@ use std::time::Duration;
 use outgate_common::descriptors::{Descriptors, Index};
 use outgate_ebpf::SharedDatapath;
 use serde::{Deserialize, Serialize};
+use tokio::sync::OwnedMutexGuard;
 use tokio::time::{sleep, timeout};
 
-use super::Supervisor;
+use super::{DaemonOptions, Supervisor};
 use crate::config::ConfigInForce;
 use crate::desired::{Desired, Phase};
 use crate::reconciler::{MAX_OLD_WORKERS, WorkerState};
@@ -36,10 +37,20 @@ pub(crate) struct Handover {
     pub(super) workers: Vec<WorkerState>,
 }
 
+/// No reload runs while this is held.
+pub(crate) struct FrozenConfig(OwnedMutexGuard<Option<DaemonOptions>>);
+
+impl FrozenConfig {
+    pub(crate) fn digest(&self) -> Option<&str> {
+        self.0.as_ref()?.options.digest.as_deref()
+    }
+}
+
 impl Supervisor {
     /// Also returns the snapshot that is on offer.
     pub(crate) async fn offer(&self) -> io::Result<(Offer, Descriptors, Desired)> {
-        let config = self.config_in_force().await?;
+        let config = self.options.lock().await.as_ref().map(|it| ConfigInForce::of(&it.options));
+        let config = config.ok_or(io::ErrorKind::Unsupported)?;
         let share = |state: &mut State| {
             let mut descriptors = Descriptors::default();
             state.share_datapath(&mut descriptors).map(|datapath| (datapath, descriptors))
@@ -54,10 +65,9 @@ impl Supervisor {
         Ok((Offer { config, ceiling, datapath, listeners, inventory }, descriptors, desired))
     }
 
-    /// Waits for a reload that is under way.
-    pub(crate) async fn config_in_force(&self) -> io::Result<ConfigInForce> {
-        let daemon = self.options.lock().await;
-        Ok(ConfigInForce::of(&daemon.as_ref().ok_or(io::ErrorKind::Unsupported)?.options))
+    /// Returns `None` while a reload is under way.
+    pub(crate) fn freeze_config(&self) -> Option<FrozenConfig> {
+        Arc::clone(&self.options).try_lock_owned().ok().map(FrozenConfig)
     }
 
     /// If a take-over would make one old worker too many, gives the others a while to finish.

@@ -16,7 +16,7 @@ use tokio::sync::Mutex;
 use tokio::task::AbortHandle;
 use tokio::time::{sleep, timeout};
 
-pub(crate) use self::hand_over::{Handover, Offer};
+pub(crate) use self::hand_over::{FrozenConfig, Handover, Offer};
 pub(crate) use self::reload::DaemonOptions;
 pub(crate) use self::start::Prepared;
 use crate::authority::Authority;
@@ -36,7 +36,7 @@ pub(crate) struct Supervisor {
     /// An on-demand gateway runs none.
     pub(crate) exporters: Exporters,
     /// An on-demand gateway has none. The lock is held for the whole of a reload.
-    options: Mutex<Option<DaemonOptions>>,
+    options: Arc<Mutex<Option<DaemonOptions>>>,
     pub(crate) metrics_address: Option<SocketAddr>,
     state: StateThread,
     sandbox_table: SandboxTable,

@@ -122,7 +122,7 @@ impl DaemonOptions {
         let needs_restart = FixedOptions::of(&old.gateway).impose(&mut new.gateway);
         let needs_take_over = old.impose_until_take_over(&mut new);
         let changed = old.live_changes(&new);
-        if !changed.is_empty() {
+        if new.digest != old.digest || !changed.is_empty() {
             new.check_is_whole()?;
         }
         let mut outcomes = live_checks(&new.gateway, self.check_exporter);

@@ -81,7 +81,7 @@ impl Prepared {
         let authority = Authority::new(&config, is_daemon)?;
         let differences = offer.as_ref().zip(daemon.as_ref()).map(|((offer, _), (ours, _))| {
             let hash = ceiling.as_ref().map(|it| it.compiled.policy.hash());
-            [offer.config.digest != ours.options.digest, offer.ceiling.as_ref() != hash]
+            [offer.config.differs_from(&ours.options), offer.ceiling.as_ref() != hash]
         });
         if offer.is_none() {
             // Before the recorder starts, and prunes.
@@ -217,7 +217,8 @@ impl Prepared {
             restarts("recorder"),
         );
         let (recorder, open_flows) = recorder.await.step("start the recorder")?;
-        let recovery = recovery::start(&config.state_dir, &recorder.spools, &recorder.journal);
+        let recovery =
+            recovery::start(&config, daemon.is_some(), &recorder.spools, &recorder.journal);
         let (recovered, recovery) = recovery.step("look for the records of gateways that died")?;
 
         let resources = Resources {
@@ -266,7 +267,8 @@ impl Starting {
         };
         let state = StateThread::spawn(state, inputs).await.step("start a thread")?;
         let metrics_address = options.as_ref().and_then(|it| it.options.listen.metrics);
-        let (exporters, options) = (Exporters::new(metrics.registry.clone()), Mutex::new(options));
+        let (exporters, options) =
+            (Exporters::new(metrics.registry.clone()), Arc::new(Mutex::new(options)));
         Ok(Arc::new(Supervisor {
             authority,
             recorder,

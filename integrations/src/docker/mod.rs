@@ -45,8 +45,8 @@ pub async fn serve(
     tokio::spawn(Arc::clone(&driver).watch_for_other_networks());
     let routes = Router::new().fallback(answer).with_state(driver);
     loop {
-        let ((stream, _), admission) = server.accept(|| listener.accept()).await;
-        tokio::spawn(server.serve(TowerToHyperService::new(routes.clone()), stream, admission));
+        let ((stream, _), blocker) = server.accept(|| listener.accept()).await;
+        tokio::spawn(server.serve(TowerToHyperService::new(routes.clone()), stream, blocker));
     }
 }
 

@@ -193,7 +193,7 @@ impl SandboxState {
     }
 
     /// Takes in what another worker has learnt.
-    pub(crate) fn hear(&self, fact: Fact) {
+    pub(crate) fn learn(&self, fact: Fact) {
         match fact {
             Fact::Pin(name, address) => drop(self.add_pin(&name, address)),
             Fact::Name(digest) => drop(self.budget.add_name(digest, u32::MAX)),

@@ -3,7 +3,7 @@
 use std::fs::DirBuilder;
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 use outgate_api::client::{self, Client};
@@ -13,16 +13,16 @@ use outgate_api::shim::{LATE_RECORDS, LateRecord};
 use outgate_common::file::replace_synced;
 
 pub(super) struct LateRecords {
-    /// The sandbox of an on-demand gateway ends with that, and has none.
-    folder: Option<PathBuf>,
+    /// The first that has room is used.
+    parents: Vec<PathBuf>,
     sandbox: Identity,
 }
 
 impl LateRecords {
-    pub(super) fn new(state_dir: Option<PathBuf>, sandbox: &Sandbox) -> Self {
+    pub(super) fn new(parents: Vec<PathBuf>, sandbox: &Sandbox) -> Self {
         let (name, id) = (sandbox.name.as_str().into(), sandbox.id.as_str().into());
         let sandbox = Identity { name, id, labels: sandbox.labels.clone().into() };
-        Self { folder: state_dir.map(|it| it.join(LATE_RECORDS)), sandbox }
+        Self { parents, sandbox }
     }
 
     /// Records `command` now, or else leaves it for the next gateway. It fails if neither can be.
@@ -32,19 +32,25 @@ impl LateRecords {
         command: &Command,
     ) -> Result<(), client::Error> {
         match gateway.report(&self.sandbox.name, command).await {
-            Err(client::Error::NoDaemon(_)) if self.leave(command.clone()).is_ok() => Ok(()),
+            Err(client::Error::NoDaemon(_))
+                if self.parents.iter().any(|it| self.leave(it, command).is_ok()) =>
+            {
+                Ok(())
+            }
             outcome => outcome,
         }
     }
 
-    fn leave(&self, command: Command) -> io::Result<()> {
-        let folder = self.folder.as_ref().ok_or(io::ErrorKind::Unsupported)?;
+    fn leave(&self, parent: &Path, command: &Command) -> io::Result<()> {
+        let folder = parent.join(LATE_RECORDS);
         let now = Timestamp::now();
-        let entry =
-            Entry { occurred: Some(now), ..command.entry(self.sandbox.entry(Event::Command), 0) };
+        let entry = Entry {
+            occurred: Some(now),
+            ..command.clone().entry(self.sandbox.entry(Event::Command), 0)
+        };
         let text = serde_json::to_vec(&LateRecord { version: LateRecord::VERSION, entry })?;
         let name = format!("{:020}-{}.json", now.as_nanosecond(), self.sandbox.id);
-        DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+        DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
         replace_synced(&folder.join(name), &text, 0o600)
     }
 }

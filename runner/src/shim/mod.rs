@@ -139,9 +139,12 @@ impl Shim {
 
         // The root is built while the gateway starts. Its errors come first: they are the user's.
         let building = self.building.insert(spawn_blocking(|| build(spec, runtime_dir)));
-        let state_dir = match &gateway {
-            GatewayChoice::Daemon { state_dir } => Some(state_dir.clone()),
-            GatewayChoice::OnDemand { .. } => None,
+        let record_folders = match &gateway {
+            GatewayChoice::Daemon { state_dir } => {
+                vec![state_dir.clone(), registry.runtime_dir.clone()]
+            }
+            // Its sandboxes end with it.
+            GatewayChoice::OnDemand { .. } => Vec::new(),
         };
         let joined = GatewayHandle::join(gateway, &registry, registration).await;
         let gateway = joined.map(|gateway| &*self.gateway.insert(gateway));
@@ -160,7 +163,7 @@ impl Shim {
         let sandbox = gateway.attach(&mut instance.spec, attachment).await?;
         self.attached = Some(sandbox.name.clone());
         self.secrets = Some(Secrets { sandbox_id: sandbox.id.clone(), secrets });
-        self.late_records = Some(LateRecords::new(state_dir, &sandbox));
+        self.late_records = Some(LateRecords::new(record_folders, &sandbox));
         let network = Network { namespace: network.inside(), resolver: SandboxNetwork::RESOLVER };
         let is_inspected = async { Ok(gateway.client.ca_for(&sandbox.name).await?.is_some()) };
         let (init, is_inspected) = tokio::try_join!(instance.boot(&network), is_inspected)?;

@@ -128,5 +128,10 @@ fn what_it_cannot_change_is_named_each_time() -> Result<()> {
     assert_contains(&again, "--take-over`: node");
     assert_contains(&again, "restart: max_sandboxes");
     assert!(!again.contains("nothing changed"));
+
+    write_config(&lab, "{node: east}")?;
+    cli(&lab, "reload")?;
+    write_config(&lab, "")?;
+    assert_contains(&refusal(&lab, "reload")?, "is empty");
     Ok(())
 }

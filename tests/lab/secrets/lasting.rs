@@ -88,7 +88,10 @@ fn a_reload_adds_a_secret_of_the_config_changes_its_source_and_withdraws_it() ->
 
     take_over(&lab, &mut daemon)?;
     kill(&mut daemon)?;
-    let daemon = lab.daemon(&[])?;
-    assert_eq!(show(&daemon, "a")?["name"], "a");
-    guest.https(&lab, GOOD, guest.resolve(GOOD)?).map(drop)
+    let _daemon = lab.daemon(&[])?;
+    assert_contains(&ask(&lab, &guest, &origin)?, "no value for the secret");
+    let foreign = curl(&lab, &guest, &origin).args(["-f", "-H", "Authorization: strangers-token"]);
+    assert_fails(foreign.arg(format!("https://{GOOD}/")).read(), "403");
+    assert_eq!(credentials(&origin), tokens);
+    Ok(())
 }

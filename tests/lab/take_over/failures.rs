@@ -3,6 +3,7 @@
 use std::fs;
 use std::os::unix::process::CommandExt;
 
+use outgate_lab::{Process, wait_for};
 use rustix::process::Signal;
 
 use super::*;
@@ -42,18 +43,14 @@ fn the_command_fails_with_the_cause_and_the_old_daemon_goes_on() -> Result<()> {
 #[test]
 fn one_that_is_killed_as_it_prepares_holds_up_no_change_and_leaves_no_trace() -> Result<()> {
     let lab = lab()?;
-    let script =
-        r#"[ -e "$0/first" ] && touch "$0/second" && sleep 5; touch "$0/first"; echo token"#;
-    let command = json!(["sh", "-c", script, lab.path("")]);
-    let secret = json!({"name": "KEY", "host": OTHER, "command": command, "lifetime": 3600});
-    write_config(&lab, json!({"secrets": [secret]}))?;
+    write_config(&lab, json!({"secrets": [stopping_secret(&lab)]}))?;
     let (good, mut daemon, guest) = (echo(&lab, GOOD)?, lab.daemon(&[])?, lab.guest("box", 0)?);
     cli(&lab, &format!("attach --name box --interface box --allow {RAW} --secret KEY"))?;
     let stream = open(&guest, GOOD)?;
 
+    fs::write(lab.path("stop"), "")?;
     let mut new = lab.outgate().args(["daemon", "--take-over"]).spawn()?;
-    wait_until("it ask for the secret", || lab.path("second").exists())?;
-    signals::stop(outgate_lab::Process(new.id()))?;
+    stopped_daemon(&lab)?;
     cli(&lab, "quarantine box")?;
     assert_reset(&stream, &good);
     new.kill()?;
@@ -61,7 +58,6 @@ fn one_that_is_killed_as_it_prepares_holds_up_no_change_and_leaves_no_trace() ->
 
     cli(&lab, "release box")?;
     let stream = open(&guest, GOOD)?;
-    fs::remove_file(lab.path("first"))?;
     take_over(&lab, &mut daemon)?;
     assert_echoes(&stream, "still here\n")
 }
@@ -69,9 +65,7 @@ fn one_that_is_killed_as_it_prepares_holds_up_no_change_and_leaves_no_trace() ->
 #[test]
 fn it_neither_forgets_a_ceiling_that_a_flag_gave_nor_undoes_a_reload() -> Result<()> {
     let lab = lab()?;
-    let script = r#"touch "$0/asked"; for _ in $(seq 600); do [ -e "$0/held" ] && sleep 0.1; done; echo token"#;
-    let command = json!(["sh", "-c", script, lab.path("")]);
-    let secret = json!({"name": "KEY", "host": OTHER, "command": command, "lifetime": 3600});
+    let secret = stopping_secret(&lab);
     write_config(&lab, json!({"secrets": [secret]}))?;
     name_policy(&lab, "ceiling", "allow: []")?;
     let outgate = || lab.outgate().env("OUTGATE_CEILING", lab.path("policies/ceiling.yaml"));
@@ -80,13 +74,13 @@ fn it_neither_forgets_a_ceiling_that_a_flag_gave_nor_undoes_a_reload() -> Result
     cli(&lab, "attach --name box --interface box --secret KEY")?;
     assert_fails(take_over(&lab, &mut daemon), "was given --ceiling");
 
-    fs::rename(lab.path("asked"), lab.path("held"))?;
+    fs::write(lab.path("stop"), "")?;
     std::thread::scope(|scope| {
         let attempt = scope.spawn(|| lab.take_over(&mut daemon, outgate()));
-        wait_until("it ask for the secret", || lab.path("asked").exists())?;
+        let new = stopped_daemon(&lab)?;
         write_config(&lab, json!({"secrets": [secret], "drain": "1s"}))?;
         cli(&lab, "reload")?;
-        fs::remove_file(lab.path("held"))?;
+        new.signal(Signal::CONT)?;
         assert_fails(attempt.join().ok().context("a panic")?, "reloaded meanwhile");
         anyhow::Ok(())
     })?;
@@ -129,6 +123,19 @@ fn a_member_of_the_group_reaches_the_api_but_no_socket_that_gives_out_secrets() 
     assert_fails(connect("take-over.sock"), "Permission denied");
     assert_fails(connect("lasting/box/socket"), "Permission denied");
     cli(&lab, "rm box").map(drop)
+}
+
+/// A secret whose command, if it finds the file `stop`, takes that and stops the daemon that runs it.
+fn stopping_secret(lab: &Lab) -> serde_json::Value {
+    let script =
+        r#"echo token; cd "$0"; rm stop 2>&- || exit 0; kill -STOP $PPID; echo $PPID >stopped"#;
+    let command = json!(["sh", "-c", script, lab.path("")]);
+    json!({"name": "KEY", "host": OTHER, "command": command, "lifetime": 3600})
+}
+
+fn stopped_daemon(lab: &Lab) -> Result<Process> {
+    let id = || fs::read_to_string(lab.path("stopped")).ok()?.trim().parse().ok();
+    Ok(Process(wait_for("the new daemon stop", id)?))
 }
 
 const NOBODY: u32 = 65534;

@@ -203,6 +203,7 @@ fn it_applies_what_a_reload_cannot_and_keeps_what_needs_a_restart() -> Result<()
     let guest = guarded(&lab, "box", 0, &echoes(&[GOOD]))?;
 
     write_config(&lab, "{node: after, max_sandboxes: 2, metrics: '127.0.0.1:9464'}")?;
+    cli(&lab, "reload")?;
     take_over(&lab, &mut daemon)?;
 
     open(&guest, GOOD)?;
