@@ -29,6 +29,7 @@ mod state;
 mod store;
 mod supervisor;
 mod versioned;
+mod whole_file;
 
 pub use check::{CheckExporter, Findings, check_config};
 pub use children::{Role, confine};

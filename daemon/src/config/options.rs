@@ -16,7 +16,7 @@ use super::gateway::{Config, DockerOptions, Listen};
 use super::settings::{self, Settings};
 use super::values::{LogFormat, ProxyBy, Resolver};
 use super::{export, folders, secrets, upstream_proxy};
-use crate::policies;
+use crate::whole_file;
 
 /// The options in force.
 #[derive(Clone)]
@@ -127,7 +127,7 @@ impl Options {
     /// and may lack the ceiling.
     pub(crate) fn check_is_whole(&self) -> Result<(), String> {
         let path = self.gateway.file.display();
-        let now = policies::file::read(&self.gateway.file).map(|bytes| digest(&bytes));
+        let now = whole_file::read(&self.gateway.file).map(|bytes| digest(&bytes));
         match now.map_err(|error| format!("cannot read {path}: {error}"))? {
             None => Err(format!("{path} is empty; for the defaults, write `version: 1`")),
             now if now != self.digest => Err(format!("{path} changed while it was read")),

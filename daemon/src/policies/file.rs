@@ -1,26 +1,15 @@
-//! Policy files, which others rewrite while we read them.
+//! Policy files, and changes to them.
 
 use std::collections::{HashMap, HashSet};
-use std::fs::{self, File};
-use std::io::{self};
-use std::os::fd::AsRawFd;
+use std::fs;
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use outgate_common::file::{open_regular, read_all};
-use outgate_policy::MAX_FILE_BYTES;
+use outgate_common::file::open_regular;
 
 use super::EXTENSIONS;
-
-/// Reads a whole file, unless someone has it open for writing: the first half of a policy may well
-/// be a valid one, without its denials.
-pub(crate) fn read(path: &Path) -> io::Result<Vec<u8>> {
-    let file = open_regular(path)?;
-    if is_being_written(&file) {
-        return Err(io::Error::other("it is still being written"));
-    }
-    read_all(file, MAX_FILE_BYTES)
-}
+use crate::whole_file::is_being_written;
 
 /// The YAML and JSON files of a folder, which need not exist, each with its name less the extension.
 pub(super) fn named_in(folder: &Path) -> io::Result<Vec<(String, PathBuf)>> {
@@ -36,22 +25,6 @@ pub(super) fn named_in(folder: &Path) -> io::Result<Vec<(String, PathBuf)>> {
         counts.then(|| (name.to_owned(), path.clone()))
     };
     Ok(paths.into_iter().filter_map(named).collect())
-}
-
-/// Asks for a read lease, which the kernel refuses while the file has a writer. While we hold it, a
-/// new writer waits. File systems that have no leases say no.
-#[allow(unsafe_code)]
-fn is_being_written(file: &File) -> bool {
-    const F_SETSIG: libc::c_int = 10;
-    // SAFETY: neither command takes a pointer, and the descriptor is open.
-    let leased = unsafe {
-        // That writer would otherwise send us SIGIO, which kills; SIGURG is ignored.
-        libc::fcntl(file.as_raw_fd(), F_SETSIG, libc::SIGURG) == 0
-            && libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, libc::F_RDLCK) == 0
-    };
-    let is_local =
-        || rustix::fs::fstatfs(file).is_ok_and(|fs| fs.f_type != rustix::fs::NFS_SUPER_MAGIC);
-    !leased && io::Error::last_os_error().kind() == io::ErrorKind::WouldBlock && is_local()
 }
 
 /// Notices changed files by looking at what their paths lead to, which treats writing in place,
@@ -96,9 +69,11 @@ impl Watch {
 
 #[cfg(test)]
 mod tests {
+    use std::fs::File;
     use std::io::Write;
 
     use super::*;
+    use crate::whole_file::read;
 
     #[test]
     fn a_file_is_news_once_and_only_after_its_writer_has_gone() {

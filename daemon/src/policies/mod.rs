@@ -1,7 +1,7 @@
 //! From a sandbox's layers to a compiled policy.
 
 pub(crate) mod ceiling;
-pub(crate) mod file;
+mod file;
 mod policy_folder;
 mod presets;
 
@@ -20,6 +20,7 @@ pub(crate) use self::policy_folder::PolicyFolder;
 pub use self::policy_folder::hash_policies;
 pub use self::presets::PresetFolder;
 use crate::config::Config;
+use crate::whole_file;
 
 /// A policy, and the very text that it came from.
 pub(crate) struct Compiled {
@@ -183,7 +184,7 @@ pub fn named_policy(folder: &Path, name: &str) -> PathBuf {
 
 fn read_file(path: &Path) -> Result<Source, String> {
     let name = path.display().to_string();
-    let bytes = file::read(path).map_err(|error| format!("cannot read {name}: {error}"))?;
+    let bytes = whole_file::read(path).map_err(|error| format!("cannot read {name}: {error}"))?;
     Source::file(&name, &bytes).map_err(|errors| errors.to_string())
 }
 

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use outgate_policy::{Preset, PresetStore};
 
 use super::file;
+use crate::whole_file;
 
 /// A folder of `NAME.yaml` and `NAME@N.yaml`. It need not exist.
 pub struct PresetFolder(pub PathBuf);
@@ -32,7 +33,8 @@ impl PresetStore for PresetFolder {
             return Err(format!("{} files in {} are named {name}", files.len(), self.0.display()));
         };
         let shown = path.display().to_string();
-        let bytes = file::read(path).map_err(|error| format!("cannot read {shown}: {error}"))?;
+        let bytes =
+            whole_file::read(path).map_err(|error| format!("cannot read {shown}: {error}"))?;
         Preset::new(name, &shown, &bytes).map_err(|errors| errors.to_string())
     }
 }

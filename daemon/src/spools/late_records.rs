@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::Path;
+use std::time::Duration;
 
 use outgate_api::journal::Journal;
 use outgate_api::shim::{LATE_RECORDS, LateRecord};
@@ -9,7 +10,6 @@ use outgate_common::lock;
 use tokio::time::sleep;
 use tracing::error;
 
-use super::recovery::LONGEST_PAUSE;
 use crate::versioned;
 
 /// Appends them at once. The future removes their files when the journal has them.
@@ -34,7 +34,7 @@ pub(super) fn collect(parent: &Path, journal: Journal) -> impl Future<Output = (
     });
     async move {
         while !paths.is_empty() && journal.flush().await.is_err() {
-            sleep(LONGEST_PAUSE).await;
+            sleep(RETRY).await;
         }
         for path in paths {
             let _ = fs::remove_file(path);
@@ -42,6 +42,8 @@ pub(super) fn collect(parent: &Path, journal: Journal) -> impl Future<Output = (
         drop(lock);
     }
 }
+
+const RETRY: Duration = Duration::from_secs(1);
 
 #[cfg(test)]
 mod tests {

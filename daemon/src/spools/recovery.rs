@@ -243,4 +243,4 @@ const UNCERTAINTY: SignedDuration = SignedDuration::from_secs(5);
 /// A dead supervisor's recorder needs no longer than this to finish.
 const START_PATIENCE: Duration = Duration::from_secs(3);
 const INTERVAL: Duration = Duration::from_secs(5);
-pub(super) const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);

@@ -10,8 +10,9 @@ use tracing::{error, info};
 use super::State;
 use crate::config::{Kubernetes, parse_file, without_quotes};
 use crate::error::Refusal;
-use crate::policies::{Watch, file};
+use crate::policies::Watch;
 use crate::sandbox::AttachedSandbox;
+use crate::whole_file;
 
 #[derive(Default)]
 pub(super) struct Following {
@@ -98,7 +99,7 @@ impl State {
     }
 
     fn read_kubernetes_section(&self) -> Result<Kubernetes, String> {
-        let (path, bytes) = (&self.config().file, file::read(&self.config().file));
+        let (path, bytes) = (&self.config().file, whole_file::read(&self.config().file));
         // Nothing else in the file is followed, so without the section its faults can wait.
         let mentions = |bytes: &Vec<u8>| outgate_common::text::decode(bytes).contains("kubernetes");
         let was_empty = self.desired.global.kubernetes == Kubernetes::default();
