@@ -36,6 +36,8 @@ struct Record {
     original_address: Option<IpAddr>,
     #[serde(default)]
     bytes_out: u64,
+    #[serde(default)]
+    bytes_in: u64,
     new_bytes_out: Option<u64>,
 }
 
@@ -120,8 +122,10 @@ fn check_flows(records: &[Record]) -> Result<()> {
 fn check_connections(world: &World, records: &[Record]) -> Result<()> {
     let mut recorded = HashMap::<_, Sum>::new();
     for close in records.iter().filter(|it| it.event == "close") {
+        // The server of an inbound flow is in the sandbox.
+        let to_server = if close.reason == "ingress" { close.bytes_in } else { close.bytes_out };
         for key in close.keys() {
-            recorded.entry(key).or_default().add(close.bytes_out, close.ended != "closed");
+            recorded.entry(key).or_default().add(to_server, close.ended != "closed");
         }
     }
     let (mut connections, mut arrived_bytes, mut recorded_bytes) = (0, 0, 0);
