@@ -50,8 +50,9 @@ impl Options {
         // Another flag may make sense only beside the rest of the file.
         let mut options = Self::merge(given.into_folders(), folders)?;
         // The daemon knows better, if the mistake is in that very key.
-        let daemon = || block_on(async { anyhow::Ok(options.client().gateway().await?) });
-        if let (None, Ok(daemon)) = (&options.given.state_dir, daemon()) {
+        if options.given.state_dir.is_none()
+            && let Ok(daemon) = block_on(async { anyhow::Ok(options.client().gateway().await?) })
+        {
             options.gateway.state_dir = daemon.state_dir;
         }
         Ok(options)

@@ -105,8 +105,7 @@ impl Networks {
     pub(super) fn save(&self, id: &Id, network: &GuardedNetwork) -> Result<()> {
         let save = || {
             fs::create_dir_all(&self.0)?;
-            file::replace(&self.path(id), &serde_json::to_vec(network)?, 0o600)?.sync_all()?;
-            fs::File::open(&self.0)?.sync_all()
+            file::replace_synced(&self.path(id), &serde_json::to_vec(network)?, 0o600)
         };
         save().context("cannot save the network")
     }
