@@ -15,7 +15,7 @@ const SIX: &str = "six.example.test";
 fn a_container_is_guarded_from_its_first_packet() -> Result<()> {
     private_mounts()?;
     let lab = lab_with_ipv6()?;
-    let (_, bad) = (lab.site(GOOD)?, lab.site(BAD)?);
+    let (good, bad) = (lab.site(GOOD)?, lab.site(BAD)?);
     name_policy(&lab, "agents", &format!("allow: [{GOOD}, {SIX}]"))?;
     let mut daemon = start_daemon(&lab)?;
     a_second_daemon_leaves_the_socket_alone(&lab)?;
@@ -25,7 +25,7 @@ fn a_container_is_guarded_from_its_first_packet() -> Result<()> {
     containers_follow_the_policy(&lab, &engine, &bad)?;
     ipv6_follows_it_too(&lab, &engine)?;
     lab.take_over(&mut daemon, lab.outgate().env("OUTGATE_DOCKER", "required"))?;
-    a_restart_keeps_quarantine_and_spending(&lab, &engine)?;
+    a_restart_keeps_quarantine_and_spending(&lab, &engine, &good)?;
     second_networks_are_refused_or_cut(&lab, &engine)?;
     let daemon = nothing_starts_without_the_daemon(&lab, &engine, daemon, &bad)?;
     let always = format!("{}; {}; sleep 600", fetch(bad.address()), fetch(GOOD));
@@ -97,15 +97,20 @@ fn ipv6_follows_it_too(lab: &Lab, engine: &Engine) -> Result<()> {
     Ok(())
 }
 
-fn a_restart_keeps_quarantine_and_spending(lab: &Lab, engine: &Engine) -> Result<()> {
+fn a_restart_keeps_quarantine_and_spending(
+    lab: &Lab,
+    engine: &Engine,
+    good: &Origin,
+) -> Result<()> {
     let sandbox = || cli_json(lab, "ps").map(|all| all[0].clone());
     cli(lab, "quarantine long")?;
-    let before = sandbox()?;
+    let (before, visits) = (sandbox()?, good.visits().len());
     assert!(before["name"] == "long" && before["usage"]["bytes_out"] != 0, "{before}");
 
     engine.docker("restart -t 0 long")?;
 
     engine.refuses(&format!("exec long {}", fetch(GOOD)), "wget: ");
+    assert_eq!(good.visits().len(), visits);
     assert_eq!(sandbox()?["usage"], before["usage"]);
     lab.journal().wait_for(&json!({"action": "quarantine", "sandbox_id": sandbox()?["id"]}))?;
     cli(lab, "release long")?;
