@@ -56,6 +56,21 @@ pub struct Attachment {
     /// It ends with one command, so its denials advise `--allow` for the next run and not a grant.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub one_command: bool,
+    /// The network on which it and its neighbours can reach each other, as `peer` rules allow.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub network: Option<Network>,
+}
+
+/// A sandbox's place among the sandboxes of one gateway that have the same network's name.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Network {
+    /// The network's name.
+    #[schema(example = "task-17")]
+    pub name: String,
+    /// The names that the sandbox answers to, beside its own.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub aliases: Vec<String>,
 }
 
 impl Attachment {
@@ -225,6 +240,13 @@ pub struct Sandbox {
     /// Its addresses, as far as they are known.
     #[schema(value_type = Vec<String>)]
     pub addresses: Vec<IpAddr>,
+    /// The name of its network, if it has one.
+    #[serde(default)]
+    pub network: Option<String>,
+    /// The `ingress` rules of its own policy, before the ceiling narrows them.
+    #[serde(default)]
+    #[schema(example = json!(["from host on 3000", "from 10.0.0.0/8 on 8000-8010"]))]
+    pub ingress: Vec<String>,
     /// Its secrets, without their values.
     #[serde(default)]
     pub secrets: Vec<Status>,

@@ -16,6 +16,7 @@ mod error;
 mod exporters;
 mod host_names;
 mod http;
+mod ingress;
 mod kernel_log;
 mod metrics;
 mod on_demand;

@@ -13,6 +13,7 @@ use outgate_ebpf::SandboxId;
 use outgate_policy::Source;
 use serde::{Deserialize, Serialize};
 
+use crate::ingress;
 use crate::policies::{self, Compiled};
 use crate::secrets::{Keyring, SavedHost};
 
@@ -146,6 +147,11 @@ impl AttachedSandbox {
             quarantined: self.is_quarantined,
             passthrough: attachment.passthrough,
             addresses,
+            network: attachment.network.map(|it| it.name),
+            ingress: ingress::own_rules(&self.effective.policy)
+                .iter()
+                .map(ingress::spell)
+                .collect(),
             secrets: self.keyring.describe(),
             trusts_ca: attachment.trusts_ca,
             warnings: Vec::new(),
