@@ -53,6 +53,7 @@ fn seeds() -> Vec<Vec<u8>> {
         "allow:\n- host: '*.a.test'\n  depth: 1\n  expires: 2030-01-01T00:00:00Z\n  reason: why",
         "allow: ['*']\ndeny:\n- host: a.test:443\n  http: [{methods: [PUT], path: /a%20/**}]",
         "allow:\n- {host: a.test, git: [{repo: a/*, push: [refs/heads/**]}]}\ntests: [deny: a.test]",
+        "allow: ['peer:db-*:5432', {peer: a, ports: 1, id: b}]\ndeny: [peer: '*a']\ntests: [deny: 'peer:a:1']",
         "ingress: [{from: [host, '2001:db8::/32'], ports: 80}]\nlimits: {bandwidth: 1.5 MB/s}",
     ]);
     [small, fixtures("examples"), fixtures("policy/tests/fixtures/same")].concat()

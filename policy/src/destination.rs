@@ -5,9 +5,10 @@ use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 
 use crate::name::{Hostname, InvalidHostname};
+use crate::peer;
 use crate::verdict::{Protocol, scheme_defaults};
 
-/// A host, `host:port`, an address or a URL.
+/// A host, `host:port`, an address, a URL, or `peer:name:port`.
 #[derive(Clone, Debug)]
 pub struct Destination {
     /// The name or the address.
@@ -31,6 +32,8 @@ pub enum Place {
     Name(Hostname),
     /// An address, which it dials with no name.
     Address(IpAddr),
+    /// A sandbox on the same network.
+    Peer(Hostname),
 }
 
 /// Why some text is not a destination.
@@ -61,6 +64,13 @@ impl FromStr for Destination {
 
     fn from_str(text: &str) -> Result<Self, InvalidDestination> {
         use InvalidDestination::Form;
+        if let Some(rest) = peer::strip_prefix(text.trim()) {
+            let (name, port) =
+                rest.split_once(':').ok_or(Form("write a peer as peer:NAME:PORT"))?;
+            let port = port.parse().ok().filter(|&port| port > 0);
+            let (place, port) = (Place::Peer(name.parse()?), port.ok_or(Form(BAD_PORT))?);
+            return Ok(Self { place, port, protocol: None, path: None, method: None, push: None });
+        }
         let (rest, protocol, usual_port) = match text.trim().split_once("://") {
             Some((scheme, rest)) => {
                 let (protocol, port) = scheme_defaults(scheme).ok_or(Form("unknown scheme"))?;
@@ -81,7 +91,7 @@ impl FromStr for Destination {
         let (host, port) = match authority.rsplit_once(':') {
             Some((host, port)) if address(authority).is_none() => {
                 let port = port.parse().ok().filter(|&port| port > 0);
-                (host, port.ok_or(Form("ports are 1 to 65535"))?)
+                (host, port.ok_or(Form(BAD_PORT))?)
             }
             _ => (authority, usual_port.ok_or(Form("this scheme needs a port"))?),
         };
@@ -98,6 +108,7 @@ impl fmt::Display for Destination {
         match &self.place {
             Place::Name(name) => write!(f, "{name}:{}", self.port),
             Place::Address(ip) => SocketAddr::new(*ip, self.port).fmt(f),
+            Place::Peer(name) => f.write_str(&peer::peer_rule(name, self.port)),
         }
     }
 }
@@ -105,3 +116,5 @@ impl fmt::Display for Destination {
 fn address(host: &str) -> Option<IpAddr> {
     host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host).parse().ok()
 }
+
+const BAD_PORT: &str = "ports are 1 to 65535";

@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 
 use crate::decision::Decision;
 use crate::errors::Errors;
-use crate::index::{PortIndex, RuleSet};
+use crate::index::{PeerRules, PortIndex, RuleSet};
 use crate::ingress::{self, Ingress, Peer};
 use crate::limits::Limits;
 use crate::ports::Ports;
@@ -29,6 +29,8 @@ pub struct Policy {
     pub(crate) deny: RuleSet,
     /// The denies that have `http`.
     pub(crate) filters: RuleSet,
+    pub(crate) peer_allow: PeerRules,
+    pub(crate) peer_deny: PeerRules,
     pub(crate) port_index: PortIndex,
     pub(crate) ingress: Vec<Ingress>,
     mode: Mode,
@@ -76,7 +78,7 @@ impl Policy {
 
     /// The number of rules in `allow` and in `deny`.
     pub fn rule_counts(&self) -> (usize, usize) {
-        (self.allow.all().len(), self.deny.all().len() + self.filters.all().len())
+        (self.every_allow().count(), self.every_deny().count())
     }
 
     /// Whether any rule has `http` or `git`.
@@ -90,17 +92,29 @@ impl Policy {
         let label = decision.rule.as_ref()?;
         // Rules may share a label's text, but each has its own copy.
         let decided = |rule: &&Rule| rule.label.as_ref().is_some_and(|own| Arc::ptr_eq(own, label));
-        self.allow.all().iter().chain(self.denies()).find(decided)?.origin.as_ref()
+        self.every_allow().chain(self.every_deny()).find(decided)?.origin.as_ref()
     }
 
-    /// Every rule of `deny`, with `http` or without.
+    /// Every rule of `allow`, with the `peer` rules.
+    pub(crate) fn every_allow(&self) -> impl Iterator<Item = &Rule> {
+        self.allow.all().iter().chain(self.peer_allow.all())
+    }
+
+    /// Every rule of `deny`, with the `peer` rules.
+    pub(crate) fn every_deny(&self) -> impl Iterator<Item = &Rule> {
+        self.denies().chain(self.peer_deny.all())
+    }
+
+    /// The `host` and `cidr` rules of `deny`, with `http` or without.
     pub(crate) fn denies(&self) -> impl Iterator<Item = &Rule> {
         self.deny.all().iter().chain(self.filters.all())
     }
 
-    pub(crate) fn new(layer: Parsed) -> Self {
+    pub(crate) fn new(mut layer: Parsed) -> Self {
         let mut expiries: Vec<_> = layer.allow.iter().filter_map(|rule| rule.expires).collect();
         expiries.sort_unstable();
+        let peer_allow = PeerRules::extract(&mut layer.allow, Effect::Allow);
+        let peer_deny = PeerRules::extract(&mut layer.deny, Effect::Deny);
         let allow = RuleSet::new(layer.allow, Effect::Allow);
         let mut deny = layer.deny;
         let filters: Vec<_> = deny.extract_if(.., |rule| rule.requests.is_some()).collect();
@@ -110,6 +124,8 @@ impl Policy {
             allow,
             deny: RuleSet::new(deny, Effect::Deny),
             filters: RuleSet::new(filters, Effect::Deny),
+            peer_allow,
+            peer_deny,
             ingress: ingress::normalise(layer.ingress),
             mode: layer.mode.unwrap_or(Mode::Enforce),
             limits: layer.limits,
@@ -168,6 +184,13 @@ impl Policy {
                 named.flat_map(|rule| Vec::from_iter(rule.barred_ports().ranges())).collect();
             text.extend((!named.is_empty()).then(|| format!(" barred {named}\n")));
         }
+        for (list, peers) in [("allow", &self.peer_allow), ("deny", &self.peer_deny)] {
+            for rules in peers.all().chunk_by(alike) {
+                describe(&mut text, list, &rules[0]);
+                let ports: Ports = rules.iter().flat_map(|rule| rule.ports.ranges()).collect();
+                let _ = writeln!(text, " ports {ports}");
+            }
+        }
         for Ingress { from, ports } in &self.ingress {
             let _ = match from {
                 Peer::Host => writeln!(text, "ingress host {}-{}", ports.start(), ports.end()),
@@ -213,8 +236,8 @@ impl Serialize for Policy {
         let normalised = Normalised {
             version: VERSION,
             mode: self.mode,
-            allow: self.allow.all().into(),
-            deny: self.denies().cloned().collect(),
+            allow: self.every_allow().cloned().collect(),
+            deny: self.every_deny().cloned().collect(),
             ingress: Cow::Borrowed(&self.ingress),
             limits: self.limits,
         };

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::guard;
 use crate::name::unmistakable;
 use crate::pattern::{Pattern, Reach};
+use crate::peer::{self, PeerPattern};
 use crate::ports::Ports;
 use crate::requests::{GitEntry, HttpEntry, Requests};
 use crate::verdict::Protocol;
@@ -57,6 +58,7 @@ pub(crate) struct Rule {
 pub(crate) enum Target {
     Host(Pattern),
     Cidr(IpNet),
+    Peer(PeerPattern),
 }
 
 /// Where a rule was written, and why.
@@ -188,6 +190,7 @@ impl Rule {
         match self.target {
             Target::Host(_) => self.private.iter().any(|net| net.contains(&ip)),
             Target::Cidr(net) => guard::is_private(net) && net.contains(&ip),
+            Target::Peer(_) => false,
         }
     }
 
@@ -195,11 +198,13 @@ impl Rule {
     pub(crate) fn short_spelling(&self, effect: Effect) -> String {
         let mut text = self.protocol.map_or_else(String::new, |protocol| format!("{protocol}://"));
         let implied = match (effect, &self.target) {
+            // Without its ports, `peer:1-2` would be read as ports of the host `peer`.
+            (Effect::Deny, Target::Peer(name)) if name.as_str().parse::<Ports>().is_ok() => false,
             (Effect::Deny, _) => self.ports.is_all(),
             (Effect::Allow, Target::Host(_)) => {
                 self.protocol.is_none() && self.requests.is_none() && self.ports == Ports::web()
             }
-            (Effect::Allow, Target::Cidr(_)) => false,
+            (Effect::Allow, Target::Cidr(_) | Target::Peer(_)) => false,
         };
         let target = unmistakable(self.target.to_string());
         let _ = match self.target {
@@ -223,10 +228,25 @@ impl Rule {
         let lists = self.requests.iter().flat_map(|it| it.keys()).map(|key| format!(", {key}"));
         let extras: String = extras.into_iter().flatten().chain(lists).collect();
         let short = self.short_spelling(Effect::Allow);
+        if extras.is_empty() { short } else { format!("{{{}{extras}}}", self.keyed(&short)) }
+    }
+
+    /// Its short spelling as the first key of a map.
+    pub(crate) fn keyed(&self, short: &str) -> String {
         match self.target {
-            _ if extras.is_empty() => short,
-            Target::Host(_) => format!("{{host: \"{short}\"{extras}}}"),
-            Target::Cidr(_) => format!("{{cidr: \"{short}\"{extras}}}"),
+            Target::Host(_) => format!("host: \"{short}\""),
+            Target::Cidr(_) => format!("cidr: \"{short}\""),
+            Target::Peer(_) => {
+                format!("peer: \"{}\"", short.strip_prefix(peer::PREFIX).unwrap_or(short))
+            }
+        }
+    }
+
+    /// Its pattern, if it is a `peer` rule.
+    pub(crate) fn peer(&self) -> Option<&PeerPattern> {
+        match &self.target {
+            Target::Peer(pattern) => Some(pattern),
+            Target::Host(_) | Target::Cidr(_) => None,
         }
     }
 }
@@ -244,6 +264,7 @@ impl fmt::Display for Target {
             Self::Host(pattern) => pattern.fmt(f),
             Self::Cidr(net) if net.prefix_len() == net.max_prefix_len() => net.addr().fmt(f),
             Self::Cidr(net) => net.fmt(f),
+            Self::Peer(pattern) => write!(f, "{}{pattern}", peer::PREFIX),
         }
     }
 }

@@ -83,6 +83,7 @@ spelled! {
         UnlistedRequest = "unlisted-request": "the host's http and git rules do not list the request",
         Restricted = "restricted": "it would go round the host's http or git rules",
         Ceiling = "ceiling": "the operator's ceiling does not allow it",
+        NoPeer = "no-peer": "no sandbox of that name is on its network",
 
         Metadata = "metadata": "it is a cloud metadata endpoint",
         Loopback = "loopback": "it is a loopback or unspecified address",
@@ -136,6 +137,7 @@ spelled! {
         Inbound = "inbound": "no rule lets it into the sandbox",
         ForeignSource = "foreign-source": "the source address or MAC is not the sandbox's",
         Ingress = "ingress": "an ingress rule lets it into the sandbox",
+        Published = "published": "the operator published the port",
         Passthrough = "passthrough": "the operator passes this service through",
     }
 }

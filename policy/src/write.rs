@@ -6,7 +6,7 @@ use crate::ingress::{Ingress, Peer};
 use crate::policy::Policy;
 use crate::ports::Ports;
 use crate::read::VERSION;
-use crate::rule::{Effect, Rule, Target};
+use crate::rule::{Effect, Rule};
 use crate::verdict::Mode;
 
 impl Policy {
@@ -19,10 +19,10 @@ impl Policy {
     }
 
     fn write_body(&self, out: &mut String) -> fmt::Result {
-        out.push_str(if self.allow.all().is_empty() { "allow: []\n" } else { "allow:\n" });
-        self.allow.all().iter().try_for_each(|rule| write_rule(out, rule, Effect::Allow))?;
-        out.extend(self.denies().next().map(|_| "deny:\n"));
-        self.denies().try_for_each(|rule| write_rule(out, rule, Effect::Deny))?;
+        out.push_str(if self.rule_counts().0 == 0 { "allow: []\n" } else { "allow:\n" });
+        self.every_allow().try_for_each(|rule| write_rule(out, rule, Effect::Allow))?;
+        out.extend(self.every_deny().next().map(|_| "deny:\n"));
+        self.every_deny().try_for_each(|rule| write_rule(out, rule, Effect::Deny))?;
         out.extend((!self.ingress.is_empty()).then_some("ingress:\n"));
         for Ingress { from, ports } in &self.ingress {
             match from {
@@ -56,11 +56,10 @@ fn write_rule(out: &mut String, rule: &Rule, effect: Effect) -> fmt::Result {
     let lists = rule.requests.iter().flat_map(|it| it.keys()).map(|key| format!("    {key}\n"));
     let extras: String = extras.into_iter().flatten().chain(lists).collect();
     let short = rule.short_spelling(effect);
-    match rule.target {
-        _ if extras.is_empty() => writeln!(out, "  - \"{short}\""),
-        Target::Host(_) => write!(out, "  - host: \"{short}\"\n{extras}"),
-        Target::Cidr(_) => write!(out, "  - cidr: \"{short}\"\n{extras}"),
+    if extras.is_empty() {
+        return writeln!(out, "  - \"{short}\"");
     }
+    write!(out, "  - {}\n{extras}", rule.keyed(&short))
 }
 
 /// A YAML string in printable ASCII, since YAML gives a meaning to some characters that JSON leaves

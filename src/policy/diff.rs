@@ -128,7 +128,7 @@ fn describe(change: &Change, way: Way) -> (String, Vec<String>) {
 fn describe_access(access: &Access, way: Way) -> (String, Vec<String>) {
     let Access { target, deny, origin, route, ports, from, example, request } = access;
     let mut headline = match route {
-        Route::Name | Route::Address => target.clone(),
+        Route::Name | Route::Address | Route::Peer => target.clone(),
         Route::Request => format!("requests to {target}"),
         Route::Private => format!("{target} at private addresses"),
         Route::Resolved => format!("{target} by way of other rules"),

@@ -68,7 +68,7 @@ struct Explanation<'a> {
 
 pub(super) fn run(args: &Args, options: &Options) -> anyhow::Result<ExitCode> {
     let (host, address) = match &args.target.place {
-        Place::Name(name) => (Some(name), args.resolves_to),
+        Place::Name(name) | Place::Peer(name) => (Some(name), args.resolves_to),
         Place::Address(ip) => (None, Some(*ip)),
     };
     ensure!(host.is_some() || args.resolves_to.is_none(), "--resolves-to needs a name as target");

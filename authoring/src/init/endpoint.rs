@@ -49,7 +49,7 @@ impl Endpoint {
 impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.host {
-            Place::Name(name) => write!(f, "{}://{name}", self.scheme),
+            Place::Name(name) | Place::Peer(name) => write!(f, "{}://{name}", self.scheme),
             Place::Address(IpAddr::V4(address)) => write!(f, "{}://{address}", self.scheme),
             Place::Address(IpAddr::V6(address)) => {
                 write!(f, "{}://[{address}]", self.scheme)

@@ -80,6 +80,7 @@ fn describe(Sighting { tool, what, source }: &Sighting) -> String {
 fn warning(host: &Place) -> Option<String> {
     match host {
         Place::Name(name) => risk(name).map(|risk| format!("{name} {}", risk.message())),
+        Place::Peer(_) => None,
         Place::Address(_) => {
             Some("a rule by address opens it even on a private network".to_owned())
         }

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use outgate_audit::query::Filter;
 use outgate_common::text::counted;
-use outgate_policy::{Guard, Hostname, Place, Protocol, Question, risk};
+use outgate_policy::{Guard, Hostname, Place, Protocol, Question, peer_rule, risk};
 use serde::Serialize;
 use serde_json::json;
 
@@ -60,7 +60,7 @@ impl LearnedPolicy {
         let places = uses.chunk_by(|(a, _), (b, _)| a.place == b.place);
         let mut rules: Vec<_> = places.flat_map(|uses| rules_for(uses, &tally)).collect();
         let connected = uses.iter().filter_map(|(used, _)| match &used.place {
-            Place::Name(name) => Some(name),
+            Place::Name(name) | Place::Peer(name) => Some(name),
             Place::Address(_) => None,
         });
         let connected: BTreeSet<_> = connected.collect();
@@ -184,8 +184,9 @@ fn rule_for(used: &Use, connections: u64, tally: &Observations) -> Learned {
     let (target, name) = match place {
         Place::Name(name) => (format!("{}:{port}", name.in_rule()), Some(name)),
         Place::Address(ip) => (SocketAddr::new(*ip, *port).to_string(), None),
+        Place::Peer(name) => (peer_rule(name, *port), None),
     };
-    let is_usual = *protocol == Protocol::usual_on(*port);
+    let is_usual = *protocol == Protocol::usual_on(*port) || matches!(place, Place::Peer(_));
     Learned {
         rule: if is_usual { target } else { format!("{protocol}://{target}") },
         connections,

@@ -8,6 +8,7 @@ use crate::decision::Decision;
 use crate::judge::{Judge, RuleView};
 use crate::lint::sample;
 use crate::name::Hostname;
+use crate::peer::peer_rule;
 use crate::policy::Policy;
 use crate::requests::Request;
 use crate::rule::{Rule, Target};
@@ -21,10 +22,20 @@ impl Judge<'_> {
         let mut found = Vec::new();
         // The grant is tried on what it names, and on what a restriction names within that.
         let restrictions = [Some(self.policy), self.ceiling].into_iter().flatten().flat_map(|it| {
-            it.denies().chain(it.allow.all().iter().filter(|rule| rule.requests.is_some()))
+            it.every_deny().chain(it.allow.all().iter().filter(|rule| rule.requests.is_some()))
         });
-        for probe in alone.allow.all().iter().chain(restrictions) {
+        for probe in alone.every_allow().chain(restrictions) {
             match &probe.target {
+                Target::Peer(pattern) => {
+                    for rule in alone.peer_allow.all() {
+                        let both = rule.peer().and_then(|granted| granted.overlap(pattern));
+                        let Some(name) = both.and_then(|it| it.samples().next()) else { continue };
+                        found.extend(ports(rule, probe).filter_map(|port| {
+                            let decision = self.peer_decision(&name, port).err()?;
+                            Some(refusal(&peer_rule(&name, port), decision))
+                        }));
+                    }
+                }
                 Target::Host(pattern) => {
                     let Some(name) = sample(pattern) else { continue };
                     for rule in alone.allow.for_name(&name, self.now) {

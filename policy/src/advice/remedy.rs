@@ -2,6 +2,8 @@
 
 use super::Attempt;
 use crate::judge::{Judge, RuleView};
+use crate::name::Hostname;
+use crate::peer::peer_rule;
 use crate::policy::Policy;
 use crate::read::Parsed;
 use crate::rule::{Effect, Rule, Target};
@@ -33,6 +35,16 @@ impl Judge<'_> {
             }
         }
         Err(obstacle)
+    }
+
+    /// The same as [`Self::remedy`], for a connection to a neighbour.
+    pub fn peer_remedy(&self, name: &Hostname, port: u16) -> Result<String, Option<Reason>> {
+        let refusal = self.peer_decision(name, port).err().ok_or(None)?;
+        if refusal.reason != Reason::NoRule {
+            return Err(Some(refusal.reason));
+        }
+        self.consent_to_peer(name, port).map_err(|refusal| Some(refusal.reason))?;
+        Ok(peer_rule(name, port))
     }
 
     /// The allows and the denies that bear on `attempt`. A trial with these alone costs the same

@@ -15,7 +15,7 @@ impl<'a> Comparison<'a> {
     pub(super) fn compare_addresses(&mut self, entries: &[LiveRule<'a>]) -> Result<(), Exhausted> {
         let ranges = entries.iter().filter_map(|&entry| match entry.rule.target {
             Target::Cidr(net) => Some((net, entry)),
-            Target::Host(_) => None,
+            Target::Host(_) | Target::Peer(_) => None,
         });
         let mut ranges: Vec<_> = ranges.collect();
         ranges.sort_by_key(|(net, _)| net.network());

@@ -75,6 +75,8 @@ pub enum Route {
     Claimed,
     /// By name, with requests that the `http` and `git` rules of one policy refuse.
     Request,
+    /// By the name of a sandbox on the same network.
+    Peer,
 }
 
 /// A connection that the judge allowed under one policy and not under the other.

@@ -106,7 +106,9 @@ impl<'a> Gains<'a> {
         }
         let ports = Ports::from_iter([finding.ports.clone()]);
         let ways = match route {
-            Route::Name | Route::Address | Route::Request => vec![(name, address, ports)],
+            Route::Name | Route::Address | Route::Request | Route::Peer => {
+                vec![(name, address, ports)]
+            }
             Route::Private => vec![(name, address, ports.difference(&self.denied_at(address)))],
             Route::Claimed | Route::Resolved => self.ways_past_deny(finding, name, address, &ports),
         };
@@ -217,7 +219,7 @@ impl<'a> Gains<'a> {
                     let name = Hostname::from_wire(name.trim_start_matches('.').as_bytes());
                     Some((name.ok(), address, ports))
                 }
-                (Target::Cidr(_) | Target::Host(_), _) => None,
+                (Target::Cidr(_) | Target::Host(_) | Target::Peer(_), _) => None,
             }
         };
         self.carriers.iter().filter_map(way).collect()
@@ -255,7 +257,7 @@ impl<'a> Gains<'a> {
 fn range(rule: &Rule) -> Option<IpNet> {
     match rule.target {
         Target::Cidr(net) => Some(net),
-        Target::Host(_) => None,
+        Target::Host(_) | Target::Peer(_) => None,
     }
 }
 

@@ -10,6 +10,7 @@ mod findings;
 mod labels;
 mod names;
 mod outbound;
+mod peers;
 mod requests;
 mod settings;
 
@@ -35,6 +36,7 @@ impl Diff {
         let gains = |from, to| {
             let mut changes = settings::gains(from, to);
             changes.extend(Comparison::gains(from, to, guard, now));
+            changes.extend(peers::gains(from, to, now));
             changes
         };
         let (mut wider, mut narrower) = (gains(old, new), gains(new, old));

@@ -19,7 +19,7 @@ impl<'a> Comparison<'a> {
     pub(super) fn compare_names(&mut self, entries: &[LiveRule<'a>]) -> Result<(), Exhausted> {
         let pending = entries.iter().filter_map(|&entry| match &entry.rule.target {
             Target::Host(pattern) => Some((entry, &*pattern.base)),
-            Target::Cidr(_) => None,
+            Target::Cidr(_) | Target::Peer(_) => None,
         });
         self.visit("", pending.collect(), Vec::new())
     }

@@ -1,6 +1,7 @@
 //! Finds the rules that match a name or an address without looking at the others.
 
 mod names;
+mod peers;
 mod port_index;
 
 use std::collections::{BTreeSet, HashMap};
@@ -11,6 +12,7 @@ use jiff::Timestamp;
 use smallvec::SmallVec;
 
 use self::names::NameTree;
+pub(crate) use self::peers::PeerRules;
 pub(crate) use self::port_index::PortIndex;
 use crate::name::Hostname;
 use crate::rule::{Effect, Rule, Target};
@@ -41,6 +43,7 @@ impl RuleSet {
                     set.ranges.entry(net.trunc()).or_default().push(at);
                     set.lengths.insert(net.prefix_len());
                 }
+                Target::Peer(_) => {}
             }
         }
         Self { rules, ..set }

@@ -24,6 +24,8 @@ impl Destination {
                 (Place::Name(name), Some(ip)) => (judge.name(name, port, spoken))
                     .and_then(|decision| judge.permit(&decision, ip))
                     .map(|permit| permit.decision().clone()),
+                (Place::Peer(_), _) if spoken == Protocol::Udp => Err(Reason::Udp.into()),
+                (Place::Peer(name), _) => judge.peer_decision(name, port),
                 (Place::Address(ip), _) => {
                     (judge.address(SocketAddr::new(*ip, port), spoken, None))
                         .map(|permit| permit.decision().clone())
@@ -52,6 +54,18 @@ impl Destination {
         let others = [Protocol::Tcp, Protocol::Tls, Protocol::Http].map(attempt);
         let usual = attempt(Protocol::usual_on(port));
         others.into_iter().fold(usual, |best, next| std::cmp::min_by_key(best, next, rank))
+    }
+
+    /// The same destination as a peer, if it has a name that the policy takes for a neighbour's.
+    /// A name that is supposed to have an address stays a host.
+    #[must_use]
+    pub fn or_peer(&self, judge: Judge, resolves_to: Option<IpAddr>) -> Self {
+        match &self.place {
+            Place::Name(name) if resolves_to.is_none() && judge.names_peer(name) => {
+                Self { place: Place::Peer(name.clone()), ..self.clone() }
+            }
+            Place::Name(_) | Place::Address(_) | Place::Peer(_) => self.clone(),
+        }
     }
 
     /// On port 53, the name of a service or of an address stands for its lookup.

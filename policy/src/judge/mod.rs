@@ -2,6 +2,7 @@
 
 mod ceiling;
 mod destination;
+mod peer;
 mod permit;
 mod query;
 mod request;

@@ -57,7 +57,8 @@ fn holds_target(wide: &Rule, narrow: &Rule) -> bool {
             labels_before(outer, &inner.base)
                 .is_some_and(|extra| wide.reaches(extra + fewest) && wide.reaches(extra + most))
         }
-        (Target::Cidr(_), Target::Host(_)) | (Target::Host(_), Target::Cidr(_)) => false,
+        (Target::Peer(wide), Target::Peer(narrow)) => wide.matches(narrow.as_str()),
+        (Target::Cidr(_) | Target::Host(_) | Target::Peer(_), _) => false,
     }
 }
 

@@ -39,6 +39,7 @@ impl<'a> Exposure<'a> {
     pub(super) fn check(&self, rule: &Rule) -> Vec<LintHit> {
         let mut found = match &rule.target {
             Target::Cidr(net) => Vec::from_iter(self.resolver(rule, *net)),
+            Target::Peer(_) => return Vec::new(),
             Target::Host(pattern) => {
                 // A wildcard that strangers can enter is the finding; its known hosts add nothing.
                 let mut found = open_wildcard(pattern)

@@ -86,7 +86,15 @@ impl Policy {
             Target::Cidr(net) if net.contains(&ip) => {
                 by_terms(rule, port, spoken, now).map(|(kind, message)| (kind, 0, message))
             }
-            Target::Cidr(_) | Target::Host(_) => None,
+            Target::Cidr(_) | Target::Host(_) | Target::Peer(_) => None,
+        })
+    }
+
+    /// The `peer` rule that names a neighbour, but not on these terms.
+    pub fn nearest_to_peer(&self, name: &Hostname, port: u16, now: Timestamp) -> Option<Miss<'_>> {
+        self.nearest(|rule| {
+            rule.peer().filter(|pattern| pattern.matches(name.as_str()))?;
+            by_terms(rule, port, Protocol::Tcp, now).map(|(kind, message)| (kind, 0, message))
         })
     }
 
@@ -95,7 +103,7 @@ impl Policy {
         &self,
         miss: impl Fn(&Rule) -> Option<(MissKind, usize, String)>,
     ) -> Option<Miss<'_>> {
-        let misses = self.allow.all().iter().filter_map(|rule| Some((miss(rule)?, rule)));
+        let misses = self.every_allow().filter_map(|rule| Some((miss(rule)?, rule)));
         let ((kind, _, message), rule) = misses.min_by_key(|&((kind, far, _), _)| (kind, far))?;
         let name =
             rule.id.as_deref().map_or_else(|| rule.short_spelling(Effect::Allow), Into::into);

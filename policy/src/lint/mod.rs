@@ -50,11 +50,13 @@ impl Policy {
         let exposure = Exposure::new(&overlaps);
         let mut found = Vec::new();
         let lists = [
-            (&self.allow, Effect::Allow),
-            (&self.deny, Effect::Deny),
-            (&self.filters, Effect::Deny),
+            (self.allow.all(), Effect::Allow),
+            (self.deny.all(), Effect::Deny),
+            (self.filters.all(), Effect::Deny),
+            (self.peer_allow.all(), Effect::Allow),
+            (self.peer_deny.all(), Effect::Deny),
         ];
-        for (rules, effect) in lists.map(|(set, effect)| (set.all(), effect)) {
+        for (rules, effect) in lists {
             for (at, rule) in rules.iter().enumerate() {
                 if !rule.is_from(file.name()) {
                     let lapsed = overlaps.expired_preset(rule);
@@ -67,10 +69,12 @@ impl Policy {
                 let opens = effect == Effect::Allow && rule.is_live(now) && !overlaps.denied(rule);
                 let risks = if opens { exposure.check(rule) } else { Vec::new() };
                 let bypass = overlaps.bypass(rule, effect).filter(|_| idle.is_none());
+                let missed = (effect == Effect::Deny).then(|| overlaps.misses_peer(rule)).flatten();
                 let open = idle
                     .into_iter()
                     .chain(risks)
                     .chain(bypass)
+                    .chain(missed)
                     .filter(|(lint, _)| !lint.accepted(rule));
                 found.extend(open.map(|(lint, flaw)| (rule.span, lint, flaw)));
             }

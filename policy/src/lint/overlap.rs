@@ -18,6 +18,7 @@ use crate::verdict::Protocol;
 pub(super) struct Overlaps<'a> {
     pub(super) allow: RuleSet,
     pub(super) deny: RuleSet,
+    policy: &'a Policy,
     /// Whether the policy sets `wildcard_names`.
     counts_names: bool,
     file: &'a str,
@@ -25,7 +26,7 @@ pub(super) struct Overlaps<'a> {
 }
 
 impl<'a> Overlaps<'a> {
-    pub(super) fn new(policy: &Policy, file: &'a str, now: Timestamp) -> Self {
+    pub(super) fn new(policy: &'a Policy, file: &'a str, now: Timestamp) -> Self {
         let rivals = |set: &RuleSet, effect| {
             let groups = set.all().chunk_by(|a, b| a.target == b.target);
             let few = groups.flat_map(|rules| rules.iter().take(MAX_RIVALS));
@@ -34,6 +35,7 @@ impl<'a> Overlaps<'a> {
         Self {
             allow: rivals(&policy.allow, Effect::Allow),
             deny: rivals(&policy.deny, Effect::Deny),
+            policy,
             counts_names: policy.limits().wildcard_names.is_some(),
             file,
             now,
@@ -62,8 +64,7 @@ impl<'a> Overlaps<'a> {
                 flaw.help("a deny always wins; narrow it, or remove this"),
             ));
         }
-        let peers = if effect == Effect::Allow { &self.allow } else { &self.deny };
-        let mut wider = self.near(peers, rule).into_iter().chain(previous);
+        let mut wider = self.rivals(rule, effect).into_iter().chain(previous);
         wider.find_map(|other| self.redundancy(rule, other, effect))
     }
 
@@ -89,7 +90,36 @@ impl<'a> Overlaps<'a> {
     }
 
     fn refusal(&self, rule: &Rule) -> Option<&Rule> {
-        self.near(&self.deny, rule).into_iter().find(|deny| refuses(deny, rule))
+        self.rivals(rule, Effect::Deny).into_iter().find(|deny| refuses(deny, rule))
+    }
+
+    /// The rules of one list that may cover `rule`.
+    fn rivals(&self, rule: &Rule, list: Effect) -> Vec<&Rule> {
+        let (hosts, peers) = match list {
+            Effect::Allow => (&self.allow, &self.policy.peer_allow),
+            Effect::Deny => (&self.deny, &self.policy.peer_deny),
+        };
+        match rule.peer() {
+            Some(pattern) => peers.matching(pattern.as_str(), self.now).collect(),
+            None => self.near(hosts, rule),
+        }
+    }
+
+    /// A `host` deny that spells out the name of a neighbour, which a `peer` rule still opens.
+    pub(super) fn misses_peer(&self, deny: &Rule) -> Option<LintHit> {
+        let Target::Host(pattern) = &deny.target else { return None };
+        let name = pattern.exact()?;
+        let closed = self.policy.peer_deny.ports(name.as_str(), self.now);
+        let opens = |rule: &&Rule| {
+            // Most names that `peer: "*"` matches are those of hosts.
+            let is_meant =
+                rule.peer().is_some_and(|it| !it.has_wildcard() || !pattern.base.contains('.'));
+            is_meant && !rule.ports.intersection(&deny.ports).difference(&closed).is_empty()
+        };
+        let allow = self.policy.peer_allow.matching(name.as_str(), self.now).find(opens)?;
+        let allow = self.cite(allow, Effect::Allow);
+        let message = format!("this denies the host `{name}`, but {allow} opens the neighbour");
+        Some(Lint::Bypass.risk(message, &format!("deny `peer:{name}` too")))
     }
 
     fn redundancy(&self, rule: &Rule, other: &Rule, effect: Effect) -> Option<LintHit> {
@@ -121,6 +151,7 @@ impl<'a> Overlaps<'a> {
     pub(super) fn near<'s>(&self, set: &'s RuleSet, rule: &Rule) -> Vec<&'s Rule> {
         match &rule.target {
             Target::Cidr(net) => set.for_address(net.network(), self.now).to_vec(),
+            Target::Peer(_) => Vec::new(),
             Target::Host(pattern) => {
                 sample(pattern).map_or_else(Vec::new, |name| set.for_name(&name, self.now).to_vec())
             }
@@ -141,7 +172,7 @@ impl<'a> Overlaps<'a> {
 fn spells_out(rule: &Rule, other: &Rule) -> bool {
     let written = |rule: &Rule| match &rule.target {
         Target::Host(host) => host.exact(),
-        Target::Cidr(_) => None,
+        Target::Cidr(_) | Target::Peer(_) => None,
     };
     written(rule).is_some_and(|name| Some(name) != written(other))
 }

@@ -7,6 +7,7 @@ use crate::errors::Flaw;
 use crate::guard;
 use crate::name::NOT_NAMES;
 use crate::pattern::Reach;
+use crate::peer;
 use crate::ports::Ports;
 use crate::rule::{Effect, Rule, Target};
 use crate::verdict::{Protocol, SCHEMES};
@@ -40,6 +41,13 @@ impl ShortRule {
         })
     }
 
+    /// Reads `name[:ports]`, the value of a `peer` key.
+    pub(super) fn parse_peer(text: &str) -> Result<Self, Flaw> {
+        let (name, ports) = split_ports(text);
+        let target = Target::Peer(name.trim().parse()?);
+        Ok(Self { target, ports: ports.map(str::parse).transpose()?, protocol: None })
+    }
+
     /// Fills in the default ports, and refuses an allow that could never take effect.
     pub(super) fn into_rule(self, effect: Effect) -> Result<Rule, Flaw> {
         let Self { target, ports, protocol } = self;
@@ -48,6 +56,7 @@ impl ShortRule {
         }
         match &target {
             Target::Cidr(net) => values::openable(*net).map(drop)?,
+            Target::Peer(_) => {}
             Target::Host(pattern) => {
                 let name = pattern.exact().filter(|_| pattern.reach == Reach::Itself);
                 if let Some(reason) = name.as_ref().and_then(guard::closed_name) {
@@ -63,6 +72,7 @@ impl ShortRule {
         let ports = match (ports, &target, protocol) {
             (Some(ports), _, _) => ports,
             (None, Target::Cidr(_), _) => return Err(needs_ports("a rule by address")),
+            (None, Target::Peer(_), _) => return Err(needs_ports("a `peer` rule")),
             (None, _, Some(Protocol::Udp)) => return Err(needs_ports("a `udp` rule")),
             (None, _, Some(Protocol::Tls)) => Ports::of(&[443]),
             (None, _, Some(Protocol::Http)) => Ports::of(&[80]),
@@ -141,6 +151,8 @@ fn refuse_typos(text: &str) -> Result<(), Flaw> {
             .help(format!("use straight ones: \"{}\"", text.replace(CURLY, "")))
     } else if text.starts_with("preset:") {
         Flaw::new("a preset is not a host").help("make it an entry of its own")
+    } else if let Some(name) = peer::strip_prefix(text) {
+        Flaw::new("a peer is not a host").help(format!("write `peer: {}`", name.trim()))
     } else if let Some(name) = text.strip_prefix('-')
         && !split_ports(name).0.ends_with('.')
     {

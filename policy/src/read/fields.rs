@@ -24,8 +24,8 @@ pub(super) const RULE: Shape = Shape {
     place: "inside a rule",
     example: "{host: example.com, ports: [22]}",
     keys: &[
-        "host", "cidr", "ports", "protocol", "private", "depth", "expires", "id", "reason", "http",
-        "git",
+        "host", "cidr", "peer", "ports", "protocol", "private", "depth", "expires", "id", "reason",
+        "http", "git",
     ],
 };
 

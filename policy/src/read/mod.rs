@@ -17,6 +17,7 @@ pub(crate) use self::values::VERSION;
 use crate::errors::{Errors, Flaw, Reporter};
 use crate::ingress::{Ingress, Peer};
 use crate::limits::Limits;
+use crate::peer;
 use crate::rule::{Effect, Rule};
 use crate::verdict::Mode;
 use crate::yaml::{self, Node, Value};
@@ -55,6 +56,11 @@ pub(crate) fn file(name: &str, text: &str, find: Find) -> Result<Parsed, Errors>
             let mut rules = Vec::new();
             for node in fields.rules(key, report) {
                 expander.read(node, effect, report, &mut rules);
+            }
+            let mut peers = rules.iter().filter(|rule| rule.peer().is_some());
+            if let Some(Rule { span: (start, end), .. }) = peers.nth(peer::MAX_RULES) {
+                let flaw = format!("`{key}` has more than {} `peer` rules", peer::MAX_RULES);
+                report.add(*start..*end, Flaw::new(flaw).help("cover several names with a `*`"));
             }
             rules
         };
@@ -103,7 +109,9 @@ fn flag<'a>(report: &mut Reporter<'a>) -> Option<Node<'a>> {
     let first_key = text.split_once(": ").map(|(key, _)| key.trim());
     let is_yaml = text.trim_start().starts_with(['{', '"', '\''])
         || first_key.is_some_and(|key| RULE.keys.contains(&key) || PRESET.keys.contains(&key));
-    let node = if is_yaml {
+    // `peer: 8080` is a port of the host called `peer`.
+    let is_port = text.starts_with(peer::PREFIX) && peer::strip_prefix(text).is_none();
+    let node = if is_yaml && !is_port {
         yaml::parse(report)
     } else {
         Node { value: Value::Text(text.into()), span: 0..text.len(), line: 1 }

@@ -7,6 +7,7 @@ use super::fields::{MapEntries, RULE};
 use super::{requests, values};
 use crate::errors::{Flaw, Reporter};
 use crate::pattern::Reach;
+use crate::peer;
 use crate::ports::Ports;
 use crate::rule::{Effect, Origin, Rule, Target};
 use crate::verdict::Protocol;
@@ -20,7 +21,11 @@ pub(super) fn read(
     report: &mut Reporter,
 ) -> Option<Rule> {
     let (rule, reason) = if let Some(text) = node.as_text() {
-        let rule = ShortRule::parse(text, effect).and_then(|entry| entry.into_rule(effect));
+        let entry = match peer::strip_prefix(text) {
+            Some(rest) => ShortRule::parse_peer(rest),
+            None => ShortRule::parse(text, effect),
+        };
+        let rule = entry.and_then(|entry| entry.into_rule(effect));
         (Rule { span: (node.span.start, node.span.end), ..report.check(&node.span, rule)? }, None)
     } else {
         report.check(&node.span, refuse_split_word(node))?;
@@ -52,6 +57,7 @@ fn from_map(
         }
         entry => Ok(entry),
     });
+    let peer = fields.value("peer", report, ShortRule::parse_peer);
     let ports = ports(fields, report);
     let protocol = fields.value("protocol", report, |text| {
         values::word("protocol", Protocol::ALL, Protocol::as_str, text)
@@ -62,14 +68,14 @@ fn from_map(
     let id = fields.value("id", report, values::id);
     let requests = requests::read(fields, report).map(Arc::new);
 
-    let Some((_, target)) = fields.pair("host").or(fields.pair("cidr")) else {
+    let Some((_, target)) = ["peer", "host", "cidr"].iter().find_map(|key| fields.pair(key)) else {
         if !fields.flawed {
-            let flaw = Flaw::new("a rule needs `host` or `cidr`");
+            let flaw = Flaw::new("a rule needs `host`, `cidr` or `peer`");
             report.add(node.span.clone(), flaw.help("if this continues a rule, remove its dash"));
         }
         return None;
     };
-    let entry = host.or(cidr)?;
+    let entry = peer.or(host).or(cidr)?;
     for (key, message) in conflicts(fields, &entry, protocol, effect) {
         if let Some((key, _)) = fields.pair(key) {
             report.add(key.span.clone(), Flaw::new(message));
@@ -96,8 +102,11 @@ fn conflicts(
     entry: &ShortRule,
     protocol: Option<Protocol>,
     effect: Effect,
-) -> impl Iterator<Item = (&'static str, &'static str)> {
+) -> Vec<(&'static str, &'static str)> {
     let deny = effect == Effect::Deny;
+    if matches!(entry.target, Target::Peer(_)) {
+        return peer_conflicts(entry, protocol, deny);
+    }
     let by_address = matches!(entry.target, Target::Cidr(_));
     let starred = matches!(&entry.target, Target::Host(host) if host.reach == Reach::Below);
     let other_scheme = entry.protocol.is_some_and(|scheme| Some(scheme) != protocol);
@@ -119,6 +128,33 @@ fn conflicts(
     ]
     .into_iter()
     .filter_map(|(applies, key, message)| applies.then_some((key, message)))
+    .collect()
+}
+
+/// The same for a `peer` rule.
+fn peer_conflicts(
+    entry: &ShortRule,
+    protocol: Option<Protocol>,
+    deny: bool,
+) -> Vec<(&'static str, &'static str)> {
+    let only_tcp = match protocol {
+        Some(Protocol::Udp) => "a `peer` rule is for TCP; UDP does not pass between sandboxes",
+        Some(_) | None => "a `peer` rule covers any TCP stream, so it takes no `protocol`",
+    };
+    [
+        (true, "host", "a rule has `host` or `peer`, not both"),
+        (true, "cidr", "a rule has `cidr` or `peer`, not both"),
+        (entry.ports.is_some(), "ports", "the port is already given with the peer"),
+        (true, "protocol", only_tcp),
+        (true, "private", "`private` needs a `host`: a peer is opened by its name alone"),
+        (true, "depth", "`depth` needs a `host`: in a peer's name, `*` matches anything"),
+        (true, "http", "`http` needs a `host`: connections to a peer are not inspected"),
+        (true, "git", "`git` needs a `host`: connections to a peer are not inspected"),
+        (deny, "expires", DENY_CANNOT_EXPIRE),
+    ]
+    .into_iter()
+    .filter_map(|(applies, key, message)| applies.then_some((key, message)))
+    .collect()
 }
 
 /// YAML reads `example.com: 22`, and `example.com:` too, as a map.

@@ -41,6 +41,9 @@ pub(super) fn read(node: &Node, report: &mut Reporter) -> Option<Test> {
             Some((_, Destination { place: Place::Address(_), .. })) => {
                 Err(Flaw::new("`resolves_to` is for a name, and this test is of an address"))
             }
+            Some((_, Destination { place: Place::Peer(_), .. })) => {
+                Err(Flaw::new("`resolves_to` is for a host, and this test is of a peer"))
+            }
             _ => text.parse().map_err(|_| Flaw::new(format!("`{text}` is not an address"))),
         });
     let method = fields.value("method", report, requests::method);

@@ -140,3 +140,16 @@ fn a_flood_of_warnings_is_counted_in_full() {
     assert_eq!((found.listed.len(), found.count()), (100, 1999));
     assert_eq!(found.listed[0].problem.line, 3);
 }
+
+#[test]
+fn peer_rules_that_do_nothing_and_denies_that_miss_a_peer_are_reported() {
+    assert_lints(&[
+        ("['peer:*:80', 'peer:db:5432', 'db:5432']", ""),
+        ("['peer:db:80', 'peer:DB:80']", "duplicate"),
+        ("['peer:d*:80', 'peer:db:80']", "shadowed"),
+        ("['peer:db:80']\ndeny: ['peer:*']", "shadowed"),
+        ("[{peer: db, ports: 80, expires: 2020-01-01}]", "expired"),
+        ("['peer:db:80']\ndeny: [db]", "bypass"),
+        ("['peer:*:80']\ndeny: [db, 'peer:db', a.test, '*.b.test']", ""),
+    ]);
+}

@@ -7,6 +7,7 @@ mod guard;
 mod judge;
 mod lints;
 mod names;
+mod peers;
 mod presets;
 mod properties;
 mod questions;

@@ -50,7 +50,7 @@ fn a_bad_entry_is_pointed_at_with_its_repair() {
         ("'[::ffff:10.0.0.0/104]:80'", "the IPv4 range itself: 10.0.0.0/8"),
         ("metadata.google.internal", "metadata endpoint"),
         ("all", "write \"*\" for every name"),
-        ("ports: [22]", "needs `host` or `cidr`"),
+        ("ports: [22]", "needs `host`, `cidr` or `peer`"),
         ("[a.test]", "this is a list"),
     ] {
         assert_refused(format!("allow:\n  - {entry}\n"), (2, 5), words);
