@@ -1,8 +1,11 @@
 //! A client of the control API.
 
 use std::io;
+use std::net::{SocketAddr, TcpStream};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use http_body_util::BodyExt;
 use hyper::Method;
@@ -12,12 +15,13 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::control::{
-    Attachment, Bundle, Command, Gateway, Layer, NewGrant, NewPolicy, Problem, RefusedContainer,
-    Reloaded, SOCKET, Sandbox, Tampering,
+    Attachment, Bundle, Command, Gateway, Layer, NewGrant, NewPolicy, Problem, Publication,
+    RefusedContainer, Reloaded, SOCKET, Sandbox, Tampering,
 };
-use crate::http;
+use crate::inbound::{self, InboundReply, InboundRequest};
 use crate::kubernetes::Offer;
 use crate::record::{Labels, Record};
+use crate::{channel, http};
 
 /// Each call makes a connection of its own, so a client outlives a restart of the daemon.
 #[derive(Clone)]
@@ -147,6 +151,43 @@ impl Client {
         self.call(Method::POST, &path(name, "/commands"), Some(command)).await
     }
 
+    /// Records that `listen` is about to lead to a sandbox's port. Call it once, before listening.
+    /// It is refused if the ceiling could admit no client of that listener.
+    pub async fn publish(&self, name: &str, listen: SocketAddr, port: u16) -> Result<(), Error> {
+        self.call(Method::POST, &path(name, "/ports"), Some(&Publication { listen, port })).await
+    }
+
+    /// Hands a TCP connection that was accepted on a published port to the worker. Only root may.
+    /// It returns once the connection is allowed and recorded; after an error the client is reset.
+    ///
+    /// The worker relays between the client and the returned stream, which the caller joins to the
+    /// server in the sandbox. It is TCP, so that a reset passes in both directions, and it does not
+    /// block. **Dropping it resets the client and discards unsent bytes.** So when the server has
+    /// closed its side cleanly, call [`inbound::finish`] in place of `shutdown`. If reading from it
+    /// fails, reset the server's connection.
+    pub async fn inbound(
+        &self,
+        name: &str,
+        port: u16,
+        client: OwnedFd,
+    ) -> Result<TcpStream, Error> {
+        let request = InboundRequest { sandbox: name.into(), port, is_direct: false };
+        let stream = self.hand_over(&request, client).await?.pop();
+        stream.map(Into::into).ok_or_else(|| Error::Broken("the worker sent no socket".into()))
+    }
+
+    /// Like [`Self::inbound`], but the worker dials the sandbox's IPv4 address, and leaves nothing
+    /// for the caller to do. A server on the sandbox's loopback is not reached.
+    pub async fn inbound_direct(
+        &self,
+        name: &str,
+        port: u16,
+        client: OwnedFd,
+    ) -> Result<(), Error> {
+        let request = InboundRequest { sandbox: name.into(), port, is_direct: true };
+        self.hand_over(&request, client).await.map(drop)
+    }
+
     /// Fails if these layers do not make a policy.
     pub async fn check_policy(&self, policy: Vec<Layer>) -> Result<(), Error> {
         self.call(Method::POST, "/v1/policy/check", Some(&NewPolicy { policy })).await
@@ -177,10 +218,33 @@ impl Client {
             Address::Daemon(socket) => (UnixStream::connect(socket), socket),
             Address::OnDemand(folder) => (socket::connect(folder, SOCKET), folder),
         };
-        stream.map_err(|error| match socket::is_absent(&error) {
-            true => Error::NoDaemon(path.clone()),
-            false => Error::Connect(path.clone(), error),
-        })
+        stream.map_err(|error| unconnected(path, error))
+    }
+
+    /// Returns the descriptors that came with the worker's consent.
+    async fn hand_over(
+        &self,
+        request: &InboundRequest,
+        client: OwnedFd,
+    ) -> Result<Vec<OwnedFd>, Error> {
+        inbound::prepare_client(&client).map_err(|error| Error::Broken(error.into()))?;
+        let folder = match &self.0 {
+            Address::Daemon(socket) => socket.parent().unwrap_or(socket),
+            Address::OnDemand(folder) => folder,
+        };
+        let stream = inbound::connect(folder)
+            .map_err(|error| unconnected(&folder.join(inbound::SOCKET), error))?;
+        let exchange = async {
+            let (mut requests, mut replies) =
+                channel::open::<_, InboundReply>(stream.into(), inbound::MAX_MESSAGE_BYTES)?;
+            requests.send(request, &[client.as_fd()]).await?;
+            // The worker could not end the connection while we held a copy.
+            drop(client);
+            let reply = tokio::time::timeout(INBOUND_PATIENCE, replies.recv()).await??;
+            reply.ok_or(http::BoxError::from("the worker closed the connection"))
+        };
+        let (reply, descriptors) = exchange.await.map_err(Error::Broken)?;
+        reply.map(|()| descriptors).map_err(|error| Error::Refused(Problem { error, field: None }))
     }
 
     async fn follow(&self, name: &str, denied: bool) -> Result<Events, Error> {
@@ -233,6 +297,13 @@ impl Events {
     }
 }
 
+fn unconnected(path: &Path, error: io::Error) -> Error {
+    match socket::is_absent(&error) {
+        true => Error::NoDaemon(path.into()),
+        false => Error::Connect(path.into(), error),
+    }
+}
+
 async fn read<T: DeserializeOwned>(body: Incoming) -> Result<T, Error> {
     http::read_json(body).await.map_err(Error::Broken)
 }
@@ -245,4 +316,6 @@ fn encode(text: &str) -> String {
     form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>().replace('+', "%20")
 }
 
+/// Long enough for a worker that hangs to be replaced.
+const INBOUND_PATIENCE: Duration = Duration::from_secs(30);
 const NO_BODY: Option<&()> = None;

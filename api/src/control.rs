@@ -178,6 +178,17 @@ impl Command {
     }
 }
 
+/// A port of a sandbox that is about to be published on the host.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Publication {
+    /// Where the caller will listen.
+    #[schema(value_type = String, example = "127.0.0.1:8080")]
+    pub listen: SocketAddr,
+    /// The sandbox's port.
+    pub port: u16,
+}
+
 /// A container that an integration did not let start.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]

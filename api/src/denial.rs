@@ -19,7 +19,11 @@ pub fn advise(entry: &mut Entry, judge: &Judge, how: Remedy, is_resolved: bool) 
     if entry.remedy.is_some() || !entry.reason.is_some_and(is_for_want_of_a_rule) {
         return;
     }
-    let found = Denial(entry).with_attempt(is_resolved, |attempt| Some(judge.remedy(attempt)));
+    let found = Denial(entry).with_attempt(is_resolved, |attempt| match entry.peer {
+        // A lookup does not tell which port the neighbour's rule would need.
+        Some(_) => Some(judge.peer_remedy(attempt.name?, entry.port?)),
+        None => Some(judge.remedy(attempt)),
+    });
     (entry.remedy, entry.allow_with) = match found {
         Some(Ok(rule)) => (Some(how), Some(rule)),
         Some(Err(Some(Reason::Ceiling))) => (Some(Remedy::Ceiling), None),
@@ -55,6 +59,13 @@ impl fmt::Display for Denial<'_> {
             )?,
             (Reason::Rule, Some(rule)) => {
                 write!(f, "the rule {} denies it", escape(rule.as_bytes()))?
+            }
+            (Reason::NoRule, _) if entry.peer.is_some() => {
+                f.write_str("it is a neighbour, and no `peer` rule allows it")?
+            }
+            // The detail is there only if it is the neighbour that is cut off.
+            (Reason::Quarantine, _) if entry.peer.is_some() && entry.detail.is_some() => {
+                f.write_str("that neighbour is in quarantine")?
             }
             (reason, _) => f.write_str(reason.message())?,
         }
@@ -133,6 +144,7 @@ impl Denial<'_> {
     fn untried_rule(&self) -> Option<String> {
         let is_named = self.0.host.is_some();
         self.with_attempt(false, |attempt| match self.0.reason? {
+            _ if self.0.peer.is_some() => None,
             Reason::UnlistedRequest | Reason::GitRef => attempt.request_rule(),
             Reason::PrivateAddress if is_named => attempt.private_rule(&attempt.name?.in_rule()),
             Reason::NoRule | Reason::MissingName | Reason::PrivateAddress | Reason::Udp => {

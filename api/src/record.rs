@@ -98,6 +98,8 @@ entry! {
     protocol: Arc<str>,
     /// The name, normalised; a malformed one has its odd bytes written as `\xNN`.
     host: String,
+    /// The name of the neighbour, a sandbox on the same network, that `host` stands for.
+    peer: Arc<str>,
     /// The address that was dialled, or else the one that the sandbox aimed at.
     address: IpAddr,
     /// The destination port.
@@ -313,6 +315,8 @@ pub enum Action {
     /// Another program had got in front of ours on the interface, or its container had been
     /// connected to a second, unguarded network.
     Tamper,
+    /// One of the sandbox's ports was published on the host.
+    Publish,
     /// The command is about to start.
     Start,
     /// The command ended.

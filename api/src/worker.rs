@@ -9,7 +9,7 @@
 
 use std::collections::HashMap;
 use std::fmt;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::str::FromStr;
 use std::sync::Arc;
 
@@ -49,8 +49,8 @@ pub enum ToWorker {
     Sandbox(SandboxUpdate),
     /// Ends these sandboxes' connections, and forgets them once their records are written.
     Remove(Vec<Alias>),
-    /// Starts a thread. The descriptors are, for each address family, a TCP listener, the DNS and UDP
-    /// sockets, and a raw socket.
+    /// Starts a thread. The descriptors are the listener for [published ports](crate::inbound), and
+    /// for each address family a TCP listener, the DNS and UDP sockets, and a raw socket.
     Thread,
     /// With a socket to the [authority](crate::authority). What an earlier one gave is forgotten.
     Authority,
@@ -60,7 +60,8 @@ pub enum ToWorker {
     Peer,
     /// Stops taking connections and lookups, and gives its UDP flows to the latest peer.
     Retire,
-    /// With the socket on which queries will come.
+    /// With a socket on which to ask for [sockets](crate::gateway_sockets), and the one on which
+    /// queries will come. The workers of earlier builds take only the last.
     Queries,
     /// Ends a batch.
     Commit,
@@ -148,6 +149,20 @@ pub struct SandboxUpdate {
     pub one_command: bool,
     /// What its requests may use.
     pub secrets: Vec<crate::secret::SecretConfig>,
+    /// Its place on a network.
+    #[serde(default)]
+    pub network: Option<Membership>,
+}
+
+/// How a sandbox's neighbours know it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Membership {
+    /// The network's name.
+    pub network: Arc<str>,
+    /// Its own name and then its aliases, as far as they are hostnames.
+    pub names: Vec<Hostname>,
+    /// Its own addresses, as far as they are known.
+    pub addresses: Vec<IpAddr>,
 }
 
 /// The block of source addresses that the datapath gives one sandbox.
@@ -165,6 +180,11 @@ impl Alias {
             }
         };
         Self(u32::from_be_bytes(low) >> 4)
+    }
+
+    /// The first IPv4 address of the block, at which the gateway can dial the sandbox.
+    pub fn address(self) -> Ipv4Addr {
+        Ipv4Addr::from_bits(self.0 << 4)
     }
 }
 

@@ -14,6 +14,7 @@ mod daemon;
 mod desired;
 mod error;
 mod exporters;
+mod gateway_sockets;
 mod host_names;
 mod http;
 mod ingress;

@@ -11,6 +11,7 @@ use std::{env, io};
 
 use outgate_api::channel::{self, Receiver, Sender};
 use outgate_api::control::SOCKET;
+use outgate_api::inbound;
 use outgate_api::on_demand::{LEASE_SOCKET, Lease, MAX_MESSAGE_BYTES, Start};
 use outgate_api::server::Server;
 use outgate_common::lock::LockedFolder;
@@ -102,7 +103,9 @@ impl OnDemandGateway {
         let Some(folder) = LockedFolder::try_create(&path).step(&step)? else { return Ok(None) };
         let listen = |name| socket::listen(&path.join(name), None).step(&step);
         let (control, leases) = (listen(SOCKET)?, listen(LEASE_SOCKET)?);
-        let supervisor = Prepared::new(config.clone(), None, None).await?.start().await?;
+        let inbound = listen(inbound::SOCKET)?.into_std().step(&step)?;
+        let supervisor =
+            Prepared::new(config.clone(), inbound.into(), None, None).await?.start().await?;
         let journal = File::open(config.state_dir.join("audit")).step("open the journal")?;
         let served =
             control.into_std().and_then(|it| http::serve_api(&supervisor, it, &Server::default()));

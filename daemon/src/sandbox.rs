@@ -8,9 +8,9 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use outgate_api::control::{self, Attachment, Grant, StandingQuarantine, Usage};
 use outgate_api::record::{Action, Entry, Event, Identity, Labels};
-use outgate_api::worker::{Alias, SandboxUpdate};
+use outgate_api::worker::{Alias, Membership, SandboxUpdate};
 use outgate_ebpf::SandboxId;
-use outgate_policy::Source;
+use outgate_policy::{Hostname, Source};
 use serde::{Deserialize, Serialize};
 
 use crate::ingress;
@@ -76,6 +76,16 @@ impl SandboxState {
             && !self.released_from.contains(&quarantine.since)
     }
 
+    fn membership(&self) -> Option<Membership> {
+        let network = self.attachment.network.as_ref()?;
+        let names = [&self.name].into_iter().chain(&network.aliases);
+        Some(Membership {
+            network: network.name.as_str().into(),
+            names: names.filter_map(|name| Hostname::from_wire(name.as_bytes()).ok()).collect(),
+            addresses: self.addresses.clone(),
+        })
+    }
+
     pub(crate) fn identity(&self) -> Identity {
         let labels = Arc::new(self.attachment.labels.clone());
         Identity { name: self.name.as_str().into(), id: self.id.as_str().into(), labels }
@@ -96,6 +106,7 @@ impl AttachedSandbox {
             quarantined: self.is_quarantined,
             one_command: self.state.attachment.one_command,
             secrets: self.keyring.config(),
+            network: self.state.membership(),
         }
     }
 
@@ -109,8 +120,10 @@ impl AttachedSandbox {
 
     /// The record of a change to it. Without a `uid`, nobody asked: time passed or a file changed.
     pub(crate) fn change(&self, action: Action, uid: Option<u32>, detail: Option<String>) -> Entry {
-        let is_lifecycle =
-            matches!(action, Action::Attach | Action::Restore | Action::Detach | Action::Tamper);
+        let is_lifecycle = matches!(
+            action,
+            Action::Attach | Action::Restore | Action::Detach | Action::Tamper | Action::Publish
+        );
         Entry {
             action: Some(action),
             interface: is_lifecycle.then(|| self.state.attachment.interface.clone()),

@@ -165,7 +165,7 @@ INLINE long rewrite_fragment(struct __sk_buff *skb, const struct packet *packet,
                                BPF_F_PSEUDO_HDR | BPF_F_MARK_MANGLED_0);
 }
 
-// On the ingress of each gateway veth: the proxy's replies.
+// On the ingress of each gateway veth: the proxy's replies, and its connections to sandboxes.
 SEC("classifier")
 int from_gateway(struct __sk_buff *skb) {
     struct packet packet = {};
@@ -186,6 +186,8 @@ int from_gateway(struct __sk_buff *skb) {
         return DROP;
 
     struct station source = state->sources[slot];
+    if (slot == 0 && !packet.v6 && is_opening(&packet) && is_unset(&source.address))
+        return ask_for_mac(skb, sandbox, &packet);
     // The slot was never handed out, or is one of the other family's.
     if (is_unset(&source.address) || slot / SOURCES_PER_FAMILY != packet.v6)
         return DROP;

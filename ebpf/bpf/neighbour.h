@@ -1,9 +1,11 @@
 // ARP and neighbour discovery.
 //
 // We answer the sandbox's questions ourselves, so that nobody on a bridge hears it. Questions about
-// the sandbox reach it only from those who may open direct flows, and only they get its answer.
+// the sandbox reach it only from those who may open direct flows, and only they get its answer. We
+// also ask it ourselves, when the proxy dials a sandbox that has never sent a packet.
 #pragma once
 
+#include "alias.h"
 #include "direct.h"
 #include "reply.h"
 
@@ -60,6 +62,44 @@ GLOBAL int release_answer(struct __sk_buff *skb, const struct sandbox *sandbox, 
     return release(skb, sandbox, state, packet, &asker->mac) ? CONTINUE : DROP;
 }
 
+// The first IPv4 address that the sandbox is known to have, or 0.
+INLINE u32 given_address(const struct sandbox *sandbox) {
+    for (int index = 0; index < MAX_ADDRESSES; index++)
+        if (is_mapped(&sandbox->addresses[index]))
+            return sandbox->addresses[index].word[3];
+    return 0;
+}
+
+// Turns a SYN of the proxy into a question for the sandbox's MAC. The answer gives the sandbox's
+// first alias its meaning, so the proxy's next SYN is delivered.
+GLOBAL int ask_for_mac(struct __sk_buff *skb, const struct sandbox *sandbox,
+                       const struct packet *packet) {
+    REQUIRE(sandbox && packet, DROP);
+    // The padding keeps the place of the SYN's checksum, which may yet be filled in.
+    struct {
+        struct ethernet ethernet;
+        struct arp arp;
+        u8 padding[ETH_ZLEN - ETH_HLEN - sizeof(struct arp)];
+    } __attribute__((aligned(4))) frame = {
+        .ethernet = {.to = {{0xffff, 0xffff, 0xffff}},
+                     .from = sandbox->mac,
+                     .type = swap16(ETH_P_ARP)},
+        .arp = {.hardware = swap16(1),
+                .protocol = swap16(ETH_P_IP),
+                .hardware_size = ETH_ALEN,
+                .protocol_size = 4,
+                .operation = swap16(ARP_REQUEST),
+                .sender_mac = sandbox->mac,
+                .sender = packet->source.word[3],
+                .target = given_address(sandbox)},
+    };
+    if (!frame.arp.target || bpf_skb_change_tail(skb, ETH_ZLEN, 0) ||
+        bpf_skb_store_bytes(skb, 0, &frame, ETH_ZLEN, 0))
+        return DROP;
+    // After `bpf_redirect_peer`, the sandbox's stack would still take the frame for IP.
+    return bpf_redirect(sandbox->ifindex, 0);
+}
+
 INLINE int arp_from_sandbox(struct __sk_buff *skb, const struct sandbox *sandbox,
                             struct state *state, struct packet *packet) {
     struct arp arp;
@@ -71,6 +111,8 @@ INLINE int arp_from_sandbox(struct __sk_buff *skb, const struct sandbox *sandbox
         // Nothing may ride behind it but the padding of the shortest frame.
         if (!same_mac(&arp.sender_mac, &packet->ethernet.from) || skb->len > ETH_ZLEN)
             return DROP;
+        if (arp.sender && arp.sender == given_address(sandbox))
+            source_slot(state, packet);
         return release_answer(skb, sandbox, state, packet);
     }
     // An answer to a probe or an announcement would look like an address conflict.

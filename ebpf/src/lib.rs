@@ -15,6 +15,7 @@ mod flow_maps;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
 mod gateway;
+mod gateway_sockets;
 mod guarded_namespace;
 mod host;
 mod interface;
@@ -42,6 +43,7 @@ pub use error::Error;
 pub use event::{Event, EventHandler, Flow, FlowEnd, FlowTotals, Refused};
 pub use flow_maps::{FlowMapIds, OrphanedFlows};
 pub use gateway::Gateway;
+pub use gateway_sockets::GatewaySockets;
 pub use host::{Host, HostWatch};
 pub use interface::Interface;
 pub use listeners::Listeners;

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, ExitStatus, Stdio};
 use std::thread;
 
-use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
+use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_bind, mount_change};
 use rustix::process::Signal;
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 
@@ -95,17 +95,18 @@ impl Lab {
     pub fn on_small_disk<T: Send>(&self, work: impl FnOnce() -> T + Send) -> Result<T> {
         let state = self.path("state");
         fs::create_dir_all(&state).step("make the state folder")?;
-        let inside = || {
-            #[allow(unsafe_code)]
-            // SAFETY: only unsharing the descriptor table is unsafe, and that stays shared.
-            unsafe { unshare_unsafe(UnshareFlags::NEWNS) }.step("make a mount namespace")?;
-            mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
-                .step("make the mounts private")?;
-            mount("tmpfs", &state, "tmpfs", MountFlags::empty(), c"size=1m,mode=755")
-                .step("mount a tmpfs")?;
-            Ok(work())
-        };
-        thread::scope(|scope| scope.spawn(inside).join()).unwrap_or_else(|it| resume_unwind(it))
+        let options = c"size=1m,mode=755";
+        with_mount(|| mount("tmpfs", &state, "tmpfs", MountFlags::empty(), options), work)
+    }
+
+    /// Runs `work` with the lab's file `name` in place of `/etc/NAME`. Only `work`, and what it
+    /// starts, can see the mount.
+    pub fn with_host_file<T: Send>(
+        &self,
+        name: &str,
+        work: impl FnOnce() -> T + Send,
+    ) -> Result<T> {
+        with_mount(|| mount_bind(self.path(name), format!("/etc/{name}")), work)
     }
 }
 
@@ -150,6 +151,23 @@ impl Drop for Daemon {
             }
         }
     }
+}
+
+/// Runs `mount` and then `work`, in a thread with a mount namespace of its own.
+fn with_mount<T: Send>(
+    mount: impl FnOnce() -> rustix::io::Result<()> + Send,
+    work: impl FnOnce() -> T + Send,
+) -> Result<T> {
+    let inside = || {
+        #[allow(unsafe_code)]
+        // SAFETY: only unsharing the descriptor table is unsafe, and that stays shared.
+        unsafe { unshare_unsafe(UnshareFlags::NEWNS) }.step("make a mount namespace")?;
+        mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
+            .step("make the mounts private")?;
+        mount().step("make a mount")?;
+        Ok(work())
+    };
+    thread::scope(|scope| scope.spawn(inside).join()).unwrap_or_else(|it| resume_unwind(it))
 }
 
 fn call(socket: &Path, method: &str, path: &str, body: &str) -> Result<Response> {

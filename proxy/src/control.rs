@@ -15,7 +15,7 @@ use outgate_policy::Policy;
 use tracing::error;
 
 use crate::certificates::CaClient;
-use crate::host::PortRange;
+use crate::host::{Member, PortRange};
 use crate::sandbox::{SandboxConfig, SandboxState};
 use crate::shared::SharedState;
 use crate::{listeners, retirement};
@@ -109,6 +109,10 @@ impl Worker {
             ToWorker::Retire => retirement::retire(&self.shared).await,
             ToWorker::Queries => {
                 let socket = fds.pop().ok_or(Error::Protocol("no socket for queries"))?;
+                if let Some(socket) = fds.pop() {
+                    let opened = self.shared.gateway_sockets.connect(socket);
+                    opened.map_err(|error| Error::Start("open the channel for sockets", error))?;
+                }
                 tokio::spawn(answer_queries(
                     socket,
                     Arc::clone(&self.shared),
@@ -131,15 +135,28 @@ impl Worker {
         update: SandboxUpdate,
         files: Option<[OwnedFd; 2]>,
     ) -> Result<(), Error> {
-        let SandboxUpdate { alias, identity, policy, quarantined, one_command, secrets } = update;
+        let SandboxUpdate { alias, identity, policy, quarantined, one_command, secrets, network } =
+            update;
         let policy = self.policy(&policy)?;
-        let config = SandboxConfig { identity, policy, quarantined, one_command, secrets };
+        let member = network.map(|membership| {
+            let sandbox = Arc::clone(&identity.name);
+            Arc::new(Member { alias, sandbox, is_quarantined: quarantined, membership })
+        });
+        let config = SandboxConfig {
+            identity,
+            policy,
+            quarantined,
+            one_command,
+            secrets,
+            member: member.clone(),
+        };
         if let Some(files) = files {
             let (name, peers) = (Arc::clone(&config.identity.name), Arc::clone(&self.shared.peers));
             let journal = self.journal.with_share(self.share);
             match SandboxState::new(alias, config, files.map(Into::into), journal, peers) {
                 Ok(sandbox) => {
-                    self.shared.edit_sandboxes(|all| all.insert_mut(alias, Arc::new(sandbox)))
+                    self.shared.edit_sandboxes(|all| all.insert_mut(alias, Arc::new(sandbox)));
+                    self.shared.networks.replace(None, member.as_ref());
                 }
                 // What it has spent is unknown, so it gets nothing; the others need not suffer.
                 Err(error) => {
@@ -147,10 +164,26 @@ impl Worker {
                 }
             }
         } else if let Some(sandbox) = self.shared.sandboxes.load_full().get(&alias) {
-            sandbox.config.store(Arc::new(config));
+            let was = sandbox.config.swap(Arc::new(config)).member.clone();
+            if was != member {
+                self.shared.networks.replace(was.as_ref(), member.as_ref());
+                self.judge_neighbours_again(was.as_slice()).await;
+            }
             sandbox.judge_again(&self.shared).await;
         }
         Ok(())
+    }
+
+    /// Resets the connections to sandboxes that have left their networks, or changed there.
+    async fn judge_neighbours_again(&self, changed: &[Arc<Member>]) {
+        let networks: HashMap<_, _> = changed
+            .iter()
+            .map(|it| (&it.membership.network, self.shared.networks.around(Some(it))))
+            .collect();
+        let sandboxes = self.shared.sandboxes.load_full();
+        let members = networks.values().flat_map(|members| members.iter());
+        let neighbours = members.filter_map(|member| sandboxes.get(&member.alias));
+        join_all(neighbours.map(|sandbox| sandbox.judge_again(&self.shared))).await;
     }
 
     async fn judge_all_again(&self) {
@@ -164,7 +197,10 @@ impl Worker {
                 |alias| sandboxes.get(alias).cloned().filter(|_| sandboxes.remove_mut(alias));
             aliases.iter().filter_map(remove).collect()
         });
+        let members = Vec::from_iter(gone.iter().filter_map(|it| it.config.load().member.clone()));
+        members.iter().for_each(|member| self.shared.networks.replace(Some(member), None));
         join_all(gone.iter().map(|sandbox| sandbox.close())).await;
+        self.judge_neighbours_again(&members).await;
         // Their last records should come before the supervisor's.
         flush(&self.journal).await;
     }

@@ -12,7 +12,7 @@
 //! | Protocols | `tls`, `http`, `relay` |
 //! | One connection | `upstream`, `decide`, `detect`, `lookup`, `flow` |
 //! | State | `thread`, `shared`, `sandbox`, `metrics`, `host`, `peers` |
-//! | Parts that know no sandbox | `secrets`, `git`, `resolver`, `certificates`, `route`, `message`, `datagrams`, `socket`, `rate` |
+//! | Parts that know no sandbox | `secrets`, `git`, `resolver`, `certificates`, `gateway_sockets`, `route`, `message`, `datagrams`, `socket`, `rate` |
 #![warn(clippy::indexing_slicing)]
 
 mod certificates;
@@ -25,6 +25,7 @@ mod dns;
 mod flow;
 #[cfg(feature = "fuzz")]
 pub mod fuzz;
+mod gateway_sockets;
 mod git;
 mod host;
 mod http;

@@ -1,11 +1,12 @@
-//! Starts a worker thread, which serves its own TCP, DNS and UDP listeners.
+//! Starts a worker thread, which serves its own TCP, DNS and UDP listeners, and takes its share of
+//! the connections to published ports.
 
 use std::io;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, UnixListener};
 use tokio::runtime::LocalOptions;
 use tokio::sync::oneshot;
 use tokio::task::spawn_local;
@@ -39,6 +40,8 @@ fn listen(shared: Arc<SharedState>, descriptors: Vec<OwnedFd>) -> io::Result<()>
     let mut descriptors = descriptors.into_iter();
     let mut next = || descriptors.next();
     let thread = Rc::new(ThreadState::new(shared));
+    let inbound = UnixListener::from_std(next().ok_or(io::ErrorKind::InvalidInput)?.into())?;
+    spawn_until_retired(&thread.shared, connection::published::listen(Rc::clone(&thread), inbound));
     while let (Some(tcp), Some(dns), Some(udp), Some(raw)) = (next(), next(), next(), next()) {
         let raw = Rc::new(raw);
         let tcp = connection::listen(Rc::clone(&thread), TcpListener::from_std(tcp.into())?);

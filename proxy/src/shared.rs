@@ -15,6 +15,7 @@ use rpds::HashTrieMapSync;
 use tokio::sync::watch;
 
 use crate::certificates::CaClient;
+use crate::gateway_sockets::SocketSource;
 use crate::host::HostState;
 use crate::metrics::WorkerMetrics;
 use crate::peers::{Peers, UdpFlow};
@@ -27,6 +28,7 @@ pub(crate) struct SharedState {
     /// The host's search domains.
     pub(crate) search: ArcSwap<Vec<Hostname>>,
     pub(crate) authority: ArcSwapOption<CaClient>,
+    pub(crate) gateway_sockets: SocketSource,
     pub(crate) sandboxes: ArcSwap<HashTrieMapSync<Alias, Arc<SandboxState>>>,
     pub(crate) metrics: WorkerMetrics,
     pub(crate) stopping: AtomicBool,
@@ -47,6 +49,7 @@ impl SharedState {
             upstream: ArcSwap::from_pointee(UpstreamResolver::default()),
             search: ArcSwap::default(),
             authority: ArcSwapOption::empty(),
+            gateway_sockets: SocketSource::default(),
             sandboxes: ArcSwap::default(),
             metrics: WorkerMetrics::new().map_err(io::Error::other)?,
             stopping: AtomicBool::new(false),
@@ -93,6 +96,13 @@ impl SharedState {
     /// Returns the sandbox that a packet from `source` came from, unless it has been removed since.
     pub(crate) fn sandbox(&self, source: IpAddr) -> Option<Arc<SandboxState>> {
         self.sandboxes.load().get(&Alias::of(source)).cloned()
+    }
+
+    /// Returns the sandbox that has this name.
+    pub(crate) fn sandbox_named(&self, name: &str) -> Option<(Alias, Arc<SandboxState>)> {
+        let sandboxes = self.sandboxes.load();
+        let found = sandboxes.iter().find(|(_, it)| *it.config.load().identity.name == *name);
+        found.map(|(&alias, sandbox)| (alias, Arc::clone(sandbox)))
     }
 
     /// Returns how many flows the worker has descriptors for, at two each.

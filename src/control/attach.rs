@@ -5,7 +5,7 @@ use std::path::{self, PathBuf};
 
 use anyhow::Context;
 use outgate_api::client::Client;
-use outgate_api::control::{Attachment, Layer};
+use outgate_api::control::{Attachment, Layer, Network};
 use outgate_daemon::Options;
 
 use super::{Output, is_inspected, warn_of_distrust};
@@ -33,13 +33,16 @@ pub(crate) struct Args {
     #[command(flatten)]
     labels: LabelArgs,
     #[command(flatten)]
-    secrets: SecretArgs,
+    secrets: Box<SecretArgs>,
     /// A TCP service of the host that the sandbox reaches directly, from its real address
     #[arg(long, value_name = "ADDR:PORT")]
     passthrough: Vec<SocketAddr>,
-    /// The sandbox's own address, for inbound and passthrough flows [default: found out]
+    /// The sandbox's own address, for neighbours, and inbound and passthrough flows [default: found out]
     #[arg(long, value_name = "ADDR")]
     address: Vec<IpAddr>,
+    /// Join this network, whose sandboxes reach each other by name where a `peer` rule allows it
+    #[arg(long, value_name = "NAME")]
+    network: Option<String>,
     /// Its clients trust what `outgate ca` prints, so `grant` need not warn of that
     #[arg(long)]
     trusts_ca: bool,
@@ -71,6 +74,7 @@ impl Args {
             passthrough: self.passthrough,
             addresses: self.address,
             secrets: self.secrets.read()?,
+            network: self.network.map(|name| Network { name, aliases: Vec::new() }),
             trusts_ca: self.trusts_ca,
             ..Attachment::default()
         };

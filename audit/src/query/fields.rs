@@ -75,7 +75,8 @@ impl<'a> Fields<'a> {
         if self.event != "progress" {
             return self.verdict == verdict.as_str();
         }
-        let is_allowed = self.reason == Reason::Rule.as_str() || self.is_direct();
+        let is_allowed = self.is_direct()
+            || [Reason::Rule, Reason::Published].iter().any(|it| self.reason == it.as_str());
         verdict == if is_allowed { Verdict::Allow } else { Verdict::WouldDeny }
     }
 

@@ -11,6 +11,7 @@ use std::os::unix::net::UnixListener;
 use std::sync::Arc;
 
 use outgate_api::control::SOCKET;
+use outgate_api::inbound;
 use outgate_api::server::Server;
 use outgate_common::descriptors::Descriptors;
 use outgate_common::socket;
@@ -141,6 +142,7 @@ impl Daemon {
         let probes = listen.metrics.map(|address| handles.listen_on(address)).transpose()?;
         let take_over = handles.listen_at(&config.runtime_dir.join(protocol::SOCKET), None)?;
         let control = handles.listen_at(&config.runtime_dir.join(SOCKET), group)?;
+        let inbound = handles.listen_at(&config.runtime_dir.join(inbound::SOCKET), None)?;
         let mut docker = None;
         if let Some(options) = &listen.docker {
             let socket = options.plugin_dir.join(DOCKER_SOCKET);
@@ -157,7 +159,8 @@ impl Daemon {
 
         let in_force =
             DaemonOptions { options: options.clone(), check_exporter: plugins.check_exporter };
-        let prepared = Prepared::new(config.clone(), Some((in_force, store)), offer).await?;
+        let prepared =
+            Prepared::new(config.clone(), inbound.into(), Some((in_force, store)), offer).await?;
         Ok((Self { options, plugins, handles, control, take_over, probes, docker }, prepared))
     }
 

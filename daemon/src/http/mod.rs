@@ -55,6 +55,7 @@ struct Caller(u32);
         quarantine::end_standing,
         sandboxes::check_policy,
         reports::record_command,
+        reports::record_publication,
         reports::record_refusal,
         reports::record_tampering,
         sandboxes::reload,
@@ -84,6 +85,7 @@ fn api(supervisor: Arc<Supervisor>) -> Router {
         .route("/v1/sandboxes/{name}/grants", post(sandboxes::grant).delete(sandboxes::revoke))
         .route("/v1/sandboxes/{name}/quarantine", put(quarantine::begin).delete(quarantine::end))
         .route("/v1/sandboxes/{name}/commands", post(reports::record_command))
+        .route("/v1/sandboxes/{name}/ports", post(reports::record_publication))
         .route("/v1/sandboxes/{name}/ca", get(authority::bundle_for))
         .route("/v1/quarantine", put(quarantine::begin_standing).delete(quarantine::end_standing))
         .route("/v1/ca", get(authority::bundle))

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use axum::Extension;
 use axum::extract::State;
 use axum::http::StatusCode;
-use outgate_api::control::{Command, Problem, RefusedContainer, Tampering};
+use outgate_api::control::{Command, Problem, Publication, RefusedContainer, Tampering};
+use outgate_api::inbound;
 use outgate_api::record::{Action, Entry, Event, Identity};
 use outgate_common::random;
 
@@ -46,6 +47,42 @@ pub(super) async fn record_command(
         .commit(&entry)
         .await
         .map_err(|error| supervisor.unrecorded(error))?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Record that a port of a sandbox is published
+///
+/// The caller then listens, and hands each connection to the gateway. It is refused if the ceiling's
+/// `ingress` could admit no client of that listener.
+#[utoipa::path(post, path = "/v1/sandboxes/{name}/ports", params(("name" = String, Path)), request_body = Publication,
+    responses((status = 204), (status = "4XX", body = Problem), (status = 503, body = Problem)))]
+pub(super) async fn record_publication(
+    State(supervisor): SupervisorState,
+    Extension(Caller(uid)): Extension<Caller>,
+    Name(name): Name,
+    body: Body,
+) -> Result<StatusCode, Rejection> {
+    let Publication { listen, port } = body.parse()?;
+    let desired = supervisor.snapshot();
+    let sandbox = desired.sandbox(&name)?;
+    if port == 0 {
+        return Err(Refusal::invalid("port", "0 is not a port").into());
+    }
+    if !inbound::admits_any(desired.ceiling().map(|it| &**it), listen.ip(), port) {
+        let problem = format!(
+            "the operator's ceiling lets no client of {listen} reach port {port}; its `ingress` \
+             would need an entry such as {{from: host, ports: [{port}]}}"
+        );
+        return Err(Refusal::Forbidden("port", problem).into());
+    }
+    let detail = Some(format!("{listen} to port {port}"));
+    let entry = Entry {
+        port: Some(port),
+        upstream_local: Some(listen),
+        ..sandbox.change(Action::Publish, Some(uid), detail)
+    };
+    let recorded = supervisor.recorder.journal.commit(&entry).await;
+    recorded.map_err(|error| supervisor.unrecorded(error))?;
     Ok(StatusCode::NO_CONTENT)
 }
 

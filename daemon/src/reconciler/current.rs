@@ -10,7 +10,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use outgate_api::worker::ToWorker;
 use outgate_common::text::error_chain;
-use outgate_ebpf::ConnectFilter;
+use outgate_ebpf::{ConnectFilter, GatewaySockets};
 use prometheus::IntCounter;
 use tokio::sync::{mpsc, watch};
 use tracing::{error, warn};
@@ -26,6 +26,9 @@ pub(super) struct CurrentWorker {
     pub(super) follower: Follower,
     /// The sockets of each of its threads. They stay open while it restarts, so connections queue.
     pub(super) listeners: Arc<[Vec<OwnedFd>]>,
+    /// The listener for published ports, which all its threads share.
+    pub(super) inbound: OwnedFd,
+    pub(super) sockets: Arc<GatewaySockets>,
     pub(super) recorder: Recorder,
     pub(super) restarts: IntCounter,
     pub(super) old: Vec<OldWorker>,
@@ -126,12 +129,15 @@ impl CurrentWorker {
         let (spool, socket) = self.recorder.spools.for_worker()?;
         let share = self.follower.desired.global.config.journal_share_bytes;
         let journal = Batch::of(ToWorker::Journal { share }, [spool.into(), socket]);
-        let (queries, socket) = Queries::open()?;
-        let mut last = Batch { extra_time: START_TIME, ..Batch::of(ToWorker::Queries, [socket]) };
+        let (queries, channels) = Queries::open(&self.sockets)?;
+        let mut last = Batch { extra_time: START_TIME, ..channels };
         let mut threads = Batch { extra_time: START_TIME, ..Batch::default() };
         for sockets in self.listeners.iter() {
-            let sockets: Vec<_> =
-                sockets.iter().map(OwnedFd::try_clone).collect::<Result<_, _>>()?;
+            let sockets: Vec<_> = [&self.inbound]
+                .into_iter()
+                .chain(sockets)
+                .map(OwnedFd::try_clone)
+                .collect::<Result<_, _>>()?;
             threads.push_with(ToWorker::Thread, sockets);
         }
 

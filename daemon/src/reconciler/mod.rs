@@ -20,7 +20,7 @@ use std::sync::atomic::Ordering;
 use futures_util::future::join_all;
 use outgate_api::worker::{Alias, Query, QueryReply, Usage};
 use outgate_common::descriptors::Descriptors;
-use outgate_ebpf::ConnectFilter;
+use outgate_ebpf::{ConnectFilter, GatewaySockets};
 use prometheus::IntCounter;
 use tokio::sync::{Mutex, mpsc, watch};
 
@@ -51,6 +51,9 @@ pub(crate) struct Resources {
     pub(crate) first: WorkerProcess,
     /// The sockets of each thread.
     pub(crate) listeners: Vec<Vec<OwnedFd>>,
+    /// The listener on which connections to published ports are handed over.
+    pub(crate) inbound: OwnedFd,
+    pub(crate) sockets: Arc<GatewaySockets>,
     /// Absent on a host that cannot have one.
     pub(crate) filter: Option<ConnectFilter>,
     pub(crate) authority: Arc<Authority>,
@@ -67,10 +70,16 @@ impl Workers {
         mut inherited: Vec<WorkerState>,
         descriptors: &mut Descriptors,
     ) -> io::Result<(Self, Vec<mpsc::UnboundedSender<Update>>)> {
-        let Resources { first, listeners, filter, authority, recorder, restarts } = resources;
+        let Resources { first, listeners, inbound, sockets, filter, authority, recorder, restarts } =
+            resources;
         let (idle, idle_workers) = mpsc::unbounded_channel();
-        let context =
-            Context { desired, authority: &authority, journal: &recorder.journal, idle: &idle };
+        let context = Context {
+            desired,
+            authority: &authority,
+            sockets: &sockets,
+            journal: &recorder.journal,
+            idle: &idle,
+        };
         inherited.sort_by_key(|worker| worker.age);
         let old = inherited.into_iter().enumerate().map(|(newer, worker)| {
             OldWorker::take_over(worker, newer >= MAX_OLD_WORKERS, descriptors, &context)
@@ -93,6 +102,8 @@ impl Workers {
         let current = CurrentWorker {
             follower,
             listeners,
+            inbound,
+            sockets,
             recorder,
             restarts,
             old,

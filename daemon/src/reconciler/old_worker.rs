@@ -7,10 +7,10 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use outgate_api::journal::Journal;
-use outgate_api::worker::{Alias, Query, QueryReply, ToWorker, Usage};
+use outgate_api::worker::{Alias, Query, QueryReply, Usage};
 use outgate_common::descriptors::{Descriptors, Index};
 use outgate_common::text::error_chain;
-use outgate_ebpf::{ConnectFilter, FilterState};
+use outgate_ebpf::{ConnectFilter, FilterState, GatewaySockets};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep};
@@ -56,12 +56,14 @@ pub(crate) struct WorkerState {
 pub(super) struct Context<'a> {
     pub(super) desired: &'a Desired,
     pub(super) authority: &'a Arc<Authority>,
+    pub(super) sockets: &'a Arc<GatewaySockets>,
     pub(super) journal: &'a Journal,
     pub(super) idle: &'a mpsc::UnboundedSender<IdleWorker>,
 }
 
 struct Task {
     follower: Follower,
+    sockets: Arc<GatewaySockets>,
     reached: watch::Sender<u64>,
     batches: mpsc::Receiver<(Batch, oneshot::Sender<()>)>,
     /// When it was taken over, and its age then.
@@ -100,7 +102,8 @@ impl OldWorker {
         let (questions, asked) = mpsc::channel(MAX_QUESTIONS);
         let handle = Self { reached, batches, questions, usage: Arc::default() };
         let since = (Instant::now(), state.age);
-        let task = Task { follower, reached: publish, batches: queue, since, is_surplus };
+        let sockets = Arc::clone(context.sockets);
+        let task = Task { follower, sockets, reached: publish, batches: queue, since, is_surplus };
         let (journal, idle) = (context.journal.clone(), context.idle.clone());
         tokio::spawn(task.run(worker, handle.clone(), asked, journal, idle));
         Ok((handle, updates))
@@ -168,8 +171,7 @@ impl Task {
     ) {
         let (heartbeat, is_busy) = (Heartbeat::default(), Arc::clone(&self.follower.is_busy));
         let serve = async {
-            let (mut queries, socket) = Queries::open()?;
-            let first = Batch::of(ToWorker::Queries, [socket]);
+            let (mut queries, first) = Queries::open(&self.sockets)?;
             // Its channels end with it. It is watched by those, so that a batch is never cut short.
             tokio::select! {
                 biased;

@@ -4,18 +4,21 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use outgate_api::channel::{self, Receiver, Sender};
 use outgate_api::worker::{Committed, Query, QueryReply, ToWorker};
 use outgate_common::descriptors::{Descriptors, Index};
+use outgate_ebpf::GatewaySockets;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 
 use super::batch::Batch;
 use crate::children::{Heartbeat, Process, Role};
 use crate::config::Config;
+use crate::gateway_sockets;
 
 pub(crate) struct WorkerProcess {
     pub(crate) process: Process,
@@ -87,11 +90,12 @@ impl Changes {
 }
 
 impl Queries {
-    /// Also returns the worker's end.
-    pub(super) fn open() -> io::Result<(Self, OwnedFd)> {
+    /// Also returns the batch that gives the worker its end, and a channel on which to ask for `sockets`.
+    pub(super) fn open(sockets: &Arc<GatewaySockets>) -> io::Result<(Self, Batch)> {
         let (ours, theirs) = UnixStream::pair()?;
         let (sender, receiver) = channel::open(ours.into(), MAX_REPLY_BYTES)?;
-        Ok((Self(sender, receiver), theirs.into()))
+        let channels = [gateway_sockets::serve(sockets)?, theirs.into()];
+        Ok((Self(sender, receiver), Batch::of(ToWorker::Queries, channels)))
     }
 
     /// Passes `questions` on one at a time, and pings the worker in between. It ends only when the

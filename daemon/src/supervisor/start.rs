@@ -9,7 +9,9 @@ use futures_util::future::join_all;
 use outgate_api::journal::OpenFlow;
 use outgate_api::record::Entry;
 use outgate_common::descriptors::Descriptors;
-use outgate_ebpf::{ConnectFilter, Gateway, HostWatch, Listeners, PendingCgroup, SandboxTable};
+use outgate_ebpf::{
+    ConnectFilter, Gateway, GatewaySockets, HostWatch, Listeners, PendingCgroup, SandboxTable,
+};
 use tokio::sync::{Mutex, mpsc};
 use tokio::task::AbortHandle;
 use tokio::time::sleep;
@@ -46,6 +48,7 @@ pub(crate) struct Prepared {
     worker: WorkerProcess,
     gateway: Gateway,
     listeners: Vec<Vec<OwnedFd>>,
+    inbound: OwnedFd,
     filter: Option<ConnectFilter>,
     /// The sandboxes that the running daemon had when it made its offer.
     offered: LoadedInventory,
@@ -65,9 +68,11 @@ struct Starting {
 }
 
 impl Prepared {
-    /// With an `offer`, it prepares to take over from the daemon that made it.
+    /// With an `offer`, it prepares to take over from the daemon that made it. `inbound` is the listener
+    /// on which connections to published ports are handed over.
     pub(crate) async fn new(
         config: Config,
+        inbound: OwnedFd,
         daemon: Option<(DaemonOptions, Store)>,
         offer: Option<(Offer, &mut Descriptors)>,
     ) -> Result<Self, Error> {
@@ -134,6 +139,7 @@ impl Prepared {
             worker,
             gateway,
             listeners,
+            inbound,
             filter,
             offered,
             differences: differences.unwrap_or_default(),
@@ -224,6 +230,8 @@ impl Prepared {
         let resources = Resources {
             first: self.worker,
             listeners,
+            inbound: self.inbound,
+            sockets: Arc::new(GatewaySockets::of(&gateway)?),
             filter,
             authority: Arc::clone(&authority),
             recorder: recorder.clone(),

@@ -104,3 +104,22 @@ fn an_advertisement_may_leave_its_mac_out() {
     let bare = &whole[..whole.len() - 8];
     assert_eq!(rig.send(bare), Fate::Continued(bare.to_vec()));
 }
+
+#[test]
+fn a_sandbox_that_has_never_sent_is_asked_for_its_mac_before_it_is_dialled() {
+    let mut rig = Rig::new(&Settings { addresses: vec![V4.own], ..usual() });
+    let (own, gateway) = ((OWN_MAC, V4.own), (LINK_MAC, V4.remote));
+    let opening = V4.tcp(443, SYN);
+    let dial = |nth| opening.source(alias(SANDBOX, V4, nth)).reversed().frame();
+    let asked = Fate::Redirected([question(gateway, V4.own), vec![0; 18]].concat());
+    assert_eq!(rig.reply(&dial(1)), Fate::Dropped);
+    assert_eq!(rig.reply(&dial(0)), asked);
+
+    assert_eq!(rig.send(&answer((OWN_MAC, V4.stranger), gateway)), Fate::Dropped);
+    assert_eq!(rig.reply(&dial(0)), asked, "only its own address counts");
+    assert_eq!(rig.send(&answer(own, gateway)), Fate::Dropped);
+    assert_eq!(rig.reply(&dial(0)), opening.reversed().redirected());
+
+    rig.configure(&Settings { quarantined: true, ..usual() });
+    assert_eq!(rig.reply(&dial(0)), Fate::Dropped);
+}

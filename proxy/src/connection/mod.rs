@@ -2,10 +2,13 @@
 //!
 //! [`classify`] makes a [`Plan`] for the connection, and this module carries the plan out. Where the
 //! server may speak first, the plan is to relay at once, and the client's first bytes are classified
-//! in the same way when they come, before the origin gets them.
+//! in the same way when they come, before the origin gets them. A connection to a [`neighbour`], or to a
+//! [`published`] port, is not classified.
 
 mod classify;
 mod idle;
+mod neighbour;
+pub(crate) mod published;
 mod server_first;
 
 use std::io;
@@ -58,6 +61,9 @@ async fn serve(flow: &Flow, mut client: TcpStream) {
         return;
     }
     flow.sockets.client.connected(&client);
+    if let Some(found) = neighbour::find(flow) {
+        return Box::pin(neighbour::serve(flow, &client, found)).await;
+    }
     // The set-up is boxed, so that an open connection does not carry its size.
     let set_up = Box::pin(async {
         let plan = classify(flow, &client, None).await.ok()?;

@@ -5,6 +5,7 @@
 #[cfg(feature = "fuzz")]
 pub(crate) mod fuzz;
 mod message;
+mod neighbour;
 mod outcome;
 mod query;
 

@@ -21,6 +21,8 @@ pub(super) struct QueryOutcome {
     pub(super) source: ReplySource,
     pub(super) withheld: Vec<IpAddr>,
     pub(super) detail: Option<String>,
+    /// The neighbour that has the name.
+    pub(super) peer: Option<Arc<str>>,
     /// The query's record, if a server was asked.
     pub(super) pending: Option<PendingRecord>,
     shown: Vec<String>,
@@ -49,6 +51,7 @@ impl QueryOutcome {
             source: ReplySource::Policy,
             withheld,
             detail,
+            peer: None,
             pending: None,
             shown,
             text_bytes,
@@ -111,6 +114,7 @@ impl QueryOutcome {
             answers: Some(self.shown).filter(|_| self.code == ResponseCode::NoError),
             withheld: Some(self.withheld).filter(|withheld| !withheld.is_empty()),
             detail: self.detail.or(unlisted),
+            peer: self.peer,
             ..query_entry(sandbox, &self.decision, asked)
         };
         let is_refused = self.decision.verdict == Verdict::Deny;

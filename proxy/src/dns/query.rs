@@ -8,6 +8,7 @@ use hickory_proto::rr::{Name, RData, RecordType};
 use outgate_policy::{Decision, Hostname, Lookup, NameDecision, Question, Reason, Verdict, escape};
 
 use super::message::{DnsReply, DnsTransport};
+use super::neighbour;
 use super::outcome::{QueryOutcome, ReplySource};
 use crate::lookup;
 use crate::resolver::Resolution;
@@ -31,7 +32,9 @@ pub(super) async fn answer(
         Ok(question) => match Hostname::from_labels(question.name.iter()) {
             Ok(name) => {
                 let asked = SandboxQuery { thread, sandbox, question: &question, name: &name };
-                let outcome = asked.resolve(&mut reply).await.unwrap_or_else(QueryOutcome::refused);
+                let mut outcome =
+                    asked.resolve(&mut reply).await.unwrap_or_else(QueryOutcome::refused);
+                neighbour::annotate(&thread.shared, sandbox, &name, &mut outcome);
                 (Some((name.to_string(), question.query_type)), outcome)
             }
             Err(_) => {
@@ -69,6 +72,9 @@ impl SandboxQuery<'_> {
     async fn resolve(&self, reply: &mut DnsReply) -> Result<QueryOutcome, Decision> {
         let Self { sandbox, name, .. } = *self;
         let (shared, kind) = (&self.thread.shared, self.question.query_type);
+        if let Some(outcome) = neighbour::resolve(shared, sandbox, (self.question, name), reply)? {
+            return Ok(outcome);
+        }
         let lookup = sandbox.judge(shared, |judge| {
             let search = &shared.search.load();
             judge.question(Question { name, wants_address: kind.is_ip_addr(), search })

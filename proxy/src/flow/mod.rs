@@ -3,7 +3,7 @@
 mod requests;
 pub(crate) mod sockets;
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::io;
 use std::net::SocketAddr;
 use std::pin::Pin;
@@ -19,14 +19,15 @@ use tokio::time::Instant;
 pub(crate) use self::requests::ActiveRequest;
 use self::sockets::FlowSockets;
 use crate::route::Destination;
-use crate::sandbox::{DataDirection, FlowHandle, SandboxState, Termination};
+use crate::sandbox::{DataDirection, FlowHandle, InwardRoute, SandboxState, Termination};
 use crate::shared::SharedState;
 use crate::thread::ThreadState;
 
 pub(crate) struct Flow {
     pub(crate) thread: Rc<ThreadState>,
     pub(crate) sandbox: Arc<SandboxState>,
-    /// The address and port that the sandbox connected to.
+    /// The address and port that the sandbox connected to. For a client of a published port, it is
+    /// the client's address and the sandbox's port, as records give them.
     pub(crate) destination: SocketAddr,
     pub(crate) sockets: FlowSockets,
     id: u64,
@@ -34,6 +35,8 @@ pub(crate) struct Flow {
     id_text: Arc<str>,
     handle: Arc<FlowHandle>,
     client_info: RefCell<ClientInfo>,
+    /// Absent for a connection to the outside.
+    other_end: OnceCell<Box<OtherEnd>>,
     upstream: RefCell<Option<UpstreamConnection>>,
     /// The bytes sent and received since the last `close` record.
     bytes: [Cell<u64>; 2],
@@ -45,6 +48,14 @@ pub(crate) struct ClientInfo {
     pub(crate) protocol: Protocol,
     pub(crate) host: Option<String>,
     pub(crate) ech: bool,
+}
+
+/// What the records of a connection into a sandbox say of its other end.
+enum OtherEnd {
+    /// A client at `remote`, which connected to the published address `local`.
+    Client { local: SocketAddr, remote: SocketAddr },
+    /// The neighbour of this name.
+    Neighbour(Arc<str>),
 }
 
 /// An upstream connection that has a `connect` record and still needs a `close`. Only a flow whose
@@ -69,12 +80,34 @@ impl Flow {
         protocol: Protocol,
         is_inherited: bool,
     ) -> Option<Self> {
+        Self::open(thread, sandbox, destination, protocol, is_inherited, OnceCell::new()).ok()
+    }
+
+    /// Like [`Self::admit`], for a client that has connected to a published port of the sandbox.
+    pub(crate) fn admit_client(
+        thread: &Rc<ThreadState>,
+        sandbox: Arc<SandboxState>,
+        (local, remote): (SocketAddr, SocketAddr),
+        port: u16,
+    ) -> Result<Self, Reason> {
+        let client = Box::new(OtherEnd::Client { local, remote }).into();
+        Self::open(thread, sandbox, (remote.ip(), port).into(), Protocol::Tcp, false, client)
+    }
+
+    fn open(
+        thread: &Rc<ThreadState>,
+        sandbox: Arc<SandboxState>,
+        destination: SocketAddr,
+        protocol: Protocol,
+        is_inherited: bool,
+        other_end: OnceCell<Box<OtherEnd>>,
+    ) -> Result<Self, Reason> {
         let (shared, id) = (&thread.shared, thread.flow_id());
         let client_info = ClientInfo { protocol, host: None, ech: false };
         match register(shared, &sandbox, id, is_inherited) {
             Ok((handle, others)) => {
                 shared.open_flows.fetch_add(1, Ordering::Relaxed);
-                Some(Self {
+                Ok(Self {
                     thread: Rc::clone(thread),
                     sockets: FlowSockets::new(&sandbox, others),
                     sandbox,
@@ -83,6 +116,7 @@ impl Flow {
                     id_text: id_text(id),
                     handle,
                     client_info: RefCell::new(client_info),
+                    other_end,
                     upstream: RefCell::default(),
                     bytes: Default::default(),
                 })
@@ -96,8 +130,9 @@ impl Flow {
                     id_text(id),
                     destination,
                 );
+                other_end.get().iter().for_each(|it| it.describe(&mut entry));
                 thread.record_denial(&sandbox, entry);
-                None
+                Err(reason)
             }
         }
     }
@@ -133,6 +168,26 @@ impl Flow {
         self.check_inspection(&destination, self.protocol())?;
         *kept = Some(destination);
         Ok(permit)
+    }
+
+    /// Judges a connection into a sandbox, stores its route so that a change can judge it again, and
+    /// records it if it is allowed. Nothing may be sent until this returns.
+    pub(crate) async fn commit_inward(&self, route: InwardRoute) -> Result<(), Decision> {
+        let decision = {
+            let mut kept = self.handle.inward();
+            let neighbours = self.sandbox.neighbours(self.shared());
+            let decision = self.judge(|judge| route.judge(judge, &neighbours))?;
+            *kept = Some(route.into());
+            decision
+        };
+        self.check_journal_and_budget()?;
+        self.sandbox.journal.keep_pace().await;
+        Ok(self.begin(&decision, self.destination)?)
+    }
+
+    /// Names, in the flow's later records, the neighbour that it leads to.
+    pub(crate) fn set_neighbour(&self, sandbox: &Arc<str>) {
+        self.other_end.get_or_init(|| OtherEnd::Neighbour(Arc::clone(sandbox)).into());
     }
 
     /// Judges the stored destination again, now that the client turns out to speak TLS or HTTP.
@@ -198,6 +253,7 @@ impl Flow {
 
     fn describe(&self, client: &ClientInfo, entry: &mut Entry) {
         client.describe(entry, &self.thread, Arc::clone(&self.id_text), self.destination);
+        self.other_end.get().iter().for_each(|it| it.describe(entry));
     }
 
     /// The id that its records have.
@@ -357,6 +413,18 @@ impl ClientInfo {
         entry.host.clone_from(&self.host);
         (entry.address, entry.port) = (Some(to.ip()), Some(to.port()));
         entry.ech = self.ech.then_some(true);
+    }
+}
+
+impl OtherEnd {
+    fn describe(&self, entry: &mut Entry) {
+        match self {
+            Self::Client { local, remote } => {
+                (entry.direction, entry.host) = (Some(Direction::In), None);
+                (entry.upstream_local, entry.upstream_remote) = (Some(*local), Some(*remote));
+            }
+            Self::Neighbour(sandbox) => entry.peer = Some(Arc::clone(sandbox)),
+        }
     }
 }
 

@@ -28,12 +28,13 @@ pub(crate) struct FlowSockets {
     checked: Cell<Instant>,
 }
 
-/// A connected socket in the host's namespace. Dropping it accounts for what the kernel keeps of it.
+/// A connected socket that leads away from the flow's sandbox. Dropping it accounts for what the kernel keeps of it.
 pub(crate) struct UpstreamSocket {
     stream: TcpStream,
     pub(crate) buffers: SocketBuffers,
     pub(crate) local: SocketAddr,
-    port: PortLease,
+    /// It has none if it was accepted, or is not in the host's namespace.
+    port: Option<PortLease>,
     /// Our FIN was sent before the peer's came.
     closed_first: Cell<bool>,
 }
@@ -102,7 +103,7 @@ impl UpstreamSocket {
     pub(crate) fn new(
         stream: TcpStream,
         buffers: SocketBuffers,
-        port: PortLease,
+        port: Option<PortLease>,
     ) -> io::Result<Self> {
         Ok(Self { local: stream.local_addr()?, stream, buffers, port, closed_first: false.into() })
     }
@@ -141,7 +142,8 @@ impl Drop for UpstreamSocket {
         if info.state != TcpState::Established && !self.closed_first.get() {
             return;
         }
-        self.port.leave_in(if info.has_timestamps {
+        let Some(port) = &mut self.port else { return };
+        port.leave_in(if info.has_timestamps {
             TimeWait::Reusable(self.local.port())
         } else {
             TimeWait::NotReusable

@@ -1,5 +1,6 @@
 //! The state that belongs to the host as a whole, and that every sandbox's decisions depend on.
 
+mod networks;
 mod ports;
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -9,6 +10,8 @@ use arc_swap::{ArcSwap, ArcSwapOption};
 use outgate_api::worker::Host;
 use outgate_policy::{Hostname, Policy, Reason};
 
+use self::networks::Networks;
+pub(crate) use self::networks::{Member, Members};
 use self::ports::HostPorts;
 pub use self::ports::PortRange;
 pub(crate) use self::ports::{PortChoice, PortLease, PortOwner, PortPool, TimeWait};
@@ -21,6 +24,7 @@ pub(crate) struct HostState {
     /// The number of open flows of all sandboxes together.
     pub(crate) open_flows: AtomicUsize,
     pub(crate) ports: HostPorts,
+    pub(crate) networks: Networks,
 }
 
 impl HostState {

@@ -86,6 +86,11 @@ pub(crate) async fn relay<T>(
     None
 }
 
+/// Like [`relay`], for bytes that nothing reads. `inside` is the socket that faces the flow's sandbox.
+pub(crate) async fn relay_opaque(flow: &Flow, inside: &TcpStream, outside: &TcpStream) {
+    relay(flow, inside, outside, async { Ok(None::<()>) }, |_| false).await;
+}
+
 /// Charges `bytes` to the sandbox and sends them.
 pub(crate) async fn forward(
     flow: &Flow,

@@ -108,6 +108,7 @@ impl DenialClass {
             (other.event, other.reason, other.port, other.address)
                 == (entry.event, entry.reason, entry.port, entry.address)
                 && (&other.host, &other.protocol) == (&entry.host, &entry.protocol)
+                && (other.direction, &other.peer) == (entry.direction, &entry.peer)
                 && (&other.query_type, &other.policy) == (&entry.query_type, &entry.policy)
         };
         if let Some(other) = self.folded.iter_mut().find(alike) {
@@ -122,6 +123,7 @@ impl DenialClass {
                 raw_path: None,
                 truncated: None,
                 refs: None,
+                upstream_remote: None,
                 ..advise(entry)
             });
         } else {

@@ -12,6 +12,7 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::inspection::InspectionState;
+use super::inward::InwardRoute;
 use crate::lock;
 use crate::rate::TokenBucket;
 use crate::route::Destination;
@@ -36,6 +37,8 @@ pub(crate) struct FlowHandle {
     destination: Mutex<Option<Destination>>,
     /// Whoever holds both locks takes this one second.
     inspection: Mutex<InspectionState>,
+    /// The route of a flow that leads into a sandbox, which has no destination. It is locked last.
+    inward: Mutex<Option<Box<InwardRoute>>>,
     termination: OnceLock<Termination>,
     wake: Notify,
 }
@@ -116,6 +119,10 @@ impl FlowHandle {
 
     pub(crate) fn inspection(&self) -> MutexGuard<'_, InspectionState> {
         lock(&self.inspection)
+    }
+
+    pub(crate) fn inward(&self) -> MutexGuard<'_, Option<Box<InwardRoute>>> {
+        lock(&self.inward)
     }
 
     pub(crate) fn end(&self, termination: Termination) {

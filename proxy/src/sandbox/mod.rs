@@ -7,6 +7,8 @@ mod counters;
 mod denials;
 mod flows;
 mod inspection;
+mod inward;
+mod neighbours;
 mod pins;
 pub(crate) mod sockets;
 mod state_file;
@@ -34,11 +36,12 @@ use self::denials::DenialLog;
 use self::flows::FlowRegistry;
 pub(crate) use self::flows::{FlowHandle, Termination};
 pub(crate) use self::inspection::{JudgedRequest, forbids_opaque};
+pub(crate) use self::inward::InwardRoute;
 use self::pins::Pins;
 use self::sockets::SocketBudget;
 use self::state_file::StateFile;
 use crate::certificates::LeafCache;
-use crate::host::HostState;
+use crate::host::{HostState, Member};
 use crate::lock;
 use crate::peers::{Fact, Peers};
 use crate::rate::TokenBucket;
@@ -66,6 +69,8 @@ pub(crate) struct SandboxState {
     pub(crate) pipes: Quota,
     tcp_queries: Mutex<TokenBucket>,
     pins: Mutex<Pins>,
+    /// Held while a stand-in address is chosen and pinned.
+    stand_in_choice: Mutex<()>,
     state_file: Arc<StateFile>,
     alias: Alias,
     peers: Arc<Peers>,
@@ -78,6 +83,8 @@ pub(crate) struct SandboxConfig {
     pub(crate) quarantined: bool,
     pub(crate) one_command: bool,
     pub(crate) secrets: Vec<outgate_api::secret::SecretConfig>,
+    /// Its own entry in its network.
+    pub(crate) member: Option<Arc<Member>>,
 }
 
 impl SandboxState {
@@ -114,6 +121,7 @@ impl SandboxState {
             pipes: Quota::new(MAX_PIPES),
             tcp_queries: Mutex::default(),
             pins: Mutex::new(pins),
+            stand_in_choice: Mutex::default(),
             state_file,
             alias,
             peers,
@@ -216,6 +224,9 @@ impl SandboxState {
         let verdict = |handle: &FlowHandle| {
             let (destination, inspection) = (handle.destination(), handle.inspection());
             let check = |judge: &Judge| {
+                if let Some(route) = handle.inward().as_ref() {
+                    route.judge(judge, &self.neighbours(host_state))?;
+                }
                 if let Some(destination) = destination.as_ref() {
                     drop(destination.permit(judge)?);
                     host_state.check_service(destination)?;

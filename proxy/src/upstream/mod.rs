@@ -1,6 +1,7 @@
 //! Dials upstream. Each address needs a permit, and is recorded before any packet is sent to it.
 
 mod chain;
+pub(crate) mod inward;
 mod open;
 
 use std::cell::Cell;

@@ -37,7 +37,7 @@ pub(super) async fn tcp(
     for _ in 0..MAX_PORTS_TRIED {
         let buffers = flow.sockets.client.for_upstream();
         let error = match connect(flow, peer, port.choice, &buffers).await {
-            Ok(stream) => return UpstreamSocket::new(stream, buffers, port).map_err(cause),
+            Ok(stream) => return UpstreamSocket::new(stream, buffers, Some(port)).map_err(cause),
             Err(error) => error,
         };
         match (port.choice, error.kind()) {
