@@ -16,7 +16,7 @@ mod state_file;
 use std::fs::File;
 use std::io;
 use std::net::IpAddr;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -67,6 +67,8 @@ pub(crate) struct SandboxState {
     pub(crate) cancel_lookups: Notify,
     /// Pipes that hold the sandbox's data.
     pub(crate) pipes: Quota,
+    /// This worker has dialled the sandbox, so the datapath has had cause to learn its MAC.
+    pub(crate) was_dialled: AtomicBool,
     tcp_queries: Mutex<TokenBucket>,
     pins: Mutex<Pins>,
     /// Held while a stand-in address is chosen and pinned.
@@ -119,6 +121,7 @@ impl SandboxState {
             lookups: Quota::new(MAX_LOOKUPS),
             cancel_lookups: Notify::new(),
             pipes: Quota::new(MAX_PIPES),
+            was_dialled: AtomicBool::new(false),
             tcp_queries: Mutex::default(),
             pins: Mutex::new(pins),
             stand_in_choice: Mutex::default(),
