@@ -19,6 +19,8 @@ use crate::routes::LOOPBACK;
 pub struct SandboxNetwork {
     inside: Namespace,
     outside: Namespace,
+    /// The index of the inner end of a veth.
+    eth0: Option<u32>,
 }
 
 impl SandboxNetwork {
@@ -33,15 +35,24 @@ impl SandboxNetwork {
 
     /// Makes the namespaces, and gives the inner end its addresses and routes.
     pub fn new() -> Result<Self, Error> {
-        let network = Self { inside: Namespace::new()?, outside: Namespace::new()? };
+        let network = Self { inside: Namespace::new()?, outside: Namespace::new()?, eth0: None };
         network.inside.tune(INSIDE_SYSCTLS)?;
         network.outside.tune(&[("ipv6/conf/default/disable_ipv6", "1")])?;
-        let (inside, outside) = (Netlink::open(&network.inside)?, Netlink::open(&network.outside)?);
-        let set_up = || {
+        let outside = Netlink::open(&network.outside)?;
+        let add_link = || {
             let link =
                 Link::from(outside.add_veth(Self::INTERFACE, "eth0", &network.inside, MTU)?);
-            let eth0 = link.peer.unwrap_or_default();
-            outside.set_up(link.index, true)?;
+            outside.set_up(link.index, true).map(|()| link.peer)
+        };
+        let network = Self { eth0: add_link().step("make the sandbox's veth")?, ..network };
+        network.add_addresses().map(|()| network)
+    }
+
+    /// Gives the inner end of a veth its addresses and routes. gVisor's own network stack takes them
+    /// away, so they must be added again before it boots a second time.
+    pub fn add_addresses(&self) -> Result<(), Error> {
+        let (inside, eth0) = (Netlink::open(&self.inside)?, self.eth0.unwrap_or_default());
+        let set_up = || {
             inside.set_up(LOOPBACK, true)?;
             inside.set_up(eth0, true)?;
 
@@ -59,8 +70,7 @@ impl SandboxNetwork {
             }
             std::io::Result::Ok(())
         };
-        set_up().step("set up the sandbox's network")?;
-        Ok(network)
+        set_up().step("set up the sandbox's network")
     }
 
     /// Makes one namespace with a tap in it, for a VMM to open by name. The guest gives itself its
@@ -74,7 +84,7 @@ impl SandboxNetwork {
             let tap = tun::create(&config).and_then(|mut tap| tap.persist());
             tap.map_err(std::io::Error::from).step("make a tap through /dev/net/tun")
         })?;
-        Ok(Self { inside: outside.enter(Namespace::current)?, outside })
+        Ok(Self { inside: outside.enter(Namespace::current)?, outside, eth0: None })
     }
 
     /// The sandbox's namespace, valid while the network lives.

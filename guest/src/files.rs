@@ -9,22 +9,11 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
+use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, statx};
+
 use crate::archive::{Entry, Kind, LIMITS, Reader, Writer, check_path, name_of};
 
-/// Does the transfer that the command line asks for, if any, and gives the exit status.
-pub(crate) fn main() -> Option<i32> {
-    let arguments: Vec<_> = std::env::args_os().skip(1).collect();
-    let outcome = match &arguments[..] {
-        [verb, path] if verb == "pack" => pack(path.as_ref()),
-        [verb, path] if verb == "unpack" => unpack(path.as_ref()),
-        _ => return None,
-    };
-    let Err(error) = outcome else { return Some(0) };
-    eprintln!("{error}");
-    Some(1)
-}
-
-fn pack(source: &Path) -> io::Result<()> {
+pub(crate) fn pack(source: &Path) -> io::Result<()> {
     // Rust's own stdout would flush at every newline in the data.
     let mut to = Writer::new(File::from(io::stdout().as_fd().try_clone_to_owned()?))?;
     fs::symlink_metadata(source).map_err(at(source))?;
@@ -74,8 +63,11 @@ fn open(path: &Path) -> io::Result<(Entry, Option<File>, Vec<PathBuf>)> {
     Ok((Entry::new(kind, &metadata), file, names))
 }
 
-fn unpack(destination: &Path) -> io::Result<()> {
+pub(crate) fn unpack(destination: &Path) -> io::Result<()> {
     let (mut from, entry) = Reader::open(io::stdin().lock(), LIMITS)?;
+    let is_folder = destination.as_os_str().as_encoded_bytes().ends_with(b"/");
+    let parent = if is_folder { Some(destination) } else { destination.parent() };
+    parent.map_or(Ok(()), fs::create_dir_all).map_err(at(destination))?;
     let into = destination.is_dir() && !from.name.is_empty();
     let root = if into { destination.join(&from.name) } else { destination.to_owned() };
 
@@ -100,6 +92,8 @@ fn receive(from: &mut Reader<impl Read>, path: &Path, entry: &Entry) -> io::Resu
         from.content(|chunk| file.write_all(chunk)).and_then(|()| stamp(&file, entry))
     };
     let written = match &entry.kind {
+        // Nothing can be renamed onto it.
+        Kind::File if is_mount_point(path) => return fill(File::create(path)?),
         Kind::File => match File::create_new(&partial) {
             Ok(file) => fill(file),
             // A file may be the user's to write in a folder that is not.
@@ -114,6 +108,11 @@ fn receive(from: &mut Reader<impl Read>, path: &Path, entry: &Entry) -> io::Resu
     written.and_then(|()| fs::rename(&partial, path)).inspect_err(|_| {
         let _ = fs::remove_file(&partial);
     })
+}
+
+fn is_mount_point(path: &Path) -> bool {
+    let found = statx(CWD, path, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty());
+    found.is_ok_and(|it| it.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
 }
 
 fn stamp(file: &File, entry: &Entry) -> io::Result<()> {

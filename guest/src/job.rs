@@ -5,7 +5,9 @@ use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
+use std::time::{Duration, Instant};
 
+use crate::descendants::Descendants;
 use crate::protocol::{
     CHUNK, Header, Kind, Launch, OVERDRAFT, Order, Report, STDERR, STDIN, STDOUT, TO_GROUP, WINDOW,
     frame, number,
@@ -19,9 +21,21 @@ pub(crate) struct Job {
     input: Input,
     outputs: [Output; 2],
     terminal: Option<File>,
+    descendants: Descendants,
     expired: bool,
+    /// Present once the command has ended.
+    ending: Option<Ending>,
     /// [`memory_kills`] when it started.
     memory_kills: Option<u64>,
+}
+
+/// A command that has ended, while other processes may still write to its output, as `tee` does.
+struct Ending {
+    report: Report,
+    /// How much longer they are waited for.
+    patience: Duration,
+    /// When that was last brought up to date, unless the reader has been holding them up since.
+    since: Option<Instant>,
 }
 
 #[derive(Default)]
@@ -37,7 +51,8 @@ struct Input {
 struct Output {
     stdio: u8,
     file: Option<File>,
-    credit: usize,
+    /// What may be sent, the [`OVERDRAFT`] included.
+    allowance: usize,
 }
 
 impl Job {
@@ -58,12 +73,24 @@ impl Job {
         to.send(channel, Kind::Credit, STDIN, &number(WINDOW))?;
         let input = Input { file: Some(stdin), ..Input::default() };
         let outputs = [(STDOUT, Some(stdout)), (STDERR, stderr)];
-        let outputs = outputs.map(|(stdio, file)| Output { stdio, file, credit: WINDOW });
-        Ok(Some(Self { channel, pid, input, outputs, terminal, expired: false, memory_kills }))
+        let outputs =
+            outputs.map(|(stdio, file)| Output { stdio, file, allowance: WINDOW + OVERDRAFT });
+        let (descendants, expired, ending) = (Descendants::of(pid), false, None);
+        Ok(Some(Self {
+            channel,
+            pid,
+            input,
+            outputs,
+            terminal,
+            descendants,
+            expired,
+            ending,
+            memory_kills,
+        }))
     }
 
-    pub(crate) fn pid(&self) -> i32 {
-        self.pid
+    pub(crate) fn is_process(&self, pid: i32) -> bool {
+        self.ending.is_none() && self.pid == pid
     }
 
     /// What to wait for on each stdio stream.
@@ -72,7 +99,7 @@ impl Job {
             if self.input.pending.is_empty() { Poll::closed(file) } else { Poll::write(file) }
         });
         let [stdout, stderr] = self.outputs.each_ref().map(|output| {
-            output.file.as_ref().filter(|_| output.credit > 0).map_or(Poll::NOTHING, Poll::read)
+            output.file.as_ref().filter(|_| output.credit() > 0).map_or(Poll::NOTHING, Poll::read)
         });
         [input, stdout, stderr]
     }
@@ -85,7 +112,7 @@ impl Job {
             to.send(self.channel, Kind::End, STDIN, &[])?;
         }
         for (output, _) in self.outputs.iter_mut().zip(outputs).filter(|(_, ready)| *ready) {
-            output.credit -= output.forward(self.channel, output.credit, to)?;
+            output.forward(self.channel, output.credit(), to)?;
         }
         Ok(())
     }
@@ -99,7 +126,10 @@ impl Job {
     }
 
     pub(crate) fn credit(&mut self, stdio: u8, amount: usize) {
-        self.outputs.iter_mut().filter(|it| it.stdio == stdio).for_each(|it| it.credit += amount);
+        self.outputs
+            .iter_mut()
+            .filter(|it| it.stdio == stdio)
+            .for_each(|it| it.allowance += amount);
     }
 
     /// Closes a stdio stream: the command reads the end of its input, or gets SIGPIPE when it writes.
@@ -116,29 +146,27 @@ impl Job {
     }
 
     pub(crate) fn obey(&mut self, order: Order) {
-        match order {
-            Order::Signal(signal) if signal & TO_GROUP == 0 => sys::send_signal(self.pid, signal),
-            Order::Signal(signal) => sys::send_signal(-self.pid, signal & !TO_GROUP),
-            Order::Resize(size) => self.terminal.iter().for_each(|it| sys::resize(it, size)),
-            Order::Expire => {
+        match (order, &mut self.ending) {
+            (Order::Resize(size), _) => self.terminal.iter().for_each(|it| sys::resize(it, size)),
+            (Order::Signal(signal), Some(_)) if i32::from(signal & !TO_GROUP) == libc::SIGWINCH => {
+            }
+            (_, Some(ending)) => ending.patience = Duration::ZERO,
+            (Order::KILL, None) => self.descendants.signal(sys::SIGKILL),
+            (Order::Signal(signal), None) if signal & TO_GROUP == 0 => {
+                sys::send_signal(self.pid, signal)
+            }
+            (Order::Signal(signal), None) => sys::send_signal(-self.pid, signal & !TO_GROUP),
+            (Order::Expire, None) => {
                 self.expired = true;
-                sys::send_signal(-self.pid, sys::SIGTERM);
+                self.descendants.signal(sys::SIGTERM);
             }
         }
     }
 
-    /// Sends the last output and the report, and gives the pipes that others still write to.
-    pub(crate) fn finish(mut self, status: ExitStatus, to: &mut Outbox) -> io::Result<Vec<File>> {
+    /// Notes that the command has ended, and sends what it has left in its pipes.
+    pub(crate) fn exit(&mut self, status: ExitStatus, to: &mut Outbox) -> io::Result<()> {
         if self.expired {
             self.obey(Order::KILL);
-        }
-        for output in &mut self.outputs {
-            let mut allowance = OVERDRAFT;
-            while allowance > 0
-                && let sent @ 1.. = output.forward(self.channel, allowance, to)?
-            {
-                allowance -= sent;
-            }
         }
         let report = match status.signal() {
             _ if self.expired => Report::Expired,
@@ -146,9 +174,37 @@ impl Job {
             None => Report::Exited(low_byte(status.code())),
         };
         let starved = report.is_kill() && memory_kills() > self.memory_kills;
-        to.conclude(self.channel, if starved { Report::Starved } else { report })?;
+        let patience = if self.expired || report.is_kill() { Duration::ZERO } else { PATIENCE };
+        let report = if starved { Report::Starved } else { report };
+        self.ending = Some(Ending { report, patience, since: None });
+        self.flush(to)
+    }
+
+    /// How much longer to wait for its output, once the command has ended. A reader that is slow
+    /// does not use that time up.
+    pub(crate) fn patience(&mut self) -> Option<Duration> {
+        let ending = self.ending.as_mut()?;
+        let mut open = self.outputs.iter().filter(|output| output.file.is_some()).peekable();
+        let is_closed = open.peek().is_none();
+        let now = open.all(|output| output.credit() > 0).then(Instant::now);
+        let waited = std::mem::replace(&mut ending.since, now).map(|since| since.elapsed());
+        ending.patience = ending.patience.saturating_sub(waited.unwrap_or_default());
+        Some(if is_closed { Duration::ZERO } else { ending.patience })
+    }
+
+    /// Sends the last output and the report, and gives the pipes that others still write to.
+    pub(crate) fn finish(mut self, to: &mut Outbox) -> io::Result<Vec<File>> {
+        self.flush(to)?;
+        self.ending.iter().try_for_each(|ending| to.conclude(self.channel, ending.report))?;
         let open = self.outputs.into_iter().filter_map(|output| output.file);
         Ok(open.filter(|_| self.terminal.is_none()).collect())
+    }
+
+    fn flush(&mut self, to: &mut Outbox) -> io::Result<()> {
+        for output in &mut self.outputs {
+            while output.forward(self.channel, output.allowance, to)? {}
+        }
+        Ok(())
     }
 
     /// After a poll, tells whether the command may still take input.
@@ -174,24 +230,34 @@ impl Job {
 }
 
 impl Output {
-    /// Sends what is there, up to `most` bytes, and gives their number.
-    fn forward(&mut self, channel: u32, most: usize, to: &mut Outbox) -> io::Result<usize> {
-        let Some(file) = &mut self.file else { return Ok(0) };
+    fn credit(&self) -> usize {
+        self.allowance.saturating_sub(OVERDRAFT)
+    }
+
+    /// Sends what is there, up to `most` bytes, and tells whether there was any.
+    fn forward(&mut self, channel: u32, most: usize, to: &mut Outbox) -> io::Result<bool> {
+        let Some(file) = self.file.as_mut().filter(|_| most > 0) else { return Ok(false) };
         let (header, body) = to.buffer.split_at_mut(Header::SIZE);
         match file.read(&mut body[..most.min(CHUNK)]) {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(0),
-            Ok(0) | Err(_) => {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(false),
+            Ok(0) => {
                 self.file = None;
-                Ok(0)
+                to.send(channel, Kind::End, self.stdio, &[]).map(|()| false)
+            }
+            // No process has the terminal open. An end would make the reader hang it up.
+            Err(_) => {
+                self.file = None;
+                Ok(false)
             }
             Ok(length) => {
+                self.allowance -= length;
                 if length == NEW_PIPE {
                     // It was full. Only such pipes grow, as the kernel rations their pages by user.
                     sys::widen(file, CHUNK);
                 }
                 let data = Header { channel, kind: Kind::Data, stdio: self.stdio, length };
                 header.copy_from_slice(&data.encode());
-                to.stream.write_all(&to.buffer[..Header::SIZE + length]).map(|()| length)
+                to.stream.write_all(&to.buffer[..Header::SIZE + length]).map(|()| true)
             }
         }
     }
@@ -230,12 +296,14 @@ impl Outbox {
     }
 }
 
-/// How many processes a guest's kernel has killed for want of memory. A container's init, which is
-/// never root, would be counting the host's.
+/// How many processes a guest's kernel has killed for want of memory. A container's init would be
+/// counting the host's.
 fn memory_kills() -> Option<u64> {
-    let counters = sys::is_root().then(|| fs::read_to_string("/proc/vmstat"))?.ok()?;
+    let counters = crate::boot::is_guest().then(|| fs::read_to_string("/proc/vmstat"))?.ok()?;
     counters.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
 }
 
+/// How long output is awaited after a command has ended. Docker waits as long.
+const PATIENCE: Duration = Duration::from_secs(2);
 /// What a pipe holds at first.
 const NEW_PIPE: usize = 64 << 10;

@@ -6,8 +6,11 @@
 //!
 //! The public modules are the formats that the init and the runner share.
 
+pub mod accounts;
 pub mod archive;
 mod boot;
+mod connect;
+mod descendants;
 mod files;
 mod job;
 pub mod plan;
@@ -16,16 +19,20 @@ mod serve;
 mod start;
 #[allow(unsafe_code)]
 mod sys;
+mod tools;
 
 use std::io;
 
-/// Runs the init, or one end of a file transfer if the command line asks for that.
+pub use self::sys::{OPEN_FILES, trim};
+
+/// Runs the init, or another of its jobs if the command line asks for one.
 pub fn run() -> io::Result<()> {
-    if let Some(status) = files::main() {
+    if let Some(status) = tools::main() {
         std::process::exit(status);
     }
     if boot::is_guest() {
         boot::run(serve::serve);
     }
+    sys::lower_limits()?;
     serve::serve(sys::inherit(protocol::STREAM_FD)?)
 }

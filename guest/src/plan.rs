@@ -12,6 +12,8 @@ pub const PLAN: &str = "/plan";
 pub const MODULES: &str = "/modules";
 /// Files that replace those of the same path in the root.
 pub const FILES: &str = "/files";
+/// Where a guest shows its writable disk to root, and the one for its mounts beside it.
+pub const DISK: &str = "/dev/outgate/disk";
 /// The host's port that a guest dials under [`Transport::Vsock`].
 pub const VSOCK_PORT: u32 = 1024;
 
@@ -43,8 +45,14 @@ pub struct Plan {
     pub pids: u32,
     /// The host's time just before the boot, in microseconds since 1970.
     pub time: u64,
-    /// What to make for the user, empty: folders, which end in a slash, and files.
-    pub owned: Vec<PathBuf>,
+    /// How many disks of a snapshot follow the root's and the writable one, the lowest first.
+    pub layers: u8,
+    /// Whether commands can change only `/tmp`, the home and the mounts.
+    pub read_only: bool,
+    /// The user's home, which is made if it is missing.
+    pub home: PathBuf,
+    /// The mount points, outer ones first. A folder ends in a slash. They have the last disk.
+    pub mounts: Vec<PathBuf>,
 }
 
 /// For each IP version, the guest's own address and its router's.
@@ -59,14 +67,17 @@ pub struct Addresses {
 impl Plan {
     /// The fields with a zero byte between them, which no path holds.
     pub fn encode(&self) -> Vec<u8> {
-        let Self { transport, hostname, addresses, uid, gid, memory, pids, time, owned } = self;
+        let Self { transport, hostname, addresses, uid, gid, memory, pids, time, .. } = self;
         let Addresses { v4, v6 } = addresses;
         let addresses = format!("{}\0{}\0{}\0{}", v4.0, v4.1, v6.0, v6.1);
         let vsock = *transport == Transport::Vsock;
         let head =
             format!("{vsock}\0{hostname}\0{addresses}\0{uid}\0{gid}\0{memory}\0{pids}\0{time}");
-        let mut fields = vec![head.as_bytes()];
-        fields.extend(owned.iter().map(|path| path.as_os_str().as_bytes()));
+        let disks = format!("{}\0{}", self.layers, self.read_only);
+        let mut fields = vec![head.as_bytes(), disks.as_bytes()];
+        fields.extend(
+            [&self.home].into_iter().chain(&self.mounts).map(|path| path.as_os_str().as_bytes()),
+        );
         fields.join(&0)
     }
 
@@ -85,7 +96,10 @@ impl Plan {
             memory: parse(fields.next())?,
             pids: parse(fields.next())?,
             time: parse(fields.next())?,
-            owned: fields.map(|path| OsStr::from_bytes(path).into()).collect(),
+            layers: parse(fields.next())?,
+            read_only: parse(fields.next())?,
+            home: OsStr::from_bytes(fields.next()?).into(),
+            mounts: fields.map(|path| OsStr::from_bytes(path).into()).collect(),
         })
     }
 }

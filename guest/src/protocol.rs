@@ -5,7 +5,7 @@
 //! [`Order`]s, and last a [`Report`]. A stdio stream's writer stays within the credit that its reader has
 //! given, so a stalled stdio stream holds up no other. When the stream closes, the init exits.
 //!
-//! A shim speaks this to its clients too, and outlives upgrades, so the encoding must not change.
+//! A shim speaks this to its clients too, and outlives upgrades, so the encoding may only grow.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -24,6 +24,9 @@ pub const CHUNK: usize = 256 << 10;
 pub const MAX_LAUNCH: usize = 8 << 20;
 /// The size of the kernel's `termios`.
 pub const MODES_SIZE: usize = 36;
+
+/// What `/dev/init connect` writes to stderr if the server has closed its side cleanly.
+pub const CLOSED: u8 = 0;
 
 /// The stdio stream that carries a command's input.
 pub const STDIN: u8 = 0;
@@ -51,6 +54,9 @@ pub enum Kind {
     Order,
     /// A [`Report`].
     Report,
+    /// The capabilities that later commands can have, as a mask of eight bytes. With none, no
+    /// command can gain any privilege.
+    Capabilities,
 }
 
 /// What precedes each body.
@@ -79,7 +85,7 @@ impl Header {
     /// Returns `None` if the bytes are not one of these.
     pub fn decode([a, b, c, d, kind, stdio, e, f, g, h]: [u8; Self::SIZE]) -> Option<Self> {
         use Kind::*;
-        let kinds = [Ready, Confine, Launch, Data, Credit, End, Order, Report];
+        let kinds = [Ready, Confine, Launch, Data, Credit, End, Order, Report, Capabilities];
         Some(Self {
             channel: u32::from_le_bytes([a, b, c, d]),
             kind: kinds.into_iter().find(|known| *known as u8 == kind)?,
@@ -103,8 +109,8 @@ pub struct Launch {
     pub env: Vec<(OsString, OsString)>,
     /// Where it starts.
     pub workdir: OsString,
-    /// The user and group to become, if the init is root.
-    pub user: Option<(u32, u32)>,
+    /// Who it runs as: `USER[:GROUP]`. `HOME` and `USER` are that user's, unless `env` has them.
+    pub user: OsString,
     /// Its standard descriptors.
     pub stdio: Stdio,
 }
@@ -137,8 +143,7 @@ impl Launch {
         put_list(&mut out, self.env.iter().map(|(name, _)| name.as_bytes()));
         put_list(&mut out, self.env.iter().map(|(_, value)| value.as_bytes()));
         put(&mut out, self.workdir.as_bytes());
-        let user = self.user.map(|(uid, gid)| [uid.to_le_bytes(), gid.to_le_bytes()].concat());
-        put(&mut out, &user.unwrap_or_default());
+        put(&mut out, self.user.as_bytes());
         match &self.stdio {
             Stdio::Pipes => out.push(b'P'),
             Stdio::Joined => out.push(b'J'),
@@ -158,11 +163,7 @@ impl Launch {
             command: take_list(input)?,
             env: take_list(input)?.into_iter().zip(take_list(input)?).collect(),
             workdir: OsString::from_vec(take(input)?.to_vec()),
-            user: match take(input)?.as_chunks() {
-                ([], []) => None,
-                ([uid, gid], []) => Some((u32::from_le_bytes(*uid), u32::from_le_bytes(*gid))),
-                _ => return None,
-            },
+            user: OsString::from_vec(take(input)?.to_vec()),
             stdio: match **input {
                 [b'P'] => Stdio::Pipes,
                 [b'J'] => Stdio::Joined,
@@ -183,12 +184,12 @@ pub enum Order {
     Signal(u8),
     /// Give its terminal this size.
     Resize(Size),
-    /// Its time is up: SIGTERM for its group now, and SIGKILL for the rest when it has ended.
+    /// Its time is up: SIGTERM for all that it has started, and SIGKILL for the rest when it has ended.
     Expire,
 }
 
 impl Order {
-    /// SIGKILL for the whole process group.
+    /// SIGKILL for the command and all that it has started.
     pub const KILL: Self = Self::Signal(9 | TO_GROUP);
 
     /// Its bytes on the wire.
@@ -226,6 +227,10 @@ pub enum Report {
     NoWorkdir(u8),
     /// Its pipes or its terminal cannot be made; the error number says why.
     NoStdio(u8),
+    /// The sandbox has no such user or group.
+    NoUser,
+    /// It was killed because the sandbox's time was up. Only a shim reports this.
+    Outlived,
 }
 
 impl Report {
@@ -238,6 +243,8 @@ impl Report {
             Self::Expired => [b'T', 0],
             Self::NoWorkdir(errno) => [b'W', errno],
             Self::NoStdio(errno) => [b'S', errno],
+            Self::NoUser => [b'U', 0],
+            Self::Outlived => [b'L', 0],
         }
     }
 
@@ -250,6 +257,8 @@ impl Report {
             [b'T', 0] => Some(Self::Expired),
             [b'W', errno] => Some(Self::NoWorkdir(errno)),
             [b'S', errno] => Some(Self::NoStdio(errno)),
+            [b'U', 0] => Some(Self::NoUser),
+            [b'L', 0] => Some(Self::Outlived),
             _ => None,
         }
     }

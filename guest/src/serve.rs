@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read};
+use std::time::Duration;
 
 use crate::job::{Job, Outbox};
 use crate::protocol::{CHUNK, Header, Kind, Launch, MAX_LAUNCH, Order, take_number};
@@ -47,7 +48,7 @@ impl Server {
         let mut polls = vec![Poll::read(&self.stream), Poll::read(&self.deaths)];
         polls.extend(self.strays.iter().map(Poll::read));
         polls.extend(self.jobs.values().flat_map(Job::polls));
-        sys::wait(&mut polls)?;
+        sys::wait(&mut polls, self.jobs.values_mut().filter_map(Job::patience).min())?;
 
         let mut ready = polls.iter().map(Poll::is_ready);
         let mut next = || ready.next().unwrap_or_default();
@@ -62,6 +63,10 @@ impl Server {
         if bereaved {
             self.reap()?;
         }
+        for (_, job) in self.jobs.extract_if(.., |_, job| job.patience() == Some(Duration::ZERO)) {
+            self.strays.extend(job.finish(&mut self.outbox)?);
+        }
+        self.strays.drain(..self.strays.len().saturating_sub(MAX_STRAYS));
         Ok(())
     }
 
@@ -89,6 +94,9 @@ impl Server {
     fn obey(&mut self, Header { channel, kind, stdio, .. }: Header, body: &[u8]) -> io::Result<()> {
         match (kind, self.jobs.get_mut(&channel)) {
             (Kind::Confine, _) => sys::install_filter(body)?,
+            (Kind::Capabilities, _) => {
+                sys::bound_capabilities(u64::from_le_bytes(understood(body.try_into().ok())?))?;
+            }
             (Kind::Launch, None) => {
                 let launch = understood(Launch::decode(body))?;
                 let job = Job::start(channel, &launch, &mut self.outbox)?;
@@ -108,11 +116,10 @@ impl Server {
     fn reap(&mut self) -> io::Result<()> {
         self.deaths.read_exact(&mut [0; sys::SIGNAL_INFO_SIZE])?;
         while let Some((pid, status)) = sys::reap() {
-            for (_, job) in self.jobs.extract_if(.., |_, job| job.pid() == pid) {
-                self.strays.extend(job.finish(status, &mut self.outbox)?);
+            for job in self.jobs.values_mut().filter(|job| job.is_process(pid)) {
+                job.exit(status, &mut self.outbox)?;
             }
         }
-        self.strays.drain(..self.strays.len().saturating_sub(MAX_STRAYS));
         Ok(())
     }
 }

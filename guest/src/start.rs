@@ -4,9 +4,9 @@ use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::fchown;
-use std::os::unix::process::CommandExt;
 use std::process::Command;
 
+use crate::accounts::{Account, Accounts};
 use crate::protocol::{Launch, Report, Stdio};
 use crate::sys;
 
@@ -28,18 +28,19 @@ pub(crate) struct Failure {
 
 pub(crate) fn start(launch: &Launch) -> Result<Started, Failure> {
     let silent = |report| Failure { report, complaint: String::new() };
-    let user = launch.user.filter(|_| sys::is_root());
-    let (ours, [stdin, stdout, stderr]) = connect(&launch.stdio, user)
+    let account = launch.user.to_str().and_then(|user| Accounts::current().find(user));
+    let account = account.ok_or_else(|| silent(Report::NoUser))?;
+    let (ours, [stdin, stdout, stderr]) = connect(&launch.stdio, &account)
         .map_err(|error| silent(Report::NoStdio(low_byte(error.raw_os_error()))))?;
     let program = launch.command.first().cloned().unwrap_or_default();
 
     let mut command = Command::new(&program);
-    command.args(launch.command.iter().skip(1)).env_clear().envs(launch.env.iter().cloned());
-    command.stdin(stdin).stdout(stdout).stderr(stderr);
-    if let Some((uid, gid)) = user {
-        command.uid(uid).gid(gid);
+    command.args(launch.command.iter().skip(1)).env_clear().env("HOME", "/");
+    if let Some((name, home)) = &account.login {
+        command.env("USER", name).envs(Some(("HOME", home)).filter(|_| home.starts_with('/')));
     }
-    sys::start_afresh(&mut command, ours.terminal.is_some(), launch.workdir.clone());
+    command.envs(launch.env.iter().cloned()).stdin(stdin).stdout(stdout).stderr(stderr);
+    sys::start_afresh(&mut command, account, ours.terminal.is_some(), launch.workdir.clone());
 
     let error = match command.spawn() {
         Ok(child) => return Ok(Started { pid: child.id().cast_signed(), ..ours }),
@@ -49,6 +50,7 @@ pub(crate) fn start(launch: &Launch) -> Result<Started, Failure> {
         Some(errno @ sys::IN_WORKDIR..) => {
             return Err(silent(Report::NoWorkdir(low_byte(Some(errno - sys::IN_WORKDIR)))));
         }
+        Some(sys::NO_SUCH_ID) => return Err(silent(Report::NoUser)),
         _ if error.kind() == io::ErrorKind::NotFound => {
             (127, "command not found in the sandbox".to_owned())
         }
@@ -65,7 +67,7 @@ pub(crate) fn low_byte(number: Option<i32>) -> u8 {
 }
 
 /// Our ends, as yet without a process, and the command's.
-fn connect(stdio: &Stdio, user: Option<(u32, u32)>) -> io::Result<(Started, [File; 3])> {
+fn connect(stdio: &Stdio, user: &Account) -> io::Result<(Started, [File; 3])> {
     let (ours, theirs) = if let Stdio::Terminal { size, modes } = stdio {
         let (master, device) = sys::open_terminal(modes)?;
         sys::resize(&master, *size);
@@ -81,9 +83,10 @@ fn connect(stdio: &Stdio, user: Option<(u32, u32)>) -> io::Result<(Started, [Fil
         (Started { pid: 0, stdin, stdout, stderr, terminal: None }, [input, output, errors])
     };
     [&ours.stdin, &ours.stdout].into_iter().chain(&ours.stderr).try_for_each(sys::never_block)?;
-    if let Some((uid, gid)) = user {
-        // So that the command may open them again, as `> /dev/stdout` does.
-        theirs.iter().try_for_each(|file| fchown(file, Some(uid), Some(gid)))?;
+    for file in &theirs {
+        // So that the command may open them again, as `> /dev/stdout` does. An id that the sandbox
+        // does not have is reported when the command takes it.
+        let _ = fchown(file, Some(user.uid), Some(user.gid));
     }
     Ok((ours, theirs))
 }

@@ -6,12 +6,17 @@ use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
+use std::time::Duration;
 use std::{io, ptr};
 
 use libc::{POLLIN, POLLOUT};
-use rustix::process::{self, DumpableBehavior, WaitOptions};
+use rustix::process::{
+    self, DumpableBehavior, Gid, Resource, Rlimit, Uid, WaitOptions, getrlimit, setrlimit,
+};
 use rustix::termios::{Winsize, tcsetwinsize};
+use rustix::thread::{self, CapabilitySet};
 
+use crate::accounts::Account;
 use crate::protocol::{MODES_SIZE, Size};
 
 /// The size of one message from [`watch_children`].
@@ -19,7 +24,23 @@ pub(crate) const SIGNAL_INFO_SIZE: usize = 128;
 
 /// Added to the error number of a start that failed on entering the working directory.
 pub(crate) const IN_WORKDIR: c_int = 1 << 16;
+/// The error number of a start as a user or group that the sandbox cannot have.
+pub(crate) const NO_SUCH_ID: c_int = IN_WORKDIR - 1;
+pub(crate) const SIGKILL: u8 = 9;
 pub(crate) const SIGTERM: u8 = 15;
+
+/// Enough for build tools and servers, and few enough for programs that close every descriptor.
+pub const OPEN_FILES: u64 = 16_384;
+
+/// Allows no core dump, and [`OPEN_FILES`] or as many as we were allowed.
+pub(crate) fn lower_limits() -> io::Result<()> {
+    let files = getrlimit(Resource::Nofile).maximum.unwrap_or(OPEN_FILES).min(OPEN_FILES);
+    set_limit(Resource::Nofile, files).and_then(|()| set_limit(Resource::Core, 0))
+}
+
+pub(crate) fn set_limit(resource: Resource, most: u64) -> io::Result<()> {
+    Ok(setrlimit(resource, Rlimit { current: Some(most), maximum: Some(most) })?)
+}
 
 /// Takes an inherited descriptor, and keeps it from commands.
 pub(crate) fn inherit(fd: RawFd) -> io::Result<File> {
@@ -29,8 +50,38 @@ pub(crate) fn inherit(fd: RawFd) -> io::Result<File> {
     Ok(unsafe { File::from_raw_fd(fd) })
 }
 
-pub(crate) fn is_root() -> bool {
-    process::geteuid().is_root()
+/// Leaves later commands only the capabilities in `mask`. We keep ours, and so they cannot trace us.
+pub(crate) fn bound_capabilities(mask: u64) -> io::Result<()> {
+    for capability in (0..u64::BITS).map(|number| 1 << number).filter(|bit| mask & bit == 0) {
+        match thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(
+            capability,
+        )) {
+            // The kernel has no more.
+            Err(rustix::io::Errno::INVAL) => break,
+            removed => removed?,
+        }
+    }
+    if mask == 0 {
+        thread::set_no_new_privs(true)?;
+    }
+    Ok(())
+}
+
+/// Has a mounted disk discard its free blocks, if it can, so that a copy lacks what was deleted.
+pub fn trim(disk: &File) {
+    const FITRIM: libc::Ioctl = 0xc018_5879;
+    let mut range = [0, u64::MAX, 0];
+    // SAFETY: FITRIM reads and writes a start, a length and a least extent.
+    unsafe { libc::ioctl(disk.as_raw_fd(), FITRIM, range.as_mut_ptr()) };
+}
+
+/// Writes a mounted disk out and holds back every change to it, or ends that.
+pub(crate) fn set_frozen(disk: &File, frozen: bool) -> io::Result<()> {
+    const FIFREEZE: libc::Ioctl = 0xc004_5877;
+    const FITHAW: libc::Ioctl = 0xc004_5878;
+    // SAFETY: neither request reads its argument.
+    check(unsafe { libc::ioctl(disk.as_raw_fd(), if frozen { FIFREEZE } else { FITHAW }, 0) })
+        .map(drop)
 }
 
 /// Lets a pipe hold `size` bytes. If it is no pipe or the user has too many, it stays as it is.
@@ -70,10 +121,13 @@ pub(crate) fn watch_children() -> io::Result<File> {
     }
 }
 
-/// Waits until at least one of them is ready.
-pub(crate) fn wait(polls: &mut [Poll]) -> io::Result<()> {
+/// Waits until at least one of them is ready, or `limit` has passed.
+pub(crate) fn wait(polls: &mut [Poll], limit: Option<Duration>) -> io::Result<()> {
+    let limit = limit.and_then(|it| c_int::try_from(it.as_millis() + 1).ok()).unwrap_or(-1);
     // SAFETY: the pointer and the count describe `polls`.
-    match check(unsafe { libc::poll(polls.as_mut_ptr().cast(), polls.len() as libc::nfds_t, -1) }) {
+    match check(unsafe {
+        libc::poll(polls.as_mut_ptr().cast(), polls.len() as libc::nfds_t, limit)
+    }) {
         Err(error) if error.kind() != io::ErrorKind::Interrupted => Err(error),
         _ => Ok(()),
     }
@@ -113,9 +167,14 @@ pub(crate) fn resize(terminal: &File, [rows, columns]: Size) {
     );
 }
 
-/// Makes `command` start in `workdir` and a session of its own, with every signal in its default
-/// state and no way to gain privileges.
-pub(crate) fn start_afresh(command: &mut Command, on_terminal: bool, workdir: OsString) {
+/// Makes `command` start as `user`, in `workdir` and a session of its own, with every signal in its
+/// default state.
+pub(crate) fn start_afresh(
+    command: &mut Command,
+    user: Account,
+    on_terminal: bool,
+    workdir: OsString,
+) {
     let prepare = move || {
         for number in 1..=SIGNALS {
             // SAFETY: the default action is no function of ours. Signals that cannot be reset fail.
@@ -126,17 +185,29 @@ pub(crate) fn start_afresh(command: &mut Command, on_terminal: bool, workdir: Os
         if on_terminal {
             process::ioctl_tiocsctty(rustix::stdio::stdin())?;
         }
+        become_user(&user).ok_or_else(|| io::Error::from_raw_os_error(NO_SUCH_ID))?;
         // Here, and not in `Command`, so that its failure can be told from the program's.
         std::env::set_current_dir(&workdir).map_err(|error| {
             io::Error::from_raw_os_error(IN_WORKDIR + error.raw_os_error().unwrap_or_default())
         })?;
-        rustix::thread::set_no_new_privs(true)?;
         // When memory runs out the kernel must pick the command, and leave us to report it.
         set_traceable(true)?;
         fs::write("/proc/self/oom_score_adj", "1000")
     };
     // SAFETY: the init has one thread, so the child inherits no lock that is held.
     unsafe { command.pre_exec(prepare) };
+}
+
+fn become_user(Account { uid, gid, groups, .. }: &Account) -> Option<()> {
+    // To the kernel this number means "no change".
+    let valid = |id: &u32| Some(*id).filter(|id| *id != u32::MAX);
+    let (uid, gid) = (Uid::from_raw(valid(uid)?), Gid::from_raw(valid(gid)?));
+    let groups = Vec::from_iter(groups.iter().filter_map(valid).map(Gid::from_raw));
+    // A group may lie beyond the sandbox's ids, and then owns no file there.
+    thread::set_thread_groups(&groups).or_else(|_| thread::set_thread_groups(&[])).ok()?;
+    thread::set_thread_res_gid(gid, gid, gid)
+        .and_then(|()| thread::set_thread_res_uid(uid, uid, uid))
+        .ok()
 }
 
 fn set_blocked(set: &SignalSet) -> io::Result<()> {

@@ -13,7 +13,10 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
 use std::{io, thread};
 
+use rustix::process::Resource;
+
 use crate::plan::{MODULES, PLAN, Plan, Transport, VSOCK_PORT};
+use crate::sys::{OPEN_FILES, set_limit};
 
 /// Whether a kernel started us from its initramfs. In a container we are `/dev/init`.
 pub(crate) fn is_guest() -> bool {
@@ -71,7 +74,7 @@ fn limit(plan: &Plan) -> io::Result<()> {
     {
         fs::write(format!("/sys/fs/cgroup/sandbox/{name}"), value.to_string())?;
     }
-    sys::limit_open_files(OPEN_FILES)
+    set_limit(Resource::Nofile, OPEN_FILES)
 }
 
 fn open_port() -> io::Result<File> {
@@ -114,5 +117,3 @@ impl<T> During<T> for io::Result<T> {
 
 /// Devices appear within milliseconds of their driver, unless the host is very busy.
 const DEVICE_DEADLINE: Duration = Duration::from_secs(15);
-/// As in a container.
-const OPEN_FILES: u64 = 16_384;

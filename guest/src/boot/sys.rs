@@ -9,7 +9,6 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::mount::MountFlags;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
-use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::system::{self, RebootCommand};
 use rustix::time::{ClockId, clock_settime};
 
@@ -33,10 +32,6 @@ pub(super) fn set_hostname(name: &str) -> io::Result<()> {
 
 pub(super) fn set_time(since_1970: Duration) -> io::Result<()> {
     Ok(clock_settime(ClockId::Realtime, since_1970.try_into().map_err(io::Error::other)?)?)
-}
-
-pub(super) fn limit_open_files(limit: u64) -> io::Result<()> {
-    Ok(setrlimit(Resource::Nofile, Rlimit { current: Some(limit), maximum: Some(limit) })?)
 }
 
 pub(super) fn route_netlink() -> io::Result<File> {

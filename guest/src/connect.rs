@@ -1,0 +1,48 @@
+//! `/dev/init connect PORT`: the sandbox's end of a connection to a published port.
+//!
+//! It relays between its stdio and the server. If it is killed, the server is reset.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::net::{Ipv4Addr, Ipv6Addr, Shutdown, TcpStream, UdpSocket};
+use std::os::fd::AsFd;
+use std::thread;
+use std::time::Duration;
+
+use rustix::net::sockopt::set_socket_linger;
+
+use crate::protocol::CLOSED;
+
+pub(crate) fn relay(port: u16) -> io::Result<()> {
+    let server = dial(port)?;
+    server.set_nodelay(true)?;
+    set_socket_linger(&server, Some(Duration::ZERO))?;
+    // Rust's own stdout would hold back a line that has no end.
+    let mut output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    rustix::stdio::dup2_stdout(io::stderr())?;
+
+    let requests = server.try_clone()?;
+    let upload = thread::Builder::new().spawn(move || {
+        // A server may answer and close before it has read everything.
+        let _ = io::copy(&mut io::stdin().lock(), &mut &requests);
+        let _ = requests.shutdown(Shutdown::Write);
+    })?;
+    io::copy(&mut &server, &mut output)?;
+    io::stderr().write_all(&[CLOSED])?;
+    drop(output);
+    upload.join().map_err(|_| io::ErrorKind::Other)?;
+    Ok(set_socket_linger(&server, None)?)
+}
+
+/// A server may listen on either loopback address, or only on the sandbox's own.
+fn dial(port: u16) -> io::Result<TcpStream> {
+    let own = || {
+        // Connecting a UDP socket sends nothing, and tells which address would send.
+        let probe = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
+        probe.connect((Ipv4Addr::new(192, 0, 2, 1), port))?;
+        TcpStream::connect((probe.local_addr()?.ip(), port))
+    };
+    TcpStream::connect((Ipv4Addr::LOCALHOST, port))
+        .or_else(|_| TcpStream::connect((Ipv6Addr::LOCALHOST, port)))
+        .or_else(|_| own())
+}

@@ -1,0 +1,68 @@
+//! The default root: the host's programs and libraries, and little else of the host.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+
+use super::layers::{Layers, public_view};
+use super::{ROOT, etc, packages};
+use crate::error::{During, Error};
+use crate::tree::{Tree, path_of};
+
+/// The folders of programs and libraries. Where `/usr` is merged, all but the first are links.
+pub(crate) const SYSTEM: [&str; 7] = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"];
+
+/// The parts of the host that the default root is made of.
+pub(crate) fn sources() -> io::Result<Vec<PathBuf>> {
+    let folders = SYSTEM.into_iter().chain([ALTERNATIVES, packages::DATABASE]);
+    Ok(folders.map(PathBuf::from).chain(etc::borrowed(true)?).collect())
+}
+
+/// Mounts the root, and returns it with the mounts on it. It is ready for a package manager if it
+/// `has_packages`.
+pub(super) fn plant(layers: &Layers, has_packages: bool) -> Result<(Tree, Vec<OwnedFd>), Error> {
+    let skeleton = Path::new(SKELETON);
+    fs::create_dir(skeleton).during("make the root")?;
+    etc::borrow_from_host(skeleton, has_packages)?;
+    if has_packages {
+        packages::prepare(skeleton).during("make the root's folders")?;
+    }
+    let mut mounts = Vec::new();
+    let shown = SYSTEM.into_iter().chain([ALTERNATIVES]).chain(has_packages.then_some(packages::DATABASE));
+    for path in shown.filter(|path| Path::new(path).exists()) {
+        let inside = format!("{SKELETON}{path}");
+        let shown = match fs::read_link(path) {
+            Ok(target) if SYSTEM.contains(&path) => symlink(target, inside),
+            Ok(_) | Err(_) => fs::create_dir_all(inside)
+                .and_then(|()| show(layers, path))
+                .map(|mount| mounts.push((path, mount))),
+        };
+        shown.during(format_args!("lay an overlay over the host's {path}"))?;
+    }
+    let root = layers.overlay(SKELETON, ROOT).and_then(|it| Tree::plant(it, ROOT));
+    let root = root.during("make the root")?;
+    let attach = |(path, mount)| root.mount(mount, path).during(format_args!("mount {path}"));
+    let mounts = mounts.into_iter().map(attach).collect::<Result<_, _>>()?;
+    Ok((root, mounts))
+}
+
+fn show(layers: &Layers, path: &str) -> io::Result<OwnedFd> {
+    let (folder, name) = (File::open(path)?, path.trim_start_matches('/').replace('/', "-"));
+    let base = match layers.adopt(&folder, &name)? {
+        // The sandbox's root now owns what the host's root does, and may not read its private files.
+        Some(own) if SYSTEM.contains(&path) => {
+            let public = format!("{name}.public");
+            Tree::plant(public_view(&own)?, &public).map(|_| public)?
+        }
+        Some(own) => own,
+        None => path_of(&folder),
+    };
+    layers.overlay(&base, &name)
+}
+
+/// The lowest layer of the root, within the bundle.
+const SKELETON: &str = "skeleton";
+/// Hundreds of links and nothing else, so it is mounted, which is faster than a copy.
+const ALTERNATIVES: &str = "/etc/alternatives";

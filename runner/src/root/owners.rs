@@ -1,0 +1,35 @@
+//! Gives the person the files that other users of a container have made in a writable mount.
+//!
+//! A mount can store only one of the sandbox's ids as the person's. The rest are stored as they are
+//! on the host, where they mean nothing once the sandbox has gone.
+
+use std::os::fd::OwnedFd;
+use std::path::Path;
+
+use rustix::fs::{AtFlags, Gid, OFlags, Uid, chownat, fstat};
+
+use super::walk::{open, walk};
+use crate::user::User;
+
+/// A writable mount, with its ids as they are stored.
+pub(crate) struct WritableMount {
+    pub(super) tree: OwnedFd,
+    pub(super) owner: User,
+}
+
+impl WritableMount {
+    /// Replaces every user and group id that `is_sandboxes` with the owner's. It blocks.
+    pub(crate) fn reclaim(&self, is_sandboxes: impl Fn(u32) -> bool) {
+        let give = |file: &OwnedFd| {
+            let Ok(found) = fstat(file) else { return };
+            let uid = is_sandboxes(found.st_uid).then(|| Uid::from_raw(self.owner.uid));
+            let gid = is_sandboxes(found.st_gid).then(|| Gid::from_raw(self.owner.gid));
+            if uid.is_some() || gid.is_some() {
+                // One file that cannot be changed is no reason to leave the others.
+                let _ = chownat(file, "", uid, gid, AtFlags::EMPTY_PATH);
+            }
+        };
+        give(&self.tree);
+        walk(&self.tree, |path: &Path, _| open(&self.tree, path, OFlags::PATH).iter().for_each(give));
+    }
+}

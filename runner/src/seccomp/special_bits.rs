@@ -1,0 +1,134 @@
+//! A container's `chmod` that sets a setuid or setgid bit, carried out on its behalf.
+//!
+//! Packages need those bits in the root, and a group's shared folders need setgid. But a file in a
+//! writable mount is stored as the person's, and must never come to run with their rights on the host.
+//!
+//! We are root here. So the file is opened once, and is changed only if it is the sandbox's own.
+
+use std::ffi::{CStr, OsStr};
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{
+    FileType, Mode, OFlags, StatVfsMountFlags, chmod, fstat, fstatvfs, openat,
+    readlinkat,
+};
+use rustix::io::Errno;
+use rustix::thread::CapabilitySet;
+
+use super::allowed::SYS_FCHMODAT2;
+use crate::ids::IdRange;
+use crate::tree::{Tree, path_of};
+
+/// The arguments of one of the `chmod` calls.
+pub(super) struct Call {
+    /// The file, or the folder where a relative path starts.
+    descriptor: i32,
+    /// Where the path is in the caller's memory.
+    path: Option<u64>,
+    mode: u32,
+    flags: i32,
+}
+
+/// What `/proc/PID/status` says of the caller, in the host's ids.
+struct Credentials {
+    uid: u32,
+    groups: Vec<u32>,
+    capabilities: CapabilitySet,
+}
+
+impl Call {
+    /// Returns `None` for any other call.
+    pub(super) fn decode(number: i64, [first, second, third, fourth, ..]: [u64; 6]) -> Option<Self> {
+        let word = |argument: u64| u32::try_from(argument & u64::from(u32::MAX)).unwrap_or_default();
+        let (descriptor, path, mode, flags) = match number {
+            libc::SYS_fchmod => (word(first).cast_signed(), None, second, 0),
+            libc::SYS_fchmodat => (word(first).cast_signed(), Some(second), third, 0),
+            SYS_FCHMODAT2 => (word(first).cast_signed(), Some(second), third, fourth),
+            #[cfg(target_arch = "x86_64")]
+            libc::SYS_chmod => (libc::AT_FDCWD, Some(first), second, 0),
+            _ => return None,
+        };
+        Some(Self { descriptor, path, mode: word(mode) & 0o7777, flags: word(flags).cast_signed() })
+    }
+}
+
+/// Carries the call out for the process whose `/proc` folder is `caller`. A file on a mount where the
+/// bits have no effect gets the rest of the mode.
+pub(super) fn change(caller: &File, call: &Call, ids: &IdRange) -> io::Result<()> {
+    let (file, who) = (open_target(caller, call)?, Credentials::of(caller)?);
+    let found = fstat(&file)?;
+    let may = |capability| who.capabilities.contains(capability) && ids.contains(found.st_uid);
+    if found.st_uid != who.uid && !may(CapabilitySet::FOWNER) {
+        return Err(Errno::PERM.into());
+    }
+    let mut mode = call.mode;
+    if FileType::from_raw_mode(found.st_mode) != FileType::Directory {
+        if fstatvfs(&file)?.f_flag.contains(StatVfsMountFlags::NOSUID) {
+            mode &= !(libc::S_ISUID | libc::S_ISGID);
+        } else if !who.groups.contains(&found.st_gid) && !may(CapabilitySet::FSETID) {
+            mode &= !libc::S_ISGID;
+        }
+    }
+    Ok(chmod(path_of(&file), mode.into())?)
+}
+
+/// Resolves the path as the caller would, and never leaves the caller's root.
+fn open_target(caller: &File, call: &Call) -> io::Result<OwnedFd> {
+    let flags = OFlags::PATH | OFlags::CLOEXEC;
+    let open = |name: &str| openat(caller, name, flags, Mode::empty());
+    let start = match call.descriptor {
+        libc::AT_FDCWD => "cwd".to_owned(),
+        number => format!("fd/{number}"),
+    };
+    let Some(address) = call.path else { return Ok(open(&start).map_err(|_| Errno::BADF)?) };
+    let path = read_path(caller, address)?;
+    // The C library changes a file that it holds by this path.
+    let held = path.strip_prefix("/proc/self/fd").ok().and_then(|it| it.to_str()?.parse::<u32>().ok());
+    if let Some(number) = held {
+        return Ok(open(&format!("fd/{number}"))?);
+    }
+    if path.as_os_str().is_empty() {
+        let is_meant = call.flags & libc::AT_EMPTY_PATH != 0;
+        return Ok(if is_meant { open(&start)? } else { return Err(Errno::NOENT.into()) });
+    }
+    let whole = match path.is_absolute() {
+        true => path,
+        false => Path::new(OsStr::from_bytes(readlinkat(caller, &start, [])?.as_bytes())).join(path),
+    };
+    let follows = call.flags & libc::AT_SYMLINK_NOFOLLOW == 0;
+    let flags = if follows { flags } else { flags | OFlags::NOFOLLOW };
+    Ok(Tree::look_at(path_of(&open("root")?).as_ref())?.open(&whole, flags)?)
+}
+
+fn read_path(caller: &File, address: u64) -> io::Result<PathBuf> {
+    let memory = File::from(openat(caller, "mem", OFlags::CLOEXEC, Mode::empty())?);
+    // No byte stops the search for the zero but one that was read.
+    let mut bytes = [1; PATH_MAX];
+    memory.read_at(&mut bytes, address).map_err(|_| Errno::FAULT)?;
+    let path = CStr::from_bytes_until_nul(&bytes).map_err(|_| Errno::NAMETOOLONG)?;
+    Ok(OsStr::from_bytes(path.to_bytes()).into())
+}
+
+impl Credentials {
+    fn of(caller: &File) -> io::Result<Self> {
+        let status = File::from(openat(caller, "status", OFlags::CLOEXEC, Mode::empty())?);
+        let status = outgate_common::file::read_all(status, MAX_STATUS_BYTES)?;
+        let status = String::from_utf8_lossy(&status);
+        let field = |name| status.lines().find_map(|line| line.strip_prefix(name)).unwrap_or_default();
+        let ids = |name| field(name).split_whitespace().filter_map(|id| id.parse::<u32>().ok());
+        // The fourth id is the one for files.
+        let uid = ids("Uid:").nth(3).ok_or(Errno::PERM)?;
+        let capabilities = u64::from_str_radix(field("CapEff:").trim(), 16).unwrap_or_default();
+        let groups = ids("Gid:").nth(3).into_iter().chain(ids("Groups:")).collect();
+        Ok(Self { uid, groups, capabilities: CapabilitySet::from_bits_retain(capabilities) })
+    }
+}
+
+const PATH_MAX: usize = 4096;
+/// Room for the 65,536 groups that a process can have.
+const MAX_STATUS_BYTES: usize = 1 << 20;
