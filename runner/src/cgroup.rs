@@ -15,6 +15,9 @@ const LEAF: &str = "sandbox";
 const CONTROLLERS: [&str; 3] = ["memory", "cpu", "pids"];
 /// The hierarchies by which systemd tells a process's unit, beside the controllers of version 1.
 const TRACKING: [&str; 2] = ["systemd", "unified"];
+const FREEZER: &str = "freezer";
+/// A process stops at once, unless it is waiting for a disk.
+const FREEZE_DEADLINE: Duration = Duration::from_secs(30);
 /// Killed processes leave within milliseconds, unless they hang in the kernel; a later run retries.
 const REMOVAL_DEADLINE: Duration = Duration::from_secs(2);
 
@@ -97,7 +100,7 @@ impl Cgroup {
             hierarchies.truncate(1);
         } else {
             // systemd would move a process that it tracks elsewhere out of the limits.
-            hierarchies.extend(TRACKING.iter().filter(|name| is_mounted(name)));
+            hierarchies.extend(TRACKING.iter().chain(&[FREEZER]).filter(|name| is_mounted(name)));
         }
         let open = |hierarchy| {
             fs::create_dir_all(self.folder(hierarchy))?;
@@ -127,6 +130,24 @@ impl Cgroup {
         events.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
     }
 
+    /// Stops every process in it, or lets them go on. It returns once they have stopped.
+    pub(crate) async fn freeze(&self, frozen: bool) -> io::Result<()> {
+        let folder = self.folder(FREEZER);
+        set_frozen(&folder, frozen)?;
+        let (file, done) =
+            if is_unified() { ("cgroup.events", "frozen 1") } else { ("freezer.state", "FROZEN") };
+        let deadline = Instant::now() + FREEZE_DEADLINE;
+        while frozen && !fs::read_to_string(folder.join(file))?.contains(done) {
+            if Instant::now() > deadline {
+                return set_frozen(&folder, false).and(Err(io::ErrorKind::TimedOut.into()));
+            }
+            tokio::time::sleep(Duration::from_millis(1)).await;
+            // Under version 1, a process that was busy may have to be asked again.
+            set_frozen(&folder, true)?;
+        }
+        Ok(())
+    }
+
     /// Leaves it no swap, if the kernel counts swap. `memory` is its limit.
     pub(crate) fn forbid_swap(&self, memory: u64) -> io::Result<()> {
         let (file, most) = if is_unified() {
@@ -141,6 +162,11 @@ impl Cgroup {
     /// Kills whatever is inside and removes the cgroup, wherever a run of this name has made it.
     pub(crate) fn remove(&mut self) -> io::Result<()> {
         self.scope = None;
+        for parent in [self.name.clone(), Scope::path(&self.name)].iter().filter(|_| !is_unified())
+        {
+            // Under version 1 a frozen process does not die.
+            let _ = set_frozen(&Path::new(ROOT).join(FREEZER).join(parent).join(LEAF), false);
+        }
         let hierarchies = if is_unified() {
             vec![PathBuf::from(ROOT)]
         } else {
@@ -165,6 +191,15 @@ impl Cgroup {
     fn folder(&self, hierarchy: &str) -> PathBuf {
         Path::new(ROOT).join(if is_unified() { "" } else { hierarchy }).join(self.path())
     }
+}
+
+fn set_frozen(folder: &Path, frozen: bool) -> io::Result<()> {
+    let (file, values) = if is_unified() {
+        ("cgroup.freeze", ["0", "1"])
+    } else {
+        ("freezer.state", ["THAWED", "FROZEN"])
+    };
+    fs::write(folder.join(file), values[usize::from(frozen)])
 }
 
 fn remove_folder(folder: &Path) -> io::Result<()> {

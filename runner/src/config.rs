@@ -2,14 +2,15 @@
 
 use std::path::Path;
 
+use outgate_guest::OPEN_FILES;
 use rustix::process::{Resource, getrlimit};
+use rustix::thread::CapabilitySet;
 use serde_json::{Value, json};
 
+use crate::ids::{Extent, IdRange};
 use crate::root::{INIT, PTS, ROOT};
 use crate::{SandboxSpec, cgroup};
 
-/// Enough for build tools and servers, and few enough for programs that close every descriptor.
-const OPEN_FILES: u64 = 16_384;
 /// The kernel's default period for CPU quotas, in microseconds.
 const CPU_PERIOD: u32 = 100_000;
 /// runc starts threads inside the cgroup, so a lower limit is set only once it has gone.
@@ -35,8 +36,43 @@ const MASKED: [&str; 14] = [
 const READ_ONLY: [&str; 5] =
     ["/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"];
 
-/// The contents of `config.json` for a container in the cgroup at `cgroup`.
-pub(crate) fn render(spec: &SandboxSpec, cgroup: &str, network: &Path) -> String {
+/// What root can do in its own user namespace: enough to own every file and to become any user.
+///
+/// Without `SETFCAP`, it cannot give a file in a mount capabilities that would count on the host.
+pub(crate) const ROOT_CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
+    .union(CapabilitySet::DAC_OVERRIDE)
+    .union(CapabilitySet::FOWNER)
+    .union(CapabilitySet::FSETID)
+    .union(CapabilitySet::KILL)
+    .union(CapabilitySet::NET_BIND_SERVICE)
+    .union(CapabilitySet::SETGID)
+    .union(CapabilitySet::SETPCAP)
+    .union(CapabilitySet::SETUID);
+
+/// What a container joins.
+pub(crate) struct Place<'a> {
+    pub(crate) cgroup: &'a str,
+    pub(crate) network: &'a Path,
+    pub(crate) user_namespace: &'a str,
+    pub(crate) ids: &'a IdRange,
+}
+
+/// The contents of `config.json`.
+pub(crate) fn render(spec: &SandboxSpec, place: &Place) -> String {
+    let Place { cgroup, network, user_namespace, ids } = place;
+    let mut namespaces =
+        Vec::from(["cgroup", "ipc", "mount", "pid", "uts"].map(|it| json!({ "type": it })));
+    match spec.gvisor() {
+        // runsc can join no user namespace, and runc no network once it has joined one. So the first
+        // makes its own, and the second is started in the network.
+        Some(_) => namespaces.extend([
+            json!({ "type": "user" }),
+            json!({ "type": "network", "path": network.to_string_lossy() }),
+        ]),
+        None => namespaces.push(json!({ "type": "user", "path": user_namespace })),
+    }
+    let extent = |(inside, host, size): Extent| json!({ "containerID": inside, "hostID": host, "size": size });
+    let [uids, gids] = ids.maps().map(|map| Value::from_iter(map.into_iter().map(extent)));
     json!({
         "ociVersion": "1.0.2",
         "hostname": spec.hostname(),
@@ -46,14 +82,9 @@ pub(crate) fn render(spec: &SandboxSpec, cgroup: &str, network: &Path) -> String
         "linux": {
             "cgroupsPath": format!("/{cgroup}"),
             "resources": resources(spec),
-            "namespaces": [
-                { "type": "cgroup" },
-                { "type": "ipc" },
-                { "type": "mount" },
-                { "type": "network", "path": network.to_string_lossy() },
-                { "type": "pid" },
-                { "type": "uts" },
-            ],
+            "namespaces": namespaces,
+            "uidMappings": uids,
+            "gidMappings": gids,
             "maskedPaths": MASKED,
             "readonlyPaths": READ_ONLY,
         },
@@ -62,33 +93,35 @@ pub(crate) fn render(spec: &SandboxSpec, cgroup: &str, network: &Path) -> String
 }
 
 fn process(spec: &SandboxSpec) -> Value {
-    // Raising our own hard limit would take CAP_SYS_RESOURCE, which containers often lack.
-    let files = getrlimit(Resource::Nofile).maximum.map_or(OPEN_FILES, |hard| hard.min(OPEN_FILES));
     let limit = |kind, most: u64| json!({ "type": kind, "soft": most, "hard": most });
-    let mut limits = vec![limit("RLIMIT_NOFILE", files), limit("RLIMIT_CORE", 0)];
-    // gVisor counts the sandbox's own tasks; Linux would count all that have this uid.
-    limits.extend(spec.gvisor().map(|_| limit("RLIMIT_NPROC", spec.pids.into())));
+    // gVisor counts the sandbox's own tasks, and has limits of its own. runc may not set any for a
+    // process of another user unless it has CAP_SYS_RESOURCE, so the init lowers them itself.
+    let files = getrlimit(Resource::Nofile).maximum.unwrap_or(OPEN_FILES).min(OPEN_FILES);
+    let limits = [limit("RLIMIT_NOFILE", files), limit("RLIMIT_NPROC", spec.pids.into())];
+    let limits = spec.gvisor().map(|_| limits);
+    // The init needs one more to install the seccomp filters, and passes it on to no command.
+    let names = (ROOT_CAPABILITIES | CapabilitySet::SYS_ADMIN).iter_names();
+    let capabilities = Vec::from_iter(names.map(|(name, _)| format!("CAP_{name}")));
     json!({
         "args": ["/dev/init"],
         "cwd": "/",
         // Without a HOME, runc would parse the root's /etc/passwd to find one.
         "env": ["HOME=/"],
-        "user": { "uid": spec.user.uid, "gid": spec.user.gid },
-        "noNewPrivileges": true,
+        "user": { "uid": 0, "gid": 0 },
         "capabilities": {
-            "ambient": [], "bounding": [], "effective": [], "inheritable": [], "permitted": [],
+            "bounding": capabilities, "effective": capabilities, "permitted": capabilities,
         },
         "rlimits": limits,
     })
 }
 
 fn mounts(spec: &SandboxSpec) -> Value {
-    let mount = |destination, kind, source, options: &str| {
+    let mount = |destination, kind, source: &str, options: &str| {
         let options: Vec<_> = options.split(',').collect();
         json!({ "destination": destination, "type": kind, "source": source, "options": options })
     };
     let shm = format!("nosuid,nodev,noexec,mode=1777,size={}", spec.memory / 4);
-    json!([
+    let mut mounts = vec![
         mount("/proc", "proc", "proc", "nosuid,nodev,noexec"),
         mount("/dev", "tmpfs", "tmpfs", "nosuid,noexec,mode=755,size=64k"),
         mount("/dev/init", "bind", INIT, "bind,ro,nosuid,nodev"),
@@ -100,7 +133,12 @@ fn mounts(spec: &SandboxSpec) -> Value {
         mount("/dev/shm", "tmpfs", "shm", &shm),
         // The JVM, Node and Go size their heaps and thread pools by what they find here.
         mount("/sys/fs/cgroup", "cgroup", "cgroup", "ro,nosuid,nodev,noexec"),
-    ])
+    ];
+    // gVisor would put a /tmp of its own, in memory, on one that is no mount.
+    let keeps_tmp = spec.gvisor().is_some() && !spec.read_only;
+    let tmp = format!("{ROOT}/tmp");
+    mounts.extend(keeps_tmp.then(|| mount("/tmp", "bind", &tmp, "rbind,rw")));
+    mounts.into()
 }
 
 fn resources(spec: &SandboxSpec) -> Value {

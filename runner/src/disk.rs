@@ -19,7 +19,8 @@ use crate::programs;
 /// Formatting takes longer than all the rest of a start, so it is done once for each size.
 pub(crate) fn blank(size: u64, state_dir: &Path) -> Result<File, Error> {
     let folder = state_dir.join(FOLDER);
-    let (path, step) = (folder.join(format!("blank-{size}")), format!("make a disk in {}", folder.display()));
+    let (path, step) =
+        (folder.join(format!("blank-{size}")), format!("make a disk in {}", folder.display()));
     let template = match if_present(File::open(&path)).during(&step)? {
         Some(template) => template,
         None => format(mke2fs()?, size, state_dir, &path).during(&step)?,

@@ -1,12 +1,14 @@
 //! What a runtime must do: boot our init somewhere, and hand back one byte stream to it.
 
-use std::net::IpAddr;
+use std::fs::File;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
+use outgate_guest::accounts::Accounts;
 
+use crate::cgroup::Cgroup;
 use crate::error::Error;
 use crate::process::Init;
 
@@ -15,8 +17,6 @@ use crate::process::Init;
 pub(crate) struct Network {
     /// A network namespace that is configured and guarded, such as `/proc/PID/fd/N`.
     pub(crate) namespace: PathBuf,
-    /// The address to put in `/etc/resolv.conf`.
-    pub(crate) resolver: IpAddr,
 }
 
 /// A runtime with one sandbox. Any step may be cancelled; dropping it must leave nothing behind.
@@ -30,6 +30,11 @@ pub(crate) trait Driver: Send + Sync {
     /// Runs once the init is up, before any command of the user's.
     fn after_boot<'a>(&'a mut self, init: &'a Init) -> BoxFuture<'a, Result<(), Error>>;
 
+    /// Runs after each command of the user's, before its client hears of its end.
+    fn after_command(&self, _as_another_user: bool) -> BoxFuture<'_, ()> {
+        Box::pin(async {})
+    }
+
     /// Runs after the last command of the user's, if the init is still there.
     fn before_stop<'a>(&'a mut self, _init: &'a Init) -> BoxFuture<'a, Result<(), Error>> {
         Box::pin(async { Ok(()) })
@@ -38,8 +43,12 @@ pub(crate) trait Driver: Send + Sync {
     /// An error that says `what` happened, with the runtime's last words or the console's end.
     fn failure(&self, what: &'static str) -> Error;
 
-    /// How many processes the host has killed for want of memory. A guest counts its own.
-    fn memory_kills(&self) -> u64;
+    /// The cgroup that holds the runtime and all that runs on it.
+    fn cgroup(&self) -> &Cgroup;
+
+    /// Copies the writable disk as it is at one moment, and returns the accounts that it then had.
+    /// This may leave the cgroup frozen or thawed.
+    fn save_disk<'a>(&'a self, init: &'a Init, to: File) -> BoxFuture<'a, Result<Accounts, Error>>;
 
     /// Ends the runtime, whose stream has closed, and tells whether SIGKILL had ended it before.
     /// It may be called again, or without a start.

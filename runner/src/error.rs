@@ -29,7 +29,12 @@ pub enum Error {
          kernel's TCP/IP code"
     )]
     OwnStackRefused,
-    /// A program that microVMs need is not installed.
+    /// A container's writable disk cannot be mounted.
+    #[error(
+        "cannot mount the sandbox's disk; it needs loop devices and ext4, which --read-only does not"
+    )]
+    NoDisk(#[source] io::Error),
+    /// A program that disks or microVMs need is not installed.
     #[error("{program} is not on PATH; run `make setup`, or `apt-get install {package}`")]
     NoTool {
         /// The program.
@@ -99,6 +104,9 @@ pub enum Error {
         "there is no sandbox named {0} that `run` or `create` made; its --ttl or --idle may have run out"
     )]
     NoSandbox(String),
+    /// The sandbox cannot do anything now.
+    #[error("{0} is paused; `outgate resume {0}` lets it go on")]
+    Paused(String),
     /// The system refused a step.
     #[error("cannot {step}")]
     Step {

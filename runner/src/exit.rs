@@ -4,6 +4,7 @@ use std::io;
 use std::path::Path;
 
 use outgate_guest::protocol::Report;
+use serde::{Deserialize, Serialize};
 
 use crate::Error;
 use crate::error::During;
@@ -12,7 +13,7 @@ use crate::error::During;
 pub const OWN_FAILURE: u8 = 125;
 
 /// How a command ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Exit {
     /// It exited with this status. 126 and 127 also mean that it could not be started, and its
     /// stderr has then been told why.
@@ -23,6 +24,8 @@ pub enum Exit {
     TimedOut,
     /// The kernel killed it at [`SandboxSpec::memory`](crate::SandboxSpec::memory).
     OutOfMemory,
+    /// It was killed with its sandbox, at [`SandboxSpec::ttl`](crate::SandboxSpec::ttl).
+    TtlExpired,
 }
 
 impl Exit {
@@ -37,6 +40,12 @@ impl Exit {
             Report::Killed(signal) => Ok(Self::Signal(signal)),
             Report::Starved => Ok(Self::OutOfMemory),
             Report::Expired => Ok(Self::TimedOut),
+            Report::Outlived => Ok(Self::TtlExpired),
+            Report::NoUser => Err(Error::Invalid(
+                "--user: the sandbox has no such user or group; a name must be in its /etc/passwd or \
+                 /etc/group, and a container's ids end at 65534"
+                    .into(),
+            )),
             Report::NoWorkdir(errno) => {
                 failure(errno).during(format_args!("enter {} in the sandbox", workdir.display()))
             }
@@ -50,7 +59,17 @@ impl Exit {
             Self::Code(code) => code,
             Self::Signal(signal) => signal.saturating_add(128),
             Self::TimedOut => 124,
-            Self::OutOfMemory => Self::KILLED,
+            Self::OutOfMemory | Self::TtlExpired => Self::KILLED,
+        }
+    }
+
+    /// The limit that ended the command, as its flag is spelled.
+    pub fn limit(self) -> Option<&'static str> {
+        match self {
+            Self::Code(_) | Self::Signal(_) => None,
+            Self::TimedOut => Some("timeout"),
+            Self::OutOfMemory => Some("memory"),
+            Self::TtlExpired => Some("ttl"),
         }
     }
 }

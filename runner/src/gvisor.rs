@@ -15,7 +15,7 @@ pub fn find_runsc() -> Result<PathBuf, Error> {
 }
 
 /// runsc's flags, before its subcommand.
-pub(crate) fn flags(spec: &SandboxSpec, network: GvisorNetwork) -> [&'static str; 3] {
+pub(crate) fn flags(spec: &SandboxSpec, network: GvisorNetwork) -> [&'static str; 4] {
     [
         match network {
             GvisorNetwork::Sandbox => "--network=sandbox",
@@ -25,6 +25,7 @@ pub(crate) fn flags(spec: &SandboxSpec, network: GvisorNetwork) -> [&'static str
         "--overlay2=none",
         // Mounts are part of the root, which runsc caches unless told that the host may change it.
         if spec.mounts.is_empty() { "--file-access=exclusive" } else { "--file-access=shared" },
+        if spec.has_socket_mount() { "--host-uds=open" } else { "--host-uds=none" },
     ]
 }
 

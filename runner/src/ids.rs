@@ -132,7 +132,11 @@ mod tests {
     #[test]
     fn no_block_is_given_twice() {
         let (folder, user) = (tempfile::tempdir().unwrap(), User { uid: 1, gid: 1 });
-        let all: Vec<_> = (0..300).map(|_| IdRange::reserve(folder.path(), user).unwrap()).collect();
-        assert_eq!(std::collections::HashSet::<u32>::from_iter(all.iter().map(IdRange::root)).len(), 300);
+        let all: Vec<_> =
+            (0..300).map(|_| IdRange::reserve(folder.path(), user).unwrap()).collect();
+        assert_eq!(
+            std::collections::HashSet::<u32>::from_iter(all.iter().map(IdRange::root)).len(),
+            300
+        );
     }
 }

@@ -2,18 +2,24 @@
 
 use std::ffi::OsString;
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 
+use jiff::Timestamp;
+use outgate_guest::accounts::Accounts;
 use outgate_guest::protocol::{CHUNK, Kind, Launch, Report};
-use tokio::sync::OnceCell;
+use tokio::sync::{Mutex, OnceCell};
+use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use crate::cgroup::check_cgroups;
 use crate::container::Container;
 use crate::driver::{Driver, Network};
 use crate::error::{During, Error};
+use crate::image::Image;
 use crate::mux::Connection;
 use crate::process::Init;
 use crate::slot::Slot;
+use crate::snapshot::{Manifest, Snapshot, Snapshots};
 use crate::spec::{Runtime, SandboxSpec};
 use crate::trust;
 use crate::vm::{Firecracker, Qemu};
@@ -26,31 +32,49 @@ pub(crate) struct Instance {
     connection: Option<Connection>,
     /// The environment of new commands, once the gateway inspects some host.
     inspected_env: OnceCell<Vec<(OsString, OsString)>>,
+    is_paused: AtomicBool,
+    /// Held while the sandbox is paused, resumed or copied.
+    changing: Mutex<()>,
+    /// The kills for want of memory before the latest boot.
+    kills_at_boot: u64,
 }
 
-/// Checks that the default root can be built, in `runtime_dir`. It blocks.
-pub fn check_root(runtime_dir: &Path) -> Result<(), Error> {
-    Instance::prepare(SandboxSpec::new("check".into()), runtime_dir).map(drop)
+/// Checks that the default root and its disk can be built, in the folder `scratch`. It blocks.
+pub fn check_root(scratch: &Path) -> Result<(), Error> {
+    let spec = SandboxSpec { state_dir: scratch.into(), ..SandboxSpec::new("check".into()) };
+    Instance::prepare(spec, scratch).map(drop)
 }
 
 impl Instance {
     /// Sweeps up after dead sandboxes in `runtime_dir`, and builds the root. It blocks.
     pub(crate) fn prepare(mut spec: SandboxSpec, runtime_dir: &Path) -> Result<Self, Error> {
         spec.image.iter_mut().try_for_each(|image| image.keep()).during("use the image")?;
+        spec.snapshot.iter_mut().try_for_each(Snapshot::keep).during("use the snapshot")?;
         let mut slot = Slot::create(runtime_dir)
             .during(format_args!("use the runtime folder {}", runtime_dir.display()))?;
         check_cgroups()?;
         slot.cgroup_mut().delegate()?;
         let driver = match spec.runtime {
-            Runtime::Container | Runtime::Gvisor(_) => Box::new(Container::prepare(&spec, slot)?),
+            Runtime::Container | Runtime::Gvisor(_) => {
+                Box::new(Container::prepare(&spec, slot, runtime_dir)?)
+            }
             Runtime::Firecracker => Firecracker::prepare(&spec, slot)?,
             Runtime::Qemu => Qemu::prepare(&spec, slot)?,
         };
-        Ok(Self { spec, driver, connection: None, inspected_env: OnceCell::new() })
+        Ok(Self {
+            spec,
+            driver,
+            connection: None,
+            inspected_env: OnceCell::new(),
+            is_paused: AtomicBool::new(false),
+            changing: Mutex::new(()),
+            kills_at_boot: 0,
+        })
     }
 
     /// Starts the runtime, and waits until the init can take commands.
     pub(crate) async fn boot(&mut self, network: &Network) -> Result<Init, Error> {
+        self.kills_at_boot = self.memory_kills();
         let (limit, Self { driver, connection, spec, .. }) = (self.driver.start_deadline(), self);
         let start = async {
             let stream = driver.start(network).await?;
@@ -63,7 +87,7 @@ impl Instance {
         let started = started.map_err(|_| driver.failure("took too long to start"))??;
         let connection = started.ok_or_else(|| driver.failure("did not start"))?;
 
-        let (user, env) = (Some((spec.user.uid, spec.user.gid)), trust::environment(spec, false));
+        let (user, env) = (spec.user.to_string().into(), trust::environment(spec, false));
         let init = Init::new(connection, Launch { env, user, ..Launch::default() });
         driver.after_boot(&init).await?;
         Ok(init)
@@ -91,13 +115,76 @@ impl Instance {
 
     /// Waits for a command's `report`, and tells a kill for want of memory from any other.
     pub(crate) async fn explain(&self, report: impl Future<Output = Report>) -> Report {
-        let before = self.driver.memory_kills();
+        let before = self.memory_kills();
         let report = report.await;
-        if report.is_kill() && self.driver.memory_kills() > before {
-            Report::Starved
-        } else {
-            report
+        if report.is_kill() && self.memory_kills() > before { Report::Starved } else { report }
+    }
+
+    /// See [`Driver::after_command`].
+    pub(crate) async fn after_command(&self, as_another_user: bool) {
+        self.driver.after_command(as_another_user).await;
+    }
+
+    /// Whether the memory limit has ended gVisor's kernel. The sandbox's files are outside that, so
+    /// it can boot again.
+    pub(crate) fn can_boot_again(&self) -> bool {
+        self.spec.gvisor().is_some() && self.memory_kills() > self.kills_at_boot
+    }
+
+    pub(crate) fn is_paused(&self) -> bool {
+        self.is_paused.load(Ordering::Relaxed)
+    }
+
+    /// Stops every process where it is, or lets them go on.
+    pub(crate) async fn set_paused(&self, paused: bool) -> Result<(), Error> {
+        let _turn = self.changing.lock().await;
+        let step = if paused { "pause the sandbox" } else { "resume the sandbox" };
+        self.driver.cgroup().freeze(paused).await.during(step)?;
+        self.is_paused.store(paused, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// Lets the processes go on at once, because the sandbox is about to end.
+    pub(crate) async fn thaw(&self) {
+        // A sandbox that never started has no cgroup.
+        let _ = self.driver.cgroup().freeze(false).await;
+    }
+
+    /// Keeps the sandbox's files as the snapshot `tag`. The sandbox stands still while they are copied.
+    pub(crate) async fn snapshot(&self, init: &Init, tag: String) -> Result<(), Error> {
+        let (_turn, spec) = (self.changing.lock().await, &self.spec);
+        if spec.read_only {
+            return Err(Error::Invalid(
+                "a --read-only sandbox has no files of its own to keep".into(),
+            ));
         }
+        let (store, parent) = (Snapshots::new(&spec.state_dir), spec.snapshot.clone());
+        let (microvm, layers) =
+            (spec.runtime.is_vm(), parent.as_ref().map_or(0, |it| it.manifest.layers));
+        let draft = spawn_blocking(move || store.draft(&tag, parent.as_ref(), microvm));
+        let draft = draft.await.during(SNAPSHOT)??;
+        let saved = self.driver.save_disk(init, draft.top.try_clone().during(SNAPSHOT)?).await;
+        self.driver.cgroup().freeze(self.is_paused()).await.during("resume the sandbox")?;
+        let Accounts { passwd, group } = saved?;
+        let rootfs = spec.rootfs.as_deref().filter(|_| spec.image.is_none());
+        let manifest = Manifest {
+            created: Timestamp::now(),
+            sandbox: spec.name.clone(),
+            microvm,
+            image: spec.image.as_ref().map(Image::id),
+            rootfs: rootfs.map(Path::canonicalize).transpose().during("find the root")?,
+            layers: layers + 1,
+            user: spec.user,
+            workdir: spec.workdir.clone(),
+            ca: trust::digest(spec),
+            passwd,
+            group,
+        };
+        spawn_blocking(move || draft.finish(&manifest)).await.during(SNAPSHOT)?
+    }
+
+    fn memory_kills(&self) -> u64 {
+        self.driver.cgroup().memory_kills()
     }
 
     /// Copies a virtual machine's writable mounts back. If the init is gone, says why that is wrong.
@@ -111,6 +198,7 @@ impl Instance {
 
     /// Ends the sandbox, and tells whether SIGKILL had done so before.
     pub(crate) async fn stop(&mut self) -> bool {
+        self.thaw().await;
         self.connection.iter().for_each(Connection::hang_up);
         self.driver.stop().await
     }
@@ -121,3 +209,5 @@ impl Drop for Instance {
         self.connection.iter().for_each(Connection::hang_up);
     }
 }
+
+const SNAPSHOT: &str = "take the snapshot";

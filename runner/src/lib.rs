@@ -6,16 +6,19 @@
 //! A driver starts our init under some runtime and hands the shim one byte stream to it. Commands,
 //! their stdio and files all travel on that stream, and the init lives only as long as it does.
 
+mod accounts;
 mod ca;
 mod cgroup;
 mod client;
 mod config;
 mod container;
+mod disk;
 mod driver;
 mod error;
 mod exit;
 pub mod files;
 mod gvisor;
+mod ids;
 pub mod image;
 mod instance;
 mod lines;
@@ -30,16 +33,18 @@ mod scope;
 mod seccomp;
 mod shim;
 mod slot;
+mod snapshot;
 mod spec;
 #[allow(unsafe_code)]
 mod sys;
+mod thread;
 mod tree;
 mod trust;
 mod user;
 mod vm;
 
 pub use cgroup::{check_cgroups, check_delegation};
-pub use client::{Exec, Step, create, remove, run};
+pub use client::{Call, Exec, Shim, Step, create, remove, run};
 pub use error::Error;
 pub use exit::{Exit, OWN_FAILURE};
 pub use gvisor::find_runsc;
@@ -51,7 +56,9 @@ pub use registry::Registry;
 pub use runc::find_runc;
 pub use scope::is_under_systemd;
 pub use shim::messages::GatewayChoice;
+pub use shim::requests::{Job, Status};
 pub use shim::run_as_shim;
-pub use spec::{GvisorNetwork, Mount, Runtime, SandboxSpec};
+pub use snapshot::{Manifest, Snapshot, Snapshots};
+pub use spec::{GvisorNetwork, Mount, Publish, Runtime, SandboxSpec};
 pub use user::User;
 pub use vm::{find_firecracker, find_kernel, find_qemu};

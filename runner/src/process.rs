@@ -48,6 +48,11 @@ impl Init {
         filters.iter().for_each(|filter| channel.send(Kind::Confine, filter));
     }
 
+    /// Leaves every later command at most the capabilities in `mask`.
+    pub(crate) fn bound_capabilities(&self, mask: u64) {
+        self.connection.channel().0.send(Kind::Capabilities, &mask.to_le_bytes());
+    }
+
     /// Closes the stream, which ends the sandbox and wakes all who wait on it.
     pub(crate) fn hang_up(&self) {
         self.connection.hang_up();
@@ -71,7 +76,7 @@ pub(crate) struct Process {
     pub(crate) control: Control,
 }
 
-/// The way to a command's end. Dropping it kills the command's process group, if it still runs.
+/// The way to a command's end. Dropping it kills the command and what it started, if it still runs.
 pub(crate) struct Control {
     channel: Channel,
     messages: Messages,
@@ -107,8 +112,9 @@ impl Control {
             () = cancelled => Report::Killed(9),
             () = reach(deadline) => {
                 order(Order::Expire);
-                if timeout(GRACE, self.wait()).await.is_ok() {
-                    return Some(Report::Expired);
+                // A command that had ended, and whose output was awaited, keeps its status.
+                if let Ok(report) = timeout(GRACE, self.wait()).await {
+                    return report.or(Some(Report::Expired));
                 }
                 Report::Expired
             }

@@ -42,6 +42,8 @@ pub(crate) enum Verb {
     Remove = b'R' as isize,
     /// From a daemon that has restarted. The shim answers with the secrets that it was given.
     Secrets = SECRETS_VERB as isize,
+    /// A [`Request`](crate::shim::requests::Request) follows.
+    Request = b'Q' as isize,
 }
 
 pub(crate) const REMOVED: &str = "removed";
@@ -139,7 +141,7 @@ impl Registry {
 
 impl Verb {
     pub(crate) fn decode(byte: u8) -> Option<Self> {
-        [Self::Exec, Self::Copy, Self::Run, Self::Remove, Self::Secrets]
+        [Self::Exec, Self::Copy, Self::Run, Self::Remove, Self::Secrets, Self::Request]
             .into_iter()
             .find(|it| *it as u8 == byte)
     }

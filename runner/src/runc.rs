@@ -1,6 +1,7 @@
 //! Finding and starting runc or runsc, and making sense of their complaints.
 
 use std::env;
+use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
@@ -10,7 +11,7 @@ use outgate_guest::protocol::STREAM_FD;
 use tokio::process::{Child, Command};
 
 use crate::programs::find_on_path;
-use crate::root::Bundle;
+use crate::root::{BUNDLE, Bundle};
 use crate::slot::Slot;
 use crate::{Error, SandboxSpec, gvisor, sys};
 
@@ -30,10 +31,11 @@ pub(crate) fn spawn(
     spec: &SandboxSpec,
     slot: &Slot,
     bundle: &Bundle,
+    network: &Path,
     stream: OwnedFd,
 ) -> io::Result<Child> {
     let mut command = Command::new(program);
-    command.arg("--root").arg(slot.path().join("state")).args(["--log-format", "json"]);
+    command.arg("--root").arg(format!("{BUNDLE}/state")).args(["--log-format", "json"]);
     match spec.gvisor() {
         Some(network) => {
             command.args(gvisor::flags(spec, network));
@@ -41,11 +43,18 @@ pub(crate) fn spawn(
         }
         None => command.args(["run", "--preserve-fds", "1"]),
     };
-    command.arg("--bundle").arg(slot.path()).arg(slot.name());
+    command.args(["--bundle", BUNDLE, slot.name()]);
     // Given NOTIFY_SOCKET or LISTEN_FDS, runc would hand the host's sockets to the container.
     command.env_clear().envs(env::var_os("PATH").map(|path| ("PATH", path)));
     command.stdin(slot.runtime_lock()?).stdout(Stdio::null()).stderr(bundle.create(LOG)?);
-    sys::start_apart(command.as_std_mut(), bundle.namespace()?, &[stream], STREAM_FD)?;
+    let network = spec.gvisor().is_none().then(|| File::open(network)).transpose()?;
+    sys::start_apart(
+        command.as_std_mut(),
+        bundle.mount_namespace()?,
+        network,
+        &[stream],
+        STREAM_FD,
+    )?;
     command.spawn()
 }
 

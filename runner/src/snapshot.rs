@@ -90,10 +90,16 @@ impl Snapshots {
 
     /// All of them, the newest first.
     pub fn list(&self) -> Result<Vec<Snapshot>, Error> {
-        let entries = if_present(fs::read_dir(&self.0)).during(format_args!("list {}", self.0.display()))?;
-        let tags = entries.into_iter().flatten().flatten().filter_map(|it| it.file_name().into_string().ok());
+        let entries =
+            if_present(fs::read_dir(&self.0)).during(format_args!("list {}", self.0.display()))?;
+        let tags = entries
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter_map(|it| it.file_name().into_string().ok());
         // One may be removed meanwhile.
-        let found = tags.map(|tag| self.find(&tag)).filter(|it| !matches!(it, Err(Error::Invalid(_))));
+        let found =
+            tags.map(|tag| self.find(&tag)).filter(|it| !matches!(it, Err(Error::Invalid(_))));
         let mut all = found.collect::<Result<Vec<_>, _>>()?;
         all.sort_by_key(|snapshot| std::cmp::Reverse(snapshot.manifest.created));
         Ok(all)
@@ -111,7 +117,12 @@ impl Snapshots {
     }
 
     /// Begins a snapshot of a sandbox that started from `parent`.
-    pub(crate) fn draft(&self, tag: &str, parent: Option<&Snapshot>, microvm: bool) -> Result<Draft, Error> {
+    pub(crate) fn draft(
+        &self,
+        tag: &str,
+        parent: Option<&Snapshot>,
+        microvm: bool,
+    ) -> Result<Draft, Error> {
         let (place, lower) = (self.place(tag)?, parent.map_or(&[][..], |it| &it.layers));
         if place.exists() {
             return Err(taken(tag));
@@ -153,7 +164,8 @@ impl Snapshots {
             && tag.starts_with(|c: char| c.is_ascii_alphanumeric())
             && tag.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
         let rule = "letters, digits, `.`, `_` and `-`, starting with a letter or digit";
-        let refusal = || Error::Invalid(format!("the tag {tag:?} is not up to {MAX_TAG_BYTES} {rule}"));
+        let refusal =
+            || Error::Invalid(format!("the tag {tag:?} is not up to {MAX_TAG_BYTES} {rule}"));
         is_tag.then(|| self.0.join(tag)).ok_or_else(refusal)
     }
 }
@@ -166,7 +178,8 @@ impl Snapshot {
 
     /// Opens its layers, which then outlive its removal.
     pub(crate) fn keep(&mut self) -> io::Result<()> {
-        self.layers = self.paths().map(|path| File::open(path).map(Arc::new)).collect::<Result<_, _>>()?;
+        self.layers =
+            self.paths().map(|path| File::open(path).map(Arc::new)).collect::<Result<_, _>>()?;
         Ok(())
     }
 
@@ -176,7 +189,8 @@ impl Snapshot {
     }
 
     fn paths(&self) -> impl Iterator<Item = PathBuf> {
-        (0..self.manifest.layers).map(|number| self.folder.join(layer_name(self.manifest.microvm, number)))
+        (0..self.manifest.layers)
+            .map(|number| self.folder.join(layer_name(self.manifest.microvm, number)))
     }
 }
 
@@ -195,7 +209,9 @@ impl Draft {
         };
         match finish() {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Err(taken(&self.tag)),
-            finished => finished.during(format_args!("store the snapshot in {}", self.place.display())),
+            finished => {
+                finished.during(format_args!("store the snapshot in {}", self.place.display()))
+            }
         }
     }
 }
@@ -210,7 +226,9 @@ fn missing(tag: &str) -> Error {
 }
 
 fn taken(tag: &str) -> Error {
-    Error::Invalid(format!("there is already a snapshot named {tag}; `outgate snapshots rm {tag}` removes it"))
+    Error::Invalid(format!(
+        "there is already a snapshot named {tag}; `outgate snapshots rm {tag}` removes it"
+    ))
 }
 
 /// The format's version is in its path.

@@ -1,20 +1,25 @@
 //! What a sandbox is made of, what it may reach, and how long it lives.
 
 use std::ffi::OsString;
+use std::net::{SocketAddr, TcpListener};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
 use outgate_api::control::Attachment;
+use outgate_guest::accounts::Accounts;
 use serde::{Deserialize, Serialize};
 
 use crate::ca::Trust;
-use crate::error::Error;
+use crate::error::{During, Error};
 use crate::image::Image;
-use crate::raw_path;
+use crate::snapshot::Snapshot;
+use crate::tree::Tree;
 use crate::user::User;
+use crate::{accounts, raw_path};
 
-/// The sandbox's private, writable home.
+/// The home of a user that the root does not list.
 pub(crate) const HOME: &str = "/home/sandbox";
 
 /// What a command on a terminal is told that it is on.
@@ -39,13 +44,24 @@ pub struct SandboxSpec {
     pub rootfs: Option<PathBuf>,
     /// The image that `rootfs` belongs to, if any. [`Self::use_image`] sets both.
     pub image: Option<Image>,
+    /// The layers that lie over the root, if any. [`Self::use_snapshot`] sets it.
+    pub snapshot: Option<Snapshot>,
+    /// What the image or the snapshot was called, for `ps`.
+    pub image_name: Option<String>,
+    /// Commands can change only `/tmp`, the home and their mounts, and can gain no privilege.
+    pub read_only: bool,
+    /// The ports that the host reaches.
+    pub publish: Vec<Publish>,
     /// Files and folders of the host to show inside.
     pub mounts: Vec<Mount>,
     /// Where commands start.
     #[serde(with = "raw_path")]
     pub workdir: PathBuf,
-    /// Who commands run as. Only in a microVM may that be root.
+    /// Who commands run as. [`Self::choose_user`] sets it.
     pub user: User,
+    /// That user's home.
+    #[serde(with = "raw_path")]
+    pub(crate) home: PathBuf,
     /// Whose files the sandbox sees as its own in `mounts`, and who owns those it creates.
     pub owner: User,
     /// Variables that add to or replace the default ones.
@@ -53,7 +69,7 @@ pub struct SandboxSpec {
     /// Certificates that its TLS clients trust, beside the root's own.
     #[serde(skip)]
     pub(crate) trust: Option<Trust>,
-    /// The most memory, in bytes. Files in `/tmp`, the home and `/dev/shm` count.
+    /// The most memory, in bytes.
     pub memory: u64,
     /// The most processor time, in cores.
     pub cpus: f64,
@@ -64,11 +80,11 @@ pub struct SandboxSpec {
     /// A microVM's kernel, in place of the one that `make setup` provides.
     #[serde(with = "raw_path::optional")]
     pub kernel: Option<PathBuf>,
-    /// The size of a microVM's writable layer, in bytes, in place of 4 GiB.
+    /// The size of its writable disk, in bytes, in place of 16 GiB.
     pub disk: Option<u64>,
     /// How long a microVM may take to boot, in place of two minutes.
     pub boot_timeout: Option<Duration>,
-    /// Where a microVM's disks are kept.
+    /// Where disks and snapshots are kept.
     #[serde(with = "raw_path")]
     pub state_dir: PathBuf,
 }
@@ -96,6 +112,16 @@ pub enum GvisorNetwork {
 }
 
 impl Runtime {
+    /// Its name on the command line.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Container => "container",
+            Self::Gvisor(_) => "gvisor",
+            Self::Qemu => "qemu",
+            Self::Firecracker => "firecracker",
+        }
+    }
+
     /// Whether the sandbox is a virtual machine, whose network is a tap.
     pub fn is_vm(self) -> bool {
         matches!(self, Self::Qemu | Self::Firecracker)
@@ -115,6 +141,28 @@ pub struct Mount {
     pub writable: bool,
 }
 
+impl Mount {
+    pub(crate) fn is_socket(&self) -> bool {
+        self.source.metadata().is_ok_and(|it| it.file_type().is_socket())
+    }
+}
+
+/// A port of the sandbox that the host reaches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Publish {
+    /// Where the host listens. Port 0 stands for any that is free.
+    pub listen: SocketAddr,
+    /// The port in the sandbox.
+    pub port: u16,
+}
+
+impl Publish {
+    /// Listens on the host.
+    pub fn bind(&self) -> Result<TcpListener, Error> {
+        TcpListener::bind(self.listen).during(format_args!("listen on {}", self.listen))
+    }
+}
+
 impl SandboxSpec {
     /// A sandbox with every default, owned by the person who started this process.
     pub fn new(name: String) -> Self {
@@ -126,9 +174,14 @@ impl SandboxSpec {
             runtime: Runtime::Container,
             rootfs: None,
             image: None,
+            snapshot: None,
+            image_name: None,
+            read_only: false,
+            publish: Vec::new(),
             mounts: Vec::new(),
             workdir: HOME.into(),
             user: DEFAULT_USER,
+            home: HOME.into(),
             owner: User::invoking(),
             env: Vec::new(),
             trust: None,
@@ -143,13 +196,73 @@ impl SandboxSpec {
         }
     }
 
-    /// Makes `image` the root, with its working directory, and its variables below those of `env`.
+    /// Makes `image` the root, with its variables below those of `env`.
     pub fn use_image(&mut self, image: &Image) {
         self.env.splice(..0, image.variables());
-        if let Some(workdir) = image.workdir() {
-            self.workdir = Path::new("/").join(workdir);
-        }
         (self.rootfs, self.image) = (Some(image.root()), Some(image.clone()));
+    }
+
+    /// Lays `snapshot` over the root. If it names an image, that must be in use already.
+    pub fn use_snapshot(&mut self, snapshot: Snapshot) {
+        self.rootfs = self.rootfs.take().or_else(|| snapshot.manifest.rootfs.clone());
+        self.snapshot = Some(snapshot);
+    }
+
+    /// Sets the user from `USER[:GROUP]`, or else from the snapshot or the image. It sets the working
+    /// directory to theirs, or else to that user's home.
+    pub fn choose_user(&mut self, wanted: Option<&str>) -> Result<(), Error> {
+        let saved = self.snapshot.as_ref().map(|it| &it.manifest);
+        let inherited = saved.map(|it| it.user.to_string());
+        let inherited = inherited.or_else(|| Some(self.image.as_ref()?.user().to_owned()));
+        let name = wanted.or(inherited.as_deref()).map_or(DEFAULT_USER.to_string(), str::to_owned);
+        let number = name.split(':').next().and_then(|user| user.parse().ok());
+        let account = self.accounts(number).find(&name).ok_or_else(|| {
+            let advice = if wanted.is_some() { "" } else { "; pass --user" };
+            Error::Invalid(format!(
+                "the user {name:?} is not in the sandbox's /etc/passwd and /etc/group{advice}"
+            ))
+        })?;
+        self.user = User { uid: account.uid, gid: account.gid };
+        let home = account.login.map(|(_, home)| Path::new("/").join(home));
+        let home = home.or_else(|| (account.uid == 0).then(|| "/root".into()));
+        self.home = home.filter(|_| !self.read_only).unwrap_or(HOME.into());
+        if self.read_only && wanted.is_none() {
+            // Root could change nothing, and some programs refuse to run as root.
+            let unless_root = |id| if id == 0 { DEFAULT_USER.uid } else { id };
+            self.user = User { uid: unless_root(account.uid), gid: unless_root(account.gid) };
+        }
+        let own = saved.filter(|_| wanted.is_none()).map(|it| &*it.workdir);
+        let own = own.or_else(|| self.image.as_ref()?.workdir());
+        self.workdir = Path::new("/").join(own.unwrap_or(&self.home));
+        Ok(())
+    }
+
+    /// The users and groups of its root. In the default root, no user has the id `free`.
+    pub(crate) fn accounts(&self, free: Option<u32>) -> Accounts {
+        match (&self.snapshot, &self.rootfs) {
+            (Some(Snapshot { manifest, .. }), _) => {
+                Accounts { passwd: manifest.passwd.clone(), group: manifest.group.clone() }
+            }
+            (None, Some(root)) => {
+                Tree::look_at(root).map(|it| accounts::of_tree(&it)).unwrap_or_default()
+            }
+            (None, None) => accounts::of_host(free),
+        }
+    }
+
+    /// The size of its writable disk.
+    pub(crate) fn disk(&self) -> u64 {
+        self.disk.unwrap_or(DEFAULT_DISK)
+    }
+
+    /// Whether it can write to a file or folder of the host.
+    pub(crate) fn has_writable_mount(&self) -> bool {
+        self.mounts.iter().any(|mount| mount.writable)
+    }
+
+    /// Whether a socket of the host is mounted by name.
+    pub(crate) fn has_socket_mount(&self) -> bool {
+        self.mounts.iter().any(Mount::is_socket)
     }
 
     /// The sandbox's name for itself. Its name may be longer than a hostname.
@@ -170,14 +283,23 @@ impl SandboxSpec {
 
     pub(crate) fn validate(&self) -> Result<(), Error> {
         require(
-            !self.user.is_privileged() || self.runtime.is_vm(),
-            "a sandbox cannot run as user or group 0, which is the host's root; choose another id",
+            self.runtime.is_vm() || (self.kernel.is_none() && self.boot_timeout.is_none()),
+            "--kernel and --boot-timeout are only for microVMs; add --runtime qemu",
         )?;
         require(
-            self.runtime.is_vm()
-                || (self.kernel.is_none() && self.disk.is_none() && self.boot_timeout.is_none()),
-            "--kernel, --disk and --boot-timeout are only for microVMs; add --runtime qemu",
+            self.runtime.is_vm() || !self.read_only || self.disk.is_none(),
+            "a --read-only container has no disk, so leave out --disk",
         )?;
+        if let Some(Snapshot { tag, manifest, .. }) = &self.snapshot {
+            let (kind, runtimes) = match manifest.microvm {
+                true => ("a microVM", "qemu or firecracker"),
+                false => ("a container", "container or gvisor"),
+            };
+            require(
+                manifest.microvm == self.runtime.is_vm(),
+                format_args!("the snapshot {tag} is of {kind}, so it needs --runtime {runtimes}"),
+            )?;
+        }
         require(
             self.disk.is_none_or(|size| (MIN_DISK..=MAX_DISK).contains(&size)),
             "the disk must be at least 16 MiB and at most 8 TiB",
@@ -235,7 +357,9 @@ fn require(holds: bool, complaint: impl ToString) -> Result<(), Error> {
     if holds { Ok(()) } else { Err(Error::Invalid(complaint.to_string())) }
 }
 
-/// The sandbox's ids are the host's too, so the default is one that distributions give to no one.
+/// The file is sparse: the host gives only what the sandbox writes.
+const DEFAULT_DISK: u64 = 16 << 30;
+/// Distributions give this id to no one.
 const DEFAULT_USER: User = User { uid: 65532, gid: 65532 };
 /// runc refuses ids that do not fit a signed 32-bit number.
 const MAX_ID: u32 = i32::MAX.cast_unsigned();

@@ -1,4 +1,4 @@
-//! The calls that have no safe wrapper. All of the crate's unsafe code is here.
+//! The calls that have no safe wrapper.
 
 use std::ffi::{c_int, c_void};
 use std::fs::{self, File};
@@ -8,6 +8,7 @@ use std::process::Command;
 use std::{io, mem, ptr};
 
 use rustix::io::fcntl_dupfd_cloexec;
+use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
 
 /// Keeps the descriptors that our caller left open from the processes that we start.
@@ -65,6 +66,39 @@ fn mount_setattr(
     check(result).map(drop)
 }
 
+/// Takes the lock on one byte of `file` until that is closed, and tells whether it was free.
+pub(crate) fn try_lock_byte(file: &File, offset: u32) -> io::Result<bool> {
+    // SAFETY: all zeroes is a valid flock, whose start counts from the beginning of the file.
+    let mut lock: libc::flock = unsafe { mem::zeroed() };
+    (lock.l_type, lock.l_start, lock.l_len) = (1, offset.into(), 1);
+    const _: () = assert!(libc::F_WRLCK == 1);
+    // SAFETY: F_OFD_SETLK reads one flock.
+    match check(unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLK, &raw const lock) }) {
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(false),
+        locked => locked.map(|_| true),
+    }
+}
+
+/// The number of a loop device that was free a moment ago.
+pub(crate) fn free_loop_device(control: &File) -> io::Result<c_int> {
+    const LOOP_CTL_GET_FREE: libc::Ioctl = 0x4c82;
+    // SAFETY: the request takes no argument.
+    check(unsafe { libc::ioctl(control.as_raw_fd(), LOOP_CTL_GET_FREE) })
+}
+
+/// Puts `image` behind a loop device, for as long as the device is open or mounted. The device is
+/// read-only if the image was opened so.
+pub(crate) fn attach_loop_device(device: &File, image: &File, block: u32) -> io::Result<()> {
+    const LOOP_CONFIGURE: libc::Ioctl = 0x4c0a;
+    const AUTOCLEAR_AND_DIRECT_IO: u32 = 4 | 16;
+    // struct loop_config, as words: the descriptor, the block size, and the flags of its loop_info64.
+    let mut config = [0_u32; 76];
+    (config[0], config[1]) = (image.as_raw_fd().cast_unsigned(), block);
+    config[15] = AUTOCLEAR_AND_DIRECT_IO;
+    // SAFETY: the request reads 304 bytes.
+    check(unsafe { libc::ioctl(device.as_raw_fd(), LOOP_CONFIGURE, config.as_ptr()) }).map(drop)
+}
+
 /// Makes a user namespace with these maps and no process in it.
 pub(crate) fn user_namespace(uid_map: &str, gid_map: &str) -> io::Result<File> {
     extern "C" fn leave(_: *mut c_void) -> c_int {
@@ -89,10 +123,11 @@ pub(crate) fn user_namespace(uid_map: &str, gid_map: &str) -> io::Result<File> {
 }
 
 /// Makes `command` start in the mount namespace `mounts`, with `inherited` numbered from `first`,
-/// and in a session of its own, where no terminal's signal reaches it.
+/// and in a session of its own, where no terminal's signal reaches it. It may join a `network` too.
 pub(crate) fn start_apart(
     command: &mut Command,
     mounts: OwnedFd,
+    network: Option<File>,
     inherited: &[OwnedFd],
     first: RawFd,
 ) -> io::Result<()> {
@@ -103,6 +138,9 @@ pub(crate) fn start_apart(
     let prepare = move || {
         rustix::process::setsid()?;
         move_into_link_name_space(mounts.as_fd(), Some(LinkNameSpaceType::Mount))?;
+        if let Some(network) = &network {
+            move_into_link_name_space(network.as_fd(), Some(LinkNameSpaceType::Network))?;
+        }
         for (copy, number) in copies.iter().zip(first..) {
             // SAFETY: this is the child, which never again uses what had that number.
             check(unsafe { libc::dup2(copy.as_raw_fd(), number) })?;
@@ -112,6 +150,18 @@ pub(crate) fn start_apart(
     // SAFETY: the closure makes system calls only; it neither allocates nor locks.
     unsafe { command.pre_exec(prepare) };
     Ok(())
+}
+
+/// Has the kernel kill `command` when the thread that starts it ends. A change of user undoes this,
+/// so it must come after any.
+pub(crate) fn die_with_thread(command: &mut Command) {
+    let parent = getpid();
+    let prepare = move || {
+        set_parent_process_death_signal(Some(Signal::KILL))?;
+        if getppid() == Some(parent) { Ok(()) } else { Err(rustix::io::Errno::SRCH.into()) }
+    };
+    // SAFETY: the closure makes system calls only; it neither allocates nor locks.
+    unsafe { command.pre_exec(prepare) };
 }
 
 /// Makes `command` start as no descendant of ours, in a session of its own.
@@ -158,6 +208,6 @@ pub(crate) fn is_ignored(signal: c_int) -> bool {
     }
 }
 
-fn check<T: Default + PartialOrd>(result: T) -> io::Result<T> {
+pub(crate) fn check<T: Default + PartialOrd>(result: T) -> io::Result<T> {
     if result < T::default() { Err(io::Error::last_os_error()) } else { Ok(result) }
 }

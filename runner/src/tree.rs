@@ -5,21 +5,23 @@
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use libc::{MOUNT_ATTR_NODEV, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY};
 use rustix::fs::{
-    AtFlags, CWD, Dir, FileType, Mode, OFlags, ResolveFlags, fstat, mkdirat, openat2, unlinkat,
+    AtFlags, CWD, Dir, FileType, Gid, Mode, OFlags, ResolveFlags, Uid, chownat, fchmod, fstat,
+    mkdirat, openat2, unlinkat,
 };
 use rustix::io::Errno;
 use rustix::mount::{
     FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, fsconfig_create,
-    fsconfig_set_string, fsmount, fsopen, move_mount, open_tree,
+    fsconfig_set_flag, fsconfig_set_string, fsmount, fsopen, move_mount, open_tree,
 };
 
 use crate::sys;
+use crate::user::User;
 
 /// No file in such a mount gives privilege or reaches a device.
 pub(crate) const HARMLESS: u64 = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV;
@@ -51,9 +53,7 @@ impl Tree {
     /// Makes a mount point and attaches `mount` there.
     pub(crate) fn mount(&self, mount: OwnedFd, path: &str) -> io::Result<OwnedFd> {
         self.make_mount_point(&mount, path.as_ref())?;
-        self.attach(&mount, path.as_ref())?;
-        sys::restrict_mount(&mount, HARMLESS, false)?;
-        Ok(mount)
+        self.attach(&mount, path.as_ref()).map(|()| mount)
     }
 
     /// Makes a folder or a file at `path`, whichever `mount` needs, unless something is there.
@@ -84,17 +84,34 @@ impl Tree {
         Ok(move_mount(mount, "", target, "", flags)?)
     }
 
-    /// Opens a folder, making it and its parents if need be.
+    /// Opens a folder, making it and its parents if need be. Each belongs to the owner of the one above.
     pub(crate) fn make_folder(&self, path: impl AsRef<Path>) -> io::Result<OwnedFd> {
         let (path, flags) = (path.as_ref(), OFlags::PATH | OFlags::DIRECTORY);
         match self.open(path, flags) {
             Err(Errno::NOENT) => {
                 let (parent, name) = self.unlink(path)?;
-                mkdirat(parent, name, Mode::from(0o755))?;
+                let above = fstat(&parent)?;
+                mkdirat(&parent, name, Mode::from(0o755))?;
+                give(&parent, name, User { uid: above.st_uid, gid: above.st_gid })?;
                 Ok(self.open(path, flags)?)
             }
             opened => Ok(opened?),
         }
+    }
+
+    /// Makes a private folder for `owner`, unless something is at `path`.
+    pub(crate) fn make_home(&self, path: &Path, owner: User) -> io::Result<()> {
+        if self.inode(path).is_some() {
+            return Ok(());
+        }
+        let (parent, name) = self.unlink(path)?;
+        mkdirat(&parent, name, Mode::RWXU)?;
+        give(&parent, name, owner)
+    }
+
+    /// Sets the mode of a folder.
+    pub(crate) fn set_mode(&self, folder: &str, mode: u32) -> io::Result<()> {
+        Ok(fchmod(self.open(folder.as_ref(), OFlags::DIRECTORY)?, mode.into())?)
     }
 
     /// Makes `path` a folder, in place of a link or a file.
@@ -157,16 +174,7 @@ impl Tree {
 
     /// Makes the root and these of its mounts read-only.
     pub(crate) fn seal(&self, mounts: &[OwnedFd]) -> io::Result<()> {
-        let seal = |mount| sys::restrict_mount(mount, HARMLESS | MOUNT_ATTR_RDONLY, false);
-        // A child that another thread has just forked holds our writable files until it executes.
-        let is_busy = |error: &io::Error| error.kind() == io::ErrorKind::ResourceBusy;
-        mounts.iter().chain([&self.0]).try_for_each(|mount| {
-            for _ in (0..SEAL_TRIES).take_while(|_| seal(mount).is_err_and(|error| is_busy(&error)))
-            {
-                std::thread::sleep(std::time::Duration::from_millis(1));
-            }
-            seal(mount)
-        })
+        mounts.iter().chain([&self.0]).try_for_each(seal)
     }
 
     /// Frees the name of `path`, and gives its folder and that name.
@@ -179,7 +187,8 @@ impl Tree {
         }
     }
 
-    fn open(&self, path: &Path, flags: OFlags) -> Result<OwnedFd, Errno> {
+    /// Opens `path` as a process with this root would.
+    pub(crate) fn open(&self, path: &Path, flags: OFlags) -> Result<OwnedFd, Errno> {
         let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
         let open = |_| openat2(&self.0, path, flags | OFlags::CLOEXEC, Mode::empty(), resolve);
         let mut tries = (0..LOOKUP_TRIES).map(open);
@@ -187,14 +196,32 @@ impl Tree {
     }
 }
 
-/// A new file system, attached nowhere yet. Only a devpts holds devices that work.
+/// Makes a mount read-only and [`HARMLESS`].
+pub(crate) fn seal(mount: &OwnedFd) -> io::Result<()> {
+    let seal = || sys::restrict_mount(mount, HARMLESS | MOUNT_ATTR_RDONLY, false);
+    // A child that another thread has just forked holds our writable files until it executes.
+    let is_busy = |error: io::Error| error.kind() == io::ErrorKind::ResourceBusy;
+    for _ in (0..SEAL_TRIES).take_while(|_| seal().is_err_and(is_busy)) {
+        std::thread::sleep(std::time::Duration::from_millis(1));
+    }
+    seal()
+}
+
+/// A new file system, attached nowhere yet. An option with an empty value is a flag.
+///
+/// Only a devpts holds devices that work, and only an overlay setuid programs.
 pub(crate) fn new_mount(kind: &str, options: &[(&str, &str)]) -> io::Result<OwnedFd> {
     let context = fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
-    for (key, value) in [("source", kind)].iter().chain(options) {
-        fsconfig_set_string(&context, *key, *value)?;
+    let source = options.iter().all(|(key, _)| *key != "source").then_some(("source", kind));
+    for (key, value) in source.iter().chain(options) {
+        match *value {
+            "" => fsconfig_set_flag(&context, *key)?,
+            value => fsconfig_set_string(&context, *key, value)?,
+        }
     }
     fsconfig_create(&context)?;
-    let mut flags = MountAttrFlags::MOUNT_ATTR_NOSUID;
+    let mut flags = MountAttrFlags::empty();
+    flags.set(MountAttrFlags::MOUNT_ATTR_NOSUID, kind != "overlay");
     flags.set(MountAttrFlags::MOUNT_ATTR_NODEV, kind != "devpts");
     Ok(fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, flags)?)
 }
@@ -204,6 +231,16 @@ pub(crate) fn clone_mount(path: impl AsRef<Path>, recursive: bool) -> io::Result
     let mut flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
     flags.set(OpenTreeFlags::AT_RECURSIVE, recursive);
     Ok(open_tree(CWD, path.as_ref(), flags)?)
+}
+
+/// A path that leads to `file`, for calls that take no descriptor.
+pub(crate) fn path_of(file: impl AsFd) -> String {
+    format!("/proc/thread-self/fd/{}", file.as_fd().as_raw_fd())
+}
+
+fn give(folder: &OwnedFd, name: &Path, User { uid, gid }: User) -> io::Result<()> {
+    let (uid, gid) = (Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid)));
+    Ok(chownat(folder, name, uid, gid, AtFlags::SYMLINK_NOFOLLOW)?)
 }
 
 fn is(file: impl AsFd, kind: FileType) -> io::Result<bool> {

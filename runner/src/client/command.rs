@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::io;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -10,6 +11,7 @@ use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
 use tokio::task::spawn_blocking;
 
+use super::control::{Shim, hung_up};
 use super::foreground::Foreground;
 use super::signals::Signals;
 use crate::error::{During, Error};
@@ -18,6 +20,7 @@ use crate::files::{self, Summary};
 use crate::mux::Connection;
 use crate::process::Init;
 use crate::registry::{Registry, Verb};
+use crate::shim::requests::{ExecOptions, Request};
 use crate::spec::{self, SandboxSpec};
 use crate::user::User;
 
@@ -31,7 +34,7 @@ pub struct Step {
 }
 
 /// A command for a sandbox.
-#[derive(Clone, Debug, Default)]
+#[derive(Debug, Default)]
 pub struct Exec {
     /// The program and its arguments.
     pub command: Vec<OsString>,
@@ -43,6 +46,12 @@ pub struct Exec {
     pub timeout: Option<Duration>,
     /// Whether it gets a terminal.
     pub tty: bool,
+    /// Who it runs as, `USER[:GROUP]`, if not as the sandbox's user.
+    pub user: Option<String>,
+    /// It becomes a job with the step's number, and the step ends once it has started.
+    pub detach: bool,
+    /// Where its stdout and stderr go, in place of this process's.
+    pub outputs: Option<[OwnedFd; 2]>,
 }
 
 impl Exec {
@@ -61,41 +70,47 @@ impl Exec {
 }
 
 impl Step {
-    /// Begins a step that will run a command in the sandbox `name`.
-    pub async fn for_command(registry: &Registry, name: &str) -> Result<Self, Error> {
-        Self::begin(registry, name, Verb::Exec).await
+    /// Begins a step that will run `exec` in the sandbox `name`.
+    pub async fn for_command(registry: &Registry, name: &str, exec: &Exec) -> Result<Self, Error> {
+        exec.validate()?;
+        let (user, detach) = (exec.user.clone(), exec.detach);
+        let options = ExecOptions { user, detach, timeout: exec.timeout.filter(|_| detach) };
+        if options == ExecOptions::default() {
+            return Self::begin(registry.call(name, Verb::Exec)?)
+                .await
+                .during(format_args!("reach {name}"));
+        }
+        let (ours, theirs) = std::os::unix::net::UnixStream::pair().during("make a socket")?;
+        Shim { registry, name }.send(&Request::Exec(options), &[theirs.as_fd()]).await?;
+        drop(theirs);
+        Self::begin(ours).await.map_err(|_| hung_up(name))
     }
 
     /// Begins a step that will copy files.
     pub async fn for_copy(registry: &Registry, name: &str) -> Result<Self, Error> {
-        Self::begin(registry, name, Verb::Copy).await
+        Self::begin(registry.call(name, Verb::Copy)?).await.during(format_args!("reach {name}"))
     }
 
-    pub(super) async fn begin(registry: &Registry, name: &str, verb: Verb) -> Result<Self, Error> {
-        let stream = registry.call(name, verb)?;
-        let begin = async {
-            stream.set_nonblocking(true)?;
-            let mut stream = UnixStream::from_std(stream)?;
-            let number = stream.read_u64().await.map_err(|_| gone())?;
-            let (first, mut messages) = Connection::open(stream.into_std()?, MAX_LAUNCH)?;
-            let ready = messages.recv().await.filter(|(kind, _)| *kind == Kind::Ready);
-            let defaults = ready.and_then(|(_, body)| Launch::decode(&body)).ok_or_else(gone)?;
-            let workdir = defaults.workdir.clone().into();
-            io::Result::Ok(Self { number, workdir, init: Init::new(first.connection, defaults) })
-        };
-        begin.await.during(format_args!("reach {name}"))
+    pub(super) async fn begin(stream: std::os::unix::net::UnixStream) -> io::Result<Self> {
+        stream.set_nonblocking(true)?;
+        let mut stream = UnixStream::from_std(stream)?;
+        let number = stream.read_u64().await.map_err(|_| gone())?;
+        let (first, mut messages) = Connection::open(stream.into_std()?, MAX_LAUNCH)?;
+        let ready = messages.recv().await.filter(|(kind, _)| *kind == Kind::Ready);
+        let defaults = ready.and_then(|(_, body)| Launch::decode(&body)).ok_or_else(gone)?;
+        let workdir = defaults.workdir.clone().into();
+        Ok(Self { number, workdir, init: Init::new(first.connection, defaults) })
     }
 
     /// Runs a command to its end, with this process's stdio and signals as its own.
     ///
     /// Meanwhile, write to stderr through [`interject`](crate::interject).
     pub async fn exec(self, exec: Exec) -> Result<Exit, Error> {
-        exec.validate()?;
         self.exec_with(exec, &mut Signals::listen().during("handle signals")?).await
     }
 
     pub(super) async fn exec_with(self, exec: Exec, signals: &mut Signals) -> Result<Exit, Error> {
-        let Exec { command, env, workdir, timeout, tty } = exec;
+        let Exec { command, env, workdir, timeout, tty, detach, outputs, .. } = exec;
         let workdir = workdir.map_or(self.workdir.clone(), |given| self.workdir.join(given));
         let mut launch = Launch { workdir: workdir.clone().into(), ..self.init.launch(command) };
         if tty {
@@ -103,7 +118,14 @@ impl Step {
         }
         launch.env.extend(env);
 
-        let command = Foreground::run(&self.init, launch, tty, timeout, signals).await?;
+        let command = Foreground::run(
+            &self.init,
+            launch,
+            (tty, outputs),
+            timeout.filter(|_| !detach),
+            signals,
+        )
+        .await?;
         let report = command.report.ok_or_else(gone).during("follow the command to its end")?;
         command.drain(Exit::of(report, &workdir)?, signals).await
     }

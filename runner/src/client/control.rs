@@ -10,7 +10,6 @@ use outgate_guest::protocol::STDOUT;
 
 use crate::error::{During, Error};
 use crate::exit::Exit;
-use crate::lines::interject;
 use crate::registry::{Registry, Verb};
 use crate::shim::requests::{Job, MAX_MESSAGE_BYTES, Reply, Request, Status};
 
@@ -75,23 +74,34 @@ impl Shim<'_> {
         let mut call = self.send(&Request::Follow(id), &[]).await?;
         loop {
             let written = match call.reply().await? {
-                Reply::Output(STDOUT, bytes) => io::stdout().write_all(&bytes).and_then(|()| io::stdout().flush()),
+                Reply::Output(STDOUT, bytes) => {
+                    io::stdout().write_all(&bytes).and_then(|()| io::stdout().flush())
+                }
                 Reply::Output(_, bytes) => io::stderr().write_all(&bytes),
-                Reply::Skipped => Ok(interject("outgate: some output is left out; a job keeps its last MiB")),
+                Reply::Skipped => writeln!(
+                    io::stderr(),
+                    "outgate: some output is left out; a job keeps its last MiB"
+                ),
                 Reply::Ended(exit) => return Ok(exit),
                 _ => return Err(unexpected()),
             };
             match written {
-                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(Exit::Signal(SIGPIPE)),
+                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
+                    return Ok(Exit::Signal(SIGPIPE));
+                }
                 written => written.during("write the job's output")?,
             }
         }
     }
 
-    pub(super) async fn send(self, request: &Request, sockets: &[BorrowedFd<'_>]) -> Result<Call, Error> {
+    pub(super) async fn send(
+        self,
+        request: &Request,
+        sockets: &[BorrowedFd<'_>],
+    ) -> Result<Call, Error> {
         let stream = self.registry.call(self.name, Verb::Request)?;
-        let (mut requests, replies) =
-            channel::open(stream.into(), MAX_MESSAGE_BYTES).during(format_args!("reach {}", self.name))?;
+        let (mut requests, replies) = channel::open(stream.into(), MAX_MESSAGE_BYTES)
+            .during(format_args!("reach {}", self.name))?;
         requests.send(request, sockets).await.map_err(|_| hung_up(self.name))?;
         Ok(Call { name: self.name.into(), _requests: requests, replies })
     }
@@ -124,7 +134,9 @@ impl Call {
 }
 
 pub(super) fn hung_up(name: &str) -> Error {
-    Error::Reported(format!("{name} has ended, or was made by an earlier Outgate that cannot do this"))
+    Error::Reported(format!(
+        "{name} has ended, or was made by an earlier Outgate that cannot do this"
+    ))
 }
 
 fn unexpected() -> Error {

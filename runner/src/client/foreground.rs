@@ -1,5 +1,6 @@
 //! A command that has this process's stdio and signals as its own.
 
+use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use outgate_guest::protocol::{Launch, Order, Report};
@@ -25,11 +26,11 @@ impl Foreground {
     pub(crate) async fn run(
         init: &Init,
         launch: Launch,
-        tty: bool,
+        (tty, outputs): (bool, Option<[OwnedFd; 2]>),
         limit: Option<Duration>,
         signals: &mut Signals,
     ) -> Result<Self, Error> {
-        let (relay, control) = Relay::start(init, launch, tty).during("set up stdio")?;
+        let (relay, control) = Relay::start(init, launch, tty, outputs).during("set up stdio")?;
         let (order, deadline) = (control.orders(), deadline(limit));
         let forward = async {
             loop {

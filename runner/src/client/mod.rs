@@ -1,6 +1,7 @@
 //! A sandbox's life as the command line sees it: create, exec and remove.
 
 mod command;
+mod control;
 mod foreground;
 mod signals;
 mod stdio;
@@ -17,6 +18,7 @@ use outgate_api::control::Sandbox;
 use tokio::process::Command;
 
 pub use self::command::{Exec, Step};
+pub use self::control::{Call, Shim};
 use self::signals::Signals;
 use self::warnings::Warnings;
 use crate::error::{During, Error};
@@ -53,7 +55,7 @@ pub async fn run(
     let (name, mut shim) = (spec.name.clone(), ShimProcess::spawn(registry, spec, gateway).await?);
     let start = async {
         on_ready(shim.ready().await?).await;
-        Step::begin(registry, &name, Verb::Run).await
+        Step::begin(registry.call(&name, Verb::Run)?).await.during(format_args!("reach {name}"))
     };
     let started = tokio::select! {
         started = start => started.map_err(Err),

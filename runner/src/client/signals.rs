@@ -5,6 +5,7 @@ use std::io;
 use std::task::Poll;
 
 use outgate_guest::protocol::TO_GROUP;
+use rustix::process::{self, getppid, set_parent_process_death_signal};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::sys;
@@ -48,6 +49,7 @@ pub(crate) struct Signals(Vec<(Forwarded, Signal)>);
 
 impl Signals {
     pub(crate) fn listen() -> io::Result<Self> {
+        end_with_sudo()?;
         // Under `nohup`, a hang-up is to reach no one.
         let wanted = |it: &Forwarded| it.0 != libc::SIGHUP || !sys::is_ignored(libc::SIGHUP);
         let listen = |it: Forwarded| Ok((it, signal(SignalKind::from_raw(it.0))?));
@@ -73,4 +75,14 @@ impl Signals {
             }
         }
     }
+}
+
+/// sudo passes on every signal but SIGKILL, and whoever kills it means us.
+fn end_with_sudo() -> io::Result<()> {
+    let Some(parent) = getppid() else { return Ok(()) };
+    let name = std::fs::read_to_string(format!("/proc/{parent}/comm")).unwrap_or_default();
+    if ["sudo", "sudo-rs", "doas"].contains(&name.trim_end()) {
+        set_parent_process_death_signal(Some(process::Signal::KILL))?;
+    }
+    Ok(())
 }

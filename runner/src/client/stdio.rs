@@ -4,7 +4,7 @@
 //! socket in the host's network, a folder, a file to reopen for writing, or a terminal to type into.
 
 use std::io::{self, Write};
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::thread;
 use std::time::Duration;
 
@@ -36,20 +36,30 @@ pub(crate) struct Relay {
 }
 
 impl Relay {
-    /// Starts a command, on a terminal like ours or on pipes, and the copying.
-    pub(crate) fn start(init: &Init, launch: Launch, tty: bool) -> io::Result<(Self, Control)> {
+    /// Starts a command, on a terminal like ours or on pipes, and the copying. Its stdout and stderr go
+    /// to `outputs`, or else to ours.
+    pub(crate) fn start(
+        init: &Init,
+        launch: Launch,
+        tty: bool,
+        outputs: Option<[OwnedFd; 2]>,
+    ) -> io::Result<(Self, Control)> {
+        let [to_stdout, to_stderr] = match outputs {
+            Some(outputs) => outputs,
+            None => [stdout().try_clone_to_owned()?, stderr().try_clone_to_owned()?],
+        };
         let (stdio, raw, ending) = if tty {
             let modes = sys::terminal_modes(stdin()).unwrap_or_default();
             (Stdio::Terminal { size: terminal::size(), modes }, Raw::enter()?, END_OF_INPUT)
         } else {
-            let is_joined = same_file(stdout(), stderr());
+            let is_joined = same_file(to_stdout.as_fd(), to_stderr.as_fd());
             (if is_joined { Stdio::Joined } else { Stdio::Pipes }, None, &[][..])
         };
         let Process { stdin: input, stdout: output, stderr: errors, control } =
             init.spawn(&Launch { stdio, ..launch });
         let (report, failures) = mpsc::channel(2);
-        relay_output(output, stdout(), report.clone())?;
-        relay_output(errors, stderr(), report)?;
+        relay_output(output, to_stdout, report.clone())?;
+        relay_output(errors, to_stderr, report)?;
         relay_input(input, ending)?;
         Ok((Self { _raw: raw, failures }, control))
     }
@@ -79,12 +89,8 @@ fn relay_input(mut to: Sink, ending: &'static [u8]) -> io::Result<()> {
     thread::Builder::new().name("stdin".to_owned()).spawn(relay).map(drop)
 }
 
-fn relay_output(
-    from: Source,
-    to: BorrowedFd<'static>,
-    report: mpsc::Sender<io::Error>,
-) -> io::Result<()> {
-    let relay = move || match copy(from, to) {
+fn relay_output(from: Source, to: OwnedFd, report: mpsc::Sender<io::Error>) -> io::Result<()> {
+    let relay = move || match copy(from, to.as_fd()) {
         // When our reader has left, closing `from` gives the command its SIGPIPE.
         Ok(()) | Err(Errno::PIPE | Errno::CONNRESET) => {}
         Err(errno) => drop(report.try_send(errno.into())),

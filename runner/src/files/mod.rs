@@ -24,6 +24,7 @@ use std::path::{Path, PathBuf};
 
 pub(crate) use offer::offer;
 use outgate_guest::archive::{Entry, Kind, LIMITS, name_of};
+pub(crate) use owner::groups_of;
 use place::Place;
 use stage::Stage;
 pub(crate) use transfer::{Mounts, PACK, copy_in, copy_out};
@@ -74,6 +75,9 @@ fn unpack(
     owner: User,
 ) -> Result<Summary, Error> {
     owner::act_as(owner, || {
+        let is_folder = destination.as_os_str().as_encoded_bytes().ends_with(b"/");
+        let parent = if is_folder { Some(destination) } else { destination.parent() };
+        parent.map_or(Ok(()), std::fs::create_dir_all)?;
         let place = Place::for_copy(destination, name_of(source))?;
         let stage = Stage::receive(from, &place, LIMITS, &Manifest::new())?;
         let summary = merge::overlay(&stage)?;

@@ -8,6 +8,7 @@ use rustix::process::{Gid, Uid, geteuid};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 
 use crate::User;
+use crate::thread::on_new_thread;
 
 impl User {
     /// Does `work` with this user's rights over files, if this process is root's.
@@ -31,13 +32,10 @@ pub(super) fn act_as<T: Send>(
         set_thread_res_uid(None, Uid::from_raw(owner.uid), None)?;
         work()
     };
-    std::thread::scope(|scope| {
-        let thread = std::thread::Builder::new().spawn_scoped(scope, lent)?;
-        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-    })
+    on_new_thread(lent)?
 }
 
-fn groups_of(owner: User) -> io::Result<Vec<Gid>> {
+pub(crate) fn groups_of(owner: User) -> io::Result<Vec<Gid>> {
     let Ok(Some(account)) = unistd::User::from_uid(owner.uid.into()) else { return Ok(Vec::new()) };
     let groups = unistd::getgrouplist(&CString::new(account.name)?, owner.gid.into())?;
     Ok(groups.iter().map(|group| Gid::from_raw(group.as_raw())).collect())

@@ -104,9 +104,17 @@ impl Cache {
 
     /// The image that `name` led to last time, if it is still here.
     pub(super) fn find(&self, name: &str) -> Result<Option<Image>> {
-        let Some(id) = self.named(name) else { return Ok(None) };
-        let lock = create_and_lock(&self.place(&id), File::lock_shared).during("lock the image")?;
-        self.load(&id, &Arc::new(lock))
+        self.named(name).map_or(Ok(None), |id| self.get(&id))
+    }
+
+    /// The image with this [id](Image::id), if it is here.
+    pub fn by_id(&self, id: &str) -> Result<Option<Image>> {
+        self.get(&id.to_owned().try_into()?)
+    }
+
+    fn get(&self, id: &Digest) -> Result<Option<Image>> {
+        let lock = create_and_lock(&self.place(id), File::lock_shared).during("lock the image")?;
+        self.load(id, &Arc::new(lock))
     }
 
     /// The image `id`. If it is missing, `fill` gets an empty root and returns the configuration and

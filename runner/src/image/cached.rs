@@ -9,13 +9,9 @@ use std::sync::Arc;
 use outgate_common::lock::create_and_lock;
 use serde::{Deserialize, Serialize};
 
-use super::config::{ProcessConfig, find_user};
+use super::config::ProcessConfig;
 use super::digest::Digest;
-use super::error::{During, Result, invalid};
-use super::manifest::slurp;
-use super::root::Root;
 use crate::raw_path;
-use crate::user::User;
 
 /// An unpacked image. It is not pruned while this value or a clone of it lives.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -74,19 +70,9 @@ impl Image {
         [command, arguments].concat()
     }
 
-    /// Who the image wants to run as, with the ids of `default` in place of root's.
-    pub fn user(&self, default: User) -> Result<User> {
-        let root = Root::open(&self.root()).during("open the image's root")?;
-        let table = |path| {
-            let bytes = root.file(Path::new(path)).ok().and_then(|file| slurp(file, path).ok());
-            String::from_utf8_lossy(&bytes.unwrap_or_default()).into_owned()
-        };
-        let wanted = self.process.user.as_deref().unwrap_or_default();
-        find_user(wanted, &table("/etc/passwd"), &table("/etc/group"), default).ok_or_else(|| {
-            invalid(format_args!(
-                "the image's user {wanted:?} is not in its /etc/passwd and /etc/group; pass --user"
-            ))
-        })
+    /// Who the image wants to run as: `USER[:GROUP]`.
+    pub(crate) fn user(&self) -> &str {
+        self.process.user.as_deref().filter(|user| !user.is_empty()).unwrap_or("0")
     }
 }
 

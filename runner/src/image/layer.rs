@@ -175,7 +175,8 @@ impl Unpacker<'_> {
     }
 }
 
-/// Sets the owner, mode and time of what was just made. Setuid and setgid bits are dropped.
+/// Sets the owner, mode and time of what was just made. Only root can enter the cache, so a setuid
+/// program there is of no use to anyone on the host.
 fn describe(folder: &OpenFolder, name: &OsStr, header: &Header) -> io::Result<()> {
     let id = |id: u64| {
         let fitting = u32::try_from(id).ok().filter(|id| *id != u32::MAX);
@@ -184,7 +185,7 @@ fn describe(folder: &OpenFolder, name: &OsStr, header: &Header) -> io::Result<()
     let (uid, gid) = (Uid::from_raw(id(header.uid()?)?), Gid::from_raw(id(header.gid()?)?));
     chownat(&folder.0, name, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)?;
     if !header.entry_type().is_symlink() {
-        chmodat(&folder.0, name, Mode::from(header.mode()? & 0o1777), AtFlags::empty())?;
+        chmodat(&folder.0, name, Mode::from(header.mode()? & 0o7777), AtFlags::empty())?;
     }
     let time = Timespec { tv_sec: header.mtime()?.try_into().unwrap_or(0), tv_nsec: 0 };
     let times = Timestamps { last_access: time, last_modification: time };

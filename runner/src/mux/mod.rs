@@ -162,7 +162,12 @@ impl Inbox {
             }
             Kind::Credit => stdio.credit = stdio.credit.saturating_add(take_number(&mut &*body)?),
             Kind::End => stdio.ended = true,
-            kind @ (Kind::Ready | Kind::Confine | Kind::Launch | Kind::Order | Kind::Report) => {
+            kind @ (Kind::Ready
+            | Kind::Confine
+            | Kind::Launch
+            | Kind::Order
+            | Kind::Report
+            | Kind::Capabilities) => {
                 // Only a flood of signals fills the queue, and the kernel merges those too.
                 let _ = state.messages.as_ref()?.try_send((kind, body));
             }

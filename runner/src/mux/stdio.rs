@@ -50,6 +50,13 @@ impl Sink {
         self.reserve(0).is_some()
     }
 
+    /// Waits until the reader gives credit or leaves, and tells whether it gave any. An init does so
+    /// for the stdin of a command that has started.
+    pub(crate) fn is_offered(&self) -> bool {
+        let offered = |it: &mut StreamState| (it.ended || it.credit > 0).then_some(it.credit > 0);
+        self.0.channel.inbox.wait(self.0.stdio, Duration::MAX, offered).unwrap_or_default()
+    }
+
     fn reserve(&self, wanted: usize) -> Option<usize> {
         let reserve = |stdio: &mut StreamState| {
             let length = wanted.min(stdio.credit).min(CHUNK);

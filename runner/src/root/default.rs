@@ -12,7 +12,8 @@ use crate::error::{During, Error};
 use crate::tree::{Tree, path_of};
 
 /// The folders of programs and libraries. Where `/usr` is merged, all but the first are links.
-pub(crate) const SYSTEM: [&str; 7] = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"];
+pub(crate) const SYSTEM: [&str; 7] =
+    ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"];
 
 /// The parts of the host that the default root is made of.
 pub(crate) fn sources() -> io::Result<Vec<PathBuf>> {
@@ -30,7 +31,8 @@ pub(super) fn plant(layers: &Layers, has_packages: bool) -> Result<(Tree, Vec<Ow
         packages::prepare(skeleton).during("make the root's folders")?;
     }
     let mut mounts = Vec::new();
-    let shown = SYSTEM.into_iter().chain([ALTERNATIVES]).chain(has_packages.then_some(packages::DATABASE));
+    let shown =
+        SYSTEM.into_iter().chain([ALTERNATIVES]).chain(has_packages.then_some(packages::DATABASE));
     for path in shown.filter(|path| Path::new(path).exists()) {
         let inside = format!("{SKELETON}{path}");
         let shown = match fs::read_link(path) {

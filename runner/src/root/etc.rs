@@ -1,18 +1,14 @@
-//! The sandbox's `/etc`: who and where it is, and what the host's programs need in order to work.
+//! The default root's `/etc`: what the host's programs need in order to work.
 
 use std::fs::{self, FileType};
 use std::io;
-use std::os::fd::OwnedFd;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
 use memchr::memmem;
 
-use super::ROOT;
-use crate::error::During;
-use crate::spec::HOME;
-use crate::tree::{Tree, clone_mount};
-use crate::{Error, SandboxSpec, User};
+use super::packages;
+use crate::error::{During, Error};
 
 /// What is copied from the host's `/etc`, in the layouts of Debian, Fedora and Arch. Settings that
 /// often hold credentials (`gitconfig`, `npmrc`, `pip.conf`, Maven's `settings.xml`) are left out.
@@ -50,16 +46,18 @@ const SETTINGS: &[&str] = &[
 ];
 /// Folders whose names carry a version, such as `python3.11` and `java-17-openjdk`.
 const COPIED_BY_PREFIX: [&str; 2] = ["java", "python3"];
+const NSSWITCH: &str = "passwd: files\ngroup: files\nhosts: files dns\n";
 /// How the names of credentials end.
 const CREDENTIAL_NAMES: [&str; 8] =
     ["_key", "_pat", "_pw", "apikey", "passwd", "password", "secret", "token"];
-/// Hundreds of links and nothing else, so it is mounted, which is faster.
-pub(super) const ALTERNATIVES: &str = "/etc/alternatives";
 
-/// Fills the default root's `/etc` from the host's, and gives any mount to make read-only.
-pub(super) fn borrow_from_host(root: &Tree) -> Result<Option<OwnedFd>, Error> {
-    for path in borrowed().during("list /etc")? {
-        let is_setting = SETTINGS.iter().any(|name| path.strip_prefix("/etc") == Ok(name.as_ref()));
+/// Fills the `/etc` of the root in `top` from the host's. Only we have written there, so plain paths
+/// are safe.
+pub(super) fn borrow_from_host(top: &Path, has_packages: bool) -> Result<(), Error> {
+    let inside = |path: &Path| top.join(path.strip_prefix("/").unwrap_or(path));
+    for path in borrowed(has_packages).during("list /etc")? {
+        let mut settings = SETTINGS.iter().chain(packages::SETTINGS);
+        let is_setting = settings.any(|name| path.strip_prefix("/etc") == Ok(name.as_ref()));
         let is_secret = if is_setting { holds_credential } else { holds_key };
         if let (Ok(metadata), Some(parent)) = (path.symlink_metadata(), path.parent()) {
             fs::create_dir_all(inside(parent))
@@ -67,53 +65,22 @@ pub(super) fn borrow_from_host(root: &Tree) -> Result<Option<OwnedFd>, Error> {
                 .during(format_args!("copy {} into the sandbox", path.display()))?;
         }
     }
-
-    root.write("/etc/nsswitch.conf", b"passwd: files\ngroup: files\nhosts: files dns\n")
-        .and_then(|()| symlink("../proc/self/mounts", inside("/etc/mtab".as_ref())))
-        .during("write the sandbox's /etc")?;
-    let show = || clone_mount(ALTERNATIVES, false).and_then(|it| root.mount(it, ALTERNATIVES));
-    Path::new(ALTERNATIVES).is_dir().then(show).transpose().during("mount /etc/alternatives")
+    fs::create_dir_all(top.join("etc"))
+        .and_then(|()| fs::write(top.join("etc/nsswitch.conf"), NSSWITCH))
+        .and_then(|()| symlink("../proc/self/mounts", top.join("etc/mtab")))
+        .during("write the sandbox's /etc")
 }
 
 /// The paths that are copied from the host, if it has them.
-pub(super) fn borrowed() -> io::Result<Vec<PathBuf>> {
+pub(super) fn borrowed(has_packages: bool) -> io::Result<Vec<PathBuf>> {
     let versioned = fs::read_dir("/etc")?.flatten().filter(|entry| {
         let name = entry.file_name();
         COPIED_BY_PREFIX.iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
     });
-    let listed = COPIED.iter().chain(SETTINGS).map(|name| Path::new("/etc").join(name));
+    let listed =
+        COPIED.iter().chain(SETTINGS).chain(packages::SETTINGS.iter().filter(|_| has_packages));
+    let listed = listed.map(|name| Path::new("/etc").join(name));
     Ok(listed.chain(versioned.map(|entry| entry.path())).collect())
-}
-
-/// Writes the sandbox's [`identity`].
-pub(super) fn identify(root: &Tree, spec: &SandboxSpec) -> io::Result<()> {
-    let files = identity(spec, |path| root.read(path));
-    files.iter().try_for_each(|(path, text)| root.write(path, text.as_bytes()))
-}
-
-/// The files that hold the sandbox's name, and its user and group beside those that `read` finds.
-pub(super) fn identity(
-    spec: &SandboxSpec,
-    read: impl Fn(&str) -> Option<String>,
-) -> [(&'static str, String); 4] {
-    let (name, User { uid, gid }) = (spec.hostname(), spec.user);
-    let hosts = format!("127.0.0.1 localhost\n::1 localhost ip6-localhost\n127.0.1.1 {name}\n");
-    let users = "root:x:0:0:root:/:/bin/false\nnobody:x:65534:65534:nobody:/:/bin/false\n";
-    let user = format!("sandbox:x:{uid}:{gid}:sandbox:{HOME}:/bin/sh");
-    let (groups, group) = ("root:x:0:\nnogroup:x:65534:\n", format!("sandbox:x:{gid}:"));
-    [
-        ("/etc/hosts", hosts),
-        ("/etc/hostname", format!("{name}\n")),
-        ("/etc/passwd", enrol(read("/etc/passwd").as_deref().unwrap_or(users), uid, &user)),
-        ("/etc/group", enrol(read("/etc/group").as_deref().unwrap_or(groups), gid, &group)),
-    ]
-}
-
-/// Adds `entry` to `table`, unless `id` is in it.
-fn enrol(table: &str, id: u32, entry: &str) -> String {
-    let id = id.to_string();
-    let known = table.lines().any(|line| line.split(':').nth(2) == Some(&id));
-    table.lines().chain((!known).then_some(entry)).flat_map(|line| [line, "\n"]).collect()
 }
 
 /// Copies links, and the files and folders that everyone may read, but no file that `is_secret`.
@@ -162,11 +129,6 @@ fn holds_credential(contents: &[u8]) -> bool {
     holds_key(contents)
         || has_login
         || CREDENTIAL_NAMES.iter().any(|name| text.split(name).skip(1).any(is_given))
-}
-
-/// Where a path of the default root is. Only we have written there, so plain paths are safe.
-fn inside(path: &Path) -> PathBuf {
-    Path::new(ROOT).join(path.strip_prefix("/").unwrap_or(path))
 }
 
 #[cfg(test)]

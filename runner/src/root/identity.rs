@@ -15,7 +15,10 @@ pub(crate) fn identity(spec: &SandboxSpec) -> [(&'static str, String); 5] {
     let passwd = enrol(&passwd, 0, "root:x:0:0:root:/root:/bin/sh");
     let user = format!("sandbox:x:{uid}:{gid}:sandbox:{HOME}:/bin/sh");
     [
-        ("/etc/hosts", format!("127.0.0.1 localhost\n::1 localhost ip6-localhost\n127.0.1.1 {name}\n")),
+        (
+            "/etc/hosts",
+            format!("127.0.0.1 localhost\n::1 localhost ip6-localhost\n127.0.1.1 {name}\n"),
+        ),
         ("/etc/hostname", format!("{name}\n")),
         ("/etc/resolv.conf", format!("nameserver {}\noptions edns0\n", SandboxNetwork::RESOLVER)),
         ("/etc/passwd", enrol(&passwd, uid, &user)),

@@ -43,7 +43,8 @@ impl<'a> Layers<'a> {
     /// Has changes go to `disk`, in place of the bundle's memory. It returns the disk's top folder.
     pub(super) fn write_to(&self, disk: &File) -> io::Result<File> {
         // The disk ends with the sandbox, so nothing is gained by flushing or tidying it.
-        let options = ["nobarrier", "noinit_itable", "no_prefetch_block_bitmaps"].map(|it| (it, ""));
+        let options =
+            ["nobarrier", "noinit_itable", "no_prefetch_block_bitmaps"].map(|it| (it, ""));
         self.mount_disk(disk, WRITABLE, &options)?;
         File::open(WRITABLE)
     }
@@ -104,7 +105,13 @@ fn attach_loop_device(image: &File) -> io::Result<(String, File)> {
             let numbers = fs::read_to_string(format!("/sys/block/{node}/dev"))?;
             let numbers = numbers.trim().split_once(':');
             let id = numbers.and_then(|it| Some(makedev(it.0.parse().ok()?, it.1.parse().ok()?)));
-            mknodat(CWD, &node, FileType::BlockDevice, Mode::empty(), id.ok_or(io::ErrorKind::InvalidData)?)?;
+            mknodat(
+                CWD,
+                &node,
+                FileType::BlockDevice,
+                Mode::empty(),
+                id.ok_or(io::ErrorKind::InvalidData)?,
+            )?;
         }
         let attach = |device: File| sys::attach_loop_device(&device, image, BLOCK).map(|()| device);
         match File::options().read(true).write(true).open(&node).and_then(attach) {

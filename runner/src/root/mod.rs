@@ -2,29 +2,44 @@
 //!
 //! The host's mount table never changes, and all of it vanishes with the last process that uses it.
 
+mod default;
 mod etc;
 mod guest;
+mod identity;
+mod layers;
+mod owners;
+mod packages;
 mod share;
+mod sockets;
+mod walk;
 
-use std::fs::{self, File};
+use std::env;
+use std::fs::File;
 use std::io::{self, Read, Write};
-use std::net::IpAddr;
-use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::fs::{OpenOptionsExt, symlink};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
-use std::{env, panic, thread};
 
 use rustix::fs::{Mode, OFlags, openat};
 use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
 
-pub(crate) use self::guest::{default_sources, identity, show};
+pub(crate) use self::default::{SYSTEM, sources as default_sources};
+pub(crate) use self::guest::show;
+pub(crate) use self::identity::identity;
+use self::layers::Layers;
+pub(crate) use self::owners::WritableMount;
 use self::share::Share;
-use crate::error::During;
-use crate::spec::HOME;
-use crate::tree::Tree;
-use crate::tree::{clone_mount, new_mount};
-use crate::{Error, SandboxSpec, sys, trust};
+use crate::error::{During, Error};
+use crate::ids::{IdRange, become_id};
+use crate::lines::interject;
+use crate::spec::{HOME, SandboxSpec};
+use crate::thread::on_new_thread;
+use crate::tree::{self, Tree, clone_mount, new_mount, path_of};
+use crate::{sys, trust};
 
+/// Where a container's bundle is mounted. The container's root must be able to reach it, so it
+/// cannot be in the runtime folder. Every system has this folder, and no runtime needs what is in it.
+pub(crate) const BUNDLE: &str = "/dev/pts";
 /// The root, within the bundle.
 pub(crate) const ROOT: &str = "root";
 /// The init, within the bundle.
@@ -33,11 +48,7 @@ pub(crate) const INIT: &str = "init";
 pub(crate) const PTS: &str = "pts";
 /// The init, as `build.rs` made it.
 pub(crate) static INIT_PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/guest-init"));
-const RESOLV_CONF: &str = "resolv.conf";
 
-/// The folders of programs and libraries. Where `/usr` is merged, all but the first are links.
-pub(crate) const SYSTEM: [&str; 7] =
-    ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"];
 /// Where libraries count the processors.
 const CPUS: &str = "/sys/devices/system/cpu";
 /// The runtime's log is also the init's stderr, which a command under gVisor can reach.
@@ -45,54 +56,64 @@ const MAX_LOG: u64 = 64 << 10;
 /// Terminals come from a pool that the whole machine shares.
 const MAX_TERMINALS: &str = "128";
 
-/// A bundle that lacks only its network.
+/// A bundle that lacks only its OCI configuration.
 pub(crate) struct Bundle {
     folder: File,
-    namespace: File,
+    mount_namespace: File,
+    pub(crate) user_namespace: File,
+    pub(crate) root: Tree,
+    /// The top folder of the writable disk, if there is one.
+    pub(crate) disk: Option<File>,
+    pub(crate) writable_mounts: Vec<WritableMount>,
 }
 
 impl Bundle {
-    /// Builds the bundle on the empty folder `at`.
-    pub(crate) fn build(spec: &SandboxSpec, at: &Path) -> Result<Self, Error> {
-        // A thread that has left the host's mounts is of no other use, so it is a new one.
-        thread::scope(|scope| {
-            let builder = thread::Builder::new().spawn_scoped(scope, || Self::assemble(spec, at));
-            builder.during("start a thread")?.join().unwrap_or_else(|e| panic::resume_unwind(e))
-        })
+    /// Builds the bundle. What the sandbox writes to its root goes to `disk`.
+    pub(crate) fn build(
+        spec: &SandboxSpec,
+        ids: &mut IdRange,
+        disk: Option<&File>,
+    ) -> Result<Self, Error> {
+        on_new_thread(|| Self::assemble(spec, ids, disk)).during("start a thread")?
     }
 
-    fn assemble(spec: &SandboxSpec, at: &Path) -> Result<Self, Error> {
-        let namespace = leave_host_mounts().during("make a mount namespace")?;
+    fn assemble(spec: &SandboxSpec, ids: &mut IdRange, disk: Option<&File>) -> Result<Self, Error> {
+        let mount_namespace = leave_host_mounts().during("make a mount namespace")?;
         // Sources are opened first: while relative paths still mean what the caller meant, and
         // before the bundle could be among the mounts below one.
-        let shares = Share::open_all(spec)?;
+        let shares = Share::open_all(spec, ids)?;
         let rootfs = spec.rootfs.as_deref().map(open_rootfs).transpose()?;
         let source = trust::root_of(spec).during("open the root")?;
+        let identity = identity(spec);
 
-        let folder =
-            enter_bundle(at).during(format_args!("make the bundle in {}", at.display()))?;
-        let (root, mut read_only) = plant_root(rootfs)?;
-        etc::identify(&root, spec).during("write the sandbox's /etc")?;
+        let user_namespace = ids.namespace().during("make the sandbox's user namespace")?;
+        let folder = enter_bundle(BUNDLE.as_ref()).during("make the bundle")?;
+        // All that is made from here on belongs to the sandbox's root.
+        become_id(ids.root()).and_then(|()| add_init_and_terminals()).during("fill the bundle")?;
+        let mut layers = Layers::new(&user_namespace);
+        for layer in spec.snapshot.iter().flat_map(|snapshot| snapshot.layers()) {
+            layers.add_snapshot(layer).during("mount the snapshot")?;
+        }
+        let disk = disk.map(|disk| layers.write_to(disk)).transpose().map_err(Error::NoDisk)?;
+        let (root, mounts) =
+            plant_root(&layers, rootfs, !spec.read_only || spec.snapshot.is_some())?;
+
+        let files = trust::files(spec, &source).during("read the root's certificates")?;
         for (path, contents) in
-            trust::files(spec, &source).during("read the root's certificates")?
+            identity.map(|(path, text)| (path.into(), text.into())).into_iter().chain(files)
         {
             let step = format_args!("write the sandbox's {}", path.display());
             root.write(&path, &contents).during(step)?;
         }
-        read_only.push(furnish(&root, spec).during("make the sandbox's private folders")?);
-        Share::attach_all(shares, &root)?;
+        furnish(&root, spec, ids).during("make the sandbox's private folders")?;
+        let writable_mounts = Share::attach_all(shares, &root)?;
         // After the shares, so that no link can have put one where runc mounts the cgroup.
-        read_only.extend(mount_sys(&root).during("make the sandbox's /sys")?);
-
-        // Only now, because mount points were still being made in them.
-        root.seal(&read_only).during("make the root read-only")?;
-        Ok(Self { folder, namespace })
-    }
-
-    /// Adds the OCI configuration and the resolver's address.
-    pub(crate) fn complete(&self, config: &str, resolver: IpAddr) -> io::Result<()> {
-        self.create("config.json")?.write_all(config.as_bytes())?;
-        self.create(RESOLV_CONF)?.write_all(resolv_conf(resolver).as_bytes())
+        mount_sys(&root).during("make the sandbox's /sys")?;
+        if spec.read_only {
+            // Only now, because mount points were still being made in them.
+            root.seal(&mounts).during("make the root read-only")?;
+        }
+        Ok(Self { folder, mount_namespace, user_namespace, root, disk, writable_mounts })
     }
 
     pub(crate) fn create(&self, name: &str) -> io::Result<File> {
@@ -105,18 +126,13 @@ impl Bundle {
     }
 
     /// The mount namespace in which the bundle has its path.
-    pub(crate) fn namespace(&self) -> io::Result<OwnedFd> {
-        self.namespace.try_clone().map(OwnedFd::from)
+    pub(crate) fn mount_namespace(&self) -> io::Result<OwnedFd> {
+        self.mount_namespace.try_clone().map(OwnedFd::from)
     }
 
     fn open(&self, name: &str, flags: OFlags) -> io::Result<File> {
         Ok(openat(&self.folder, name, flags | OFlags::CLOEXEC, Mode::RUSR | Mode::WUSR)?.into())
     }
-}
-
-/// The contents of `/etc/resolv.conf`.
-pub(crate) fn resolv_conf(resolver: IpAddr) -> String {
-    format!("nameserver {resolver}\noptions edns0\n")
 }
 
 /// Gives the calling thread a mount namespace of its own.
@@ -133,82 +149,65 @@ fn open_rootfs(path: &Path) -> Result<(&Path, File), Error> {
     Ok((path, folder.during(format_args!("use {} as the root", path.display()))?))
 }
 
-/// Mounts the bundle, makes it the working directory, and adds what every sandbox needs.
+/// Mounts the bundle, and makes it the working directory.
 fn enter_bundle(at: &Path) -> io::Result<File> {
-    mount("outgate", at, "tmpfs", MountFlags::NOSUID | MountFlags::NODEV, c"mode=700")?;
+    mount("outgate", at, "tmpfs", MountFlags::NOSUID, c"mode=755")?;
     env::set_current_dir(at)?;
-
-    let mut init = File::options().write(true).create_new(true).mode(0o555).open(INIT)?;
-    init.write_all(INIT_PROGRAM)?;
-    fs::write(RESOLV_CONF, "")?;
-
-    let options = [("ptmxmode", "666"), ("mode", "600"), ("max", MAX_TERMINALS)];
-    Tree::plant(new_mount("devpts", &options)?, PTS)?;
     File::open(".")
 }
 
-/// An overlay over `rootfs`, or else the default root, and the mounts to make read-only.
-fn plant_root(rootfs: Option<(&Path, File)>) -> Result<(Tree, Vec<OwnedFd>), Error> {
-    let Some((path, folder)) = rootfs else { return default_root() };
-    let root = overlay(&folder, "rootfs").and_then(|it| Tree::plant(it, ROOT));
-    Ok((root.during(format_args!("lay an overlay over {}", path.display()))?, vec![]))
+fn add_init_and_terminals() -> io::Result<()> {
+    let mut init = File::options().write(true).create_new(true).mode(0o555).open(INIT)?;
+    init.write_all(INIT_PROGRAM)?;
+    let options = [("ptmxmode", "666"), ("mode", "600"), ("max", MAX_TERMINALS)];
+    Tree::plant(new_mount("devpts", &options)?, PTS).map(drop)
 }
 
-/// An empty root with the host's programs and libraries, and the mounts to make read-only.
-fn default_root() -> Result<(Tree, Vec<OwnedFd>), Error> {
-    let root = new_mount("tmpfs", &[("mode", "755")]).and_then(|it| Tree::plant(it, ROOT));
-    let root = root.during("make the root")?;
-    let mut mounts = Vec::new();
-    for path in SYSTEM.into_iter().filter(|path| Path::new(path).exists()) {
-        let shown = match fs::read_link(path) {
-            Ok(target) => symlink(target, format!("{ROOT}{path}")),
-            Err(_) => File::open(path)
-                .and_then(|folder| overlay(&folder, path.trim_start_matches('/')))
-                .and_then(|mount| root.mount(mount, path))
-                .map(|mount| mounts.push(mount)),
-        };
-        shown.during(format_args!("lay an overlay over the host's {path}"))?;
-    }
-    mounts.extend(etc::borrow_from_host(&root)?);
-    Ok((root, mounts))
+/// An overlay over `rootfs`, or else the default root, and the mounts on it.
+fn plant_root(
+    layers: &Layers,
+    rootfs: Option<(&Path, File)>,
+    has_packages: bool,
+) -> Result<(Tree, Vec<OwnedFd>), Error> {
+    let Some((path, folder)) = rootfs else { return default::plant(layers, has_packages) };
+    let plant = || {
+        let own = layers.adopt(&folder, ROOT)?;
+        if own.is_none() && layers.namespace.is_some() {
+            interject(&format!(
+                "outgate: the file system of {} cannot map ids, so the sandbox owns none of its files",
+                path.display()
+            ));
+        }
+        Tree::plant(layers.overlay(&own.unwrap_or(path_of(&folder)), ROOT)?, ROOT)
+    };
+    Ok((plant().during(format_args!("lay an overlay over {}", path.display()))?, vec![]))
 }
 
-/// Shows `folder` without the mounts below it, and keeps our changes in the bundle.
-///
-/// Unlike a read-only bind mount, an overlay also cuts the sockets and FIFOs in the folder off from
-/// the processes behind them.
-fn overlay(folder: &File, name: &str) -> io::Result<OwnedFd> {
-    let (upper, work) = (format!("{name}.upper"), format!("{name}.work"));
-    fs::create_dir(&upper)?;
-    fs::create_dir(&work)?;
-    // By descriptor, so that commas and colons in the path need no escaping.
-    let lower = format!("/proc/thread-self/fd/{}", folder.as_raw_fd());
-    new_mount("overlay", &[("lowerdir", &lower), ("upperdir", &upper), ("workdir", &work)])
-}
-
-/// Adds the private folders and `resolv.conf`, and gives the latter's mount to make read-only.
-fn furnish(root: &Tree, spec: &SandboxSpec) -> io::Result<OwnedFd> {
+/// Adds `/tmp`, the home, and the places where the runtime mounts.
+fn furnish(root: &Tree, spec: &SandboxSpec, ids: &IdRange) -> io::Result<()> {
     // runc mounts on these by name, so they must not be links.
     for path in ["/proc", "/dev", "/sys", "/tmp"] {
         root.force_folder(path)?;
     }
     // runsc mounts the init before it covers /dev, when it could no longer make the mount point.
     root.write("/dev/init", b"")?;
-
+    if !spec.read_only {
+        if spec.gvisor().is_some() {
+            packages::explain_sudo(root)?;
+        }
+        return root.set_mode("/tmp", 0o1777).and_then(|()| root.make_home(&spec.home, ids.user()));
+    }
     let size = (spec.memory / 2).to_string();
-    let (uid, gid) = (spec.user.uid.to_string(), spec.user.gid.to_string());
+    let (uid, gid) = (ids.user().uid.to_string(), ids.user().gid.to_string());
     let tmp = [("size", size.as_str()), ("mode", "1777")];
     let home = [("size", size.as_str()), ("mode", "700"), ("uid", &uid), ("gid", &gid)];
     root.mount(new_mount("tmpfs", &tmp)?, "/tmp")?;
-    root.mount(new_mount("tmpfs", &home)?, HOME)?;
-
-    root.write("/etc/resolv.conf", b"")?;
-    root.mount(clone_mount(RESOLV_CONF, false)?, "/etc/resolv.conf")
+    root.mount(new_mount("tmpfs", &home)?, HOME).map(drop)
 }
 
-/// A `/sys` with only the processors and a place for the cgroup.
-fn mount_sys(root: &Tree) -> io::Result<[OwnedFd; 2]> {
+/// A read-only `/sys` with only the processors and a place for the cgroup.
+fn mount_sys(root: &Tree) -> io::Result<()> {
     let sys = root.mount(new_mount("tmpfs", &[("mode", "755")])?, "/sys")?;
     root.make_folder("/sys/fs/cgroup")?;
-    Ok([sys, root.mount(clone_mount(CPUS, false)?, CPUS)?])
+    [root.mount(clone_mount(CPUS, false)?, CPUS)?, sys].iter().try_for_each(tree::seal)
 }

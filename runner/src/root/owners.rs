@@ -30,6 +30,8 @@ impl WritableMount {
             }
         };
         give(&self.tree);
-        walk(&self.tree, |path: &Path, _| open(&self.tree, path, OFlags::PATH).iter().for_each(give));
+        walk(&self.tree, |path: &Path, _| {
+            open(&self.tree, path, OFlags::PATH).iter().for_each(give)
+        });
     }
 }

@@ -1,9 +1,11 @@
-//! What the default root needs for `sudo` and `apt-get` to work in it.
+//! What a root needs for `sudo` and `apt-get` to work in it.
 
 use std::fs::{self, Permissions};
 use std::io;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
+
+use crate::tree::{Tree, clone_mount};
 
 /// The list of the host's packages, whose files the sandbox has in `/usr`.
 pub(super) const DATABASE: &str = "/var/lib/dpkg";
@@ -17,7 +19,7 @@ pub(super) const SETTINGS: &[&str] = &[
     "dpkg/dpkg.cfg", "login.defs",
 ];
 
-/// Adds folders and settings to the root in `top`.
+/// Adds folders and settings to the default root in `top`.
 pub(super) fn prepare(top: &Path) -> io::Result<()> {
     FOLDERS.iter().try_for_each(|folder| fs::create_dir_all(top.join(folder)))?;
     for (path, text) in FILES {
@@ -29,6 +31,22 @@ pub(super) fn prepare(top: &Path) -> io::Result<()> {
     symlink("../run", top.join("var/run"))?;
     symlink("../run/lock", top.join("var/lock"))?;
     symlink("/usr/share/debconf/debconf.conf", top.join("etc/debconf.conf"))
+}
+
+/// Puts a `sudo` first on the usual `PATH` that says why gVisor cannot run the real one. It is a
+/// mount, so that a container that starts from a snapshot does not have it.
+pub(super) fn explain_sudo(root: &Tree) -> io::Result<()> {
+    const SCRIPT: &str = "#!/bin/sh\n\
+        [ \"$(id -u)\" = 0 ] && exec /usr/bin/sudo \"$@\"\n\
+        echo 'outgate: gVisor runs no setuid program, so sudo cannot work; use --user root' >&2\n\
+        exit 1\n";
+    let (real, ours) = (Path::new("/usr/bin/sudo"), "/usr/local/sbin/sudo");
+    if root.inode(real).is_none() || root.read(ours).is_some_and(|own| !own.is_empty()) {
+        return Ok(());
+    }
+    fs::write("sudo", SCRIPT)?;
+    fs::set_permissions("sudo", Permissions::from_mode(0o755))?;
+    root.mount(clone_mount("sudo", false)?, ours).map(drop)
 }
 
 #[rustfmt::skip]

@@ -1,4 +1,4 @@
-//! Answers the calls that [the supervising filter](super::supervising_filter) sends to the shim.
+//! Answers the calls that [the supervising filters](super::supervising_filters) send to the shim.
 
 use std::fs::File;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
@@ -22,16 +22,14 @@ pub(crate) struct Notifications(OwnedFd);
 pub(crate) struct OtherUsers(Arc<[AtomicBool; 2]>);
 
 impl Notifications {
-    /// Puts the calling thread, and every process that it starts from now on, under `filter`.
-    pub(crate) fn install(filter: &BpfProgram) -> io::Result<Self> {
-        let len = filter.len().try_into().map_err(io::Error::other)?;
-        let program = libc::sock_fprog { len, filter: filter.as_ptr().cast_mut().cast() };
-        let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
-        // SAFETY: the instructions outlive the call, which only copies them.
-        let fd = unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program) };
-        let fd = check(fd)?.try_into().map_err(io::Error::other)?;
+    /// Puts the calling thread, and every process that it starts from now on, under the filters.
+    pub(crate) fn install([notifying, refusing]: &[BpfProgram; 2]) -> io::Result<Self> {
+        let flags =
+            libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
+        let fd = install(notifying, flags)?.try_into().map_err(io::Error::other)?;
         // SAFETY: the descriptor is new, and has no other owner.
-        Ok(Self(unsafe { OwnedFd::from_raw_fd(fd) }))
+        let listener = Self(unsafe { OwnedFd::from_raw_fd(fd) });
+        install(refusing, 0).map(|_| listener)
     }
 
     /// Answers on a thread, until no process is under the filter. If we die, the calls fail.
@@ -55,16 +53,25 @@ impl Notifications {
         // SAFETY: all zeroes is a valid notification, and the request fills one in.
         unsafe {
             let mut call = mem::zeroed();
-            check(libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut call)).map(|_| call)
+            check(libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut call))
+                .map(|_| call)
         }
     }
 
-    fn answer(&self, call: &libc::seccomp_notif, ids: &IdRange, others: &OtherUsers) -> io::Result<()> {
+    fn answer(
+        &self,
+        call: &libc::seccomp_notif,
+        ids: &IdRange,
+        others: &OtherUsers,
+    ) -> io::Result<()> {
         let mut answer = libc::seccomp_notif_resp { id: call.id, val: 0, error: 0, flags: 0 };
         match Call::decode(call.data.nr.into(), call.data.args) {
             Some(change) => {
-                let changed = self.caller(call).and_then(|caller| special_bits::change(&caller, &change, ids));
-                let errno = |error| Errno::from_io_error(&error).unwrap_or(Errno::PERM).raw_os_error();
+                let changed = self
+                    .caller(call)
+                    .and_then(|caller| special_bits::change(&caller, &change, ids));
+                let errno =
+                    |error| Errno::from_io_error(&error).unwrap_or(Errno::PERM).raw_os_error();
                 answer.error = -changed.map_or_else(errno, |()| 0);
             }
             None => {
@@ -73,14 +80,19 @@ impl Notifications {
             }
         }
         // SAFETY: the request reads one answer.
-        check(unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &raw mut answer) }).map(drop)
+        check(unsafe {
+            libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &raw mut answer)
+        })
+        .map(drop)
     }
 
     /// The caller's folder in `/proc`. Its number is another's only once the call has been abandoned.
     fn caller(&self, call: &libc::seccomp_notif) -> io::Result<File> {
         let folder = File::open(format!("/proc/{}", call.pid))?;
         // SAFETY: the request reads one id.
-        check(unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &raw const call.id) })?;
+        check(unsafe {
+            libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &raw const call.id)
+        })?;
         Ok(folder)
     }
 }
@@ -103,6 +115,16 @@ impl OtherUsers {
     pub(crate) fn ever(&self) -> bool {
         self.0[1].load(Ordering::Relaxed)
     }
+}
+
+/// Unlike seccompiler's own function, this does not set `no_new_privs`, which would stop `sudo`.
+fn install(filter: &BpfProgram, flags: libc::c_ulong) -> io::Result<libc::c_long> {
+    let len = filter.len().try_into().map_err(io::Error::other)?;
+    let program = libc::sock_fprog { len, filter: filter.as_ptr().cast_mut().cast() };
+    // SAFETY: the instructions outlive the call, which only copies them.
+    check(unsafe {
+        libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program)
+    })
 }
 
 /// `SECCOMP_USER_NOTIF_FLAG_CONTINUE`: the kernel carries the call out itself.

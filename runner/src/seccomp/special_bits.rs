@@ -14,8 +14,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{
-    FileType, Mode, OFlags, StatVfsMountFlags, chmod, fstat, fstatvfs, openat,
-    readlinkat,
+    FileType, Mode, OFlags, StatVfsMountFlags, chmod, fstat, fstatvfs, openat, readlinkat,
 };
 use rustix::io::Errno;
 use rustix::thread::CapabilitySet;
@@ -43,8 +42,12 @@ struct Credentials {
 
 impl Call {
     /// Returns `None` for any other call.
-    pub(super) fn decode(number: i64, [first, second, third, fourth, ..]: [u64; 6]) -> Option<Self> {
-        let word = |argument: u64| u32::try_from(argument & u64::from(u32::MAX)).unwrap_or_default();
+    pub(super) fn decode(
+        number: i64,
+        [first, second, third, fourth, ..]: [u64; 6],
+    ) -> Option<Self> {
+        let word =
+            |argument: u64| u32::try_from(argument & u64::from(u32::MAX)).unwrap_or_default();
         let (descriptor, path, mode, flags) = match number {
             libc::SYS_fchmod => (word(first).cast_signed(), None, second, 0),
             libc::SYS_fchmodat => (word(first).cast_signed(), Some(second), third, 0),
@@ -88,7 +91,8 @@ fn open_target(caller: &File, call: &Call) -> io::Result<OwnedFd> {
     let Some(address) = call.path else { return Ok(open(&start).map_err(|_| Errno::BADF)?) };
     let path = read_path(caller, address)?;
     // The C library changes a file that it holds by this path.
-    let held = path.strip_prefix("/proc/self/fd").ok().and_then(|it| it.to_str()?.parse::<u32>().ok());
+    let held =
+        path.strip_prefix("/proc/self/fd").ok().and_then(|it| it.to_str()?.parse::<u32>().ok());
     if let Some(number) = held {
         return Ok(open(&format!("fd/{number}"))?);
     }
@@ -98,7 +102,9 @@ fn open_target(caller: &File, call: &Call) -> io::Result<OwnedFd> {
     }
     let whole = match path.is_absolute() {
         true => path,
-        false => Path::new(OsStr::from_bytes(readlinkat(caller, &start, [])?.as_bytes())).join(path),
+        false => {
+            Path::new(OsStr::from_bytes(readlinkat(caller, &start, [])?.as_bytes())).join(path)
+        }
     };
     let follows = call.flags & libc::AT_SYMLINK_NOFOLLOW == 0;
     let flags = if follows { flags } else { flags | OFlags::NOFOLLOW };
@@ -119,7 +125,8 @@ impl Credentials {
         let status = File::from(openat(caller, "status", OFlags::CLOEXEC, Mode::empty())?);
         let status = outgate_common::file::read_all(status, MAX_STATUS_BYTES)?;
         let status = String::from_utf8_lossy(&status);
-        let field = |name| status.lines().find_map(|line| line.strip_prefix(name)).unwrap_or_default();
+        let field =
+            |name| status.lines().find_map(|line| line.strip_prefix(name)).unwrap_or_default();
         let ids = |name| field(name).split_whitespace().filter_map(|id| id.parse::<u32>().ok());
         // The fourth id is the one for files.
         let uid = ids("Uid:").nth(3).ok_or(Errno::PERM)?;

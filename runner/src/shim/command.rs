@@ -12,8 +12,12 @@ use outgate_guest::protocol::{Kind, Launch, MAX_LAUNCH, Order, Report, STDERR, S
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 use tokio::sync::watch;
+use tokio::task::spawn_blocking;
 
 use super::late_records::LateRecords;
+use super::requests::ExecOptions;
+use super::session::Session;
+use crate::error::Error;
 use crate::exit::{Exit, OWN_FAILURE};
 use crate::files::PACK;
 use crate::instance::Instance;
@@ -28,8 +32,9 @@ pub(super) struct Commands<'a> {
     pub(super) init: &'a Init,
     pub(super) gateway: &'a Client,
     pub(super) late_records: &'a LateRecords,
-    /// Becomes true when the sandbox is about to end.
-    pub(super) ending: &'a watch::Sender<bool>,
+    pub(super) session: &'a Session,
+    /// Once the sandbox is about to end, the report for the commands that it takes with it.
+    pub(super) ending: &'a watch::Sender<Option<Report>>,
 }
 
 /// A command that a client wants run.
@@ -46,46 +51,53 @@ impl Commands<'_> {
         self,
         mut stream: UnixStream,
         verb: Verb,
-        step: Option<u64>,
+        options: ExecOptions,
     ) -> Option<Connection> {
-        let (name, mut ending) = (&self.instance.spec.name, self.ending.subscribe());
-        let mut cancelled =
-            std::pin::pin!(async move { drop(ending.wait_for(|ending| *ending).await) });
+        let (name, step) =
+            (&self.instance.spec.name, (verb != Verb::Run).then(|| self.session.next_step()));
         let accept = async {
             stream.write_u64(step.unwrap_or_default()).await.ok()?;
             // A grant may have had a host inspected since the last command.
             if step.is_some()
                 && !self.instance.is_inspected()
+                && !self.instance.is_paused()
                 && matches!(self.gateway.ca_for(name).await, Ok(Some(_)))
             {
                 self.instance.expect_inspection(self.init).await;
             }
-            self.accept(stream).await
+            self.accept(stream, options.user.as_deref()).await
         };
         let mut request =
-            tokio::select! { request = accept => request?, () = &mut cancelled => return None };
+            tokio::select! { request = accept => request?, () = self.cancelled() => return None };
         let program = request.launch.command.first().and_then(|word| word.to_str());
         let command = if verb == Verb::Copy { "cp" } else { program.unwrap_or("?") }.to_owned();
-        let mut record = Command { command, step, ..Command::default() };
+        let detail = options.user.as_ref().map(|user| format!("as {user}"));
+        let mut record = Command { command, step, detail, ..Command::default() };
 
         // What cannot be recorded does not run. A copy out changes nothing, and may save a day's work.
         let is_copy_out =
             verb == Verb::Copy && request.launch.command.get(1).is_some_and(|it| it == PACK);
-        let recorded = match is_copy_out {
-            true => self.late_records.report(self.gateway, &record).await,
-            false => self.gateway.report(name, &record).await,
-        };
-        let report = match recorded {
-            Err(error) => request.refuse(&format!("outgate: cannot record the command: {error}\n")),
+        let report = match self.record_start(&record, is_copy_out).await {
+            Err(error) => request.refuse(&format!("cannot record the command: {error}")),
             Ok(()) => {
-                let started = Instant::now();
-                let report = self.instance.explain(self.run(&mut request, cancelled)).await;
-                let exit = Exit::of(report, request.launch.workdir.as_ref());
-                record.exit_status = Some(exit.map_or(OWN_FAILURE, Exit::status));
+                let (started, job) = (Instant::now(), step.filter(|_| options.detach));
+                let report =
+                    match self.instance.explain(self.run(&mut request, job, options.timeout)).await
+                    {
+                        Report::Killed(9) => self.ending.borrow().unwrap_or(Report::Killed(9)),
+                        report => report,
+                    };
+                self.instance.after_command(options.user.is_some()).await;
+                let exit = Exit::of(report, request.launch.workdir.as_ref())
+                    .unwrap_or(Exit::Code(OWN_FAILURE));
+                record.exit_status = Some(exit.status());
                 record.duration_ms = started.elapsed().as_millis().try_into().ok();
+                record.detail =
+                    exit.limit().map(|limit| format!("--{limit} ended it")).or(record.detail);
                 // Before the client hears, so that its next step is recorded after this one. If the
                 // daemon has gone meanwhile, the client still gets its status.
                 let _ = self.late_records.report(self.gateway, &record).await;
+                job.into_iter().for_each(|id| self.session.jobs.end(id, exit));
                 report
             }
         };
@@ -93,24 +105,70 @@ impl Commands<'_> {
         Some(request.client.connection)
     }
 
+    /// Records that something starts. If it `may_wait`, a file will do while the daemon is down.
+    pub(super) async fn record_start(self, record: &Command, may_wait: bool) -> Result<(), Error> {
+        let recorded = match may_wait {
+            true => self.late_records.report(self.gateway, record).await,
+            false => self.gateway.report(&self.instance.spec.name, record).await,
+        };
+        recorded.map_err(Error::from)
+    }
+
+    async fn cancelled(self) {
+        let _ = self.ending.subscribe().wait_for(Option::is_some).await;
+    }
+
     /// Hears what the client wants, unless it leaves first.
-    async fn accept(self, stream: UnixStream) -> Option<Request> {
+    async fn accept(self, stream: UnixStream, user: Option<&str>) -> Option<Request> {
         let (first, _) = Connection::open(stream.into_std().ok()?, MAX_LAUNCH).ok()?;
         // The client's channel must be open before it hears from us.
         let ((client, mut orders), defaults) =
             (first.connection.channel(), self.instance.defaults(self.init));
         first.send(Kind::Ready, &defaults.encode());
         let (_, body) = orders.recv().await.filter(|(kind, _)| *kind == Kind::Launch)?;
-        Some(Request {
-            launch: Launch { user: defaults.user, ..Launch::decode(&body)? },
-            client,
-            orders,
-        })
+        let user = user.map_or(defaults.user, Into::into);
+        Some(Request { launch: Launch { user, ..Launch::decode(&body)? }, client, orders })
     }
 
-    /// Runs the command to its end. It is killed if its client leaves or `cancelled` completes.
-    async fn run(self, request: &mut Request, cancelled: impl Future<Output = ()>) -> Report {
-        let Process { stdin, stdout, stderr, control } = self.init.spawn(&request.launch);
+    /// Runs the command to its end. It is killed if the sandbox ends, or if its client leaves and it
+    /// is no `job`.
+    async fn run(
+        self,
+        request: &mut Request,
+        job: Option<u64>,
+        timeout: Option<Duration>,
+    ) -> Report {
+        if self.instance.is_paused() {
+            return request.refuse(&Error::Paused(self.instance.spec.name.clone()).to_string());
+        }
+        if let Some(Err(complaint)) = job.map(|_| self.session.jobs.check_room()) {
+            return request.refuse(&complaint);
+        }
+        let Process { mut stdin, stdout, stderr, control } = self.init.spawn(&request.launch);
+        let limit = deadline(self.instance.spec.timeout.into_iter().chain(timeout).min());
+        if let Some(id) = job {
+            // A job that cannot start is told to its client like any command.
+            let Ok((has_started, input)) = spawn_blocking(|| (stdin.is_offered(), stdin)).await
+            else {
+                return Report::Killed(9);
+            };
+            if has_started {
+                let outputs = [(STDOUT, stdout), (STDERR, stderr)];
+                if let Err(error) =
+                    self.session.jobs.add(id, &request.launch, outputs, control.orders())
+                {
+                    return request.refuse(&format!("cannot keep the job's output: {error}"));
+                }
+                drop(input);
+                request.close_stdio();
+                request.client.send(Kind::Report, &Report::Exited(0).encode());
+                return control
+                    .supervise(self.cancelled(), limit)
+                    .await
+                    .unwrap_or(Report::Killed(9));
+            }
+            stdin = input;
+        }
         let client = &request.client;
         let streams = [
             (client.source(STDIN), stdin),
@@ -129,10 +187,9 @@ impl Commands<'_> {
             }
         };
         let cancelled = async {
-            tokio::select! { () = forward => {}, () = cancelled => {} }
+            tokio::select! { () = forward => {}, () = self.cancelled() => {} }
         };
-        let report = control.supervise(cancelled, deadline(self.instance.spec.timeout)).await;
-        report.unwrap_or(Report::Killed(9))
+        control.supervise(cancelled, limit).await.unwrap_or(Report::Killed(9))
     }
 }
 
@@ -140,9 +197,13 @@ impl Request {
     /// Answers without running the command. `complaint` goes to the client's stderr.
     fn refuse(&self, complaint: &str) -> Report {
         // A new stream has credit for far more than a line.
-        let _ = self.client.sink(STDERR).write_all(complaint.as_bytes());
-        drop((self.client.sink(STDOUT), self.client.source(STDIN)));
+        let _ = self.client.sink(STDERR).write_all(format!("outgate: {complaint}\n").as_bytes());
+        self.close_stdio();
         Report::Exited(OWN_FAILURE)
+    }
+
+    fn close_stdio(&self) {
+        drop((self.client.sink(STDOUT), self.client.sink(STDERR), self.client.source(STDIN)));
     }
 }
 

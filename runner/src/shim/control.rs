@@ -26,19 +26,34 @@ impl Commands<'_> {
     /// Carries a request out, and answers it.
     pub(super) async fn answer(self, caller: Caller) {
         let Caller { request, socket, mut replies, mut presence } = caller;
-        let (Self { instance, init, gateway, session, .. }, name) = (self, &self.instance.spec.name);
+        let (Self { instance, init, gateway, session, .. }, name) =
+            (self, &self.instance.spec.name);
         let reply = async {
             match request {
                 // A command has its own way.
                 Request::Exec(_) => {}
                 Request::Status => return Ok(Reply::Status(self.status())),
                 // Stopping a sandbox must not depend on the daemon.
-                Request::Pause => self.recorded("pause", None, true, instance.set_paused(true)).await?,
-                Request::Resume => self.recorded("resume", None, false, instance.set_paused(false)).await?,
+                Request::Pause => {
+                    self.recorded("pause", None, true, instance.set_paused(true)).await?
+                }
+                Request::Resume => {
+                    self.recorded("resume", None, false, instance.set_paused(false)).await?
+                }
                 Request::Extend(ttl) => {
-                    let expiry = Expiry::after(ttl).ok_or(Error::Invalid("--ttl is too long".into()))?;
-                    let extend = async { Ok(drop(session.expiry.send_replace(Some(expiry)))) };
-                    self.recorded("extend", Some(format!("until {:.0}", expiry.time)), true, extend).await?;
+                    let expiry =
+                        Expiry::after(ttl).ok_or(Error::Invalid("--ttl is too long".into()))?;
+                    let extend = async {
+                        session.expiry.send_replace(Some(expiry));
+                        Ok(())
+                    };
+                    self.recorded(
+                        "extend",
+                        Some(format!("until {:.0}", expiry.time)),
+                        true,
+                        extend,
+                    )
+                    .await?;
                     return Ok(Reply::Status(self.status()));
                 }
                 Request::Snapshot(tag) => {
@@ -56,7 +71,9 @@ impl Commands<'_> {
                     exit = session.jobs.follow(id, &mut replies) => return exit.map(Reply::Ended),
                     _ = presence.recv() => {}
                 },
-                Request::Kill(..) if instance.is_paused() => return Err(Error::Paused(name.clone())),
+                Request::Kill(..) if instance.is_paused() => {
+                    return Err(Error::Paused(name.clone()));
+                }
                 Request::Kill(id, signal) => session.jobs.kill(id, signal).await?,
             }
             Ok(Reply::Done)
@@ -86,7 +103,8 @@ impl Commands<'_> {
         may_wait: bool,
         work: impl Future<Output = Result<(), Error>>,
     ) -> Result<(), Error> {
-        let (mut record, started) = (Command { command: command.into(), detail, ..Command::default() }, Instant::now());
+        let (mut record, started) =
+            (Command { command: command.into(), detail, ..Command::default() }, Instant::now());
         self.record_start(&record, may_wait).await?;
         let outcome = work.await;
         record.exit_status = Some(if outcome.is_ok() { 0 } else { OWN_FAILURE });

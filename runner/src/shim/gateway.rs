@@ -21,6 +21,7 @@ use serde_json::Value;
 use tokio::process::Command;
 use tokio::time::{sleep, timeout};
 
+use super::git;
 use super::messages::GatewayChoice;
 use crate::error::{During, Error};
 use crate::registry::{Registration, Registry};
@@ -82,8 +83,36 @@ impl GatewayHandle {
             spec.env.push((secret.name.as_str().into(), chosen.into()));
             secret.placeholder = Some(chosen.clone());
         }
+        let helpers = git::credential_helpers(&sandbox.secrets, &spec.env);
+        spec.env.extend(helpers);
         // Items of the config that share a name share one variable, and so need one placeholder.
         Ok(if agree { sandbox } else { self.client.attach(&spec.name, &attachment).await? })
+    }
+
+    /// Refuses a network whose other members have another gateway, where no rule could reach them.
+    pub(super) async fn check_network(
+        &self,
+        registry: &Registry,
+        network: &str,
+    ) -> Result<(), Error> {
+        let members = async |gateway: &Client| {
+            let all = gateway.sandboxes().await.unwrap_or_default().into_iter();
+            Vec::from_iter(
+                all.filter(|it| it.network.as_deref() == Some(network)).map(|it| it.name),
+            )
+        };
+        for gateway in registry.on_demand_gateways().into_iter().chain([registry.daemon()]) {
+            let (before, theirs) = (members(&self.client).await, members(&gateway).await);
+            // Asking twice keeps one that is just coming or going here from looking foreign.
+            let ours = [before, members(&self.client).await].concat();
+            if let Some(name) = theirs.iter().find(|name| !ours.contains(name)) {
+                return Err(Error::Invalid(format!(
+                    "{name} is on the network {network}, but has another gateway; create both with \
+                     the same gateway options, or start a daemon before either"
+                )));
+            }
+        }
+        Ok(())
     }
 
     /// Waits until an on-demand gateway has died. A daemon that dies may come back.

@@ -41,7 +41,8 @@ impl Jobs {
     /// Refuses another job if too many are running.
     pub(super) fn check_room(&self) -> Result<(), String> {
         let running = self.0.borrow().values().filter(|it| it.job.exit_status.is_none()).count();
-        let full = || format!("{running} jobs are running, which is the most; `outgate kill` ends one");
+        let full =
+            || format!("{running} jobs are running, which is the most; `outgate kill` ends one");
         if running < MAX_JOBS { Ok(()) } else { Err(full()) }
     }
 
@@ -63,7 +64,9 @@ impl Jobs {
                 log.send_modify(|log| log.open_streams -= 1);
             })?;
         }
-        let word = |word: &std::ffi::OsString| word.to_string_lossy().chars().take(MAX_WORD_CHARS).collect();
+        let word = |word: &std::ffi::OsString| {
+            word.to_string_lossy().chars().take(MAX_WORD_CHARS).collect()
+        };
         let command = launch.command.iter().take(MAX_WORDS).map(word).collect();
         let job = Job { id, command, started: Timestamp::now(), exit_status: None };
         self.0.borrow_mut().insert(id, Entry { job, log, order: Box::new(order) });
@@ -88,7 +91,8 @@ impl Jobs {
 
     /// Sends a signal to a job's process group. With none, it kills the job and waits for its end.
     pub(super) async fn kill(&self, id: u64, signal: Option<u8>) -> Result<(), Error> {
-        let order = signal.map_or(Order::KILL, |it| Order::Signal(it | outgate_guest::protocol::TO_GROUP));
+        let order =
+            signal.map_or(Order::KILL, |it| Order::Signal(it | outgate_guest::protocol::TO_GROUP));
         let mut log = self.with(id, |entry| {
             (entry.order)(order);
             entry.log.subscribe()
@@ -125,7 +129,9 @@ impl Log {
     fn push(&mut self, stream: u8, bytes: Vec<u8>) {
         self.bytes += bytes.len() + CHUNK_OVERHEAD;
         self.chunks.push_back((stream, bytes));
-        while self.bytes > MAX_LOG_BYTES && let Some((_, oldest)) = self.chunks.pop_front() {
+        while self.bytes > MAX_LOG_BYTES
+            && let Some((_, oldest)) = self.chunks.pop_front()
+        {
             self.bytes -= oldest.len() + CHUNK_OVERHEAD;
             self.dropped += 1;
         }
@@ -138,7 +144,9 @@ impl Log {
         };
         match self.chunks.get(index) {
             Some((stream, bytes)) => Some((Reply::Output(*stream, bytes.clone()), number + 1)),
-            None => self.exit.filter(|_| self.open_streams == 0).map(|it| (Reply::Ended(it), number)),
+            None => {
+                self.exit.filter(|_| self.open_streams == 0).map(|it| (Reply::Ended(it), number))
+            }
         }
     }
 }

@@ -4,10 +4,16 @@
 //! It outlives the daemon and, unless the sandbox is a `run`'s, the command that started it.
 
 mod command;
+mod control;
 mod gateway;
+mod git;
+mod jobs;
 mod late_records;
 pub(crate) mod messages;
+mod ports;
+pub(crate) mod requests;
 mod serve;
+mod session;
 
 use std::future::pending;
 use std::io;
@@ -17,6 +23,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use outgate_api::channel::{self, Receiver, Sender};
+use outgate_api::client::Client;
 use outgate_api::control::{Attachment, Command, Sandbox};
 use outgate_api::shim::Secrets;
 use outgate_common::runtime::block_on;
@@ -33,7 +40,9 @@ use self::command::Commands;
 use self::gateway::GatewayHandle;
 use self::late_records::LateRecords;
 use self::messages::{Create, Event, GatewayChoice, MAX_MESSAGE_BYTES, PROGRAM};
-use self::serve::{Clients, serve};
+use self::ports::Listener;
+use self::serve::{Clients, Stop, serve};
+use self::session::{Expiry, Session};
 use crate::ca::Trust;
 use crate::driver::Network;
 use crate::error::{During, Error};
@@ -42,7 +51,7 @@ use crate::instance::Instance;
 use crate::mux::Connection;
 use crate::process::Init;
 use crate::registry::{REMOVED, Registration, Registry};
-use crate::spec::SandboxSpec;
+use crate::spec::{Publish, SandboxSpec};
 use crate::sys;
 
 /// Runs as a shim, if this process was started as one.
@@ -65,6 +74,7 @@ struct Shim {
     /// The values that were given, for a daemon that restarts.
     secrets: Option<Secrets>,
     late_records: Option<LateRecords>,
+    session: Session,
     clients: Clients,
 }
 
@@ -105,7 +115,7 @@ async fn run() -> io::Result<()> {
         Ok((sandbox, init, listener)) => {
             match creator.events.send(&Event::Ready(sandbox.into()), &[]).await {
                 Ok(()) => {
-                    shim.serve(&init, listener, is_run.then_some(&mut creator), &mut signals).await
+                    shim.serve(init, listener, is_run.then_some(&mut creator), &mut signals).await
                 }
                 Err(_) => Ok(()),
             }
@@ -135,7 +145,8 @@ impl Shim {
         let (registration, listener) = registry.register(&spec.name).await?;
         let registration = self.registration.insert(registration);
         let ((ca, trust), attachment) = (Trust::pending(), std::mem::take(&mut spec.attachment));
-        spec.trust = Some(trust);
+        (spec.trust, spec.attachment.one_command) = (Some(trust), attachment.one_command);
+        let sockets = spec.publish.iter().map(Publish::bind).collect::<Result<Vec<_>, _>>()?;
 
         // The root is built while the gateway starts. Its errors come first: they are the user's.
         let building = self.building.insert(spawn_blocking(|| build(spec, runtime_dir)));
@@ -158,32 +169,49 @@ impl Shim {
             (self.instance.insert(instance), self.network.insert(network), gateway?);
 
         let (interface, netns) = (SandboxNetwork::INTERFACE.into(), Some(network.outside()));
-        let attachment = Attachment { interface, netns, trusts_ca, ..attachment };
+        // Nothing outside a guest shows its addresses.
+        let own = [SandboxNetwork::V4.0.into(), SandboxNetwork::V6.0.into()];
+        let addresses = own.into_iter().filter(|_| instance.spec.runtime.is_vm()).collect();
+        let attachment = Attachment { interface, netns, trusts_ca, addresses, ..attachment };
+        if let Some(network) = &attachment.network {
+            gateway.check_network(&registry, &network.name).await?;
+        }
         let secrets = attachment.secrets.iter().filter(|it| it.value.is_some()).cloned().collect();
         let sandbox = gateway.attach(&mut instance.spec, attachment).await?;
         self.attached = Some(sandbox.name.clone());
         self.secrets = Some(Secrets { sandbox_id: sandbox.id.clone(), secrets });
         self.late_records = Some(LateRecords::new(record_folders, &sandbox));
-        let network = Network { namespace: network.inside(), resolver: SandboxNetwork::RESOLVER };
+        record_sockets(&instance.spec, &gateway.client).await?;
+        for (socket, Publish { port, .. }) in sockets.into_iter().zip(&instance.spec.publish) {
+            self.session
+                .listeners
+                .push(Listener::open(socket, *port, &gateway.client, &sandbox.name).await?);
+        }
+        let network = Network { namespace: network.inside() };
         let is_inspected = async { Ok(gateway.client.ca_for(&sandbox.name).await?.is_some()) };
         let (init, is_inspected) = tokio::try_join!(instance.boot(&network), is_inspected)?;
         if is_inspected {
             instance.expect_inspection(&init).await;
         }
+        self.session.expiry.send_replace(instance.spec.ttl.and_then(Expiry::after));
         Ok((sandbox, init, listener))
     }
 
     /// Serves clients, and then copies back what must be. The sandbox of a `run` ends with it.
     async fn serve(
         &mut self,
-        init: &Init,
-        listener: UnixListener,
+        mut init: Init,
+        mut listener: UnixListener,
         mut run: Option<&mut Creator>,
         signals: &mut [Signal; 2],
     ) -> Result<(), Error> {
-        let (Some(instance), Some(gateway), Some(secrets), Some(late_records)) =
-            (&mut self.instance, &mut self.gateway, &self.secrets, &self.late_records)
-        else {
+        let (Some(instance), Some(gateway), Some(secrets), Some(late_records), Some(network)) = (
+            &mut self.instance,
+            &mut self.gateway,
+            &self.secrets,
+            &self.late_records,
+            &self.network,
+        ) else {
             return Ok(());
         };
         // Whoever stops a service signals a `run` too, which lets its command end in its own way.
@@ -192,25 +220,33 @@ impl Shim {
             Some(run) => run.gone().await,
             None => pending().await,
         };
-        let (client, ending) = (gateway.client.clone(), watch::Sender::new(false));
-        let interrupted = async {
-            tokio::select! {
-                () = aborted() => Interruption::Aborted,
-                () = any(signals), if heeds_signals => Interruption::Signal,
-                error = gateway.died() => Interruption::Failed(error),
-            }
-        };
-        let commands = Commands { instance, init, gateway: &client, late_records, ending: &ending };
-        let outcome = match serve(listener, commands, secrets, &mut self.clients, interrupted).await
-        {
-            Some(Interruption::Aborted) => return Ok(()),
-            Some(Interruption::Failed(error)) => Err(error),
-            Some(Interruption::Signal) | None => Ok(()),
+        let (client, session) = (gateway.client.clone(), &self.session);
+        let outcome = loop {
+            let interrupted = async {
+                tokio::select! {
+                    () = aborted() => Interruption::Aborted,
+                    () = any(signals), if heeds_signals => Interruption::Signal,
+                    error = gateway.died() => Interruption::Failed(error),
+                }
+            };
+            let ending = &watch::Sender::new(None);
+            let commands =
+                Commands { instance, init: &init, gateway: &client, late_records, session, ending };
+            listener =
+                match serve(listener, commands, secrets, &mut self.clients, interrupted).await {
+                    Stop::BootAgain(listener) => listener,
+                    Stop::Interrupted(Interruption::Aborted) => return Ok(()),
+                    Stop::Interrupted(Interruption::Failed(error)) => break Err(error),
+                    Stop::Interrupted(Interruption::Signal) | Stop::Ended => break Ok(()),
+                };
+            instance.stop().await;
+            network.add_addresses()?;
+            init = instance.boot(&Network { namespace: network.inside() }).await?;
         };
         tokio::select! {
             biased;
             () = aborted() => Ok(()),
-            finished = instance.finish(init) => outcome.and(finished),
+            finished = instance.finish(&init) => outcome.and(finished),
         }
     }
 
@@ -253,6 +289,23 @@ impl Creator {
 
 async fn any([terminate, interrupt]: &mut [Signal; 2]) {
     tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
+}
+
+/// A socket of the host is a way out that the firewall does not see, so the journal must hear of it.
+async fn record_sockets(spec: &SandboxSpec, gateway: &Client) -> Result<(), Error> {
+    for mount in spec.mounts.iter().filter(|mount| mount.is_socket()) {
+        let source = mount.source.canonicalize().during("find the socket")?;
+        let detail = format!(
+            "the host's socket {} is shared as {}",
+            source.display(),
+            mount.destination.display()
+        );
+        let record =
+            Command { command: "mount".into(), detail: Some(detail), ..Command::default() };
+        gateway.report(&spec.name, &record).await?;
+        gateway.report(&spec.name, &Command { exit_status: Some(0), ..record }).await?;
+    }
+    Ok(())
 }
 
 /// The sandbox and its network. It blocks.

@@ -26,7 +26,12 @@ pub(super) struct Listener {
 
 impl Listener {
     /// Has the gateway check and record the route, and takes `socket` into use.
-    pub(super) async fn open(socket: TcpListener, port: u16, gateway: &Client, name: &str) -> Result<Self, Error> {
+    pub(super) async fn open(
+        socket: TcpListener,
+        port: u16,
+        gateway: &Client,
+        name: &str,
+    ) -> Result<Self, Error> {
         let adopt = || {
             socket.set_nonblocking(true)?;
             io::Result::Ok((socket.local_addr()?, tokio::net::TcpListener::from_std(socket)?))
@@ -61,7 +66,8 @@ async fn carry(stream: TcpStream, init: &Init, port: u16) -> io::Result<()> {
     stream.set_nonblocking(false)?;
     let launch = init.launch(["/dev/init", "connect", &port.to_string()]);
     let Process { mut stdin, mut stdout, mut stderr, mut control } = init.spawn(&launch);
-    let (stream, has_closed, order) = (Arc::new(stream), Arc::new(AtomicBool::new(false)), control.orders());
+    let (stream, has_closed, order) =
+        (Arc::new(stream), Arc::new(AtomicBool::new(false)), control.orders());
 
     let (from, server_has_closed) = (Arc::clone(&stream), Arc::clone(&has_closed));
     thread::Builder::new().name("port-in".into()).spawn(move || {
@@ -70,7 +76,9 @@ async fn carry(stream: TcpStream, init: &Init, port: u16) -> io::Result<()> {
         if copied.is_ok() || !stdin.is_wanted() {
             drop(stdin);
             // Until a reset, or until both sides have closed.
-            let _ = rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&from, PollFlags::empty())], None));
+            let _ = rustix::io::retry_on_intr(|| {
+                poll(&mut [PollFd::new(&from, PollFlags::empty())], None)
+            });
             if server_has_closed.load(Ordering::Relaxed) {
                 return;
             }

@@ -2,13 +2,18 @@
 
 use std::pin::pin;
 
+use futures_util::FutureExt;
 use futures_util::stream::{FuturesUnordered, StreamExt};
+use outgate_api::channel;
 use outgate_api::http::accepted;
 use outgate_api::shim::Secrets;
+use outgate_guest::protocol::Report;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 
 use super::command::Commands;
+use super::control::Caller;
+use super::requests::{ExecOptions, MAX_MESSAGE_BYTES, Request};
 use crate::mux::Connection;
 use crate::process::{deadline, reach};
 use crate::registry::Verb;
@@ -22,21 +27,43 @@ pub(super) struct Clients {
     pub(super) readers: Vec<Connection>,
 }
 
-/// Returns when the sandbox should end, with every command killed and recorded. If that is because
-/// `interrupted` completed, it returns its value.
+/// Why the loop has ended.
+pub(super) enum Stop<T> {
+    /// The sandbox was removed, its time is up, or it has died.
+    Ended,
+    Interrupted(T),
+    /// The runtime has died, and can boot again. New clients wait on this listener.
+    BootAgain(UnixListener),
+}
+
+/// What a client wants.
+enum Call {
+    Command(Verb, ExecOptions, UnixStream),
+    Secrets(UnixStream),
+    Remove(UnixStream),
+    Other(Box<Caller>),
+}
+
+/// Returns with every command killed and recorded.
 pub(super) async fn serve<T>(
     listener: UnixListener,
     commands: Commands<'_>,
     secrets: &Secrets,
     clients: &mut Clients,
     interrupted: impl Future<Output = T>,
-) -> Option<T> {
-    let spec = &commands.instance.spec;
-    let (mut callers, mut running, mut steps) =
-        (FuturesUnordered::new(), FuturesUnordered::new(), 0);
-    let (ttl, mut idle, mut interrupted) =
-        (deadline(spec.ttl), deadline(spec.idle), pin!(interrupted));
-    let run = async |stream, verb, step| (verb, commands.serve(stream, verb, step).await);
+) -> Stop<T> {
+    let Commands { instance, init, gateway, session, .. } = commands;
+    let (spec, mut callers) = (&instance.spec, FuturesUnordered::new());
+    // Only what is `running` keeps the sandbox from being idle.
+    let (mut running, mut jobs, mut others) =
+        (FuturesUnordered::new(), FuturesUnordered::new(), FuturesUnordered::new());
+    let mut ports = FuturesUnordered::from_iter(
+        session.listeners.iter().map(|it| it.serve(init, gateway, &spec.name)),
+    );
+    let (mut idle, mut interrupted, mut expired) =
+        (deadline(spec.idle), pin!(interrupted), pin!(session.expired()));
+    let run = async |verb, options, stream| (verb, commands.serve(stream, verb, options).await);
+    let mut last_report = Report::Killed(9);
     let interruption = loop {
         tokio::select! {
             biased;
@@ -49,20 +76,32 @@ pub(super) async fn serve<T>(
                     break None;
                 }
             }
-            () = commands.init.gone() => break None,
-            () = reach(ttl) => break None,
-            Some(caller) = callers.next() => match caller {
+            Some(_) = jobs.next() => {}
+            Some(_) = others.next() => {}
+            Some(()) = ports.next() => {}
+            () = init.gone() => break None,
+            () = &mut expired => {
+                last_report = Report::Outlived;
+                break None;
+            }
+            Some(call) = callers.next() => match call {
                 None => {}
-                Some((verb @ Verb::Run, stream)) => running.push(run(stream, verb, None)),
-                Some((verb @ (Verb::Exec | Verb::Copy), stream)) => {
-                    steps += 1;
-                    running.push(run(stream, verb, Some(steps)));
+                Some(Call::Command(verb, options @ ExecOptions { detach: true, .. }, stream)) => {
+                    jobs.push(run(verb, options, stream));
+                    idle = deadline(spec.idle);
                 }
-                Some((Verb::Secrets, mut stream)) => {
+                Some(Call::Command(verb, options, stream)) => running.push(run(verb, options, stream).boxed_local()),
+                Some(Call::Other(caller)) => match caller.request {
+                    Request::Pause | Request::Resume | Request::Extend(_) | Request::Snapshot(_) => {
+                        running.push(commands.answer(*caller).map(|()| (Verb::Request, None)).boxed_local());
+                    }
+                    _ => others.push(commands.answer(*caller)),
+                },
+                Some(Call::Secrets(mut stream)) => {
                     let answer = serde_json::to_vec(secrets).unwrap_or_default();
                     tokio::spawn(async move { stream.write_all(&answer).await });
                 }
-                Some((Verb::Remove, stream)) => {
+                Some(Call::Remove(stream)) => {
                     clients.removers.push(stream);
                     break None;
                 }
@@ -70,22 +109,52 @@ pub(super) async fn serve<T>(
             connection = listener.accept() => {
                 callers.extend(accepted(connection).await.map(|(stream, _)| hear(stream)));
             }
-            () = reach(idle), if running.is_empty() => break None,
+            () = reach(idle), if running.is_empty() && !instance.is_paused() => break None,
         }
     };
-    drop((listener, callers));
-    commands.ending.send_replace(true);
+    let is_over =
+        interruption.is_some() || spec.attachment.one_command || !clients.removers.is_empty();
+    let boots_again =
+        !is_over && last_report != Report::Outlived && init.is_gone() && instance.can_boot_again();
+    let listener = boots_again.then_some(listener);
+    drop((callers, ports));
+    commands.ending.send_replace(Some(last_report));
     let finish = async {
-        while let Some((_, reader)) = running.next().await {
+        instance.thaw().await;
+        let mut commands = futures_util::stream::select(running, jobs);
+        while let Some((_, reader)) = commands.next().await {
             clients.readers.extend(reader);
         }
+        // Those who follow a job hear of its end.
+        let _ = tokio::time::timeout(LAST_REPLIES, others.count()).await;
     };
     let _ = tokio::time::timeout(super::LAST_CALL, finish).await;
-    interruption
+    interruption.map(Stop::Interrupted).or(listener.map(Stop::BootAgain)).unwrap_or(Stop::Ended)
 }
 
 /// What a client wants. The folder's mode keeps others out, and this holds even if that is changed.
-async fn hear(mut stream: UnixStream) -> Option<(Verb, UnixStream)> {
+async fn hear(mut stream: UnixStream) -> Option<Call> {
     stream.peer_cred().ok().filter(|peer| peer.uid() == 0)?;
-    Some((Verb::decode(stream.read_u8().await.ok()?)?, stream))
+    match Verb::decode(stream.read_u8().await.ok()?)? {
+        verb @ (Verb::Run | Verb::Exec | Verb::Copy) => {
+            Some(Call::Command(verb, ExecOptions::default(), stream))
+        }
+        Verb::Secrets => Some(Call::Secrets(stream)),
+        Verb::Remove => Some(Call::Remove(stream)),
+        Verb::Request => {
+            let (replies, mut presence) =
+                channel::open(stream.into_std().ok()?.into(), MAX_MESSAGE_BYTES).ok()?;
+            let (request, mut sockets) = presence.recv().await.ok()??;
+            let socket = sockets.pop();
+            let Request::Exec(options) = request else {
+                return Some(Call::Other(Caller { request, socket, replies, presence }.into()));
+            };
+            let stream = std::os::unix::net::UnixStream::from(socket?);
+            stream.set_nonblocking(true).ok()?;
+            Some(Call::Command(Verb::Exec, options, UnixStream::from_std(stream).ok()?))
+        }
+    }
 }
+
+/// A `forward` never ends by itself, so this is short.
+const LAST_REPLIES: std::time::Duration = std::time::Duration::from_millis(100);

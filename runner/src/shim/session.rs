@@ -46,6 +46,9 @@ impl Session {
 impl Expiry {
     /// Returns `None` for a time that no clock reaches.
     pub(super) fn after(ttl: Duration) -> Option<Self> {
-        Some(Self { instant: Instant::now().checked_add(ttl)?, time: Timestamp::now().checked_add(ttl).ok()? })
+        Some(Self {
+            instant: Instant::now().checked_add(ttl)?,
+            time: Timestamp::now().checked_add(ttl).ok()?,
+        })
     }
 }

@@ -19,6 +19,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
+use sha2::{Digest, Sha256};
 
 pub(crate) use self::nss::link_from_home;
 pub(crate) use self::variables::environment;
@@ -50,6 +51,10 @@ pub(crate) fn files(spec: &SandboxSpec, root: &Tree) -> io::Result<Files> {
 
     // Last, so that the work above overlaps the gateway's start.
     let Some(ca) = trust.wait() else { return Ok(Vec::new()) };
+    // A snapshot has these files already, with whatever its sandbox added to them.
+    if spec.snapshot.as_ref().is_some_and(|it| it.manifest.ca == digest(spec)) {
+        return Ok(Vec::new());
+    }
     let ca = certificates([ca]);
     let (named_pem, ca_pem) = (pem(&named), pem(&ca));
     let extended = [&*system_pem, &ca_pem].concat();
@@ -62,7 +67,8 @@ pub(crate) fn files(spec: &SandboxSpec, root: &Tree) -> io::Result<Files> {
     ]);
     files.extend(stores.into_iter().map(|(at, own)| (at, keystore::encode(own.iter().chain(&ca)))));
     files.extend(browsers::policies(root, &ca, spec.rootfs.is_none()));
-    if can_install_packages(spec) {
+    // Only a root that has packages can come to read them.
+    if !spec.read_only && root.inode("/usr".as_ref()).is_some() {
         files.extend(ANCHORS.map(|path| (path.into(), ca_pem.clone())));
     }
     // No client can be reading a store where the root has a file in place of a folder.
@@ -79,9 +85,9 @@ fn is_mounted(spec: &SandboxSpec, path: &Path) -> bool {
     spec.mounts.iter().any(|mount| path.starts_with(&mount.destination))
 }
 
-/// Only a microVM's root can be written to.
-fn can_install_packages(spec: &SandboxSpec) -> bool {
-    spec.runtime.is_vm() && spec.user.uid == 0
+/// The SHA-256 of the certificates that the sandbox is given.
+pub(crate) fn digest(spec: &SandboxSpec) -> Option<String> {
+    Some(hex::encode(Sha256::digest(spec.trust.as_ref()?.wait()?)))
 }
 
 /// Where the sandbox's files come from.

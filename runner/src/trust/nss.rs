@@ -1,14 +1,12 @@
 //! An NSS certificate database, for the builds of Chromium that read no policy: the headless shell,
 //! which Playwright starts by default, and older versions. The host needs no `certutil`.
 
-use std::path::Path;
-
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 use rustls::pki_types::CertificateDer;
 use x509_parser::parse_x509_certificate;
 
 use super::sqlite::{self, Value};
-use super::{can_install_packages, is_mounted, is_trusting, root_of};
+use super::{is_mounted, is_trusting, root_of};
 use crate::process::Init;
 use crate::{SandboxSpec, files};
 
@@ -38,14 +36,15 @@ pub(crate) async fn link_from_home(spec: &SandboxSpec, init: &Init) {
         let root = root_of(spec);
         root.is_ok_and(|root| LIBRARIES.iter().any(|path| root.inode(path.as_ref()).is_some()))
     };
-    if !is_trusting(spec) || !(can_install_packages(spec) || has_nss()) {
+    if !is_trusting(spec) || !(spec.user.uid == 0 || has_nss()) {
         return;
     }
     let env = super::environment(spec, false);
-    let Some((_, home)) = env.iter().find(|(name, _)| name == "HOME") else { return };
+    let given = env.iter().find(|(name, _)| name == "HOME");
+    let home = given.map_or(&*spec.home, |(_, home)| home.as_ref());
     // What is in a mount is the host's.
-    if !is_mounted(spec, &Path::new(home).join(MODULE_LIST)) {
-        files::offer(init, home.as_ref(), MODULE_LIST.as_ref(), MODULES.as_bytes()).await;
+    if !is_mounted(spec, &home.join(MODULE_LIST)) {
+        files::offer(init, home, MODULE_LIST.as_ref(), MODULES.as_bytes()).await;
     }
 }
 

@@ -4,17 +4,18 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 
 use super::{BUNDLE, CA, SYSTEM_BUNDLE, is_trusting, java, read_text, root_of};
-use crate::spec::{HOME, SandboxSpec};
+use crate::spec::SandboxSpec;
 use crate::tree::Tree;
 
 /// Our defaults, then the image's variables, then those for the CA, then the user's. The last wins.
 pub(crate) fn environment(spec: &SandboxSpec, inspected: bool) -> Vec<(OsString, OsString)> {
     let defaults = [
         ("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"),
-        ("HOME", HOME),
         ("LANG", "C.UTF-8"),
     ];
     let mut env = BTreeMap::from(defaults.map(|(name, value)| (name.into(), value.into())));
+    // Otherwise the init finds the home of each command's user.
+    env.extend(spec.read_only.then(|| ("HOME".into(), spec.home.clone().into())));
     let (images, users) = spec.env.split_at(spec.image_env().len());
     env.extend(images.iter().cloned());
     set_variables(spec, inspected, &mut env);

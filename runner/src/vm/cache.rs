@@ -38,10 +38,6 @@ impl VmCache {
             .during(format_args!("use the folder {}", path.display()))
     }
 
-    pub(super) fn path(&self) -> &Path {
-        &self.0
-    }
-
     /// The `kind` of thing made from `source`. Unless it is there at `version`, `make` fills its
     /// empty folder, while other runs that want it wait.
     pub(super) fn entry(
@@ -145,7 +141,7 @@ impl SourceDigest {
 }
 
 /// Raise this when the same source should give other files. Older entries are then made anew.
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 const SOURCE: &str = "source";
 const VERSION: &str = "version";
 
@@ -179,6 +175,6 @@ mod tests {
 
         drop(source);
         get(state.path(), "three");
-        assert_eq!(fs::read_dir(cache.path()).unwrap().count(), 1);
+        assert_eq!(fs::read_dir(&cache.0).unwrap().count(), 1);
     }
 }

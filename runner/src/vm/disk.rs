@@ -1,17 +1,17 @@
-//! A guest's two disks: the root, which guests share and cannot change, and the writable layer.
+//! A guest's disks: the root, which guests share and cannot change, and its writable ones.
 
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::{OpenOptionsExt, fchown};
+use std::os::unix::fs::fchown;
 use std::path::Path;
 use std::process::Command;
 
 use super::cache::VmCache;
 use super::root_scan::{BLOCK, DiskUsage, RootScan};
-use super::{tool, vmm};
+use super::vmm;
+use crate::disk::{blank, mke2fs};
 use crate::error::During;
-use crate::{Error, interject, root};
+use crate::{Error, SandboxSpec, interject, programs, root};
 
 /// The disk with `rootfs`, or the default root. If it must be made, the empty folder `at` is used.
 pub(super) fn root(rootfs: Option<&Path>, cache: &VmCache, at: &Path) -> Result<File, Error> {
@@ -35,20 +35,10 @@ pub(super) fn root(rootfs: Option<&Path>, cache: &VmCache, at: &Path) -> Result<
     entry.open(DISK).during(&step)
 }
 
-/// An empty disk of `size` bytes. It has no name, so it goes with the last process that holds it.
-pub(super) fn scratch(size: u64, cache: &VmCache) -> Result<File, Error> {
-    let mut mke2fs = mke2fs()?;
-    let mut make = || {
-        let mut options = File::options();
-        options.read(true).write(true).mode(0o600).custom_flags(libc::O_TMPFILE);
-        let disk = options.open(cache.path())?;
-        disk.set_len(size)?;
-        mke2fs.args(["-i", "16384"]);
-        tool::run(mke2fs.arg(format!("/proc/{}/fd/{}", std::process::id(), disk.as_raw_fd())))?;
-        fchown(&disk, Some(vmm::user()), None)?;
-        io::Result::Ok(disk)
-    };
-    make().during(format_args!("make the writable disk in {}", cache.path().display()))
+/// An empty disk that the VMM may open.
+pub(super) fn scratch(spec: &SandboxSpec) -> Result<File, Error> {
+    let disk = blank(spec.disk(), &spec.state_dir)?;
+    fchown(&disk, Some(vmm::user()), None).during("give the VMM its disk").map(|()| disk)
 }
 
 fn fill(mut mke2fs: Command, disk: &Path, root: &Path, size: DiskUsage) -> io::Result<()> {
@@ -56,16 +46,7 @@ fn fill(mut mke2fs: Command, disk: &Path, root: &Path, size: DiskUsage) -> io::R
     let inodes = size.files + size.files / 8 + 1024;
     let bytes = size.bytes + size.bytes / 4 + inodes * BLOCK + (64 << 20);
     File::create_new(disk)?.set_len(bytes)?;
-    tool::run(mke2fs.args(["-N", &inodes.to_string(), "-d"]).arg(root).arg(disk)).map(drop)
-}
-
-fn mke2fs() -> Result<Command, Error> {
-    let mut command = Command::new(tool::find("mke2fs", "e2fsprogs")?);
-    command.args(["-q", "-F", "-t", "ext4", "-m", "0", "-I", "256", "-b", &BLOCK.to_string()]);
-    // Listed in full, since the host's defaults may be too new for the guest's kernel.
-    command.args(["-O", "none,dir_index,ext_attr,extent,filetype,flex_bg,huge_file,large_file"]);
-    command.args(["-O", "dir_nlink,sparse_super,uninit_bg", "-E", "lazy_itable_init=1,nodiscard"]);
-    Ok(command)
+    programs::run(mke2fs.args(["-N", &inodes.to_string(), "-d"]).arg(root).arg(disk)).map(drop)
 }
 
 fn announcement(source: &Path, size: DiskUsage, outsized: &[impl AsRef<Path>]) -> String {

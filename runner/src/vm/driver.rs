@@ -1,18 +1,26 @@
 //! The driver of a microVM. Its VMMs differ only in how they boot it.
 
+use std::fs::File;
+use std::future::pending;
+use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
+use outgate_guest::accounts::{self, Accounts};
+use outgate_guest::protocol::Launch;
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 
 use super::guest::Guest;
 use super::vmm::Vmm;
+use crate::cgroup::Cgroup;
 use crate::driver::{Driver, Network};
 use crate::error::During;
 use crate::files::Mounts;
-use crate::process::Init;
+use crate::process::{Init, Process, deadline};
 use crate::slot::Slot;
-use crate::{Error, SandboxSpec};
+use crate::{Error, SandboxSpec, disk};
 
 /// One guest, under the VMM that `L` starts.
 pub(super) struct MicroVm<L> {
@@ -59,6 +67,9 @@ impl<L: Launcher> Driver for MicroVm<L> {
 
     fn after_boot<'a>(&'a mut self, init: &'a Init) -> BoxFuture<'a, Result<(), Error>> {
         Box::pin(async {
+            if self.spec.read_only {
+                init.bound_capabilities(0);
+            }
             self.mounts = Mounts::copy_in(init, &self.spec).await?;
             // Only now, or a small share would not be enough to boot in time.
             self.machine.slot.cgroup().limit_cpu(self.spec.cpus).during("set the CPU limit")
@@ -73,8 +84,27 @@ impl<L: Launcher> Driver for MicroVm<L> {
         Error::Guest { what, console: self.vmm.as_ref().map(Vmm::console).unwrap_or_default() }
     }
 
-    fn memory_kills(&self) -> u64 {
-        self.machine.slot.cgroup().memory_kills()
+    fn cgroup(&self) -> &Cgroup {
+        self.machine.slot.cgroup()
+    }
+
+    fn save_disk<'a>(&'a self, init: &'a Init, to: File) -> BoxFuture<'a, Result<Accounts, Error>> {
+        Box::pin(async move {
+            // Only the guest's own kernel can write its files out.
+            self.cgroup().freeze(false).await.during("resume the sandbox")?;
+            let launch = Launch { user: "0:0".into(), ..init.launch(["/dev/init", "freeze"]) };
+            let Process { stdin, stdout, control, .. } = init.spawn(&launch);
+            let save = async {
+                let accounts = timeout(FREEZE_DEADLINE, spawn_blocking(|| read_accounts(stdout)));
+                let (accounts, from) =
+                    (accounts.await???, self.machine.guest.scratch().try_clone()?);
+                spawn_blocking(move || disk::copy(&from, &to)).await?.map(|()| accounts)
+            };
+            let saved = save.await;
+            drop(stdin);
+            control.supervise(pending(), deadline(Some(FREEZE_DEADLINE))).await;
+            saved.during("copy the guest's disk")
+        })
     }
 
     fn stop(&mut self) -> BoxFuture<'_, bool> {
@@ -82,5 +112,19 @@ impl<L: Launcher> Driver for MicroVm<L> {
     }
 }
 
+/// What `/dev/init freeze` writes once the disk stands still.
+fn read_accounts(from: impl Read) -> io::Result<Accounts> {
+    let mut from = BufReader::new(from.take(8 * accounts::MAX_BYTES));
+    let mut table = || {
+        let mut bytes = Vec::new();
+        from.read_until(0, &mut bytes)?;
+        let table = bytes.strip_suffix(&[0]).map(|it| String::from_utf8_lossy(it).into_owned());
+        table.ok_or_else(|| io::Error::other("the guest did not freeze it"))
+    };
+    Ok(Accounts { passwd: table()?, group: table()? })
+}
+
+/// A guest may have all of its memory to write out.
+const FREEZE_DEADLINE: Duration = Duration::from_secs(120);
 /// An emulated boot takes seconds, and many times that on a busy host.
 const BOOT_DEADLINE: Duration = Duration::from_secs(120);

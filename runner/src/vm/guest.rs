@@ -13,10 +13,9 @@ use super::cache::VmCache;
 use super::cpio::Cpio;
 use super::kernel::{Kernel, find_kernel};
 use super::{disk, modules, tool};
-use crate::driver::Network;
 use crate::error::During;
 use crate::slot::Slot;
-use crate::spec::HOME;
+use crate::snapshot::Snapshot;
 use crate::{Error, Mount, SandboxSpec, root, trust};
 
 /// The kernel's arguments that suit every VMM.
@@ -28,16 +27,20 @@ pub(super) const MAC: &str = "02:00:00:00:00:02";
 /// All that a VMM needs to boot one sandbox.
 pub(super) struct Guest {
     pub(super) kernel: Kernel,
-    /// The first drive, read-only.
-    pub(super) root: File,
-    /// The second drive.
-    pub(super) scratch: File,
+    /// The root, the writable disk, a snapshot's layers, and a disk for the mounts if there are any.
+    pub(super) drives: Vec<Drive>,
     pub(super) cpus: u32,
     pub(super) memory_mib: u64,
     pub(super) cache: VmCache,
     /// The initramfs, but for what is known only at the start.
     archive: Cpio,
     plan: Plan,
+}
+
+pub(super) struct Drive {
+    pub(super) name: String,
+    pub(super) file: File,
+    pub(super) is_writable: bool,
 }
 
 impl Guest {
@@ -64,33 +67,45 @@ impl Guest {
         for (place, (name, contents)) in modules.iter().enumerate() {
             archive.file(&format!("{}/{place:02}-{name}", plan::MODULES), contents);
         }
-        let identity = root::identity(spec).during("read the root's /etc")?;
         let trusted = trust::root_of(spec).and_then(|root| trust::files(spec, &root));
         let mut files = trusted.during("read the root's certificates")?;
-        files.extend(identity.map(|(path, text)| (path.into(), text.into())));
+        files.extend(root::identity(spec).map(|(path, text)| (path.into(), text.into())));
         add_files(&mut archive, &files);
 
+        let drive = |name: &str, file, is_writable| Drive { name: name.into(), file, is_writable };
+        let mut drives =
+            vec![drive("root", root, false), drive("scratch", disk::scratch(spec)?, true)];
+        for (number, layer) in spec.snapshot.iter().flat_map(Snapshot::layers).enumerate() {
+            let layer = layer.try_clone().during("open the snapshot")?;
+            drives.push(drive(&format!("layer{number}"), layer, false));
+        }
+        if !spec.mounts.is_empty() {
+            drives.push(drive("mounts", disk::scratch(spec)?, true));
+        }
+
         Ok(Self {
-            scratch: disk::scratch(spec.disk.unwrap_or(DEFAULT_DISK), &cache)?,
+            drives,
             cpus: processors(spec.cpus),
             // The kernel's table of pages takes a 64th of them.
             memory_mib: (spec.memory + spec.memory / 32 + KERNEL_MEMORY).div_ceil(1 << 20),
             plan: plan(spec, transport),
             kernel,
-            root,
             cache,
             archive,
         })
     }
 
+    /// The disk that has what the guest writes to its root.
+    pub(super) fn scratch(&self) -> &File {
+        &self.drives[1].file
+    }
+
     /// The initramfs. It holds the time, so make it just before the boot.
-    pub(super) fn initramfs(&self, network: &Network) -> Result<File, Error> {
+    pub(super) fn initramfs(&self) -> Result<File, Error> {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let time = now.as_micros().try_into().unwrap_or_default();
         let mut archive = self.archive.clone();
         archive.file(plan::PLAN, &Plan { time, ..self.plan.clone() }.encode());
-        let resolv_conf = root::resolv_conf(network.resolver);
-        add_files(&mut archive, &[("/etc/resolv.conf".into(), resolv_conf.into())]);
         tool::in_memory(&archive.finish()).during("make the initramfs")
     }
 }
@@ -107,8 +122,9 @@ fn plan(spec: &SandboxSpec, transport: Transport) -> Plan {
     let mount_points = spec.mounts.iter().map(|Mount { source, destination, .. }| {
         if source.is_dir() { destination.join("") } else { destination.components().collect() }
     });
-    let mut owned: Vec<_> = mount_points.chain([Path::new(HOME).join("")]).collect();
-    owned.sort();
+    let mut mounts: Vec<_> = mount_points.collect();
+    mounts.sort();
+    let layers = spec.snapshot.iter().flat_map(Snapshot::layers).fold(0, |count, _| count + 1);
     Plan {
         transport,
         hostname: spec.hostname().to_owned(),
@@ -118,7 +134,10 @@ fn plan(spec: &SandboxSpec, transport: Transport) -> Plan {
         memory: spec.memory,
         pids: spec.pids,
         time: 0,
-        owned,
+        layers,
+        read_only: spec.read_only,
+        home: spec.home.clone(),
+        mounts,
     }
 }
 
@@ -132,8 +151,6 @@ fn processors(share: f64) -> u32 {
         .unwrap_or(1)
 }
 
-/// The file is sparse: the host gives only what the guest writes.
-const DEFAULT_DISK: u64 = 4 << 30;
 /// What the guest has beyond the limit of its commands.
 const KERNEL_MEMORY: u64 = 128 << 20;
 /// The most that Firecracker takes.

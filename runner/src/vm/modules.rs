@@ -101,7 +101,7 @@ mod tests {
         ] {
             let path = folder.join(format!("{name}.ko"));
             fs::write(&path, format!("{name}\0depends={depends}\0")).unwrap();
-            tool::run(Command::new(packer).arg(&path)).unwrap();
+            crate::programs::run(Command::new(packer).arg(&path)).unwrap();
             let _ = fs::remove_file(path);
         }
 

@@ -14,11 +14,11 @@ use super::cache::SourceDigest;
 use super::driver::{Launcher, Machine, MicroVm};
 use super::guest::{COMMAND_LINE, Guest, MAC};
 use super::vmm::{self, Confinement, Vmm};
-use super::{TAP, sys, tool};
+use super::{TAP, sys};
 use crate::driver::{Driver, Network};
 use crate::error::During;
 use crate::slot::Slot;
-use crate::{Error, SandboxSpec, interject};
+use crate::{Error, SandboxSpec, interject, programs};
 
 /// How to start QEMU.
 pub(crate) struct Qemu {
@@ -35,7 +35,7 @@ enum Accelerator {
 
 /// Looks for QEMU on `PATH`.
 pub fn find_qemu() -> Result<PathBuf, Error> {
-    tool::find("qemu-system-x86_64", "qemu-system-x86")
+    programs::find("qemu-system-x86_64", "qemu-system-x86")
 }
 
 impl Qemu {
@@ -73,22 +73,23 @@ impl Qemu {
         let guest = &machine.guest;
         let tap = sys::open_tap(&network.namespace, TAP).during("open the guest's tap")?;
         let (ours, theirs) = UnixStream::pair().during("make the init's socket")?;
-        let initramfs = guest.initramfs(network)?;
-        let files = [kernel(guest), &initramfs, &guest.root, &guest.scratch, &tap];
-        let files = [&files.map(File::as_fd)[..], &[theirs.as_fd()]].concat();
+        let initramfs = guest.initramfs()?;
+        let mut files = vec![kernel(guest).as_fd(), initramfs.as_fd(), tap.as_fd(), theirs.as_fd()];
 
         let mut command = self.command(guest);
         command.args(["-initrd", &vmm::path(1)]);
-        for (id, index, mode) in [("root", 2, "readonly=on"), ("layer", 3, "cache=unsafe")] {
-            let file = vmm::path(index);
+        for (index, drive) in (4..).zip(&guest.drives) {
+            files.push(drive.file.as_fd());
+            let (id, file) = (&drive.name, vmm::path(index));
+            let mode = if drive.is_writable { "cache=unsafe,discard=unmap" } else { "readonly=on" };
             // A full host disk is the guest's I/O error; by default QEMU would pause for ever.
             let rest = "format=raw,if=none,file.locking=off,werror=report";
             command.args(["-drive", &format!("id={id},file={file},{mode},{rest}")]);
             command.args(["-device", &format!("virtio-blk-device,drive={id}")]);
         }
-        command.args(["-netdev", &format!("tap,id=net,fd={}", vmm::number(4))]);
+        command.args(["-netdev", &format!("tap,id=net,fd={}", vmm::number(2))]);
         command.args(["-device", &format!("virtio-net-device,netdev=net,mac={MAC}")]);
-        command.args(["-chardev", &format!("socket,id=init,fd={}", vmm::number(5))]);
+        command.args(["-chardev", &format!("socket,id=init,fd={}", vmm::number(3))]);
         command.args(["-device", "virtio-serial-device,max_ports=2"]);
         command.args(["-device", "virtserialport,chardev=init"]);
         Ok((launch(machine, command, &files)?, ours))

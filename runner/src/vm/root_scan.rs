@@ -96,7 +96,7 @@ fn is_optional(folder: &Path) -> bool {
             .is_some_and(|parent| PRODUCT_FOLDERS.iter().any(|it| parent == Path::new(it)))
 }
 
-pub(super) const BLOCK: u64 = 4096;
+pub(super) const BLOCK: u64 = crate::disk::BLOCK as u64;
 /// An SDK of this size would cost every first boot seconds, and few commands need it.
 const OUTSIZED: u64 = 256 << 20;
 /// Where products keep their own folders.

@@ -8,10 +8,7 @@ use std::process::Command;
 use std::{io, mem, panic, thread};
 
 use rustix::io::fcntl_dupfd_cloexec;
-use rustix::process::{
-    Gid, Resource, Rlimit, Signal, Uid, getpid, getppid, set_parent_process_death_signal,
-    setrlimit, setsid,
-};
+use rustix::process::{Gid, Resource, Rlimit, Uid, setrlimit, setsid};
 use rustix::thread::{
     LinkNameSpaceType, UnshareFlags, move_into_link_name_space, set_no_new_privs,
     set_thread_groups, set_thread_res_gid, set_thread_res_uid, unshare_unsafe,
@@ -65,18 +62,6 @@ pub(super) fn start_confined(
     // SAFETY: the closure makes system calls only; it neither allocates nor locks.
     unsafe { command.pre_exec(prepare) };
     Ok(())
-}
-
-/// Has the kernel kill `command` when the thread that starts it ends. A change of user undoes this,
-/// so it must come after any.
-pub(super) fn die_with_thread(command: &mut Command) {
-    let parent = getpid();
-    let prepare = move || {
-        set_parent_process_death_signal(Some(Signal::KILL))?;
-        if getppid() == Some(parent) { Ok(()) } else { Err(rustix::io::Errno::SRCH.into()) }
-    };
-    // SAFETY: the closure makes system calls only; it neither allocates nor locks.
-    unsafe { command.pre_exec(prepare) };
 }
 
 /// Opens the tap `name` in `namespace`, for frames that carry virtio's header.

@@ -94,7 +94,7 @@ impl Vmm {
         command.env_clear().current_dir("/");
         command.stdin(Stdio::null()).stdout(input.try_clone()?).stderr(input);
         sys::start_confined(&mut command, setup, files, FIRST_FILE)?;
-        sys::die_with_thread(&mut command);
+        crate::sys::die_with_thread(&mut command);
 
         let (console, status) = (Console::default(), Arc::new(OnceLock::new()));
         let (tell, started) = mpsc::channel();

@@ -24,12 +24,11 @@ use self::jail::Jail;
 use self::vsock::Listener;
 use super::driver::{Launcher, Machine, MicroVm};
 use super::guest::Guest;
-use super::tool;
 use super::vmm::{self, Confinement, Vmm};
 use crate::driver::{Driver, Network};
 use crate::error::During;
 use crate::slot::Slot;
-use crate::{Error, SandboxSpec, User};
+use crate::{Error, SandboxSpec, User, programs};
 
 /// How to start Firecracker.
 pub(crate) struct Firecracker {
@@ -61,19 +60,22 @@ impl Firecracker {
                 guest.kernel.path.display()
             ))
         })?;
-        let initramfs = guest.initramfs(network)?;
+        let initramfs = guest.initramfs()?;
         let open = File::open(&jail.root).during(MAKE_JAIL)?;
         // Without the jailer, the way to the jail is closed to the VMM's user but for a descriptor.
         let (mut command, folder, files) = match &self.jailer {
             Some(jailer) => (jail.command(jailer, &self.program), String::new(), vec![]),
             None => (Command::new(&self.program), vmm::path(0), vec![open.as_fd()]),
         };
-        let settings = config::render(&folder, guest.cpus, guest.memory_mib).to_string();
+        let drives = guest.drives.iter().map(|drive| (&*drive.name, drive.is_writable));
+        let settings = config::render(&folder, drives, guest.cpus, guest.memory_mib).to_string();
         let fill = || -> io::Result<()> {
             jail.share(config::KERNEL, kernel)?;
             jail.share(config::INITRAMFS, &initramfs)?;
-            jail.share(config::ROOT, &guest.root)?;
-            jail.link(config::SCRATCH, &guest.scratch)?;
+            for drive in &guest.drives {
+                let add = if drive.is_writable { Jail::link } else { Jail::share };
+                add(jail, &config::drive_file(&drive.name), &drive.file)?;
+            }
             jail.write(config::CONFIG, settings.as_bytes())
         };
         fill().during(MAKE_JAIL)?;
@@ -116,7 +118,7 @@ impl Launcher for Firecracker {
 
 /// No distribution has a package of either program to point to.
 fn find(program: &'static str) -> Option<PathBuf> {
-    tool::find(program, "").ok()
+    programs::find(program, "").ok()
 }
 
 /// The jailer makes devices of its own. Without it, the VMM's user must be able to open the host's.

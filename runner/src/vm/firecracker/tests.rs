@@ -10,7 +10,7 @@ use std::path::Path;
 use rustix::process::Uid;
 use serde_json::Value;
 
-use super::{Jail, Listener, check_devices, config, tool};
+use super::{Jail, Listener, check_devices, config};
 use crate::User;
 use crate::vm::cache::VmCache;
 
@@ -18,7 +18,7 @@ use crate::vm::cache::VmCache;
 #[test]
 fn the_configuration_is_the_pinned_one() {
     let pinned: Value = serde_json::from_str(include_str!("pinned.json")).unwrap();
-    assert_eq!(config::render("", 2, 2240), pinned);
+    assert_eq!(config::render("", DRIVES, 2, 2240), pinned);
 }
 
 #[tokio::test]
@@ -29,7 +29,7 @@ async fn only_the_vmms_first_connection_becomes_the_stream() {
 
     // What Firecracker does when the guest dials port 1024 of the host.
     let folder = File::open(&jail.root).unwrap();
-    let settings = config::render(&format!("/proc/self/fd/{}", folder.as_raw_fd()), 1, 128);
+    let settings = config::render(&format!("/proc/self/fd/{}", folder.as_raw_fd()), DRIVES, 1, 128);
     let dial = |uid| {
         let path = format!("{}_1024", settings["vsock"]["uds_path"].as_str().unwrap());
         let stand_in = std::thread::spawn(move || {
@@ -59,7 +59,7 @@ fn the_jail_is_where_the_jailer_looks_and_leaves_nothing() {
     let mut unnamed = File::options();
     let disk = unnamed.write(true).custom_flags(libc::O_TMPFILE).open(state.path()).unwrap();
     jail.link("disk", &disk).unwrap();
-    jail.share("memory", &tool::in_memory(b"bytes").unwrap()).unwrap();
+    jail.share("memory", &crate::vm::tool::in_memory(b"bytes").unwrap()).unwrap();
 
     let command = jail.command(Path::new("jailer"), Path::new(PROGRAM));
     let words: Vec<_> = command.get_args().map(|word| word.to_str().unwrap()).collect();
@@ -111,3 +111,5 @@ fn jail_in(state: &Path) -> Jail {
 
 const PROGRAM: &str = "/opt/firecracker-v1";
 const VMM: User = User { uid: 4321, gid: 4322 };
+
+const DRIVES: [(&str, bool); 2] = [("root", false), ("scratch", true)];
