@@ -11,6 +11,7 @@ use outgate_common::duration::parse_duration;
 use outgate_common::text;
 use outgate_daemon::Config;
 use outgate_daemon::Options;
+use outgate_runner::Snapshots;
 use outgate_runner::image::{Cache, Error, Image, Progress, Pull, Reference, Summary};
 
 #[derive(clap::Args)]
@@ -35,7 +36,7 @@ enum Command {
     /// List the cached images
     #[command(alias = "ls")]
     List,
-    /// Remove the cached images that no sandbox uses
+    /// Remove the cached images that no sandbox or snapshot uses
     Prune {
         /// Only those that were not pulled or started for this long, such as 30d
         #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
@@ -71,7 +72,12 @@ pub(crate) fn run(args: Args, options: &Options) -> anyhow::Result<ExitCode> {
             (serde_json::to_string(&images)?, table(&images))
         }
         Command::Prune { unused_for } => {
-            let removed = cache.prune(|it| idle(it) >= unused_for.unwrap_or_default())?;
+            let snapshots = Snapshots::new(&options.gateway.state_dir).list()?;
+            let is_needed = |it: &Summary| {
+                snapshots.iter().any(|snapshot| snapshot.manifest.image.as_ref() == Some(&it.id))
+            };
+            let removed =
+                cache.prune(|it| !is_needed(it) && idle(it) >= unused_for.unwrap_or_default())?;
             let freed = text::size(removed.iter().map(|it| it.size).sum());
             let text = format!("removed {}, {freed}; kept {}", removed.len(), cache.list()?.len());
             (serde_json::to_string(&removed)?, text)

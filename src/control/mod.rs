@@ -130,7 +130,7 @@ async fn perform(
             if output.json || sandboxes.is_err() {
                 notes.iter().for_each(|note| warn(note));
             }
-            let sandboxes = sandboxes?;
+            let sandboxes = ps::with_status(registry, sandboxes?).await;
             output.show(&sandboxes, ps::table(&sandboxes, &notes, jiff::Timestamp::now()))
         }
         Command::Reload(output) => {
@@ -230,7 +230,7 @@ async fn revoke(client: &Client, name: &str, rule: &str) -> anyhow::Result<Sandb
 }
 
 impl Output {
-    fn show(&self, value: &impl Serialize, text: String) -> anyhow::Result<()> {
+    pub(crate) fn show(&self, value: &impl Serialize, text: String) -> anyhow::Result<()> {
         let text = if self.json { serde_json::to_string(value)? } else { text };
         match writeln!(anstream::stdout(), "{text}") {
             Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),

@@ -1,21 +1,44 @@
 //! The table of `outgate ps`.
 
+use std::time::Duration;
+
 use anstyle::Style;
+use futures_util::stream::{self, StreamExt};
 use jiff::Timestamp;
 use outgate_api::control::{Gateway, Sandbox, StandingQuarantine};
 use outgate_common::text::{self, escaped};
 use outgate_daemon::Config;
 use outgate_policy::Mode;
+use outgate_runner::{Registry, Shim, Status};
+use serde::Serialize;
+use tokio::time::timeout;
 
 use super::quarantine::all_standing;
 use crate::log::terminal_width;
 
-pub(super) fn table(sandboxes: &[Sandbox], notes: &[String], now: Timestamp) -> String {
+/// A sandbox as its gateway and, if it has one, its shim know it.
+#[derive(Serialize)]
+pub(super) struct Listed {
+    #[serde(flatten)]
+    sandbox: Sandbox,
+    #[serde(flatten)]
+    status: Option<Status>,
+}
+
+pub(super) async fn with_status(registry: &Registry, sandboxes: Vec<Sandbox>) -> Vec<Listed> {
+    let ask = async |sandbox: Sandbox| {
+        let status = timeout(SHIM_PATIENCE, Shim { registry, name: &sandbox.name }.status()).await;
+        Listed { status: status.ok().and_then(Result::ok), sandbox }
+    };
+    stream::iter(sandboxes).map(ask).buffered(SHIMS_AT_ONCE).collect().await
+}
+
+pub(super) fn table(sandboxes: &[Listed], notes: &[String], now: Timestamp) -> String {
     let mut rows = vec![HEADING.map(String::from)];
     rows.extend(sandboxes.iter().map(|sandbox| row(sandbox, now)));
     let mut lines = lay_out(&rows, terminal_width().unwrap_or(usize::MAX));
     lines[0] = format!("{BOLD}{}{BOLD:#}", lines[0]);
-    if sandboxes.iter().any(|sandbox| sandbox.policy_error.is_some()) {
+    if sandboxes.iter().any(|it| it.sandbox.policy_error.is_some()) {
         lines.push("\nstale: a changed file was refused and the old policy stays; `outgate reload` says why".into());
     }
     lines.extend(notes.iter().map(|note| format!("\n{BOLD}{}{BOLD:#}", escaped(note))));
@@ -88,12 +111,13 @@ fn lay_out(rows: &[[String; 9]], room: usize) -> Vec<String> {
     rows.iter().map(line).collect()
 }
 
-fn row(sandbox: &Sandbox, now: Timestamp) -> [String; 9] {
+fn row(Listed { sandbox, status }: &Listed, now: Timestamp) -> [String; 9] {
     let state = match sandbox.mode {
         _ if sandbox.quarantined => "quarantined",
         Mode::Enforce => "enforce",
         Mode::Audit => "audit",
     };
+    let paused = if status.as_ref().is_some_and(|it| it.paused) { ",paused" } else { "" };
     let stale = if sandbox.policy_error.is_some() { ",stale" } else { "" };
     let until = |time: Timestamp| span(time.duration_since(now));
     let grants =
@@ -105,7 +129,7 @@ fn row(sandbox: &Sandbox, now: Timestamp) -> [String; 9] {
     let cells = [
         sandbox.name.clone(),
         sandbox.interface.clone(),
-        format!("{state}{stale}"),
+        format!("{state}{paused}{stale}"),
         span(now.duration_since(sandbox.attached)),
         usage.connections.to_string(),
         text::size(usage.bytes_out),
@@ -120,6 +144,10 @@ fn span(span: jiff::SignedDuration) -> String {
     text::duration(span.as_millis().try_into().unwrap_or_default())
 }
 
+/// A shim answers at once, unless its sandbox is still starting.
+const SHIM_PATIENCE: Duration = Duration::from_millis(500);
+/// Each takes two descriptors.
+const SHIMS_AT_ONCE: usize = 128;
 const HEADING: [&str; 9] =
     ["NAME", "INTERFACE", "STATE", "AGE", "OPEN", "SENT", "RECEIVED", "POLICY", "LABELS"];
 /// The policy and the labels, which can be of any length.

@@ -18,14 +18,14 @@ use outgate_common::text::escaped;
 use outgate_daemon::{Options, gateway_environment, sharing_key};
 use outgate_policy::{Guard, Policy};
 use outgate_runner::files::OutputFile;
-use outgate_runner::{Exec, GatewayChoice, Registry, SandboxSpec};
+use outgate_runner::{Exec, GatewayChoice, Publish, Registry, SandboxSpec, Shim};
 
 use super::denials::Denials;
 use super::flags::SandboxArgs;
-use super::status_of;
+use super::{status_of, worktree};
 use crate::flags::LabelArgs;
 use crate::layers::{self, SandboxLayers};
-use crate::output::warn_of_restrictions;
+use crate::output::{warn, warn_of_restrictions};
 use crate::secrets::{self, SecretArgs};
 
 #[derive(clap::Args)]
@@ -33,6 +33,9 @@ pub(crate) struct Run {
     /// Run in audit mode, and write the narrowest policy that covers what was used to a new FILE
     #[arg(long, value_name = "FILE", conflicts_with = "mode")]
     learn: Option<PathBuf>,
+    /// Changes nothing, since the sandbox is always removed
+    #[arg(long = "rm")]
+    _remove: bool,
     #[command(flatten)]
     shared: Shared,
 }
@@ -42,6 +45,7 @@ pub(crate) struct Run {
 #[command(mut_arg("command", |it| it.required_unless_present(Resettable::Reset).hide(true)))]
 #[command(mut_arg("entrypoint", |it| it.hide(true)))]
 #[command(mut_arg("tty", |it| it.hide(true)))]
+#[command(mut_arg("interactive", |it| it.hide(true)))]
 #[command(mut_arg("name", |it| it.help("Its name [default: box- and a random number]")))]
 #[command(mut_arg("timeout", |it| it.help("End each command after this long, such as 30s")))]
 pub(crate) struct Create {
@@ -79,7 +83,7 @@ impl Run {
         registry: &Registry,
         options: &Options,
     ) -> anyhow::Result<ExitCode> {
-        let Self { learn, shared } = self;
+        let Self { learn, shared, .. } = self;
         let policy = if learn.is_some() {
             shared.layers.audited(options)?
         } else {
@@ -90,12 +94,13 @@ impl Run {
             OutputFile::reserve(path.clone(), spec.owner)
                 .with_context(|| format!("cannot learn into {}", path.display()))
         };
+        let publishes = !spec.publish.is_empty();
         let output = learn.as_ref().map(reserve).transpose()?;
 
         block_on(async {
             let (mut denials, mut learned_from) = (None, None);
             let on_ready = async |sandbox: Sandbox| {
-                warn_of_restrictions(&sandbox);
+                announce(registry, &sandbox, publishes).await;
                 let gateway = registry.gateway_of(&sandbox.name);
                 denials = Some(Denials::follow(gateway.clone(), &sandbox.name, None).await);
                 if learn.is_some() {
@@ -134,15 +139,18 @@ impl Create {
         let (mut spec, exec) = self.shared.into_spec("box", policy, options)?;
         (spec.ttl, spec.idle, spec.timeout) = (self.ttl, self.idle, exec.timeout);
         let create = async {
-            anyhow::Ok(
-                outgate_runner::create(registry, spec, choose_gateway(options).await?).await?,
-            )
+            let publishes = !spec.publish.is_empty();
+            let sandbox =
+                outgate_runner::create(registry, spec, choose_gateway(options).await?).await?;
+            let published = announce(registry, &sandbox, publishes).await;
+            anyhow::Ok((sandbox.name, published))
         };
-        let sandbox = block_on(create)?;
-        warn_of_restrictions(&sandbox);
-        let name = sandbox.name;
-        let text =
-            if self.json { serde_json::json!({ "name": name }).to_string() } else { name.clone() };
+        let (name, published) = block_on(create)?;
+        let mut json = serde_json::json!({ "name": name });
+        if !published.is_empty() {
+            json["published"] = serde_json::to_value(published)?;
+        }
+        let text = if self.json { json.to_string() } else { name.clone() };
         writeln!(io::stdout(), "{text}")
             .with_context(|| format!("cannot print the name {name}"))?;
         Ok(ExitCode::SUCCESS)
@@ -163,8 +171,31 @@ impl Shared {
         let (mut spec, exec) = self.sandbox.into_spec(name, &options.gateway)?;
         (spec.attachment.policy, spec.attachment.labels) = (policy, self.labels.into());
         secrets::add(secrets, &mut spec, &exec);
+        let advice = spec.mounts.iter().filter_map(|mount| worktree::advice(mount, &spec.mounts));
+        advice.for_each(|advice| warn(&advice));
         Ok((spec, exec))
     }
+}
+
+/// Says what will not work in a new sandbox, and where its ports are if it `publishes` any.
+async fn announce(registry: &Registry, sandbox: &Sandbox, publishes: bool) -> Vec<Publish> {
+    warn_of_restrictions(sandbox);
+    let name = &sandbox.name;
+    if !publishes {
+        if !sandbox.ingress.is_empty() {
+            warn(&format!(
+                "an `ingress` rule opens nothing in a sandbox of `run` or `create`; use --publish, \
+                 or `outgate forward {name} HOSTPORT:PORT`"
+            ));
+        }
+        return Vec::new();
+    }
+    let published =
+        Shim { registry, name }.status().await.map(|it| it.published).unwrap_or_default();
+    for Publish { listen, port } in &published {
+        anstream::eprintln!("outgate: {listen} leads to port {port} of {name}");
+    }
+    published
 }
 
 /// Only a daemon that is not there gives way to an on-demand gateway. One that fails or turns us

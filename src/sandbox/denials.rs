@@ -12,17 +12,27 @@ use tokio::time::{sleep, timeout};
 
 pub(crate) struct Denials(JoinHandle<()>);
 
+/// One line, and the record that it is about.
+pub(crate) type Notice = (String, Entry);
+
 impl Denials {
     /// Prints every denial from when this returns, until the sandbox's end or that of `step`.
     pub(crate) async fn follow(client: Client, name: &str, step: Option<u64>) -> Self {
+        let print = |(line, _): Notice| outgate_runner::interject(&format!("outgate: {line}"));
+        Self::pass_to(client, name, step, print).await
+    }
+
+    /// Like [`Self::follow`], but each goes to `take`.
+    pub(crate) async fn pass_to(
+        client: Client,
+        name: &str,
+        step: Option<u64>,
+        take: impl FnMut(Notice) + Send + 'static,
+    ) -> Self {
         let (events, name) = (subscribe(&client, name, step).await, name.to_owned());
         // A reader of stderr that stalls must not hold up signals or the timeout.
         let (lines, queue) = mpsc::channel();
-        let writer = spawn_blocking(move || {
-            for line in queue {
-                outgate_runner::interject(&format!("outgate: {line}"));
-            }
-        });
+        let writer = spawn_blocking(move || queue.into_iter().for_each(take));
         Self(tokio::spawn(async move {
             Printer { seen: HashSet::new(), lines, step }.follow(&client, &name, events).await;
             let _ = writer.await;
@@ -37,7 +47,7 @@ impl Denials {
 
 struct Printer {
     seen: HashSet<String>,
-    lines: Sender<String>,
+    lines: Sender<Notice>,
     step: Option<u64>,
 }
 
@@ -55,7 +65,7 @@ impl Printer {
                 && let Some(record) = events.next().await
             {
                 if let Some(line) = crate::secrets::notice(&record.entry) {
-                    self.say(line);
+                    self.say(line, record.entry.clone());
                 }
                 let Entry { action, step, .. } = record.entry;
                 let is_over = action == Some(Action::Exit) && step.is_some() && step == self.step;
@@ -81,13 +91,14 @@ impl Printer {
         }
         // What only audit mode let pass comes with no word on how its sandbox is given a rule.
         entry.remedy.get_or_insert(Remedy::of(self.step.is_none()));
-        self.say(Denial(&entry).to_string());
+        self.say(Denial(&entry).to_string(), entry);
     }
 
-    fn say(&mut self, line: String) {
+    fn say(&mut self, line: String, entry: Entry) {
         if self.seen.len() <= MAX_LINES && self.seen.insert(line.clone()) {
             let enough = || "further denials are not shown; `outgate log --denied` has them".into();
-            let _ = self.lines.send(if self.seen.len() > MAX_LINES { enough() } else { line });
+            let _ =
+                self.lines.send((if self.seen.len() > MAX_LINES { enough() } else { line }, entry));
         }
     }
 }

@@ -1,99 +1,130 @@
-//! `outgate exec`, `cp` and `rm`.
+//! `outgate exec`.
 
-use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::ffi::OsString;
+use std::io::{self, PipeReader, Read};
+use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::Duration;
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
 
-use anyhow::{bail, ensure};
 use outgate_common::duration::parse_duration;
-use outgate_runner::{Registry, Step};
+use outgate_runner::{Exit, Registry, Step};
+use serde_json::json;
+use tokio::task::{JoinHandle, spawn_blocking};
 
 use super::denials::Denials;
-use super::flags::variable;
+use super::flags::{DockerHabits, variable};
 use super::status_of;
-use crate::output::conclude;
+use crate::output::print_whole;
 
 #[derive(clap::Args)]
 pub(crate) struct Exec {
     /// The sandbox
     name: String,
     /// Where the command starts [default: the sandbox's working directory]
-    #[arg(long, value_name = "DIR")]
+    #[arg(short, long, value_name = "DIR")]
     workdir: Option<PathBuf>,
     /// Set a variable; with a name alone, copy it from this environment
-    #[arg(long, value_name = "K[=V]")]
+    #[arg(short, long, value_name = "K[=V]")]
     env: Vec<OsString>,
+    /// Who the command runs as, such as root or 1000:1000 [default: the sandbox's user]
+    #[arg(short, long, value_name = "USER[:GROUP]")]
+    user: Option<String>,
     /// End the command after this long, such as 30s or 1h30m, and exit with 124
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     timeout: Option<Duration>,
+    /// Leave the command running as a job, and print the job's number
+    #[arg(short, long, conflicts_with = "tty")]
+    detach: bool,
+    /// Print the command's status, output and denials as one JSON object
+    #[arg(long, conflicts_with = "tty")]
+    json: bool,
     /// Give the command a terminal
     #[arg(short, long)]
     tty: bool,
+    #[command(flatten)]
+    _habits: DockerHabits,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
 }
 
-#[derive(clap::Args)]
-pub(crate) struct Cp {
-    /// A file or folder: PATH on the host, or NAME:PATH in a sandbox; `/.` at its end means the contents
-    source: OsString,
-    /// The folder to copy it into, or its new name, on the other side
-    destination: OsString,
-}
-
-#[derive(clap::Args)]
-pub(crate) struct Rm {
-    #[arg(required = true, value_name = "NAME")]
-    names: Vec<String>,
-}
-
 impl Exec {
     pub(super) async fn perform(self, registry: &Registry) -> anyhow::Result<ExitCode> {
-        let Self { name, workdir, env, timeout, tty, command } = self;
+        let Self { name, workdir, env, user, timeout, detach, json, tty, command, .. } = self;
         let env = env.iter().map(|text| variable(text)).collect::<Result<_, _>>()?;
-        let step = Step::for_command(registry, &name).await?;
-        let denials = Denials::follow(registry.gateway_of(&name), &name, Some(step.number)).await;
-        let exit = step.exec(outgate_runner::Exec { command, env, workdir, timeout, tty }).await?;
+        let exec = outgate_runner::Exec {
+            command,
+            env,
+            workdir,
+            timeout,
+            tty,
+            user,
+            detach,
+            outputs: None,
+        };
+        let step = Step::for_command(registry, &name, &exec).await?;
+        let number = step.number;
+        if detach {
+            let exit = step.exec(exec).await?;
+            let text = if json { json!({ "job": number }) } else { json!(number) };
+            return if exit == Exit::Code(0) {
+                print_whole(&format!("{text}\n"))
+            } else {
+                Ok(status_of(exit))
+            };
+        }
+        if json {
+            return report(registry, &name, step, exec).await;
+        }
+        let denials = Denials::follow(registry.gateway_of(&name), &name, Some(number)).await;
+        let exit = step.exec(exec).await?;
         denials.finish().await;
         Ok(status_of(exit))
     }
 }
 
-impl Cp {
-    pub(super) async fn perform(self, registry: &Registry) -> anyhow::Result<ExitCode> {
-        let step = async |name| Step::for_copy(registry, name).await;
-        let summary = match (locate(&self.source)?, locate(&self.destination)?) {
-            ((None, host), (Some(name), inside)) => step(name).await?.copy_in(host, inside).await,
-            ((Some(name), inside), (None, host)) => step(name).await?.copy_out(inside, host).await,
-            _ => bail!("exactly one of the two must be NAME:PATH; write a host's `a:b` as `./a:b`"),
-        };
-        summary?.notes.iter().for_each(|note| anstream::eprintln!("outgate: {note}"));
-        Ok(ExitCode::SUCCESS)
-    }
+/// Runs a command, and prints all that there is to know of it.
+async fn report(
+    registry: &Registry,
+    name: &str,
+    step: Step,
+    mut exec: outgate_runner::Exec,
+) -> anyhow::Result<ExitCode> {
+    let (number, (notices, noticed)) = (step.number, mpsc::channel());
+    let keep = move |notice| drop(notices.send(notice));
+    let denials = Denials::pass_to(registry.gateway_of(name), name, Some(number), keep).await;
+    let ((stdout, to_stdout), (stderr, to_stderr)) = (io::pipe()?, io::pipe()?);
+    exec.outputs = Some([to_stdout.into(), to_stderr.into()]);
+    let (stdout, stderr, started) = (capture(stdout), capture(stderr), Instant::now());
+    let exit = step.exec(exec).await?;
+    let duration = started.elapsed();
+    denials.finish().await;
+
+    let ((stdout, lacks_output), (stderr, lacks_errors)) = (stdout.await??, stderr.await??);
+    let denial = |(message, record)| json!({ "message": message, "record": record });
+    let report = json!({
+        "step": number,
+        "exit_status": exit.status(),
+        "limit": exit.limit(),
+        "duration_ms": duration.as_millis(),
+        "stdout": stdout,
+        "stderr": stderr,
+        "truncated": lacks_output || lacks_errors,
+        "denials": Vec::from_iter(noticed.try_iter().map(denial)),
+    });
+    print_whole(&format!("{report}\n")).map(|_| exit.status().into())
 }
 
-impl Rm {
-    /// One that cannot be removed does not save the others.
-    pub(super) fn perform(self, registry: &Registry) -> ExitCode {
-        let failures =
-            self.names.iter().filter_map(|name| outgate_runner::remove(registry, name).err());
-        failures.fold(ExitCode::SUCCESS, |_, error| conclude(Err(error.into()), 1))
-    }
+/// The text that comes through a pipe, and whether some is left out.
+fn capture(mut pipe: PipeReader) -> JoinHandle<io::Result<(String, bool)>> {
+    spawn_blocking(move || {
+        let mut bytes = Vec::new();
+        pipe.by_ref().take(MAX_OUTPUT_BYTES).read_to_end(&mut bytes)?;
+        let rest = io::copy(&mut pipe, &mut io::sink())?;
+        Ok((String::from_utf8_lossy(&bytes).into_owned(), rest > 0))
+    })
 }
 
-/// The sandbox that an argument of `cp` names, if any, and the path.
-fn locate(text: &OsStr) -> anyhow::Result<(Option<&str>, &Path)> {
-    let mut parts = text.as_bytes().splitn(2, |byte| *byte == b':').map(OsStr::from_bytes);
-    let name = parts.next().and_then(OsStr::to_str).filter(|name| Registry::is_name(name));
-    let (name, path) =
-        name.zip(parts.next()).map_or((None, text), |(name, path)| (Some(name), path));
-    ensure!(!path.is_empty(), "a path is empty; the working directory is `.`");
-    ensure!(
-        text != "-",
-        "`cp` takes no archive on stdin or stdout; use `outgate exec NAME -- tar`"
-    );
-    Ok((name, Path::new(path)))
-}
+/// Of each of stdout and stderr.
+const MAX_OUTPUT_BYTES: u64 = 16 << 20;

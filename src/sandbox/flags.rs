@@ -1,16 +1,18 @@
 //! The flags of `run` and `create` that describe the sandbox.
 
 use std::ffi::{OsStr, OsString};
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser};
+use outgate_api::control::Network;
 use outgate_common::duration::parse_duration;
 use outgate_daemon::Config;
-use outgate_runner::image::Reference;
-use outgate_runner::{Exec, GvisorNetwork, Mount, Runtime, SandboxSpec, User};
+use outgate_runner::image::{Cache, Reference};
+use outgate_runner::{Exec, GvisorNetwork, Mount, Publish, Runtime, SandboxSpec, Snapshots};
 
 use crate::image::PullArgs;
 
@@ -24,9 +26,9 @@ pub(crate) struct SandboxArgs {
     /// Whose TCP/IP code serves gVisor: `sandbox`, its own, or the weaker `host` [default: sandbox]
     #[arg(long, value_name = "STACK", value_parser = one_of(STACKS))]
     gvisor_network: Option<GvisorNetwork>,
-    /// Run this image: [HOST/]NAME[:TAG][@DIGEST], oci:PATH[:TAG] or docker-archive:PATH[:NAME]
-    #[arg(long, value_name = "REF", conflicts_with = "rootfs")]
-    image: Option<Reference>,
+    /// Run this image: [HOST/]NAME[:TAG][@DIGEST], oci:PATH[:TAG], docker-archive:PATH[:NAME] or snapshot:TAG
+    #[arg(long, value_name = "REF", conflicts_with = "rootfs", value_parser = parse_image)]
+    image: Option<ImageArg>,
     /// Start this in place of the image's entrypoint and arguments; '' for the command alone
     #[arg(long, value_name = "PROGRAM", requires = "image")]
     entrypoint: Option<OsString>,
@@ -37,16 +39,29 @@ pub(crate) struct SandboxArgs {
     rootfs: Option<PathBuf>,
     /// Show a file or folder of the host, read-only unless :rw follows
     #[arg(long, value_name = "SRC:DST[:rw]")]
-    #[arg(value_parser = OsStringValueParser::new().try_map(|text| parse_mount(&text)))]
+    #[arg(value_parser = OsStringValueParser::new().try_map(|text| parse_mount(&text, false)))]
     mount: Vec<Mount>,
-    /// Where the command starts [default: /home/sandbox]
-    #[arg(long, value_name = "DIR")]
+    /// Like --mount, but writable unless :ro follows, as in Docker
+    #[arg(short, long, value_name = "SRC:DST[:ro]")]
+    #[arg(value_parser = OsStringValueParser::new().try_map(|text| parse_mount(&text, true)))]
+    volume: Vec<Mount>,
+    /// Let commands change only /tmp, the home and :rw mounts, and gain no privilege
+    #[arg(long)]
+    read_only: bool,
+    /// Reach PORT in the sandbox from the host; ADDR defaults to 127.0.0.1, and HOSTPORT 0 is any
+    #[arg(short, long, value_name = "[ADDR:]HOSTPORT:PORT", value_parser = parse_publish)]
+    publish: Vec<Publish>,
+    /// Join this network, whose sandboxes reach each other by name where a `peer` rule allows it
+    #[arg(long, value_name = "NAME", value_parser = parse_network)]
+    network: Option<String>,
+    /// Where the command starts [default: the image's working directory, or the home]
+    #[arg(short, long, value_name = "DIR")]
     workdir: Option<PathBuf>,
-    /// Who the command runs as; 0 only in a microVM [default: 65532]
-    #[arg(long, value_name = "UID[:GID]", value_parser = parse_user)]
-    user: Option<User>,
+    /// Who the command runs as, such as root or 1000:1000 [default: the image's user, or 65532]
+    #[arg(short, long, value_name = "USER[:GROUP]")]
+    user: Option<String>,
     /// Set a variable; with a name alone, copy it from this environment
-    #[arg(long, value_name = "K[=V]")]
+    #[arg(short, long, value_name = "K[=V]")]
     pub(super) env: Vec<OsString>,
     /// The most memory, such as 512m or 4GiB [default: 2GiB]
     #[arg(long, value_name = "SIZE", value_parser = outgate_policy::parse_size)]
@@ -57,7 +72,7 @@ pub(crate) struct SandboxArgs {
     /// The most processes and threads [default: 1024]
     #[arg(long, value_name = "N")]
     pids: Option<u32>,
-    /// The size of a microVM's writable layer [default: 4GiB]
+    /// The most that the sandbox can write to its root [default: 16GiB]
     #[arg(long, value_name = "SIZE", value_parser = outgate_policy::parse_size)]
     disk: Option<u64>,
     /// A microVM's kernel [default: the one from `make setup`]
@@ -72,9 +87,25 @@ pub(crate) struct SandboxArgs {
     /// Give the command a terminal
     #[arg(short, long)]
     tty: bool,
+    #[command(flatten)]
+    _habits: DockerHabits,
     /// The program and its arguments; with --image, what follows its entrypoint
     #[arg(required_unless_present = "image", trailing_var_arg = true, help_heading = None)]
     command: Vec<OsString>,
+}
+
+/// Flags that ask for what is so anyway.
+#[derive(clap::Args)]
+pub(super) struct DockerHabits {
+    /// Changes nothing, since stdin is always passed on
+    #[arg(short, long)]
+    interactive: bool,
+}
+
+#[derive(Clone)]
+enum ImageArg {
+    Image(Reference),
+    Snapshot(String),
 }
 
 impl SandboxArgs {
@@ -98,7 +129,9 @@ impl SandboxArgs {
             (_, Some(_)) => bail!("--gvisor-network needs --runtime gvisor"),
         };
         spec.rootfs = self.rootfs;
-        spec.mounts = self.mount;
+        spec.mounts = [self.mount, self.volume].concat();
+        (spec.read_only, spec.publish) = (self.read_only, self.publish);
+        spec.attachment.network = self.network.map(|name| Network { name, aliases: Vec::new() });
         spec.env = self.env.iter().map(|text| variable(text)).collect::<Result<_, _>>()?;
         spec.memory = self.memory.unwrap_or(spec.memory);
         spec.cpus = self.cpus.unwrap_or(spec.cpus);
@@ -107,16 +140,34 @@ impl SandboxArgs {
         spec.disk = self.disk;
         spec.kernel = self.kernel;
         spec.boot_timeout = self.boot_timeout;
-        if let Some(reference) = &self.image {
-            let image = self.pull.obtain(reference, gateway)?;
-            spec.use_image(&image);
-            exec.command = image.command(self.entrypoint, exec.command);
-            if self.user.is_none() {
-                spec.user = image.user(spec.user)?;
+        let image = match self.image {
+            None => None,
+            Some(ImageArg::Image(reference)) => {
+                spec.image_name = Some(reference.to_string());
+                Some(self.pull.obtain(&reference, gateway)?)
             }
+            Some(ImageArg::Snapshot(tag)) => {
+                let snapshot = Snapshots::new(&gateway.state_dir).find(&tag)?;
+                let below = snapshot.manifest.image.as_ref().map(|id| {
+                    let image = Cache::open(&gateway.state_dir)?.by_id(id)?;
+                    image.with_context(|| {
+                        format!("the snapshot {tag} needs the image {id}; pull it again")
+                    })
+                });
+                spec.image_name = Some(format!("{SNAPSHOT}{tag}"));
+                spec.use_snapshot(snapshot);
+                below.transpose()?
+            }
+        };
+        match &image {
+            Some(image) => {
+                spec.use_image(image);
+                exec.command = image.command(self.entrypoint, exec.command);
+            }
+            None => drop(exec.command.splice(..0, self.entrypoint.filter(|it| !it.is_empty()))),
         }
+        spec.choose_user(self.user.as_deref())?;
         spec.workdir = self.workdir.unwrap_or(spec.workdir);
-        spec.user = self.user.unwrap_or(spec.user);
         Ok((spec, exec))
     }
 }
@@ -132,6 +183,9 @@ where
     })
 }
 
+/// What `--image` starts with to name a snapshot.
+const SNAPSHOT: &str = "snapshot:";
+
 const RUNTIMES: &[(&str, Runtime)] = &[
     ("container", Runtime::Container),
     ("gvisor", Runtime::Gvisor(GvisorNetwork::Sandbox)),
@@ -142,10 +196,11 @@ const RUNTIMES: &[(&str, Runtime)] = &[
 const STACKS: &[(&str, GvisorNetwork)] =
     &[("sandbox", GvisorNetwork::Sandbox), ("host", GvisorNetwork::Host)];
 
-fn parse_mount(text: &OsStr) -> anyhow::Result<Mount> {
+fn parse_mount(text: &OsStr, is_writable: bool) -> anyhow::Result<Mount> {
     let parts: Vec<_> = text.as_bytes().split(|byte| *byte == b':').collect();
     let (source, destination, writable) = match parts[..] {
-        [source, destination] | [source, destination, b"ro"] => (source, destination, false),
+        [source, destination] => (source, destination, is_writable),
+        [source, destination, b"ro"] => (source, destination, false),
         [source, destination, b"rw"] => (source, destination, true),
         _ => bail!("expected SRC:DST, or SRC:DST:rw to let the sandbox write"),
     };
@@ -155,11 +210,32 @@ fn parse_mount(text: &OsStr) -> anyhow::Result<Mount> {
     Ok(Mount { source: source.into(), destination: destination.into(), writable })
 }
 
-fn parse_user(text: &str) -> anyhow::Result<User> {
-    let (uid, gid) = text.split_once(':').unwrap_or((text, text));
-    let ids = uid.parse().ok().zip(gid.parse().ok());
-    let (uid, gid) = ids.context("expected numbers, such as 1000 or 1000:1000")?;
-    Ok(User { uid, gid })
+fn parse_image(text: &str) -> anyhow::Result<ImageArg> {
+    Ok(match text.strip_prefix(SNAPSHOT) {
+        Some(tag) => ImageArg::Snapshot(tag.into()),
+        None => ImageArg::Image(text.parse()?),
+    })
+}
+
+pub(super) fn parse_publish(text: &str) -> anyhow::Result<Publish> {
+    let (route, protocol) = text.split_once('/').unwrap_or((text, "tcp"));
+    ensure!(protocol == "tcp", "only TCP ports can be published");
+    let parse = || {
+        let (listen, port) = route.rsplit_once(':')?;
+        let on_loopback = || Some(SocketAddr::from((Ipv4Addr::LOCALHOST, listen.parse().ok()?)));
+        let listen = listen.parse().ok().or_else(on_loopback)?;
+        Some(Publish { listen, port: port.parse().ok().filter(|port| *port != 0)? })
+    };
+    parse().context("expected [ADDR:]HOSTPORT:PORT, such as 8080:3000 or 0.0.0.0:8080:3000")
+}
+
+/// To a user of Docker, these two would seem to do what they do there.
+fn parse_network(name: &str) -> anyhow::Result<String> {
+    ensure!(
+        !["host", "none"].contains(&name),
+        "a sandbox's network is always guarded, and reaches nothing without a policy; choose another name"
+    );
+    Ok(name.into())
 }
 
 /// A variable from `K=V`, or from `K` and our own environment.
@@ -205,12 +281,26 @@ mod tests {
         };
         assert_eq!(spec.mounts, [mount(".", "/work", true), mount("a", "/b", false)]);
         assert_eq!((spec.rootfs, spec.workdir), (Some("r".into()), "/work".into()));
-        assert_eq!(spec.user, User { uid: 7, gid: 8 });
+        assert_eq!(spec.user.to_string(), "7:8");
         assert_eq!(spec.env, [("A".into(), "b=c".into())]);
         assert_eq!((spec.memory, spec.cpus, spec.pids), (64 << 20, 0.5, 9));
         assert_eq!((exec.timeout, exec.tty), (Some(Duration::from_secs(120)), true));
         assert_eq!(exec.command, ["ls", "-t", "--pids"]);
         assert_eq!(spec.name, "box");
+    }
+
+    #[test]
+    fn dockers_short_flags_mean_what_they_do_there() {
+        let line =
+            "-it -e A=b -w /work -u root -v .:/work -v a:/b:ro -p 1:2 -p [::1]:3:4/tcp -- ls";
+        let (spec, exec) = spec(line).unwrap();
+        assert_eq!(Vec::from_iter(spec.mounts.iter().map(|it| it.writable)), [true, false]);
+        let ports = spec.publish.iter().map(|it| format!("{} {}", it.listen, it.port));
+        assert_eq!(Vec::from_iter(ports), ["127.0.0.1:1 2", "[::1]:3 4"]);
+        assert_eq!(
+            (spec.user.uid, spec.workdir, spec.env.len(), exec.tty),
+            (0, "/work".into(), 1, true)
+        );
     }
 
     #[test]
@@ -224,7 +314,12 @@ mod tests {
             ("--mount .:rw", "absolute path"),
             ("--image a --rootfs b", "cannot be used with"),
             ("--plain-http", "--image"),
-            ("--user alice", "expected numbers"),
+            ("--user alice", "not in the sandbox's /etc/passwd"),
+            ("-p 80", "HOSTPORT:PORT"),
+            ("-p 53:53/udp", "only TCP"),
+            ("-p 80:0", "HOSTPORT:PORT"),
+            ("--network host", "always guarded"),
+            ("--image snapshot:../a", "the tag"),
             ("--memory lots", "a number and a unit"),
             ("--timeout soon", "expected a duration"),
             ("--env OUTGATE_NEVER_SET", "not set here"),

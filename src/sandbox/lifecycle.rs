@@ -67,10 +67,16 @@ impl Pause {
 
 impl Extend {
     pub(super) async fn perform(self, registry: &Registry) -> anyhow::Result<()> {
-        ensure!(!self.ttl.is_zero(), "--ttl must be longer than zero; `outgate rm` ends a sandbox now");
+        ensure!(
+            !self.ttl.is_zero(),
+            "--ttl must be longer than zero; `outgate rm` ends a sandbox now"
+        );
         let name = &self.name;
         let expires = Shim { registry, name }.extend(self.ttl).await?.expires.unwrap_or_default();
-        self.output.show(&json!({ "name": name, "expires": expires }), format!("{name} ends at {expires:.0}"))
+        self.output.show(
+            &json!({ "name": name, "expires": expires }),
+            format!("{name} ends at {expires:.0}"),
+        )
     }
 }
 
@@ -81,9 +87,12 @@ impl Forward {
         for route in &self.ports {
             let listener = route.bind()?;
             routes.push(Publish { listen: listener.local_addr()?, ..*route });
-            calls.push(Box::pin(Shim { registry, name }.forward(listener, route.port).await?.ended()));
+            calls.push(Box::pin(
+                Shim { registry, name }.forward(listener, route.port).await?.ended(),
+            ));
         }
-        let line = |Publish { listen, port }: &Publish| format!("{listen} leads to port {port} of {name}");
+        let line =
+            |Publish { listen, port }: &Publish| format!("{listen} leads to port {port} of {name}");
         self.output.show(&routes, Vec::from_iter(routes.iter().map(line)).join("\n"))?;
         select_all(calls).await;
         anstream::eprintln!("outgate: {name} has ended");
@@ -100,7 +109,8 @@ impl Rm {
                 warn("no sandbox of `run` or `create` has such labels; `outgate ps` shows theirs");
             }
         }
-        let failures = self.names.iter().filter_map(|name| outgate_runner::remove(registry, name).err());
+        let failures =
+            self.names.iter().filter_map(|name| outgate_runner::remove(registry, name).err());
         Ok(failures.fold(ExitCode::SUCCESS, |_, error| conclude(Err(error.into()), 1)))
     }
 }
@@ -113,5 +123,9 @@ async fn labelled(registry: &Registry, labels: &[(String, String)]) -> anyhow::R
         all => all?,
     };
     let has = |own: &Labels| labels.iter().all(|label| matches(&[label.clone()].into(), own));
-    Ok(all.into_iter().filter(|it| has(&it.labels) && ours.contains(&it.name)).map(|it| it.name).collect())
+    Ok(all
+        .into_iter()
+        .filter(|it| has(&it.labels) && ours.contains(&it.name))
+        .map(|it| it.name)
+        .collect())
 }

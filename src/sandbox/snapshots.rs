@@ -61,7 +61,13 @@ impl Manage {
 fn row(snapshot: &Snapshot) -> [String; 5] {
     let Snapshot { tag, manifest, .. } = snapshot;
     let created = format!("{:.0}", manifest.created);
-    [tag.clone(), escaped(&manifest.sandbox), kind(snapshot).into(), created, text::size(snapshot.size())]
+    [
+        tag.clone(),
+        escaped(&manifest.sandbox),
+        kind(snapshot).into(),
+        created,
+        text::size(snapshot.size()),
+    ]
 }
 
 fn describe(snapshot: &Snapshot) -> Value {

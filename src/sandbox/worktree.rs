@@ -12,7 +12,8 @@ use outgate_runner::Mount;
 pub(super) fn advice(mount: &Mount, all: &[Mount]) -> Option<String> {
     let source = mount.source.canonicalize().ok()?;
     let named = PathBuf::from(read(&source.join(".git"))?.strip_prefix("gitdir:")?.trim());
-    let (git_dir, inside) = (source.join(&named).canonicalize().ok()?, normalise(&mount.destination.join(named)));
+    let (git_dir, inside) =
+        (source.join(&named).canonicalize().ok()?, normalise(&mount.destination.join(named)));
     let shows = |it: &Mount| {
         let below = inside.strip_prefix(&it.destination);
         below.is_ok_and(|below| it.source.join(below).canonicalize().is_ok_and(|it| it == git_dir))
@@ -21,13 +22,20 @@ pub(super) fn advice(mount: &Mount, all: &[Mount]) -> Option<String> {
         return None;
     }
     let (mode, shown) = (if mount.writable { ":rw" } else { "" }, mount.source.display());
-    let leads_to = |path: &str, wanted: &Path| git_dir.join(path.trim()).canonicalize().is_ok_and(|it| it == wanted);
+    let leads_to = |path: &str, wanted: &Path| {
+        git_dir.join(path.trim()).canonicalize().is_ok_and(|it| it == wanted)
+    };
     if read(&git_dir.join("gitdir")).is_some_and(|back| leads_to(&back, &source.join(".git"))) {
-        let (from, to) = (git_dir.ancestors().nth(2)?.display(), inside.ancestors().nth(2)?.display());
-        return Some(format!("{shown} is a git worktree, so git also needs --mount {from}:{to}{mode}"));
+        let (from, to) =
+            (git_dir.ancestors().nth(2)?.display(), inside.ancestors().nth(2)?.display());
+        return Some(format!(
+            "{shown} is a git worktree, so git also needs --mount {from}:{to}{mode}"
+        ));
     }
     let config = read(&git_dir.join("config"))?;
-    config.lines().find(|line| line.trim().strip_prefix("worktree =").is_some_and(|it| leads_to(it, &source)))?;
+    config.lines().find(|line| {
+        line.trim().strip_prefix("worktree =").is_some_and(|it| leads_to(it, &source))
+    })?;
     let top = git_dir.ancestors().find(|it| it.ends_with(".git"))?.parent()?;
     let (to, below) = (&mount.destination, source.strip_prefix(top).ok()?);
     Some(format!(
