@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 use std::sync::Arc;
 
-use outgate_api::record::{self, Entry, Event, Record};
+use outgate_api::record::{self, Direction, Entry, Event, Record};
 use outgate_audit::query::Filter;
 use outgate_common::text::escaped;
 use outgate_policy::{Guard, Hostname, Judge, Policy, Protocol, Reason, Verdict};
@@ -69,11 +69,20 @@ impl PastFlow {
     }
 }
 
+/// The name and the port that a connection to a neighbour asked for.
+pub(super) fn past_peer(entry: &Entry) -> Option<(Hostname, u16)> {
+    let name = Hostname::from_wire(entry.host.as_ref()?.as_bytes()).ok()?;
+    Some((name, entry.port.filter(|&port| port != 0)?))
+}
+
 /// Where a record's attempt was bound, in printable ASCII.
 pub(super) struct RecordTarget<'a>(pub(super) &'a Entry);
 
 impl fmt::Display for RecordTarget<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.0.peer.is_some() && self.0.direction != Some(Direction::In) {
+            f.write_str("peer:")?;
+        }
         match (&self.0.host, self.0.address) {
             (Some(host), _) => write!(f, "{:.MAX_NAME_CHARS$}", escaped(host))?,
             (None, Some(IpAddr::V6(ip))) => write!(f, "[{ip}]")?,

@@ -14,6 +14,7 @@ use outgate_policy::{Attempt, Decision, Destination, Miss, Place, Request, Sourc
 use outgate_policy::{Errors, Guard, Hostname, Judge, Origin, Policy, Protocol, Reason, Verdict};
 use serde::Serialize;
 
+use super::neighbours::{self, Neighbours};
 use crate::flags::one_of;
 use crate::layers::Layers;
 
@@ -36,7 +37,7 @@ pub(super) struct Args {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
-    /// A host, host:port, address or URL; the port defaults to 443
+    /// A host, host:port, address, URL or peer:NAME:PORT; the port defaults to 443
     target: Destination,
 }
 
@@ -55,6 +56,10 @@ struct Explanation<'a> {
     host: Option<&'a Hostname>,
     address: Option<IpAddr>,
     port: u16,
+    /// Whether it was judged as a sandbox on the same network.
+    peer: bool,
+    /// What the verdict depends on, where the target is or may be a sandbox.
+    note: Option<String>,
     /// Whether `http` or `git` rules judge each request.
     inspected: bool,
     method: Option<String>,
@@ -67,11 +72,8 @@ struct Explanation<'a> {
 }
 
 pub(super) fn run(args: &Args, options: &Options) -> anyhow::Result<ExitCode> {
-    let (host, address) = match &args.target.place {
-        Place::Name(name) | Place::Peer(name) => (Some(name), args.resolves_to),
-        Place::Address(ip) => (None, Some(*ip)),
-    };
-    ensure!(host.is_some() || args.resolves_to.is_none(), "--resolves-to needs a name as target");
+    let is_name = matches!(args.target.place, Place::Name(_));
+    ensure!(is_name || args.resolves_to.is_none(), "--resolves-to needs a name as target");
     let ceiling = options.gateway.ceiling.as_ref().map(crate::layers::read).transpose()?;
     let (policy, ceiling) = match compile(&args.layers.sources()?, ceiling) {
         Ok(compiled) => compiled,
@@ -80,7 +82,9 @@ pub(super) fn run(args: &Args, options: &Options) -> anyhow::Result<ExitCode> {
             return Ok(ExitCode::from(2));
         }
     };
-    let guard = Guard::new(options.gateway.public_ranges.clone());
+    let (mut guard, neighbours) =
+        (Guard::new(options.gateway.public_ranges.clone()), Neighbours::ask(options));
+    neighbours.add_to(&mut guard);
     let judge =
         Judge { policy: &policy, ceiling: ceiling.as_ref(), guard: &guard, now: Timestamp::now() };
 
@@ -90,25 +94,33 @@ pub(super) fn run(args: &Args, options: &Options) -> anyhow::Result<ExitCode> {
         push: args.push.clone(),
         ..args.target.clone()
     };
+    let (asked, note) = neighbours.place(judge, &asked, args.resolves_to);
+    let (host, address) = match &asked.place {
+        Place::Name(name) | Place::Peer(name) => (Some(name), args.resolves_to),
+        Place::Address(ip) => (None, Some(*ip)),
+    };
+    let peer = matches!(asked.place, Place::Peer(_));
     let (method, path) = asked.request(judge).unzip();
     let (protocol, decision) = asked.put_to(judge, args.resolves_to);
     let author = if decision.reason == Reason::Ceiling { judge.ceiling } else { Some(&policy) };
     let is_curable = is_for_want_of_a_rule(decision.reason);
     let remedy = if is_curable { remedy(judge, &asked, protocol, address) } else { Err(None) };
+    let opened = address.filter(|_| !is_name && decision.verdict != Verdict::Deny);
     let explanation = Explanation {
         verdict: decision.verdict,
         reason: decision.reason,
         message: decision.reason.message(),
         rule: decision.rule.as_deref(),
         origin: author.and_then(|author| author.origin(&decision)),
-        nearest: author
-            .and_then(|author| nearest(author, &decision, &args.target, protocol, judge.now)),
+        nearest: author.and_then(|author| nearest(author, &decision, &asked, protocol, judge.now)),
         policy: policy.hash(),
         protocol,
         host,
         address,
         port: args.target.port,
-        inspected: host.is_some_and(|name| judge.inspects(name, args.target.port)),
+        peer,
+        note: note.or_else(|| neighbours::caveat(judge, opened?)),
+        inspected: !peer && host.is_some_and(|name| judge.inspects(name, args.target.port)),
         method,
         path,
         is_capped: remedy == Err(Some(Reason::Ceiling)),
@@ -117,7 +129,7 @@ pub(super) fn run(args: &Args, options: &Options) -> anyhow::Result<ExitCode> {
     if args.json {
         writeln!(anstream::stdout(), "{}", serde_json::to_string(&explanation)?)?;
     } else {
-        explanation.print(&args.target)?;
+        explanation.print(&asked)?;
     }
     Ok(if decision.verdict == Verdict::Deny { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
@@ -142,6 +154,13 @@ fn remedy(
     spoken: Protocol,
     address: Option<IpAddr>,
 ) -> Result<String, Option<Reason>> {
+    if let Place::Peer(name) = &asked.place {
+        return if spoken == Protocol::Udp {
+            Err(None)
+        } else {
+            judge.peer_remedy(name, asked.port)
+        };
+    }
     // The request counts even where no rule reads it yet: the new rule may have to.
     let line = asked.request_line();
     let query = asked.path.as_ref().and_then(|path| Some(path.split_once('?')?.1));
@@ -171,6 +190,9 @@ fn nearest<'a>(
         }
         (Place::Address(ip), Reason::NoRule | Reason::Ceiling | Reason::PrivateAddress) => {
             policy.nearest_to_address(*ip, target.port, spoken, now)
+        }
+        (Place::Peer(name), Reason::NoRule | Reason::Ceiling) => {
+            policy.nearest_to_peer(name, target.port, now)
         }
         _ => None,
     }
@@ -203,6 +225,7 @@ impl Explanation<'_> {
             writeln!(out, "  from: {origin}")?;
             reason.iter().try_for_each(|reason| writeln!(out, "  why:  {reason}"))?;
         }
+        self.note.iter().try_for_each(|note| writeln!(out, "  note: {note}"))?;
         if self.is_capped {
             writeln!(out, "  note: the operator's ceiling would refuse it too")?;
         }

@@ -5,6 +5,7 @@ mod authoring;
 mod check;
 mod diff;
 mod explain;
+mod neighbours;
 mod presets;
 mod show;
 mod test;

@@ -90,14 +90,15 @@ fn outcomes(path: &Path, ceiling: Option<&Policy>, guard: &Guard) -> anyhow::Res
 
 impl Outcome {
     fn of(test: &Test, judge: Judge) -> Self {
-        let (protocol, decision) = test.destination.put_to(judge, test.resolves_to);
+        let destination = test.destination.or_peer(judge, test.resolves_to);
+        let (protocol, decision) = destination.put_to(judge, test.resolves_to);
         let author =
             if decision.reason == Reason::Ceiling { judge.ceiling } else { Some(judge.policy) };
         Self {
             line: test.line,
-            target: match test.destination.request(judge) {
-                Some((method, path)) => format!("{method} {}{}", test.destination, escaped(&path)),
-                None => test.destination.to_string(),
+            target: match destination.request(judge) {
+                Some((method, path)) => format!("{method} {destination}{}", escaped(&path)),
+                None => destination.to_string(),
             },
             protocol,
             expected: test.expected,

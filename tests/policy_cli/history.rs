@@ -76,6 +76,35 @@ fn learn_makes_no_rule_of_odd_names_guarded_addresses_or_mere_claims() {
 }
 
 #[test]
+fn neighbours_are_learned_and_replayed_as_peers() {
+    let allowed = |mut record: Value| {
+        for (key, value) in [("peer", "shop-db-1"), ("verdict", "allow"), ("reason", "rule")] {
+            record[key] = value.into();
+        }
+        record
+    };
+    let folder = journal(&[
+        allowed(json!({"host": "db", "event": "dns", "port": null})),
+        allowed(json!({"host": "db", "port": 443, "protocol": "tcp", "address": "192.88.99.70"})),
+        json!({"host": "cache", "peer": "cache", "port": 6379, "protocol": "tcp", "verdict": "deny"}),
+        json!({"direction": "in", "port": 8000, "verdict": "allow", "reason": "published"}),
+    ]);
+    let learned = ask(&folder, "learn").stdout;
+    assert_eq!(compile(&learned).hash(), compile("allow: ['peer:db:443']").hash(), "{learned}");
+    assert!(learned.contains("#   peer:cache:6379: no rule allows it"), "{learned}");
+
+    let changes = |policy: &str| {
+        folder.write("new.yaml", policy);
+        let report = json_of(&folder, "replay new.yaml --json");
+        let changes = report["changes"].as_array().unwrap().iter();
+        json!(changes.map(|it| [&it["destination"], &it["now"]]).collect::<Vec<_>>())
+    };
+    assert_eq!(changes(&learned), json!([]));
+    let expected = json!([["peer:db:443", "deny"], ["peer:cache:6379", "allow"]]);
+    assert_eq!(changes("allow: ['*:1-65535', 'peer:cache:6379']"), expected);
+}
+
+#[test]
 fn learn_writes_rules_for_names_that_look_like_slips() {
     let folder = journal(&["-a.test", "preset", "all"].map(|host| json!({"host": host})));
     let learned = ask(&folder, "learn").stdout;

@@ -10,6 +10,7 @@ mod import;
 mod init;
 mod language;
 mod lints;
+mod peers;
 mod requests;
 
 use std::fs;
@@ -47,10 +48,12 @@ impl Folder {
         fs::write(path, contents).unwrap();
     }
 
-    /// `outgate policy` with an empty environment and these arguments, split at spaces.
+    /// `outgate policy` with no gateway, no other variable and these arguments, split at spaces.
     fn command(&self, args: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_outgate"));
         command.env_clear().current_dir(self.path()).arg("policy").args(args.split(' '));
+        // `explain` asks the gateways that it finds there.
+        command.env("OUTGATE_RUNTIME_DIR", self.path().join("run"));
         command
     }
 

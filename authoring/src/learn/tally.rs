@@ -9,7 +9,7 @@ use outgate_policy::{
     Guard, Hostname, Judge, Mode, Place, Policy, Protocol, Reason, Source, Verdict,
 };
 
-use crate::history::{PastFlow, PastPolicies, RecordTarget};
+use crate::history::{PastFlow, PastPolicies, RecordTarget, past_peer};
 
 #[derive(Default)]
 pub(super) struct Observations {
@@ -63,7 +63,10 @@ impl Observations {
             (Event::Dns, Some(_)) => {
                 let name = entry.host.as_ref().map(|host| Hostname::from_wire(host.as_bytes()));
                 let Some(Ok(name)) = name else { return };
-                if fetched_records(entry) && address_check.on_name(&name).is_none() {
+                if fetched_records(entry)
+                    && entry.peer.is_none()
+                    && address_check.on_name(&name).is_none()
+                {
                     self.queried.add(name.clone(), count);
                 }
                 self.looked_up.add(name, count);
@@ -84,8 +87,16 @@ impl Observations {
         past: &mut PastPolicies,
     ) -> Result<(), &'static str> {
         let entry = &record.entry;
-        if entry.direction == Some(Direction::In) || entry.reason == Some(Reason::Passthrough) {
+        if entry.direction == Some(Direction::In)
+            || matches!(entry.reason, Some(Reason::Passthrough | Reason::Published))
+        {
             return Err("inbound and passed-through flows are not learned");
+        }
+        if entry.peer.is_some() {
+            let (name, port) = past_peer(entry).ok_or("the record lacks a valid destination")?;
+            let used = Use { place: Place::Peer(name), port, protocol: Protocol::Tcp };
+            self.used.add(used, entry.count.unwrap_or(1));
+            return Ok(());
         }
         let attempt = PastFlow::of(entry).filter(|it| it.address.port() != 0);
         let attempt = attempt.ok_or("the record lacks a valid destination")?;

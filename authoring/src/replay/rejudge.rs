@@ -5,7 +5,7 @@ use outgate_policy::{
     Decision, Guard, Hostname, Judge, Lookup, Protocol, Question, Reason, Refs, Request, Verdict,
 };
 
-use crate::history::{PastFlow, PastPolicies};
+use crate::history::{PastFlow, PastPolicies, past_peer};
 
 /// The new decision, or why the record does not tell. `None` if it is no attempt of its own.
 pub(super) fn rejudge(
@@ -43,6 +43,10 @@ pub(super) fn rejudge(
         Some(Reason::GitRef) if entry.ref_updates.is_some() => connection(record, judge, past),
         Some(reason) if !BY_RULES.contains(&reason) => Err(reason.message()),
         Some(_) if entry.event == Event::Dns => lookup(entry, judge),
+        Some(_) if entry.peer.is_some() => {
+            let judged = past_peer(entry).map(|(name, port)| judge.peer_decision(&name, port));
+            judged.map(|outcome| outcome.unwrap_or_else(|refusal| refusal)).ok_or(INCOMPLETE)
+        }
         Some(_) => connection(record, judge, past),
         None => Err(INCOMPLETE),
     })
@@ -51,6 +55,12 @@ pub(super) fn rejudge(
 fn lookup(entry: &Entry, judge: Judge) -> Result<Decision, &'static str> {
     let name = entry.host.as_ref().and_then(|host| Hostname::from_wire(host.as_bytes()).ok());
     let name = name.ok_or(INCOMPLETE)?;
+    match judge.names_peer(&name).then(|| judge.peer_lookup(&name)) {
+        Some(Ok(decision)) if entry.peer.is_some() => return Ok(decision),
+        Some(Ok(_)) => return Err("a `peer` rule names them, and the record names no neighbour"),
+        Some(Err(refusal)) if refusal.reason != Reason::NoRule => return Ok(refusal),
+        Some(Err(_)) | None => {}
+    }
     let wants_address = matches!(entry.query_type.as_deref(), None | Some("A" | "AAAA"));
     let decision = match judge.question(Question { name: &name, wants_address, search: &[] }) {
         Ok(Lookup::Upstream(decision)) => decision.decision().clone(),
