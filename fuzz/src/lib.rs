@@ -90,8 +90,9 @@ impl Target {
 fn fixtures(folder: &str) -> Vec<Vec<u8>> {
     let entries = fs::read_dir(repository().join(folder)).expect("the folder is there");
     let mut paths: Vec<_> = entries.map(|entry| entry.expect("it can be listed").path()).collect();
+    paths.retain(|path| path.is_file());
     paths.sort();
-    paths.iter().map(|path| fs::read(path).expect("it holds only files")).collect()
+    paths.iter().map(|path| fs::read(path).expect("it can be read")).collect()
 }
 
 fn repository() -> PathBuf {

@@ -83,7 +83,6 @@ fn containers_follow_the_policy(lab: &Lab, engine: &Engine, bad: &Origin) -> Res
     reaches(engine, "exec long", GOOD)?;
     let routes = lab.host().command("ip").args(["-o", "route", "show", "table", "all"]).read()?;
     assert!(!routes.contains("ogd"), "{routes}");
-    engine.refuses("run -p 8080:80 --network a box sleep 0", "cannot be published");
     Ok(())
 }
 
@@ -176,7 +175,10 @@ fn no_query_leaves_from_the_host(lab: &Lab, engine: &Engine) -> Result<()> {
     let mut admitted = vec!["own"];
     engine.docker(&format!("run -d --name own --dns {GATEWAY} --network a box sleep 600"))?;
     let plain = "run -d --name plain --network a box sleep 600";
+    engine.docker("network create -d outgate -o policy=agents --internal inner")?;
+    let shut = "run -d --name shut --network inner box sleep 600";
     if engine.major()? < 26 {
+        engine.refuses(shut, "add --dns");
         engine.refuses(plain, "add --dns");
         engine.refuses("network connect a both", "add --dns");
     } else {
@@ -188,6 +190,11 @@ fn no_query_leaves_from_the_host(lab: &Lab, engine: &Engine) -> Result<()> {
                 .refuses(&format!("network connect open {name}"), "conflicts with existing route");
             admitted.push(name);
         }
+        engine.docker(shut)?;
+        engine.refuses(&format!("exec shut {}", ask("secret")), "can't find");
+        engine.refuses("network connect inner plain", "before the container starts");
+        engine.docker("network connect a shut")?;
+        admitted.push("shut");
     }
     for name in admitted {
         reaches(engine, &format!("exec {name}"), GOOD)?;

@@ -11,6 +11,7 @@ mod certificates;
 mod chaining;
 mod clients;
 mod cni;
+mod compose;
 mod config;
 mod confinement;
 mod create;

@@ -1,6 +1,7 @@
 //! The policies in `examples/` stay fit to copy.
 
 use std::fs;
+use std::path::Path;
 
 use crate::Folder;
 
@@ -28,12 +29,14 @@ fn the_example_ceiling_has_room_for_the_other_examples() {
     }
 }
 
-/// A copy of `examples/`, and the names of its files.
+/// A copy of the policies in `examples/`, and their names.
 fn examples() -> (Folder, Vec<String>) {
     let folder = Folder::with(&[]);
     let mut names = Vec::new();
-    for entry in fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/examples")).unwrap() {
-        let entry = entry.unwrap();
+    let examples = Path::new(env!("CARGO_MANIFEST_DIR")).join("examples");
+    let entries = [examples.join("compose/policies"), examples].map(|it| fs::read_dir(it).unwrap());
+    for entry in entries.into_iter().flatten().map(Result::unwrap).filter(|it| it.path().is_file())
+    {
         let name = entry.file_name().into_string().unwrap();
         folder.write(&name, fs::read(entry.path()).unwrap());
         names.push(name);

@@ -8,9 +8,9 @@ use std::{fs, io};
 use anyhow::{Context, Result};
 use outgate_api::record::Labels;
 use serde::Deserialize;
-use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::de::DeserializeOwned;
 
-use super::container::{Id, Info, JoiningContainer};
+use super::container::{Id, Info, JoinedNetwork, JoiningContainer, NetworkSettings};
 use super::networks::Networks;
 use super::resolv_conf::ResolvConfFile;
 
@@ -19,8 +19,16 @@ use super::resolv_conf::ResolvConfFile;
 #[serde(default, rename_all = "PascalCase")]
 pub(super) struct HostConfig {
     pub(super) dns: Option<Vec<String>>,
-    pub(super) port_bindings: Option<BTreeMap<String, IgnoredAny>>,
+    pub(super) port_bindings: Option<BTreeMap<String, Option<Vec<PortBinding>>>>,
     pub(super) publish_all_ports: bool,
+}
+
+/// The host's side of a `-p`. What was not given is empty.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub(super) struct PortBinding {
+    pub(super) host_ip: String,
+    pub(super) host_port: String,
 }
 
 #[derive(Deserialize)]
@@ -29,7 +37,7 @@ struct SavedContainer {
     name: String,
     state: SavedState,
     config: SavedConfig,
-    network_settings: SavedNetworks,
+    network_settings: NetworkSettings,
 }
 
 #[derive(Deserialize)]
@@ -46,21 +54,15 @@ struct SavedConfig {
     labels: Option<Labels>,
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct SavedNetworks {
-    networks: BTreeMap<String, Membership>,
-}
-
-/// The id is empty until the container's first start, which only the API can ask for.
-#[derive(Deserialize)]
-struct Membership {
-    #[serde(rename = "NetworkID")]
-    network: Id,
-}
-
 pub(super) fn host_config(engine: &Info, container: &Id) -> Result<HostConfig> {
     read(&folder(engine, container).join("hostconfig.json"))
+}
+
+/// The aliases on `network` that the container had when Docker last saved it.
+pub(super) fn aliases(container: &JoiningContainer, network: &Id) -> Result<Vec<String>> {
+    let saved = saved(&container.engine, &container.id)?;
+    let name = container.networks.iter().find(|it| it.id == network.as_str()).map(|it| &*it.name);
+    Ok(saved.network_settings.aliases(network, name))
 }
 
 pub(super) fn resolv_conf(engine: &Info, container: &Id) -> ResolvConfFile {
@@ -76,7 +78,7 @@ pub(super) fn joining(
     let store = engine.docker_root_dir.join("network/files/local-kv.db");
     let bytes = fs::read(&store).context(format!("cannot read {}", store.display()))?;
     let id = owner(&bytes, sandbox_key).context(IDENTIFY)?;
-    let saved: SavedContainer = read(&folder(&engine, &id).join("config.v2.json"))?;
+    let saved = saved(&engine, &id)?;
     if saved.state.running && !saved.state.restarting {
         return Err(io::Error::other("it is running, so its files may be behind"))
             .context(IDENTIFY);
@@ -85,13 +87,18 @@ pub(super) fn joining(
     if !resolv_conf(&engine, &id).could_be_by(&engine.server_version) {
         engine.server_version.clear();
     }
-    let networks = saved.network_settings.networks.into_iter();
+    let mut networks = Vec::new();
+    for (name, membership) in saved.network_settings.networks.into_iter().flatten() {
+        // The id is empty until the container's first start, which only the API can ask for.
+        let id = Id::try_from(membership.network).ok().context(IDENTIFY)?;
+        networks.push(JoinedNetwork { name, kind: ours.kind(&id)?, id: id.as_str().into() });
+    }
     Ok(JoiningContainer {
         id,
         name: saved.name.trim_start_matches('/').into(),
         image: saved.config.image,
         labels: saved.config.labels.unwrap_or_default(),
-        networks: networks.map(|(name, it)| (name, ours.contains(&it.network))).collect(),
+        networks,
         is_running: false,
         engine,
     })
@@ -114,6 +121,10 @@ fn owner(store: &[u8], sandbox_key: &Path) -> Option<Id> {
         values.next()?.ok().map(|it: NamespaceRecord| it.container)
     });
     owners.next().filter(|first| owners.all(|other| other == *first))
+}
+
+fn saved(engine: &Info, container: &Id) -> Result<SavedContainer> {
+    read(&folder(engine, container).join("config.v2.json"))
 }
 
 fn folder(engine: &Info, container: &Id) -> PathBuf {

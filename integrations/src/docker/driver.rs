@@ -1,6 +1,5 @@
 //! A container's way onto a network and off it. Each endpoint is a sandbox on a veth of its own.
 
-use std::net::IpAddr;
 use std::path::PathBuf;
 use std::pin::pin;
 use std::sync::Arc;
@@ -9,27 +8,31 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use ipnet::IpNet;
 use outgate_api::client::{self, Client};
-use outgate_api::control::{Attachment, RefusedContainer, Tampering};
+use outgate_api::control::{Attachment, RefusedContainer, Sandbox};
 use outgate_ebpf::VethPair;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
+use tokio::sync::RwLock;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
-use tracing::{debug, error, info};
+use tracing::{info, warn};
 
-use super::admission::{self, CONTAINER_ID};
+use super::admission::{self, Admission};
 use super::container::{Id, JoiningContainer};
-use super::disk;
-use super::dns::Dns;
 use super::endpoints::Endpoints;
 use super::engine::DockerApi;
 use super::networks::{GuardedNetwork, Networks, NewNetwork};
+use super::publisher::Publisher;
+use super::{disk, routes};
 
 pub(super) struct NetworkDriver {
     gateway: Client,
     engine: DockerApi,
     networks: Networks,
     endpoints: Endpoints,
+    publisher: Arc<Publisher>,
+    /// Each leave holds it, so that an update cannot attach a sandbox that has just left.
+    leaving: RwLock<()>,
 }
 
 #[derive(Deserialize)]
@@ -56,8 +59,9 @@ impl NetworkDriver {
         engine: DockerApi,
         networks: Networks,
         endpoints: Endpoints,
+        publisher: Arc<Publisher>,
     ) -> Self {
-        Self { gateway, engine, networks, endpoints }
+        Self { gateway, engine, networks, endpoints, publisher, leaving: RwLock::default() }
     }
 
     pub(super) async fn create_network(&self, request: NewNetwork) -> Result<()> {
@@ -77,25 +81,23 @@ impl NetworkDriver {
     }
 
     /// Docker learns the veth's name from the answer, and so cannot use it before it is guarded.
-    pub(super) async fn join(&self, endpoint: EndpointRequest) -> Result<Value> {
-        let addresses = self.endpoints.addresses(&endpoint.id)?;
+    pub(super) async fn join(self: &Arc<Self>, endpoint: EndpointRequest) -> Result<Value> {
         let mut network = self.networks.load(&endpoint.network)?;
         let container = self.identify(&endpoint, &mut network).await?;
-        let (admitted, pair) = (admission::admit(&container), endpoint.pair());
-        let gateways = network.gateways.clone();
-        network
-            .labels
-            .insert(NETWORK_ID.into(), endpoint.network.as_str().chars().take(12).collect());
+        let pair = endpoint.pair();
+        let aliases = disk::aliases(&container, &endpoint.network)?;
         let attachment = Attachment {
             interface: pair.outer.clone(),
             policy: network.layers(),
-            labels: admission::labels(&container, network.labels),
-            addresses,
+            labels: admission::labels(&container, &endpoint.network, network.labels.clone()),
+            addresses: self.endpoints.addresses(&endpoint.id)?,
+            secrets: network.secrets(),
+            network: Some(admission::membership(&container, &endpoint.network, &aliases)),
             ..Attachment::default()
         };
         let name: String = container.name.chars().take(MAX_NAME_CHARS).collect();
-        let dns = match admitted {
-            Ok(dns) => dns,
+        let Admission { dns, ports } = match admission::admit(&container, &network) {
+            Ok(admission) => admission,
             Err(error) => {
                 let refused = RefusedContainer {
                     name,
@@ -107,15 +109,56 @@ impl NetworkDriver {
                 return Err(error);
             }
         };
+        let internal = self.networks.internal_subnets(&container)?;
         pair.create()?;
-        match self.gateway.attach(&name, &attachment).await {
+        let sandbox = match self.gateway.attach(&name, &attachment).await {
             // A container on two of our networks is two sandboxes.
             Err(client::Error::Refused(problem)) if problem.field.as_deref() == Some("name") => {
                 self.gateway.attach(&format!("{name}.{}", pair.outer), &attachment).await?
             }
             attached => attached?,
         };
-        Ok(joined(&pair, &gateways, dns))
+        if let Err(error) = self.publisher.open(&endpoint.id, &container.id, &sandbox, ports).await
+        {
+            // Docker sends no leave after a join that failed.
+            let _ = self.gateway.detach(&sandbox.name, false).await;
+            return Err(error);
+        }
+        if container.is_running {
+            tokio::spawn(Arc::clone(self).add_aliases(
+                container,
+                endpoint.network,
+                sandbox,
+                attachment,
+            ));
+        }
+        // With no routes, a container uses an internal network only for its neighbours.
+        let gateways = if network.internal { &[][..] } else { &network.gateways };
+        Ok(routes::joined(&pair, gateways, dns, &internal))
+    }
+
+    /// Docker shows the aliases of a running container only once it has joined.
+    async fn add_aliases(
+        self: Arc<Self>,
+        container: JoiningContainer,
+        network: Id,
+        sandbox: Sandbox,
+        attachment: Attachment,
+    ) {
+        let add = async {
+            let aliases = self.engine.aliases(&container.id, &network).await?;
+            let network = Some(admission::membership(&container, &network, &aliases));
+            let _no_leave = self.leaving.write().await;
+            if network != attachment.network
+                && self.gateway.sandbox(&sandbox.name).await?.id == sandbox.id
+            {
+                self.gateway.attach(&sandbox.name, &Attachment { network, ..attachment }).await?;
+            }
+            anyhow::Ok(())
+        };
+        if let Err(error) = add.await {
+            warn!(sandbox = sandbox.name, error = format!("{error:#}"), "cannot add its aliases");
+        }
     }
 
     /// A dockerd that is starting accepts connections to its API, and answers none until its
@@ -162,7 +205,8 @@ impl NetworkDriver {
     }
 
     pub(super) async fn leave(&self, endpoint: &EndpointRequest) -> Result<()> {
-        let outer = endpoint.pair().outer;
+        self.publisher.close(&endpoint.id).await;
+        let (outer, _leaving) = (endpoint.pair().outer, self.leaving.read().await);
         if let Some(sandbox) =
             self.gateway.sandboxes().await?.iter().find(|it| it.interface == outer)
         {
@@ -172,79 +216,22 @@ impl NetworkDriver {
     }
 
     pub(super) async fn delete_endpoint(&self, endpoint: EndpointRequest) -> Result<()> {
+        self.publisher.close(&endpoint.id).await;
         self.endpoints.remove(&endpoint.id);
         let deleted = spawn_blocking(move || endpoint.pair().delete()).await;
         Ok(deleted.context("cannot delete the veth")??)
     }
-
-    /// Docker does not ask us before it connects a running container to another network.
-    pub(super) async fn watch_for_other_networks(self: Arc<Self>) {
-        loop {
-            if !self.networks.is_empty()
-                && let Err(refusal) = self.disconnect_unguarded().await
-            {
-                debug!(%refusal, "cannot look for unguarded networks");
-            }
-            tokio::time::sleep(WATCH_INTERVAL).await;
-        }
-    }
-
-    async fn disconnect_unguarded(&self) -> Result<()> {
-        let (containers, all) = (self.engine.running().await?, self.engine.networks().await?);
-        for container in &containers {
-            let networks = container.networks(&all).filter_map(|(_, network)| network);
-            let (ours, others): (Vec<_>, Vec<_>) = networks.partition(|it| it.is_guarded());
-            for other in others.iter().filter(|_| !ours.is_empty()) {
-                let outcome = match self.engine.disconnect(&other.id, &container.id).await {
-                    Ok(()) => "disconnected".into(),
-                    Err(error) => format!("{error:#}"),
-                };
-                let detail = format!("it was on the unguarded network {:?}; {outcome}", other.name);
-                error!(container = container.name(), detail, "a container had a second way out");
-                let labels = [(CONTAINER_ID.into(), container.id.as_str().into())].into();
-                self.gateway.report_tampering(&Tampering { labels, detail }).await?;
-            }
-        }
-        Ok(())
-    }
-}
-
-/// The answer to a join.
-fn joined(pair: &VethPair, gateways: &[IpAddr], dns: Dns) -> Value {
-    let mut reply = json!({
-        "InterfaceName": { "SrcName": pair.inner, "DstPrefix": "eth" },
-        "DisableGatewayService": true,
-    });
-    let mut routes = Vec::new();
-    for gateway in gateways {
-        let (key, halves) = match gateway {
-            IpAddr::V4(_) => ("Gateway", ["0.0.0.0/1", "128.0.0.0/1"]),
-            IpAddr::V6(_) => ("GatewayIPv6", ["::/1", "8000::/1"]),
-        };
-        match dns {
-            Dns::Forwarded => reply[key] = json!(gateway),
-            Dns::Direct => {
-                routes
-                    .extend(halves.map(|half| json!({ "Destination": half, "NextHop": gateway })));
-            }
-        }
-    }
-    reply["StaticRoutes"] = routes.into();
-    reply
 }
 
 impl EndpointRequest {
     /// The names follow from the id, so a restarted daemon needs no record of them.
     fn pair(&self) -> VethPair {
-        let id: String = self.id.as_str().chars().take(12).collect();
+        let id = self.id.short();
         VethPair { outer: format!("ogd{id}"), inner: format!("ogc{id}") }
     }
 }
 
-/// The label that tells a container's sandboxes apart.
-const NETWORK_ID: &str = "docker.network";
 /// Leaves room for a suffix in a sandbox's name.
 const MAX_NAME_CHARS: usize = 100;
 const API_HEAD_START: Duration = Duration::from_millis(500);
 const DISK_ATTEMPTS: usize = 3;
-const WATCH_INTERVAL: Duration = Duration::from_secs(1);

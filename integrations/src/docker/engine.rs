@@ -1,5 +1,5 @@
 //! What we ask Docker. It holds a container's lock during a join, so inspecting the container would
-//! wait for our own answer; the calls here do not take that lock.
+//! wait for our own answer; the calls of a join do not take that lock.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -12,11 +12,11 @@ use hyper::Method;
 use outgate_api::http;
 use outgate_api::record::Labels;
 use serde::Deserialize;
-use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use super::container::{Id, JoiningContainer};
+use super::container::{Id, JoinedNetwork, JoiningContainer, NetworkKind, NetworkSettings};
 
 /// Docker's API, by its socket.
 #[derive(Clone)]
@@ -30,13 +30,7 @@ pub(super) struct Container {
     image: String,
     state: String,
     labels: Option<Labels>,
-    network_settings: Option<Memberships>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct Memberships {
-    networks: Option<BTreeMap<String, IgnoredAny>>,
+    network_settings: Option<NetworkSettings>,
 }
 
 #[derive(Deserialize)]
@@ -45,6 +39,8 @@ pub(super) struct Network {
     pub(super) id: String,
     pub(super) name: String,
     pub(super) driver: String,
+    #[serde(default)]
+    internal: bool,
     containers: Option<BTreeMap<String, NetworkMember>>,
 }
 
@@ -63,9 +59,18 @@ impl DockerApi {
             self.call("/info", None),
             self.networks()
         )?;
-        let networks = (container.networks(&all))
-            .map(|(name, it)| (name.into(), it.is_some_and(Network::is_guarded)))
-            .collect();
+        let mut networks: Vec<_> = container.networks(&all).collect();
+        // A running container is not yet listed on the network that it is joining.
+        if !networks.iter().any(|(_, it)| it.is_some_and(|it| it.id == network.as_str())) {
+            let joined = all.iter().find(|it| it.id == network.as_str());
+            networks.extend(joined.map(|it| (it.name.as_str(), Some(it))));
+        }
+        let describe = |(name, it): (&str, Option<&Network>)| JoinedNetwork {
+            name: name.into(),
+            id: it.map(|it| it.id.clone()).unwrap_or_default(),
+            kind: it.map_or(NetworkKind::Unguarded, Network::kind),
+        };
+        let networks = networks.into_iter().map(describe).collect();
         Ok(JoiningContainer {
             name: container.name().into(),
             is_running: !["created", "exited", "restarting"].contains(&container.state.as_str()),
@@ -75,6 +80,17 @@ impl DockerApi {
             networks,
             engine,
         })
+    }
+
+    /// The container's aliases on a network. The answer waits for a join that is under way.
+    pub(super) async fn aliases(&self, container: &Id, network: &Id) -> Result<Vec<String>> {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "PascalCase")]
+        struct Details {
+            network_settings: NetworkSettings,
+        }
+        let path = format!("/containers/{}/json", container.as_str());
+        Ok(self.call::<Details>(&path, None).await?.network_settings.aliases(network, None))
     }
 
     pub(super) async fn networks(&self) -> Result<Vec<Network>> {
@@ -142,6 +158,14 @@ impl Container {
 impl Network {
     pub(super) fn is_guarded(&self) -> bool {
         self.driver == super::NAME
+    }
+
+    fn kind(&self) -> NetworkKind {
+        match (self.is_guarded(), self.internal) {
+            (false, _) => NetworkKind::Unguarded,
+            (true, false) => NetworkKind::Ordinary,
+            (true, true) => NetworkKind::Internal,
+        }
     }
 }
 

@@ -8,7 +8,11 @@ mod driver;
 mod endpoints;
 mod engine;
 mod networks;
+mod ports;
+mod publisher;
 mod resolv_conf;
+mod routes;
+mod watch;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -30,6 +34,7 @@ use self::driver::NetworkDriver;
 use self::endpoints::Endpoints;
 use self::engine::DockerApi;
 use self::networks::Networks;
+use self::publisher::Publisher;
 
 /// Answers Docker, whose own API is at `docker_socket`. It never returns.
 pub async fn serve(
@@ -40,9 +45,10 @@ pub async fn serve(
     [state_dir, runtime_dir]: [PathBuf; 2],
 ) {
     let (networks, endpoints) = (Networks::new(&state_dir), Endpoints::new(&runtime_dir));
-    let driver =
-        Arc::new(NetworkDriver::new(gateway, DockerApi(docker_socket), networks, endpoints));
-    tokio::spawn(Arc::clone(&driver).watch_for_other_networks());
+    let (engine, publisher) =
+        (DockerApi(docker_socket), Publisher::restore(gateway.clone(), &runtime_dir));
+    tokio::spawn(watch::for_other_networks(gateway.clone(), engine.clone(), networks.clone()));
+    let driver = Arc::new(NetworkDriver::new(gateway, engine, networks, endpoints, publisher));
     let routes = Router::new().fallback(answer).with_state(driver);
     loop {
         let ((stream, _), blocker) = server.accept(|| listener.accept()).await;
@@ -65,7 +71,7 @@ async fn answer(
     }
 }
 
-async fn call(driver: &NetworkDriver, method: &str, body: &[u8]) -> Result<Option<Value>> {
+async fn call(driver: &Arc<NetworkDriver>, method: &str, body: &[u8]) -> Result<Option<Value>> {
     match method {
         "/Plugin.Activate" => return Ok(Some(json!({ "Implements": ["NetworkDriver"] }))),
         "GetCapabilities" => return Ok(Some(json!({ "Scope": "local" }))),
@@ -76,7 +82,7 @@ async fn call(driver: &NetworkDriver, method: &str, body: &[u8]) -> Result<Optio
         "Leave" => driver.leave(&parse(body)?).await?,
         "DeleteEndpoint" => driver.delete_endpoint(parse(body)?).await?,
         "EndpointOperInfo" | "DiscoverNew" | "DiscoverDelete" => {}
-        // Published ports were refused at the join.
+        // Ports are published at the join: Docker sends these only for an endpoint with a gateway.
         "ProgramExternalConnectivity" | "RevokeExternalConnectivity" => {}
         _ => return Ok(None),
     }

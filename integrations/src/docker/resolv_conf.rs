@@ -26,11 +26,15 @@ impl ResolvConfFile {
     }
 
     /// In place, since it may be mounted already. Docker leaves an edited file alone.
-    pub(super) fn point_at_us(&self) -> io::Result<()> {
+    ///
+    /// A query to us arrives on the ordinary network, where an internal network's names are unknown.
+    /// So a container that has one asks Docker first, which knows them and fails the rest.
+    pub(super) fn point_at_us(&self, has_internal: bool) -> io::Result<()> {
         let old = self.read()?;
         let is_kept = |line: &&str| ["search", "options"].iter().any(|it| line.starts_with(it));
         let kept: String = old.lines().filter(is_kept).flat_map(|line| [line, "\n"]).collect();
-        fs::write(&self.0, format!("# Written by Outgate.\nnameserver {SERVER}\n{kept}"))
+        let first = if has_internal { "nameserver 127.0.0.11\n" } else { "" };
+        fs::write(&self.0, format!("# Written by Outgate.\n{first}nameserver {SERVER}\n{kept}"))
     }
 
     fn read(&self) -> io::Result<String> {

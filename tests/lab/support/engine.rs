@@ -73,6 +73,27 @@ impl<'a> Engine<'a> {
         Ok(engine)
     }
 
+    /// Makes an image that adds curl to `box`, and runs a web server on each port. The pages `/allowed`
+    /// and `/denied` hold the image's name, and `sleep` runs once all the servers listen.
+    pub(crate) fn import_server(&self, name: &str, ports: &[u16]) -> Result<()> {
+        let import = r#"cd "$(mktemp -d -p /run)" && cp -a /run/box/. . && mkdir www &&
+            echo "$0" | tee www/allowed > www/denied && cp "$(command -v curl)" bin &&
+            ldd bin/curl | grep -o '/[^ ]*' | xargs cp --parents -L -t . &&
+            tar c . | docker import -c "CMD $1 exec sleep 600" - "$0""#;
+        let serve = |port| {
+            format!(
+                "busybox httpd -f -vv -h /www -p {port} 2>> /requests &                  until busybox netstat -ltn | busybox grep -q :{port}; do sleep 0.05; done; "
+            )
+        };
+        let servers: String = ports.iter().map(serve).collect();
+        Ok(tool(self.lab, "sh").args(["-ec", import, name, &servers]).read().map(drop)?)
+    }
+
+    /// What the servers of an image of [`Self::import_server`] have been asked.
+    pub(crate) fn requests(&self, container: &str) -> Result<String> {
+        self.docker(&format!("exec {container} busybox grep url: /requests"))
+    }
+
     pub(crate) fn log(&self) -> String {
         fs::read_to_string(self.lab.path("dockerd.log")).unwrap_or_default()
     }
