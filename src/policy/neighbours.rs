@@ -59,9 +59,9 @@ impl Neighbours {
                     }
                 }
             }
-            Place::Address(ip) => match self.at(*ip, judge, asked.port) {
+            Place::Address(ip) => match self.at(*ip) {
                 Some((sandbox, name)) => {
-                    let note = format!("{}, at {ip}; {ONLY_PEER}", whereabouts(sandbox));
+                    let note = format!("{}, at {ip}; {ONLY_PEER}, {ALIASES}", whereabouts(sandbox));
                     (Some(peer(name)), note)
                 }
                 None => return (asked, None),
@@ -72,22 +72,14 @@ impl Neighbours {
     }
 
     fn named(&self, name: &Hostname) -> Option<&Sandbox> {
-        let named = self.0.iter().filter(|it| names(it).any(|own| own == *name));
-        named.min_by_key(|it| it.network.is_none())
+        self.0.iter().find(|it| it.name.eq_ignore_ascii_case(name.as_str()))
     }
 
-    /// The one member of a network that has this address, and the name that the gateway would judge
-    /// it by: one that a rule denies, or else one that a rule allows.
-    fn at(&self, ip: IpAddr, judge: Judge, port: u16) -> Option<(&Sandbox, Hostname)> {
+    /// The one sandbox that has this address, with its name, if it is on a network.
+    fn at(&self, ip: IpAddr) -> Option<(&Sandbox, Hostname)> {
         let mut owners = self.0.iter().filter(|it| it.addresses.contains(&ip));
         let owner = owners.next().filter(|it| it.network.is_some() && owners.next().is_none())?;
-        let rank = |name: &Hostname| match judge.peer_decision(name, port) {
-            Err(denial) if denial.rule.is_some() => 0,
-            Ok(_) => 1,
-            Err(denial) if denial.reason != Reason::NoRule => 2,
-            Err(_) => 3,
-        };
-        Some((owner, names(owner).min_by_key(rank)?))
+        Some((owner, owner.name.parse().ok()?))
     }
 }
 
@@ -99,10 +91,6 @@ pub(super) fn caveat(judge: Judge, ip: IpAddr) -> Option<String> {
         .then(|| format!("it is refused if a sandbox has this address; {ONLY_PEER}"))
 }
 
-fn names(sandbox: &Sandbox) -> impl Iterator<Item = Hostname> {
-    [&sandbox.name].into_iter().filter_map(|name| name.parse().ok())
-}
-
 fn whereabouts(sandbox: &Sandbox) -> String {
     match &sandbox.network {
         Some(network) => format!("the sandbox {} is on the network {network}", sandbox.name),
@@ -111,5 +99,6 @@ fn whereabouts(sandbox: &Sandbox) -> String {
 }
 
 const ONLY_PEER: &str = "only a `peer` rule opens a neighbour";
+const ALIASES: &str = "and rules for its aliases, which are not known here, count too";
 /// A gateway that hangs must not keep a question about a file from being answered.
 const PATIENCE: Duration = Duration::from_secs(2);
