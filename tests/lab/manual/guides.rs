@@ -4,8 +4,9 @@
 use outgate_lab::Origin;
 
 use super::page::Page;
+use super::project::{LOGIN, Project};
 use super::references::has_test;
-use super::stage::{follow_guide, machine, read, shell, write};
+use super::stage::{follow_guide, machine, read, write};
 use super::{GUIDES, assert_no_faults};
 use crate::support::engine::Engine;
 use crate::support::*;
@@ -27,17 +28,22 @@ fn first_policy() -> Result<()> {
 fn coding_agent() -> Result<()> {
     let lab = machine()?;
     let (api, docs) = (lab.site(API)?, lab.site("docs.example.com")?);
-    let forge = lab.site("git.example.com")?;
-    let project =
-        "git init -q app && git -C app remote add origin https://git.example.com/acme/app";
-    shell(&lab, project).read()?;
+    let Project { forge, mirror } = Project::publish(&lab)?;
 
-    follow_guide(&lab, "coding-agent.md")?;
+    let _reader = follow_guide(&lab, "coding-agent.md")?;
 
     assert_eq!(api.requests()[0].header("authorization"), Some("Bearer your-key"));
     assert_eq!(docs.requests().len(), 1, "only the request after the grant may arrive");
-    assert!(forge.requests().is_empty());
-    assert_eq!(read("app/NOTES.md")?, "done\n");
+    assert_eq!(mirror.downloads("greeter.deb"), 1, "the second sandbox installs nothing");
+    let query = json!({"event": "close", "sandbox": "agent", "peer": "db", "verdict": "allow"});
+    lab.journal().wait_for(&query)?;
+
+    let push = forge.requests().into_iter().find(|it| it.target().ends_with("/git-receive-pack"));
+    assert_eq!(push.context("nothing was pushed")?.header("authorization"), Some(LOGIN));
+    let git = || lab.internet().command("git").arg("-C").arg(lab.path("www/acme/app.git"));
+    assert_eq!(git().args(["show", "agent/fix:NOTES.md"]).read()?, "done\n");
+    assert_eq!(git().args(["rev-list", "--count", "main"]).read()?, "1\n");
+    lab.journal().wait_for(&json!({"sandbox": "fix", "method": "POST", "verdict": "allow"}))?;
     Ok(())
 }
 

@@ -7,6 +7,7 @@ mod examples;
 mod guides;
 mod help;
 mod page;
+mod project;
 mod references;
 mod scenes;
 mod snapshots;
