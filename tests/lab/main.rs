@@ -37,6 +37,7 @@ mod images;
 mod inbound;
 mod inbound_relay;
 mod inspect;
+mod installing;
 mod journal;
 mod learn;
 mod limits;
