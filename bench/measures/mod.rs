@@ -13,10 +13,13 @@ mod policy;
 mod quarantine;
 mod relay;
 mod requests;
+mod resume;
 mod revoke;
 mod runtimes;
 mod scale;
+mod snapshot;
 mod start;
+mod start_rate;
 mod sustain;
 mod take_over;
 
@@ -40,8 +43,11 @@ pub(crate) const ALL: &[(&str, Measure)] = &[
     ("idle", idle::measure),
     ("policy", policy::measure),
     ("start", start::measure),
+    ("start-rate", start_rate::measure),
     ("runtimes", runtimes::measure),
     ("exec", exec::measure),
+    ("resume", resume::measure),
+    ("snapshot", snapshot::measure),
     ("revoke", revoke::measure),
     ("quarantine", quarantine::measure),
     ("take-over", take_over::measure),
