@@ -243,6 +243,13 @@ pub fn name_of(source: &Path) -> Option<&OsStr> {
     source.file_name().filter(|_| !source.as_os_str().as_bytes().ends_with(b"/."))
 }
 
+/// Makes the folders that lead to `destination`, and that one too if it ends in a slash.
+pub fn make_parents(destination: &Path) -> io::Result<()> {
+    let is_folder = destination.as_os_str().as_bytes().ends_with(b"/");
+    let parent = if is_folder { Some(destination) } else { destination.parent() };
+    parent.map_or(Ok(()), std::fs::create_dir_all)
+}
+
 /// Refuses a path from the root that is too deep or too long.
 pub fn check_path(path: &Path) -> io::Result<()> {
     if path.components().count() > MAX_DEPTH {

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, statx};
 
-use crate::archive::{Entry, Kind, LIMITS, Reader, Writer, check_path, name_of};
+use crate::archive::{Entry, Kind, LIMITS, Reader, Writer, check_path, make_parents, name_of};
 
 pub(crate) fn pack(source: &Path) -> io::Result<()> {
     // Rust's own stdout would flush at every newline in the data.
@@ -65,9 +65,7 @@ fn open(path: &Path) -> io::Result<(Entry, Option<File>, Vec<PathBuf>)> {
 
 pub(crate) fn unpack(destination: &Path) -> io::Result<()> {
     let (mut from, entry) = Reader::open(io::stdin().lock(), LIMITS)?;
-    let is_folder = destination.as_os_str().as_encoded_bytes().ends_with(b"/");
-    let parent = if is_folder { Some(destination) } else { destination.parent() };
-    parent.map_or(Ok(()), fs::create_dir_all).map_err(at(destination))?;
+    make_parents(destination).map_err(at(destination))?;
     let into = destination.is_dir() && !from.name.is_empty();
     let root = if into { destination.join(&from.name) } else { destination.to_owned() };
 

@@ -25,7 +25,7 @@ pub(crate) struct Job {
     expired: bool,
     /// Present once the command has ended.
     ending: Option<Ending>,
-    /// [`memory_kills`] when it started.
+    /// [`memory_kills`] when it started, or when we killed it.
     memory_kills: Option<u64>,
 }
 
@@ -151,7 +151,11 @@ impl Job {
             (Order::Signal(signal), Some(_)) if i32::from(signal & !TO_GROUP) == libc::SIGWINCH => {
             }
             (_, Some(ending)) => ending.patience = Duration::ZERO,
-            (Order::KILL, None) => self.descendants.signal(sys::SIGKILL),
+            (Order::KILL, None) => {
+                // So the kill is not put down to another command's want of memory.
+                self.memory_kills = memory_kills();
+                self.descendants.signal(sys::SIGKILL);
+            }
             (Order::Signal(signal), None) if signal & TO_GROUP == 0 => {
                 sys::send_signal(self.pid, signal)
             }

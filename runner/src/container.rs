@@ -23,6 +23,7 @@ use crate::process::Init;
 use crate::root::Bundle;
 use crate::seccomp::{Notifications, OtherUsers};
 use crate::slot::Slot;
+use crate::spec::MAX_CPUS;
 use crate::thread::on_new_thread;
 use crate::{Error, Exit, SandboxSpec, find_runc, find_runsc};
 use crate::{accounts, config, disk, gvisor, runc, seccomp};
@@ -36,6 +37,7 @@ pub(crate) struct Container {
     /// The file behind the writable disk, unless the root is read-only.
     disk: Option<Arc<File>>,
     other_users: OtherUsers,
+    has_booted: bool,
     slot: Slot,
     /// Last, so that the ids are not given to another sandbox while a process has them.
     ids: IdRange,
@@ -59,7 +61,18 @@ impl Container {
         let filters =
             seccomp::filters(spec).map_err(io::Error::other).during("build the seccomp filter")?;
         let (spec, disk, other_users) = (spec.clone(), disk.map(Arc::new), OtherUsers::default());
-        Ok(Self { spec, program, filters, runc: None, bundle, disk, other_users, slot, ids })
+        Ok(Self {
+            spec,
+            program,
+            filters,
+            runc: None,
+            bundle,
+            disk,
+            other_users,
+            has_booted: false,
+            slot,
+            ids,
+        })
     }
 
     fn spawn(&self, network: &Network, stream: UnixStream) -> io::Result<Child> {
@@ -95,6 +108,9 @@ impl Container {
 impl Driver for Container {
     fn start<'a>(&'a mut self, network: &'a Network) -> BoxFuture<'a, Result<UnixStream, Error>> {
         Box::pin(async {
+            if self.has_booted {
+                self.cgroup().limit_cpu(MAX_CPUS).during("lift the CPU limit")?;
+            }
             let (ours, theirs) = UnixStream::pair().during("make the init's socket")?;
             let runc = self.spawn(network, theirs);
             self.runc = Some(runc.during(format_args!("start {}", self.program.display()))?);
@@ -120,8 +136,11 @@ impl Driver for Container {
             } else {
                 config::ROOT_CAPABILITIES.bits()
             });
-            // The only one so far was the runtime.
-            self.other_users.clear();
+            if !self.has_booted {
+                // The only one so far was the runtime.
+                self.other_users.clear();
+            }
+            self.has_booted = true;
             Ok(())
         })
     }
@@ -170,11 +189,16 @@ impl Driver for Container {
                 // The slot kills whatever runc leaves in the cgroup.
                 let _ = runc.kill().await;
             }
+            matches!(status, Ok(Ok(status)) if status.code() == Some(Exit::KILLED.into()))
+        })
+    }
+
+    fn after_stop(&self) -> BoxFuture<'_, ()> {
+        Box::pin(async {
             // Root can give a file to any user without becoming that user.
             if self.spec.user.uid == 0 || self.other_users.ever() {
                 self.reclaim(false).await;
             }
-            matches!(status, Ok(Ok(status)) if status.code() == Some(Exit::KILLED.into()))
         })
     }
 }

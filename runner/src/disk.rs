@@ -1,32 +1,42 @@
 //! A sandbox's writable disk: a sparse file with ext4 in it, whose size is the sandbox's quota.
 
-use std::fs::{DirBuilder, File};
+use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read, Seek};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{DirBuilderExt, FileExt};
 use std::path::Path;
 use std::process::Command;
 
-use outgate_common::file::if_present;
+use outgate_common::file::{if_present, replace_synced};
 use rustix::fs::{SeekFrom, ioctl_ficlone, seek};
 use rustix::io::Errno;
-use tempfile::NamedTempFile;
 
 use crate::error::{During, Error};
 use crate::programs;
 
 /// An empty disk in the state folder. It has no name, so it goes with the last process that holds it.
 ///
-/// Formatting takes longer than all the rest of a start, so it is done once for each size.
+/// Formatting takes longer than all the rest of a start. So it is done once for each size, and the
+/// few blocks that it writes are kept, each after its offset.
 pub(crate) fn blank(size: u64, state_dir: &Path) -> Result<File, Error> {
     let folder = state_dir.join(FOLDER);
     let (path, step) =
         (folder.join(format!("blank-{size}")), format!("make a disk in {}", folder.display()));
-    let template = match if_present(File::open(&path)).during(&step)? {
-        Some(template) => template,
+    let blocks = match if_present(fs::read(&path)).during(&step)? {
+        Some(blocks) => blocks,
         None => format(mke2fs()?, size, state_dir, &path).during(&step)?,
     };
-    let disk = tempfile::tempfile_in(&folder).during(&step)?;
-    copy(&template, &disk).during(&step).map(|()| disk)
+    let make = || {
+        let disk = tempfile::tempfile_in(&folder)?;
+        disk.set_len(size)?;
+        for (offset, block) in
+            blocks.chunks(8 + BLOCK as usize).filter_map(<[u8]>::split_first_chunk)
+        {
+            disk.write_all_at(block, u64::from_le_bytes(*offset))?;
+        }
+        io::Result::Ok(disk)
+    };
+    make().during(&step)
 }
 
 /// Copies a disk into an empty file. Its holes stay holes, and its blocks are shared if they can be.
@@ -35,17 +45,11 @@ pub(crate) fn copy(mut from: &File, mut to: &File) -> io::Result<()> {
         return Ok(());
     }
     to.set_len(from.metadata()?.len())?;
-    let mut end = 0;
-    loop {
-        let start = match seek(from, SeekFrom::Data(end)) {
-            Err(Errno::NXIO) => return Ok(()),
-            start => start?,
-        };
-        end = seek(from, SeekFrom::Hole(start))?;
+    for_each_extent(from, |start, length| {
         from.seek(io::SeekFrom::Start(start))?;
         to.seek(io::SeekFrom::Start(start))?;
-        io::copy(&mut from.take(end - start), &mut to)?;
-    }
+        io::copy(&mut from.take(length), &mut to).map(drop)
+    })
 }
 
 /// The command that makes a file system, but for its size and contents.
@@ -59,15 +63,42 @@ pub(crate) fn mke2fs() -> Result<Command, Error> {
     Ok(command)
 }
 
-fn format(mut mke2fs: Command, size: u64, state_dir: &Path, path: &Path) -> io::Result<File> {
-    std::fs::create_dir_all(state_dir)?;
+fn format(mut mke2fs: Command, size: u64, state_dir: &Path, path: &Path) -> io::Result<Vec<u8>> {
+    fs::create_dir_all(state_dir)?;
     DirBuilder::new().recursive(true).mode(0o700).create(state_dir.join(FOLDER))?;
-    let draft = NamedTempFile::new_in(state_dir.join(FOLDER))?;
-    draft.as_file().set_len(size)?;
-    programs::run(mke2fs.args(["-i", "8192", "-G", "1024"]).arg(draft.path()))?;
-    // A template must not have its name before it has its blocks.
-    draft.as_file().sync_all()?;
-    Ok(draft.persist(path)?)
+    let disk = tempfile::tempfile_in(state_dir.join(FOLDER))?;
+    disk.set_len(size)?;
+    mke2fs.args(["-i", "8192", "-G", "1024"]);
+    programs::run(mke2fs.arg(format!("/proc/{}/fd/{}", std::process::id(), disk.as_raw_fd())))?;
+    let (mut blocks, mut block, whole) = (Vec::new(), [0; BLOCK as usize], u64::from(BLOCK));
+    for_each_extent(&disk, |start, length| {
+        for offset in
+            (start / whole..(start + length).div_ceil(whole).min(size / whole)).map(|it| it * whole)
+        {
+            disk.read_exact_at(&mut block, offset)?;
+            if block.iter().any(|byte| *byte != 0) {
+                blocks.extend(offset.to_le_bytes().into_iter().chain(block));
+            }
+        }
+        Ok(())
+    })?;
+    replace_synced(path, &blocks, 0o600).map(|()| blocks)
+}
+
+/// Calls `visit` with the start and the length of each part of `file` that is no hole.
+fn for_each_extent(
+    file: &File,
+    mut visit: impl FnMut(u64, u64) -> io::Result<()>,
+) -> io::Result<()> {
+    let mut end = 0;
+    loop {
+        let start = match seek(file, SeekFrom::Data(end)) {
+            Err(Errno::NXIO) => return Ok(()),
+            start => start?,
+        };
+        end = seek(file, SeekFrom::Hole(start))?;
+        visit(start, end - start)?;
+    }
 }
 
 pub(crate) const BLOCK: u32 = 4096;

@@ -53,4 +53,9 @@ pub(crate) trait Driver: Send + Sync {
     /// Ends the runtime, whose stream has closed, and tells whether SIGKILL had ended it before.
     /// It may be called again, or without a start.
     fn stop(&mut self) -> BoxFuture<'_, bool>;
+
+    /// Runs once the runtime has ended for good.
+    fn after_stop(&self) -> BoxFuture<'_, ()> {
+        Box::pin(async {})
+    }
 }

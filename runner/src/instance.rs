@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use jiff::Timestamp;
 use outgate_guest::accounts::Accounts;
-use outgate_guest::protocol::{CHUNK, Kind, Launch, Report};
+use outgate_guest::protocol::{CHUNK, Kind, Launch};
 use tokio::sync::{Mutex, OnceCell};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
@@ -33,6 +33,7 @@ pub(crate) struct Instance {
     /// The environment of new commands, once the gateway inspects some host.
     inspected_env: OnceCell<Vec<(OsString, OsString)>>,
     is_paused: AtomicBool,
+    is_ending: AtomicBool,
     /// Held while the sandbox is paused, resumed or copied.
     changing: Mutex<()>,
     /// The kills for want of memory before the latest boot.
@@ -67,6 +68,7 @@ impl Instance {
             connection: None,
             inspected_env: OnceCell::new(),
             is_paused: AtomicBool::new(false),
+            is_ending: AtomicBool::new(false),
             changing: Mutex::new(()),
             kills_at_boot: 0,
         })
@@ -113,11 +115,9 @@ impl Instance {
         Launch { env: self.inspected_env.get().cloned().unwrap_or(launch.env), ..launch }
     }
 
-    /// Waits for a command's `report`, and tells a kill for want of memory from any other.
-    pub(crate) async fn explain(&self, report: impl Future<Output = Report>) -> Report {
-        let before = self.memory_kills();
-        let report = report.await;
-        if report.is_kill() && self.memory_kills() > before { Report::Starved } else { report }
+    /// How many processes the host has killed for want of memory. A guest counts its own.
+    pub(crate) fn memory_kills(&self) -> u64 {
+        self.driver.cgroup().memory_kills()
     }
 
     /// See [`Driver::after_command`].
@@ -131,6 +131,12 @@ impl Instance {
         self.spec.gvisor().is_some() && self.memory_kills() > self.kills_at_boot
     }
 
+    /// Boots a runtime that has died, on the same files.
+    pub(crate) async fn boot_again(&mut self, network: &Network) -> Result<Init, Error> {
+        (self.is_paused, self.is_ending) = Default::default();
+        self.boot(network).await
+    }
+
     pub(crate) fn is_paused(&self) -> bool {
         self.is_paused.load(Ordering::Relaxed)
     }
@@ -138,14 +144,14 @@ impl Instance {
     /// Stops every process where it is, or lets them go on.
     pub(crate) async fn set_paused(&self, paused: bool) -> Result<(), Error> {
         let _turn = self.changing.lock().await;
-        let step = if paused { "pause the sandbox" } else { "resume the sandbox" };
-        self.driver.cgroup().freeze(paused).await.during(step)?;
+        self.freeze(paused).await?;
         self.is_paused.store(paused, Ordering::Relaxed);
         Ok(())
     }
 
     /// Lets the processes go on at once, because the sandbox is about to end.
     pub(crate) async fn thaw(&self) {
+        self.is_ending.store(true, Ordering::Relaxed);
         // A sandbox that never started has no cgroup.
         let _ = self.driver.cgroup().freeze(false).await;
     }
@@ -164,7 +170,8 @@ impl Instance {
         let draft = spawn_blocking(move || store.draft(&tag, parent.as_ref(), microvm));
         let draft = draft.await.during(SNAPSHOT)??;
         let saved = self.driver.save_disk(init, draft.top.try_clone().during(SNAPSHOT)?).await;
-        self.driver.cgroup().freeze(self.is_paused()).await.during("resume the sandbox")?;
+        // If the sandbox was thawed to end it, the copy may be torn, and must never be mounted.
+        self.freeze(self.is_paused()).await?;
         let Accounts { passwd, group } = saved?;
         let rootfs = spec.rootfs.as_deref().filter(|_| spec.image.is_none());
         let manifest = Manifest {
@@ -183,12 +190,19 @@ impl Instance {
         spawn_blocking(move || draft.finish(&manifest)).await.during(SNAPSHOT)?
     }
 
-    fn memory_kills(&self) -> u64 {
-        self.driver.cgroup().memory_kills()
+    /// Freezes or thaws the cgroup, unless the sandbox has begun to end.
+    async fn freeze(&self, frozen: bool) -> Result<(), Error> {
+        let outcome = self.driver.cgroup().freeze(frozen).await;
+        if self.is_ending.load(Ordering::Relaxed) {
+            self.thaw().await;
+            return Err(Error::Reported("the sandbox has ended".into()));
+        }
+        outcome.during(if frozen { "pause the sandbox" } else { "resume the sandbox" })
     }
 
     /// Copies a virtual machine's writable mounts back. If the init is gone, says why that is wrong.
     pub(crate) async fn finish(&mut self, init: &Init) -> Result<(), Error> {
+        self.thaw().await;
         if !init.is_gone() {
             return self.driver.before_stop(init).await;
         }
@@ -201,6 +215,12 @@ impl Instance {
         self.thaw().await;
         self.connection.iter().for_each(Connection::hang_up);
         self.driver.stop().await
+    }
+
+    /// Ends the sandbox for good.
+    pub(crate) async fn remove(mut self) {
+        self.stop().await;
+        self.driver.after_stop().await;
     }
 }
 

@@ -25,6 +25,11 @@ impl Init {
         Self { connection, defaults }
     }
 
+    /// The same init, for commands that run as root.
+    pub(crate) fn as_root(&self) -> Self {
+        Self::new(self.connection.clone(), Launch { user: "0:0".into(), ..self.defaults.clone() })
+    }
+
     /// A launch of `command` in `/`, with the sandbox's environment and user.
     pub(crate) fn launch(&self, command: impl IntoIterator<Item = impl Into<OsString>>) -> Launch {
         let command = command.into_iter().map(Into::into).collect();

@@ -1,7 +1,7 @@
 //! A sandbox's working folder and cgroup, and the sweeping up after sandboxes whose shim died.
 //!
-//! A slot is a folder, named like the sandbox's cgroup and locked while its shim lives. The bundle is
-//! mounted on it in a private namespace, so the folder and the cgroup are all that can be left.
+//! A slot is a folder, named like the sandbox's cgroup and locked while its shim lives. All mounts are
+//! in private namespaces, so the folder and the cgroup are all that can be left.
 
 use std::fs::{self, File};
 use std::io;

@@ -313,7 +313,7 @@ impl SandboxSpec {
             "under gVisor the memory limit must be at least 64 MiB",
         )?;
         require(self.memory <= MAX_MEMORY, "the memory limit must be at most 1024 TiB")?;
-        require((0.01..=4096.0).contains(&self.cpus), "the CPU limit must be from 0.01 to 4096")?;
+        require((0.01..=MAX_CPUS).contains(&self.cpus), "the CPU limit must be from 0.01 to 4096")?;
         require(
             (2..=MAX_PIDS).contains(&self.pids),
             format_args!("the process limit must be from 2 (the init counts) to {MAX_PIDS}"),
@@ -372,5 +372,6 @@ const MAX_HOSTNAME_BYTES: usize = 64;
 const MAX_DISK: u64 = 8 << 40;
 const MIN_DISK: u64 = 16 << 20;
 const MAX_MEMORY: u64 = 1 << 50;
+pub(crate) const MAX_CPUS: f64 = 4096.0;
 /// The kernel's `PID_MAX_LIMIT`.
 pub(crate) const MAX_PIDS: u32 = 1 << 22;

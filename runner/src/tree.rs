@@ -10,6 +10,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use libc::{MOUNT_ATTR_NODEV, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY};
+use outgate_guest::accounts::MAX_BYTES;
 use rustix::fs::{
     AtFlags, CWD, Dir, FileType, Gid, Mode, OFlags, ResolveFlags, Uid, chownat, fchmod, fstat,
     mkdirat, openat2, unlinkat,
@@ -25,8 +26,8 @@ use crate::user::User;
 
 /// No file in such a mount gives privilege or reaches a device.
 pub(crate) const HARMLESS: u64 = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV;
-/// Far more than any real `passwd` of an image.
-const MAX_READ: u64 = 1 << 20;
+/// What is there may be a FIFO.
+const READING: OFlags = OFlags::RDONLY.union(OFlags::NONBLOCK);
 /// Far more than the Java runtimes or the browser policies of a root.
 const MAX_LISTED: usize = 256;
 /// A lookup of `..` gives up when any mount or rename on the machine overlaps it.
@@ -129,17 +130,16 @@ impl Tree {
         File::from(rustix::fs::openat(parent, name, flags, Mode::from(0o644))?).write_all(contents)
     }
 
-    /// The text of a regular file, if there is one.
+    /// The text of a regular file, if the root's own mount has one. We are root, so a link must not
+    /// lead us to a file of the host in another mount.
     pub(crate) fn read(&self, path: &str) -> Option<String> {
-        self.read_bytes(path.as_ref(), MAX_READ).map(|it| String::from_utf8_lossy(&it).into_owned())
+        let file = self.resolve(path.as_ref(), READING, ResolveFlags::NO_XDEV).ok()?;
+        read_regular(file, MAX_BYTES).map(|it| String::from_utf8_lossy(&it).into_owned())
     }
 
     /// The first `most` bytes of a regular file, if there is one.
     pub(crate) fn read_bytes(&self, path: &Path, most: u64) -> Option<Vec<u8>> {
-        let file = self.open(path, OFlags::RDONLY | OFlags::NONBLOCK).ok()?;
-        is(&file, FileType::RegularFile).ok().filter(|regular| *regular)?;
-        let mut bytes = Vec::new();
-        File::from(file).take(most).read_to_end(&mut bytes).ok().map(|_| bytes)
+        read_regular(self.open(path, READING).ok()?, most)
     }
 
     /// The paths in a folder, sorted. There are none if it cannot be read.
@@ -189,7 +189,11 @@ impl Tree {
 
     /// Opens `path` as a process with this root would.
     pub(crate) fn open(&self, path: &Path, flags: OFlags) -> Result<OwnedFd, Errno> {
-        let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
+        self.resolve(path, flags, ResolveFlags::empty())
+    }
+
+    fn resolve(&self, path: &Path, flags: OFlags, more: ResolveFlags) -> Result<OwnedFd, Errno> {
+        let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS | more;
         let open = |_| openat2(&self.0, path, flags | OFlags::CLOEXEC, Mode::empty(), resolve);
         let mut tries = (0..LOOKUP_TRIES).map(open);
         tries.find(|opened| !matches!(opened, Err(Errno::AGAIN))).unwrap_or(Err(Errno::AGAIN))
@@ -236,6 +240,12 @@ pub(crate) fn clone_mount(path: impl AsRef<Path>, recursive: bool) -> io::Result
 /// A path that leads to `file`, for calls that take no descriptor.
 pub(crate) fn path_of(file: impl AsFd) -> String {
     format!("/proc/thread-self/fd/{}", file.as_fd().as_raw_fd())
+}
+
+fn read_regular(file: OwnedFd, most: u64) -> Option<Vec<u8>> {
+    is(&file, FileType::RegularFile).ok().filter(|regular| *regular)?;
+    let mut bytes = Vec::new();
+    File::from(file).take(most).read_to_end(&mut bytes).ok().map(|_| bytes)
 }
 
 fn give(folder: &OwnedFd, name: &Path, User { uid, gid }: User) -> io::Result<()> {

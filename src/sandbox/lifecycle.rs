@@ -1,5 +1,6 @@
 //! `outgate pause`, `resume`, `extend`, `forward` and `rm`.
 
+use std::net::TcpListener;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use outgate_api::client::{self, Client};
 use outgate_api::control::matches;
 use outgate_api::record::Labels;
 use outgate_common::duration::parse_duration;
-use outgate_runner::{Publish, Registry, Shim};
+use outgate_runner::{Call, Publish, Registry, Shim};
 use serde_json::json;
 
 use super::flags::parse_publish;
@@ -84,12 +85,16 @@ impl Forward {
     /// Returns when the sandbox has ended.
     pub(super) async fn perform(self, registry: &Registry) -> anyhow::Result<()> {
         let (name, mut calls, mut routes) = (&self.name, Vec::new(), Vec::new());
+        let shim = Shim { registry, name };
         for route in &self.ports {
             let listener = route.bind()?;
             routes.push(Publish { listen: listener.local_addr()?, ..*route });
-            calls.push(Box::pin(
-                Shim { registry, name }.forward(listener, route.port).await?.ended(),
-            ));
+            calls.push(Box::pin(keep_forwarding(
+                shim,
+                shim.forward(&listener, route.port).await?,
+                listener,
+                route.port,
+            )));
         }
         let line =
             |Publish { listen, port }: &Publish| format!("{listen} leads to port {port} of {name}");
@@ -112,6 +117,14 @@ impl Rm {
         let failures =
             self.names.iter().filter_map(|name| outgate_runner::remove(registry, name).err());
         Ok(failures.fold(ExitCode::SUCCESS, |_, error| conclude(Err(error.into()), 1)))
+    }
+}
+
+/// Asks again whenever the shim hangs up, as it does when gVisor boots a second time.
+async fn keep_forwarding(shim: Shim<'_>, first: Call, listener: TcpListener, port: u16) {
+    first.ended().await;
+    while let Ok(call) = shim.forward(&listener, port).await {
+        call.ended().await;
     }
 }
 

@@ -1,7 +1,8 @@
 //! Advice for a mounted git worktree or submodule, whose repository lies outside the mount.
 //!
 //! Mounting that repository unasked would hand the sandbox its hooks and its other branches. An
-//! earlier sandbox may have written the `.git` file, so it counts only if the repository points back.
+//! earlier sandbox may have written the `.git` file, so it counts only if the repository points back,
+//! from outside every mount.
 
 use std::path::{Path, PathBuf};
 
@@ -18,14 +19,18 @@ pub(super) fn advice(mount: &Mount, all: &[Mount]) -> Option<String> {
         let below = inside.strip_prefix(&it.destination);
         below.is_ok_and(|below| it.source.join(below).canonicalize().is_ok_and(|it| it == git_dir))
     };
-    if all.iter().any(shows) {
+    let holds = |it: &Mount| it.source.canonicalize().is_ok_and(|it| git_dir.starts_with(it));
+    if all.iter().any(shows) || all.iter().any(holds) {
         return None;
     }
     let (mode, shown) = (if mount.writable { ":rw" } else { "" }, mount.source.display());
     let leads_to = |path: &str, wanted: &Path| {
         git_dir.join(path.trim()).canonicalize().is_ok_and(|it| it == wanted)
     };
-    if read(&git_dir.join("gitdir")).is_some_and(|back| leads_to(&back, &source.join(".git"))) {
+    let is_worktree = git_dir.parent().is_some_and(|it| it.ends_with("worktrees"));
+    if is_worktree
+        && read(&git_dir.join("gitdir")).is_some_and(|back| leads_to(&back, &source.join(".git")))
+    {
         let (from, to) =
             (git_dir.ancestors().nth(2)?.display(), inside.ancestors().nth(2)?.display());
         return Some(format!(

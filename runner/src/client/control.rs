@@ -51,7 +51,7 @@ impl Shim<'_> {
     }
 
     /// Has `listener` lead to its `port`, for as long as the returned call lives.
-    pub async fn forward(self, listener: TcpListener, port: u16) -> Result<Call, Error> {
+    pub async fn forward(self, listener: &TcpListener, port: u16) -> Result<Call, Error> {
         let mut call = self.send(&Request::Forward(port), &[listener.as_fd()]).await?;
         call.reply().await.map(|_| call)
     }

@@ -19,11 +19,11 @@ mod tests;
 mod transfer;
 
 use std::collections::BTreeMap;
-use std::io::{self, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 
 pub(crate) use offer::offer;
-use outgate_guest::archive::{Entry, Kind, LIMITS, name_of};
+use outgate_guest::archive::{Entry, Kind, LIMITS, make_parents, name_of};
 pub(crate) use owner::groups_of;
 use place::Place;
 use stage::Stage;
@@ -75,9 +75,12 @@ fn unpack(
     owner: User,
 ) -> Result<Summary, Error> {
     owner::act_as(owner, || {
-        let is_folder = destination.as_os_str().as_encoded_bytes().ends_with(b"/");
-        let parent = if is_folder { Some(destination) } else { destination.parent() };
-        parent.map_or(Ok(()), std::fs::create_dir_all)?;
+        // A source that is missing sends nothing, and must leave no folder behind.
+        let mut from = BufReader::new(from);
+        if from.fill_buf()?.is_empty() {
+            return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the transfer was cut short"));
+        }
+        make_parents(destination)?;
         let place = Place::for_copy(destination, name_of(source))?;
         let stage = Stage::receive(from, &place, LIMITS, &Manifest::new())?;
         let summary = merge::overlay(&stage)?;

@@ -46,6 +46,9 @@ pub struct Summary {
 #[derive(Deserialize, Serialize)]
 struct SizeFile {
     size: u64,
+    /// Without this, its programs have lost their setuid and setgid bits.
+    #[serde(default)]
+    has_special_bits: bool,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -126,6 +129,12 @@ impl Cache {
     ) -> Result<Image> {
         let (folder, root) = (self.place(id), self.place(id).join(ROOT));
         let step = format_args!("store the image in {}", folder.display());
+        // One that lacks those bits is unpacked again, unless it is in use.
+        if read(&folder.join(RECORD)).is_some_and(|it: SizeFile| !it.has_special_bits)
+            && let Some(_lock) = try_lock(&folder).during(step)?
+        {
+            if_present(fs::remove_file(folder.join(RECORD))).during(step)?;
+        }
         let lock = Arc::new(create_and_lock(&folder, File::lock_shared).during(step)?);
         let turn = File::create(folder.join("filling")).during(step)?;
         turn.lock().during(step)?;
@@ -138,7 +147,7 @@ impl Cache {
         fs::write(folder.join(CONFIG), config).during(step)?;
         // After a power cut, a record must not vouch for files that never reached the disk.
         rustix::fs::syncfs(&lock).during(step)?;
-        write(&folder.join(RECORD), &SizeFile { size }).during(step)?;
+        write(&folder.join(RECORD), &SizeFile { size, has_special_bits: true }).during(step)?;
         self.load(id, &lock)?.ok_or("it cannot be read back").during(step)
     }
 
@@ -245,5 +254,12 @@ mod tests {
         let cache = Cache { folder: folder.path().into() };
         assert_eq!(cache.find("example.com/a:1").unwrap().unwrap().command(None, vec![]), ["a"]);
         assert_eq!(cache.list().unwrap()[0].size, 7);
+
+        // A pull unpacks it once more, with its setuid programs, and then never again.
+        for size in [8, 9] {
+            let fill = |_: &Path| Ok((br#"{"rootfs":{}}"#.to_vec(), size));
+            cache.obtain(&Digest::from_hex(&hex).unwrap(), fill).unwrap();
+            assert_eq!(cache.list().unwrap()[0].size, 8);
+        }
     }
 }

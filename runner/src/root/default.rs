@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
-use super::layers::{Layers, public_view};
+use super::layers::Layers;
 use super::{ROOT, etc, packages};
 use crate::error::{During, Error};
 use crate::tree::{Tree, path_of};
@@ -52,16 +52,8 @@ pub(super) fn plant(layers: &Layers, has_packages: bool) -> Result<(Tree, Vec<Ow
 
 fn show(layers: &Layers, path: &str) -> io::Result<OwnedFd> {
     let (folder, name) = (File::open(path)?, path.trim_start_matches('/').replace('/', "-"));
-    let base = match layers.adopt(&folder, &name)? {
-        // The sandbox's root now owns what the host's root does, and may not read its private files.
-        Some(own) if SYSTEM.contains(&path) => {
-            let public = format!("{name}.public");
-            Tree::plant(public_view(&own)?, &public).map(|_| public)?
-        }
-        Some(own) => own,
-        None => path_of(&folder),
-    };
-    layers.overlay(&base, &name)
+    let own = layers.adopt(&folder, &name, SYSTEM.contains(&path))?;
+    layers.overlay(&own.unwrap_or(path_of(&folder)), &name)
 }
 
 /// The lowest layer of the root, within the bundle.

@@ -19,7 +19,7 @@ pub(crate) fn show(
 ) -> Result<(), Error> {
     let assemble = || {
         leave_host_mounts().during("make a mount namespace")?;
-        let rootfs = rootfs.map(open_rootfs).transpose()?;
+        let rootfs = rootfs.map(|it| open_rootfs(it, None)).transpose()?;
         enter_bundle(at).during(format_args!("lay the root out in {}", at.display()))?;
         let (root, _) = plant_root(&Layers::default(), rootfs, true)?;
         // What is private in /etc was never copied.

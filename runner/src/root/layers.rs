@@ -51,12 +51,25 @@ impl<'a> Layers<'a> {
 
     /// Shows `folder`, without the mounts below it, as the sandbox's own. It returns a path for
     /// [`Self::overlay`], or `None` if the folder's file system cannot map ids.
-    pub(super) fn adopt(&self, folder: &File, name: &str) -> io::Result<Option<String>> {
+    ///
+    /// The sandbox's root then owns what the host's root does. So of a folder that `is_live`, it gets
+    /// only what anyone may read.
+    pub(super) fn adopt(
+        &self,
+        folder: &File,
+        name: &str,
+        is_live: bool,
+    ) -> io::Result<Option<String>> {
         let (mount, path) = (clone_mount(path_of(folder), false)?, format!("{name}.own"));
         if self.namespace.is_none_or(|namespace| sys::map_owners(&mount, namespace).is_err()) {
             return Ok(None);
         }
-        Tree::plant(mount, &path).map(|_| Some(path))
+        Tree::plant(mount, &path)?;
+        if !is_live {
+            return Ok(Some(path));
+        }
+        let public = format!("{name}.public");
+        Tree::plant(public_view(&path)?, &public).map(|_| Some(public))
     }
 
     /// Lays the layers over the folder `base`.

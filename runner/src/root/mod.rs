@@ -82,7 +82,8 @@ impl Bundle {
         // Sources are opened first: while relative paths still mean what the caller meant, and
         // before the bundle could be among the mounts below one.
         let shares = Share::open_all(spec, ids)?;
-        let rootfs = spec.rootfs.as_deref().map(open_rootfs).transpose()?;
+        let rootfs =
+            spec.rootfs.as_deref().map(|it| open_rootfs(it, Some(&spec.state_dir))).transpose()?;
         let source = trust::root_of(spec).during("open the root")?;
         let identity = identity(spec);
 
@@ -144,9 +145,28 @@ pub(crate) fn leave_host_mounts() -> io::Result<File> {
     File::open("/proc/thread-self/ns/mnt")
 }
 
-fn open_rootfs(path: &Path) -> Result<(&Path, File), Error> {
-    let folder = File::options().read(true).custom_flags(libc::O_DIRECTORY).open(path);
-    Ok((path, folder.during(format_args!("use {} as the root", path.display()))?))
+/// A folder that is to be a root.
+struct Rootfs<'a> {
+    path: &'a Path,
+    folder: File,
+    /// It has the running system's secrets, such as the key of our CA.
+    is_live: bool,
+}
+
+fn open_rootfs<'a>(path: &'a Path, state_dir: Option<&Path>) -> Result<Rootfs<'a>, Error> {
+    let open = || {
+        let (folder, real) = (
+            File::options().read(true).custom_flags(libc::O_DIRECTORY).open(path)?,
+            path.canonicalize()?,
+        );
+        let holds = |it: &Path| it.canonicalize().is_ok_and(|it| it.starts_with(&real));
+        io::Result::Ok(Rootfs {
+            path,
+            folder,
+            is_live: state_dir.into_iter().chain(["/etc".as_ref()]).any(holds),
+        })
+    };
+    open().during(format_args!("use {} as the root", path.display()))
 }
 
 /// Mounts the bundle, and makes it the working directory.
@@ -166,12 +186,14 @@ fn add_init_and_terminals() -> io::Result<()> {
 /// An overlay over `rootfs`, or else the default root, and the mounts on it.
 fn plant_root(
     layers: &Layers,
-    rootfs: Option<(&Path, File)>,
+    rootfs: Option<Rootfs>,
     has_packages: bool,
 ) -> Result<(Tree, Vec<OwnedFd>), Error> {
-    let Some((path, folder)) = rootfs else { return default::plant(layers, has_packages) };
+    let Some(Rootfs { path, folder, is_live }) = rootfs else {
+        return default::plant(layers, has_packages);
+    };
     let plant = || {
-        let own = layers.adopt(&folder, ROOT)?;
+        let own = layers.adopt(&folder, ROOT, is_live)?;
         if own.is_none() && layers.namespace.is_some() {
             interject(&format!(
                 "outgate: the file system of {} cannot map ids, so the sandbox owns none of its files",

@@ -3,12 +3,11 @@
 //! A mount can store only one of the sandbox's ids as the person's. The rest are stored as they are
 //! on the host, where they mean nothing once the sandbox has gone.
 
-use std::os::fd::OwnedFd;
-use std::path::Path;
+use std::os::fd::{AsFd, OwnedFd};
 
-use rustix::fs::{AtFlags, Gid, OFlags, Uid, chownat, fstat};
+use rustix::fs::{AtFlags, Gid, Uid, chownat, fstat};
 
-use super::walk::{open, walk};
+use super::walk::{handle, walk};
 use crate::user::User;
 
 /// A writable mount, with its ids as they are stored.
@@ -21,17 +20,18 @@ impl WritableMount {
     /// Replaces every user and group id that `is_sandboxes` with the owner's. It blocks.
     pub(crate) fn reclaim(&self, is_sandboxes: impl Fn(u32) -> bool) {
         let give = |file: &OwnedFd| {
-            let Ok(found) = fstat(file) else { return };
+            let found = fstat(file)?;
             let uid = is_sandboxes(found.st_uid).then(|| Uid::from_raw(self.owner.uid));
             let gid = is_sandboxes(found.st_gid).then(|| Gid::from_raw(self.owner.gid));
             if uid.is_some() || gid.is_some() {
-                // One file that cannot be changed is no reason to leave the others.
-                let _ = chownat(file, "", uid, gid, AtFlags::EMPTY_PATH);
+                chownat(file, "", uid, gid, AtFlags::EMPTY_PATH)?;
             }
+            Ok(())
         };
-        give(&self.tree);
-        walk(&self.tree, |path: &Path, _| {
-            open(&self.tree, path, OFlags::PATH).iter().for_each(give)
+        // What cannot be changed keeps an id that gives no rights to anyone.
+        let _ = give(&self.tree);
+        let _ = walk(self.tree.as_fd(), &mut |folder, name, _| {
+            handle(folder, name)?.iter().try_for_each(give)
         });
     }
 }

@@ -41,7 +41,9 @@ pub(super) fn explain_sudo(root: &Tree) -> io::Result<()> {
         echo 'outgate: gVisor runs no setuid program, so sudo cannot work; use --user root' >&2\n\
         exit 1\n";
     let (real, ours) = (Path::new("/usr/bin/sudo"), "/usr/local/sbin/sudo");
-    if root.inode(real).is_none() || root.read(ours).is_some_and(|own| !own.is_empty()) {
+    if root.inode(real).is_none()
+        || root.read_bytes(ours.as_ref(), 1).is_some_and(|own| !own.is_empty())
+    {
         return Ok(());
     }
     fs::write("sudo", SCRIPT)?;

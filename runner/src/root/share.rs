@@ -34,7 +34,7 @@ impl<'a> Share<'a> {
         let open = |user| spec.mounts.iter().map(|mount| Self::open(mount, spec, user)).collect();
         match open(ids.user()) {
             Err(Error::Unmappable { owner, .. })
-                if owner == spec.user && !owner.is_privileged() =>
+                if owner.uid == spec.user.uid && !spec.user.is_privileged() =>
             {
                 ids.keep_user();
                 open(ids.user())
@@ -82,7 +82,7 @@ impl<'a> Share<'a> {
         let namespace =
             user_namespace(&uids, &gids).during("make the user namespace of a mount")?;
         let is_mapped = sys::map_owners(&tree, &namespace).is_ok();
-        if mount.writable && !is_mapped && owner != user {
+        if mount.writable && !is_mapped && owner.uid != user.uid {
             return Err(Error::Unmappable { path: mount.source.clone(), owner });
         }
         let needs_overlay = may_hold_sockets && !mount.writable && !is_mapped;

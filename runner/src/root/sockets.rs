@@ -2,31 +2,31 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixDatagram;
 use std::path::Path;
 
-use rustix::fs::{FileType, OFlags};
+use rustix::fs::FileType;
 use rustix::mount::{MoveMountFlags, move_mount};
 
-use super::walk::{open, walk};
+use super::walk::{handle, walk};
 use crate::tree::{clone_mount, path_of, seal};
 
 /// Covers those in `mount`, which is attached, with an empty file.
 pub(super) fn hide(mount: &OwnedFd) -> io::Result<()> {
-    let mut found = Vec::new();
-    walk(mount, |path, kind| {
-        if matches!(kind, FileType::Socket | FileType::Fifo) {
-            found.push((path.to_owned(), kind));
+    let mut covered = 0;
+    walk(mount.as_fd(), &mut |folder, name, kind| {
+        let file = matches!(kind, FileType::Socket | FileType::Fifo).then(|| handle(folder, name));
+        let is_open = |file: &OwnedFd| kind == FileType::Fifo || !is_dead(file);
+        let Some(file) = file.transpose()?.flatten().filter(is_open) else { return Ok(()) };
+        covered += 1;
+        if covered > MAX_COVERS {
+            return Err(io::Error::other(format!(
+                "there are over {MAX_COVERS} sockets and FIFOs, such as {name:?}"
+            )));
         }
-    });
-    for (path, kind) in found {
-        match open(mount, &path, OFlags::PATH) {
-            Some(file) if kind == FileType::Fifo || !is_dead(&file) => cover(&file)?,
-            Some(_) | None => {}
-        }
-    }
-    Ok(())
+        cover(&file)
+    })
 }
 
 /// A socket's file never comes back to life, and a server in the sandbox must be able to remove one
@@ -46,5 +46,7 @@ fn cover(target: &OwnedFd) -> io::Result<()> {
     Ok(move_mount(cover, "", target, "", flags)?)
 }
 
+/// Each is a mount.
+const MAX_COVERS: usize = 4096;
 /// In the bundle.
 const COVER: &str = "hidden";

@@ -1,37 +1,55 @@
 //! A walk through a mount, whose contents may be hostile and may change meanwhile.
 
-use std::ffi::OsStr;
-use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::ffi::CStr;
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
 
-use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags, openat2, statat};
+use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, openat, statat};
+use rustix::io::Errno;
 
-/// Calls `visit` with the path and the type of everything below `top`. It follows no link, and passes
-/// over what has vanished or cannot be listed.
-pub(super) fn walk(top: impl AsFd, mut visit: impl FnMut(&Path, FileType)) {
-    let mut folders = vec![PathBuf::from(".")];
-    while let Some(folder) = folders.pop() {
-        let Some(opened) = open(&top, &folder, OFlags::DIRECTORY) else { continue };
-        for entry in Dir::read_from(&opened).into_iter().flatten().flatten() {
-            let name = OsStr::from_bytes(entry.file_name().to_bytes());
-            if name == "." || name == ".." {
-                continue;
-            }
-            let kind = match entry.file_type() {
-                FileType::Unknown => statat(&opened, name, AtFlags::SYMLINK_NOFOLLOW)
-                    .map_or(FileType::Unknown, |it| FileType::from_raw_mode(it.st_mode)),
-                kind => kind,
-            };
-            let path = folder.join(name);
-            visit(&path, kind);
-            folders.extend((kind == FileType::Directory).then_some(path));
+/// What is called with the folder, the name and the type of each entry.
+type Visit<'a> = dyn FnMut(BorrowedFd, &CStr, FileType) -> io::Result<()> + 'a;
+
+/// Visits everything below `top`, and follows no link. It goes on after an error, and returns the
+/// first. What has vanished, and a folder that root may not enter, is no error.
+pub(super) fn walk(top: BorrowedFd, visit: &mut Visit) -> io::Result<()> {
+    descend(top, c".", MAX_DEPTH, visit)
+}
+
+/// A descriptor that can only tell what has this name, or `None` if it has vanished.
+pub(super) fn handle(folder: BorrowedFd, name: &CStr) -> io::Result<Option<OwnedFd>> {
+    open(folder, name, OFlags::PATH)
+}
+
+fn descend(parent: BorrowedFd, name: &CStr, levels: usize, visit: &mut Visit) -> io::Result<()> {
+    let Some(folder) = open(parent, name, OFlags::DIRECTORY)? else { return Ok(()) };
+    let too_deep =
+        || io::Error::other(format!("folders are nested over {MAX_DEPTH} deep, at {name:?}"));
+    let (levels, mut entries, mut outcome) =
+        (levels.checked_sub(1).ok_or_else(too_deep)?, Dir::new(folder)?, Ok(()));
+    while let Some(entry) = entries.read() {
+        let (entry, folder) = (entry?, entries.fd()?);
+        let name = entry.file_name();
+        let kind = match entry.file_type() {
+            _ if [c".", c".."].contains(&name) => continue,
+            FileType::Unknown => statat(folder, name, AtFlags::SYMLINK_NOFOLLOW)
+                .map_or(FileType::Unknown, |it| FileType::from_raw_mode(it.st_mode)),
+            kind => kind,
+        };
+        outcome = outcome.and(visit(folder, name, kind));
+        if kind == FileType::Directory {
+            outcome = outcome.and(descend(folder, name, levels, visit));
         }
+    }
+    outcome
+}
+
+fn open(folder: BorrowedFd, name: &CStr, flags: OFlags) -> io::Result<Option<OwnedFd>> {
+    match openat(folder, name, flags | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty()) {
+        Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::ACCESS) => Ok(None),
+        opened => Ok(Some(opened?)),
     }
 }
 
-/// Opens what is at `path` without leaving `top` or following a link.
-pub(super) fn open(top: impl AsFd, path: &Path, flags: OFlags) -> Option<OwnedFd> {
-    let (flags, resolve) = (flags | OFlags::NOFOLLOW | OFlags::CLOEXEC, ResolveFlags::BENEATH);
-    openat2(top, path, flags, Mode::empty(), resolve | ResolveFlags::NO_SYMLINKS).ok()
-}
+/// Each level holds a descriptor.
+const MAX_DEPTH: usize = 256;

@@ -69,13 +69,16 @@ pub(super) fn change(caller: &File, call: &Call, ids: &IdRange) -> io::Result<()
     if found.st_uid != who.uid && !may(CapabilitySet::FOWNER) {
         return Err(Errno::PERM.into());
     }
-    let mut mode = call.mode;
-    if FileType::from_raw_mode(found.st_mode) != FileType::Directory {
-        if fstatvfs(&file)?.f_flag.contains(StatVfsMountFlags::NOSUID) {
-            mode &= !(libc::S_ISUID | libc::S_ISGID);
-        } else if !who.groups.contains(&found.st_gid) && !may(CapabilitySet::FSETID) {
-            mode &= !libc::S_ISGID;
-        }
+    let (mut mode, is_folder) =
+        (call.mode, FileType::from_raw_mode(found.st_mode) == FileType::Directory);
+    if !is_folder && fstatvfs(&file)?.f_flag.contains(StatVfsMountFlags::NOSUID) {
+        mode &= !(libc::S_ISUID | libc::S_ISGID);
+    }
+    // A folder keeps the bit, since the person may be in its group although the caller is not.
+    let is_member = who.groups.contains(&found.st_gid)
+        || (may(CapabilitySet::FSETID) && ids.contains(found.st_gid));
+    if !(is_member || is_folder && found.st_mode & libc::S_ISGID != 0) {
+        mode &= !libc::S_ISGID;
     }
     Ok(chmod(path_of(&file), mode.into())?)
 }

@@ -81,13 +81,13 @@ impl Commands<'_> {
             Err(error) => request.refuse(&format!("cannot record the command: {error}")),
             Ok(()) => {
                 let (started, job) = (Instant::now(), step.filter(|_| options.detach));
-                let report =
-                    match self.instance.explain(self.run(&mut request, job, options.timeout)).await
-                    {
-                        Report::Killed(9) => self.ending.borrow().unwrap_or(Report::Killed(9)),
-                        report => report,
-                    };
-                self.instance.after_command(options.user.is_some()).await;
+                let kills = self.instance.memory_kills();
+                let report = self.run(&mut request, job, options.timeout).await;
+                let report = self.explain(report, kills, job);
+                // A sandbox that is ending does the same for all its commands.
+                if step.is_some() && self.ending.borrow().is_none() {
+                    self.instance.after_command(options.user.is_some()).await;
+                }
                 let exit = Exit::of(report, request.launch.workdir.as_ref())
                     .unwrap_or(Exit::Code(OWN_FAILURE));
                 record.exit_status = Some(exit.status());
@@ -114,6 +114,20 @@ impl Commands<'_> {
         recorded.map_err(Error::from)
     }
 
+    /// Names the limit behind a kill. When the command started, there had been `kills` for want of
+    /// memory.
+    fn explain(self, report: Report, kills: u64, job: Option<u64>) -> Report {
+        let ending = self.ending.borrow().filter(|_| !self.init.is_gone());
+        let is_ordered = job.is_some_and(|id| self.session.jobs.was_killed(id));
+        match report {
+            Report::Killed(9) if ending.is_some() || is_ordered => ending.unwrap_or(report),
+            // An init has no business saying so.
+            Report::Outlived => Report::Killed(9),
+            _ if report.is_kill() && self.instance.memory_kills() > kills => Report::Starved,
+            _ => report,
+        }
+    }
+
     async fn cancelled(self) {
         let _ = self.ending.subscribe().wait_for(Option::is_some).await;
     }
@@ -124,7 +138,7 @@ impl Commands<'_> {
         // The client's channel must be open before it hears from us.
         let ((client, mut orders), defaults) =
             (first.connection.channel(), self.instance.defaults(self.init));
-        first.send(Kind::Ready, &defaults.encode());
+        first.send(Kind::Ready, &Launch { user: "".into(), ..defaults.clone() }.encode());
         let (_, body) = orders.recv().await.filter(|(kind, _)| *kind == Kind::Launch)?;
         let user = user.map_or(defaults.user, Into::into);
         Some(Request { launch: Launch { user, ..Launch::decode(&body)? }, client, orders })
@@ -148,9 +162,13 @@ impl Commands<'_> {
         let limit = deadline(self.instance.spec.timeout.into_iter().chain(timeout).min());
         if let Some(id) = job {
             // A job that cannot start is told to its client like any command.
-            let Ok((has_started, input)) = spawn_blocking(|| (stdin.is_offered(), stdin)).await
-            else {
-                return Report::Killed(9);
+            let started = tokio::select! {
+                started = spawn_blocking(|| (stdin.is_offered(), stdin)) => started.ok(),
+                () = self.cancelled() => None,
+                () = tokio::time::sleep(START_PATIENCE) => None,
+            };
+            let Some((has_started, input)) = started else {
+                return request.refuse("the sandbox did not start the job");
             };
             if has_started {
                 let outputs = [(STDOUT, stdout), (STDERR, stderr)];
@@ -220,5 +238,7 @@ fn copy(mut from: Source, mut to: Sink) -> io::Result<()> {
     thread::Builder::new().name("stdio".to_owned()).spawn(copy).map(drop)
 }
 
+/// An init answers at once, unless it is hostile or its sandbox has just been paused.
+const START_PATIENCE: Duration = Duration::from_secs(60);
 /// How often we look whether the reader of a silent stream has left.
 const SILENCE: Duration = Duration::from_millis(250);

@@ -1,6 +1,6 @@
 //! The commands that run without a client, and the latest output of each.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 use std::{io, thread};
@@ -23,6 +23,7 @@ struct Entry {
     job: Job,
     log: watch::Sender<Log>,
     order: Box<dyn Fn(Order)>,
+    was_killed: Cell<bool>,
 }
 
 #[derive(Default)]
@@ -69,7 +70,9 @@ impl Jobs {
         };
         let command = launch.command.iter().take(MAX_WORDS).map(word).collect();
         let job = Job { id, command, started: Timestamp::now(), exit_status: None };
-        self.0.borrow_mut().insert(id, Entry { job, log, order: Box::new(order) });
+        self.0
+            .borrow_mut()
+            .insert(id, Entry { job, log, order: Box::new(order), was_killed: false.into() });
         Ok(())
     }
 
@@ -95,12 +98,17 @@ impl Jobs {
             signal.map_or(Order::KILL, |it| Order::Signal(it | outgate_guest::protocol::TO_GROUP));
         let mut log = self.with(id, |entry| {
             (entry.order)(order);
+            entry.was_killed.update(|before| before || order == Order::KILL);
             entry.log.subscribe()
         })?;
         if signal.is_none() {
             let _ = log.wait_for(|log| log.exit.is_some()).await;
         }
         Ok(())
+    }
+
+    pub(super) fn was_killed(&self, id: u64) -> bool {
+        self.with(id, |entry| entry.was_killed.get()).unwrap_or_default()
     }
 
     /// Sends the output that is kept and all that follows, and returns how the job ended.

@@ -241,7 +241,7 @@ impl Shim {
                 };
             instance.stop().await;
             network.add_addresses()?;
-            init = instance.boot(&Network { namespace: network.inside() }).await?;
+            init = instance.boot_again(&Network { namespace: network.inside() }).await?;
         };
         tokio::select! {
             biased;
@@ -256,8 +256,8 @@ impl Shim {
             // A disk may take minutes to build. The next sweep removes what is left of it.
             let _ = timeout(LAST_CALL, building).await;
         }
-        if let Some(mut instance) = self.instance.take() {
-            instance.stop().await;
+        if let Some(instance) = self.instance.take() {
+            instance.remove().await;
         }
         if let Some((gateway, name)) = self.gateway.as_ref().zip(self.attached) {
             if failure.is_some() {

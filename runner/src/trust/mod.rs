@@ -2,7 +2,7 @@
 //!
 //! A host may come to be inspected at any time, so every sandbox gets the files, which only add the
 //! CA to what the root trusts. Settings that a program could notice wait until a host is inspected.
-//! The files are laid over the root at each start, and no image or cached disk ever holds them.
+//! The files are laid over the root at the start. No image or cached disk holds them, but a snapshot does.
 
 mod browsers;
 mod java;

@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use outgate_guest::accounts::{self, Accounts};
-use outgate_guest::protocol::Launch;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
@@ -77,7 +76,9 @@ impl<L: Launcher> Driver for MicroVm<L> {
     }
 
     fn before_stop<'a>(&'a mut self, init: &'a Init) -> BoxFuture<'a, Result<(), Error>> {
-        Box::pin(self.mounts.copy_back(init))
+        // Only root can read what every user has made, unless it has no capabilities.
+        let init = if self.spec.read_only { init.clone() } else { init.as_root() };
+        Box::pin(async move { self.mounts.copy_back(&init).await })
     }
 
     fn failure(&self, what: &'static str) -> Error {
@@ -92,15 +93,17 @@ impl<L: Launcher> Driver for MicroVm<L> {
         Box::pin(async move {
             // Only the guest's own kernel can write its files out.
             self.cgroup().freeze(false).await.during("resume the sandbox")?;
-            let launch = Launch { user: "0:0".into(), ..init.launch(["/dev/init", "freeze"]) };
+            let launch = init.as_root().launch(["/dev/init", "freeze"]);
             let Process { stdin, stdout, control, .. } = init.spawn(&launch);
             let save = async {
                 let accounts = timeout(FREEZE_DEADLINE, spawn_blocking(|| read_accounts(stdout)));
                 let (accounts, from) =
                     (accounts.await???, self.machine.guest.scratch().try_clone()?);
+                self.cgroup().freeze(true).await?;
                 spawn_blocking(move || disk::copy(&from, &to)).await?.map(|()| accounts)
             };
             let saved = save.await;
+            self.cgroup().freeze(false).await.during("resume the sandbox")?;
             drop(stdin);
             control.supervise(pending(), deadline(Some(FREEZE_DEADLINE))).await;
             saved.during("copy the guest's disk")
