@@ -291,3 +291,34 @@ fn cp_out_works_while_the_daemon_is_down_and_is_recorded_even_after_rm() -> Resu
     assert!(records.iter().all(|it| it["occurred"].is_string()));
     Ok(wait_until("the files go", || fs::read_dir(&folder).is_ok_and(|it| it.count() == 0))?)
 }
+
+#[test]
+fn an_ingress_rule_that_would_open_nothing_gets_a_warning() -> Result<()> {
+    let lab = lab()?;
+    fs::write(lab.path("policy.yaml"), "ingress: [{from: host, ports: [8000]}]")?;
+    let run = lab.run().arg("--policy").arg(lab.path("policy.yaml")).args(["--", "true"]);
+    assert_contains(&String::from_utf8(run.output()?.stderr)?, "use --publish");
+    Ok(())
+}
+
+#[test]
+fn a_port_that_the_ceiling_forbids_is_not_published() -> Result<()> {
+    let lab = lab()?;
+    fs::write(lab.path("ceiling.yaml"), "ingress: [{from: host, ports: [8000]}]")?;
+    let run = |route| {
+        lab.run().arg("--ceiling").arg(lab.path("ceiling.yaml")).args(["-p", route, "--", "true"])
+    };
+    run("0:8000").read()?;
+    assert_fails(run("0:8001").read(), "ceiling");
+    Ok(())
+}
+
+#[test]
+fn a_network_is_not_split_between_gateways() -> Result<()> {
+    let lab = lab()?;
+    lab.outgate().args(["create", "--name", "db", "--network", "task", "--ttl", "5m"]).read()?;
+    let apart = lab.run().args(["--network", "task", "--node", "other", "--", "true"]).read();
+    lab.outgate().args(["rm", "db"]).read()?;
+    assert_fails(apart, "has another gateway");
+    Ok(())
+}

@@ -13,12 +13,19 @@ fn it_is_gvisors_kernel_with_a_terminal_a_filter_and_a_limit_on_processes() -> R
     let lab = lab()?;
     let script = "tty; grep ' / ' /proc/mounts
         touch /usr/new || touch /new || echo read-only
-        touch /tmp/file; chmod u+s /tmp/file || echo no setuid
+        python3 -c 'import socket; socket.socket(socket.AF_PACKET)'; sudo id
         for n in $(seq 30); do sleep 600 & done; echo unlimited";
     let flags = ["-t", "--pids", "20", "--", "sh", "-c", script];
     let transcript = String::from_utf8(on_the_hosts_stack(&lab).args(flags).output()?.stdout)?;
 
-    for part in ["/dev/pts/0", "none / 9p", "read-only\r\n", "no setuid", "Cannot fork"] {
+    for part in [
+        "/dev/pts/0",
+        "none / 9p",
+        "read-only\r\n",
+        "not permitted",
+        "sudo cannot work",
+        "Cannot fork",
+    ] {
         assert_contains(&transcript, part);
     }
     assert!(!transcript.contains("unlimited"), "{transcript}");

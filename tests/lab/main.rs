@@ -59,6 +59,7 @@ mod run;
 mod runtimes;
 mod second_hello;
 mod secrets;
+mod snapshot_files;
 mod snapshots;
 mod soak;
 mod stalls;

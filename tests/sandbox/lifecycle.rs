@@ -201,6 +201,17 @@ fn concurrent_runs_never_sweep_each_other() {
 }
 
 #[test]
+fn killing_the_callers_sudo_ends_the_sandbox() {
+    let host = Host::new();
+    let mut sudo = host
+        .command_under(&["sudo", "--preserve-env"], "", &["sh", "-c", "echo ready; sleep 99"])
+        .start();
+    sudo.signal(Signal::KILL);
+    sudo.status();
+    eventually("the sandbox has gone", || host.slots().is_empty());
+}
+
+#[test]
 fn a_strict_umask_changes_nothing_inside() {
     let host = Host::new();
     let script = "cat /etc/passwd /etc/resolv.conf >/dev/null && umask";

@@ -36,11 +36,11 @@ fn running_out_of_memory_is_told_from_a_kill() {
 }
 
 #[test]
-fn private_folders_fill_up_before_the_memory_does() {
+fn the_folders_of_a_read_only_sandbox_fill_up_before_the_memory_does() {
     let host = Host::new();
     for folder in ["/tmp", "~", "/dev/shm"] {
         let script = format!("head -c 100M /dev/zero >{folder}/big");
-        host.shell("--memory 64MiB", &script).complains(1, "No space left");
+        host.shell("--memory 64MiB --read-only", &script).complains(1, "No space left");
     }
 }
 

@@ -8,5 +8,6 @@ mod lifecycle;
 mod limits;
 mod mounts;
 mod root;
+mod sockets;
 mod stdio;
 mod terminal;

@@ -3,6 +3,7 @@
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::PathBuf;
+use std::process::Command;
 
 use crate::harness::{Expect, Host, names_in};
 
@@ -79,14 +80,109 @@ fn a_nested_mount_needs_its_mount_point() {
 
 #[test]
 fn no_setuid_file_is_left_for_the_host() {
+    let script = "chmod 6755 old; chmod u+s /work/old; ln -s /work/old ~/link; chmod g+s ~/link
+        python3 -c 'import os; os.fchmod(os.open(\"old\", 0), 0o4755)'
+        python3 -c 'import os; os.open(\"new\", os.O_CREAT, 0o4755)'
+        python3 -c 'import os; os.setxattr(\"old\", \"security.capability\", bytes([1, 0, 0, 2, 255] + 15 * [0]))'
+        touch ~/own; chmod 6755 ~/own; stat -c %a ~/own";
+    for flags in ["", "--user root", "--user root --runtime gvisor --gvisor-network host"] {
+        let host = Host::new();
+        let folder = private_folder(&host, 0, 0);
+        let (stdout, stderr) =
+            host.shell(&format!("--mount data:/work:rw --workdir /work {flags}"), script).exits(0);
+        assert_eq!(
+            (&*stdout, stderr.matches("Traceback").count()),
+            ("6755\n", 2),
+            "{flags}: {stderr}"
+        );
+        assert_eq!(folder.join("old").metadata().unwrap().mode() & 0o7777, 0o755, "{flags}");
+        assert_eq!(names_in(&folder), ["old"]);
+    }
+}
+
+#[test]
+fn a_mode_is_not_changed_for_one_who_may_not_and_nobody_can_answer_in_our_place() {
     let host = Host::new();
     let folder = private_folder(&host, 0, 0);
-    let script = "chmod 755 old; chmod u+s old; chmod g+s old; \
-                  python3 -c 'import os; os.open(\"new\", os.O_CREAT, 0o4755)'";
-    let (_, stderr) = host.shell("--mount data:/work:rw --workdir /work", script).exits(1);
-    assert_eq!(stderr.matches("not permitted").count(), 3, "{stderr}");
-    assert_eq!(folder.join("old").metadata().unwrap().mode() & 0o7777, 0o755);
-    assert_eq!(names_in(&folder), ["old"]);
+    chown(folder.join("old"), Some(4200), Some(4200)).unwrap();
+    let listen = format!(
+        "import ctypes; c = ctypes.CDLL(None, use_errno=True); c.syscall({}, 1, 8, 0); print(ctypes.get_errno())",
+        libc::SYS_seccomp
+    );
+    let script = format!(
+        "chmod 4777 /usr/bin/sh /proc/1/exe; sudo chmod 2777 /work/old; python3 -c '{listen}'"
+    );
+    let (stdout, stderr) = host.shell("--mount data:/work:rw", &script).exits(0);
+    assert_eq!((stdout, stderr.lines().count()), (format!("{}\n", libc::EINVAL), 3), "{stderr}");
+    assert_eq!(folder.join("old").metadata().unwrap().mode() & 0o7777, 0o700);
+}
+
+#[test]
+fn root_inside_has_no_more_rights_in_a_mount_than_the_person() {
+    let host = Host::new();
+    let folder = private_folder(&host, 4100, 4100);
+    chown(folder.join("old"), Some(0), Some(0)).unwrap();
+    let script = "cat old; echo >old; chown 0 old; mkdir new; touch new/file; chown -R 33:33 new";
+    let mut run = host.shell("--mount data:/work:rw --workdir /work --user root", script);
+    let (stdout, stderr) = run.env("SUDO_UID", "4100").env("SUDO_GID", "4100").exits(0);
+    assert_eq!((&*stdout, stderr.lines().count()), ("", 3), "{stderr}");
+    let owners = ["old", "new", "new/file"].map(|name| owner(folder.join(name)));
+    assert_eq!(owners, [(0, 0), (4100, 4100), (4100, 4100)]);
+}
+
+#[test]
+fn a_groups_shared_folder_works_as_on_the_host() {
+    let script =
+        "umask 2; set -e; cp -a app copy; chmod -R u+w app; git init -q --shared=group repo
+        echo a >repo/a; git -C repo add a";
+    // The person is in the folder's group, and does not own the folder.
+    let setup = "cp /etc/passwd /etc/group . && echo member:x:4100:4100::/: >>passwd && \
+                 echo team:x:4300:member >>group && mount --bind passwd /etc/passwd && mount --bind group /etc/group";
+    for (flags, folders_owner) in [("", 4200), ("--runtime gvisor --gvisor-network host", 4100)] {
+        let host = Host::new();
+        for (name, uid) in [("team", folders_owner), ("team/app", 4100), ("team/app/src", 4100)] {
+            chown(host.folder(name), Some(uid), Some(4300)).unwrap();
+            fs::set_permissions(host.path(name), fs::Permissions::from_mode(0o2775)).unwrap();
+        }
+        let mut run = host.shell_after(
+            setup,
+            &format!("--mount team:/work:rw --workdir /work {flags}"),
+            script,
+        );
+        run.env("SUDO_UID", "4100").env("SUDO_GID", "4100").exits(0);
+        for name in ["team/app/src", "team/copy/src", "team/repo/.git/objects"] {
+            let found = host.path(name).metadata().unwrap();
+            assert_eq!(
+                (found.uid(), found.gid(), found.mode() & 0o7777),
+                (4100, 4300, 0o2775),
+                "{name} {flags}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_worktree_or_a_submodule_gets_the_mount_that_it_lacks_named() {
+    let host = Host::new();
+    let setup = "git() { command git -c user.name=n -c user.email=n@example.com -c protocol.file.allow=always \"$@\"; }
+        for name in app lib; do git init -q $name; git -C $name commit -qm m --allow-empty; done
+        git -C app worktree add -q ../task; git -C app submodule -q add ../lib
+        mkdir -p forged/worktrees/x; echo \"gitdir: $PWD/forged/worktrees/x\" >forged/.git; echo ../../.git >forged/worktrees/x/gitdir";
+    Command::new("sh").args(["-ec", setup]).current_dir(host.path("")).prints();
+    let status = |flags: &str| host.shell(flags, "git log --format=%s");
+    let advice = |flags| {
+        let (_, stderr) = status(flags).exits(128);
+        Some(stderr.lines().next()?[stderr.find("--mount")?..].to_owned())
+    };
+
+    let worktree = "--mount task:/work:rw --workdir /work";
+    assert_eq!(
+        status(&format!("{worktree} {}", advice(worktree).unwrap())).exits(0),
+        ("m\n".into(), "".into())
+    );
+    let instead = advice("--mount app/lib:/work:rw --workdir /work").unwrap();
+    assert_eq!(status(&instead).prints(), "m\n");
+    assert_eq!(advice("--mount forged:/work:rw --workdir /work"), None);
 }
 
 #[test]

@@ -11,14 +11,17 @@ use crate::harness::{Expect, Host, names_in};
 fn nothing_of_the_host_shows_but_its_programs() {
     let host = Host::new();
     let top = host.shell("", "ls -A /").prints();
-    let expected = "bin dev etc home lib lib32 lib64 libx32 proc sbin sys tmp usr";
+    let expected =
+        "bin dev etc home lib lib32 lib64 libx32 opt proc root run sbin srv sys tmp usr var";
     assert!(top.lines().all(|name| expected.split(' ').any(|it| it == name)), "{top}");
 
-    let script = "find /home /tmp /dev/shm; ls /sys /sys/devices; cut -d: -f1 /etc/passwd";
+    let script = "find /home /tmp /dev/shm; ls /sys /sys/devices; \
+                  awk -F: '$3 >= 1000 && $3 != 65534 { print $1 }' /etc/passwd; \
+                  sudo find /opt /root /run /srv /var -path /var/lib/dpkg -prune -o -type f -print";
     assert_eq!(
         host.shell("", script).prints(),
         "/home\n/home/sandbox\n/tmp\n/dev/shm\n/sys:\ndevices\nfs\n\n/sys/devices:\nsystem\n\
-         root\nnobody\nsandbox\n"
+         sandbox\n"
     );
     let script = "cd /etc; ls -d shadow machine-id ssh ssl/private pki/tls/private pip.conf; \
                   grep -rl 'PRIVATE KEY-' .; find /dev -type b";
@@ -33,19 +36,19 @@ fn no_variable_or_descriptor_of_ours_gets_in() {
             .env("SECRET", "s")
             .prints(),
         "A=1\nHOME=/home/sandbox\nLANG=C\n\
-         PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin\n"
+         PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin\nUSER=sandbox\n"
     );
     let mut leaky = host.shell_after("exec 3</ 7</ 9</", "", "ls /proc/$$/fd; ls /proc/1/fd; true");
     assert_eq!(leaky.prints(), "0\n1\n2\n");
 }
 
 #[test]
-fn only_tmp_home_and_shm_are_writable() {
+fn under_read_only_just_tmp_home_and_shm_are_writable() {
     let script = "for d in / /etc /usr /home /dev /sys /sys/fs/cgroup /tmp ~ /dev/shm; do \
                   touch $d/new 2>/dev/null && echo $d; done; \
                   awk '$4 ~ /^rw/ && $2 !~ /^.(dev|proc|sys.fs.cgroup$)/ { print $2 }' /proc/mounts";
     assert_eq!(
-        Host::new().shell("", script).prints(),
+        Host::new().shell("--read-only", script).prints(),
         "/tmp\n/home/sandbox\n/dev/shm\n/tmp\n/home/sandbox\n"
     );
 }
@@ -76,6 +79,27 @@ print(multiprocessing.Pool(2).map(abs, [-1, -2]), os.ttyname(os.openpty()[1]))'
 }
 
 #[test]
+fn root_owns_the_hosts_programs_but_cannot_read_their_private_files() {
+    let host = Host::new();
+    let setup = "mount -t tmpfs t /mnt && cp -a /usr/bin/busybox /mnt && mkdir /mnt/usr /mnt/etc && \
+                 echo public >/mnt/open && (umask 77; echo secret >/mnt/key) && export OUTGATE_STATE_DIR=/mnt/state && \
+                 mkdir /mnt/bin /mnt/state && ln -s /busybox /mnt/bin/sh";
+    let script = "echo more >>/open; /busybox cat /open /key";
+    let (stdout, stderr) = host.shell_after(setup, "--rootfs /mnt --user root", script).exits(1);
+    assert_eq!(
+        (&*stdout, stderr.contains("Permission denied")),
+        ("public\nmore\n", true),
+        "{stderr}"
+    );
+
+    // The default root is made in the same way.
+    assert_eq!(
+        host.shell("", "grep -c ' /usr .*lowerdir=usr.public' /proc/mounts").prints(),
+        "1\n"
+    );
+}
+
+#[test]
 fn mounts_below_usr_do_not_show() {
     let host = Host::new();
     fs::write(host.folder("below").join("marker"), "").unwrap();
@@ -97,14 +121,14 @@ fn a_socket_in_the_root_leads_nowhere() {
     let connect = |path: &str| {
         let script = format!("import socket; socket.socket(socket.AF_UNIX).connect('{path}')");
         host.command(
-            "--rootfs rootfs --mount /usr:/usr --mount rootfs:/shared",
+            "--rootfs rootfs --mount /usr:/usr --mount rootfs/socket:/named",
             &["/usr/bin/python3", "-c", &script],
         )
     };
 
     connect("/socket").complains(1, "Connection refused");
     assert_eq!(listener.accept().unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
-    connect("/shared/socket").exits(0);
+    connect("/named").exits(0);
     listener.accept().unwrap();
 }
 
@@ -122,7 +146,8 @@ fn a_rootfs_is_used_and_never_changed() {
         host.shell("--rootfs rootfs --mount data:/srv/data:rw", script).prints(),
         "bin\ndev\netc\nhome\nproc\nsrv\nsys\ntmp\nnameserver 192.0.0.1\nsandbox\n"
     );
-    host.shell("--rootfs rootfs", "echo >/bin/x").complains(1, "Read-only");
+    host.shell("--rootfs rootfs --user 0 --read-only", "echo >/bin/x").complains(1, "Read-only");
+    host.shell("--rootfs rootfs --user 0", "echo >/bin/x && busybox rm /bin/sh").exits(0);
     assert_eq!(listing(), before);
 }
 

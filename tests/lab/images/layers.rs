@@ -37,7 +37,7 @@ fn whiteouts_hide_lower_layers_only() -> Result<()> {
 }
 
 #[test]
-fn owners_times_and_hard_links_are_kept_but_not_devices_or_setuid() -> Result<()> {
+fn owners_modes_times_and_hard_links_are_kept_but_not_devices() -> Result<()> {
     let lab = lab()?;
     let layer = Tar::new().entry(EntryType::Regular, "./tool", b"x", |header| {
         header.set_mode(0o6750);
@@ -50,7 +50,7 @@ fn owners_times_and_hard_links_are_kept_but_not_devices_or_setuid() -> Result<()
     let root = unpacked(&lab, pull_layers(&lab, [layer, twin])?)?;
 
     let it = root.join("twin").metadata()?;
-    assert_eq!((it.mode(), it.uid(), it.gid(), it.mtime(), it.nlink()), (0o100750, 12, 34, 56, 2));
+    assert_eq!((it.mode(), it.uid(), it.gid(), it.mtime(), it.nlink()), (0o106750, 12, 34, 56, 2));
     assert!(!root.join("device").exists());
     assert_eq!(lab.path("state/images/v1").metadata()?.mode() & 0o777, 0o700);
     Ok(())

@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use tar::EntryType;
+
 use super::build::{Image, Tar, blob_path, digest, gzip};
 use super::*;
 
@@ -37,10 +39,48 @@ fn the_images_variables_folder_and_user_hold_unless_flags_differ() -> Result<()>
     let flags = ["--env=A=flag", "--workdir=/tmp", "--user=9"];
 
     assert_eq!(run(&lab, &image("app")?).read()?, "image b=c /made/for/it 1200:1300\n");
-    assert_eq!(run(&lab, &image("root")?).read()?, "image b=c /made/for/it 65532:65532\n");
+    assert_eq!(run(&lab, &image("root")?).read()?, "image b=c /made/for/it 0:0\n");
+    let read_only = run(&lab, &image("root")?).arg("--read-only").read()?;
+    assert_eq!(read_only, "image b=c /made/for/it 65532:65532\n");
     assert_complains(run(&lab, &image("ghost")?), "pass --user");
     assert_eq!(run(&lab, &image("ghost")?).args(flags).read()?, "flag b=c /tmp 9:9\n");
     Ok(())
+}
+
+#[test]
+fn the_images_user_works_in_its_folders_and_a_snapshot_keeps_the_image() -> Result<()> {
+    let lab = lab()?;
+    let own = |header: &mut tar::Header| {
+        header.set_uid(1200);
+        header.set_mode(0o755);
+    };
+    let layer = Tar::busybox()?.file("etc/passwd", "app:x:1200:1300::/home/app:/bin/sh\n");
+    let layer = layer.entry(EntryType::Directory, "app", b"", own).entry(
+        EntryType::Directory,
+        "home/app",
+        b"",
+        own,
+    );
+    let process = json!({"User": "app", "WorkingDir": "/app", "Env": ["A=image"]});
+    let image = Image::new(process, [layer]).write(&lab.path("layout"))?;
+    let cli = |args: &[&str]| outgate(&lab, args).read();
+
+    cli(&["create", "--name", "box", "--ttl", "5m", "--image", &image])?;
+    cli(&["exec", "box", "--", "sh", "-ec", "echo $USER $HOME >made; cp made ~"])?;
+    cli(&["snapshot", "box", "made"])?;
+    cli(&["rm", "box"])?;
+    assert_eq!(report(&lab, &["prune"])?.len(), 0);
+    let again =
+        run(&lab, "snapshot:made").args(["--", "sh", "-c", "echo $A; cat made ~/made"]).read()?;
+    assert_eq!(again, "image\napp /home/app\napp /home/app\n");
+    assert_eq!(
+        run(&lab, &image).args(["--", "ls", "/app", "/home/app"]).read()?,
+        "/app:\n\n/home/app:\n"
+    );
+    cli(&["snapshots", "rm", "made"])?;
+    Ok(wait_until("the image is pruned", || {
+        report(&lab, &["prune"]).is_ok_and(|it| it.len() == 1)
+    })?)
 }
 
 #[test]

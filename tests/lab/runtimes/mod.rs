@@ -2,6 +2,12 @@
 //!
 //! A guest takes seconds to boot, so each test starts one sandbox and asks it all that it can.
 
+mod commands;
+mod persistent;
+mod ports;
+mod root;
+mod snapshots;
+
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::net::IpAddr;
@@ -10,6 +16,11 @@ use std::process::{Child, Stdio};
 
 use outgate_lab::{Command, Process};
 
+use self::commands::*;
+use self::persistent::Persistent;
+use self::ports::*;
+use self::root::*;
+use self::snapshots::*;
 use crate::support::*;
 
 macro_rules! suite {
@@ -20,7 +31,15 @@ macro_rules! suite {
             killing_outgate_kills_the_sandbox,
             a_timeout_ends_a_command_that_ignores_sigterm,
             the_memory_limit_kills_only_above_it,
-            a_created_sandbox_keeps_its_files_and_its_policy_between_steps
+            a_created_sandbox_keeps_its_files_and_its_policy_between_steps,
+            root_changes_its_own_disk_and_nothing_of_the_host,
+            root_cannot_get_round_the_firewall,
+            a_command_ends_with_all_its_output_and_all_its_children,
+            a_job_is_listed_followed_and_killed,
+            a_limit_that_ends_a_command_is_named_and_memory_costs_no_file,
+            ports_lead_to_the_loopback_until_a_quarantine,
+            a_neighbour_is_reached_by_name_on_the_port_of_its_rule,
+            a_paused_sandbox_stands_still_and_its_snapshot_has_only_its_files
         );
     };
     ($runtime:ident: $flags:expr; $($test:ident),*) => {
