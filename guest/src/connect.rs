@@ -3,7 +3,7 @@
 //! It relays between its stdio and the server. If it is killed, the server is reset.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, Ipv6Addr, Shutdown, TcpStream, UdpSocket};
 use std::os::fd::AsFd;
 use std::thread;
@@ -24,14 +24,20 @@ pub(crate) fn relay(port: u16) -> io::Result<()> {
     let requests = server.try_clone()?;
     let upload = thread::Builder::new().spawn(move || {
         // A server may answer and close before it has read everything.
-        let _ = io::copy(&mut io::stdin().lock(), &mut &requests);
+        let _ = copy(&mut io::stdin().lock(), &mut &requests);
         let _ = requests.shutdown(Shutdown::Write);
     })?;
-    io::copy(&mut &server, &mut output)?;
+    copy(&mut &server, &mut output)?;
     io::stderr().write_all(&[CLOSED])?;
     drop(output);
     upload.join().map_err(|_| io::ErrorKind::Other)?;
     Ok(set_socket_linger(&server, None)?)
+}
+
+/// Hiding the types keeps `io::copy` from `splice`, which would lock the pipe while it waits for the
+/// socket, and so hold up init at the pipe's other end.
+fn copy(from: &mut dyn Read, to: &mut dyn Write) -> io::Result<u64> {
+    io::copy(from, to)
 }
 
 /// A server may listen on either loopback address, or only on the sandbox's own.

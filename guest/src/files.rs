@@ -14,9 +14,9 @@ use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, statx};
 use crate::archive::{Entry, Kind, LIMITS, Reader, Writer, check_path, make_parents, name_of};
 
 pub(crate) fn pack(source: &Path) -> io::Result<()> {
+    fs::symlink_metadata(source).map_err(at(source))?;
     // Rust's own stdout would flush at every newline in the data.
     let mut to = Writer::new(File::from(io::stdout().as_fd().try_clone_to_owned()?))?;
-    fs::symlink_metadata(source).map_err(at(source))?;
     send(&mut to, source, Path::new(""), name_of(source).unwrap_or_default())?;
     to.finish()
 }

@@ -23,6 +23,8 @@ pub(crate) struct Job {
     terminal: Option<File>,
     descendants: Descendants,
     expired: bool,
+    /// Whether its client has sent it SIGTERM, which its descendants get once it has ended.
+    terminated: bool,
     /// Present once the command has ended.
     ending: Option<Ending>,
     /// [`memory_kills`] when it started, or when we killed it.
@@ -84,6 +86,7 @@ impl Job {
             terminal,
             descendants,
             expired,
+            terminated: false,
             ending,
             memory_kills,
         }))
@@ -157,7 +160,8 @@ impl Job {
                 self.descendants.signal(sys::SIGKILL);
             }
             (Order::Signal(signal), None) if signal & TO_GROUP == 0 => {
-                sys::send_signal(self.pid, signal)
+                self.terminated |= signal == sys::SIGTERM;
+                sys::send_signal(self.pid, signal);
             }
             (Order::Signal(signal), None) => sys::send_signal(-self.pid, signal & !TO_GROUP),
             (Order::Expire, None) => {
@@ -171,6 +175,8 @@ impl Job {
     pub(crate) fn exit(&mut self, status: ExitStatus, to: &mut Outbox) -> io::Result<()> {
         if self.expired {
             self.obey(Order::KILL);
+        } else if self.terminated {
+            self.descendants.signal(sys::SIGTERM);
         }
         let report = match status.signal() {
             _ if self.expired => Report::Expired,

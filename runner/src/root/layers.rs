@@ -7,8 +7,10 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::symlink;
 use std::path::Path;
 
+use outgate_common::file::if_present;
 use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities, set_thread_groups};
 
@@ -34,7 +36,7 @@ impl<'a> Layers<'a> {
 
     /// Puts a layer of a snapshot above the earlier ones.
     pub(super) fn add_snapshot(&mut self, layer: &File) -> io::Result<()> {
-        let name = format!("snapshot-{}", self.snapshot.len());
+        let name = format!("layer{}", self.snapshot.len());
         self.mount_disk(layer, &name, &[("ro", "")])?;
         self.snapshot.insert(0, name);
         Ok(())
@@ -80,8 +82,17 @@ impl<'a> Layers<'a> {
         let (upper, work) = (format!("{WRITABLE}/{name}/upper"), format!("{WRITABLE}/{name}/work"));
         fs::create_dir_all(&upper)?;
         fs::create_dir(&work)?;
-        let saved = self.snapshot.iter().map(|layer| format!("{layer}/{name}/upper"));
-        let lower = Vec::from_iter(saved.filter(|it| Path::new(it).is_dir()).chain([base.into()]));
+        let mut lower = Vec::new();
+        for layer in &self.snapshot {
+            let (folder, link) = (format!("{layer}/{name}/upper"), format!("{layer}.link"));
+            // The kernel takes no more than 256 bytes for all the paths, so each gets a short one.
+            if Path::new(&folder).is_dir() {
+                if_present(fs::remove_file(&link))?;
+                symlink(folder, &link)?;
+                lower.push(link);
+            }
+        }
+        lower.push(base.into());
         let layers = [("lowerdir", &*lower.join(":")), ("upperdir", &upper), ("workdir", &work)];
         new_mount("overlay", &[&layers[..], &OVERLAY_OPTIONS].concat())
     }
