@@ -88,9 +88,8 @@ fn its_own_stack_works_behind_the_firewall() -> Result<()> {
     with_runsc(&lab, record)?.args(["--", "true"]).output()?;
 
     let fetch = format!(
-        "curl -fsS --cacert {}/ca.pem https://{GOOD}/
+        "curl -fsS --cacert /tmp/bundle/ca.pem https://{GOOD}/
          curl -s --resolve {BAD}:443:{} https://{BAD}/ || echo alert: $?",
-        Lab::MOUNT,
         bad.address()
     );
     let file = lab.shared().join("config.json");
@@ -110,6 +109,7 @@ fn its_own_stack_works_behind_the_firewall() -> Result<()> {
          ip -n box address add fd6f:7574::2/64 dev eth0 nodad
          ip -n box route add default via {GATEWAY_V6}
          cp -r {} /tmp/bundle; cd /tmp/bundle; mkdir root; mount --bind / root
+         mount -t tmpfs dev root/dev; touch root/dev/init
          runsc --root /tmp/state --ignore-cgroups $(cat flags) run box
          echo addresses left: $(ip -n box -4 address show eth0)",
         Lab::MOUNT

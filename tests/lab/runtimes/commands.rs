@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
 use super::persistent::{assert_ends, first_line};
@@ -21,6 +22,10 @@ pub(super) fn a_command_ends_with_all_its_output_and_all_its_children(rig: &Rig)
     let mut client = sandbox.exec(&[], spread).spawn()?;
     first_line(&mut client)?;
     client.kill().and_then(|()| client.wait())?;
+    let mut client = sandbox.exec(&[], "sleep 602 & echo up; wait").spawn()?;
+    first_line(&mut client)?;
+    kill_process(Pid::from_raw(client.id().try_into()?).context("no pid")?, Signal::TERM)?;
+    assert_eq!(client.wait()?.code(), Some(143));
     let sleepers = || sandbox.sh("ps -eo args | grep '^sleep'");
     wait_until("only the first sleeps", || sleepers().is_ok_and(|it| it == "sleep 600\n"))?;
 

@@ -21,6 +21,9 @@ pub(super) fn a_paused_sandbox_stands_still_and_its_snapshot_has_only_its_files(
         create.args(flags).arg(format!("--secret=KEY@{GOOD}")).env("KEY", "PRIVATE-in-a-secret")
     })?;
     first.sh("echo one >one; echo $KEY >key; sync")?;
+    if rig.runtime[1] != "firecracker" {
+        first.sh("yes PRIVATE-and-deleted | head -c 1M >gone; sync gone; rm gone")?;
+    }
     first.as_root("rm /usr/bin/yes; mv /usr/share/misc /usr/share/moved; useradd dev")?;
     let busy = first.serve("echo up; while :; do :; done")?;
 
