@@ -181,26 +181,26 @@ fn unsupported_options_are_refused_by_name(engine: &Engine) -> Result<()> {
 fn builds_are_guarded_or_refused(lab: &Lab, engine: &Engine) -> Result<()> {
     let (cdn, bad) = (lab.site("cdn.example.test")?, lab.site(BAD)?);
     engine.docker("network create -d outgate -o policy=narrow building")?;
-    let build = |uses_buildkit: &str, step: String| {
+    let build = |step: String| {
         fs::create_dir_all("/run/context")?;
         fs::write("/run/context/Dockerfile", format!("FROM box\n{step}\n"))?;
-        let docker = tool(lab, "docker").env("DOCKER_BUILDKIT", uses_buildkit);
+        let docker = tool(lab, "docker").env("DOCKER_BUILDKIT", "0");
         anyhow::Ok(docker.args(["build", "--network=building", "/run/context"]).read()?)
     };
     let run = |host| format!("RUN wget -qO- http://{host}/");
-    assert_contains(&build("0", run(GOOD))?, &greeting(GOOD));
-    assert_fails(build("0", run(BAD)), "returned a non-zero code");
+    assert_contains(&build(run(GOOD))?, &greeting(GOOD));
+    assert_fails(build(run(BAD)), "returned a non-zero code");
     lab.journal().wait_for(&json!({"host": BAD, "verdict": "deny"}))?;
     // Docker itself fetches a URL, past the policy.
-    build("0", "ADD http://cdn.example.test/page /".into())?;
+    build("ADD http://cdn.example.test/page /".into())?;
     // It also pulls base images. That fails only because this site is no registry.
     let images = lab.site("images.example.test")?;
-    assert!(build("0", "FROM images.example.test/base".into()).is_err());
+    assert!(build("FROM images.example.test/base".into()).is_err());
     assert!(!images.visits().is_empty());
-    // From Docker 23, BuildKit's client is a plugin that may not be installed.
-    if engine.major()? < 23 || engine.docker("buildx version").is_ok() {
-        assert_fails(build("1", run(BAD)), "not supported by buildkit");
-    }
+    // BuildKit is asked through the API, since Docker 20's client can hang on this refusal.
+    let buildkit = "http://docker/build?version=2&networkmode=building";
+    let curl = tool(lab, "curl").args(["-sS", "--unix-socket", "/run/docker.sock", "-XPOST"]);
+    assert_contains(&curl.arg(buildkit).read()?, "not supported by buildkit");
     assert_eq!((cdn.requests().len(), bad.visits().len()), (1, 0));
     Ok(())
 }
