@@ -56,7 +56,7 @@ impl Container {
         let mut ids =
             IdRange::reserve(runtime_dir, spec.user).during("find ids for the sandbox")?;
         let disk =
-            (!spec.read_only).then(|| disk::blank(spec.disk(), &spec.state_dir)).transpose()?;
+            (!spec.read_only).then(|| disk::blank(spec.disk, &spec.state_dir)).transpose()?;
         let bundle = Bundle::build(spec, &mut ids, disk.as_ref())?.into();
         let filters =
             seccomp::filters(spec).map_err(io::Error::other).during("build the seccomp filter")?;

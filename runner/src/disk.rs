@@ -8,20 +8,24 @@ use std::path::Path;
 use std::process::Command;
 
 use outgate_common::file::{if_present, replace_synced};
-use rustix::fs::{SeekFrom, ioctl_ficlone, seek};
+use rustix::fs::{SeekFrom, ioctl_ficlone, seek, statvfs};
 use rustix::io::Errno;
 
 use crate::error::{During, Error};
 use crate::programs;
+use crate::spec::MIN_DISK;
 
 /// An empty disk in the state folder. It has no name, so it goes with the last process that holds it.
 ///
 /// Formatting takes longer than all the rest of a start. So it is done once for each size, and the
 /// few blocks that it writes are kept, each after its offset.
-pub(crate) fn blank(size: u64, state_dir: &Path) -> Result<File, Error> {
+pub(crate) fn blank(size: Option<u64>, state_dir: &Path) -> Result<File, Error> {
     let folder = state_dir.join(FOLDER);
-    let (path, step) =
-        (folder.join(format!("blank-{size}")), format!("make a disk in {}", folder.display()));
+    let step = format!("make a disk in {}", folder.display());
+    fs::create_dir_all(state_dir).during(&step)?;
+    let room = statvfs(state_dir).during(&step)?;
+    let size = size.unwrap_or_else(|| default_size(room.f_bavail.saturating_mul(room.f_frsize)));
+    let path = folder.join(format!("blank-{size}"));
     let blocks = match if_present(fs::read(&path)).during(&step)? {
         Some(blocks) => blocks,
         None => format(mke2fs()?, size, state_dir, &path).during(&step)?,
@@ -63,8 +67,14 @@ pub(crate) fn mke2fs() -> Result<Command, Error> {
     Ok(command)
 }
 
+/// The journal shares the file system, and all new connections stop if that is full. So no one
+/// sandbox can fill it by default. Powers of two keep the sizes few.
+fn default_size(free: u64) -> u64 {
+    let room = free - SPARE.min(free / 2);
+    1 << room.clamp(MIN_DISK, DEFAULT_SIZE).ilog2()
+}
+
 fn format(mut mke2fs: Command, size: u64, state_dir: &Path, path: &Path) -> io::Result<Vec<u8>> {
-    fs::create_dir_all(state_dir)?;
     DirBuilder::new().recursive(true).mode(0o700).create(state_dir.join(FOLDER))?;
     let disk = tempfile::tempfile_in(state_dir.join(FOLDER))?;
     disk.set_len(size)?;
@@ -102,5 +112,21 @@ fn for_each_extent(
 }
 
 pub(crate) const BLOCK: u32 = 4096;
+/// The file is sparse: the host gives only what the sandbox writes.
+const DEFAULT_SIZE: u64 = 16 << 30;
+/// The journal's default size.
+const SPARE: u64 = 2_000_000_000;
 /// In the state folder. Another way of formatting needs another version.
 const FOLDER: &str = "disks/v1";
+
+#[cfg(test)]
+mod tests {
+    use super::default_size;
+
+    #[test]
+    fn the_default_disk_leaves_room_for_the_journal() {
+        let mebibytes = [1 << 20, 18 << 10, 17 << 10, 5 << 10, 1 << 10, 0];
+        let sizes = mebibytes.map(|free| default_size(free << 20) >> 20);
+        assert_eq!(sizes, [16 << 10, 16 << 10, 8 << 10, 2 << 10, 512, 16]);
+    }
+}

@@ -250,11 +250,6 @@ impl SandboxSpec {
         }
     }
 
-    /// The size of its writable disk.
-    pub(crate) fn disk(&self) -> u64 {
-        self.disk.unwrap_or(DEFAULT_DISK)
-    }
-
     /// Whether it can write to a file or folder of the host.
     pub(crate) fn has_writable_mount(&self) -> bool {
         self.mounts.iter().any(|mount| mount.writable)
@@ -357,8 +352,6 @@ fn require(holds: bool, complaint: impl ToString) -> Result<(), Error> {
     if holds { Ok(()) } else { Err(Error::Invalid(complaint.to_string())) }
 }
 
-/// The file is sparse: the host gives only what the sandbox writes.
-const DEFAULT_DISK: u64 = 16 << 30;
 /// Distributions give this id to no one.
 const DEFAULT_USER: User = User { uid: 65532, gid: 65532 };
 /// runc refuses ids that do not fit a signed 32-bit number.
@@ -370,7 +363,7 @@ const MIN_GVISOR_MEMORY: u64 = 64 << 20;
 const MAX_HOSTNAME_BYTES: usize = 64;
 /// What an ext4 without 64-bit block numbers holds with ease.
 const MAX_DISK: u64 = 8 << 40;
-const MIN_DISK: u64 = 16 << 20;
+pub(crate) const MIN_DISK: u64 = 16 << 20;
 const MAX_MEMORY: u64 = 1 << 50;
 pub(crate) const MAX_CPUS: f64 = 4096.0;
 /// The kernel's `PID_MAX_LIMIT`.

@@ -78,10 +78,10 @@ fn examine(options: &Options, settings: Settings) -> Vec<Check> {
     let kernel = kernel(&rustix::system::uname().release().to_string_lossy());
     let (privileges, runc) = (privileges(), runtimes::runc());
     let cgroups = cgroups(!privileges.failed());
-    let network = namespaces("net");
+    let (network, users) = (namespaces("net"), namespaces("user"));
     let datapath = unless_failed([&kernel, &privileges, &network], datapath);
     let filter = unless_failed([&kernel, &privileges, &network], connect_filter);
-    let root = unless_failed([&privileges, &cgroups, &runc], runtimes::sandbox_root);
+    let root = unless_failed([&privileges, &cgroups, &runc, &users], runtimes::sandbox_root);
     let state_dir = folder(&options.gateway.state_dir, "--state-dir");
     let runtime_dir = folder(&options.gateway.runtime_dir, "--runtime-dir");
     let resolver = resolver(&options.gateway);
@@ -92,7 +92,7 @@ fn examine(options: &Options, settings: Settings) -> Vec<Check> {
         ("kernel", kernel),
         ("privileges", privileges),
         ("network-namespaces", network),
-        ("user-namespaces", namespaces("user").only_for("writable mounts")),
+        ("user-namespaces", users),
         ("datapath", datapath),
         ("fence", filter.only_for("keeping a subverted proxy from metadata addresses")),
         ("landlock", landlock().only_for("keeping the proxy away from files")),
@@ -183,7 +183,7 @@ impl Finding {
     }
 }
 
-fn unless_failed(needs: [&Finding; 3], check: impl FnOnce() -> Finding) -> Finding {
+fn unless_failed<const N: usize>(needs: [&Finding; N], check: impl FnOnce() -> Finding) -> Finding {
     if needs.iter().any(|finding| finding.failed()) {
         Finding::Skipped { detail: "not tried until the failures above are fixed".to_owned() }
     } else {

@@ -53,7 +53,8 @@ pub(super) fn sandbox_root() -> Finding {
         Ok(()) => Finding::ok("the default root can be built"),
         Err(error) => Finding::failure(
             format!("{error:#}"),
-            "run `modprobe overlay`, and let no seccomp profile or security module deny mounts",
+            "install e2fsprogs, run `modprobe -a overlay loop ext4`, and let no seccomp profile or \
+             security module deny mounts",
         ),
     }
 }

@@ -72,7 +72,7 @@ pub(crate) struct SandboxArgs {
     /// The most processes and threads [default: 1024]
     #[arg(long, value_name = "N")]
     pids: Option<u32>,
-    /// The most that the sandbox can write to its root [default: 16GiB]
+    /// The most that the sandbox can write to its root [default: 16GiB, or less if room is short]
     #[arg(long, value_name = "SIZE", value_parser = outgate_policy::parse_size)]
     disk: Option<u64>,
     /// A microVM's kernel [default: the one from `make setup`]

@@ -37,7 +37,7 @@ pub(super) fn root(rootfs: Option<&Path>, cache: &VmCache, at: &Path) -> Result<
 
 /// An empty disk that the VMM may open.
 pub(super) fn scratch(spec: &SandboxSpec) -> Result<File, Error> {
-    let disk = blank(spec.disk(), &spec.state_dir)?;
+    let disk = blank(spec.disk, &spec.state_dir)?;
     fchown(&disk, Some(vmm::user()), None).during("give the VMM its disk").map(|()| disk)
 }
 
