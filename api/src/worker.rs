@@ -106,6 +106,9 @@ pub enum QueryReply {
 
 /// The size of a sandbox's shared counters.
 pub const COUNTERS_BYTES: u64 = 4096;
+/// Where in them the byte is that the supervisor sets during a quarantine. A published port's traffic
+/// does not pass the datapath, and its cut must not wait for a message.
+pub const QUARANTINE_FLAG_AT: usize = 24;
 
 /// What the worker needs to know of the machine.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use outgate_api::control::{self, Attachment, Grant, StandingQuarantine, Usage};
 use outgate_api::record::{Action, Entry, Event, Identity, Labels};
-use outgate_api::worker::{Alias, Membership, SandboxUpdate};
+use outgate_api::worker::{Alias, Membership, QUARANTINE_FLAG_AT, SandboxUpdate};
 use outgate_ebpf::SandboxId;
 use outgate_policy::{Hostname, Source};
 use serde::{Deserialize, Serialize};
@@ -93,6 +93,12 @@ impl SandboxState {
 }
 
 impl AttachedSandbox {
+    /// Sets or clears the flag that has every worker stop relaying for it at once.
+    pub(crate) fn flag_quarantine(&self, is_set: bool) {
+        // If the memory cannot be written, the workers still get the message that follows.
+        let _ = rustix::io::pwrite(&self.files[1], &[is_set.into()], QUARANTINE_FLAG_AT as u64);
+    }
+
     pub(crate) fn alias(&self) -> Alias {
         Alias::of(self.slot.alias().into())
     }

@@ -26,6 +26,9 @@ impl SocketSource {
         let (sender, mut queue) = mpsc::channel::<Pending>(MAX_QUEUED);
         tokio::spawn(async move {
             while let Some((request, asker)) = queue.recv().await {
+                if asker.is_closed() {
+                    continue;
+                }
                 let Ok(()) = requests.send(&request, &[]).await else { break };
                 let reply = match replies.recv().await {
                     Ok(Some(reply)) => reply,

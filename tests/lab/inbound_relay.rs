@@ -105,6 +105,36 @@ fn quarantine_and_removal_reset_open_connections_and_refuse_new_ones() -> Result
 }
 
 #[test]
+fn a_quarantine_holds_before_the_worker_has_heard_of_it() -> Result<()> {
+    let lab = lab()?;
+    let daemon = lab.daemon(&[])?;
+    let _guest = guarded(&lab, "box", 0, "allow: []")?;
+    let port = Published::new(&lab, Ipv4Addr::LOCALHOST)?;
+    let streams = (0..20).map(|_| port.open(lab.host())).collect::<Result<Vec<_>>>()?;
+    let worker = daemon.process().child("__worker")?;
+    worker.signal(Signal::STOP)?;
+    wait_until("the worker stop", || worker.status("State").is_some_and(|it| it.starts_with('T')))?;
+
+    cli(&lab, "quarantine box")?;
+    streams.iter().try_for_each(|(_, server)| (&*server).write_all(b"late"))?;
+    // On a slow machine it has been replaced by now.
+    let _ = worker.signal(Signal::CONT);
+    streams.iter().for_each(|(client, _)| assert_is_reset(client));
+    Ok(())
+}
+
+#[test]
+fn clients_that_the_ceiling_denies_leave_the_sandbox_its_rate() -> Result<()> {
+    let lab = lab()?;
+    let stranger = lab.guest("veth1", 1)?;
+    let _daemon = under_ceiling(&lab, "ingress: [{from: host, ports: [3000]}]")?;
+    let _guest = guarded(&lab, "box", 0, "limits: {connections_per_second: 1}")?;
+    let port = Published::new(&lab, Lab::HOST)?;
+    (0..20).try_for_each(|_| port.assert_refuses(&stranger, "ceiling"))?;
+    port.open(lab.host()).map(drop)
+}
+
+#[test]
 fn the_limits_of_the_sandbox_hold() -> Result<()> {
     let lab = lab()?;
     let _daemon = lab.daemon(&[])?;

@@ -115,7 +115,9 @@ fn an_alias_and_the_real_address_are_judged_by_the_same_rule() -> Result<()> {
     app.assert_unresolved("task-db-1")?;
     name_policy(&lab, "app", &format!("{TO_DB}\ndeny: [{{peer: task-db-1}}]"))?;
     cli(&lab, "reload")?;
-    app.assert_cut((address_of(1), ECHO))?;
+    for address in [address_of(1), app.resolve("db")?] {
+        app.assert_cut((address, ECHO))?;
+    }
     assert_eq!((server?.visits().len(), closed?.visits().len()), (2, 0));
     Ok(())
 }

@@ -70,6 +70,12 @@ impl State {
         Ok(self.select(|it| selection.includes(it)).iter().map(|it| it.describe(None)).collect())
     }
 
+    /// Has the flags of these sandboxes say what the state does, after they were set in advance.
+    pub(crate) fn settle_quarantine_flags(&self, names: &[String]) {
+        let sandboxes = names.iter().filter_map(|name| self.desired.sandboxes.get(name));
+        sandboxes.for_each(|it| it.flag_quarantine(it.is_quarantined));
+    }
+
     /// By name it frees a sandbox from every quarantine, and by labels it ends the standing one with
     /// just those. With no labels it ends all.
     pub(crate) fn release(
@@ -136,6 +142,7 @@ impl State {
         // The kernel has them all before the first is saved.
         for sandbox in &mut due {
             sandbox.is_quarantined = !sandbox.is_quarantined;
+            sandbox.flag_quarantine(sandbox.is_quarantined);
             self.put(sandbox.clone());
             self.configure(&sandbox.state.name);
         }

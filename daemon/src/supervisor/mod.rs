@@ -26,6 +26,7 @@ use crate::error::Refusal;
 use crate::exporters::Exporters;
 use crate::metrics::Metrics;
 use crate::reconciler::Workers;
+use crate::sandbox::AttachedSandbox;
 use crate::state::{Attaching, Selection, State, StateThread};
 
 pub(crate) struct Supervisor {
@@ -97,11 +98,16 @@ impl Supervisor {
         let selected = desired.sandboxes.values().filter(|sandbox| {
             selection.includes(sandbox) || workload.iter().any(|it| sandbox.has_labels(it))
         });
-        let guards = Vec::from_iter(selected.map(|it| self.sandbox_table.quarantine(it.slot)));
+        let cut = |sandbox: &AttachedSandbox| {
+            sandbox.flag_quarantine(true);
+            (self.sandbox_table.quarantine(sandbox.slot), sandbox.state.name.clone())
+        };
+        let (guards, names): (Vec<_>, Vec<_>) = selected.map(cut).unzip();
         let work = move |state: &mut State| {
             let outcome = state.quarantine(&selection, workload, uid);
             // Only now do the sandboxes' own settings keep them cut off.
             drop(guards);
+            state.settle_quarantine_flags(&names);
             outcome
         };
         let (outcome, generation) = self.run(work).await?;

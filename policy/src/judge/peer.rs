@@ -41,6 +41,14 @@ impl<'a> Judge<'a> {
         Ok(Decision::allow(rule))
     }
 
+    /// Refuses if the policy or the ceiling has a `deny` for this port of `name`. One for any of a
+    /// neighbour's names beats an `allow` for another.
+    pub fn check_peer_denies(&self, name: &Hostname, port: u16) -> Result<(), Decision> {
+        self.peer_allow(self.policy, name, port, Reason::Rule)?;
+        self.ceiling.map_or(Ok(None), |it| self.peer_allow(it, name, port, Reason::Ceiling))?;
+        Ok(())
+    }
+
     /// Whether the policy takes `name` for a neighbour's: a `peer` rule spells it out, or it has no
     /// dot and a `peer` rule matches it. This is for when the real neighbours are not known.
     pub fn names_peer(&self, name: &Hostname) -> bool {

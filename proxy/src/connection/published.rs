@@ -19,6 +19,7 @@ use tokio::time::timeout;
 
 use crate::flow::Flow;
 use crate::flow::sockets::UpstreamSocket;
+use crate::host::{HostState, Members};
 use crate::relay::relay_opaque;
 use crate::sandbox::InwardRoute;
 use crate::thread::ThreadState;
@@ -51,14 +52,16 @@ async fn admit(
         let found = thread.shared.sandbox_named(&name);
         let (alias, sandbox) =
             found.ok_or_else(|| format!("there is no sandbox named {name:?}"))?;
-        let flow = Flow::admit_client(&thread, sandbox, ends, port).map_err(|it| it.message())?;
-        Ok((flow, client, ends.0, alias))
+        let route = route(&thread.shared, ends, port);
+        let verdict = sandbox.judge(&thread.shared, |it| route.judge(it, &Members::default()));
+        let flow = Flow::admit_client(&thread, sandbox, ends, port, verdict.is_err());
+        Ok((flow.map_err(|it| it.message())?, client, route, alias))
     });
     drop(listening);
     match admitted {
-        Ok((flow, client, local, alias)) => {
+        Ok((flow, client, route, alias)) => {
             let target = is_direct.then_some(alias);
-            flow.run(pin!(serve(&flow, client, local, target, replies))).await;
+            flow.run(pin!(serve(&flow, client, route, target, replies))).await;
         }
         Err(refusal) => replies.send(&Err(refusal), &[]).await.ok()?,
     }
@@ -77,18 +80,26 @@ fn open_client(socket: OwnedFd) -> io::Result<(TcpStream, (SocketAddr, SocketAdd
     Ok((client, ends))
 }
 
+fn route(
+    host_state: &HostState,
+    (local, remote): (SocketAddr, SocketAddr),
+    port: u16,
+) -> InwardRoute {
+    let client = remote.ip();
+    let is_local = client == local.ip()
+        || host_state.host.load().guard.own_ranges().any(|range| range.contains(&client));
+    InwardRoute::Published { client, is_local, port }
+}
+
 /// With a `target` it dials the sandbox. Otherwise the caller carries the connection there.
 async fn serve(
     flow: &Flow,
     client: TcpStream,
-    local: SocketAddr,
+    route: InwardRoute,
     target: Option<Alias>,
     mut replies: Sender<InboundReply>,
 ) {
-    let (address, port) = (flow.destination.ip(), flow.destination.port());
-    let is_local = address == local.ip()
-        || flow.shared().host.load().guard.own_ranges().any(|range| range.contains(&address));
-    let route = InwardRoute::Published { client: address, is_local, port };
+    let port = flow.destination.port();
     if let Err(decision) = flow.commit_inward(route).await {
         flow.deny(&decision);
         drop(client);

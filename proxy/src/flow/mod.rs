@@ -84,14 +84,16 @@ impl Flow {
     }
 
     /// Like [`Self::admit`], for a client that has connected to a published port of the sandbox.
+    /// One that `is_unwelcome` is about to be denied, and must not use up the sandbox's rate.
     pub(crate) fn admit_client(
         thread: &Rc<ThreadState>,
         sandbox: Arc<SandboxState>,
         (local, remote): (SocketAddr, SocketAddr),
         port: u16,
+        is_unwelcome: bool,
     ) -> Result<Self, Reason> {
         let client = Box::new(OtherEnd::Client { local, remote }).into();
-        Self::open(thread, sandbox, (remote.ip(), port).into(), Protocol::Tcp, false, client)
+        Self::open(thread, sandbox, (remote.ip(), port).into(), Protocol::Tcp, is_unwelcome, client)
     }
 
     fn open(
@@ -99,12 +101,12 @@ impl Flow {
         sandbox: Arc<SandboxState>,
         destination: SocketAddr,
         protocol: Protocol,
-        is_inherited: bool,
+        is_outside_rate: bool,
         other_end: OnceCell<Box<OtherEnd>>,
     ) -> Result<Self, Reason> {
         let (shared, id) = (&thread.shared, thread.flow_id());
         let client_info = ClientInfo { protocol, host: None, ech: false };
-        match register(shared, &sandbox, id, is_inherited) {
+        match register(shared, &sandbox, id, is_outside_rate) {
             Ok((handle, others)) => {
                 shared.open_flows.fetch_add(1, Ordering::Relaxed);
                 Ok(Self {
@@ -388,6 +390,9 @@ impl Flow {
         bytes: usize,
     ) -> io::Result<Option<Instant>> {
         let (shared, bytes) = (self.shared(), bytes as u64);
+        if self.sandbox.budget.is_quarantined() {
+            return Err(self.revoke(Reason::Quarantine.into()));
+        }
         let spent = self.sandbox.budget.spend(direction, bytes, &self.sandbox.limits(shared));
         let resume = spent.map_err(|reason| self.revoke(reason.into()))?;
         direction.pick(self.bytes.each_ref()).update(|sum| sum + bytes);
@@ -441,7 +446,7 @@ fn register(
     shared: &SharedState,
     sandbox: &SandboxState,
     id: u64,
-    is_inherited: bool,
+    is_outside_rate: bool,
 ) -> Result<(Arc<FlowHandle>, usize), Reason> {
     let (open, capacity) = (shared.open_flows.load(Ordering::Relaxed), shared.flow_capacity());
     if shared.stopping.load(Ordering::Relaxed) {
@@ -451,6 +456,6 @@ fn register(
         return Err(Reason::ConnectionLimit);
     }
     let mut limits = sandbox.limits(shared);
-    limits.connections_per_second.take_if(|_| is_inherited);
+    limits.connections_per_second.take_if(|_| is_outside_rate);
     sandbox.flows.admit(id, &limits, open >= capacity - capacity / 8)
 }

@@ -62,6 +62,11 @@ impl UsageBudget {
         self.counters.get().spent.each_ref().map(|spent| spent.load(Ordering::Relaxed))
     }
 
+    /// Whether the supervisor has cut the sandbox off, which it shows here before it sends word.
+    pub(crate) fn is_quarantined(&self) -> bool {
+        self.counters.get().quarantine_flag.load(Ordering::Relaxed) != 0
+    }
+
     /// Fails if either direction has nothing left, so that a new connection would be of no use.
     pub(crate) fn check(&self, limits: &Limits) -> Result<(), Reason> {
         let spent = |&direction: &DataDirection| self.remaining(direction, limits) == 0;

@@ -3,9 +3,11 @@
 
 use std::fs::File;
 use std::io;
-use std::sync::atomic::AtomicU64;
+use std::mem::offset_of;
+use std::sync::atomic::{AtomicU8, AtomicU64};
 
 use memmap2::MmapRaw;
+use outgate_api::worker::QUARANTINE_FLAG_AT;
 
 pub(super) struct SharedCounters(MmapRaw);
 
@@ -17,7 +19,10 @@ pub(super) struct Counters {
     /// When the bytes that were reserved under a bandwidth limit will all have gone, in nanoseconds
     /// of the monotonic clock.
     pub(super) bandwidth_due: AtomicU64,
+    pub(super) quarantine_flag: AtomicU8,
 }
+
+const _: () = assert!(offset_of!(Counters, quarantine_flag) == QUARANTINE_FLAG_AT);
 
 impl SharedCounters {
     pub(super) fn map(memory: &File) -> io::Result<Self> {

@@ -32,7 +32,11 @@ impl InwardRoute {
                 match named.find(|it| it.alias == target) {
                     None => Err(Reason::NoPeer.into()),
                     Some(member) if member.is_quarantined => Err(Reason::Quarantine.into()),
-                    Some(_) => Ok(permit.decision().clone()),
+                    Some(member) => {
+                        let mut names = member.membership.names.iter();
+                        names.try_for_each(|other| judge.check_peer_denies(other, port))?;
+                        Ok(permit.decision().clone())
+                    }
                 }
             }
         }

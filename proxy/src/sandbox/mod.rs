@@ -139,7 +139,7 @@ impl SandboxState {
     ) -> Result<T, Decision> {
         let (config, host, ceiling) =
             (self.config.load(), host_state.host.load(), host_state.ceiling.load());
-        if config.quarantined {
+        if config.quarantined || self.budget.is_quarantined() {
             return Err(Reason::Quarantine.into());
         }
         let (policy, guard) = (&config.policy, &host.guard);

@@ -52,13 +52,16 @@ impl SandboxState {
 
     /// Returns the neighbour's name that `address` stands for.
     pub(crate) fn name_behind(&self, host_state: &HostState, address: IpAddr) -> Option<Hostname> {
-        let IpAddr::V4(v4) = address else { return None };
-        let [192, 88, 99, last] = v4.octets() else { return None };
-        if !STAND_INS.contains(&last) || host_state.service_at(address).is_some() {
+        if !is_stand_in(address) || host_state.service_at(address).is_some() {
             return None;
         }
         self.names_for(address).into_iter().next()
     }
+}
+
+pub(super) fn is_stand_in(address: IpAddr) -> bool {
+    let IpAddr::V4(v4) = address else { return false };
+    matches!(v4.octets(), [192, 88, 99, last] if STAND_INS.contains(&last))
 }
 
 /// The last byte of the stand-in addresses. Services count up from the start of the same range.

@@ -7,6 +7,8 @@ use std::net::IpAddr;
 
 use outgate_policy::Hostname;
 
+use super::neighbours::is_stand_in;
+
 #[derive(Default)]
 pub(super) struct Pins {
     /// Each address's names with their serial numbers, the oldest first.
@@ -21,7 +23,9 @@ impl Pins {
         let next = self.order.back().map_or(1, |(serial, _)| serial + 1);
         let is_fresh =
             |(serial, pinned): &(u64, Hostname)| pinned == name && next - serial < MAX_PINS / 2;
-        if self.names.get(&address).is_some_and(|names| names.iter().any(is_fresh)) {
+        // A stand-in address means only its latest name.
+        let depth = if is_stand_in(address) { 1 } else { MAX_NAMES_EACH };
+        if self.names.get(&address).is_some_and(|it| it.iter().rev().take(depth).any(is_fresh)) {
             return None;
         }
         self.restore(next, name, address);
@@ -89,6 +93,15 @@ mod tests {
         assert!(pins.names.len() <= 4096 && pins.order.len() <= 4096);
         assert_eq!(pins.names_for(address(1)), []);
         assert_eq!(pins.names_for(address(96_000)), [name("rotating.test")]);
+    }
+
+    #[test]
+    fn a_stand_in_address_that_is_used_again_means_its_latest_name() {
+        let (mut pins, stand_in) = (Pins::default(), Ipv4Addr::new(192, 88, 99, 64).into());
+        for neighbour in ["db", "cache", "db"] {
+            pins.insert(&name(neighbour), stand_in);
+            assert_eq!(pins.names_for(stand_in)[0], name(neighbour));
+        }
     }
 
     #[test]
