@@ -171,7 +171,7 @@ impl Client {
         port: u16,
         client: OwnedFd,
     ) -> Result<TcpStream, Error> {
-        let request = InboundRequest { sandbox: name.into(), port, is_direct: false };
+        let request = InboundRequest { sandbox: name.into(), id: None, port, is_direct: false };
         let stream = self.hand_over(&request, client).await?.pop();
         stream.map(Into::into).ok_or_else(|| Error::Broken("the worker sent no socket".into()))
     }
@@ -180,11 +180,12 @@ impl Client {
     /// for the caller to do. A server on the sandbox's loopback is not reached.
     pub async fn inbound_direct(
         &self,
-        name: &str,
+        (name, id): (&str, &str),
         port: u16,
         client: OwnedFd,
     ) -> Result<(), Error> {
-        let request = InboundRequest { sandbox: name.into(), port, is_direct: true };
+        let request =
+            InboundRequest { sandbox: name.into(), id: Some(id.into()), port, is_direct: true };
         self.hand_over(&request, client).await.map(drop)
     }
 

@@ -254,6 +254,9 @@ pub struct Sandbox {
     /// The name of its network, if it has one.
     #[serde(default)]
     pub network: Option<String>,
+    /// Its other names on that network.
+    #[serde(default)]
+    pub aliases: Vec<String>,
     /// The `ingress` rules of its own policy, before the ceiling narrows them.
     #[serde(default)]
     #[schema(example = json!(["from host on 3000", "from 10.0.0.0/8 on 8000-8010"]))]

@@ -30,6 +30,8 @@ pub const MAX_MESSAGE_BYTES: usize = 4096;
 pub struct InboundRequest {
     /// The sandbox's name.
     pub sandbox: String,
+    /// Its id, if the caller may outlast it, so that a successor of that name gets no client.
+    pub id: Option<String>,
     /// The sandbox's port.
     pub port: u16,
     /// The worker dials the sandbox. Otherwise the caller is sent a socket to carry there.

@@ -166,6 +166,7 @@ impl AttachedSandbox {
             quarantined: self.is_quarantined,
             passthrough: attachment.passthrough,
             addresses,
+            aliases: attachment.network.iter().flat_map(|it| it.aliases.clone()).collect(),
             network: attachment.network.map(|it| it.name),
             ingress: ingress::own_rules(&self.effective.policy)
                 .iter()

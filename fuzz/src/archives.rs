@@ -2,6 +2,7 @@
 
 use std::error::Error;
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 
@@ -39,6 +40,9 @@ fn check(input: &[u8]) -> Option<()> {
     }
     let is_stage = |path: &Path| path.to_string_lossy().starts_with("/in/.outgate-");
     let names_one = archive.windows(8).any(|name| name == b"outgate-");
+    for (path, metadata) in jail::tree(folder) {
+        assert_eq!(metadata.mode() & 0o6000, 0, "{path:?} is setuid or setgid");
+    }
     assert!(names_one || !jail::tree(folder).keys().any(|path| is_stage(path)), "a stage is left");
     let explain = |error: &outgate_runner::Error| {
         assert_harmless(&format!("{error} {}", error.source().expect("it has a cause")));

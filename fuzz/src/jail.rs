@@ -55,7 +55,7 @@ pub(crate) fn empty_folder() -> &'static Path {
     Path::new(INSIDE)
 }
 
-/// Runs `work`, which may change nothing outside [`INSIDE`] and leave nothing dangerous in it.
+/// Runs `work`, which may change nothing outside [`INSIDE`] and leave no device in it.
 pub(crate) fn watch<T>(work: impl FnOnce() -> T) -> T {
     let outside = || {
         let mut tree = tree(Path::new("/"));
@@ -70,7 +70,6 @@ pub(crate) fn watch<T>(work: impl FnOnce() -> T) -> T {
     let outcome = work();
     assert_eq!(outside(), before, "something outside has changed");
     for (path, metadata) in tree(Path::new(INSIDE)) {
-        assert_eq!(metadata.mode() & 0o6000, 0, "{path:?} is setuid or setgid");
         assert_eq!(metadata.rdev(), 0, "{path:?} is a device");
     }
     outcome

@@ -40,29 +40,36 @@ impl Neighbours {
     ) -> (Destination, Option<String>) {
         let asked = asked.or_peer(judge, resolves_to);
         let peer = |name| Destination { place: Place::Peer(name), ..asked.clone() };
+        // As at a gateway, a deny of any of a sandbox's names decides.
+        let denied = |sandbox: &Sandbox| {
+            names(sandbox).find(|name| judge.check_peer_denies(name, asked.port).is_err())
+        };
         let (destination, note) = match &asked.place {
             Place::Peer(name) => {
                 let now = self.named(name).map(|it| format!("; {}", whereabouts(it)));
                 let now = now.unwrap_or_default();
                 (
-                    None,
+                    self.named(name).and_then(denied).map(peer),
                     format!("this holds only for a sandbox called {name} on the same network{now}"),
                 )
             }
             Place::Name(name) if resolves_to.is_none() && !name.as_str().contains('.') => {
                 match self.named(name) {
-                    Some(sandbox) => {
-                        (Some(peer(name.clone())), format!("{}; {ONLY_PEER}", whereabouts(sandbox)))
-                    }
+                    Some(sandbox) => (
+                        Some(peer(denied(sandbox).unwrap_or(name.clone()))),
+                        format!("{}; {ONLY_PEER}", whereabouts(sandbox)),
+                    ),
                     None => {
                         (None, format!("this is the verdict on a host called {name}; {ONLY_PEER}"))
                     }
                 }
             }
             Place::Address(ip) => match self.at(*ip) {
-                Some((sandbox, name)) => {
-                    let note = format!("{}, at {ip}; {ONLY_PEER}, {ALIASES}", whereabouts(sandbox));
-                    (Some(peer(name)), note)
+                Some(sandbox) => {
+                    let is_open = |name: &Hostname| judge.peer_decision(name, asked.port).is_ok();
+                    let name = denied(sandbox).or(names(sandbox).find(is_open));
+                    let note = format!("{}, at {ip}; {ONLY_PEER}", whereabouts(sandbox));
+                    (name.or(names(sandbox).next()).map(peer), note)
                 }
                 None => return (asked, None),
             },
@@ -72,14 +79,14 @@ impl Neighbours {
     }
 
     fn named(&self, name: &Hostname) -> Option<&Sandbox> {
-        self.0.iter().find(|it| it.name.eq_ignore_ascii_case(name.as_str()))
+        let own = self.0.iter().find(|it| it.name.eq_ignore_ascii_case(name.as_str()));
+        own.or_else(|| self.0.iter().find(|it| names(it).any(|alias| alias == *name)))
     }
 
-    /// The one sandbox that has this address, with its name, if it is on a network.
-    fn at(&self, ip: IpAddr) -> Option<(&Sandbox, Hostname)> {
+    /// The one sandbox that has this address, if it is on a network.
+    fn at(&self, ip: IpAddr) -> Option<&Sandbox> {
         let mut owners = self.0.iter().filter(|it| it.addresses.contains(&ip));
-        let owner = owners.next().filter(|it| it.network.is_some() && owners.next().is_none())?;
-        Some((owner, owner.name.parse().ok()?))
+        owners.next().filter(|it| it.network.is_some() && owners.next().is_none())
     }
 }
 
@@ -91,6 +98,10 @@ pub(super) fn caveat(judge: Judge, ip: IpAddr) -> Option<String> {
         .then(|| format!("it is refused if a sandbox has this address; {ONLY_PEER}"))
 }
 
+fn names(sandbox: &Sandbox) -> impl Iterator<Item = Hostname> {
+    [&sandbox.name].into_iter().chain(&sandbox.aliases).filter_map(|name| name.parse().ok())
+}
+
 fn whereabouts(sandbox: &Sandbox) -> String {
     match &sandbox.network {
         Some(network) => format!("the sandbox {} is on the network {network}", sandbox.name),
@@ -99,6 +110,5 @@ fn whereabouts(sandbox: &Sandbox) -> String {
 }
 
 const ONLY_PEER: &str = "only a `peer` rule opens a neighbour";
-const ALIASES: &str = "and rules for its aliases, which are not known here, count too";
 /// A gateway that hangs must not keep a question about a file from being answered.
 const PATIENCE: Duration = Duration::from_secs(2);

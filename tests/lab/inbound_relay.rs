@@ -189,12 +189,17 @@ fn the_worker_dials_a_sandbox_that_has_no_shim() -> Result<()> {
     let _daemon = lab.daemon(&[])?;
     let guest = guarded(&lab, "box", 0, "allow: []")?;
     let port = Published::new(&lab, Ipv4Addr::LOCALHOST)?;
-    let connect = || {
+    let connect_to = |id: &str| {
         let client = lab.host().connect(port.listener.local_addr()?)?;
         let accepted = port.listener.accept()?.0.into();
-        block_on(async { anyhow::Ok(port.api.inbound_direct("box", PORT, accepted).await?) })?;
+        block_on(async {
+            anyhow::Ok(port.api.inbound_direct(("box", id), PORT, accepted).await?)
+        })?;
         anyhow::Ok(client)
     };
+    assert_fails(connect_to("that of an earlier box").map(drop), "no sandbox named");
+    let id = block_on(async { anyhow::Ok(port.api.sandbox("box").await?.id) })?;
+    let connect = || connect_to(&id);
 
     assert_is_reset(&connect()?);
     lab.journal()

@@ -113,6 +113,14 @@ fn an_alias_and_the_real_address_are_judged_by_the_same_rule() -> Result<()> {
         app.assert_cut((address, 7001))?;
     }
     app.assert_unresolved("task-db-1")?;
+    let explain = |target: String, flags: &[&str]| {
+        let command = lab.outgate().args(["policy", "explain", "--allow", RULE]).args(flags);
+        anyhow::Ok(String::from_utf8(command.arg(format!("{target}:{ECHO}")).output()?.stdout)?)
+    };
+    for target in ["db".to_owned(), address_of(1).to_string()] {
+        assert_contains(&explain(target.clone(), &[])?, "allow peer:db");
+        assert_contains(&explain(target, &["--deny", "peer:task-db-1"])?, "deny peer:task-db-1");
+    }
     name_policy(&lab, "app", &format!("{TO_DB}\ndeny: [{{peer: task-db-1}}]"))?;
     cli(&lab, "reload")?;
     for address in [address_of(1), app.resolve("db")?] {

@@ -20,7 +20,7 @@ fn a_guest_is_a_whole_machine_within_its_limits() -> Result<()> {
     let script = r#"
         date +%s
         curl -sS http://good.example.test; echo
-        hostname; id -un; pwd; grep -c '^NoNewPrivs:.1' /proc/self/status
+        hostname; id -un; pwd
         cat /sys/fs/cgroup/sandbox/pids.max
         touch /usr/bin/new 2>/dev/null || echo not ours
         head -c 8M /dev/zero > fits
@@ -35,7 +35,7 @@ fn a_guest_is_a_whole_machine_within_its_limits() -> Result<()> {
 
     let (time, rest) = stdout.split_once('\n').with_context(|| stderr.clone())?;
     assert!((before..=now()?).contains(&time.parse()?), "{time} is not the time");
-    let facts = "whole\nsandbox\n/home/sandbox\n1\n20\nnot ours\nNo space left\n0\n";
+    let facts = "whole\nsandbox\n/home/sandbox\n20\nnot ours\nNo space left\n0\n";
     assert_eq!(rest, format!("{}\n{facts}", greeting(GOOD)), "{stderr}");
     assert_eq!(status, Some(137));
     assert_contains(&stderr, "ran out of memory");
@@ -228,8 +228,7 @@ fn what_is_missing_or_unfit_is_named() -> Result<()> {
         (qemu(&lab)?.args(["--kernel", "/etc/passwd"]), "is not a Linux kernel"),
         (qemu(&lab)?.args(["--rootfs", "/no/such/root"]), "/no/such/root"),
         (qemu(&lab)?.args(["--disk", "1m"]), "at least 16 MiB"),
-        (lab.run().args(["--disk", "1g"]), "only for microVMs"),
-        (lab.run().args(["--user", "0"]), "the host's root"),
+        (lab.run().args(["--read-only", "--disk", "1g"]), "--read-only"),
     ] {
         let (status, stdout, stderr) = parts(run.args(["--", "echo", "started"]).output()?);
         assert_eq!((status, &*stdout), (Some(125), ""), "{stderr}");

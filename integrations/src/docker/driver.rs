@@ -5,7 +5,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Error, Result};
 use ipnet::IpNet;
 use outgate_api::client::{self, Client};
 use outgate_api::control::{Attachment, RefusedContainer, Sandbox};
@@ -98,16 +98,7 @@ impl NetworkDriver {
         let name: String = container.name.chars().take(MAX_NAME_CHARS).collect();
         let Admission { dns, ports } = match admission::admit(&container, &network) {
             Ok(admission) => admission,
-            Err(error) => {
-                let refused = RefusedContainer {
-                    name,
-                    labels: attachment.labels,
-                    reason: format!("{error:#}"),
-                };
-                // Docker must hear the cause even if the daemon cannot record it.
-                let _ = self.gateway.report_refusal(&refused).await;
-                return Err(error);
-            }
+            Err(error) => return Err(self.refuse(name, attachment, error).await),
         };
         let internal = self.networks.internal_subnets(&container)?;
         pair.create()?;
@@ -122,7 +113,7 @@ impl NetworkDriver {
         {
             // Docker sends no leave after a join that failed.
             let _ = self.gateway.detach(&sandbox.name, false).await;
-            return Err(error);
+            return Err(self.refuse(sandbox.name, attachment, error).await);
         }
         if container.is_running {
             tokio::spawn(Arc::clone(self).add_aliases(
@@ -135,6 +126,15 @@ impl NetworkDriver {
         // With no routes, a container uses an internal network only for its neighbours.
         let gateways = if network.internal { &[][..] } else { &network.gateways };
         Ok(routes::joined(&pair, gateways, dns, &internal))
+    }
+
+    /// Records why a container may not start.
+    async fn refuse(&self, name: String, attachment: Attachment, error: Error) -> Error {
+        let refused =
+            RefusedContainer { name, labels: attachment.labels, reason: format!("{error:#}") };
+        // Docker must hear the cause even if the daemon cannot record it.
+        let _ = self.gateway.report_refusal(&refused).await;
+        error
     }
 
     /// Docker shows the aliases of a running container only once it has joined.

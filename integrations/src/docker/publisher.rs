@@ -113,7 +113,7 @@ impl Publisher {
             listeners.spawn(serve(
                 listener,
                 self.gateway.clone(),
-                sandbox.name.clone(),
+                [sandbox.name.clone(), sandbox.id.clone()],
                 mapping.port,
             ));
         }
@@ -173,7 +173,8 @@ impl OpenPorts {
         for mapping in std::mem::take(&mut self.unbound) {
             match listen(mapping.listen, true) {
                 Ok(listener) => {
-                    let sandbox = self.publication.sandbox.clone();
+                    let Publication { sandbox, sandbox_id, .. } = &self.publication;
+                    let sandbox = [sandbox.clone(), sandbox_id.clone()];
                     self.listeners.spawn(serve(listener, gateway.clone(), sandbox, mapping.port));
                 }
                 Err(error) => {
@@ -213,7 +214,7 @@ fn listen(address: SocketAddr, is_restored: bool) -> Result<TcpListener> {
 }
 
 /// The gateway judges, records and relays each connection. One that it refuses is reset.
-async fn serve(listener: TcpListener, gateway: Client, sandbox: String, port: u16) {
+async fn serve(listener: TcpListener, gateway: Client, sandbox: [String; 2], port: u16) {
     let mut pending = JoinSet::new();
     loop {
         while pending.len() >= MAX_PENDING {
@@ -221,9 +222,9 @@ async fn serve(listener: TcpListener, gateway: Client, sandbox: String, port: u1
         }
         let Some((stream, _)) = accepted(listener.accept().await).await else { continue };
         let Ok(stream) = stream.into_std() else { continue };
-        let (gateway, sandbox) = (gateway.clone(), sandbox.clone());
+        let (gateway, [sandbox, id]) = (gateway.clone(), sandbox.clone());
         pending.spawn(async move {
-            if let Err(error) = gateway.inbound_direct(&sandbox, port, stream.into()).await {
+            if let Err(error) = gateway.inbound_direct((&sandbox, &id), port, stream.into()).await {
                 debug!(sandbox, port, %error, "a connection to a published port was not taken");
             }
         });

@@ -46,10 +46,12 @@ async fn admit(
     let (request, mut descriptors) =
         timeout(REQUEST_DEADLINE, requests.recv()).await.ok()?.ok()??;
     drop(requests);
-    let InboundRequest { sandbox: name, port, is_direct } = request;
+    let InboundRequest { sandbox: name, id, port, is_direct } = request;
     let admitted = descriptors.pop().ok_or("no socket came".into()).and_then(|client| {
         let (client, ends) = open_client(client).map_err(|error| error.to_string())?;
-        let found = thread.shared.sandbox_named(&name);
+        let found = thread.shared.sandbox_named(&name).filter(|(_, sandbox)| {
+            id.as_deref().is_none_or(|id| *id == *sandbox.config.load().identity.id)
+        });
         let (alias, sandbox) =
             found.ok_or_else(|| format!("there is no sandbox named {name:?}"))?;
         let route = route(&thread.shared, ends, port);

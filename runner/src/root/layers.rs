@@ -11,7 +11,7 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 
 use outgate_common::file::if_present;
-use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
+use rustix::fs::{CWD, FileType, Mode, fstatfs, makedev, mknodat};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities, set_thread_groups};
 
 use crate::disk::BLOCK;
@@ -62,6 +62,10 @@ impl<'a> Layers<'a> {
         name: &str,
         is_live: bool,
     ) -> io::Result<Option<String>> {
+        // The kernel stacks no more than two overlays.
+        if is_live && fstatfs(folder)?.f_type == libc::OVERLAYFS_SUPER_MAGIC {
+            return Ok(None);
+        }
         let (mount, path) = (clone_mount(path_of(folder), false)?, format!("{name}.own"));
         if self.namespace.is_none_or(|namespace| sys::map_owners(&mount, namespace).is_err()) {
             return Ok(None);

@@ -74,8 +74,8 @@ fn the_images_user_works_in_its_folders_and_a_snapshot_keeps_the_image() -> Resu
         run(&lab, "snapshot:made").args(["--", "sh", "-c", "echo $A; cat made ~/made"]).read()?;
     assert_eq!(again, "image\napp /home/app\napp /home/app\n");
     assert_eq!(
-        run(&lab, &image).args(["--", "ls", "/app", "/home/app"]).read()?,
-        "/app:\n\n/home/app:\n"
+        run(&lab, &image).args(["--", "find", "/app", "/home/app"]).read()?,
+        "/app\n/home/app\n"
     );
     cli(&["snapshots", "rm", "made"])?;
     Ok(wait_until("the image is pruned", || {

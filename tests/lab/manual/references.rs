@@ -128,9 +128,13 @@ fn module_of(file: &str) -> String {
 }
 
 pub(super) fn has_test(source: &str, function: &str) -> bool {
-    source.split("test]").skip(1).any(|rest| {
-        rest.split_once("fn ").is_some_and(|(_, rest)| rest.starts_with(&format!("{function}(")))
-    })
+    // A macro makes a test of each such function for every runtime.
+    source.contains(&format!("fn {function}(rig: &Rig)"))
+        || source.contains(&format!("fn {function}(\n    rig: &Rig"))
+        || source.split("test]").skip(1).any(|rest| {
+            rest.split_once("fn ")
+                .is_some_and(|(_, rest)| rest.starts_with(&format!("{function}(")))
+        })
 }
 
 /// Adds the code and the manifests below `folder`.
