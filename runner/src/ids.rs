@@ -88,6 +88,22 @@ impl IdRange {
         on_new_thread(|| become_id(self.first).and_then(|()| user_namespace(&uids, &gids)))?
     }
 
+    /// The map from the ids on the sandbox's disk to the host's.
+    ///
+    /// A folder whose file system cannot map ids keeps the host's, and an overlay copies it to the
+    /// disk when something in it changes. So the disk can store those too, above all others.
+    pub(crate) fn disk_namespace(&self) -> io::Result<File> {
+        let (mut maps, users) = (self.maps(), [self.user().uid, self.user().gid]);
+        for (map, user) in maps.iter_mut().zip(users) {
+            let kept = user.min(FIRST);
+            let hosts = [0..kept, kept + 1..FIRST].into_iter().filter(|ids| !ids.is_empty());
+            map.extend(
+                hosts.map(|ids| (STORED_HOST_IDS + ids.start, ids.start, ids.end - ids.start)),
+            );
+        }
+        user_namespace(&maps[0], &maps[1])
+    }
+
     fn on_host(&self, users_id: u32) -> u32 {
         if self.is_user_kept { users_id } else { self.first + users_id.min(COMMON) }
     }
@@ -111,6 +127,7 @@ pub(crate) fn user_namespace(uids: &[Extent], gids: &[Extent]) -> io::Result<Fil
 const LOCK: &str = "ids.lock";
 /// Above the ranges of people, services and other container runtimes, and those of our VMMs.
 const FIRST: u32 = 0x7100_0000;
+const STORED_HOST_IDS: u32 = 1 << 31;
 const BLOCK: u32 = 1 << 16;
 const BLOCKS: u32 = 3584;
 /// The ids that every sandbox has. The last of a block is for a user whose id is higher.

@@ -152,6 +152,19 @@ fn a_rootfs_is_used_and_never_changed() {
 }
 
 #[test]
+fn a_rootfs_on_a_file_system_without_idmaps_still_has_a_home_and_a_tmp() {
+    let host = Host::new();
+    host.busybox_root();
+    host.folder("plain");
+    let setup = "mount -t ramfs r plain && cp -a rootfs/. plain && mkdir plain/etc plain/home \
+        && mkdir -m 1777 plain/tmp && chown 4100:4100 plain/etc";
+    let script = "echo a >/tmp/a; echo b >b; busybox cat /tmp/a b; busybox id -un";
+    let (stdout, stderr) = host.shell_after(setup, "--rootfs plain", script).exits(0);
+    assert_eq!(stdout, "a\nb\nsandbox\n");
+    assert!(stderr.contains("cannot map ids"), "{stderr}");
+}
+
+#[test]
 fn links_in_a_rootfs_cannot_steer_our_writes() {
     let host = Host::new();
     let (root, outside) = (host.busybox_root(), host.folder("outside"));

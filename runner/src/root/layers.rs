@@ -35,20 +35,11 @@ impl<'a> Layers<'a> {
     }
 
     /// Puts a layer of a snapshot above the earlier ones.
-    pub(super) fn add_snapshot(&mut self, layer: &File) -> io::Result<()> {
+    pub(super) fn add_snapshot(&mut self, layer: &File, ids: &File) -> io::Result<()> {
         let name = format!("layer{}", self.snapshot.len());
-        self.mount_disk(layer, &name, &[("ro", "")])?;
+        mount_disk(layer, ids, &name, &[("ro", "")])?;
         self.snapshot.insert(0, name);
         Ok(())
-    }
-
-    /// Has changes go to `disk`, in place of the bundle's memory. It returns the disk's top folder.
-    pub(super) fn write_to(&self, disk: &File) -> io::Result<File> {
-        // The disk ends with the sandbox, so nothing is gained by flushing or tidying it.
-        let options =
-            ["nobarrier", "noinit_itable", "no_prefetch_block_bitmaps"].map(|it| (it, ""));
-        self.mount_disk(disk, WRITABLE, &options)?;
-        File::open(WRITABLE)
     }
 
     /// Shows `folder`, without the mounts below it, as the sandbox's own. It returns a path for
@@ -100,13 +91,22 @@ impl<'a> Layers<'a> {
         let layers = [("lowerdir", &*lower.join(":")), ("upperdir", &upper), ("workdir", &work)];
         new_mount("overlay", &[&layers[..], &OVERLAY_OPTIONS].concat())
     }
+}
 
-    fn mount_disk(&self, image: &File, name: &str, options: &[(&str, &str)]) -> io::Result<()> {
-        let (node, _device) = attach_loop_device(image)?;
-        let mount = new_mount("ext4", &[&[("source", &*node)], options].concat())?;
-        self.namespace.map_or(Ok(()), |namespace| sys::map_owners(&mount, namespace))?;
-        Tree::plant(mount, name).map(drop)
-    }
+/// Has changes go to `disk`, in place of the bundle's memory. It returns the disk's top folder.
+pub(super) fn write_to(disk: &File, ids: &File) -> io::Result<File> {
+    // The disk ends with the sandbox, so nothing is gained by flushing or tidying it.
+    let options = ["nobarrier", "noinit_itable", "no_prefetch_block_bitmaps"].map(|it| (it, ""));
+    mount_disk(disk, ids, WRITABLE, &options)?;
+    File::open(WRITABLE)
+}
+
+/// The user namespace `ids` maps the owners that are stored.
+fn mount_disk(image: &File, ids: &File, name: &str, options: &[(&str, &str)]) -> io::Result<()> {
+    let (node, _device) = attach_loop_device(image)?;
+    let mount = new_mount("ext4", &[&[("source", &*node)], options].concat())?;
+    sys::map_owners(&mount, ids)?;
+    Tree::plant(mount, name).map(drop)
 }
 
 /// A read-only view of the folder `base` in which only what anyone may read can be read, even by

@@ -88,14 +88,16 @@ impl Bundle {
         let identity = identity(spec);
 
         let user_namespace = ids.namespace().during("make the sandbox's user namespace")?;
+        let disk_namespace = ids.disk_namespace().during("make the map of the disk's ids")?;
         let folder = enter_bundle(BUNDLE.as_ref()).during("make the bundle")?;
         // All that is made from here on belongs to the sandbox's root.
         become_id(ids.root()).and_then(|()| add_init_and_terminals()).during("fill the bundle")?;
         let mut layers = Layers::new(&user_namespace);
         for layer in spec.snapshot.iter().flat_map(|snapshot| snapshot.layers()) {
-            layers.add_snapshot(layer).during("mount the snapshot")?;
+            layers.add_snapshot(layer, &disk_namespace).during("mount the snapshot")?;
         }
-        let disk = disk.map(|disk| layers.write_to(disk)).transpose().map_err(Error::NoDisk)?;
+        let disk = disk.map(|disk| layers::write_to(disk, &disk_namespace));
+        let disk = disk.transpose().map_err(Error::NoDisk)?;
         let (root, mounts) =
             plant_root(&layers, rootfs, !spec.read_only || spec.snapshot.is_some())?;
 
