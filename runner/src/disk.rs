@@ -13,7 +13,6 @@ use rustix::io::Errno;
 
 use crate::error::{During, Error};
 use crate::programs;
-use crate::spec::MIN_DISK;
 
 /// An empty disk in the state folder. It has no name, so it goes with the last process that holds it.
 ///
@@ -112,6 +111,7 @@ fn for_each_extent(
 }
 
 pub(crate) const BLOCK: u32 = 4096;
+pub(crate) const MIN_DISK: u64 = 16 << 20;
 /// The file is sparse: the host gives only what the sandbox writes.
 const DEFAULT_SIZE: u64 = 16 << 30;
 /// The journal's default size.

@@ -12,6 +12,7 @@ use outgate_guest::accounts::Accounts;
 use serde::{Deserialize, Serialize};
 
 use crate::ca::Trust;
+use crate::disk::MIN_DISK;
 use crate::error::{During, Error};
 use crate::image::Image;
 use crate::snapshot::Snapshot;
@@ -363,7 +364,6 @@ const MIN_GVISOR_MEMORY: u64 = 64 << 20;
 const MAX_HOSTNAME_BYTES: usize = 64;
 /// What an ext4 without 64-bit block numbers holds with ease.
 const MAX_DISK: u64 = 8 << 40;
-pub(crate) const MIN_DISK: u64 = 16 << 20;
 const MAX_MEMORY: u64 = 1 << 50;
 pub(crate) const MAX_CPUS: f64 = 4096.0;
 /// The kernel's `PID_MAX_LIMIT`.
