@@ -234,9 +234,8 @@ const RECORD: &str = "record.json";
 mod tests {
     use super::*;
 
-    #[test]
-    fn version_1_is_still_read() {
-        let folder = tempfile::tempdir().unwrap();
+    /// A cache that version 1 wrote, with one image.
+    fn version_1(folder: &Path) -> (Cache, Digest) {
         let hex = "ab".repeat(32);
         let name = Digest::of(b"example.com/a:1");
         for (path, text) in [
@@ -247,18 +246,29 @@ mod tests {
                 format!(r#"{{"name":"example.com/a:1","id":"sha256:{hex}"}}"#),
             ),
         ] {
-            let path = folder.path().join(path);
+            let path = folder.join(path);
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, text).unwrap();
         }
-        let cache = Cache { folder: folder.path().into() };
+        (Cache { folder: folder.into() }, Digest::from_hex(&hex).unwrap())
+    }
+
+    #[test]
+    fn version_1_is_still_read() {
+        let folder = tempfile::tempdir().unwrap();
+        let (cache, _) = version_1(folder.path());
         assert_eq!(cache.find("example.com/a:1").unwrap().unwrap().command(None, vec![]), ["a"]);
         assert_eq!(cache.list().unwrap()[0].size, 7);
+    }
 
-        // A pull unpacks it once more, with its setuid programs, and then never again.
+    /// Nothing locks the image before the pull, since a parallel test's fork could hold on to that.
+    #[test]
+    fn a_pull_unpacks_an_image_without_its_setuid_bits_once_more() {
+        let folder = tempfile::tempdir().unwrap();
+        let (cache, id) = version_1(folder.path());
         for size in [8, 9] {
             let fill = |_: &Path| Ok((br#"{"rootfs":{}}"#.to_vec(), size));
-            cache.obtain(&Digest::from_hex(&hex).unwrap(), fill).unwrap();
+            cache.obtain(&id, fill).unwrap();
             assert_eq!(cache.list().unwrap()[0].size, 8);
         }
     }
