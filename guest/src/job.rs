@@ -153,7 +153,12 @@ impl Job {
             (Order::Resize(size), _) => self.terminal.iter().for_each(|it| sys::resize(it, size)),
             (Order::Signal(signal), Some(_)) if i32::from(signal & !TO_GROUP) == libc::SIGWINCH => {
             }
-            (_, Some(ending)) => ending.patience = Duration::ZERO,
+            (_, Some(ending)) => {
+                ending.patience = Duration::ZERO;
+                if order == Order::KILL {
+                    self.descendants.signal(sys::SIGKILL);
+                }
+            }
             (Order::KILL, None) => {
                 // So the kill is not put down to another command's want of memory.
                 self.memory_kills = memory_kills();

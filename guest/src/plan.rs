@@ -51,6 +51,8 @@ pub struct Plan {
     pub read_only: bool,
     /// The user's home, which is made if it is missing.
     pub home: PathBuf,
+    /// The working directory, likewise.
+    pub workdir: PathBuf,
     /// The mount points, outer ones first. A folder ends in a slash. They have the last disk.
     pub mounts: Vec<PathBuf>,
 }
@@ -76,7 +78,10 @@ impl Plan {
         let disks = format!("{}\0{}", self.layers, self.read_only);
         let mut fields = vec![head.as_bytes(), disks.as_bytes()];
         fields.extend(
-            [&self.home].into_iter().chain(&self.mounts).map(|path| path.as_os_str().as_bytes()),
+            [&self.home, &self.workdir]
+                .into_iter()
+                .chain(&self.mounts)
+                .map(|path| path.as_os_str().as_bytes()),
         );
         fields.join(&0)
     }
@@ -99,6 +104,7 @@ impl Plan {
             layers: parse(fields.next())?,
             read_only: parse(fields.next())?,
             home: OsStr::from_bytes(fields.next()?).into(),
+            workdir: OsStr::from_bytes(fields.next()?).into(),
             mounts: fields.map(|path| OsStr::from_bytes(path).into()).collect(),
         })
     }

@@ -231,6 +231,8 @@ pub enum Report {
     NoUser,
     /// It was killed because the sandbox's time was up. Only a shim reports this.
     Outlived,
+    /// It was killed because its sandbox was ended. Only a shim reports this.
+    Removed,
 }
 
 impl Report {
@@ -245,6 +247,7 @@ impl Report {
             Self::NoStdio(errno) => [b'S', errno],
             Self::NoUser => [b'U', 0],
             Self::Outlived => [b'L', 0],
+            Self::Removed => [b'R', 0],
         }
     }
 
@@ -259,6 +262,7 @@ impl Report {
             [b'S', errno] => Some(Self::NoStdio(errno)),
             [b'U', 0] => Some(Self::NoUser),
             [b'L', 0] => Some(Self::Outlived),
+            [b'R', 0] => Some(Self::Removed),
             _ => None,
         }
     }

@@ -54,6 +54,7 @@ pub(crate) fn start(launch: &Launch) -> Result<Started, Failure> {
         _ if error.kind() == io::ErrorKind::NotFound => {
             (127, "command not found in the sandbox".to_owned())
         }
+        Some(libc::EAGAIN) => (126, "cannot start, since the sandbox is at its --pids".to_owned()),
         _ => (126, format!("cannot execute: {error}")),
     };
     let name: String = program.to_string_lossy().chars().take(MAX_NAME).collect();

@@ -159,6 +159,11 @@ impl Cgroup {
         if file.exists() { fs::write(file, most.to_string()) } else { Ok(()) }
     }
 
+    /// Sends every process SIGKILL. They must be frozen, so that none can fork meanwhile.
+    pub(crate) fn kill_frozen(&self) {
+        kill_members(&self.folder(FREEZER));
+    }
+
     /// Kills whatever is inside and removes the cgroup, wherever a run of this name has made it.
     pub(crate) fn remove(&mut self) -> io::Result<()> {
         self.scope = None;

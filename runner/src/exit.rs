@@ -26,6 +26,8 @@ pub enum Exit {
     OutOfMemory,
     /// It was killed with its sandbox, at [`SandboxSpec::ttl`](crate::SandboxSpec::ttl).
     TtlExpired,
+    /// It was killed because its sandbox was removed, or had been idle.
+    Removed,
 }
 
 impl Exit {
@@ -41,6 +43,7 @@ impl Exit {
             Report::Starved => Ok(Self::OutOfMemory),
             Report::Expired => Ok(Self::TimedOut),
             Report::Outlived => Ok(Self::TtlExpired),
+            Report::Removed => Ok(Self::Removed),
             Report::NoUser => Err(Error::Invalid(
                 "--user: the sandbox has no such user or group; a name must be in its /etc/passwd or \
                  /etc/group, and a container's ids end at 65534"
@@ -59,14 +62,14 @@ impl Exit {
             Self::Code(code) => code,
             Self::Signal(signal) => signal.saturating_add(128),
             Self::TimedOut => 124,
-            Self::OutOfMemory | Self::TtlExpired => Self::KILLED,
+            Self::OutOfMemory | Self::TtlExpired | Self::Removed => Self::KILLED,
         }
     }
 
     /// The limit that ended the command, as its flag is spelled.
     pub fn limit(self) -> Option<&'static str> {
         match self {
-            Self::Code(_) | Self::Signal(_) => None,
+            Self::Code(_) | Self::Signal(_) | Self::Removed => None,
             Self::TimedOut => Some("timeout"),
             Self::OutOfMemory => Some("memory"),
             Self::TtlExpired => Some("ttl"),

@@ -149,9 +149,13 @@ impl Instance {
         Ok(())
     }
 
-    /// Lets the processes go on at once, because the sandbox is about to end.
+    /// Lets the processes go on at once, because the sandbox is about to end. If it is paused, they
+    /// go on only to die. A microVM must run, to copy its mounts back.
     pub(crate) async fn thaw(&self) {
         self.is_ending.store(true, Ordering::Relaxed);
+        if self.is_paused() && !self.spec.runtime.is_vm() {
+            self.driver.cgroup().kill_frozen();
+        }
         // A sandbox that never started has no cgroup.
         let _ = self.driver.cgroup().freeze(false).await;
     }
@@ -207,7 +211,11 @@ impl Instance {
             return self.driver.before_stop(init).await;
         }
         // SIGKILL is no fault of the runtime's, and the commands' statuses show it.
-        if self.stop().await { Ok(()) } else { Err(self.driver.failure("ended early")) }
+        if self.stop().await || (self.is_paused() && !self.spec.runtime.is_vm()) {
+            Ok(())
+        } else {
+            Err(self.driver.failure("ended early"))
+        }
     }
 
     /// Ends the sandbox, and tells whether SIGKILL had done so before.

@@ -251,6 +251,15 @@ impl SandboxSpec {
         }
     }
 
+    /// The home and the working directory, which are made for the user if the root lacks them. The
+    /// home stands for a working directory that is not the root's to provide.
+    pub(crate) fn own_folders(&self) -> [&Path; 2] {
+        let mounts = self.mounts.iter().map(|mount| &*mount.destination);
+        let mut others = mounts.chain(["/dev", "/proc", "/sys"].map(Path::new));
+        let is_foreign = self.read_only || others.any(|it| self.workdir.starts_with(it));
+        [&self.home, if is_foreign { &self.home } else { &self.workdir }]
+    }
+
     /// Whether it can write to a file or folder of the host.
     pub(crate) fn has_writable_mount(&self) -> bool {
         self.mounts.iter().any(|mount| mount.writable)

@@ -106,7 +106,7 @@ impl Tree {
             return Ok(());
         }
         let (parent, name) = self.unlink(path)?;
-        mkdirat(&parent, name, Mode::RWXU)?;
+        mkdirat(&parent, name, 0o755.into())?;
         give(&parent, name, owner)
     }
 

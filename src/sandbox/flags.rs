@@ -202,7 +202,7 @@ fn parse_mount(text: &OsStr, is_writable: bool) -> anyhow::Result<Mount> {
         [source, destination] => (source, destination, is_writable),
         [source, destination, b"ro"] => (source, destination, false),
         [source, destination, b"rw"] => (source, destination, true),
-        _ => bail!("expected SRC:DST, or SRC:DST:rw to let the sandbox write"),
+        _ => bail!("expected SRC:DST, SRC:DST:ro, or SRC:DST:rw to let the sandbox write"),
     };
     let [source, destination] = [source, destination].map(|it| Path::new(OsStr::from_bytes(it)));
     ensure!(!source.as_os_str().is_empty(), "SRC is empty; the current folder is `.`");

@@ -97,6 +97,9 @@ fn status_of(exit: Exit) -> ExitCode {
         Exit::TtlExpired => anstream::eprintln!(
             "outgate: the sandbox's --ttl ended the command; `outgate extend` moves that limit"
         ),
+        Exit::Removed => {
+            anstream::eprintln!("outgate: the sandbox has ended, and the command with it")
+        }
         Exit::Code(_) | Exit::Signal(_) => {}
     }
     exit.status().into()

@@ -63,7 +63,7 @@ fn orphans_are_reaped_and_do_not_outlive_the_command() {
 fn failures_name_their_cause() {
     let host = Host::new();
     for (flags, complaint) in [
-        ("--workdir /nowhere", "cannot enter /nowhere in the sandbox: No such file"),
+        ("--read-only --workdir /nowhere", "cannot enter /nowhere in the sandbox: No such file"),
         ("--workdir here", "absolute path"),
         ("--rootfs missing", "cannot use missing as the root: No such file"),
         ("--mount missing:/work", "cannot mount missing: No such file"),

@@ -134,7 +134,7 @@ fn root_inside_has_no_more_rights_in_a_mount_than_the_person() {
 fn a_groups_shared_folder_works_as_on_the_host() {
     let script =
         "umask 2; set -e; cp -a app copy; chmod -R u+w app; git init -q --shared=group repo
-        echo a >repo/a; git -C repo add a";
+        echo a >repo/a; git -C repo add a; echo b >b; git init -q; git add b";
     // The person is in the folder's group, and does not own the folder.
     let setup = "cp /etc/passwd /etc/group . && echo member:x:4100:4100::/: >>passwd && \
                  echo team:x:4300:member >>group && mount --bind passwd /etc/passwd && mount --bind group /etc/group";

@@ -61,7 +61,7 @@ fn a_terminal_follows_the_callers_size_and_restores_its_modes() {
 
 #[test]
 fn the_terminal_is_restored_after_a_failure() {
-    let mut session = Session::start("--tty --workdir /nowhere", &["true"]);
+    let mut session = Session::start("--tty --read-only --workdir /nowhere", &["true"]);
     assert_eq!(session.run.status(), Some(125));
     assert!(!session.is_raw());
 }

@@ -34,10 +34,10 @@ pub(super) fn enter(plan: &Plan) -> io::Result<()> {
     }
     force_folder("/tmp")?;
     fs::set_permissions("/tmp", Permissions::from_mode(0o1777))?;
-    if !plan.home.exists() {
-        make_folders(&plan.home)
-            .and_then(|()| chown(&plan.home, Some(plan.uid), Some(plan.gid)))
-            .during("make the home")?;
+    for folder in [&plan.home, &plan.workdir].into_iter().filter(|it| !it.exists()) {
+        make_folders(folder)
+            .and_then(|()| chown(folder, Some(plan.uid), Some(plan.gid)))
+            .during(format_args!("make {}", folder.display()))?;
     }
     for (number, path) in plan.mounts.iter().enumerate() {
         make_mount(number, path, plan).during(format_args!("make {}", path.display()))?;

@@ -139,7 +139,7 @@ fn conclude<T>(ours: Result<T, Error>, stderr: Source, mut control: Control) -> 
         Ok(_) if said.is_empty() => "the copy was stopped before its end".to_owned(),
         _ => String::from_utf8_lossy(&said).trim().escape_debug().to_string().replace("\\\"", "\""),
     };
-    Err(io::Error::other(complaint)).during("copy in the sandbox")
+    Err(io::Error::other(complaint.trim_start_matches("outgate: "))).during("copy in the sandbox")
 }
 
 fn announce(summary: &Summary) {

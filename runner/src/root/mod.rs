@@ -219,12 +219,16 @@ fn furnish(root: &Tree, spec: &SandboxSpec, ids: &IdRange) -> io::Result<()> {
         if spec.gvisor().is_some() {
             packages::explain_sudo(root)?;
         }
-        return root.set_mode("/tmp", 0o1777).and_then(|()| root.make_home(&spec.home, ids.user()));
+        root.set_mode("/tmp", 0o1777)?;
+        return spec.own_folders().into_iter().try_for_each(|it| root.make_home(it, ids.user()));
+    }
+    if spec.snapshot.is_some() {
+        interject("outgate: under --read-only, an empty home and /tmp hide those of the snapshot");
     }
     let size = (spec.memory / 2).to_string();
     let (uid, gid) = (ids.user().uid.to_string(), ids.user().gid.to_string());
     let tmp = [("size", size.as_str()), ("mode", "1777")];
-    let home = [("size", size.as_str()), ("mode", "700"), ("uid", &uid), ("gid", &gid)];
+    let home = [("size", size.as_str()), ("mode", "755"), ("uid", &uid), ("gid", &gid)];
     root.mount(new_mount("tmpfs", &tmp)?, "/tmp")?;
     root.mount(new_mount("tmpfs", &home)?, HOME).map(drop)
 }

@@ -117,12 +117,12 @@ impl Commands<'_> {
     /// Names the limit behind a kill. When the command started, there had been `kills` for want of
     /// memory.
     fn explain(self, report: Report, kills: u64, job: Option<u64>) -> Report {
-        let ending = self.ending.borrow().filter(|_| !self.init.is_gone());
+        let ending = self.ending.borrow().filter(|it| *it != Report::Killed(9));
         let is_ordered = job.is_some_and(|id| self.session.jobs.was_killed(id));
         match report {
             Report::Killed(9) if ending.is_some() || is_ordered => ending.unwrap_or(report),
             // An init has no business saying so.
-            Report::Outlived => Report::Killed(9),
+            Report::Outlived | Report::Removed => Report::Killed(9),
             _ if report.is_kill() && self.instance.memory_kills() > kills => Report::Starved,
             _ => report,
         }

@@ -83,8 +83,7 @@ impl GatewayHandle {
             spec.env.push((secret.name.as_str().into(), chosen.into()));
             secret.placeholder = Some(chosen.clone());
         }
-        let helpers = git::credential_helpers(&sandbox.secrets, &spec.env);
-        spec.env.extend(helpers);
+        spec.env.extend(git::variables(spec, &sandbox.secrets));
         // Items of the config that share a name share one variable, and so need one placeholder.
         Ok(if agree { sandbox } else { self.client.attach(&spec.name, &attachment).await? })
     }
@@ -108,7 +107,7 @@ impl GatewayHandle {
             if let Some(name) = theirs.iter().find(|name| !ours.contains(name)) {
                 return Err(Error::Invalid(format!(
                     "{name} is on the network {network}, but has another gateway; create both with \
-                     the same gateway options, or start a daemon before either"
+                     the same gateway options and resource limits, or start a daemon before either"
                 )));
             }
         }

@@ -96,6 +96,11 @@ impl Jobs {
     pub(super) async fn kill(&self, id: u64, signal: Option<u8>) -> Result<(), Error> {
         let order =
             signal.map_or(Order::KILL, |it| Order::Signal(it | outgate_guest::protocol::TO_GROUP));
+        if let Some(status) = self.with(id, |entry| entry.job.exit_status)? {
+            return Err(Error::Invalid(format!(
+                "job {id} has already ended, with status {status}"
+            )));
+        }
         let mut log = self.with(id, |entry| {
             (entry.order)(order);
             entry.was_killed.update(|before| before || order == Order::KILL);

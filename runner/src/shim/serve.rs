@@ -63,7 +63,7 @@ pub(super) async fn serve<T>(
     let (mut idle, mut interrupted, mut expired) =
         (deadline(spec.idle), pin!(interrupted), pin!(session.expired()));
     let run = async |verb, options, stream| (verb, commands.serve(stream, verb, options).await);
-    let mut last_report = Report::Killed(9);
+    let mut last_report = Report::Removed;
     let interruption = loop {
         tokio::select! {
             biased;
@@ -79,7 +79,10 @@ pub(super) async fn serve<T>(
             Some(_) = jobs.next() => {}
             Some(_) = others.next() => {}
             Some(()) = ports.next() => {}
-            () = init.gone() => break None,
+            () = init.gone() => {
+                last_report = Report::Killed(9);
+                break None;
+            }
             () = &mut expired => {
                 last_report = Report::Outlived;
                 break None;

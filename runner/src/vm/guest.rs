@@ -137,6 +137,7 @@ fn plan(spec: &SandboxSpec, transport: Transport) -> Plan {
         layers,
         read_only: spec.read_only,
         home: spec.home.clone(),
+        workdir: spec.own_folders()[1].into(),
         mounts,
     }
 }

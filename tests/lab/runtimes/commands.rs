@@ -11,6 +11,8 @@ use crate::support::*;
 
 pub(super) fn a_command_ends_with_all_its_output_and_all_its_children(rig: &Rig) -> Result<()> {
     let (lab, sandbox) = (&rig.lab, Persistent::create(rig, "box", &[])?);
+    assert_eq!(sandbox.exec(&["--user", "1000"], "id -u; pwd").read()?, "1000\n/home/sandbox\n");
+    assert_eq!(rig.shell(&["-w", "/new/folder"], "touch file && pwd").read()?, "/new/folder\n");
     // The filter writes only once the shell has gone.
     let late = "exec > >(while kill -0 $$ 2>/dev/null; do :; done; cat); echo done";
     assert_eq!(sandbox.outgate("exec", &["--", "bash", "-c", late]).read()?, "done\n");
@@ -73,12 +75,16 @@ pub(super) fn a_job_is_listed_followed_and_killed(rig: &Rig) -> Result<()> {
     assert!(followed.stdout.len() <= 1 << 20);
     assert_eq!(statuses()?, json!([5, 137]));
     wait_until("nothing sleeps", || sandbox.sh("! ps -eo args | grep '^sleep'").is_ok())?;
+    assert_ends(&sandbox.outgate("kill", &[&polite]).output()?, 1, "already ended");
     assert_ends(&sandbox.outgate("kill", &["99"]).output()?, 1, "no job 99");
 
     let remove = |label| rig.lab.outgate().args(["rm", "--label", label]).output();
     assert_ends(&remove("task=8")?, 0, "no sandbox");
     sandbox.listed()?;
+    let mut client = sandbox.exec(&[], "echo up; sleep 600").spawn()?;
+    first_line(&mut client)?;
     assert!(remove("task=7")?.status.success() && rig.slots()?.is_empty());
+    assert_ends(&client.wait_with_output()?, 137, "the sandbox has ended");
     Ok(())
 }
 

@@ -74,6 +74,26 @@ pub(super) fn a_paused_sandbox_stands_still_and_its_snapshot_has_only_its_files(
     Ok(())
 }
 
+#[test]
+fn a_paused_container_that_is_removed_never_runs_again() -> Result<()> {
+    for runtime in [&["--runtime", "container"][..], &["--runtime=gvisor", "--gvisor-network=host"]]
+    {
+        let rig = Rig::new(runtime)?;
+        let file = rig.lab.path("lines");
+        fs::write(&file, "")?;
+        let sandbox =
+            Persistent::create(&rig, "box", &["-v", &format!("{}:/lines", file.display())])?;
+        for _ in 0..4 {
+            sandbox.serve("echo up; while :; do echo line >>/lines; done")?;
+        }
+        sandbox.outgate("pause", &[]).read()?;
+        let before = fs::metadata(&file)?.len();
+        sandbox.outgate("rm", &[]).read()?;
+        assert!(before > 0 && fs::metadata(&file)?.len() == before);
+    }
+    Ok(())
+}
+
 /// How long each thread of the one sandbox has run, in ticks.
 fn processor_time(rig: &Rig) -> Result<Vec<String>> {
     let mut times = Vec::new();
