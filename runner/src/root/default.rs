@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use super::layers::Layers;
 use super::{ROOT, etc, packages};
 use crate::error::{During, Error};
+use crate::thread::in_parallel;
 use crate::tree::{Tree, path_of};
 
 /// The folders of programs and libraries. Where `/usr` is merged, all but the first are links.
@@ -24,12 +25,28 @@ pub(crate) fn sources() -> io::Result<Vec<PathBuf>> {
 /// Mounts the root, and returns it with the mounts on it. It is ready for a package manager if it
 /// `has_packages`.
 pub(super) fn plant(layers: &Layers, has_packages: bool) -> Result<(Tree, Vec<OwnedFd>), Error> {
-    let skeleton = Path::new(SKELETON);
-    fs::create_dir(skeleton).during("make the root")?;
-    etc::borrow_from_host(skeleton, has_packages)?;
+    fs::create_dir(SKELETON).during("make the root")?;
+    let (filled, mounts) =
+        in_parallel(|| fill_skeleton(has_packages), || show_all(layers, has_packages))
+            .during("start a thread")?;
+    let mounts = filled.and(mounts)?;
+    let root = layers.overlay(SKELETON, ROOT).and_then(|it| Tree::plant(it, ROOT));
+    let root = root.during("make the root")?;
+    let attach = |(path, mount)| root.mount(mount, path).during(format_args!("mount {path}"));
+    let mounts = mounts.into_iter().map(attach).collect::<Result<_, _>>()?;
+    Ok((root, mounts))
+}
+
+fn fill_skeleton(has_packages: bool) -> Result<(), Error> {
+    etc::borrow_from_host(SKELETON.as_ref(), has_packages)?;
     if has_packages {
-        packages::prepare(skeleton).during("make the root's folders")?;
+        packages::prepare(SKELETON.as_ref()).during("make the root's folders")?;
     }
+    Ok(())
+}
+
+/// An overlay for each of the host's folders that the root shows, with its path.
+fn show_all(layers: &Layers, has_packages: bool) -> Result<Vec<(&'static str, OwnedFd)>, Error> {
     let mut mounts = Vec::new();
     let shown =
         SYSTEM.into_iter().chain([ALTERNATIVES]).chain(has_packages.then_some(packages::DATABASE));
@@ -43,11 +60,7 @@ pub(super) fn plant(layers: &Layers, has_packages: bool) -> Result<(Tree, Vec<Ow
         };
         shown.during(format_args!("lay an overlay over the host's {path}"))?;
     }
-    let root = layers.overlay(SKELETON, ROOT).and_then(|it| Tree::plant(it, ROOT));
-    let root = root.during("make the root")?;
-    let attach = |(path, mount)| root.mount(mount, path).during(format_args!("mount {path}"));
-    let mounts = mounts.into_iter().map(attach).collect::<Result<_, _>>()?;
-    Ok((root, mounts))
+    Ok(mounts)
 }
 
 fn show(layers: &Layers, path: &str) -> io::Result<OwnedFd> {

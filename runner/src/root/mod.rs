@@ -33,7 +33,7 @@ use crate::error::{During, Error};
 use crate::ids::{IdRange, become_id};
 use crate::lines::interject;
 use crate::spec::{HOME, SandboxSpec};
-use crate::thread::on_new_thread;
+use crate::thread::{in_parallel, on_new_thread};
 use crate::tree::{self, Tree, clone_mount, new_mount, path_of};
 use crate::{sys, trust};
 
@@ -92,16 +92,21 @@ impl Bundle {
         let folder = enter_bundle(BUNDLE.as_ref()).during("make the bundle")?;
         // All that is made from here on belongs to the sandbox's root.
         become_id(ids.root()).and_then(|()| add_init_and_terminals()).during("fill the bundle")?;
-        let mut layers = Layers::new(&user_namespace);
-        for layer in spec.snapshot.iter().flat_map(|snapshot| snapshot.layers()) {
-            layers.add_snapshot(layer, &disk_namespace).during("mount the snapshot")?;
-        }
-        let disk = disk.map(|disk| layers::write_to(disk, &disk_namespace));
-        let disk = disk.transpose().map_err(Error::NoDisk)?;
-        let (root, mounts) =
-            plant_root(&layers, rootfs, !spec.read_only || spec.snapshot.is_some())?;
+        let plant = || {
+            let mut layers = Layers::new(&user_namespace);
+            for layer in spec.snapshot.iter().flat_map(|snapshot| snapshot.layers()) {
+                layers.add_snapshot(layer, &disk_namespace).during("mount the snapshot")?;
+            }
+            let disk = disk.map(|disk| layers::write_to(disk, &disk_namespace));
+            let disk = disk.transpose().map_err(Error::NoDisk)?;
+            let has_packages = !spec.read_only || spec.snapshot.is_some();
+            plant_root(&layers, rootfs, has_packages).map(|(root, mounts)| (disk, root, mounts))
+        };
+        let (files, planted) =
+            in_parallel(|| trust::files(spec, &source), plant).during("start a thread")?;
+        let ((disk, root, mounts), files) =
+            (planted?, files.during("read the root's certificates")?);
 
-        let files = trust::files(spec, &source).during("read the root's certificates")?;
         for (path, contents) in
             identity.map(|(path, text)| (path.into(), text.into())).into_iter().chain(files)
         {

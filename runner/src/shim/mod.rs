@@ -53,6 +53,7 @@ use crate::process::Init;
 use crate::registry::{REMOVED, Registration, Registry};
 use crate::spec::{Publish, SandboxSpec};
 use crate::sys;
+use crate::thread::in_parallel;
 
 /// Runs as a shim, if this process was started as one.
 pub fn run_as_shim() -> Option<io::Result<()>> {
@@ -311,9 +312,9 @@ async fn record_sockets(spec: &SandboxSpec, gateway: &Client) -> Result<(), Erro
 /// The sandbox and its network. It blocks.
 fn build(spec: SandboxSpec, runtime_dir: PathBuf) -> Result<(Instance, SandboxNetwork), Error> {
     let network = if spec.runtime.is_vm() { SandboxNetwork::tap } else { SandboxNetwork::new };
-    let network = std::thread::Builder::new().spawn(network).during("start a thread")?;
-    let instance = Instance::prepare(spec, &runtime_dir)?;
-    Ok((instance, network.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?))
+    let (network, instance) =
+        in_parallel(network, || Instance::prepare(spec, &runtime_dir)).during("start a thread")?;
+    Ok((instance?, network?))
 }
 
 /// For killed commands to be recorded, and for their clients to hear of it.
