@@ -165,6 +165,10 @@ impl Driver for Container {
         self.slot.cgroup()
     }
 
+    fn keep_disk(&self) -> Option<File> {
+        self.bundle.disk.as_ref()?.try_clone().ok()
+    }
+
     fn save_disk<'a>(&'a self, _: &'a Init, to: File) -> BoxFuture<'a, Result<Accounts, Error>> {
         Box::pin(async move {
             self.cgroup().freeze(true).await.during("pause the sandbox")?;

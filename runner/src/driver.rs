@@ -46,6 +46,11 @@ pub(crate) trait Driver: Send + Sync {
     /// The cgroup that holds the runtime and all that runs on it.
     fn cgroup(&self) -> &Cgroup;
 
+    /// A file that keeps the writable disk mounted on the host for as long as it is open.
+    fn keep_disk(&self) -> Option<File> {
+        None
+    }
+
     /// Copies the writable disk as it is at one moment, and returns the accounts that it then had.
     /// This may leave the cgroup frozen or thawed.
     fn save_disk<'a>(&'a self, init: &'a Init, to: File) -> BoxFuture<'a, Result<Accounts, Error>>;

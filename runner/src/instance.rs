@@ -1,6 +1,7 @@
 //! A sandbox on its runtime: its root is built, it boots, it runs commands, and it is stopped.
 
 use std::ffi::OsString;
+use std::fs::File;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -223,6 +224,11 @@ impl Instance {
         self.thaw().await;
         self.connection.iter().for_each(Connection::hang_up);
         self.driver.stop().await
+    }
+
+    /// See [`Driver::keep_disk`].
+    pub(crate) fn keep_disk(&self) -> Option<File> {
+        self.driver.keep_disk()
     }
 
     /// Ends the sandbox for good.

@@ -105,6 +105,9 @@ pub(super) fn write_to(disk: &File, ids: &File) -> io::Result<File> {
 fn mount_disk(image: &File, ids: &File, name: &str, options: &[(&str, &str)]) -> io::Result<()> {
     let (node, _device) = attach_loop_device(image)?;
     let mount = new_mount("ext4", &[&[("source", &*node)], options].concat())?;
+    // Or the first write builds the bitmaps of the whole disk, which takes milliseconds. Where `/sys`
+    // is read-only, only that time is lost.
+    let _ = fs::write(format!("/sys/fs/ext4/{node}/mb_prefetch"), "1");
     sys::map_owners(&mount, ids)?;
     Tree::plant(mount, name).map(drop)
 }

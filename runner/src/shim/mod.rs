@@ -124,6 +124,8 @@ async fn run() -> io::Result<()> {
         Err(error) => Err(error),
     };
     let outcome = outcome.map_err(|error| error_chain(&error));
+    // Freeing a disk takes longer the more was written to it, and a `run` need not wait for that.
+    let _disk = shim.instance.as_ref().filter(|_| is_run).and_then(Instance::keep_disk);
     let Clients { removers, readers } = shim.release(outcome.as_ref().err()).await;
 
     for mut remover in removers {
