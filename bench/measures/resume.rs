@@ -33,9 +33,11 @@ pub(super) fn measure(setup: &Setup) -> Result<Vec<Row>> {
         rows.extend(measured?.into_iter().map(|row| Row { cpu: None, ..row }));
     }
 
-    let ends = lab.journal().count(&json!({ "event": "command", "exit_status": 0 }));
     let steps = (setup.rounds + 1) * WAKINGS * RUNTIMES.len();
-    ensure!(ends == steps as u64, "the journal has {ends} commands of {steps}");
+    for command in ["pause", "resume", "echo"] {
+        let ends = lab.journal().count(&json!({ "command": command, "exit_status": 0 }));
+        ensure!(ends == steps as u64, "the journal has `{command}` {ends} times of {steps}");
+    }
     Ok(rows)
 }
 
