@@ -141,6 +141,27 @@ sandboxes_outlast_a_reload_and_a_restart_of_the_daemon() {
     grep -q 'in a scope that systemd delegates' /tmp/said || fail "doctor found no scope"
 }
 
+is_frozen() { grep -q 'frozen 1' /sys/fs/cgroup/system.slice/outgate-*.scope/sandbox/cgroup.events; }
+
+a_pause_outlasts_a_reload_and_a_snapshot_keeps_what_root_wrote() {
+    for runtime in container 'gvisor --gvisor-network host'; do
+        says 0 first sh -c "outgate create --name first --runtime $runtime"
+        says 0 '' outgate exec --user root first -- sh -c 'echo kept >/usr/share/note'
+        says 0 '' outgate pause first
+        disturb
+        is_frozen || fail "the paused sandbox runs"
+        says 0 '' outgate snapshot first noted
+        says 0 '' outgate resume first
+        says 0 kept outgate exec first -- cat /usr/share/note
+        says 0 '' outgate pause first
+        says 0 '' outgate rm first
+        says 0 kept outgate run --image snapshot:noted -- cat /usr/share/note
+        says 0 '' outgate snapshots rm noted
+    done
+    [ ! -e /usr/share/note ] || fail "the host's files changed"
+    eventually has_no_scope
+}
+
 # As in a container that has the host's cgroups.
 limits_outlast_a_systemd_that_outgate_cannot_see() {
     # What happens to a cgroup right at the top.
@@ -255,7 +276,7 @@ an_upgrade_restarts_a_daemon_that_cannot_hand_over_and_a_removal_stops_it() {
 }
 
 echo "test-systemd: $(systemctl --version | head -n 1), Linux $(uname -r), cgroup v$version"
-for module in veth tun overlay; do busybox insmod /test/modules-$version/$module.ko; done
+for module in veth tun overlay loop; do busybox insmod /test/modules-$version/$module.ko; done
 if [ $version = 1 ]; then
     tests=the_runner_keeps_its_limits_and_leaves_nothing
 else
@@ -263,6 +284,7 @@ else
     tests='installing_starts_nothing
         limits_outlast_a_reload_without_the_daemon
         sandboxes_outlast_a_reload_and_a_restart_of_the_daemon
+        a_pause_outlasts_a_reload_and_a_snapshot_keeps_what_root_wrote
         limits_outlast_a_systemd_that_outgate_cannot_see
         the_unit_allows_other_folders_secrets_and_exporters
         doctor_knows_what_a_unit_breaks

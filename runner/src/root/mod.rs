@@ -89,7 +89,8 @@ impl Bundle {
 
         let user_namespace = ids.namespace().during("make the sandbox's user namespace")?;
         let disk_namespace = ids.disk_namespace().during("make the map of the disk's ids")?;
-        let folder = enter_bundle(BUNDLE.as_ref()).during("make the bundle")?;
+        let folder =
+            enter_bundle(BUNDLE.as_ref()).during(format_args!("mount a tmpfs on {BUNDLE}"))?;
         // All that is made from here on belongs to the sandbox's root.
         become_id(ids.root()).and_then(|()| add_init_and_terminals()).during("fill the bundle")?;
         let plant = || {
