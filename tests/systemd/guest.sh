@@ -162,6 +162,19 @@ a_pause_outlasts_a_reload_and_a_snapshot_keeps_what_root_wrote() {
     eventually has_no_scope
 }
 
+# This kernel is older than the one that runs the other tests of mounts.
+files_in_a_mount_stay_the_callers_and_a_published_port_answers() {
+    install -d -o 1000 -g 1000 -m 2775 /srv/project
+    says 0 served env SUDO_UID=1000 SUDO_GID=1000 outgate create --name served -v /srv/project:/work:rw -p 8080:3000
+    says 0 '' outgate exec served -- sh -ec 'mkdir /work/one; echo page >/work/one/index.html; cp -a /work/one /work/two'
+    says 0 '^1000 2' stat -c '%u %a' /srv/project/two
+    says 0 '' outgate exec --detach served -- busybox httpd -f -p 127.0.0.1:3000 -h /work/two
+    eventually curl -fs -o /tmp/page http://127.0.0.1:8080/
+    says 0 page cat /tmp/page
+    says 0 '' outgate rm served
+    eventually has_no_scope
+}
+
 # As in a container that has the host's cgroups.
 limits_outlast_a_systemd_that_outgate_cannot_see() {
     # What happens to a cgroup right at the top.
@@ -285,6 +298,7 @@ else
         limits_outlast_a_reload_without_the_daemon
         sandboxes_outlast_a_reload_and_a_restart_of_the_daemon
         a_pause_outlasts_a_reload_and_a_snapshot_keeps_what_root_wrote
+        files_in_a_mount_stay_the_callers_and_a_published_port_answers
         limits_outlast_a_systemd_that_outgate_cannot_see
         the_unit_allows_other_folders_secrets_and_exporters
         doctor_knows_what_a_unit_breaks
