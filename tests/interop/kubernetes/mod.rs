@@ -126,7 +126,8 @@ fn a_change_of_policy_needs_no_restart(lab: &Lab, cluster: &Cluster) -> Result<(
     let hash = || {
         let hash = lab.outgate().args(["policy", "hash", "--policy-dir"]);
         let hash = hash.arg(cluster.path("manifests/base/policies")).arg("--ceiling");
-        hash.arg(cluster.path("manifests/base/ceiling.yaml")).read()
+        let hash = hash.arg(cluster.path("manifests/base/ceiling.yaml")).arg("--config");
+        hash.arg(cluster.path("manifests/base/config.yaml")).read()
     };
     let before = hash()?;
     cluster.until(&metrics, before.trim())?;
