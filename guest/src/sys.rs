@@ -67,7 +67,7 @@ pub(crate) fn bound_capabilities(mask: u64) -> io::Result<()> {
     Ok(())
 }
 
-/// Has a mounted disk discard its free blocks, if it can, so that a copy lacks what was deleted.
+/// Has a mounted disk discard its free blocks, if it can, so that a copy need not read them.
 pub fn trim(disk: &File) {
     const FITRIM: libc::Ioctl = 0xc018_5879;
     let mut range = [0, u64::MAX, 0];

@@ -179,7 +179,7 @@ impl Driver for Container {
                 // Only blocks that have been written out can be discarded.
                 rustix::fs::syncfs(top)?;
                 outgate_guest::trim(top);
-                disk::copy(&image, &to).map(|()| accounts::of_tree(&bundle.root))
+                disk::save(&image, &to).map(|()| accounts::of_tree(&bundle.root))
             };
             spawn_blocking(save).await.during("copy the disk")?.during("copy the disk")
         })

@@ -100,7 +100,7 @@ impl<L: Launcher> Driver for MicroVm<L> {
                 let (accounts, from) =
                     (accounts.await???, self.machine.guest.scratch().try_clone()?);
                 self.cgroup().freeze(true).await?;
-                spawn_blocking(move || disk::copy(&from, &to)).await?.map(|()| accounts)
+                spawn_blocking(move || disk::save(&from, &to)).await?.map(|()| accounts)
             };
             let saved = save.await;
             self.cgroup().freeze(false).await.during("resume the sandbox")?;

@@ -21,9 +21,8 @@ pub(super) fn a_paused_sandbox_stands_still_and_its_snapshot_has_only_its_files(
         create.args(flags).arg(format!("--secret=KEY@{GOOD}")).env("KEY", "PRIVATE-in-a-secret")
     })?;
     first.sh("echo one >one; echo $KEY >key; sync")?;
-    if rig.runtime[1] != "firecracker" {
-        first.sh("yes PRIVATE-and-deleted | head -c 1M >gone; sync gone; rm gone")?;
-    }
+    // It fills the disk, so that the blocks which ext4 sets aside for the next files once held it.
+    first.sh("! yes PRIVATE-and-deleted >gone; sync gone; rm gone; echo >next; sync next")?;
     first.as_root("rm /usr/bin/yes; mv /usr/share/misc /usr/share/moved; useradd dev")?;
     let busy = first.serve("echo up; while :; do :; done")?;
 

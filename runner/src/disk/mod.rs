@@ -1,5 +1,7 @@
 //! A sandbox's writable disk: a sparse file with ext4 in it, whose size is the sandbox's quota.
 
+mod free_blocks;
+
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read, Seek};
 use std::os::fd::AsRawFd;
@@ -40,6 +42,11 @@ pub(crate) fn blank(size: Option<u64>, state_dir: &Path) -> Result<File, Error> 
         io::Result::Ok(disk)
     };
     make().during(&step)
+}
+
+/// Copies a disk that is written out and stands still, without what was deleted on it.
+pub(crate) fn save(from: &File, to: &File) -> io::Result<()> {
+    copy(from, to).and_then(|()| free_blocks::erase(to))
 }
 
 /// Copies a disk into an empty file. Its holes stay holes, and its blocks are shared if they can be.
