@@ -27,6 +27,7 @@ pub(crate) const IN_WORKDIR: c_int = 1 << 16;
 /// The error number of a start as a user or group that the sandbox cannot have.
 pub(crate) const NO_SUCH_ID: c_int = IN_WORKDIR - 1;
 pub(crate) const SIGKILL: u8 = 9;
+pub(crate) const SIGSTOP: u8 = 19;
 pub(crate) const SIGTERM: u8 = 15;
 
 /// Enough for build tools and servers, and few enough for programs that close every descriptor.

@@ -21,9 +21,16 @@ pub(super) fn a_command_ends_with_all_its_output_and_all_its_children(rig: &Rig)
     let spread =
         "trap '' TERM; timeout 900 sleep 601 & setsid sh -c 'sleep 601 & wait' & echo up; wait";
     assert_eq!(sandbox.exec(&["--timeout", "1s"], spread).output()?.status.code(), Some(124));
-    let mut client = sandbox.exec(&[], spread).spawn()?;
-    first_line(&mut client)?;
-    client.kill().and_then(|()| client.wait())?;
+    // This one is killed while its children are still opening sessions.
+    let spreading = "for n in $(seq 40); do setsid sh -c 'setsid sleep 601 & wait' &
+        [ $n != 20 ] || echo up; done; wait";
+    // gVisor hangs up on a stopped parent whose child does so, which makes that child a daemon.
+    let times = if rig.runtime[1] == "gvisor" { 0 } else { 3 };
+    for script in [spread].into_iter().chain(std::iter::repeat_n(spreading, times)) {
+        let mut client = sandbox.exec(&[], script).spawn()?;
+        first_line(&mut client)?;
+        client.kill().and_then(|()| client.wait())?;
+    }
     let mut client = sandbox.exec(&[], "sleep 602 & echo up; wait").spawn()?;
     first_line(&mut client)?;
     kill_process(Pid::from_raw(client.id().try_into()?).context("no pid")?, Signal::TERM)?;
