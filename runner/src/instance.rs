@@ -150,15 +150,19 @@ impl Instance {
         Ok(())
     }
 
-    /// Lets the processes go on at once, because the sandbox is about to end. If it is paused, they
-    /// go on only to die. A microVM must run, to copy its mounts back.
+    /// Lets the processes go on at once, because the sandbox is about to end.
     pub(crate) async fn thaw(&self) {
         self.is_ending.store(true, Ordering::Relaxed);
-        if self.is_paused() && !self.spec.runtime.is_vm() {
+        if self.dies_when_thawed() {
             self.driver.cgroup().kill_frozen();
         }
         // A sandbox that never started has no cgroup.
         let _ = self.driver.cgroup().freeze(false).await;
+    }
+
+    /// A paused sandbox never runs again, except for a microVM, which must copy its mounts back.
+    fn dies_when_thawed(&self) -> bool {
+        self.is_paused() && !self.spec.runtime.is_vm()
     }
 
     /// Keeps the sandbox's files as the snapshot `tag`. The sandbox stands still while they are copied.
@@ -212,7 +216,7 @@ impl Instance {
             return self.driver.before_stop(init).await;
         }
         // SIGKILL is no fault of the runtime's, and the commands' statuses show it.
-        if self.stop().await || (self.is_paused() && !self.spec.runtime.is_vm()) {
+        if self.stop().await || self.dies_when_thawed() {
             Ok(())
         } else {
             Err(self.driver.failure("ended early"))

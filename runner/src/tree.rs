@@ -100,8 +100,8 @@ impl Tree {
         }
     }
 
-    /// Makes a private folder for `owner`, unless something is at `path`.
-    pub(crate) fn make_home(&self, path: &Path, owner: User) -> io::Result<()> {
+    /// Makes a folder for `owner`, unless something is at `path`.
+    pub(crate) fn make_folder_for(&self, path: &Path, owner: User) -> io::Result<()> {
         if self.inode(path).is_some() {
             return Ok(());
         }

@@ -226,7 +226,10 @@ fn furnish(root: &Tree, spec: &SandboxSpec, ids: &IdRange) -> io::Result<()> {
             packages::explain_sudo(root)?;
         }
         root.set_mode("/tmp", 0o1777)?;
-        return spec.own_folders().into_iter().try_for_each(|it| root.make_home(it, ids.user()));
+        return spec
+            .own_folders()
+            .into_iter()
+            .try_for_each(|it| root.make_folder_for(it, ids.user()));
     }
     if spec.snapshot.is_some() {
         interject("outgate: under --read-only, an empty home and /tmp hide those of the snapshot");

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
-use std::{io, mem, panic, thread};
+use std::{io, mem};
 
 use rustix::io::fcntl_dupfd_cloexec;
 use rustix::process::{Gid, Resource, Rlimit, Uid, setrlimit, setsid};
@@ -13,6 +13,8 @@ use rustix::thread::{
     LinkNameSpaceType, UnshareFlags, move_into_link_name_space, set_no_new_privs,
     set_thread_groups, set_thread_res_gid, set_thread_res_uid, unshare_unsafe,
 };
+
+use crate::thread::on_new_thread;
 
 /// Where a child goes before it executes.
 pub(super) struct ChildSetup {
@@ -83,10 +85,7 @@ pub(super) fn open_tap(namespace: &Path, name: &str) -> io::Result<File> {
         Ok(tap)
     };
     // A thread that has left the host's network is of no other use, so it is a new one.
-    thread::scope(|scope| {
-        let opener = thread::Builder::new().spawn_scoped(scope, open)?;
-        opener.join().unwrap_or_else(|error| panic::resume_unwind(error))
-    })
+    on_new_thread(open)?
 }
 
 /// The rate of the processor's cycle counter, measured over a few milliseconds.
@@ -104,7 +103,7 @@ pub(super) fn cycles_per_millisecond() -> u128 {
         quickest.map_or((0, Instant::now()), |(before, time, _)| (before, time))
     };
     let (first, start) = reading();
-    thread::sleep(Duration::from_millis(10));
+    std::thread::sleep(Duration::from_millis(10));
     let (last, end) = reading();
     u128::from(last.wrapping_sub(first)) * 1_000_000 / (end - start).as_nanos()
 }
