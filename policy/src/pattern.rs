@@ -11,7 +11,7 @@ use crate::name::{self, Hostname, InvalidHostname};
 
 /// A pattern on its own, spelled and matched as in a policy.
 #[derive(Clone, Debug)]
-pub struct NamePattern(Pattern);
+pub struct NamePattern(pub(crate) Pattern);
 
 impl NamePattern {
     /// Whether it covers this name, which must be in lower case and have no trailing dot.

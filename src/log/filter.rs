@@ -25,7 +25,7 @@ pub(crate) struct FilterArgs {
     /// Only records with this verdict; repeat for any of several
     #[arg(long, value_parser = verdicts())]
     verdict: Vec<Verdict>,
-    /// Only this name, pattern (*.example.com), address or CIDR; repeat for any of several
+    /// Only this name, pattern (*.example.com), address or CIDR, with its grants and approvals; repeat for any of several
     #[arg(long)]
     host: Vec<HostFilter>,
     #[command(flatten)]

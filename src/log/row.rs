@@ -65,11 +65,19 @@ impl Fields {
         let is_judgement = self.0["event"] == "connect" || self.0["event"] == "packet";
         // A refusal opens with its cause; for what was allowed, the rule is the least news.
         let cause = labelled("rule", "rule");
-        let (refusal, permission) = if is_allowed { (None, cause) } else { (cause, None) };
+        // A question's rule only repeats its subject, so the answer and the person come first.
+        let is_approval = self.0["event"] == "approval";
+        let (refusal, permission) =
+            if is_allowed || is_approval { (None, cause) } else { (cause, None) };
+        let is_about_grant = self.0["event"] == "policy" && self.has("grant");
         let reason = self.text("reason").filter(|reason| reason != "rule" || !self.has("rule"));
         [
+            self.text("action").filter(|_| is_approval && self.destination().is_some()),
             reason.clone(),
             refusal,
+            self.person(),
+            self.time("expires").map(|when| format!("until {when}")),
+            labelled("secrets in reach:", "secret").filter(|_| is_approval),
             self.text("count").map(|count| format!("x{count}")),
             self.occurred(),
             self.text("protocol")
@@ -87,23 +95,63 @@ impl Fields {
             self.text("ended").filter(|ended| ended != "closed"),
             size("bytes_out", "out"),
             size("bytes_in", if is_open { "in so far" } else { "in" }),
+            self.process(),
             labelled("step", "step"),
             self.text("command"),
             labelled("status", "exit_status"),
             self.0["duration_ms"].as_u64().map(duration),
             self.text("interface"),
-            self.text("detail"),
+            self.text("detail").filter(|_| !is_about_grant || !self.has("rule")),
+            self.justification(),
             labelled("uid", "uid"),
             permission,
+            labelled("question", "question"),
+            labelled("grant", "grant").filter(|_| self.0["grant"] != self.0["question"]),
         ]
+    }
+
+    /// Who asked for a change, if the record knows more than the caller's `uid`.
+    fn person(&self) -> Option<String> {
+        let name = self.text("user").or_else(|| Some(format!("uid {}", self.text("login_uid")?)));
+        let parts = [("by", name), ("via", self.text("via"))].into_iter();
+        let parts = parts.filter_map(|(word, text)| Some(format!("{word} {}", text?)));
+        parts.reduce(|all, part| all + " " + &part)
+    }
+
+    /// In quotes that the text cannot end, so that it cannot pass for another remark.
+    fn justification(&self) -> Option<String> {
+        let is_from_sandbox = self.0["event"] == "approval"
+            && (self.0["action"] == "ask" || self.0["action"] == "update");
+        let label = if is_from_sandbox { "the sandbox says" } else { "reason" };
+        Some(format!("{label} {}", quoted(self.0["justification"].as_str()?)))
+    }
+
+    fn process(&self) -> Option<String> {
+        let process = &self.0["process"];
+        let pid = process["pid"].as_u64()?;
+        let is_plain = |exe: &str| exe.bytes().all(|byte| byte.is_ascii_graphic() && byte != b',');
+        Some(match process["exe"].as_str().filter(|exe| !exe.is_empty()) {
+            Some(exe) if is_plain(exe) => format!("pid {pid} {exe}"),
+            Some(exe) => format!("pid {pid} {}", quoted(exe)),
+            None => format!("pid {pid}"),
+        })
+    }
+
+    /// The time of day, with the date if it is not the record's own.
+    fn time(&self, key: &str) -> Option<String> {
+        let (time, recorded) = (self.timestamp(key)?, self.timestamp("time")?);
+        let day = |time: Timestamp| time.strftime("%F").to_string();
+        Some(time.strftime(if day(time) == day(recorded) { "%T" } else { "%F %T" }).to_string())
+    }
+
+    fn timestamp(&self, key: &str) -> Option<Timestamp> {
+        self.0[key].as_str()?.parse().ok()
     }
 
     /// When a gap began and how long it lasted, or when a late record's event happened.
     fn occurred(&self) -> Option<String> {
-        let time = |key: &str| self.0[key].as_str()?.parse::<Timestamp>().ok();
-        let (occurred, recorded) = (time("occurred")?, time("time")?);
-        let day = |time: Timestamp| time.strftime("%F").to_string();
-        let when = occurred.strftime(if day(occurred) == day(recorded) { "%T" } else { "%F %T" });
+        let (occurred, recorded) = (self.timestamp("occurred")?, self.timestamp("time")?);
+        let when = self.time("occurred")?;
         let span = recorded.duration_since(occurred).as_millis().try_into().unwrap_or_default();
         Some(match self.0["event"] == "gap" {
             true => format!("since {when} ({})", duration(span)),
@@ -136,6 +184,10 @@ impl Fields {
     fn text(&self, key: &str) -> Option<String> {
         Some(escaped(&plain(&self.0[key]))).filter(|text| !text.is_empty())
     }
+}
+
+fn quoted(text: &str) -> String {
+    format!("\"{}\"", escaped(&text.replace('\\', r"\\").replace('"', r#"\""#)))
 }
 
 fn plain(value: &Value) -> String {

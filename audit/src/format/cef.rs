@@ -4,6 +4,8 @@
 
 use std::fmt::Write;
 
+use jiff::Timestamp;
+
 use super::json::{IN_MEMORY, USUAL_EVENT_BYTES};
 use super::record::{RawJson, RawRecord, Severity, is_plain};
 use super::{PRODUCT, PRODUCT_VERSION};
@@ -14,10 +16,24 @@ pub(super) fn render(record: &RawRecord) -> String {
     line.header(record);
     line.text("cat", record.text("event"));
     line.text("act", record.text("verdict").or_else(|| record.text("action")));
-    line.text("reason", record.text("reason"));
+    line.text("reason", record.reason());
     line.text("dvchost", record.text("node"));
     line.number("cnt", record.number("count"));
-    line.number("suid", record.number("uid"));
+    // Behind sudo, the source is the person and the destination is whom they acted as.
+    let (login, caller) = (record.number("login_uid"), record.number("uid"));
+    line.number("suid", login.or(caller));
+    line.number("duid", login.and(caller));
+    line.text("suser", record.text("user"));
+    line.text("sourceServiceName", record.text("via"));
+    // A command's own name has `sproc`.
+    let process = record.get("command").is_none().then(|| record.process()).flatten();
+    line.number("spid", process.map(|it| it.pid));
+    line.text("cs6Label=grant cs6", record.grant_or_question());
+    let expires = record.word("expires").parse::<Timestamp>().ok();
+    line.number(
+        "deviceCustomDate1Label=expires deviceCustomDate1",
+        expires.map(Timestamp::as_millisecond),
+    );
     for (key, label, name) in CUSTOM_STRINGS {
         if let Some(value) = record.text(name) {
             line.0.extend([" ", label, "=", name]);
@@ -34,14 +50,20 @@ pub(super) fn render(record: &RawRecord) -> String {
     }
 
     // What a sandbox can make long comes last: a receiver that cuts lines loses nothing else.
-    let is_mapped = |name| !(record.continues_request() && matches!(name, "method" | "path"));
-    let chosen = SANDBOX_TEXTS.map(|(key, name)| (key, is_mapped(name).then(|| record.text(name))));
+    let asked = |name| (!record.repeats_request()).then(|| record.text(name))?;
+    let chosen = [
+        ("dhost", record.text("host")),
+        ("sproc", record.text("command").or(process.and_then(|it| it.exe))),
+        ("msg", record.message()),
+        ("requestMethod", asked("method")),
+        ("request", asked("path")),
+    ];
     let is_long = |name: RawJson| name.string().is_some_and(|name| OWN_TEXTS.contains(&name));
     for (name, value) in record.rest().filter(|&(name, _)| !is_long(name)) {
         line.own(name, value);
     }
     for (key, value) in chosen {
-        line.text(key, value.flatten());
+        line.text(key, value);
     }
     for (name, value) in record.rest().filter(|&(name, _)| is_long(name)) {
         line.own(name, value);
@@ -153,14 +175,6 @@ const CUSTOM_STRINGS: [(&str, &str, &str); 5] = [
     ("cs5", "cs5Label", "flow"),
 ];
 
-/// The key and the record's field.
-const SANDBOX_TEXTS: [(&str, &str); 5] = [
-    ("dhost", "host"),
-    ("sproc", "command"),
-    ("msg", "detail"),
-    ("requestMethod", "method"),
-    ("request", "path"),
-];
-
 /// The fields that a sandbox can make long, and that may be left with a key of our own.
-const OWN_TEXTS: [&str; 5] = ["method", "path", "raw_path", "refs", "ref_updates"];
+const OWN_TEXTS: [&str; 7] =
+    ["method", "path", "raw_path", "refs", "ref_updates", "process", "justification"];

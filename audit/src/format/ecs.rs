@@ -10,7 +10,7 @@ pub(super) fn render(record: &RawRecord) -> String {
     Object::build(|document| {
         document
             .put("@timestamp", record.text("time"))
-            .put("message", record.text("detail"))
+            .put("message", record.message())
             .nest("ecs", |ecs| ecs.put("version", ECS_VERSION))
             .nest("event", |into| event(into, record))
             .nest("observer", |observer| {
@@ -25,15 +25,27 @@ pub(super) fn render(record: &RawRecord) -> String {
                 container.put("id", record.text("sandbox_id")).put("name", record.text("sandbox"))
             })
             .nest("rule", |rule| {
-                rule.put("name", record.text("rule")).put("version", record.text("policy"))
+                rule.put("id", record.grant_or_question())
+                    .put("name", record.text("rule"))
+                    .put("version", record.text("policy"))
             })
             .nest("process", |process| {
+                let known = record.process();
                 process
+                    .put("pid", known.map(|it| it.pid))
+                    .put("executable", known.and_then(|it| it.exe))
                     .put("name", record.text("command"))
                     .put("exit_code", record.number("exit_status"))
             })
             .nest("user", |user| {
-                user.put("id", record.take("uid", |uid| uid.number().map(|_| uid.json())))
+                // Behind sudo, `user` is the person and `effective` is whom they acted as.
+                let (login, caller) = (record.user_id("login_uid"), record.user_id("uid"));
+                user.put("id", login.or(caller))
+                    .put("name", record.text("user"))
+                    .nest("effective", |effective| effective.put("id", login.and(caller)))
+            })
+            .nest("service", |service| {
+                service.nest("origin", |origin| origin.put("name", record.text("via")))
             });
         if record.is_traffic() {
             traffic(document, record);
@@ -57,6 +69,8 @@ fn event<'o>(event: &'o mut Object, record: &RawRecord) -> &'o mut Object {
         ("sandbox", "detach") => ("host", "end"),
         ("policy", "reject") => ("configuration", "info"),
         ("policy", _) => ("configuration", "change"),
+        // The change that an approval makes has a `policy` record of its own.
+        ("approval", _) => ("configuration", "info"),
         _ => ("host", "info"),
     };
     let failed = record.word("ended") == "unreachable" || record.word("action") == "reject";
@@ -64,6 +78,7 @@ fn event<'o>(event: &'o mut Object, record: &RawRecord) -> &'o mut Object {
     let (types, outcome): (&[&str], _) = match verdict {
         "allow" | "would-deny" => (&[step, "allowed"], failure.or(Some("success"))),
         "deny" => (&[step, "denied"], Some("failure")),
+        _ if record.word("action") == "approve" => (&[step], Some("success")),
         _ => (&[step], failure),
     };
     // The scale of Elastic's own detection rules.
@@ -86,7 +101,7 @@ fn event<'o>(event: &'o mut Object, record: &RawRecord) -> &'o mut Object {
         .put("action", record.text("event"))
         .put("outcome", outcome)
         .put("severity", severity)
-        .put("reason", record.text("reason"))
+        .put("reason", record.reason())
         .put("duration", record.duration(1_000_000))
         .put("start", gap.as_ref().map(|(began, _)| began.as_str()))
         .put("end", gap.as_ref().map(|(_, ended)| ended.as_str()))
@@ -94,7 +109,7 @@ fn event<'o>(event: &'o mut Object, record: &RawRecord) -> &'o mut Object {
 
 fn traffic(document: &mut Object, record: &RawRecord) {
     let (inbound, is_lookup) = (record.is_inbound(), record.is_lookup());
-    let asked = |name| (!record.continues_request()).then(|| record.text(name))?;
+    let asked = |name| (!record.repeats_request()).then(|| record.text(name))?;
     let host = if is_lookup { asked("host") } else { record.text("host") };
     let (address, port) = (record.address(), record.port());
     let (sent, received) = record.bytes();

@@ -1,7 +1,7 @@
 //! OCSF: Network, DNS and HTTP Activity for traffic, and the base event for the rest.
 
 use super::json::{Each, Object};
-use super::record::{RawJson, RawRecord, Severity};
+use super::record::{RawJson, RawProcess, RawRecord, Severity};
 use super::{PRODUCT, PRODUCT_VERSION};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -29,12 +29,15 @@ pub(super) fn render(record: &RawRecord, version: OcsfVersion) -> String {
         // A `response` in its request's class would be counted as a second request.
         _ => EventClass::Base,
     };
-    // In 1.1 the profile does not reach the base event.
-    let is_control =
-        class != EventClass::Base || (version == OcsfVersion::V1_8 && is_judged(record));
+    // In 1.1 no profile reaches the base event.
+    let takes_profiles = class != EventClass::Base || version == OcsfVersion::V1_8;
+    let is_control = takes_profiles && (class != EventClass::Base || is_about_a_rule(record));
     Object::build(|event| {
         classify(event, record, class, version);
-        event.nest("metadata", |into| metadata(into, record, version, is_control));
+        let has_actor = takes_profiles && actor(event, record, version);
+        let profiles = [is_control.then_some("security_control"), has_actor.then_some("host")];
+        let profiles = Vec::from_iter(profiles.into_iter().flatten());
+        event.nest("metadata", |into| metadata(into, record, version, &profiles));
         if is_control {
             control(event, record, version);
         }
@@ -47,8 +50,8 @@ pub(super) fn render(record: &RawRecord, version: OcsfVersion) -> String {
             EventClass::Network | EventClass::Base => {}
         }
         event
-            .put("status_detail", record.text("reason"))
-            .put("message", record.text("detail"))
+            .put("status_detail", record.reason())
+            .put("message", record.message())
             .put("duration", record.duration(1))
             .put("start_time", record.gap_span().map(|(began, _)| began.as_millisecond()))
             .put("end_time", record.gap_span().map(|(_, ended)| ended.as_millisecond()))
@@ -126,23 +129,46 @@ fn metadata<'o>(
     metadata: &'o mut Object,
     record: &RawRecord,
     version: OcsfVersion,
-    is_control: bool,
+    profiles: &[&str],
 ) -> &'o mut Object {
     metadata
         .put("version", if version == OcsfVersion::V1_8 { "1.8.0" } else { "1.1.0" })
         .nest("product", |product| {
             product.put("name", PRODUCT).put("vendor_name", PRODUCT).put("version", PRODUCT_VERSION)
         })
-        .put("profiles", is_control.then_some(["security_control"].as_slice()))
+        .put("profiles", (!profiles.is_empty()).then_some(profiles))
         .put("uid", record.id.as_str())
+        .put("correlation_uid", record.grant_or_question())
         .put("log_name", record.text("stream"))
         .put("sequence", record.number("seq"))
         .put("event_code", record.text("event"))
         .put("original_time", record.text("time"))
 }
 
-fn is_judged(record: &RawRecord) -> bool {
-    record.get("verdict").is_some()
+fn is_about_a_rule(record: &RawRecord) -> bool {
+    record.get("verdict").is_some() || record.grant_or_question().is_some()
+}
+
+/// Adds the person and the process. Returns whether the record has either.
+fn actor(event: &mut Object, record: &RawRecord, version: OcsfVersion) -> bool {
+    // `uid` is also left for `unmapped`, since behind sudo it is not the person's.
+    let caller = record.get("uid").filter(|uid| uid.number().is_some()).map(RawJson::json);
+    let (name, uid) = (record.text("user"), record.user_id("login_uid").or(caller));
+    let via = (version == OcsfVersion::V1_8).then(|| record.text("via")).flatten();
+    let process = record.process();
+    event.nest("actor", |actor| {
+        actor.nest("user", |user| user.put("name", name).put("uid", uid)).put("app_name", via);
+        let Some(RawProcess { pid, exe }) = process else { return actor };
+        actor.nest("process", |process| {
+            process.put("pid", pid).nest("file", |file| {
+                let name = exe.and_then(RawJson::decoded);
+                file.put("name", name.as_deref().and_then(|path| path.rsplit('/').next()))
+                    .put("path", exe)
+                    .put("type_id", exe.map(|_| REGULAR_FILE))
+            })
+        })
+    });
+    name.is_some() || uid.is_some() || via.is_some() || process.is_some()
 }
 
 fn control(event: &mut Object, record: &RawRecord, version: OcsfVersion) {
@@ -151,14 +177,27 @@ fn control(event: &mut Object, record: &RawRecord, version: OcsfVersion) {
         "deny" => ((2, "Denied"), (2, "Blocked")),
         "would-deny" => ((1, "Allowed"), (15, "Detected")),
         "allow" => ((1, "Allowed"), (1, "Allowed")),
-        _ => ((0, "Unknown"), (0, "Unknown")),
+        // An answer is no verdict, so whoever counts actions does not count it.
+        _ if record.is_approval() => (
+            NO_VALUE,
+            match record.word("action") {
+                "ask" | "update" => (14, "Delayed"),
+                "approve" => (8, "Approved"),
+                "reject" => (25, "Rejected"),
+                _ => NO_VALUE,
+            },
+        ),
+        _ => (NO_VALUE, NO_VALUE),
     };
     event
         .put("action_id", action.0)
         .put("action", action.1)
         .put("disposition_id", disposition.0)
         .put("disposition", disposition.1)
-        .nest("firewall_rule", |rule| rule.put("name", record.text("rule")));
+        .nest("firewall_rule", |rule| {
+            rule.put("name", record.text("rule"))
+                .put("uid", record.get("grant").and_then(RawJson::text))
+        });
     if version == OcsfVersion::V1_8 {
         event.nest("policy", |policy| policy.put("uid", record.text("policy")));
     }
@@ -249,6 +288,12 @@ fn hostname<'a>(record: &RawRecord<'a>, version: OcsfVersion) -> Option<RawJson<
 }
 
 const NETWORK: EnumValue = (4, "Network Activity");
+
+/// Every enumeration's member for what is not known.
+const NO_VALUE: EnumValue = (0, "Unknown");
+
+/// A file's `type_id`.
+const REGULAR_FILE: i64 = 1;
 
 /// Every enumeration's number for what it does not list.
 const OTHER: i64 = 99;

@@ -25,6 +25,13 @@ pub(super) struct RawRecord<'a> {
 #[derive(Clone, Copy)]
 pub(super) struct RawJson<'a>(&'a str);
 
+/// The parts of a record's `process`.
+#[derive(Clone, Copy)]
+pub(super) struct RawProcess<'a> {
+    pub(super) pid: i64,
+    pub(super) exe: Option<RawJson<'a>>,
+}
+
 /// How much a record should worry its reader.
 #[derive(Clone, Copy)]
 pub(super) enum Severity {
@@ -95,6 +102,37 @@ impl<'a> RawRecord<'a> {
         })
     }
 
+    /// Takes `process`, unless it has a member that would then be lost.
+    pub(super) fn process(&self) -> Option<RawProcess<'a>> {
+        self.take("process", |value| {
+            let RawFields(members) = serde_json::from_str(value.0).ok()?;
+            let member = |name| members.iter().find(|it| it.name == name).map(|it| it.value);
+            let (pid, exe) = (member("pid")?.number()?, member("exe").and_then(RawJson::text));
+            (members.len() == 1 + usize::from(exe.is_some())).then_some(RawProcess { pid, exe })
+        })
+    }
+
+    /// Takes a user id, as text.
+    pub(super) fn user_id(&self, name: &str) -> Option<&'a str> {
+        self.take(name, |uid| uid.number().map(|_| uid.0))
+    }
+
+    /// The id that a question, the grant of its approval and that grant's traffic share.
+    pub(super) fn grant_or_question(&self) -> Option<RawJson<'a>> {
+        self.get("grant").or_else(|| self.get("question")).and_then(RawJson::text)
+    }
+
+    /// Takes the reason's code, or else the reason that a person gave.
+    pub(super) fn reason(&self) -> Option<RawJson<'a>> {
+        self.text("reason").or_else(|| (!self.is_question()).then(|| self.text("justification"))?)
+    }
+
+    /// Takes the sentence for people. What a sandbox says for itself goes there, and never where it
+    /// could pass for a reason of ours.
+    pub(super) fn message(&self) -> Option<RawJson<'a>> {
+        self.text("detail").or_else(|| self.is_question().then(|| self.text("justification"))?)
+    }
+
     /// Takes a whole flow's bytes. Those of a `progress` stay out of the fields that a consumer adds
     /// up, since its `close` has them again.
     pub(super) fn bytes(&self) -> (Option<i64>, Option<i64>) {
@@ -124,19 +162,33 @@ impl<'a> RawRecord<'a> {
         self.fields.0.iter().filter(|field| !field.taken.get()).map(|f| (f.key, f.value))
     }
 
+    /// Whether it has a destination. An approval has that of its question.
     pub(super) fn is_traffic(&self) -> bool {
         matches!(self.word("event"), "dns" | "connect" | "close" | "request" | "packet" | "secret")
             || self.is_progress()
             || self.continues_request()
+            || self.is_approval()
     }
 
     pub(super) fn is_progress(&self) -> bool {
         self.word("event") == "progress"
     }
 
-    /// Whether it adds to a request or a lookup that has a record already. What was asked then stays
-    /// out of the fields by which a consumer counts requests and lookups.
-    pub(super) fn continues_request(&self) -> bool {
+    pub(super) fn is_approval(&self) -> bool {
+        self.word("event") == "approval"
+    }
+
+    /// Whether it speaks of a request or a lookup that has a record of its own. What was asked then
+    /// stays out of the fields by which a consumer counts requests and lookups.
+    pub(super) fn repeats_request(&self) -> bool {
+        self.continues_request() || self.is_approval()
+    }
+
+    fn is_question(&self) -> bool {
+        self.is_approval() && matches!(self.word("action"), "ask" | "update")
+    }
+
+    fn continues_request(&self) -> bool {
         matches!(self.word("event"), "response" | "push")
     }
 
@@ -172,7 +224,7 @@ impl<'a> RawRecord<'a> {
             (_, "tamper", _) => Severity::High,
             ("gap", ..) | (_, "quarantine" | "reject", _) | (.., "deny") => Severity::Medium,
             ("secret", "echo", _) => Severity::Medium,
-            (.., "would-deny") | ("secret", ..) => Severity::Low,
+            (.., "would-deny") | ("secret", ..) | ("approval", "ask", _) => Severity::Low,
             _ => Severity::Informational,
         }
     }

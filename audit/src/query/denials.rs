@@ -28,6 +28,8 @@ pub(crate) struct DenialKind {
     /// The command that grants it, for each of the first few sandboxes that take grants.
     pub(crate) grants: Vec<String>,
     pub(crate) sandboxes: Few,
+    /// The executables that tried it, where they are known.
+    pub(crate) programs: Few,
     pub(crate) last: Timestamp,
 }
 
@@ -44,6 +46,7 @@ impl DenialTally {
             let entry = serde_json::from_str::<Entry>(line.text).ok();
             kind.grants.extend(entry.and_then(|entry| Denial(&entry).grant()));
         }
+        kind.programs.note(&fields.process.exe);
         kind.last = kind.last.max(fields.happened(line.time));
         if counts.is_withdrawal {
             tally.remove_if_empty(&key);
@@ -72,6 +75,7 @@ impl DenialKind {
             allow_with: entry.and_then(|entry| Denial(&entry).rule()),
             grants: Vec::new(),
             sandboxes: Few::default(),
+            programs: Few::default(),
             last: fields.happened(line.time),
         }
     }

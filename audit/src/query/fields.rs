@@ -44,6 +44,23 @@ pub(crate) struct Fields<'a> {
     pub(crate) rcode: Cow<'a, str>,
     #[serde(borrow)]
     pub(crate) detail: Cow<'a, str>,
+    #[serde(borrow)]
+    pub(crate) question: Cow<'a, str>,
+    #[serde(borrow)]
+    pub(crate) grant: Cow<'a, str>,
+    #[serde(borrow)]
+    pub(crate) user: Cow<'a, str>,
+    #[serde(borrow)]
+    pub(crate) via: Cow<'a, str>,
+    #[serde(borrow)]
+    pub(crate) justification: Cow<'a, str>,
+    #[serde(borrow)]
+    pub(crate) secret: Cow<'a, str>,
+    #[serde(borrow)]
+    pub(crate) process: ProcessFields<'a>,
+    pub(crate) uid: Option<u32>,
+    pub(crate) login_uid: Option<u32>,
+    pub(crate) expires: Option<Timestamp>,
     pub(crate) occurred: Option<Timestamp>,
     pub(crate) status: Option<u16>,
     pub(crate) port: Option<u16>,
@@ -55,6 +72,14 @@ pub(crate) struct Fields<'a> {
     pub(crate) step: Option<u64>,
     pub(crate) exit_status: Option<u8>,
     pub(crate) duration_ms: Option<u64>,
+}
+
+/// The part of `process` that is looked at.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct ProcessFields<'a> {
+    #[serde(borrow)]
+    pub(crate) exe: Cow<'a, str>,
 }
 
 impl<'a> Fields<'a> {
@@ -104,6 +129,12 @@ impl<'a> Fields<'a> {
     /// Whether it is a gap that is no count of denials: something happened that the journal lacks.
     pub(crate) fn is_loss(&self) -> bool {
         self.event == "gap" && !self.is_denial()
+    }
+
+    /// The one-line rule that a grant added or a question asks for, if the record is about one.
+    pub(crate) fn added_rule(&self) -> Option<&str> {
+        let is_about = self.event == "approval" || self.event == "policy" && !self.grant.is_empty();
+        is_about.then_some(&self.rule)
     }
 
     /// Whether it is a request or a lookup whose outcome is left to a `response`.

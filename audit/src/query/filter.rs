@@ -7,7 +7,7 @@ use std::str::FromStr;
 use ipnet::IpNet;
 use jiff::Timestamp;
 use outgate_api::record::Verdict;
-use outgate_policy::NamePattern;
+use outgate_policy::{NamePattern, Policy, Source};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -30,7 +30,7 @@ pub struct Filter {
     pub node: Option<String>,
     /// Only what happened under this policy.
     pub policy: Option<PolicyFilter>,
-    /// Only records about one of these destinations.
+    /// Only records about one of these destinations, or about a grant or a question that covers one.
     pub host: Vec<HostFilter>,
     /// The first moment that counts.
     pub since: Option<Timestamp>,
@@ -141,10 +141,15 @@ enum HostMatcher {
 
 impl HostFilter {
     fn matches(&self, fields: &Fields<'_>) -> bool {
+        let added = || Policy::compile(&[Source::allow(fields.added_rule()?)]).ok();
         match &self.place {
-            HostMatcher::Names(pattern) => pattern.matches(&fields.host),
+            HostMatcher::Names(pattern) => {
+                pattern.matches(&fields.host)
+                    || added().is_some_and(|it| it.mentions_names(pattern))
+            }
             HostMatcher::Addresses(net) => {
                 fields.address.parse().is_ok_and(|ip: IpAddr| net.contains(&ip))
+                    || added().is_some_and(|it| it.mentions_addresses(*net))
             }
         }
     }

@@ -137,6 +137,10 @@ impl Few {
         }
         false
     }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
 }
 
 impl fmt::Display for Few {

@@ -81,6 +81,85 @@ fn fields_land_where_the_manual_says() {
 }
 
 #[test]
+fn the_person_the_process_and_the_grant_have_each_schemas_own_fields() {
+    let [question, answer, grant, connect] = attributed();
+    let process =
+        json!({"pid": 4242, "file": {"name": "curl", "path": "/usr/bin/curl", "type_id": 1}});
+    let cases = [
+        (
+            Format::Ocsf,
+            &question,
+            json!({"/disposition": "Delayed", "/action_id": 0, "/actor/process": process,
+            "/message": "for the build", "/status_detail": null, "/metadata/correlation_uid": "q-17"}),
+        ),
+        (
+            Format::Ocsf,
+            &answer,
+            json!({"/disposition": "Approved", "/actor/user/name": "approver-1",
+            "/actor/app_name": "webhook", "/status_detail": "ticket 12", "/http_request": null}),
+        ),
+        (
+            Format::Ocsf,
+            &grant,
+            json!({"/actor/user/uid": "1007", "/unmapped/uid": 0,
+            "/firewall_rule": {"name": "*.example.net", "uid": "g-5"}}),
+        ),
+        (
+            Format::Ocsf11,
+            &connect,
+            json!({"/actor/process": process, "/firewall_rule/uid": "g-5",
+            "/metadata/profiles": ["security_control", "host"], "/unmapped/step": 3}),
+        ),
+        (
+            Format::Ecs,
+            &question,
+            json!({"/rule/id": "q-17", "/destination/domain": "pkg.example.net",
+            "/message": "for the build", "/event/reason": null, "/url": null, "/http": null}),
+        ),
+        (
+            Format::Ecs,
+            &answer,
+            json!({"/event/outcome": "success", "/event/type": ["info"],
+            "/service/origin/name": "webhook", "/event/reason": "ticket 12"}),
+        ),
+        (
+            Format::Ecs,
+            &grant,
+            json!({"/user": {"id": "1007", "name": "approver-1", "effective": {"id": "0"}}}),
+        ),
+        (
+            Format::Ecs,
+            &connect,
+            json!({"/rule/id": "g-5", "/process": {"pid": 4242, "executable": "/usr/bin/curl"}}),
+        ),
+        (
+            Format::Cef,
+            &question,
+            json!({"/act": "ask", "/cs6": "q-17", "/msg": "for the build",
+            "/reason": null, "/request": null}),
+        ),
+        (Format::Cef, &answer, json!({"/sourceServiceName": "webhook", "/reason": "ticket 12"})),
+        (
+            Format::Cef,
+            &grant,
+            json!({"/suser": "approver-1", "/suid": "1007", "/duid": "0",
+            "/deviceCustomDate1": "1766660400000"}),
+        ),
+        (Format::Cef, &connect, json!({"/cs6": "g-5", "/spid": "4242", "/sproc": "/usr/bin/curl"})),
+    ];
+    for (format, record, expected) in cases {
+        let event = parsed(format, record);
+        for (pointer, value) in expected.as_object().unwrap() {
+            assert_eq!(
+                event.pointer(pointer).unwrap_or(&Value::Null),
+                value,
+                "{pointer} in {event}"
+            );
+        }
+    }
+}
+
+#[test]
 fn a_close_is_mapped_by_its_verdict_and_its_ending() {
     for [verdict, ended, activity, action, disposition, access, outcome] in CLOSES {
         let close = with(&fixture()[4], json!({"verdict": verdict, "ended": ended}));
@@ -157,7 +236,7 @@ fn no_value_is_lost_and_every_event_is_one_printable_line_with_its_id() {
 
 #[test]
 fn a_sandboxs_text_changes_its_own_fields_and_no_others() {
-    for record in fixture() {
+    for record in fixture().into_iter().chain(attributed()) {
         for format in FORMATS {
             let expected: Vec<_> = leaves(&parsed(format, &chosen(&record, "tame_text")))
                 .into_iter()
@@ -213,7 +292,7 @@ fn check_schema(schema: &str, format: Format) {
 
 /// Every kind of record: as it is, with hostile text, from a later release, and at its edges.
 fn samples() -> Vec<Value> {
-    let all = [fixture(), later_records().into()].concat();
+    let all = [fixture(), later_records().into(), attributed().into()].concat();
     let later = json!({"novel": {"deep": [1.5, true]}, "port": "https", "address": "unix:a"});
     let bare = |record: &Value| {
         let keys = ["v", "time", "node", "stream", "seq", "event", "prev"];
@@ -236,6 +315,11 @@ fn samples() -> Vec<Value> {
         with(&all[3], json!({"verdict": "deny"})),
         with(&all[5], json!({"path": "/".repeat(70_000)})),
         with(&all[11], json!({"action": "reject"})),
+        with(&all[3], json!({"process": {"pid": 7}})),
+        with(&all[3], json!({"process": {"pid": 7, "exe": "/bin/a", "novel": "b"}})),
+        with(&all[1], json!({"process": {"pid": 7, "exe": "/bin/a"}})),
+        with(&attributed()[0], json!({"detail": "both"})),
+        with(&attributed()[1], json!({"action": "withdraw", "reason": "unanswered"})),
     ]);
     samples
 }
@@ -258,11 +342,36 @@ fn later_records() -> [Value; 5] {
     ]
 }
 
+/// A question, its approval through a webhook, a grant behind sudo, and a connection that it allowed.
+fn attributed() -> [Value; 4] {
+    let all = fixture();
+    let process = json!({"pid": 4242, "exe": "/usr/bin/curl"});
+    let mut question = with(
+        &all[5],
+        json!({"event": "approval", "action": "ask", "question": "q-17", "secret": "TOKEN",
+            "process": process, "step": 3, "justification": "for the build"}),
+    );
+    question
+        .as_object_mut()
+        .unwrap()
+        .retain(|key, _| !["verdict", "reason", "status"].contains(&&**key));
+    let expires = "2025-12-25T11:00:00Z";
+    let answer = json!({"action": "approve", "user": "approver-1", "via": "webhook",
+        "justification": "ticket 12", "expires": expires});
+    let grant = json!({"action": "grant", "grant": "g-5", "rule": "*.example.net", "expires": expires,
+        "user": "approver-1", "login_uid": 1007, "justification": "ticket 12"});
+    let connect = json!({"grant": "g-5", "process": process, "step": 3});
+    [question.clone(), with(&question, answer), with(&all[11], grant), with(&all[3], connect)]
+}
+
 fn chosen(record: &Value, text: &str) -> Value {
     let mut record = record.clone();
-    for name in ["host", "method", "path", "command", "detail", "query_type"] {
+    for name in
+        ["host", "method", "path", "command", "detail", "query_type", "justification", "user"]
+    {
         record.get_mut(name).into_iter().for_each(|value| *value = text.into());
     }
+    record.pointer_mut("/process/exe").into_iter().for_each(|value| *value = text.into());
     record
 }
 

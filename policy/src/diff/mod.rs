@@ -10,6 +10,7 @@ mod findings;
 mod labels;
 mod names;
 mod outbound;
+mod overlap;
 mod peers;
 mod requests;
 mod settings;

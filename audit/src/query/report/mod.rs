@@ -1,13 +1,18 @@
 //! The chosen records as one page that needs nothing else.
 
+mod approvals;
 mod commands;
 mod gaps;
+mod grants;
 mod html;
 mod page;
+mod person;
 mod timeline;
 
+use self::approvals::Approvals;
 use self::commands::CommandRuns;
 use self::gaps::Gaps;
+use self::grants::Grants;
 use self::timeline::Timeline;
 use super::counter::Counter;
 use super::denials::DenialTally;
@@ -23,6 +28,8 @@ struct HtmlReport {
     denials: DenialTally,
     /// With the hosts that each was allowed to reach.
     sandboxes: Tally<Few>,
+    grants: Grants,
+    approvals: Approvals,
     commands: CommandRuns,
     gaps: Gaps,
     damaged: u64,
@@ -35,10 +42,12 @@ pub fn html_report(reader: &mut Reader, filter: &Filter) -> Result<String, ReadE
         report.summary.note(line.time, fields);
         report.commands.add(fields.happened(line.time), fields);
         report.gaps.add(line.time, fields);
+        report.approvals.add(fields.happened(line.time), fields);
         counter.count(line, fields, |line, fields, counts| {
             report.summary.add(fields, counts);
             report.timeline.add(fields.happened(line.time), counts);
             report.denials.add(line, fields, counts);
+            report.grants.add(fields.happened(line.time), fields, counts);
             if !fields.sandbox.is_empty() {
                 let hosts = report.sandboxes.add(&fields.sandbox, counts, Few::default);
                 let has_reached = counts.allowed > 0 || fields.event == "progress";

@@ -35,6 +35,8 @@ fn body(report: &HtmlReport) -> Html {
         gaps(report),
         denials(report),
         audit_denials(report),
+        report.approvals.section(),
+        report.grants.section(),
         uploads(report),
         section(
             "Destinations",
@@ -144,14 +146,17 @@ fn denial_table(tally: &Tally<DenialKind>) -> Html {
         let remedy = html!("{}{}", remedy, Html::from_iter(grants));
         let audit =
             if counts.would_deny > 0 { html!(" <mark>audit mode</mark>") } else { html!("") };
+        let programs =
+            (!kind.programs.is_empty()).then(|| html!("<small>{}</small>", &kind.programs));
         html!(
-            "<tr><th>{}{}<small>{}</small><td class=n>{}<td>{}<td class=faint>{}<td class=t>{}\n",
+            "<tr><th>{}{}<small>{}</small><td class=n>{}<td>{}<td class=faint>{}{}<td class=t>{}\n",
             &kind.target,
             audit,
             &kind.why,
             grouped(counts.denials()),
             remedy,
             &kind.sandboxes,
+            programs.unwrap_or_default(),
             clock(kind.last),
         )
     });
@@ -226,12 +231,12 @@ fn commands(HtmlReport { commands, .. }: &HtmlReport) -> Html {
     section("Commands", &note, table(head, rows))
 }
 
-fn section(title: &str, note: &str, content: Html) -> Html {
+pub(super) fn section(title: &str, note: &str, content: Html) -> Html {
     html!("<section><h2>{}</h2><p>{}</p>\n{}</section>\n", title, note, content)
 }
 
 /// Rows past the first few are folded away.
-fn table(head: Html, rows: impl Iterator<Item = Html>) -> Html {
+pub(super) fn table(head: Html, rows: impl Iterator<Item = Html>) -> Html {
     let mut rows = Vec::from_iter(rows);
     if rows.is_empty() {
         return html!(r#"<p class="none">None.</p>"#);
@@ -248,7 +253,7 @@ fn table(head: Html, rows: impl Iterator<Item = Html>) -> Html {
     )
 }
 
-fn clock(time: Timestamp) -> String {
+pub(super) fn clock(time: Timestamp) -> String {
     time.strftime("%Y-%m-%d %H:%M:%S").to_string()
 }
 
