@@ -14,15 +14,19 @@ pub struct Decision {
     pub reason: Reason,
     /// The deciding rule's `id`, or else its normal spelling.
     pub rule: Option<Arc<str>>,
+    /// The id of the grant that allows it, if that rule is one.
+    pub grant: Option<Arc<str>>,
 }
 
 impl Decision {
     pub(crate) fn allow(rule: &Rule) -> Self {
-        Self { verdict: Verdict::Allow, reason: Reason::Rule, rule: rule.label.clone() }
+        let (rule, grant) = (rule.label.clone(), rule.grant.clone());
+        Self { verdict: Verdict::Allow, reason: Reason::Rule, rule, grant }
     }
 
     pub(crate) fn deny(reason: Reason, rule: Option<&Rule>) -> Self {
-        Self { verdict: Verdict::Deny, reason, rule: rule.and_then(|rule| rule.label.clone()) }
+        let rule = rule.and_then(|rule| rule.label.clone());
+        Self { verdict: Verdict::Deny, reason, rule, grant: None }
     }
 }
 

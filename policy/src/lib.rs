@@ -37,7 +37,9 @@ pub use diff::{Access, Change, Diff, Example, Route};
 pub use errors::{Errors, Problem};
 pub use guard::Guard;
 pub use ingress::{Ingress, Peer};
-pub use judge::{Judge, Lookup, NameDecision, Permit, Question, Refs, RequestDecision};
+pub use judge::{
+    Ask, AskedRule, Judge, Lookup, NameDecision, NotAsked, Permit, Question, Refs, RequestDecision,
+};
 pub use limits::{InvalidSize, Limits, parse_size};
 pub use lint::{Miss, Risk, Warning, Warnings, risk};
 pub use name::{Hostname, InvalidHostname, escape, escape_whole};

@@ -25,11 +25,13 @@ use crate::verdict::{Mode, Protocol};
 #[derive(Clone, Debug)]
 pub struct Policy {
     pub(crate) allow: RuleSet,
+    pub(crate) ask: RuleSet,
     /// The denies of whole connections.
     pub(crate) deny: RuleSet,
     /// The denies that have `http`.
     pub(crate) filters: RuleSet,
     pub(crate) peer_allow: PeerRules,
+    pub(crate) peer_ask: PeerRules,
     pub(crate) peer_deny: PeerRules,
     pub(crate) port_index: PortIndex,
     pub(crate) ingress: Vec<Ingress>,
@@ -81,6 +83,39 @@ impl Policy {
         (self.every_allow().count(), self.every_deny().count())
     }
 
+    /// The number of entries in `ask`.
+    pub fn ask_count(&self) -> usize {
+        self.ask.all().len() + self.peer_ask.all().len()
+    }
+
+    /// Whether `ask` has an entry.
+    pub fn asks_anything(&self) -> bool {
+        self.ask_count() > 0
+    }
+
+    /// Fails if it has what a ceiling could only ignore.
+    pub fn check_as_ceiling(&self) -> Result<(), String> {
+        let Some(entry) = self.every_ask().next() else { return Ok(()) };
+        let place = entry.origin.as_ref().map(|origin| format!("{origin}: ")).unwrap_or_default();
+        Err(format!(
+            "{place}a ceiling cannot have `ask`; allow it here, and put `ask` in the sandboxes' policies"
+        ))
+    }
+
+    /// The policy in which the entries of `ask` are allows. What this one allows and that one does not
+    /// is still allowed; what only that one allows is asked about.
+    #[must_use]
+    pub fn with_asks_allowed(&self) -> Self {
+        Self::new(Parsed {
+            mode: Some(self.mode),
+            allow: self.every_allow().chain(self.every_ask()).cloned().collect(),
+            deny: self.every_deny().cloned().collect(),
+            ingress: self.ingress.clone(),
+            limits: self.limits,
+            ..Parsed::default()
+        })
+    }
+
     /// Whether any rule has `http` or `git`.
     pub fn inspects_anything(&self) -> bool {
         self.inspects
@@ -92,12 +127,18 @@ impl Policy {
         let label = decision.rule.as_ref()?;
         // Rules may share a label's text, but each has its own copy.
         let decided = |rule: &&Rule| rule.label.as_ref().is_some_and(|own| Arc::ptr_eq(own, label));
-        self.every_allow().chain(self.every_deny()).find(decided)?.origin.as_ref()
+        let mut rules = self.every_allow().chain(self.every_ask()).chain(self.every_deny());
+        rules.find(decided)?.origin.as_ref()
     }
 
     /// Every rule of `allow`, with the `peer` rules.
     pub(crate) fn every_allow(&self) -> impl Iterator<Item = &Rule> {
         self.allow.all().iter().chain(self.peer_allow.all())
+    }
+
+    /// Every entry of `ask`, with the `peer` rules.
+    pub(crate) fn every_ask(&self) -> impl Iterator<Item = &Rule> {
+        self.ask.all().iter().chain(self.peer_ask.all())
     }
 
     /// Every rule of `deny`, with the `peer` rules.
@@ -111,17 +152,23 @@ impl Policy {
     }
 
     pub(crate) fn new(mut layer: Parsed) -> Self {
-        let mut expiries: Vec<_> = layer.allow.iter().filter_map(|rule| rule.expires).collect();
+        let mut expiries =
+            Vec::from_iter(layer.allow.iter().chain(&layer.ask).filter_map(|rule| rule.expires));
         expiries.sort_unstable();
         let peer_allow = PeerRules::extract(&mut layer.allow, Effect::Allow);
+        let peer_ask = PeerRules::extract(&mut layer.ask, Effect::Allow);
         let peer_deny = PeerRules::extract(&mut layer.deny, Effect::Deny);
         let allow = RuleSet::new(layer.allow, Effect::Allow);
+        let ask = RuleSet::new(layer.ask, Effect::Allow);
         let mut deny = layer.deny;
         let filters: Vec<_> = deny.extract_if(.., |rule| rule.requests.is_some()).collect();
+        let opening = allow.all().iter().chain(ask.all());
         let mut policy = Self {
-            port_index: PortIndex::new(allow.all(), &filters),
-            inspects: allow.all().iter().chain(&filters).any(|rule| rule.requests.is_some()),
+            port_index: PortIndex::new(opening.clone(), &filters),
+            inspects: opening.chain(&filters).any(|rule| rule.requests.is_some()),
             allow,
+            ask,
+            peer_ask,
             deny: RuleSet::new(deny, Effect::Deny),
             filters: RuleSet::new(filters, Effect::Deny),
             peer_allow,
@@ -156,11 +203,13 @@ impl Policy {
     fn meaning(&self) -> String {
         let mut text = format!("version {VERSION}\nmode {}\n", self.mode);
         let alike = |a: &Rule, b: &Rule| {
-            (&a.target, a.depth, &a.private, a.expires, &a.id, &a.requests)
-                == (&b.target, b.depth, &b.private, b.expires, &b.id, &b.requests)
+            (&a.target, a.depth, &a.private, a.expires, &a.id, &a.grant, &a.requests)
+                == (&b.target, b.depth, &b.private, b.expires, &b.id, &b.grant, &b.requests)
         };
-        for rules in self.allow.all().chunk_by(alike).filter(|rules| !self.adds_nothing(rules)) {
-            describe(&mut text, "allow", &rules[0]);
+        let allows = self.allow.all().chunk_by(alike).filter(|rules| !self.adds_nothing(rules));
+        let asks = self.ask.all().chunk_by(alike).map(|rules| ("ask", rules));
+        for (list, rules) in allows.map(|rules| ("allow", rules)).chain(asks) {
+            describe(&mut text, list, &rules[0]);
             for &protocol in Protocol::ALL {
                 let each = |rule: &Rule| rule.ports_with(protocol);
                 let ports = match rules {
@@ -184,7 +233,9 @@ impl Policy {
                 named.flat_map(|rule| Vec::from_iter(rule.barred_ports().ranges())).collect();
             text.extend((!named.is_empty()).then(|| format!(" barred {named}\n")));
         }
-        for (list, peers) in [("allow", &self.peer_allow), ("deny", &self.peer_deny)] {
+        for (list, peers) in
+            [("allow", &self.peer_allow), ("ask", &self.peer_ask), ("deny", &self.peer_deny)]
+        {
             for rules in peers.all().chunk_by(alike) {
                 describe(&mut text, list, &rules[0]);
                 let ports: Ports = rules.iter().flat_map(|rule| rule.ports.ranges()).collect();
@@ -216,6 +267,7 @@ fn describe(text: &mut String, list: &str, rule: &Rule) {
     text.extend(rule.private.iter().map(|net| format!(" private {net}\n")));
     text.extend(rule.expires.map(|expires| format!(" expires {expires}\n")));
     text.extend(rule.id.as_ref().map(|id| format!(" id {id}\n")));
+    text.extend(rule.grant.as_ref().map(|id| format!(" grant {id}\n")));
     text.extend(rule.requests.iter().flat_map(|it| it.keys()).map(|key| format!(" {key}\n")));
 }
 
@@ -226,6 +278,8 @@ struct Normalised<'a> {
     version: u32,
     mode: Mode,
     allow: Cow<'a, [Rule]>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    ask: Vec<Rule>,
     deny: Cow<'a, [Rule]>,
     ingress: Cow<'a, [Ingress]>,
     limits: Limits,
@@ -237,6 +291,7 @@ impl Serialize for Policy {
             version: VERSION,
             mode: self.mode,
             allow: self.every_allow().cloned().collect(),
+            ask: self.every_ask().cloned().collect(),
             deny: self.every_deny().cloned().collect(),
             ingress: Cow::Borrowed(&self.ingress),
             limits: self.limits,
@@ -247,12 +302,20 @@ impl Serialize for Policy {
 
 impl<'de> Deserialize<'de> for Policy {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let Normalised { version, mode, allow, deny, ingress, limits } =
+        let Normalised { version, mode, allow, ask, deny, ingress, limits } =
             Normalised::deserialize(deserializer)?;
         if version != VERSION {
             return Err(de::Error::custom(format!("unknown policy version {version}")));
         }
         let (allow, deny, ingress) = (allow.into_owned(), deny.into_owned(), ingress.into_owned());
-        Ok(Self::new(Parsed { mode: Some(mode), allow, deny, ingress, limits, tests: Vec::new() }))
+        Ok(Self::new(Parsed {
+            mode: Some(mode),
+            allow,
+            ask,
+            deny,
+            ingress,
+            limits,
+            tests: Vec::new(),
+        }))
     }
 }

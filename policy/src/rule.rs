@@ -1,4 +1,4 @@
-//! One entry of `allow` or `deny`, normalised.
+//! One entry of `allow`, `ask` or `deny`, normalised.
 
 use std::fmt::{self, Write};
 use std::net::IpAddr;
@@ -16,7 +16,7 @@ use crate::ports::Ports;
 use crate::requests::{GitEntry, HttpEntry, Requests};
 use crate::verdict::Protocol;
 
-/// The list that a rule stands in.
+/// How a rule is read. An entry of `ask` is read as an allow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Effect {
     Allow,
@@ -36,6 +36,9 @@ pub(crate) struct Rule {
     pub(crate) expires: Option<Timestamp>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) id: Option<Arc<str>>,
+    /// The id of the grant that it comes from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) grant: Option<Arc<str>>,
     /// The only requests that it allows, or denies.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) requests: Option<Arc<Requests>>,
@@ -88,6 +91,7 @@ impl Rule {
             private: Vec::new(),
             expires: None,
             id: None,
+            grant: None,
             requests: None,
             protocol: protocol.filter(|protocol| !is_default(protocol)),
             ports,
@@ -179,6 +183,7 @@ impl Rule {
             usual != Protocol::Tcp && self.protocol_on(port) == usual && matches.iter().any(opens)
         };
         self.id.is_none()
+            && self.grant.is_none()
             && self.requests.is_none()
             && self.private.is_empty()
             && is_name(self)

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::hash::{Hash, Hasher};
+use std::sync::Arc;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -16,9 +17,9 @@ use crate::yaml;
 
 /// One layer of a policy, not yet checked.
 ///
-/// Its JSON is one of `{"file": {"name": …, "text": …}}`, `{"allow": RULE}`, `{"deny": RULE}`,
-/// `{"mode": MODE}` and `{"grant": {"rule": RULE, "until": TIME}}`, with a second key
-/// `presets` if it has been given any.
+/// Its JSON is one of `{"file": {"name": …, "text": …}}`, `{"allow": RULE}`, `{"ask": RULE}`,
+/// `{"deny": RULE}`, `{"mode": MODE}` and `{"grant": {"rule": RULE, "until": TIME, "id": ID}}`, with a
+/// second key `presets` if it has been given any.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Source {
     #[serde(flatten)]
@@ -34,11 +35,20 @@ pub struct Source {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase", deny_unknown_fields)]
 enum SourceKind {
-    File { name: String, text: String },
+    File {
+        name: String,
+        text: String,
+    },
     Allow(String),
+    Ask(String),
     Deny(String),
     Mode(Mode),
-    Grant { rule: String, until: Timestamp },
+    Grant {
+        rule: String,
+        until: Timestamp,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        id: Option<Arc<str>>,
+    },
 }
 
 /// Sources that differ only in their presets are rare, and may collide.
@@ -59,6 +69,11 @@ impl Source {
         Self::of(SourceKind::Allow(rule.to_owned()))
     }
 
+    /// One entry of `ask`.
+    pub fn ask(rule: &str) -> Self {
+        Self::of(SourceKind::Ask(rule.to_owned()))
+    }
+
     /// One entry of `deny`.
     pub fn deny(rule: &str) -> Self {
         Self::of(SourceKind::Deny(rule.to_owned()))
@@ -69,9 +84,9 @@ impl Source {
         Self::of(SourceKind::Mode(mode))
     }
 
-    /// One entry of `allow` that expires at `until`.
-    pub fn grant(rule: &str, until: Timestamp) -> Self {
-        Self::of(SourceKind::Grant { rule: rule.to_owned(), until })
+    /// One entry of `allow` that expires at `until`. Its decisions carry the `id`.
+    pub fn grant(rule: &str, until: Timestamp, id: Option<&str>) -> Self {
+        Self::of(SourceKind::Grant { rule: rule.to_owned(), until, id: id.map(Into::into) })
     }
 
     /// What errors call it: the file's name, or the flag.
@@ -79,6 +94,7 @@ impl Source {
         match &self.kind {
             SourceKind::File { name, .. } => name,
             SourceKind::Allow(_) => "--allow",
+            SourceKind::Ask(_) => "--ask",
             SourceKind::Deny(_) => "--deny",
             SourceKind::Mode(_) => "--mode",
             SourceKind::Grant { .. } => "grant",
@@ -90,6 +106,7 @@ impl Source {
         match &self.kind {
             SourceKind::File { text, .. } => Some(text),
             SourceKind::Allow(_)
+            | SourceKind::Ask(_)
             | SourceKind::Deny(_)
             | SourceKind::Mode(_)
             | SourceKind::Grant { .. } => None,
@@ -148,14 +165,18 @@ impl Source {
             SourceKind::Allow(rule) => {
                 layer.allow.extend(read::line(self.name(), rule, Effect::Allow, find)?)
             }
+            SourceKind::Ask(rule) => {
+                layer.ask.extend(read::line(self.name(), rule, Effect::Allow, find)?)
+            }
             SourceKind::Deny(rule) => {
                 layer.deny.extend(read::line(self.name(), rule, Effect::Deny, find)?)
             }
             SourceKind::Mode(mode) => layer.mode = Some(*mode),
-            SourceKind::Grant { rule, until } => {
+            SourceKind::Grant { rule, until, id } => {
                 layer.allow.extend(
                     read::line(self.name(), rule, Effect::Allow, find)?.into_iter().map(|rule| {
-                        Rule { expires: rule.expires.into_iter().chain([*until]).min(), ..rule }
+                        let expires = rule.expires.into_iter().chain([*until]).min();
+                        Rule { expires, grant: id.clone(), ..rule }
                     }),
                 );
             }

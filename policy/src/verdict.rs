@@ -85,6 +85,11 @@ spelled! {
         Ceiling = "ceiling": "the operator's ceiling does not allow it",
         NoPeer = "no-peer": "no sandbox of that name is on its network",
 
+        Ask = "ask": "a person is asked before it is used",
+        Unanswered = "unanswered": "a person was asked, and has not answered yet",
+        Rejected = "rejected": "a person was asked, and said no",
+        QuestionLimit = "question-limit": "the sandbox has too many open questions, or connections that wait for them",
+
         Metadata = "metadata": "it is a cloud metadata endpoint",
         Loopback = "loopback": "it is a loopback or unspecified address",
         LinkLocal = "link-local": "it is a link-local address",
@@ -109,6 +114,7 @@ spelled! {
         SearchSuffix = "search-suffix": "it is an allowed name with a search domain appended",
         ConnectionLookup = "connection-lookup": "the gateway looked the name up for a connection",
         Unused = "unused": "the client sent nothing, so nothing was dialled",
+        AgentApi = "agent-api": "the gateway answers outgate.internal itself",
 
         ConnectionLimit = "connection-limit": "the sandbox has too many open connections",
         PortLimit = "port-limit": "the sandbox holds its share of the host's ports",

@@ -11,7 +11,7 @@ use crate::verdict::Mode;
 
 impl Policy {
     /// One file that says all that this policy does, in `mode`. With the policy's own mode it
-    /// compiles to the same hash. Presets are expanded; comments and reasons are gone.
+    /// compiles to the same hash, unless it has a grant, whose id is only a comment. Presets are expanded; comments and reasons are gone.
     pub fn to_yaml(&self, mode: Mode) -> String {
         let mut text = format!("version: {VERSION}\nmode: {mode}\n");
         self.write_body(&mut text).expect("a string takes any text");
@@ -21,6 +21,8 @@ impl Policy {
     fn write_body(&self, out: &mut String) -> fmt::Result {
         out.push_str(if self.rule_counts().0 == 0 { "allow: []\n" } else { "allow:\n" });
         self.every_allow().try_for_each(|rule| write_rule(out, rule, Effect::Allow))?;
+        out.extend(self.asks_anything().then_some("ask:\n"));
+        self.every_ask().try_for_each(|rule| write_rule(out, rule, Effect::Allow))?;
         out.extend(self.every_deny().next().map(|_| "deny:\n"));
         self.every_deny().try_for_each(|rule| write_rule(out, rule, Effect::Deny))?;
         out.extend((!self.ingress.is_empty()).then_some("ingress:\n"));
@@ -56,6 +58,7 @@ fn write_rule(out: &mut String, rule: &Rule, effect: Effect) -> fmt::Result {
     let lists = rule.requests.iter().flat_map(|it| it.keys()).map(|key| format!("    {key}\n"));
     let extras: String = extras.into_iter().flatten().chain(lists).collect();
     let short = rule.short_spelling(effect);
+    rule.grant.iter().try_for_each(|id| writeln!(out, "  # grant {}", yaml_string(id)))?;
     if extras.is_empty() {
         return writeln!(out, "  - \"{short}\"");
     }

@@ -80,7 +80,7 @@ impl Attempt<'_> {
     }
 
     /// Goes through the steps of the gateway. One address that passes is enough.
-    pub(super) fn put_to(&self, judge: &Judge) -> Result<(), Decision> {
+    pub(crate) fn put_to(&self, judge: &Judge) -> Result<(), Decision> {
         let any_address = |check: &dyn Fn(IpAddr) -> Result<(), Decision>| {
             self.addresses.iter().map(|&ip| check(ip)).reduce(Result::or).unwrap_or(Ok(()))
         };

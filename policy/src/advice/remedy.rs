@@ -47,20 +47,6 @@ impl Judge<'_> {
         Ok(peer_rule(name, port))
     }
 
-    /// The allows and the denies that bear on `attempt`. A trial with these alone costs the same
-    /// however large the policy is.
-    fn rules_about(&self, attempt: &Attempt) -> (Vec<Rule>, Vec<Rule>) {
-        let by_name = attempt.name.map(|name| RuleView::of_name(self.policy, name, self.now));
-        let by_address =
-            attempt.addresses.iter().map(|&ip| RuleView::of_address(self.policy, ip, self.now));
-        let (mut allow, mut deny) = (Vec::new(), Vec::new());
-        for RuleView { allows, denies, filters } in by_name.into_iter().chain(by_address) {
-            allow.extend(allows.into_iter().cloned());
-            deny.extend(denies.into_iter().chain(filters).cloned());
-        }
-        (allow, deny)
-    }
-
     /// The rules to try, the plainest first. A request rule is a restriction too, so it comes only
     /// after those that work where the host has none.
     fn candidates(&self, attempt: &Attempt, allows: &[Rule]) -> Vec<String> {

@@ -1,4 +1,4 @@
-//! What the allows say about each port, for traffic that arrives without a name.
+//! What `allow` and `ask` say about each port, for traffic that arrives without a name.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -18,13 +18,16 @@ pub(crate) struct PortIndex {
 }
 
 impl PortIndex {
-    pub(crate) fn new(allows: &[Rule], filters: &[Rule]) -> Self {
+    pub(crate) fn new<'a>(
+        allows: impl Iterator<Item = &'a Rule> + Clone,
+        filters: &'a [Rule],
+    ) -> Self {
         let named = |rule: &&Rule| {
             rule.requests.is_some() || matches!(rule.protocol, Some(Protocol::Tls | Protocol::Http))
         };
         let barring = filters.iter().filter(|rule| !rule.ports.is_all());
         let named_ports =
-            allows.iter().filter(named).chain(barring).flat_map(|rule| rule.ports.ranges());
+            allows.clone().filter(named).chain(barring).flat_map(|rule| rule.ports.ranges());
         let mut port_index = Self { named_ports: named_ports.collect(), ..Self::default() };
         for rule in allows {
             let Target::Host(pattern) = &rule.target else { continue };

@@ -75,9 +75,7 @@ impl Destination {
         (self.port == Question::PORT && is_derived).then(|| {
             match judge.question(Question { name, wants_address: false, search: &[] }) {
                 Ok(Lookup::Upstream(decision)) => decision.decision().clone(),
-                Ok(Lookup::Local(reason)) => {
-                    Decision { verdict: Verdict::Allow, reason, rule: None }
-                }
+                Ok(Lookup::Local(reason)) => Decision { verdict: Verdict::Allow, ..reason.into() },
                 Err(refusal) => refusal,
             }
         })

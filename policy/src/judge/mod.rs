@@ -1,5 +1,7 @@
-//! Decisions: the guard beats `deny`, `deny` beats `allow`, and the ceiling must consent.
+//! Decisions: the guard beats `deny`, `deny` beats `allow`, `allow` beats `ask`, and the ceiling must consent.
 
+mod ask;
+mod asked_rule;
 mod ceiling;
 mod destination;
 mod peer;
@@ -13,12 +15,15 @@ use std::ops::RangeInclusive;
 
 use jiff::Timestamp;
 
+pub use self::ask::Ask;
+pub use self::asked_rule::{AskedRule, NotAsked};
 pub use self::permit::{NameDecision, Permit};
 pub use self::query::{Lookup, Question};
 pub use self::request::{Refs, RequestDecision};
 pub(crate) use self::view::RuleView;
 use crate::decision::Decision;
 use crate::guard::{self, Class, Guard};
+use crate::index::RuleSet;
 use crate::ingress::{self, Ingress};
 use crate::limits::Limits;
 use crate::name::Hostname;
@@ -64,7 +69,7 @@ impl<'a> Judge<'a> {
                     return Ok(name_decision(self.policy, name, None, decision, &own));
                 }
                 Ok(decision) => {
-                    best = Ok(Decision { reason: Reason::NoRule, rule: None, ..decision })
+                    best = Ok(Decision { verdict: decision.verdict, ..Reason::NoRule.into() })
                 }
                 // The refusal to report is that of the first port that would otherwise be open.
                 Err(refusal) => {
@@ -106,7 +111,7 @@ impl<'a> Judge<'a> {
         let own = self.own_view(name)?;
         let mut decision = self.rule_on(&own, self.ceiling_on(name).as_ref(), port, spoken)?;
         if let Some(opener) = self.check_resolved(name, &own, ip, *connection)? {
-            decision.rule.clone_from(&opener.label);
+            (decision.rule, decision.grant) = (opener.label.clone(), opener.grant.clone());
         }
         Ok(Permit { address: SocketAddr::new(ip, port), decision })
     }
@@ -190,15 +195,17 @@ impl<'a> Judge<'a> {
 
     /// The ports on which some UDP might pass, sorted and merged.
     pub fn udp_ports(&self) -> Vec<RangeInclusive<u16>> {
-        let open = |policy: &Policy| -> Ports {
+        let open = |rules: &RuleSet| -> Ports {
             let udp = |rule: &&Rule| rule.protocol == Some(Protocol::Udp) && rule.is_live(self.now);
-            policy.allow.all().iter().filter(udp).flat_map(|rule| rule.ports.ranges()).collect()
+            rules.all().iter().filter(udp).flat_map(|rule| rule.ports.ranges()).collect()
         };
         let own = match self.policy.mode() {
-            Mode::Enforce => open(self.policy),
+            Mode::Enforce => open(&self.policy.allow).union(&open(&self.policy.ask)),
             Mode::Audit => Ports::all(),
         };
-        own.intersection(&self.ceiling.map_or_else(Ports::all, open)).ranges().collect()
+        own.intersection(&self.ceiling.map_or_else(Ports::all, |it| open(&it.allow)))
+            .ranges()
+            .collect()
     }
 
     /// The ways into the sandbox that the policy and the ceiling both grant.

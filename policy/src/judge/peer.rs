@@ -52,7 +52,8 @@ impl<'a> Judge<'a> {
     /// Whether the policy takes `name` for a neighbour's: a `peer` rule spells it out, or it has no
     /// dot and a `peer` rule matches it. This is for when the real neighbours are not known.
     pub fn names_peer(&self, name: &Hostname) -> bool {
-        let rules = self.policy.peer_allow.all().iter().chain(self.policy.peer_deny.all());
+        let Policy { peer_allow, peer_ask, peer_deny, .. } = self.policy;
+        let rules = [peer_allow, peer_ask, peer_deny].into_iter().flat_map(|rules| rules.all());
         rules.filter_map(Rule::peer).any(|pattern| {
             pattern.matches(name.as_str())
                 && !(pattern.has_wildcard() && name.as_str().contains('.'))

@@ -4,6 +4,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use super::{Judge, NameDecision};
+use crate::advice::Attempt;
 use crate::decision::Decision;
 use crate::name::Hostname;
 use crate::verdict::{Protocol, Reason, Verdict};
@@ -24,7 +25,8 @@ pub struct Question<'a> {
 pub enum Lookup {
     /// The host's resolver.
     Upstream(NameDecision),
-    /// The gateway, for this reason. Nothing goes upstream, and there is no verdict.
+    /// The gateway, for this reason. Nothing goes upstream, and there is no verdict. For
+    /// [`Reason::Ask`] the answer is a stand-in address, at which the connection waits.
     Local(Reason),
 }
 
@@ -47,6 +49,14 @@ impl Judge<'_> {
     /// Judges a DNS question: by its own name, or else by the name that it is derived from.
     pub fn question(&self, question: Question) -> Result<Lookup, Decision> {
         let Question { name, wants_address, search } = question;
+        let stems = || without_search_domain(name, search);
+        if name.as_str() == Hostname::AGENT_API {
+            return Ok(Lookup::Local(Reason::AgentApi));
+        } else if name.as_str().starts_with(Hostname::AGENT_API)
+            && stems().any(|stem| stem.as_str() == Hostname::AGENT_API)
+        {
+            return Ok(Lookup::Local(Reason::SearchSuffix));
+        }
         let own = self.name_or_service(name, wants_address);
         let is_listed = match &own {
             Ok(lookup) => lookup.is_allowed(),
@@ -63,11 +73,22 @@ impl Judge<'_> {
         }
         let is_wanted = |stem: Hostname| {
             self.name_or_service(&stem, wants_address).is_ok_and(|it| it.is_allowed())
+                || self.asks_about(&stem)
         };
-        if !is_listed && without_search_domain(name, search).any(is_wanted) {
+        if !is_listed && stems().any(is_wanted) {
             return Ok(Lookup::Local(Reason::SearchSuffix));
         }
-        own
+        own.or_else(|refusal| match name.service_host() {
+            Some(host) if !is_listed && !wants_address && self.asks_about(&host) => {
+                Ok(Lookup::Local(Reason::ServiceLookup))
+            }
+            _ if self.asks_about(name) => Ok(Lookup::Local(Reason::Ask)),
+            _ => Err(refusal),
+        })
+    }
+
+    fn asks_about(&self, name: &Hostname) -> bool {
+        self.ask(&Attempt { name: Some(name), ..Attempt::default() }).is_some()
     }
 
     fn name_or_service(&self, name: &Hostname, wants_address: bool) -> Result<Lookup, Decision> {
@@ -117,6 +138,9 @@ impl Judge<'_> {
 }
 
 impl Hostname {
+    /// The name under which the gateway tells each sandbox of its own denials, and takes its questions.
+    pub const AGENT_API: &str = "outgate.internal";
+
     /// The address that a name under `in-addr.arpa` or `ip6.arpa` stands for.
     pub fn reversed_address(&self) -> Option<IpAddr> {
         if let Some(octets) = self.as_str().strip_suffix(".in-addr.arpa") {

@@ -27,6 +27,7 @@ use crate::yaml::{self, Node, Value};
 pub(crate) struct Parsed {
     pub(crate) mode: Option<Mode>,
     pub(crate) allow: Vec<Rule>,
+    pub(crate) ask: Vec<Rule>,
     pub(crate) deny: Vec<Rule>,
     pub(crate) ingress: Vec<Ingress>,
     pub(crate) limits: Limits,
@@ -40,6 +41,7 @@ impl Parsed {
             self.mode = other.mode.or(self.mode);
         }
         self.allow.extend(other.allow);
+        self.ask.extend(other.ask);
         self.deny.extend(other.deny);
         self.ingress.extend(other.ingress);
         self.limits = self.limits.min(other.limits);
@@ -66,6 +68,7 @@ pub(crate) fn file(name: &str, text: &str, find: Find) -> Result<Parsed, Errors>
         };
         Parsed {
             allow: rules("allow", Effect::Allow),
+            ask: rules("ask", Effect::Allow),
             deny: rules("deny", Effect::Deny),
             mode: fields
                 .value("mode", report, |text| values::word("mode", Mode::ALL, Mode::as_str, text)),

@@ -159,7 +159,7 @@ fn a_date_lasts_through_its_day_and_a_grant_until_its_time() {
     let time = |text: &str| text.parse::<Timestamp>().unwrap();
     let (noon, midnight) = (time("2027-03-31T12:00:00Z"), time("2027-04-01T00:00:00Z"));
     let sources =
-        [Source::allow("{host: a.test, expires: 2027-03-31}"), Source::grant("b.test", noon)];
+        [Source::allow("{host: a.test, expires: 2027-03-31}"), Source::grant("b.test", noon, None)];
     let mut case = Case { policy: Policy::compile(&sources).unwrap(), ..Case::default() };
     for (now, verdicts, next) in [
         (time("2027-03-31T11:59:59Z"), ["allow", "allow"], Some(noon)),

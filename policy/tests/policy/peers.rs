@@ -62,7 +62,8 @@ fn a_ceiling_consents_only_with_a_peer_rule() {
 #[test]
 fn a_granted_peer_expires() {
     let until = "2030-01-01T00:00:00Z".parse().unwrap();
-    let granted = Policy::compile(&[Source::grant(&peer_rule(&host("db"), 5432), until)]).unwrap();
+    let granted =
+        Policy::compile(&[Source::grant(&peer_rule(&host("db"), 5432), until, None)]).unwrap();
     let case = Case { policy: granted, ..Case::default() };
     assert_eq!(case.policy.next_expiry(case.now), Some(until));
     assert_eq!(case.peer("db", 5432), "allow");

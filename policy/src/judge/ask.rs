@@ -1,0 +1,152 @@
+//! What a person is asked about.
+//!
+//! An attempt is asked about if the policy refuses it, and would allow it if the entries of `ask` were
+//! allows. So whatever beats an allow beats an `ask` too. The other functions of the judge know
+//! nothing of this, and go on refusing the attempt until a grant allows it.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::{Judge, RuleView};
+use crate::advice::Attempt;
+use crate::decision::Decision;
+use crate::index::PeerRules;
+use crate::name::Hostname;
+use crate::peer::peer_rule;
+use crate::policy::Policy;
+use crate::ports::Ports;
+use crate::read::Parsed;
+use crate::requests::{GitService, Requests};
+use crate::rule::{Rule, Target};
+use crate::source::Source;
+use crate::verdict::{Reason, Verdict};
+
+/// An attempt that waits for a person.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Ask {
+    /// A denial for [`Reason::Ask`], which names the entry of `ask`.
+    pub decision: Decision,
+    /// The one-line rule that approval adds. There is none yet for a lookup, nor for a connection
+    /// whose requests are asked about one by one.
+    pub rule: Option<String>,
+}
+
+impl<'a> Judge<'a> {
+    /// Whether a person is asked about `attempt`, and what.
+    pub fn ask(&self, attempt: &Attempt) -> Option<Ask> {
+        let mut entries = self.entries_about(attempt);
+        // Audit mode holds nothing that it lets pass.
+        if entries.is_empty() || attempt.put_to(self).err()?.verdict != Verdict::Deny {
+            return None;
+        }
+        let (allow, deny) = self.rules_about(attempt);
+        let passes_with = |more: Vec<Rule>| {
+            let (allow, deny) = (allow.iter().cloned().chain(more).collect(), deny.clone());
+            let policy = Policy::new(Parsed { allow, deny, ..Parsed::default() });
+            attempt.put_to(&Judge { policy: &policy, ..*self }).is_ok()
+        };
+        if !passes_with(entries.iter().copied().cloned().collect()) {
+            return None;
+        }
+        let Some((port, _)) = attempt.connection else {
+            return Some(Ask::of(entries.first()?, None));
+        };
+        // An entry with `http` or `git` is a restriction, which a broader entry does not void.
+        entries.retain(|entry| entry.ports.contains(port));
+        if entries.iter().any(|entry| entry.requests.is_some()) {
+            entries.retain(|entry| entry.requests.is_some());
+            if attempt.request.is_none() {
+                return Some(Ask::of(entries.first()?, None));
+            }
+        }
+        entries.sort_by_cached_key(|&entry| !passes_with(vec![entry.clone()]));
+        entries.into_iter().find_map(|entry| {
+            let rule = narrowed(entry, attempt).find(|rule| passes_with(vec![rule.clone()]))?;
+            Some(Ask::of(entry, Some(rule.spelling())))
+        })
+    }
+
+    /// The same for a connection to the neighbour `name` or, without a port, for its lookup.
+    pub fn ask_peer(&self, name: &Hostname, port: Option<u16>) -> Option<Ask> {
+        let ports = |rules: &PeerRules| rules.ports(name.as_str(), self.now);
+        let own = self.policy;
+        let mut open = ports(&own.peer_allow).union(&ports(&own.peer_deny)).complement();
+        if let Some(ceiling) = self.ceiling {
+            open = open
+                .intersection(&ports(&ceiling.peer_allow).difference(&ports(&ceiling.peer_deny)));
+        }
+        if let Some(port) = port {
+            open = open.intersection(&Ports::of(&[port]));
+        }
+        let mut entries = own.peer_ask.matching(name.as_str(), self.now);
+        let entry = entries.find(|entry| !entry.ports.intersection(&open).is_empty())?;
+        Some(Ask::of(entry, port.map(|port| peer_rule(name, port))))
+    }
+
+    /// The live entries of `ask` for the attempt's name, or else for its address, the narrowest first.
+    pub(super) fn entries_about(&self, attempt: &Attempt) -> Vec<&'a Rule> {
+        let ask = &self.policy.ask;
+        match (attempt.name, attempt.addresses.first()) {
+            _ if ask.all().is_empty() => Vec::new(),
+            (Some(name), _) => ask.for_name(name, self.now).into_vec(),
+            (None, Some(&address)) => ask.for_address(address, self.now).into_vec(),
+            (None, None) => Vec::new(),
+        }
+    }
+
+    /// The allows and the denies that bear on `attempt`. A trial with these alone costs the same
+    /// however large the policy is.
+    pub(crate) fn rules_about(&self, attempt: &Attempt) -> (Vec<Rule>, Vec<Rule>) {
+        let by_name = attempt.name.map(|name| RuleView::of_name(self.policy, name, self.now));
+        let by_address =
+            attempt.addresses.iter().map(|&ip| RuleView::of_address(self.policy, ip, self.now));
+        let (mut allow, mut deny) = (Vec::new(), Vec::new());
+        for RuleView { allows, denies, filters } in by_name.into_iter().chain(by_address) {
+            allow.extend(allows.into_iter().cloned());
+            deny.extend(denies.into_iter().chain(filters).cloned());
+        }
+        (allow, deny)
+    }
+}
+
+impl Ask {
+    fn of(entry: &Rule, rule: Option<String>) -> Self {
+        Self { decision: Decision::deny(Reason::Ask, Some(entry)), rule }
+    }
+}
+
+/// `entry` for the attempt's destination and port alone. If it lists requests, the first rule has just
+/// the attempt's. The second has all of them, for a request that no rule can spell.
+fn narrowed(entry: &Rule, attempt: &Attempt) -> impl Iterator<Item = Rule> + use<> {
+    let place = || {
+        let target = match attempt.name {
+            Some(name) => Target::Host(name.as_str().parse().ok()?),
+            None => Target::Cidr((*attempt.addresses.first()?).into()),
+        };
+        let rule = Rule::new(target, Ports::of(&[attempt.connection?.0]), entry.protocol);
+        Some(Rule { private: entry.private.clone(), ..rule })
+    };
+    let own = entry.requests.as_ref().and_then(|listed| own_request(listed, attempt));
+    let (rule, lists) = (place(), own.map(Some).into_iter().chain([entry.requests.clone()]));
+    lists.filter_map(move |requests| Some(Rule { requests, ..rule.clone()? }))
+}
+
+/// The lists that hold just the attempt's request, or for git just its repository and its refs.
+fn own_request(listed: &Requests, attempt: &Attempt) -> Option<Arc<Requests>> {
+    let spell = |attempt: &Attempt| {
+        Source::allow(&attempt.request_rule()?).read().ok()?.allow.pop()?.requests
+    };
+    let request = attempt.request?;
+    let git = GitService::of(request.method, request.path.as_bytes(), request.query);
+    let Some((repo, service)) =
+        git.filter(|&(_, service)| service != GitService::Fetch && attempt.refs.is_empty())
+    else {
+        return spell(attempt);
+    };
+    // git names no ref until the server has let it begin, so the question is about those of the entry.
+    let mut own = spell(&Attempt { refs: &["refs/unknown".into()], ..*attempt })?;
+    let offering = listed.git.iter().filter(|it| it.offers(repo, service));
+    let refs = BTreeSet::from_iter(offering.flat_map(|it| &it.push));
+    Arc::make_mut(&mut own).git.first_mut()?.push = refs.into_iter().cloned().collect();
+    Some(own)
+}
