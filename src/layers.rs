@@ -29,6 +29,9 @@ pub(crate) struct Rules {
     /// Allow a destination, such as api.example.com, '*.example.com' or git.example.com:22
     #[arg(long, value_name = "RULE")]
     allow: Vec<String>,
+    /// Hold connections to a destination until a person approves or rejects them
+    #[arg(long, value_name = "RULE")]
+    ask: Vec<String>,
     /// Deny a destination, whatever allows it
     #[arg(long, value_name = "RULE")]
     deny: Vec<String>,
@@ -100,13 +103,16 @@ impl SandboxLayers {
 impl Rules {
     fn sources(&self) -> impl Iterator<Item = Source> {
         let allow = self.allow.iter().map(|rule| Source::allow(rule));
-        let rules = allow.chain(self.deny.iter().map(|rule| Source::deny(rule)));
+        let ask = self.ask.iter().map(|rule| Source::ask(rule));
+        let rules = allow.chain(ask).chain(self.deny.iter().map(|rule| Source::deny(rule)));
         rules.map(with_presets).chain(self.mode.map(Source::mode))
     }
 
     pub(crate) fn layers(&self) -> impl Iterator<Item = Layer> {
         let allow = self.allow.iter().cloned().map(Layer::Allow);
-        allow.chain(self.deny.iter().cloned().map(Layer::Deny)).chain(self.mode.map(Layer::Mode))
+        let ask = self.ask.iter().cloned().map(Layer::Ask);
+        let deny = self.deny.iter().cloned().map(Layer::Deny);
+        allow.chain(ask).chain(deny).chain(self.mode.map(Layer::Mode))
     }
 }
 

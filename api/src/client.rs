@@ -14,6 +14,8 @@ use outgate_common::socket;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::actor::Claim;
+use crate::approval::{Answer, Approval, Question};
 use crate::control::{
     Attachment, Bundle, Command, Gateway, Layer, NewGrant, NewPolicy, Problem, Publication,
     RefusedContainer, Reloaded, SOCKET, Sandbox, Tampering,
@@ -25,7 +27,10 @@ use crate::{channel, http};
 
 /// Each call makes a connection of its own, so a client outlives a restart of the daemon.
 #[derive(Clone)]
-pub struct Client(Address);
+pub struct Client {
+    address: Address,
+    claim: Claim,
+}
 
 #[derive(Clone)]
 enum Address {
@@ -53,12 +58,18 @@ pub enum Error {
 impl Client {
     /// For the daemon that listens on `socket`.
     pub fn new(socket: PathBuf) -> Self {
-        Self(Address::Daemon(socket))
+        Self { address: Address::Daemon(socket), claim: Claim::default() }
     }
 
     /// For the on-demand gateway that has this folder.
     pub fn on_demand(folder: PathBuf) -> Self {
-        Self(Address::OnDemand(folder))
+        Self { address: Address::OnDemand(folder), claim: Claim::default() }
+    }
+
+    /// Has the records of its changes name this person, and their reason.
+    #[must_use]
+    pub fn acting_for(self, claim: Claim) -> Self {
+        Self { claim, ..self }
     }
 
     /// The gateway's options.
@@ -121,6 +132,26 @@ impl Client {
     pub async fn revoke(&self, name: &str, rule: &str) -> Result<Sandbox, Error> {
         self.call(Method::DELETE, &path(name, &format!("/grants?rule={}", encode(rule))), NO_BODY)
             .await
+    }
+
+    /// The pending questions, the oldest first.
+    pub async fn questions(&self) -> Result<Vec<Question>, Error> {
+        self.call(Method::GET, "/v1/approvals", NO_BODY).await
+    }
+
+    /// One question, pending or not.
+    pub async fn question(&self, id: &str) -> Result<Question, Error> {
+        self.call(Method::GET, &format!("/v1/approvals/{}", encode(id)), NO_BODY).await
+    }
+
+    /// Answers a question, for the reason of [our claim](Self::acting_for).
+    pub async fn answer(&self, id: &str, answer: Answer) -> Result<Question, Error> {
+        let (verb, seconds) = match answer {
+            Answer::Approve(seconds) => ("approve", seconds),
+            Answer::Reject => ("reject", None),
+        };
+        let path = format!("/v1/approvals/{}/{verb}", encode(id));
+        self.call(Method::POST, &path, Some(&Approval { seconds, reason: None })).await
     }
 
     /// Begins or ends a sandbox's quarantine. A container that is stopped can be released, and is `None`.
@@ -204,18 +235,24 @@ impl Client {
         self.call(Method::POST, "/v1/tamperings", Some(tampering)).await
     }
 
-    /// A sandbox's denials, from when this returns until it is detached.
+    /// A sandbox's denials and questions, from when this returns until it is detached.
     pub async fn denials(&self, name: &str) -> Result<Events, Error> {
-        self.follow(name, true).await
+        self.follow(&format!("denied=true&approvals=true&sandbox={}", encode(name))).await
     }
 
     /// All of a sandbox's records, from when this returns.
     pub async fn events(&self, name: &str) -> Result<Events, Error> {
-        self.follow(name, false).await
+        self.follow(&format!("sandbox={}", encode(name))).await
+    }
+
+    /// The `approval` records of one sandbox or of all, from when this returns.
+    pub async fn approvals(&self, name: Option<&str>) -> Result<Events, Error> {
+        let sandbox = name.map(|name| format!("&sandbox={}", encode(name))).unwrap_or_default();
+        self.follow(&format!("approvals=true{sandbox}")).await
     }
 
     fn connect(&self) -> Result<UnixStream, Error> {
-        let (stream, path) = match &self.0 {
+        let (stream, path) = match &self.address {
             Address::Daemon(socket) => (UnixStream::connect(socket), socket),
             Address::OnDemand(folder) => (socket::connect(folder, SOCKET), folder),
         };
@@ -229,7 +266,7 @@ impl Client {
         client: OwnedFd,
     ) -> Result<Vec<OwnedFd>, Error> {
         inbound::prepare_client(&client).map_err(|error| Error::Broken(error.into()))?;
-        let folder = match &self.0 {
+        let folder = match &self.address {
             Address::Daemon(socket) => socket.parent().unwrap_or(socket),
             Address::OnDemand(folder) => folder,
         };
@@ -248,8 +285,8 @@ impl Client {
         reply.map(|()| descriptors).map_err(|error| Error::Refused(Problem { error, field: None }))
     }
 
-    async fn follow(&self, name: &str, denied: bool) -> Result<Events, Error> {
-        let path = format!("/v1/events?denied={denied}&sandbox={}", encode(name));
+    async fn follow(&self, query: &str) -> Result<Events, Error> {
+        let path = format!("/v1/events?{query}");
         Ok(Events { body: self.send(Method::GET, &path, NO_BODY).await?, unread: Vec::new() })
     }
 
@@ -268,7 +305,8 @@ impl Client {
         path: &str,
         body: Option<&impl Serialize>,
     ) -> Result<Incoming, Error> {
-        let response = http::request(self.connect()?, method, path, body).await;
+        let response =
+            http::request(self.connect()?, method, path, self.claim.to_headers(), body).await;
         let response = response.map_err(Error::Broken)?;
         if response.status().is_success() {
             return Ok(response.into_body());

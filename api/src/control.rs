@@ -6,10 +6,11 @@ use std::path::PathBuf;
 
 use ipnet::IpNet;
 use jiff::Timestamp;
-use outgate_policy::Mode;
+use outgate_policy::{Mode, Source};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::actor::Actor;
 use crate::kubernetes::Pod;
 use crate::record::{Action, Entry, Labels};
 use crate::secret::{Secret, Status};
@@ -105,6 +106,8 @@ pub enum Layer {
     Text(String),
     /// One entry of `allow`.
     Allow(String),
+    /// One entry of `ask`.
+    Ask(String),
     /// One entry of `deny`.
     Deny(String),
     /// `enforce` or `audit`.
@@ -129,16 +132,32 @@ pub struct NewGrant {
     pub rule: String,
     /// For how long.
     pub seconds: f64,
+    /// Why, for the record.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
 }
 
 /// A rule that is allowed for a while.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Grant {
+    /// The `grant` of the records of what it allows.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub id: Option<String>,
     /// In its normal spelling.
     pub rule: String,
     /// When it ends.
     #[schema(value_type = String, format = DateTime)]
     pub expires: Timestamp,
+    /// Who gave it, and why.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub granted_by: Option<Actor>,
+}
+
+impl Grant {
+    /// Its layer of a policy.
+    pub fn source(&self) -> Source {
+        Source::grant(&self.rule, self.expires, self.id.as_deref())
+    }
 }
 
 /// A command that started in a sandbox, or ended, to be recorded beside its connections.
@@ -162,18 +181,17 @@ pub struct Command {
 }
 
 impl Command {
-    /// Its record as `uid` reports it, given an empty one of its sandbox.
-    pub fn entry(self, empty: Entry, uid: u32) -> Entry {
+    /// Its record as `actor` reports it, given an empty one of its sandbox.
+    pub fn entry(self, empty: Entry, actor: &Actor) -> Entry {
         let Self { command, step, exit_status, duration_ms, detail } = self;
         Entry {
             action: Some(if exit_status.is_some() { Action::Exit } else { Action::Start }),
-            uid: Some(uid),
             command: Some(command),
             step,
             detail,
             exit_status,
             duration_ms,
-            ..empty
+            ..Actor::sign(Some(actor), empty)
         }
     }
 }
@@ -243,6 +261,9 @@ pub struct Sandbox {
     pub mode: Mode,
     /// Its grants.
     pub grants: Vec<Grant>,
+    /// How many of its questions wait for an answer.
+    #[serde(default)]
+    pub questions: usize,
     /// Nothing passes.
     pub quarantined: bool,
     /// The services that it reaches directly.
@@ -307,8 +328,9 @@ pub struct StandingQuarantine {
     /// When it began.
     #[schema(value_type = String, format = DateTime)]
     pub since: Timestamp,
-    /// Who asked for it.
-    pub uid: u32,
+    /// Who asked for it, and why.
+    #[serde(flatten)]
+    pub actor: Actor,
 }
 
 impl StandingQuarantine {

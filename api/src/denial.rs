@@ -3,6 +3,7 @@
 use std::fmt;
 use std::net::SocketAddr;
 
+use outgate_common::text::escaped;
 use outgate_policy::{Attempt, Hostname, Judge, Protocol, Request, escape, one_line_rule};
 
 use crate::record::{Direction, Entry, Event, Reason, Remedy, Verdict};
@@ -67,6 +68,9 @@ impl fmt::Display for Denial<'_> {
             (Reason::Quarantine, _) if entry.peer.is_some() && entry.detail.is_some() => {
                 f.write_str("that neighbour is in quarantine")?
             }
+            (reason @ Reason::Rejected, _) if let Some(why) = &entry.justification => {
+                write!(f, "{}: {}", reason.message(), escaped(why))?
+            }
             (reason, _) => f.write_str(reason.message())?,
         }
         f.write_str(&self.advice())
@@ -90,7 +94,11 @@ impl Denial<'_> {
         };
         let shown = |text: &str| String::from_iter(text.chars().take(MAX_SHOWN).map(printable));
         match (entry.reason, &entry.method, entry.sent_path()) {
-            (Some(Reason::UnlistedRequest), Some(method), Some(path)) => {
+            (
+                Some(Reason::UnlistedRequest | Reason::Unanswered | Reason::Rejected),
+                Some(method),
+                Some(path),
+            ) => {
                 return format!("{} {place}{}", shown(method), shown(path));
             }
             (Some(Reason::GitRef), _, Some(path)) => {
@@ -115,6 +123,9 @@ impl Denial<'_> {
         if self.0.remedy == Some(Remedy::Ceiling) {
             return "; the operator's ceiling would refuse it too".into();
         }
+        if let (Some(Remedy::Approve), Some(id)) = (self.0.remedy, &self.0.question) {
+            return format!("; try again after outgate approve {}", escape(id.as_bytes()));
+        }
         let flag = || Some(format!("--allow {}", shell_word(self.rule()?)));
         self.grant().or_else(flag).map(|it| format!("; allow it with {it}")).unwrap_or_default()
     }
@@ -130,7 +141,7 @@ impl Denial<'_> {
     /// The one-line rule that would allow it, if a rule can.
     pub fn rule(&self) -> Option<String> {
         let rule = match self.0.remedy {
-            Some(Remedy::Ceiling | Remedy::None) => None,
+            Some(Remedy::Approve | Remedy::Ceiling | Remedy::None) => None,
             Some(Remedy::Flag | Remedy::Grant) | None => {
                 self.0.allow_with.clone().or_else(|| self.untried_rule())
             }

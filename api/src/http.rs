@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::{Bytes, Incoming};
-use hyper::header::{CONTENT_TYPE, HOST};
+use hyper::header::{CONTENT_TYPE, HOST, HeaderMap};
 use hyper::{Method, Request, Response};
 use hyper_util::rt::TokioIo;
 use serde::Serialize;
@@ -22,12 +22,14 @@ pub async fn request(
     stream: UnixStream,
     method: Method,
     path: &str,
+    headers: HeaderMap,
     body: Option<&impl Serialize>,
 ) -> Result<Response<Incoming>, BoxError> {
     let body = body.map(serde_json::to_vec).transpose()?.unwrap_or_default();
     let request = Request::builder().method(method).uri(path);
     let request = request.header(HOST, "localhost").header(CONTENT_TYPE, "application/json");
-    let request = request.body(Full::<Bytes>::from(body))?;
+    let mut request = request.body(Full::<Bytes>::from(body))?;
+    request.headers_mut().extend(headers);
 
     stream.set_nonblocking(true)?;
     let stream = TokioIo::new(tokio::net::UnixStream::from_std(stream)?);

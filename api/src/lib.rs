@@ -1,6 +1,8 @@
 //! What crosses a process boundary: audit records, control types and worker messages. It also has
 //! what our clients of other servers share: TLS, HTTP and backoff.
 
+pub mod actor;
+pub mod approval;
 pub mod archive;
 pub mod authority;
 pub mod backoff;

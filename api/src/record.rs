@@ -88,6 +88,12 @@ entry! {
     reason: Reason,
     /// The deciding rule: its `id`, or else its one-line form.
     rule: Arc<str>,
+    /// The id of the grant that allowed it, or that the record is about.
+    grant: Arc<str>,
+    /// The id of the question that it waited for, or that the record is about.
+    question: Arc<str>,
+    /// When a grant ends, or a rejection.
+    expires: Timestamp,
     /// What can be done about a denial for want of a rule.
     remedy: Remedy,
     /// The one-line rule with which it would have passed.
@@ -155,6 +161,16 @@ entry! {
     interface: String,
     /// Who asked for the change.
     uid: u32,
+    /// The uid of the person behind that, if it is another, as under sudo.
+    login_uid: u32,
+    /// That person's name.
+    user: String,
+    /// The system that passed their request on.
+    via: String,
+    /// The reason that they gave. In a question, it is the sandbox's own text.
+    justification: String,
+    /// The process in the sandbox that caused it.
+    process: Process,
     /// The program that was started, without its arguments, which may hold secrets.
     command: String,
     /// The command's number in its sandbox, which pairs its start with its end.
@@ -172,6 +188,17 @@ impl Entry {
     pub fn sent_path(&self) -> Option<&str> {
         self.raw_path.as_deref().or(self.path.as_deref())
     }
+}
+
+/// A process in a sandbox. It is evidence, and no rule depends on it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+pub struct Process {
+    /// Its id.
+    pub pid: u32,
+    /// The path of its program, as the sandbox sees it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>)]
+    pub exe: Option<Arc<str>>,
 }
 
 /// One command of a git push.
@@ -235,6 +262,8 @@ pub enum Event {
     Sandbox,
     /// A policy changed.
     Policy,
+    /// A question was put, answered or withdrawn. It has no verdict.
+    Approval,
     /// The runner started a command, or it ended.
     Command,
     /// Events that have no record of their own.
@@ -249,6 +278,8 @@ pub enum Remedy {
     Flag,
     /// Grant the rule to the sandbox.
     Grant,
+    /// Answer its question.
+    Approve,
     /// Only the operator can allow it, in the ceiling.
     Ceiling,
     /// No single rule would allow it.
@@ -288,7 +319,7 @@ pub enum Ending {
     Aborted,
 }
 
-/// What a `sandbox`, `policy`, `command` or `secret` record reports.
+/// What a `sandbox`, `policy`, `approval`, `command` or `secret` record reports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Action {
@@ -298,10 +329,16 @@ pub enum Action {
     Detach,
     /// A restarted daemon took the sandbox over.
     Restore,
-    /// The sandbox's policy, labels or holes changed, or the ceiling did.
+    /// The sandbox's policy, labels or holes changed, or the ceiling did; or a question got its reason.
     Update,
-    /// A changed file was not taken, and the old policy stays.
+    /// A changed file was not taken, and the old policy stays; or the answer to a question was no.
     Reject,
+    /// A person is asked for a rule.
+    Ask,
+    /// The answer was yes.
+    Approve,
+    /// A question needs no answer any more.
+    Withdraw,
     /// A rule was granted for a while.
     Grant,
     /// A grant was withdrawn.

@@ -33,8 +33,8 @@ pub enum ToRecorder {
     Follower {
         /// Only this sandbox's records; the descriptor is closed after its `detach` record.
         sandbox_id: Option<String>,
-        /// Only `deny` and `would-deny` verdicts, and `gap` and `sandbox` records.
-        denied_only: bool,
+        /// Only these records.
+        topics: Topics,
     },
     /// Stops reading the spools, for another recorder to go on. Answered by [`FromRecorder::Released`].
     Release,
@@ -77,4 +77,13 @@ pub enum FromRecorder {
         /// About how much the whole folder takes on disk.
         bytes: u64,
     },
+}
+
+/// The records that a follower wants. With neither, it gets all.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Topics {
+    /// `deny` and `would-deny` verdicts, and `gap` and `sandbox` records.
+    pub denials: bool,
+    /// `approval` records.
+    pub approvals: bool,
 }

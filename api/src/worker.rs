@@ -12,6 +12,7 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::str::FromStr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use outgate_policy::{Guard, Hostname, Policy};
 use serde::{Deserialize, Serialize};
@@ -60,8 +61,8 @@ pub enum ToWorker {
     Peer,
     /// Stops taking connections and lookups, and gives its UDP flows to the latest peer.
     Retire,
-    /// With a socket on which to ask for [sockets](crate::gateway_sockets), and the one on which
-    /// queries will come. The workers of earlier builds take only the last.
+    /// With a socket on which to raise [questions](crate::approval::Raise), one on which to ask for
+    /// [sockets](crate::gateway_sockets), and the one on which queries will come.
     Queries,
     /// Ends a batch.
     Commit,
@@ -126,6 +127,8 @@ pub struct Host {
     /// The names of the services, and of some that were withdrawn. A name's place gives its address,
     /// and so stays the same when the services change.
     pub service_names: Vec<Hostname>,
+    /// How long a connection waits for an answer to its question.
+    pub hold: Duration,
 }
 
 /// What the host knows of names without asking a server. It can be large, so it is not in [`Host`].
@@ -153,8 +156,9 @@ pub struct SandboxUpdate {
     /// What its requests may use.
     pub secrets: Vec<crate::secret::SecretConfig>,
     /// Its place on a network.
-    #[serde(default)]
     pub network: Option<Membership>,
+    /// Its questions.
+    pub questions: Vec<crate::approval::Standing>,
 }
 
 /// How a sandbox's neighbours know it.

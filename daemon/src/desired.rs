@@ -5,9 +5,11 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ipnet::IpNet;
 use jiff::Timestamp;
+use outgate_api::approval::Question;
 use outgate_api::chain::UpstreamProxy;
 use outgate_api::control::{self, Layer, Service, StandingQuarantine};
 use outgate_api::worker::{self, HostNames};
@@ -83,6 +85,8 @@ pub(crate) struct HostNetwork {
     pub(crate) services: Vec<Service>,
     /// See [`worker::Host::service_names`].
     pub(crate) service_names: Vec<Hostname>,
+    /// See [`worker::Host::hold`].
+    hold: Duration,
 }
 
 impl HostNetwork {
@@ -110,6 +114,7 @@ impl HostNetwork {
             public_ranges: config.public_ranges.clone(),
             services: config.services.clone(),
             service_names,
+            hold: config.approvals.hold,
         })
     }
 }
@@ -117,6 +122,18 @@ impl HostNetwork {
 impl Desired {
     pub(crate) fn sandbox(&self, name: &str) -> Result<&AttachedSandbox, Refusal> {
         self.sandboxes.get(name).ok_or_else(|| Refusal::NoSandbox(name.into()))
+    }
+
+    /// A question that is pending or was lately closed, and its sandbox.
+    pub(crate) fn question(&self, id: &str) -> Result<(&AttachedSandbox, &Question), Refusal> {
+        let mut all = (self.sandboxes.values())
+            .flat_map(|sandbox| sandbox.state.questions.iter().map(move |it| (sandbox, &**it)));
+        let found = all.find(|(_, question)| question.id == id);
+        found.ok_or_else(|| {
+            Refusal::NoQuestion(format!(
+                "there is no question {id:?}; `outgate approvals` lists them"
+            ))
+        })
     }
 
     pub(crate) fn ceiling(&self) -> Option<&Arc<Policy>> {
@@ -161,10 +178,18 @@ impl Desired {
 
     /// What the worker is told of the host.
     pub(crate) fn worker_host(&self) -> worker::Host {
-        let HostNetwork { host, resolvers, upstream_proxy, services, service_names, .. } =
+        let HostNetwork { host, resolvers, upstream_proxy, services, service_names, hold, .. } =
             self.global.network.clone();
         let guard = self.guard.clone();
-        worker::Host { guard, ipv6: host.ipv6, upstream_proxy, resolvers, services, service_names }
+        worker::Host {
+            guard,
+            ipv6: host.ipv6,
+            upstream_proxy,
+            resolvers,
+            services,
+            service_names,
+            hold,
+        }
     }
 
     /// What the API shows of the gateway, but for the hash of the policies in force.

@@ -42,6 +42,8 @@ pub(crate) enum Refusal {
     Rejected(String),
     #[error("{0}")]
     Unavailable(String),
+    #[error("{0}")]
+    NoQuestion(String),
     #[error("{}", error_chain(.0))]
     Failed(#[from] Error),
 }

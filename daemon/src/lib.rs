@@ -14,7 +14,6 @@ mod daemon;
 mod desired;
 mod error;
 mod exporters;
-mod gateway_sockets;
 mod host_names;
 mod http;
 mod ingress;

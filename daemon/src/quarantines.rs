@@ -129,7 +129,12 @@ fn read(path: &Path) -> io::Result<Option<StandingQuarantine>> {
         {
             error!(path = %path.display(), %error, "cannot read a quarantine, so it covers every sandbox");
             let since = Timestamp::try_from(fs::metadata(path)?.modified()?).unwrap_or_default();
-            Ok(Some(StandingQuarantine { labels: [].into(), sandbox: None, since, uid: 0 }))
+            Ok(Some(StandingQuarantine {
+                labels: [].into(),
+                sandbox: None,
+                since,
+                actor: Default::default(),
+            }))
         }
         file => Ok(file?.map(|file| file.quarantine)),
     }
@@ -148,7 +153,7 @@ mod tests {
             labels: [("docker.id".into(), "5e1c".into())].into(),
             sandbox: Some("job".into()),
             since: "2027-01-01T10:00:00Z".parse().unwrap(),
-            uid: 1000,
+            actor: outgate_api::actor::Actor { uid: 1000, ..Default::default() },
         };
         assert_eq!(read(fixture.as_ref()).unwrap(), Some(expected));
 

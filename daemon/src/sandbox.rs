@@ -6,6 +6,8 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use jiff::Timestamp;
+use outgate_api::actor::Actor;
+use outgate_api::approval::{Question, Status};
 use outgate_api::control::{self, Attachment, Grant, StandingQuarantine, Usage};
 use outgate_api::record::{Action, Entry, Event, Identity, Labels};
 use outgate_api::worker::{Alias, Membership, QUARANTINE_FLAG_AT, SandboxUpdate};
@@ -56,6 +58,9 @@ pub(crate) struct SandboxState {
     /// The grants that name a preset, by rule, each with the preset as it was when granted.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub(crate) preset_grants: BTreeMap<String, Source>,
+    /// Those that are pending, and the latest others. Their labels are filled in when they are shown.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) questions: Vec<Arc<Question>>,
     #[serde(rename = "quarantined")]
     pub(crate) quarantined_by_name: bool,
     /// Filled in only in the saved copy.
@@ -74,6 +79,11 @@ impl SandboxState {
     pub(crate) fn is_held_by(&self, quarantine: &StandingQuarantine) -> bool {
         quarantine.covers(&self.attachment.labels)
             && !self.released_from.contains(&quarantine.since)
+    }
+
+    /// The questions that wait for an answer.
+    pub(crate) fn pending(&self) -> impl Iterator<Item = &Question> {
+        self.questions.iter().map(|it| &**it).filter(|it| it.status == Status::Pending)
     }
 
     fn membership(&self) -> Option<Membership> {
@@ -113,6 +123,7 @@ impl AttachedSandbox {
             one_command: self.state.attachment.one_command,
             secrets: self.keyring.config(),
             network: self.state.membership(),
+            questions: self.state.questions.iter().map(|it| it.standing()).collect(),
         }
     }
 
@@ -124,18 +135,23 @@ impl AttachedSandbox {
         }
     }
 
-    /// The record of a change to it. Without a `uid`, nobody asked: time passed or a file changed.
-    pub(crate) fn change(&self, action: Action, uid: Option<u32>, detail: Option<String>) -> Entry {
+    /// The record of a change to it.
+    pub(crate) fn change(
+        &self,
+        action: Action,
+        actor: Option<&Actor>,
+        detail: Option<String>,
+    ) -> Entry {
         let is_lifecycle = matches!(
             action,
             Action::Attach | Action::Restore | Action::Detach | Action::Tamper | Action::Publish
         );
+        let entry = self.entry(if is_lifecycle { Event::Sandbox } else { Event::Policy });
         Entry {
             action: Some(action),
             interface: is_lifecycle.then(|| self.state.attachment.interface.clone()),
-            uid,
             detail,
-            ..self.entry(if is_lifecycle { Event::Sandbox } else { Event::Policy })
+            ..Actor::sign(actor, entry)
         }
     }
 
@@ -145,6 +161,11 @@ impl AttachedSandbox {
 
     pub(crate) fn layers(&self) -> Vec<String> {
         self.state.attachment.policy.iter().map(policies::describe).collect()
+    }
+
+    /// What the API shows of one of its questions.
+    pub(crate) fn show(&self, question: &Question) -> Question {
+        Question { labels: self.state.attachment.labels.clone(), ..question.clone() }
     }
 
     /// What the API shows.
@@ -163,6 +184,7 @@ impl AttachedSandbox {
             policy_error: self.policy_error.clone(),
             mode: self.effective.policy.mode(),
             grants,
+            questions: self.state.pending().count(),
             quarantined: self.is_quarantined,
             passthrough: attachment.passthrough,
             addresses,

@@ -135,8 +135,16 @@ impl Worker {
         update: SandboxUpdate,
         files: Option<[OwnedFd; 2]>,
     ) -> Result<(), Error> {
-        let SandboxUpdate { alias, identity, policy, quarantined, one_command, secrets, network } =
-            update;
+        let SandboxUpdate {
+            alias,
+            identity,
+            policy,
+            quarantined,
+            one_command,
+            secrets,
+            network,
+            ..
+        } = update;
         let policy = self.policy(&policy)?;
         let member = network.map(|membership| {
             let sandbox = Arc::clone(&identity.name);

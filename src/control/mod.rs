@@ -144,7 +144,11 @@ async fn perform(
         Command::Quarantine(whom) => whom.perform(client, registry, options, true).await,
         Command::Release(whom) => whom.perform(client, registry, options, false).await,
         Command::Grant { name, rule, duration, output } => {
-            let grant = NewGrant { rule: one_line_rule(&rule)?, seconds: duration.as_secs_f64() };
+            let grant = NewGrant {
+                rule: one_line_rule(&rule)?,
+                seconds: duration.as_secs_f64(),
+                reason: None,
+            };
             let was_inspected = is_inspected(client, &name).await;
             let sandbox = client.grant(&name, &grant).await?;
             let alone = Policy::compile(&[Source::allow(&grant.rule)]);

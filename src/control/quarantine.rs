@@ -50,7 +50,12 @@ impl Whom {
             "--label gives one key two values, which no sandbox has"
         );
         let uid = rustix::process::getuid().as_raw();
-        let standing = StandingQuarantine { labels, sandbox: None, since: Timestamp::now(), uid };
+        let standing = StandingQuarantine {
+            labels,
+            sandbox: None,
+            since: Timestamp::now(),
+            actor: outgate_api::actor::Actor { uid, ..Default::default() },
+        };
         if !on && !self.all {
             let daemon = client.gateway().await.ok();
             let stands = |it: &StandingQuarantine| it.is_released_by(&standing.labels);

@@ -8,6 +8,7 @@ use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
 use outgate_api::record::{Action, Entry, Event, Verdict};
+use outgate_api::recorder::Topics;
 use tokio::net::unix::pipe;
 use tokio::sync::Notify;
 
@@ -18,6 +19,7 @@ const MAX_LAG_BYTES: usize = 4 << 20;
 pub(super) struct Topic {
     sandbox_id: Option<Arc<str>>,
     concerns_denials: bool,
+    is_approval: bool,
     is_detach: bool,
 }
 
@@ -27,6 +29,7 @@ impl Topic {
             concerns_denials: matches!(entry.verdict, Some(Verdict::Deny | Verdict::WouldDeny))
                 || matches!(entry.event, Event::Gap | Event::Sandbox)
                 || matches!(entry.action, Some(Action::Unfilled | Action::Withhold)),
+            is_approval: entry.event == Event::Approval,
             is_detach: entry.event == Event::Sandbox && entry.action == Some(Action::Detach),
             sandbox_id: entry.sandbox_id,
         }
@@ -41,8 +44,8 @@ pub(super) struct Followers {
 
 impl Followers {
     /// The follower lasts as long as the feed that is returned.
-    pub(super) fn add(&mut self, sandbox_id: Option<String>, denied_only: bool) -> Rc<LineQueue> {
-        let feed = Rc::new(LineQueue { denied_only, ..LineQueue::default() });
+    pub(super) fn add(&mut self, sandbox_id: Option<String>, topics: Topics) -> Rc<LineQueue> {
+        let feed = Rc::new(LineQueue { topics, ..LineQueue::default() });
         let feeds = match sandbox_id {
             Some(id) => self.of_one.entry(id).or_default(),
             None => &mut self.of_all,
@@ -78,7 +81,7 @@ fn end(feeds: &[Weak<LineQueue>]) {
 /// The lines on their way to one follower.
 #[derive(Default)]
 pub(super) struct LineQueue {
-    denied_only: bool,
+    topics: Topics,
     unsent: RefCell<VecDeque<u8>>,
     ended: Cell<bool>,
     changed: Notify,
@@ -87,7 +90,9 @@ pub(super) struct LineQueue {
 impl LineQueue {
     /// Returns whether the feed goes on.
     fn offer(&self, topic: &Topic, line: &[u8]) -> bool {
-        if self.denied_only && !topic.concerns_denials {
+        let Topics { denials, approvals } = self.topics;
+        let is_wanted = (denials && topic.concerns_denials) || (approvals && topic.is_approval);
+        if (denials || approvals) && !is_wanted {
             return true;
         }
         let mut unsent = self.unsent.borrow_mut();

@@ -140,9 +140,9 @@ impl Recorder {
                 let task = task.map_err(Error::Spool)?;
                 self.spools.spawn_local(async move { task.run(open_slots).await.map(|()| id) });
             }
-            ToRecorder::Follower { sandbox_id, denied_only } => {
+            ToRecorder::Follower { sandbox_id, topics } => {
                 let [descriptor] = exactly(descriptors)?;
-                let feed = self.stream.borrow_mut().followers.add(sandbox_id, denied_only);
+                let feed = self.stream.borrow_mut().followers.add(sandbox_id, topics);
                 self.followers.spawn_local(follower::serve(descriptor, feed));
                 self.reply(FromRecorder::Following).await;
             }

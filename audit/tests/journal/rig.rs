@@ -65,7 +65,8 @@ impl Recorder {
     }
 
     pub(crate) async fn follow(&mut self, id: Option<&str>, denied_only: bool) -> UnixStream {
-        let order = ToRecorder::Follower { sandbox_id: id.map(Into::into), denied_only };
+        let topics = outgate_api::recorder::Topics { denials: denied_only, approvals: false };
+        let order = ToRecorder::Follower { sandbox_id: id.map(Into::into), topics };
         let (socket, theirs) = pair();
         self.orders.send(&order, &[theirs.as_fd()]).await.unwrap();
         assert_eq!(self.answer().await, FromRecorder::Following);

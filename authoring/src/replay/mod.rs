@@ -57,7 +57,7 @@ impl Report {
     fn add(&mut self, entry: &Entry, outcome: Result<Decision, &'static str>) {
         let count = entry.count.unwrap_or(1);
         let add = |sum: &mut u64| *sum = sum.saturating_add(count);
-        let (was, Decision { verdict: now, reason, rule }) = match (entry.verdict, outcome) {
+        let (was, Decision { verdict: now, reason, rule, .. }) = match (entry.verdict, outcome) {
             (_, Err(why)) => return add(self.unjudged.entry(why).or_default()),
             (None, Ok(_)) => {
                 return add(self.unjudged.entry("the record has no verdict").or_default());

@@ -31,6 +31,7 @@ pub(super) fn rejudge(
         | Event::Secret
         | Event::Sandbox
         | Event::Policy
+        | Event::Approval
         | Event::Command => {
             return None;
         }

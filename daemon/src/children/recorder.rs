@@ -13,7 +13,7 @@ use std::time::Duration;
 use outgate_api::channel::{self, Receiver, Sender};
 use outgate_api::journal::{Journal, OpenFlow};
 use outgate_api::record::Entry;
-use outgate_api::recorder::{FromRecorder, ToRecorder};
+use outgate_api::recorder::{FromRecorder, ToRecorder, Topics};
 use outgate_common::text::error_chain;
 use prometheus::IntCounter;
 use tokio::sync::{mpsc, oneshot, watch};
@@ -114,10 +114,10 @@ impl Recorder {
     pub(crate) async fn follower(
         &self,
         sandbox_id: Option<String>,
-        denied_only: bool,
+        topics: Topics,
     ) -> io::Result<UnixStream> {
         let (ours, theirs) = UnixStream::pair()?;
-        let message = ToRecorder::Follower { sandbox_id, denied_only };
+        let message = ToRecorder::Follower { sandbox_id, topics };
         timeout(DEADLINE, self.send(message, Some(theirs))).await??;
         Ok(ours)
     }

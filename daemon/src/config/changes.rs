@@ -135,6 +135,7 @@ impl Options {
         differing!(self, new;
             "export": gateway.exporters,
             "secrets": gateway.secrets,
+            "approvals": gateway.approvals,
             "service": gateway.services,
             "resolver": gateway.resolvers,
             "upstream_proxy": gateway.upstream_proxy,

@@ -13,6 +13,7 @@ use outgate_common::file::{open_regular, read_all};
 use outgate_common::resolv_conf::{RESOLV_CONF, ResolvConf};
 use serde::{Deserialize, Serialize};
 
+use super::approvals::Approvals;
 use super::kubernetes::Kubernetes;
 use super::secrets::ConfiguredSecret;
 use crate::error::{Error, Step};
@@ -68,6 +69,8 @@ pub struct Config {
     pub exporters: Vec<Spec>,
     /// The secrets that a sandbox may be given by name.
     pub secrets: Vec<ConfiguredSecret>,
+    /// How questions are put and answered.
+    pub approvals: Approvals,
     /// Which policies the pods of each namespace may have.
     #[serde(skip)]
     pub kubernetes: Kubernetes,

@@ -1,5 +1,6 @@
 //! The gateway's options: as they are written, and as they are in force.
 
+mod approvals;
 mod changes;
 mod export;
 mod folders;

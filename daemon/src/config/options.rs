@@ -101,6 +101,7 @@ impl Options {
                 .flatten()
                 .map(secrets::Item::into_secret)
                 .collect::<Result<_, _>>()?,
+            approvals: all.approvals.unwrap_or_default().resolve(),
             kubernetes: all.kubernetes.unwrap_or_default(),
             file: absolute(all.config, CONFIG_FILE)?,
             json_logs: all.log_format == Some(LogFormat::Json),

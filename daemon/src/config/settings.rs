@@ -9,6 +9,7 @@ use ipnet::IpNet;
 use outgate_api::control::Service;
 use serde::Deserialize;
 
+use super::approvals;
 use super::export::Export;
 use super::kubernetes::Kubernetes;
 use super::secrets::Item;
@@ -39,6 +40,8 @@ macro_rules! settings {
             pub(super) secrets: Option<Vec<Item>>,
             #[arg(skip)]
             pub(crate) kubernetes: Option<Kubernetes>,
+            #[arg(skip)]
+            pub(super) approvals: Option<approvals::Section>,
         }
 
         impl Settings {

@@ -6,6 +6,7 @@ use axum::extract::State;
 use axum::response::sse::{Event, KeepAlive, Sse};
 use futures_util::stream::{self, Stream};
 use outgate_api::control::Problem;
+use outgate_api::recorder::Topics;
 use serde::Deserialize;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::net::UnixStream;
@@ -25,6 +26,9 @@ pub(super) struct Filter {
     /// records other than echoes.
     #[serde(default)]
     denied: bool,
+    /// Only `approval` records. With `denied`, both kinds.
+    #[serde(default)]
+    approvals: bool,
 }
 
 /// Follow the journal
@@ -35,14 +39,18 @@ pub(super) struct Filter {
     responses((status = 200, body = String, content_type = "text/event-stream"), (status = "4XX", body = Problem)))]
 pub(super) async fn follow(
     State(supervisor): SupervisorState,
-    Parameters(Filter { sandbox, denied }): Parameters<Filter>,
+    Parameters(Filter { sandbox, denied, approvals }): Parameters<Filter>,
 ) -> Result<Sse<impl Stream<Item = Result<Event, Infallible>>>, Rejection> {
     let desired = supervisor.snapshot();
     let id =
         sandbox.map(|name| desired.sandbox(&name).map(|it| it.state.id.clone())).transpose()?;
     let unavailable =
         |error| Refusal::Unavailable(format!("the recorder cannot be followed: {error}"));
-    let socket = supervisor.recorder.follower(id, denied).await.map_err(unavailable)?;
+    let socket = supervisor
+        .recorder
+        .follower(id, Topics { denials: denied, approvals })
+        .await
+        .map_err(unavailable)?;
     let socket = socket.set_nonblocking(true).and_then(|()| UnixStream::from_std(socket));
     let lines = BufReader::new(socket.step("follow the recorder").map_err(Refusal::from)?);
     // Lines are copied, never parsed. One that was cut short has no newline, and is left out.

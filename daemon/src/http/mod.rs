@@ -1,6 +1,8 @@
 //! The control API and the probes, over HTTP/1.
 
+mod approvals;
 mod authority;
+mod caller;
 mod events;
 mod kubernetes;
 mod probes;
@@ -26,20 +28,17 @@ use tokio::time::timeout;
 use tower_layer::Layer;
 use utoipa::OpenApi;
 
+use self::caller::Caller;
 use self::problem::Rejection;
 use crate::supervisor::Supervisor;
 
 type SupervisorState = axum::extract::State<Arc<Supervisor>>;
 
-/// The uid at the other end of the socket, as the kernel tells it.
-#[derive(Clone, Copy)]
-struct Caller(u32);
-
 #[derive(OpenApi)]
 #[openapi(
     info(
         title = "Outgate",
-        description = "The control API, on `control.sock`. A change is in force when it is acknowledged, for open connections too.",
+        description = "The control API, on `control.sock`. A change is in force when it is acknowledged, for open connections too. The header `Outgate-Reason` gives the reason for a change. Root may name the person that it acts for in `Outgate-User` and `Outgate-Login-Uid`, and itself in `Outgate-Via`. Their values are percent-encoded.",
     ),
     paths(
         sandboxes::list,
@@ -49,6 +48,10 @@ struct Caller(u32);
         sandboxes::set_policy,
         sandboxes::grant,
         sandboxes::revoke,
+        approvals::list,
+        approvals::show,
+        approvals::approve,
+        approvals::reject,
         quarantine::begin,
         quarantine::end,
         quarantine::begin_standing,
@@ -87,6 +90,10 @@ fn api(supervisor: Arc<Supervisor>) -> Router {
         .route("/v1/sandboxes/{name}/commands", post(reports::record_command))
         .route("/v1/sandboxes/{name}/ports", post(reports::record_publication))
         .route("/v1/sandboxes/{name}/ca", get(authority::bundle_for))
+        .route("/v1/approvals", get(approvals::list))
+        .route("/v1/approvals/{id}", get(approvals::show))
+        .route("/v1/approvals/{id}/approve", post(approvals::approve))
+        .route("/v1/approvals/{id}/reject", post(approvals::reject))
         .route("/v1/quarantine", put(quarantine::begin_standing).delete(quarantine::end_standing))
         .route("/v1/ca", get(authority::bundle))
         .route("/v1/kubernetes/namespaces/{name}", get(kubernetes::offer))
@@ -120,7 +127,7 @@ pub(crate) fn serve_api(
         loop {
             let ((stream, _), blocker) = server.accept(|| listener.accept()).await;
             if let Ok(credentials) = stream.peer_cred() {
-                let api = Extension(Caller(credentials.uid())).layer(api.clone());
+                let api = Extension(Caller::of(&credentials)).layer(api.clone());
                 tokio::spawn(server.serve(TowerToHyperService::new(api), stream, blocker));
             }
         }

@@ -29,6 +29,7 @@ impl From<Refusal> for Rejection {
             Refusal::Forbidden(field, _) => (StatusCode::FORBIDDEN, Some(*field)),
             Refusal::Conflict(field, _) => (StatusCode::CONFLICT, Some(*field)),
             Refusal::NoSandbox(_) => (StatusCode::NOT_FOUND, Some("name")),
+            Refusal::NoQuestion(_) => (StatusCode::NOT_FOUND, Some("id")),
             Refusal::Rejected(_) => (StatusCode::UNPROCESSABLE_ENTITY, None),
             Refusal::Unavailable(_) => (StatusCode::SERVICE_UNAVAILABLE, None),
             Refusal::Failed(_) => (StatusCode::INTERNAL_SERVER_ERROR, None),
@@ -60,6 +61,11 @@ impl Body {
         json.end().map_err(|error| Refusal::invalid("body", error))?;
         Ok(parsed)
     }
+
+    /// For a body that may be left out.
+    pub(super) fn parse_or_default<T: DeserializeOwned + Default>(&self) -> Result<T, Refusal> {
+        if self.0.trim_ascii().is_empty() { Ok(T::default()) } else { self.parse() }
+    }
 }
 
 impl<S: Sync + Send> FromRequest<S> for Body {
@@ -81,7 +87,7 @@ impl<S: Sync + Send> FromRequest<S> for Body {
     }
 }
 
-/// The sandbox's name in the path.
+/// The sandbox's name in the path, or the question's id.
 pub(super) struct Name(pub(super) String);
 
 impl<S: Sync + Send> FromRequestParts<S> for Name {

@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
+use axum::Json;
 use axum::extract::State;
-use axum::{Extension, Json};
+use outgate_api::actor::Actor;
 use outgate_api::control::{Problem, Sandbox};
 use outgate_api::record::Labels;
 
+use super::SupervisorState;
+use super::caller::Requester;
 use super::problem::{Name, NoBody, NoQuery, Parameters, Rejection};
-use super::{Caller, SupervisorState};
 use crate::error::Refusal;
 use crate::state::{Selection, check_labels};
 use crate::supervisor::Supervisor;
@@ -23,12 +25,12 @@ type Reply<T> = Result<Json<T>, Rejection>;
     params(("name" = String, Path)), responses((status = 200, body = Option<Sandbox>), (status = 404, body = Problem)))]
 pub(super) async fn begin(
     State(supervisor): SupervisorState,
-    Extension(Caller(uid)): Extension<Caller>,
+    Requester(actor): Requester,
     Name(name): Name,
     _: NoQuery,
     _: NoBody,
 ) -> Reply<Option<Sandbox>> {
-    Ok(Json(quarantine(supervisor, Selection::Name(name), uid).await?.pop()))
+    Ok(Json(quarantine(supervisor, Selection::Name(name), actor).await?.pop()))
 }
 
 /// End a sandbox's quarantine
@@ -38,13 +40,13 @@ pub(super) async fn begin(
     params(("name" = String, Path)), responses((status = 200, body = Option<Sandbox>), (status = 404, body = Problem)))]
 pub(super) async fn end(
     State(supervisor): SupervisorState,
-    Extension(Caller(uid)): Extension<Caller>,
+    Requester(actor): Requester,
     Name(name): Name,
     _: NoQuery,
     _: NoBody,
 ) -> Reply<Option<Sandbox>> {
     let selection = Selection::Name(name);
-    Ok(Json(supervisor.change(move |state| state.release(&selection, uid)).await?.pop()))
+    Ok(Json(supervisor.change(move |state| state.release(&selection, &actor)).await?.pop()))
 }
 
 /// Cut off every sandbox, or those with some labels
@@ -55,11 +57,11 @@ pub(super) async fn end(
     responses((status = 200, body = Vec<Sandbox>), (status = "4XX", body = Problem)))]
 pub(super) async fn begin_standing(
     State(supervisor): SupervisorState,
-    Extension(Caller(uid)): Extension<Caller>,
+    Requester(actor): Requester,
     Parameters(query): Parameters<Vec<(String, String)>>,
     _: NoBody,
 ) -> Reply<Vec<Sandbox>> {
-    Ok(Json(quarantine(supervisor, select(query)?, uid).await?))
+    Ok(Json(quarantine(supervisor, select(query)?, actor).await?))
 }
 
 /// End every quarantine, or the standing one of some labels
@@ -68,21 +70,21 @@ pub(super) async fn begin_standing(
     responses((status = 200, body = Vec<Sandbox>), (status = "4XX", body = Problem)))]
 pub(super) async fn end_standing(
     State(supervisor): SupervisorState,
-    Extension(Caller(uid)): Extension<Caller>,
+    Requester(actor): Requester,
     Parameters(query): Parameters<Vec<(String, String)>>,
     _: NoBody,
 ) -> Reply<Vec<Sandbox>> {
     let selection = select(query)?;
-    Ok(Json(supervisor.change(move |state| state.release(&selection, uid)).await?))
+    Ok(Json(supervisor.change(move |state| state.release(&selection, &actor)).await?))
 }
 
 async fn quarantine(
     supervisor: Arc<Supervisor>,
     selection: Selection,
-    uid: u32,
+    actor: Actor,
 ) -> Result<Vec<Sandbox>, Refusal> {
     // It runs to its end even if the caller goes away.
-    let quarantine = tokio::spawn(async move { supervisor.quarantine(selection, uid).await });
+    let quarantine = tokio::spawn(async move { supervisor.quarantine(selection, actor).await });
     quarantine.await.map_err(|_| Refusal::stopping())?
 }
 

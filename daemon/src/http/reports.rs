@@ -2,16 +2,17 @@
 
 use std::sync::Arc;
 
-use axum::Extension;
 use axum::extract::State;
 use axum::http::StatusCode;
+use outgate_api::actor::Actor;
 use outgate_api::control::{Command, Problem, Publication, RefusedContainer, Tampering};
 use outgate_api::inbound;
 use outgate_api::record::{Action, Entry, Event, Identity};
 use outgate_common::random;
 
+use super::SupervisorState;
+use super::caller::Requester;
 use super::problem::{Body, Name, Rejection};
-use super::{Caller, SupervisorState};
 use crate::error::Refusal;
 use crate::state::check_labels;
 use crate::supervisor::Supervisor;
@@ -21,7 +22,7 @@ use crate::supervisor::Supervisor;
     responses((status = 204), (status = "4XX", body = Problem), (status = 503, body = Problem)))]
 pub(super) async fn record_command(
     State(supervisor): SupervisorState,
-    Extension(Caller(uid)): Extension<Caller>,
+    Requester(actor): Requester,
     Name(name): Name,
     body: Body,
 ) -> Result<StatusCode, Rejection> {
@@ -36,7 +37,7 @@ pub(super) async fn record_command(
         // A command's denials come before its end.
         supervisor.workers.flush().await;
     }
-    let entry = command.entry(supervisor.snapshot().sandbox(&name)?.entry(Event::Command), uid);
+    let entry = command.entry(supervisor.snapshot().sandbox(&name)?.entry(Event::Command), &actor);
     if has_ended {
         return Ok(record(&supervisor, [entry]).await);
     }
@@ -58,7 +59,7 @@ pub(super) async fn record_command(
     responses((status = 204), (status = "4XX", body = Problem), (status = 503, body = Problem)))]
 pub(super) async fn record_publication(
     State(supervisor): SupervisorState,
-    Extension(Caller(uid)): Extension<Caller>,
+    Requester(actor): Requester,
     Name(name): Name,
     body: Body,
 ) -> Result<StatusCode, Rejection> {
@@ -79,7 +80,7 @@ pub(super) async fn record_publication(
     let entry = Entry {
         port: Some(port),
         upstream_local: Some(listen),
-        ..sandbox.change(Action::Publish, Some(uid), detail)
+        ..sandbox.change(Action::Publish, Some(&actor), detail)
     };
     let recorded = supervisor.recorder.journal.commit(&entry).await;
     recorded.map_err(|error| supervisor.unrecorded(error))?;
@@ -93,7 +94,7 @@ pub(super) async fn record_publication(
     responses((status = 204), (status = "4XX", body = Problem)))]
 pub(super) async fn record_refusal(
     State(supervisor): SupervisorState,
-    Extension(Caller(uid)): Extension<Caller>,
+    Requester(actor): Requester,
     body: Body,
 ) -> Result<StatusCode, Rejection> {
     let RefusedContainer { name, labels, reason } = body.parse()?;
@@ -106,9 +107,8 @@ pub(super) async fn record_refusal(
     let detail = Some(format!("refused: {}", shorten(&reason)));
     let entry = Entry {
         action: Some(Action::Detach),
-        uid: Some(uid),
         detail,
-        ..identity.entry(Event::Sandbox)
+        ..Actor::sign(Some(&actor), identity.entry(Event::Sandbox))
     };
     Ok(record(&supervisor, [entry]).await)
 }
@@ -118,7 +118,7 @@ pub(super) async fn record_refusal(
     responses((status = 204), (status = "4XX", body = Problem)))]
 pub(super) async fn record_tampering(
     State(supervisor): SupervisorState,
-    Extension(Caller(uid)): Extension<Caller>,
+    Requester(actor): Requester,
     body: Body,
 ) -> Result<StatusCode, Rejection> {
     let Tampering { labels, detail } = body.parse()?;
@@ -129,7 +129,7 @@ pub(super) async fn record_tampering(
     let desired = supervisor.snapshot();
     let concerned = desired.sandboxes.values().filter(|sandbox| sandbox.has_labels(&labels));
     let entries = Vec::from_iter(
-        concerned.map(|it| it.change(Action::Tamper, Some(uid), Some(shorten(&detail)))),
+        concerned.map(|it| it.change(Action::Tamper, Some(&actor), Some(shorten(&detail)))),
     );
     Ok(record(&supervisor, entries).await)
 }

@@ -2,22 +2,21 @@
 
 use std::path::PathBuf;
 
+use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use axum::{Extension, Json};
 use outgate_api::control::{Attachment, NewGrant, NewPolicy, Problem, Reloaded, Sandbox};
 use serde::Deserialize;
 use utoipa::IntoParams;
 
-use super::Caller;
 use super::SupervisorState;
+use super::caller::Requester;
 use super::problem::{Body, Name, NoBody, NoQuery, Parameters, Rejection};
 use crate::error::Refusal;
 use crate::state;
 
 type Reply<T> = Result<Json<T>, Rejection>;
-type Uid = Extension<Caller>;
 
 /// List the sandboxes
 #[utoipa::path(get, path = "/v1/sandboxes", responses((status = 200, body = Vec<Sandbox>)))]
@@ -51,7 +50,7 @@ pub(super) async fn show(
     responses((status = 200, body = Sandbox), (status = "4XX", body = Problem), (status = 503, body = Problem)))]
 pub(super) async fn attach(
     State(supervisor): SupervisorState,
-    Extension(Caller(uid)): Uid,
+    Requester(actor): Requester,
     Name(name): Name,
     body: Body,
 ) -> Reply<Sandbox> {
@@ -75,7 +74,7 @@ pub(super) async fn attach(
         }
     };
     // It runs to its end even if the caller goes away, so that no sandbox is left half attached.
-    let attach = tokio::spawn(async move { supervisor.attach(name, attachment, uid).await });
+    let attach = tokio::spawn(async move { supervisor.attach(name, attachment, actor).await });
     Ok(Json(attach.await.map_err(|_| Refusal::stopping())??))
 }
 
@@ -95,12 +94,12 @@ pub(super) struct Detach {
     responses((status = 200, body = Sandbox), (status = 204, description = "There was no such sandbox")))]
 pub(super) async fn detach(
     State(supervisor): SupervisorState,
-    Extension(Caller(uid)): Uid,
+    Requester(actor): Requester,
     Name(name): Name,
     Parameters(Detach { open }): Parameters<Detach>,
     _: NoBody,
 ) -> Result<Response, Rejection> {
-    let detached = supervisor.detach(name, open, uid).await?;
+    let detached = supervisor.detach(name, open, actor).await?;
     Ok(detached.map_or_else(
         || StatusCode::NO_CONTENT.into_response(),
         |sandbox| Json(sandbox).into_response(),
@@ -112,12 +111,12 @@ pub(super) async fn detach(
     responses((status = 200, body = Sandbox), (status = "4XX", body = Problem)))]
 pub(super) async fn set_policy(
     State(supervisor): SupervisorState,
-    Extension(Caller(uid)): Uid,
+    Requester(actor): Requester,
     Name(name): Name,
     body: Body,
 ) -> Reply<Sandbox> {
     let NewPolicy { policy } = body.parse()?;
-    Ok(Json(supervisor.change(move |state| state.set_policy(&name, policy, uid)).await?))
+    Ok(Json(supervisor.change(move |state| state.set_policy(&name, policy, &actor)).await?))
 }
 
 /// Allow a rule for a while
@@ -127,12 +126,13 @@ pub(super) async fn set_policy(
     responses((status = 200, body = Sandbox), (status = "4XX", body = Problem)))]
 pub(super) async fn grant(
     State(supervisor): SupervisorState,
-    Extension(Caller(uid)): Uid,
+    requester: Requester,
     Name(name): Name,
     body: Body,
 ) -> Reply<Sandbox> {
-    let grant = body.parse()?;
-    Ok(Json(supervisor.change(move |state| state.grant(&name, &grant, uid)).await?))
+    let grant: NewGrant = body.parse()?;
+    let actor = requester.because(grant.reason.clone())?;
+    Ok(Json(supervisor.change(move |state| state.grant(&name, &grant, &actor)).await?))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -148,12 +148,12 @@ pub(super) struct Revoke {
     responses((status = 200, body = Sandbox), (status = "4XX", body = Problem)))]
 pub(super) async fn revoke(
     State(supervisor): SupervisorState,
-    Extension(Caller(uid)): Uid,
+    Requester(actor): Requester,
     Name(name): Name,
     Parameters(Revoke { rule }): Parameters<Revoke>,
     _: NoBody,
 ) -> Reply<Sandbox> {
-    Ok(Json(supervisor.change(move |state| state.revoke(&name, rule.as_deref(), uid)).await?))
+    Ok(Json(supervisor.change(move |state| state.revoke(&name, rule.as_deref(), &actor)).await?))
 }
 
 /// Read the config, the ceiling and the policy files again
@@ -162,12 +162,12 @@ pub(super) async fn revoke(
 #[utoipa::path(post, path = "/v1/reload", responses((status = 200, body = Reloaded), (status = 422, body = Problem)))]
 pub(super) async fn reload(
     State(supervisor): SupervisorState,
-    Extension(Caller(uid)): Uid,
+    Requester(actor): Requester,
     _: NoQuery,
     _: NoBody,
 ) -> Reply<Reloaded> {
     // It runs to its end even if the caller goes away, so that no config is left half taken.
-    let reload = tokio::spawn(async move { supervisor.reload(Some(uid)).await });
+    let reload = tokio::spawn(async move { supervisor.reload(Some(actor)).await });
     Ok(Json(reload.await.map_err(|_| Refusal::stopping())??))
 }
 
@@ -176,10 +176,10 @@ pub(super) async fn reload(
     responses((status = 204), (status = "4XX", body = Problem)))]
 pub(super) async fn check_policy(
     State(supervisor): SupervisorState,
-    Extension(Caller(uid)): Uid,
+    Requester(actor): Requester,
     body: Body,
 ) -> Result<StatusCode, Rejection> {
     let NewPolicy { policy } = body.parse()?;
-    supervisor.with_state(move |state| state.load(&policy, uid)).await?;
+    supervisor.with_state(move |state| state.load(&policy, &actor)).await?;
     Ok(StatusCode::NO_CONTENT)
 }

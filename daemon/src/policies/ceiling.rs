@@ -42,7 +42,7 @@ struct LastGood {
 pub(crate) fn load(config: &Config, loader: &mut PolicyLoader) -> Result<Option<Ceiling>, Error> {
     let Some(path) = &config.ceiling else { return Ok(None) };
     let layers = [Layer::File(path.clone())];
-    let compiled = loader.load(&layers);
+    let compiled = loader.load(&layers).and_then(check);
     let compiled = compiled.map_err(|errors| Error::Config(format!("the ceiling: {errors}")))?;
     Ok(Some(Ceiling::new(layers, compiled, None)))
 }
@@ -56,10 +56,16 @@ pub(crate) fn load_or_restore(
     let saved =
         saved.and_then(|it| Some(([Layer::File(it.path)], loader.compile(it.sources).ok()?)));
     let Some((layers, last_good)) = saved else { return load(config, loader) };
-    Ok(Some(match loader.reload(&layers, &last_good, Presets::Refresh) {
+    Ok(Some(match loader.reload(&layers, &last_good, Presets::Refresh).and_then(check) {
         Ok(compiled) => Ceiling::new(layers, compiled, None),
         Err(error) => Ceiling::new(layers, last_good, Some(error)),
     }))
+}
+
+/// Refuses a policy that cannot be a ceiling.
+pub(crate) fn check(compiled: Arc<Compiled>) -> Result<Arc<Compiled>, String> {
+    compiled.policy.check_as_ceiling()?;
+    Ok(compiled)
 }
 
 /// Notes the ceiling that is in force. If that fails, no older one is left to come back.

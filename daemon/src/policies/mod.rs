@@ -98,7 +98,7 @@ impl PolicyLoader {
 
     /// A new grant with its preset as that is now, if it names one.
     pub(crate) fn preset_grant(&self, grant: &Grant) -> Option<Source> {
-        let source = Source::grant(&grant.rule, grant.expires);
+        let source = grant.source();
         Some(source.clone().with_presets(&self.presets, &[])).filter(|given| *given != source)
     }
 
@@ -113,7 +113,7 @@ impl PolicyLoader {
         }
         let grants = grants.iter().map(|grant| {
             let saved = preset_grants.get(&grant.rule).cloned();
-            saved.unwrap_or_else(|| Source::grant(&grant.rule, grant.expires))
+            saved.unwrap_or_else(|| grant.source())
         });
         self.compile(base.sources.iter().cloned().chain(grants).collect())
     }
@@ -146,7 +146,9 @@ impl PolicyLoader {
         match layer {
             Layer::Name(name) => Some(named_policy(&self.folder, name)),
             Layer::File(path) => Some(path.clone()),
-            Layer::Text(_) | Layer::Allow(_) | Layer::Deny(_) | Layer::Mode(_) => None,
+            Layer::Text(_) | Layer::Allow(_) | Layer::Ask(_) | Layer::Deny(_) | Layer::Mode(_) => {
+                None
+            }
         }
     }
 
@@ -169,6 +171,7 @@ impl PolicyLoader {
                 Source::file("text", text.as_bytes()).map_err(|errors| errors.to_string())
             }
             Layer::Allow(rule) => Ok(Source::allow(rule)),
+            Layer::Ask(rule) => Ok(Source::ask(rule)),
             Layer::Deny(rule) => Ok(Source::deny(rule)),
             Layer::Mode(mode) => Ok(Source::mode(*mode)),
         }
@@ -195,6 +198,7 @@ pub(crate) fn describe(layer: &Layer) -> String {
         Layer::File(path) => path.display().to_string(),
         Layer::Text(_) => "(text)".into(),
         Layer::Allow(rule) => format!("--allow {rule}"),
+        Layer::Ask(rule) => format!("--ask {rule}"),
         Layer::Deny(rule) => format!("--deny {rule}"),
         Layer::Mode(mode) => format!("--mode {mode}"),
     }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use outgate_api::worker::ToWorker;
 use outgate_common::text::error_chain;
-use outgate_ebpf::{ConnectFilter, GatewaySockets};
+use outgate_ebpf::ConnectFilter;
 use prometheus::IntCounter;
 use tokio::sync::{mpsc, watch};
 use tracing::{error, warn};
@@ -18,7 +18,8 @@ use tracing::{error, warn};
 use super::batch::{Batch, Sent};
 use super::follower::Follower;
 use super::old_worker::{IdleWorker, OldWorker};
-use super::worker::{Changes, Queries, Question, START_TIME, WorkerProcess};
+use super::services::Services;
+use super::worker::{Changes, PendingQuery, Queries, START_TIME, WorkerProcess};
 use crate::children::{Heartbeat, Recorder, Restarts};
 use crate::desired::{Desired, Phase};
 
@@ -28,7 +29,7 @@ pub(super) struct CurrentWorker {
     pub(super) listeners: Arc<[Vec<OwnedFd>]>,
     /// The listener for published ports, which all its threads share.
     pub(super) inbound: OwnedFd,
-    pub(super) sockets: Arc<GatewaySockets>,
+    pub(super) services: Arc<Services>,
     pub(super) recorder: Recorder,
     pub(super) restarts: IntCounter,
     pub(super) old: Vec<OldWorker>,
@@ -50,7 +51,7 @@ impl CurrentWorker {
     pub(super) async fn run(
         mut self,
         mut first: WorkerProcess,
-        mut questions: mpsc::Receiver<Question>,
+        mut pending: mpsc::Receiver<PendingQuery>,
     ) {
         let introduced = self.introduce(&mut first).await;
         let outcome = introduced.as_ref().map(drop).map_err(|error| error_chain(error));
@@ -59,7 +60,7 @@ impl CurrentWorker {
         let mut restarts = Restarts::new(LONGEST_PAUSE);
         loop {
             if let Some((worker, queries)) = next
-                && let Some(worker) = self.serve(worker, queries, &mut questions).await
+                && let Some(worker) = self.serve(worker, queries, &mut pending).await
             {
                 self.reach_old_workers(u64::MAX).await;
                 let idle = IdleWorker { worker, follower: self.follower, age: Duration::ZERO };
@@ -82,14 +83,14 @@ impl CurrentWorker {
         &mut self,
         mut worker: WorkerProcess,
         mut queries: Queries,
-        questions: &mut mpsc::Receiver<Question>,
+        pending: &mut mpsc::Receiver<PendingQuery>,
     ) -> Option<WorkerProcess> {
         let (health, is_busy) = (Arc::clone(&self.health), Arc::clone(&self.follower.is_busy));
         let outcome = tokio::select! {
             biased;
             () = worker.process.exited() => Err(io::Error::other("it has exited")),
             ended = self.follow(&mut worker.changes) => ended,
-            failed = queries.serve(questions, &health.heartbeat, &is_busy) => failed,
+            failed = queries.serve(pending, &health.heartbeat, &is_busy) => failed,
         };
         if outcome.is_ok() && self.follower.desired.global.phase == Phase::HandingOver {
             return Some(worker);
@@ -129,7 +130,7 @@ impl CurrentWorker {
         let (spool, socket) = self.recorder.spools.for_worker()?;
         let share = self.follower.desired.global.config.journal_share_bytes;
         let journal = Batch::of(ToWorker::Journal { share }, [spool.into(), socket]);
-        let (queries, channels) = Queries::open(&self.sockets)?;
+        let (queries, channels) = Queries::open(&self.services)?;
         let mut last = Batch { extra_time: START_TIME, ..channels };
         let mut threads = Batch { extra_time: START_TIME, ..Batch::default() };
         for sockets in self.listeners.iter() {

@@ -9,6 +9,7 @@ pub(crate) mod connect_filter;
 mod current;
 mod follower;
 mod old_worker;
+mod services;
 mod worker;
 
 use std::collections::HashMap;
@@ -20,7 +21,7 @@ use std::sync::atomic::Ordering;
 use futures_util::future::join_all;
 use outgate_api::worker::{Alias, Query, QueryReply, Usage};
 use outgate_common::descriptors::Descriptors;
-use outgate_ebpf::{ConnectFilter, GatewaySockets};
+use outgate_ebpf::ConnectFilter;
 use prometheus::IntCounter;
 use tokio::sync::{Mutex, mpsc, watch};
 
@@ -28,8 +29,9 @@ use self::current::{CurrentWorker, Health};
 use self::follower::Follower;
 use self::old_worker::{Context, IdleWorker, OldWorker};
 pub(crate) use self::old_worker::{MAX_OLD_WORKERS, WorkerState};
+pub(crate) use self::services::{Raised, Services};
 pub(crate) use self::worker::WorkerProcess;
-use self::worker::{MAX_QUESTIONS, Question};
+use self::worker::{MAX_QUERIES, PendingQuery};
 use crate::authority::Authority;
 use crate::children::Recorder;
 use crate::desired::{Desired, Update};
@@ -39,7 +41,7 @@ pub(crate) struct Workers {
     /// The latest snapshot that is in force. It closes when no worker follows us any more.
     pub(crate) in_force: watch::Receiver<Desired>,
     pub(crate) listeners: Arc<[Vec<OwnedFd>]>,
-    questions: mpsc::Sender<Question>,
+    pending: mpsc::Sender<PendingQuery>,
     health: Arc<Health>,
     old: Vec<OldWorker>,
     idle: Mutex<mpsc::UnboundedReceiver<IdleWorker>>,
@@ -53,7 +55,7 @@ pub(crate) struct Resources {
     pub(crate) listeners: Vec<Vec<OwnedFd>>,
     /// The listener on which connections to published ports are handed over.
     pub(crate) inbound: OwnedFd,
-    pub(crate) sockets: Arc<GatewaySockets>,
+    pub(crate) services: Arc<Services>,
     /// Absent on a host that cannot have one.
     pub(crate) filter: Option<ConnectFilter>,
     pub(crate) authority: Arc<Authority>,
@@ -70,13 +72,21 @@ impl Workers {
         mut inherited: Vec<WorkerState>,
         descriptors: &mut Descriptors,
     ) -> io::Result<(Self, Vec<mpsc::UnboundedSender<Update>>)> {
-        let Resources { first, listeners, inbound, sockets, filter, authority, recorder, restarts } =
-            resources;
+        let Resources {
+            first,
+            listeners,
+            inbound,
+            services,
+            filter,
+            authority,
+            recorder,
+            restarts,
+        } = resources;
         let (idle, idle_workers) = mpsc::unbounded_channel();
         let context = Context {
             desired,
             authority: &authority,
-            sockets: &sockets,
+            services: &services,
             journal: &recorder.journal,
             idle: &idle,
         };
@@ -88,13 +98,13 @@ impl Workers {
 
         let (follower, own_updates) = Follower::new(desired.clone(), filter, authority);
         updates.push(own_updates);
-        let ((publish, in_force), (questions, queue)) =
-            (watch::channel(desired.clone()), mpsc::channel(MAX_QUESTIONS));
+        let ((publish, in_force), (pending, queue)) =
+            (watch::channel(desired.clone()), mpsc::channel(MAX_QUERIES));
         let (listeners, health) = (Arc::from(listeners), Arc::default());
         let workers = Self {
             in_force,
             listeners: Arc::clone(&listeners),
-            questions,
+            pending,
             health: Arc::clone(&health),
             old: old.clone(),
             idle: Mutex::new(idle_workers),
@@ -103,7 +113,7 @@ impl Workers {
             follower,
             listeners,
             inbound,
-            sockets,
+            services,
             recorder,
             restarts,
             old,
@@ -194,7 +204,7 @@ impl Workers {
 
     async fn ask(&self, query: Query) -> Option<QueryReply> {
         let _ = self.started().await;
-        if self.problem().is_some() { None } else { worker::ask(&self.questions, query).await }
+        if self.problem().is_some() { None } else { worker::ask(&self.pending, query).await }
     }
 
     async fn ask_all(

@@ -10,7 +10,7 @@ use outgate_api::journal::Journal;
 use outgate_api::worker::{Alias, Query, QueryReply, Usage};
 use outgate_common::descriptors::{Descriptors, Index};
 use outgate_common::text::error_chain;
-use outgate_ebpf::{ConnectFilter, FilterState, GatewaySockets};
+use outgate_ebpf::{ConnectFilter, FilterState};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep};
@@ -18,7 +18,8 @@ use tracing::{info, warn};
 
 use super::batch::{Batch, Sent};
 use super::follower::Follower;
-use super::worker::{Changes, MAX_QUESTIONS, Queries, Question, WorkerProcess, ask};
+use super::services::Services;
+use super::worker::{Changes, MAX_QUERIES, PendingQuery, Queries, WorkerProcess, ask};
 use crate::authority::Authority;
 use crate::children::Heartbeat;
 use crate::desired::{Desired, Phase, Update};
@@ -30,7 +31,7 @@ pub(super) struct OldWorker {
     /// The generation that it has reached. This closes when it has ended, or is ready to be handed over.
     reached: watch::Receiver<u64>,
     batches: mpsc::Sender<(Batch, oneshot::Sender<()>)>,
-    questions: mpsc::Sender<Question>,
+    pending: mpsc::Sender<PendingQuery>,
     /// Its connections, and the bytes that the metrics have yet to count.
     usage: Arc<Mutex<Usage>>,
 }
@@ -56,14 +57,14 @@ pub(crate) struct WorkerState {
 pub(super) struct Context<'a> {
     pub(super) desired: &'a Desired,
     pub(super) authority: &'a Arc<Authority>,
-    pub(super) sockets: &'a Arc<GatewaySockets>,
+    pub(super) services: &'a Arc<Services>,
     pub(super) journal: &'a Journal,
     pub(super) idle: &'a mpsc::UnboundedSender<IdleWorker>,
 }
 
 struct Task {
     follower: Follower,
-    sockets: Arc<GatewaySockets>,
+    services: Arc<Services>,
     reached: watch::Sender<u64>,
     batches: mpsc::Receiver<(Batch, oneshot::Sender<()>)>,
     /// When it was taken over, and its age then.
@@ -99,11 +100,11 @@ impl OldWorker {
         follower.reset(Sent::inherited(context.desired, state.sandboxes));
 
         let ((publish, reached), (batches, queue)) = (watch::channel(0), mpsc::channel(1));
-        let (questions, asked) = mpsc::channel(MAX_QUESTIONS);
-        let handle = Self { reached, batches, questions, usage: Arc::default() };
+        let (pending, asked) = mpsc::channel(MAX_QUERIES);
+        let handle = Self { reached, batches, pending, usage: Arc::default() };
         let since = (Instant::now(), state.age);
-        let sockets = Arc::clone(context.sockets);
-        let task = Task { follower, sockets, reached: publish, batches: queue, since, is_surplus };
+        let services = Arc::clone(context.services);
+        let task = Task { follower, services, reached: publish, batches: queue, since, is_surplus };
         let (journal, idle) = (context.journal.clone(), context.idle.clone());
         tokio::spawn(task.run(worker, handle.clone(), asked, journal, idle));
         Ok((handle, updates))
@@ -126,7 +127,7 @@ impl OldWorker {
     }
 
     pub(super) async fn ask(&self, query: Query) -> Option<QueryReply> {
-        ask(&self.questions, query).await
+        ask(&self.pending, query).await
     }
 
     /// Its open connections, and the bytes that it has relayed since the last call.
@@ -165,18 +166,18 @@ impl Task {
         mut self,
         mut worker: WorkerProcess,
         handle: OldWorker,
-        mut questions: mpsc::Receiver<Question>,
+        mut pending: mpsc::Receiver<PendingQuery>,
         journal: Journal,
         idle: mpsc::UnboundedSender<IdleWorker>,
     ) {
         let (heartbeat, is_busy) = (Heartbeat::default(), Arc::clone(&self.follower.is_busy));
         let serve = async {
-            let (mut queries, first) = Queries::open(&self.sockets)?;
+            let (mut queries, first) = Queries::open(&self.services)?;
             // Its channels end with it. It is watched by those, so that a batch is never cut short.
             tokio::select! {
                 biased;
                 ended = self.follow(&mut worker.changes, first, &handle) => ended,
-                failed = queries.serve(&mut questions, &heartbeat, &is_busy) => failed.map(|()| false),
+                failed = queries.serve(&mut pending, &heartbeat, &is_busy) => failed.map(|()| false),
             }
         };
         match serve.await {
@@ -246,6 +247,6 @@ impl Task {
 
 /// Each holds the policies and the pins of the sandboxes that it had.
 pub(crate) const MAX_OLD_WORKERS: usize = 16;
-/// Between two questions whether it has finished.
+/// Between two queries whether it has finished.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);

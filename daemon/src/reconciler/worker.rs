@@ -11,14 +11,13 @@ use std::time::Duration;
 use outgate_api::channel::{self, Receiver, Sender};
 use outgate_api::worker::{Committed, Query, QueryReply, ToWorker};
 use outgate_common::descriptors::{Descriptors, Index};
-use outgate_ebpf::GatewaySockets;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 
 use super::batch::Batch;
+use super::services::Services;
 use crate::children::{Heartbeat, Process, Role};
 use crate::config::Config;
-use crate::gateway_sockets;
 
 pub(crate) struct WorkerProcess {
     pub(crate) process: Process,
@@ -32,7 +31,7 @@ pub(super) struct Changes(Sender<ToWorker>, Receiver<Committed>);
 pub(super) struct Queries(Sender<Query>, Receiver<QueryReply>);
 
 /// A query, and where its reply goes.
-pub(super) type Question = (Query, oneshot::Sender<QueryReply>);
+pub(super) type PendingQuery = (Query, oneshot::Sender<QueryReply>);
 
 impl WorkerProcess {
     /// The caller may do other work while the process loads.
@@ -91,27 +90,27 @@ impl Changes {
 
 impl Queries {
     /// Also returns the batch that gives the worker its end, and a channel on which to ask for `sockets`.
-    pub(super) fn open(sockets: &Arc<GatewaySockets>) -> io::Result<(Self, Batch)> {
+    pub(super) fn open(services: &Arc<Services>) -> io::Result<(Self, Batch)> {
         let (ours, theirs) = UnixStream::pair()?;
         let (sender, receiver) = channel::open(ours.into(), MAX_REPLY_BYTES)?;
-        let channels = [gateway_sockets::serve(sockets)?, theirs.into()];
+        let channels = services.serve()?.into_iter().chain([theirs.into()]);
         Ok((Self(sender, receiver), Batch::of(ToWorker::Queries, channels)))
     }
 
-    /// Passes `questions` on one at a time, and pings the worker in between. It ends only when the
-    /// worker has been silent for long; a question that waits in vain has no other effect.
+    /// Passes the `pending` queries on one at a time, and pings the worker in between. It ends only when the
+    /// worker has been silent for long; a query that waits in vain has no other effect.
     ///
     /// Silence is not counted while the worker `is_busy` with a batch, which has its own deadline.
     pub(super) async fn serve(
         &mut self,
-        questions: &mut mpsc::Receiver<Question>,
+        pending: &mut mpsc::Receiver<PendingQuery>,
         heartbeat: &Heartbeat,
         is_busy: &AtomicBool,
     ) -> io::Result<()> {
         let mut timer = Heartbeat::timer();
         loop {
             let (query, asker) = tokio::select! {
-                Some((query, asker)) = questions.recv() => (query, Some(asker)),
+                Some((query, asker)) = pending.recv() => (query, Some(asker)),
                 _ = timer.tick() => heartbeat.miss().map(|()| (Query::Ping, None))?,
             };
             if asker.as_ref().is_some_and(oneshot::Sender::is_closed) {
@@ -132,10 +131,10 @@ impl Queries {
 }
 
 /// Returns `None` if the worker does not answer soon, which costs the worker nothing.
-pub(super) async fn ask(questions: &mpsc::Sender<Question>, query: Query) -> Option<QueryReply> {
+pub(super) async fn ask(pending: &mpsc::Sender<PendingQuery>, query: Query) -> Option<QueryReply> {
     let (asker, reply) = oneshot::channel();
     let ask = async {
-        questions.send((query, asker)).await.ok()?;
+        pending.send((query, asker)).await.ok()?;
         reply.await.ok()
     };
     timeout(QUERY_PATIENCE, ask).await.ok()?
@@ -150,7 +149,7 @@ pub(super) const START_TIME: Duration = Duration::from_secs(20);
 /// Well within the timeout of a metrics scrape.
 const QUERY_PATIENCE: Duration = Duration::from_secs(2);
 /// Further askers wait for room, within their patience.
-pub(super) const MAX_QUESTIONS: usize = 64;
+pub(super) const MAX_QUERIES: usize = 64;
 /// A change takes milliseconds. Past this, killing the worker is the only way to put it in force.
 const DEADLINE: Duration = Duration::from_secs(2);
 /// Ample for its metrics, and for the usage of the most sandboxes.

@@ -7,6 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use jiff::Timestamp;
+use outgate_api::actor::Actor;
 use outgate_api::control::{self, Attachment, StandingQuarantine};
 use outgate_api::journal::Unavailable;
 use outgate_api::record::Action;
@@ -32,7 +33,7 @@ pub(super) struct Departure {
     pub(super) sandbox: AttachedSandbox,
     /// The first generation without it.
     generation: u64,
-    uid: Option<u32>,
+    actor: Option<Actor>,
     detail: String,
     /// Whether its interface is to be opened, and who waits for the outcome.
     caller: Option<(bool, oneshot::Sender<Result<(), Refusal>>)>,
@@ -58,13 +59,13 @@ impl State {
         &mut self,
         name: &str,
         attachment: Attachment,
-        uid: u32,
+        actor: &Actor,
         problem: Option<String>,
     ) -> Result<Attaching, Refusal> {
         // A sandbox that has just died must not pass its name, or anything else, to this one.
         self.follow_links();
         let (netns, interface) = (attachment.netns.clone(), attachment.interface.clone());
-        self.try_attach(name, attachment, uid, problem)
+        self.try_attach(name, attachment, actor, problem)
             .inspect_err(|_| self.close(netns.as_deref(), &interface))
     }
 
@@ -73,7 +74,7 @@ impl State {
         &mut self,
         name: &str,
         id: &str,
-        uid: u32,
+        actor: &Actor,
         recorded: Result<(), Refusal>,
     ) -> Result<control::Sandbox, Refusal> {
         let sandbox = self.desired.sandboxes.get(name).filter(|it| it.state.id == id);
@@ -84,8 +85,8 @@ impl State {
             self.try_configure(name)
         });
         match &opened {
-            Ok(()) => info!(sandbox = name, uid, "attached"),
-            Err(refusal) => drop(self.depart(name, Some(uid), &refusal.to_string())),
+            Ok(()) => info!(sandbox = name, uid = actor.uid, "attached"),
+            Err(refusal) => drop(self.depart(name, Some(actor), &refusal.to_string())),
         }
         opened.and_then(|()| self.describe_attached(name))
     }
@@ -102,10 +103,10 @@ impl State {
     }
 
     /// Returns `None` if there is no such sandbox.
-    pub(crate) fn detach(&mut self, name: &str, open: bool, uid: u32) -> Option<Detaching> {
+    pub(crate) fn detach(&mut self, name: &str, open: bool, actor: &Actor) -> Option<Detaching> {
         self.follow_links();
         let departure =
-            self.depart(name, Some(uid), if open { "left open" } else { "left closed" })?;
+            self.depart(name, Some(actor), if open { "left open" } else { "left closed" })?;
         let (caller, outcome) = oneshot::channel();
         departure.caller = Some((open, caller));
         Some((departure.sandbox.describe(None), outcome))
@@ -115,7 +116,7 @@ impl State {
     pub(super) fn depart(
         &mut self,
         name: &str,
-        uid: Option<u32>,
+        actor: Option<&Actor>,
         detail: &str,
     ) -> Option<&mut Departure> {
         let sandbox = self.desired.sandboxes.contains_key(name).then(|| self.take(name))??;
@@ -125,7 +126,7 @@ impl State {
         self.departures.push(Departure {
             sandbox,
             generation,
-            uid,
+            actor: actor.cloned(),
             detail: detail.into(),
             caller: None,
         });
@@ -136,9 +137,19 @@ impl State {
     pub(super) fn finish_departures(&mut self, in_force: u64) {
         while let Some(first) = self.departures.first().filter(|it| it.generation <= in_force) {
             let interface = self.remove_from_kernel(first.sandbox.slot);
-            let Departure { sandbox, uid, detail, caller, .. } = self.departures.remove(0);
-            info!(sandbox = sandbox.state.name, uid, detail, "detached");
-            self.parts.journal.append(&sandbox.change(Action::Detach, uid, Some(detail)));
+            let Departure { sandbox, actor, detail, caller, .. } = self.departures.remove(0);
+            info!(
+                sandbox = sandbox.state.name,
+                uid = actor.as_ref().map(|it| it.uid),
+                detail,
+                "detached"
+            );
+            self.abandon_questions(&sandbox.state);
+            self.parts.journal.append(&sandbox.change(
+                Action::Detach,
+                actor.as_ref(),
+                Some(detail),
+            ));
             if let Some((open, caller)) = caller {
                 let opened = interface.filter(|_| open).map_or(Ok(()), |it| it.open());
                 let _ = caller.send(opened.map_err(Refusal::from));
@@ -150,11 +161,11 @@ impl State {
         &mut self,
         name: &str,
         mut attachment: Attachment,
-        uid: u32,
+        actor: &Actor,
         problem: Option<String>,
     ) -> Result<Attaching, Refusal> {
         check(name, &attachment)?;
-        let keyring = self.parts.vault.open(&attachment.secrets, uid)?;
+        let keyring = self.parts.vault.open(&attachment.secrets, actor.uid)?;
         keyring.check()?;
         keyring.prepare_to_save(&mut attachment.secrets);
         let interface = Interface::find(attachment.netns.as_deref(), &attachment.interface)?;
@@ -172,8 +183,8 @@ impl State {
                 Err(Refusal::Conflict("name", taken))
             }
             (Some(_), _) => {
-                self.update(name, attachment, uid)?;
-                self.set_secrets(name, keyring, uid)?;
+                self.update(name, attachment, actor)?;
+                self.set_secrets(name, keyring, actor)?;
                 Ok(match self.desired.sandbox(name)? {
                     sandbox if !sandbox.is_ready => Attaching::Closed(sandbox.state.id.clone()),
                     _ => Attaching::Done(self.describe_attached(name)?.into()),
@@ -189,7 +200,7 @@ impl State {
                     return Ok(Attaching::Retry);
                 }
                 problem.map_or(Ok(()), |problem| Err(Refusal::Unavailable(problem)))?;
-                self.add(name, attachment, interface, keyring, uid)
+                self.add(name, attachment, interface, keyring, actor)
             }
         }
     }
@@ -200,9 +211,9 @@ impl State {
         attachment: Attachment,
         interface: Interface,
         keyring: Keyring,
-        uid: u32,
+        actor: &Actor,
     ) -> Result<Attaching, Refusal> {
-        let base = self.load(&attachment.policy, uid)?;
+        let base = self.load(&attachment.policy, actor)?;
         self.follow_quarantines(None)?;
         let mut addresses = attachment.addresses.clone();
         if addresses.is_empty() {
@@ -221,6 +232,7 @@ impl State {
             addresses,
             grants: Vec::new(),
             preset_grants: [].into(),
+            questions: Vec::new(),
             quarantined_by_name: false,
             replaced_secrets: [].into(),
             secret_hosts: Vec::new(),
@@ -230,7 +242,7 @@ impl State {
         let sandbox = self.admit(state, interface, base, keyring)?;
         let detail = Vec::from_iter(sandbox.layers().into_iter().chain(secrets)).join(", ");
         let entry =
-            sandbox.change(Action::Attach, Some(uid), Some(detail).filter(|it| !it.is_empty()));
+            sandbox.change(Action::Attach, Some(actor), Some(detail).filter(|it| !it.is_empty()));
         self.parts.journal.append(&entry);
         self.record_arrival_in_quarantine(&sandbox);
         self.save(name);

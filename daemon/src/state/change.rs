@@ -1,12 +1,11 @@
-//! Changes to an attached sandbox: its policy, its grants and its secrets.
+//! Changes to an attached sandbox: its policy and its secrets.
 
 use std::sync::Arc;
 
-use jiff::{SignedDuration, Timestamp};
-use outgate_api::control::{self, Attachment, Grant, Layer, NewGrant};
+use jiff::Timestamp;
+use outgate_api::actor::Actor;
+use outgate_api::control::{self, Attachment, Layer};
 use outgate_api::record::Action;
-use outgate_policy::{Source, one_line_rule};
-use tracing::error;
 
 use super::State;
 use crate::error::Refusal;
@@ -19,76 +18,22 @@ impl State {
         &mut self,
         name: &str,
         policy: Vec<Layer>,
-        uid: u32,
+        actor: &Actor,
     ) -> Result<control::Sandbox, Refusal> {
         let attachment =
             Attachment { policy, ..self.desired.sandbox(name)?.state.attachment.clone() };
-        self.update(name, attachment, uid)?;
-        Ok(self.desired.sandbox(name)?.describe(None))
-    }
-
-    pub(crate) fn grant(
-        &mut self,
-        name: &str,
-        grant: &NewGrant,
-        uid: u32,
-    ) -> Result<control::Sandbox, Refusal> {
-        let mut sandbox = self.desired.sandbox(name)?.clone();
-        let rule = one_line_rule(&grant.rule).map_err(|errors| Refusal::invalid("rule", errors))?;
-        let duration = SignedDuration::try_from_secs_f64(grant.seconds)
-            .ok()
-            .filter(SignedDuration::is_positive);
-        let expires = duration.and_then(|duration| Timestamp::now().checked_add(duration).ok());
-        let expires =
-            expires.ok_or(Refusal::invalid("seconds", "it must be a positive duration"))?;
-        sandbox.state.grants.retain(|grant| grant.rule != rule);
-        if sandbox.state.grants.len() >= MAX_GRANTS {
-            return Err(Refusal::invalid(
-                "rule",
-                format!("a sandbox can have at most {MAX_GRANTS} grants"),
-            ));
-        }
-        let detail = format!("{rule} until {expires:.0}");
-        let grant = Grant { rule, expires };
-        let preset = self.parts.loader.preset_grant(&grant);
-        let source = preset.clone().unwrap_or_else(|| Source::grant(&grant.rule, expires));
-        sandbox.state.preset_grants.extend(preset.map(|it| (grant.rule.clone(), it)));
-        sandbox.state.grants.push(grant);
-        let sandbox = self.recompile(sandbox)?;
-        self.apply(sandbox.clone(), Action::Grant, Some(uid), Some(detail));
-
-        let mut warnings = self.desired.judge(&sandbox.effective.policy).overrides(&source);
-        if sandbox.is_quarantined {
-            let cure = format!("`outgate release {name}` ends that");
-            warnings.insert(0, format!("{name} is in quarantine, so nothing passes; {cure}"));
-        }
-        Ok(control::Sandbox { warnings, ..sandbox.describe(None) })
-    }
-
-    /// Withdraws one grant, or all.
-    pub(crate) fn revoke(
-        &mut self,
-        name: &str,
-        rule: Option<&str>,
-        uid: u32,
-    ) -> Result<control::Sandbox, Refusal> {
-        let mut sandbox = self.desired.sandbox(name)?.clone();
-        let rule = rule
-            .map(one_line_rule)
-            .transpose()
-            .map_err(|errors| Refusal::invalid("rule", errors))?;
-        let is_meant = |grant: &Grant| rule.as_ref().is_none_or(|rule| *rule == grant.rule);
-        if let Some(gone) = remove_grants(&mut sandbox.state, is_meant) {
-            let sandbox = self.recompile(sandbox)?;
-            self.apply(sandbox, Action::Revoke, Some(uid), Some(gone));
-        }
+        self.update(name, attachment, actor)?;
         Ok(self.desired.sandbox(name)?.describe(None))
     }
 
     /// Reads the layers of a request.
-    pub(crate) fn load(&mut self, layers: &[Layer], uid: u32) -> Result<Arc<Compiled>, Refusal> {
+    pub(crate) fn load(
+        &mut self,
+        layers: &[Layer],
+        actor: &Actor,
+    ) -> Result<Arc<Compiled>, Refusal> {
         // Errors quote the file, which we read as root.
-        if uid != 0 && layers.iter().any(|layer| matches!(layer, Layer::File(_))) {
+        if actor.uid != 0 && layers.iter().any(|layer| matches!(layer, Layer::File(_))) {
             let why = "only root may name a file; send its text, or a name";
             return Err(Refusal::Forbidden("policy", why.into()));
         }
@@ -100,9 +45,9 @@ impl State {
         &mut self,
         name: &str,
         attachment: Attachment,
-        uid: u32,
+        actor: &Actor,
     ) -> Result<(), Refusal> {
-        let base = self.load(&attachment.policy, uid)?;
+        let base = self.load(&attachment.policy, actor)?;
         let mut sandbox = self.desired.sandbox(name)?.clone();
         if sandbox.state.attachment == attachment && Arc::ptr_eq(&sandbox.base, &base) {
             return Ok(());
@@ -113,9 +58,9 @@ impl State {
         let detail = Vec::from_iter(attachment.policy.iter().map(policies::describe)).join(", ");
         sandbox.state.attachment = attachment;
         let sandbox = self.recompile(AttachedSandbox { base, policy_error: None, ..sandbox })?;
-        self.apply(sandbox, Action::Update, Some(uid), Some(detail));
+        self.apply(sandbox, Action::Update, Some(actor), Some(detail));
         // Its labels may have changed.
-        self.apply_quarantines(Some(uid));
+        self.apply_quarantines(Some(actor));
         Ok(())
     }
 
@@ -124,7 +69,7 @@ impl State {
         &mut self,
         name: &str,
         mut keyring: Keyring,
-        uid: u32,
+        actor: &Actor,
     ) -> Result<(), Refusal> {
         let mut sandbox = self.desired.sandbox(name)?.clone();
         if keyring.succeed(&sandbox.keyring) {
@@ -133,7 +78,7 @@ impl State {
             self.apply(
                 AttachedSandbox { keyring, ..sandbox },
                 Action::Update,
-                Some(uid),
+                Some(actor),
                 Some(detail),
             );
         }
@@ -147,29 +92,6 @@ impl State {
             sandbox.keyring.refresh();
             sandbox.revision += 1;
             self.put(sandbox);
-        }
-    }
-
-    /// Has open connections judged again wherever a rule or a grant has run out. New connections need
-    /// no help, because the judge looks at the time itself.
-    pub(super) fn expire(&mut self) {
-        let now = Timestamp::now();
-        self.expire_ceiling(now);
-        for old in self.select(|sandbox| sandbox.expiry.is_some_and(|expiry| expiry <= now)) {
-            let mut sandbox = old.clone();
-            let gone = remove_grants(&mut sandbox.state, |grant| grant.expires <= now);
-            match self.recompile(sandbox) {
-                Ok(sandbox) => self.apply(
-                    sandbox,
-                    Action::Expire,
-                    None,
-                    gone.or(Some("a rule of the policy".into())),
-                ),
-                Err(refusal) => {
-                    error!(sandbox = old.state.name, %refusal, "cannot drop expired grants; they no longer apply");
-                    self.put(AttachedSandbox { expiry: None, revision: old.revision + 1, ..old });
-                }
-            }
         }
     }
 
@@ -206,12 +128,3 @@ pub(super) fn next_expiry(state: &SandboxState, effective: &Compiled) -> Option<
     let grants = state.grants.iter().map(|grant| grant.expires);
     grants.chain(effective.policy.next_expiry(Timestamp::now())).min()
 }
-
-/// Returns the rules of the grants that were removed, if any were.
-fn remove_grants(state: &mut SandboxState, is_meant: impl Fn(&Grant) -> bool) -> Option<String> {
-    let rules = Vec::from_iter(state.grants.extract_if(.., |it| is_meant(it)).map(|it| it.rule));
-    state.preset_grants.retain(|rule, _| !rules.contains(rule));
-    (!rules.is_empty()).then(|| rules.join(", "))
-}
-
-const MAX_GRANTS: usize = 256;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use outgate_api::actor::Actor;
 use outgate_api::record::{Action, Entry, Event};
 use outgate_api::secret::SecretConfig;
 use tracing::info;
@@ -34,7 +35,11 @@ impl State {
     }
 
     /// Changes nothing if it fails. The policy files and the CA's are for the caller to read again.
-    pub(crate) fn set_config(&mut self, new: NewConfig, uid: Option<u32>) -> Result<(), Error> {
+    pub(crate) fn set_config(
+        &mut self,
+        new: NewConfig,
+        actor: Option<&Actor>,
+    ) -> Result<(), Error> {
         let NewConfig { config, vault, changed } = new;
         let old = Arc::clone(&self.desired.global);
         let network =
@@ -52,7 +57,7 @@ impl State {
         let global = self.global_mut();
         (global.config, global.network) = (config, network);
         if let Some(ceiling) = ceiling {
-            self.apply_ceiling(ceiling, Action::Update, uid);
+            self.apply_ceiling(ceiling, Action::Update, actor);
         }
         for old in self.select(|sandbox| !sandbox.keyring.is_empty()) {
             let keyring =
@@ -61,8 +66,8 @@ impl State {
         }
         self.save_secret_hosts();
         let changed = changed.join(", ");
-        info!(changed, uid, "the config changed");
-        self.record_when_in_force(config_record(Action::Update, uid, &changed));
+        info!(changed, uid = actor.map(|it| it.uid), "the config changed");
+        self.record_when_in_force(config_record(Action::Update, actor, &changed));
         Ok(())
     }
 
@@ -87,12 +92,12 @@ impl State {
         }
     }
 
-    pub(crate) fn reject_config(&self, error: &str, uid: Option<u32>) {
-        self.parts.journal.append(&config_record(Action::Reject, uid, error));
+    pub(crate) fn reject_config(&self, error: &str, actor: Option<&Actor>) {
+        self.parts.journal.append(&config_record(Action::Reject, actor, error));
     }
 }
 
-fn config_record(action: Action, uid: Option<u32>, detail: &str) -> Entry {
+fn config_record(action: Action, actor: Option<&Actor>, detail: &str) -> Entry {
     let detail = Some(format!("the config: {}", shorten(detail)));
-    Entry { action: Some(action), uid, detail, ..Entry::new(Event::Policy) }
+    Entry { action: Some(action), detail, ..Actor::sign(actor, Entry::new(Event::Policy)) }
 }

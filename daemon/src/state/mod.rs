@@ -8,9 +8,11 @@ mod attachment;
 mod change;
 mod config;
 mod events;
+mod grants;
 mod kernel;
 mod pods;
 mod quarantine;
+mod questions;
 mod reload;
 mod restore;
 mod take_over;
@@ -19,6 +21,7 @@ mod thread;
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
+use outgate_api::actor::Actor;
 use outgate_api::journal::Journal;
 use outgate_api::record::{Action, Entry};
 use outgate_common::text::error_chain;
@@ -169,8 +172,15 @@ impl State {
     /// Starts a new generation, if anything has changed.
     pub(crate) fn publish(&mut self) -> Option<Update> {
         self.parts.manifest.save();
-        if self.changed.is_empty() && Arc::ptr_eq(&self.published, &self.desired.global) {
+        let concerns_all = !Arc::ptr_eq(&self.published, &self.desired.global);
+        if self.changed.is_empty() && !concerns_all {
             return None;
+        }
+        if self.desired.global.phase.is_live() {
+            let asking = |it: &AttachedSandbox| it.state.pending().next().is_some();
+            let all = concerns_all.then(|| self.select(asking)).into_iter().flatten();
+            let names = Vec::from_iter(all.map(|it| it.state.name).chain(self.changed.clone()));
+            names.iter().for_each(|name| self.review_questions(name));
         }
         self.desired.generation += 1;
         self.published = Arc::clone(&self.desired.global);
@@ -274,21 +284,37 @@ impl State {
     /// Puts a changed sandbox in force, saves it and records the change.
     fn apply(
         &mut self,
-        mut sandbox: AttachedSandbox,
+        sandbox: AttachedSandbox,
         action: Action,
-        uid: Option<u32>,
+        actor: Option<&Actor>,
         detail: Option<String>,
     ) {
+        let record = sandbox.change(action, actor, detail);
+        self.commit(sandbox, [record]);
+    }
+
+    /// The same, for a change that has records of its own.
+    fn commit(&mut self, mut sandbox: AttachedSandbox, records: impl IntoIterator<Item = Entry>) {
         let name = sandbox.state.name.clone();
-        info!(sandbox = name, action = json!(action).as_str(), uid, detail, "changed");
-        let entry = sandbox.change(action, uid, detail);
         sandbox.revision += 1;
         self.put(sandbox);
         self.configure(&name);
-        self.record_when_in_force(entry);
-        if action == Action::Quarantine {
-            // The kernel enforces it, whatever the worker does. Earlier records go first.
-            self.write_pending_records(u64::MAX);
+        for record in records {
+            let Entry { action, uid: caller, user, detail, .. } = &record;
+            info!(
+                sandbox = name,
+                action = json!(action).as_str(),
+                uid = caller,
+                user,
+                detail,
+                "changed"
+            );
+            let is_quarantine = *action == Some(Action::Quarantine);
+            self.record_when_in_force(record);
+            if is_quarantine {
+                // The kernel enforces it, whatever the worker does. Earlier records go first.
+                self.write_pending_records(u64::MAX);
+            }
         }
         self.save(&name);
     }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use outgate_api::actor::Actor;
 use outgate_api::control::Layer;
 use outgate_api::kubernetes::Pod;
 use outgate_api::record::Action;
@@ -32,17 +33,17 @@ impl State {
     /// Reads the section again, and gives the pods that it moved.
     pub(super) fn reload_kubernetes_section(
         &mut self,
-        uid: Option<u32>,
+        actor: Option<&Actor>,
     ) -> Result<Vec<String>, String> {
         let section = self.read_kubernetes_section().map_err(|error| {
             error!(error, "the config's `kubernetes` section was not taken; the old one stays");
             format!("the old `kubernetes` section stays: {error}")
         })?;
         if section != self.desired.global.kubernetes {
-            info!(uid, "the config's `kubernetes` section changed");
+            info!(uid = actor.map(|it| it.uid), "the config's `kubernetes` section changed");
             self.global_mut().kubernetes = section;
         }
-        let moved = self.move_pods(uid);
+        let moved = self.move_pods(actor);
         match Vec::from_iter(self.pods.obstacles.iter().map(String::as_str)) {
             obstacles if obstacles.is_empty() => Ok(moved),
             obstacles => Err(format!("some pods keep their policy:\n{}", obstacles.join("\n"))),
@@ -51,7 +52,7 @@ impl State {
 
     /// Gives each pod the policy that the section has for it now. Tried again and again, this also
     /// catches a pod that was being added during a change, and a policy file that came late.
-    pub(super) fn move_pods(&mut self, uid: Option<u32>) -> Vec<String> {
+    pub(super) fn move_pods(&mut self, actor: Option<&Actor>) -> Vec<String> {
         let due = self.desired.sandboxes.iter().filter_map(|(name, sandbox)| {
             let pod = sandbox.state.attachment.pod.as_ref()?;
             let offer = self.desired.global.kubernetes.offer(&pod.namespace);
@@ -64,7 +65,7 @@ impl State {
             (Vec::new(), BTreeSet::new(), BTreeSet::new());
         for (name, pod) in due.collect::<Vec<_>>() {
             let policy = pod.given.clone().unwrap_or_default();
-            let Err(refusal) = self.move_pod(&name, pod, uid) else {
+            let Err(refusal) = self.move_pod(&name, pod, actor) else {
                 moved.push(name);
                 continue;
             };
@@ -74,7 +75,7 @@ impl State {
             {
                 error!(sandbox = name, error = obstacle, "a pod keeps its old policy");
                 let detail = super::reload::shorten(&obstacle);
-                self.parts.journal.append(&sandbox.change(Action::Reject, uid, Some(detail)));
+                self.parts.journal.append(&sandbox.change(Action::Reject, actor, Some(detail)));
             }
             obstacles.insert(obstacle);
             unreached.insert(policy);
@@ -86,15 +87,15 @@ impl State {
         moved
     }
 
-    fn move_pod(&mut self, name: &str, pod: Pod, uid: Option<u32>) -> Result<(), Refusal> {
+    fn move_pod(&mut self, name: &str, pod: Pod, actor: Option<&Actor>) -> Result<(), Refusal> {
         let mut sandbox = self.desired.sandbox(name)?.clone();
         let policy = pod.given.as_deref().unwrap_or("no policy");
         let detail = format!("{policy}, by the config's `kubernetes` section");
         sandbox.state.attachment.policy = pod.given.iter().cloned().map(Layer::Name).collect();
         sandbox.state.attachment.pod = Some(pod);
-        let base = self.load(&sandbox.state.attachment.policy, 0)?;
+        let base = self.load(&sandbox.state.attachment.policy, &Actor::default())?;
         let sandbox = self.recompile(AttachedSandbox { base, policy_error: None, ..sandbox })?;
-        self.apply(sandbox, Action::Update, uid, Some(detail));
+        self.apply(sandbox, Action::Update, actor, Some(detail));
         Ok(())
     }
 

@@ -5,6 +5,7 @@
 //! quarantine of the labels that identify it, so that it stays cut off when it is started again.
 
 use jiff::Timestamp;
+use outgate_api::actor::Actor;
 use outgate_api::control::{self, StandingQuarantine};
 use outgate_api::record::{Action, Entry, Event, Labels};
 use tracing::{error, warn};
@@ -37,7 +38,7 @@ impl State {
         &mut self,
         selection: &Selection,
         workload: Option<Labels>,
-        uid: u32,
+        actor: &Actor,
     ) -> Result<Vec<control::Sandbox>, Refusal> {
         let (labels, sandbox) = match selection {
             Selection::Labels(labels) => (Some(labels.clone()), None),
@@ -54,18 +55,18 @@ impl State {
             labels,
             sandbox,
             since: Timestamp::now(),
-            uid,
+            actor: actor.clone(),
         });
         let saved = standing.clone().map_or(Ok(()), |standing| self.quarantines.add(standing));
         let is_attached = |name: &String| self.desired.sandboxes.contains_key(name);
         match standing.filter(|it| !it.sandbox.as_ref().is_some_and(is_attached)) {
             Some(standing) if saved.is_ok() => {
-                self.record_standing(Action::Quarantine, &standing, uid)
+                self.record_standing(Action::Quarantine, &standing, actor)
             }
             Some(_) => self.edit(selection, |state| state.quarantined_by_name = true),
             None => {}
         }
-        self.apply_quarantines(Some(uid));
+        self.apply_quarantines(Some(actor));
         saved.step("save the quarantine, so it covers only the sandboxes that are attached now")?;
         Ok(self.select(|it| selection.includes(it)).iter().map(|it| it.describe(None)).collect())
     }
@@ -81,7 +82,7 @@ impl State {
     pub(crate) fn release(
         &mut self,
         selection: &Selection,
-        uid: u32,
+        actor: &Actor,
     ) -> Result<Vec<control::Sandbox>, Refusal> {
         let named = match selection {
             Selection::Name(name) => {
@@ -100,7 +101,7 @@ impl State {
         for standing in &ended {
             // A container that runs has a record of its own.
             if named.is_none() {
-                self.record_standing(Action::Release, standing, uid);
+                self.record_standing(Action::Release, standing, actor);
             }
         }
         let standing = self.quarantines.all();
@@ -115,7 +116,7 @@ impl State {
                     (false, covering.map(|it| it.since).collect());
             }),
         }
-        self.apply_quarantines(Some(uid));
+        self.apply_quarantines(Some(actor));
         Ok(self
             .select(|it| selection.includes(it))
             .iter()
@@ -124,16 +125,16 @@ impl State {
     }
 
     /// Takes in the standing quarantines that other processes have begun or ended.
-    pub(super) fn follow_quarantines(&mut self, uid: Option<u32>) -> Result<(), Refusal> {
+    pub(super) fn follow_quarantines(&mut self, actor: Option<&Actor>) -> Result<(), Refusal> {
         self.quarantines.refresh().step("read the standing quarantines")?;
         if self.quarantines.all() != self.desired.global.quarantines {
-            self.apply_quarantines(uid);
+            self.apply_quarantines(actor);
         }
         Ok(())
     }
 
     /// Cuts off and releases the sandboxes for which that is due.
-    pub(super) fn apply_quarantines(&mut self, uid: Option<u32>) {
+    pub(super) fn apply_quarantines(&mut self, actor: Option<&Actor>) {
         let standing = self.quarantines.all();
         if standing != self.desired.global.quarantines {
             self.global_mut().quarantines = standing;
@@ -149,8 +150,9 @@ impl State {
         for sandbox in due {
             let action = if sandbox.is_quarantined { Action::Quarantine } else { Action::Release };
             let holder = self.holder(&sandbox.state).filter(|_| !sandbox.state.quarantined_by_name);
-            let (uid, detail) = (uid.or(holder.map(|it| it.uid)), holder.map(detail));
-            self.apply(sandbox, action, uid, detail);
+            let record =
+                sandbox.change(action, actor.or(holder.map(|it| &it.actor)), holder.map(detail));
+            self.commit(sandbox, [record]);
         }
     }
 
@@ -163,7 +165,8 @@ impl State {
             self.holder(&sandbox.state).filter(|_| !sandbox.state.quarantined_by_name)
         {
             warn!(sandbox = sandbox.state.name, by = holder.arguments(), "it starts in quarantine");
-            let entry = sandbox.change(Action::Quarantine, Some(holder.uid), Some(detail(holder)));
+            let entry =
+                sandbox.change(Action::Quarantine, Some(&holder.actor), Some(detail(holder)));
             self.parts.journal.append(&entry);
         }
     }
@@ -176,7 +179,7 @@ impl State {
                 labels,
                 sandbox: Some(state.name.clone()),
                 since: Timestamp::now(),
-                uid: 0,
+                actor: Actor::default(),
             };
             if let Err(error) = self.quarantines.add(standing) {
                 error!(sandbox = state.name, %error, "its quarantine will end if it is started again");
@@ -201,9 +204,13 @@ impl State {
         }
     }
 
-    fn record_standing(&self, action: Action, standing: &StandingQuarantine, uid: u32) {
-        let (action, uid, detail) = (Some(action), Some(uid), Some(detail(standing)));
-        self.parts.journal.append(&Entry { action, uid, detail, ..Entry::new(Event::Policy) });
+    fn record_standing(&self, action: Action, standing: &StandingQuarantine, actor: &Actor) {
+        let entry = Actor::sign(Some(actor), Entry::new(Event::Policy));
+        self.parts.journal.append(&Entry {
+            action: Some(action),
+            detail: Some(detail(standing)),
+            ..entry
+        });
     }
 }
 

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use jiff::Timestamp;
+use outgate_api::actor::Actor;
 use outgate_api::control::{Layer, Reloaded};
 use outgate_api::record::{Action, Entry, Event};
 use outgate_common::text::error_chain;
@@ -21,10 +22,10 @@ type Reading = Result<Arc<Compiled>, String>;
 
 impl State {
     /// Reads every file again, presets and the CA's too. Those that are good are taken even if others are not.
-    pub(crate) fn reload(&mut self, uid: Option<u32>) -> Result<Reloaded, Refusal> {
+    pub(crate) fn reload(&mut self, actor: Option<&Actor>) -> Result<Reloaded, Refusal> {
         let paths = self.policy_paths();
-        let reloaded = self.reload_paths(&paths, Presets::Refresh, uid);
-        let reloaded = match (reloaded, self.reload_kubernetes_section(uid)) {
+        let reloaded = self.reload_paths(&paths, Presets::Refresh, actor);
+        let reloaded = match (reloaded, self.reload_kubernetes_section(actor)) {
             (Ok(reloaded), Ok(moved)) => {
                 let changed = BTreeSet::from_iter(reloaded.changed.into_iter().chain(moved));
                 let deleted = std::mem::take(&mut self.deleted_policies).into_iter().collect();
@@ -78,10 +79,10 @@ impl State {
         &mut self,
         paths: &HashSet<PathBuf>,
         presets: Presets,
-        uid: Option<u32>,
+        actor: Option<&Actor>,
     ) -> Result<Reloaded, Refusal> {
         let (mut reloaded, mut errors) = (Reloaded::default(), BTreeSet::new());
-        match self.reload_ceiling(paths, presets, uid) {
+        match self.reload_ceiling(paths, presets, actor) {
             Ok(changed) => reloaded.ceiling_changed = changed,
             Err(error) => drop(errors.insert(error)),
         }
@@ -100,13 +101,13 @@ impl State {
                     reading
                 }
             };
-            match self.reload_sandbox(sandbox, reading, uid) {
+            match self.reload_sandbox(sandbox, reading, actor) {
                 Ok(true) => reloaded.changed.push(name.clone()),
                 Ok(false) => {}
                 Err(error) => drop(errors.insert(error)),
             }
         }
-        let unused = self.reload_policy_folder(paths, &errors, uid);
+        let unused = self.reload_policy_folder(paths, &errors, actor);
         errors.extend(unused);
         if errors.is_empty() {
             return Ok(reloaded);
@@ -124,11 +125,11 @@ impl State {
         &mut self,
         paths: &HashSet<PathBuf>,
         reported: &BTreeSet<String>,
-        uid: Option<u32>,
+        actor: Option<&Actor>,
     ) -> Vec<String> {
         let Some(mut folder) = self.desired.global.policy_folder.clone() else { return Vec::new() };
         // A reload says it all again. A new daemon has read nothing, and so misses every policy.
-        let known = if uid.is_some() || folder.is_empty() {
+        let known = if actor.is_some() || folder.is_empty() {
             [].into()
         } else {
             self.desired.policy_errors()
@@ -138,9 +139,8 @@ impl State {
         self.global_mut().policy_folder = Some(folder);
         let record = |action, detail| Entry {
             action: Some(action),
-            uid,
             detail: Some(detail),
-            ..Entry::new(Event::Policy)
+            ..Actor::sign(actor, Entry::new(Event::Policy))
         };
         for name in deleted {
             warn!(policy = name, "a policy's file was deleted, so no sandbox can start with it");
@@ -165,7 +165,7 @@ impl State {
         &mut self,
         old: &AttachedSandbox,
         reading: Reading,
-        uid: Option<u32>,
+        actor: Option<&Actor>,
     ) -> Result<bool, String> {
         let recompile = |base| {
             let sandbox =
@@ -173,8 +173,8 @@ impl State {
             sandbox.map_err(|refusal| refusal.to_string())
         };
         let mut sandbox = reading.and_then(recompile).inspect_err(|error| {
-            if uid.is_some() || old.policy_error.as_ref() != Some(error) {
-                self.parts.journal.append(&old.change(Action::Reject, uid, Some(shorten(error))));
+            if actor.is_some() || old.policy_error.as_ref() != Some(error) {
+                self.parts.journal.append(&old.change(Action::Reject, actor, Some(shorten(error))));
             }
             self.put(AttachedSandbox { policy_error: Some(error.clone()), ..old.clone() });
         })?;
@@ -182,7 +182,7 @@ impl State {
         sandbox.expiry = old.expiry.filter(|&due| due <= Timestamp::now()).or(sandbox.expiry);
         if sandbox.effective.policy.hash() != old.effective.policy.hash() {
             let detail = sandbox.layers().join(", ");
-            self.apply(sandbox, Action::Update, uid, Some(detail));
+            self.apply(sandbox, Action::Update, actor, Some(detail));
             return Ok(true);
         }
         let needs_saving = sandbox.base.key != old.base.key;
@@ -197,7 +197,7 @@ impl State {
         &mut self,
         paths: &HashSet<PathBuf>,
         presets: Presets,
-        uid: Option<u32>,
+        actor: Option<&Actor>,
     ) -> Result<bool, String> {
         let is_due = |it: &Ceiling| self.is_due(&it.layers, &it.compiled, paths, presets);
         let Some(old) = self.desired.global.ceiling.clone().filter(is_due) else {
@@ -205,18 +205,22 @@ impl State {
         };
         // The fault may be in a preset, and must still be reported although the old one could be kept.
         let presets = if old.error.is_some() { Presets::Refresh } else { presets };
-        let compiled =
-            self.parts.loader.reload(&old.layers, &old.compiled, presets).inspect_err(|error| {
+        let compiled = self
+            .parts
+            .loader
+            .reload(&old.layers, &old.compiled, presets)
+            .and_then(ceiling::check)
+            .inspect_err(|error| {
                 error!("the ceiling's file is invalid; the last good ceiling stays in force");
                 let detail = format!("the ceiling: {}", shorten(error));
-                self.parts.journal.append(&self.ceiling_record(Action::Reject, uid, detail));
+                self.parts.journal.append(&self.ceiling_record(Action::Reject, actor, detail));
                 self.global_mut().ceiling =
                     Some(Ceiling { error: Some(error.clone()), ..old.clone() });
             })?;
         let has_changed = compiled.policy.hash() != old.compiled.policy.hash();
         let ceiling = Ceiling { compiled, error: None, ..old };
         if has_changed {
-            self.apply_ceiling(Some(ceiling), Action::Update, uid);
+            self.apply_ceiling(Some(ceiling), Action::Update, actor);
         } else {
             self.global_mut().ceiling = Some(ceiling);
         }
@@ -227,7 +231,7 @@ impl State {
         &mut self,
         mut ceiling: Option<Ceiling>,
         action: Action,
-        uid: Option<u32>,
+        actor: Option<&Actor>,
     ) {
         if let Some(ceiling) = &mut ceiling {
             ceiling.expiry = ceiling.compiled.policy.next_expiry(Timestamp::now());
@@ -237,18 +241,26 @@ impl State {
         self.global_mut().ceiling = ceiling;
         self.configure_all();
         self.save_ceiling();
-        info!(action = serde_json::json!(action).as_str(), uid, "the ceiling changed");
-        self.record_when_in_force(self.ceiling_record(action, uid, "the ceiling".into()));
+        info!(
+            action = serde_json::json!(action).as_str(),
+            uid = actor.map(|it| it.uid),
+            "the ceiling changed"
+        );
+        self.record_when_in_force(self.ceiling_record(action, actor, "the ceiling".into()));
     }
 
-    pub(super) fn ceiling_record(&self, action: Action, uid: Option<u32>, detail: String) -> Entry {
+    pub(super) fn ceiling_record(
+        &self,
+        action: Action,
+        actor: Option<&Actor>,
+        detail: String,
+    ) -> Entry {
         let policy = self.desired.ceiling().map(|ceiling| Arc::clone(ceiling.hash()));
         Entry {
             action: Some(action),
-            uid,
             policy,
             detail: Some(detail),
-            ..Entry::new(Event::Policy)
+            ..Actor::sign(actor, Entry::new(Event::Policy))
         }
     }
 

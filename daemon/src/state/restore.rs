@@ -27,6 +27,7 @@ impl State {
             let Some(interface) = interface.filter(|it| self.parts.gateway.holder(it).is_none())
             else {
                 self.parts.store.iter_mut().for_each(|store| store.remove(&state.id));
+                self.abandon_questions(&state);
                 let detail = Some("its interface vanished while no daemon ran".into());
                 let entry = state.identity().entry(Event::Sandbox);
                 self.parts.journal.append(&Entry { action: Some(Action::Detach), detail, ..entry });

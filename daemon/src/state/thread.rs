@@ -18,6 +18,7 @@ use super::State;
 use crate::children::Recorder;
 use crate::desired::{Desired, Update};
 use crate::error::Refusal;
+use crate::reconciler::Raised;
 
 /// A handle on the thread.
 pub(crate) struct StateThread {
@@ -33,6 +34,8 @@ pub(crate) struct Inputs {
     pub(crate) in_force: watch::Receiver<Desired>,
     /// One for each worker, which empties it within the deadline of one batch.
     pub(crate) updates: Vec<mpsc::UnboundedSender<Update>>,
+    /// Each worker raises one at a time.
+    pub(crate) questions: mpsc::Receiver<Raised>,
 }
 
 enum Job {
@@ -88,7 +91,7 @@ impl StateThread {
 
 async fn run(
     mut state: State,
-    Inputs { host, recorder, mut in_force, mut updates }: Inputs,
+    Inputs { host, recorder, mut in_force, mut updates, mut questions }: Inputs,
     mut jobs: mpsc::Receiver<Job>,
     snapshot: watch::Sender<Desired>,
     started: oneshot::Sender<()>,
@@ -120,6 +123,7 @@ async fn run(
                 state.finish_changes(reached);
                 reply = Some(job(&mut state));
             }
+            Some((raise, worker)) = questions.recv(), if is_live => drop(worker.send(state.raise(raise))),
             Ok(()) = in_force.changed(), if state.awaits_worker() => {
                 let reached = in_force.borrow().generation;
                 state.finish_changes(reached);

@@ -28,8 +28,14 @@ fn version_1_opens_whole() {
         secrets: Vec::new(),
         ..Attachment::default()
     };
-    let grant = Grant { rule: "d.test".into(), expires: "2025-12-25T11:00:00Z".parse().unwrap() };
+    let grant = Grant {
+        id: None,
+        granted_by: None,
+        rule: "d.test".into(),
+        expires: "2025-12-25T11:00:00Z".parse().unwrap(),
+    };
     let state = SandboxState {
+        questions: Vec::new(),
         name: "build-17".into(),
         id: ID.into(),
         attached: "2025-12-25T10:00:00Z".parse().unwrap(),

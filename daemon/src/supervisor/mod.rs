@@ -9,6 +9,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use outgate_api::actor::Actor;
 use outgate_api::control::{self, Attachment};
 use outgate_api::journal::Unavailable;
 use outgate_ebpf::SandboxTable;
@@ -85,7 +86,7 @@ impl Supervisor {
     pub(crate) async fn quarantine(
         &self,
         selection: Selection,
-        uid: u32,
+        actor: Actor,
     ) -> Result<Vec<control::Sandbox>, Refusal> {
         // The state's thread may be busy. A sandbox that is not in the snapshot yet is opened by a
         // job that comes after ours.
@@ -104,7 +105,7 @@ impl Supervisor {
         };
         let (guards, names): (Vec<_>, Vec<_>) = selected.map(cut).unzip();
         let work = move |state: &mut State| {
-            let outcome = state.quarantine(&selection, workload, uid);
+            let outcome = state.quarantine(&selection, workload, &actor);
             // Only now do the sandboxes' own settings keep them cut off.
             drop(guards);
             state.settle_quarantine_flags(&names);
@@ -122,7 +123,7 @@ impl Supervisor {
         &self,
         name: String,
         attachment: Attachment,
-        uid: u32,
+        actor: Actor,
     ) -> Result<control::Sandbox, Refusal> {
         let _timer = self.metrics.attach_seconds.start_timer();
         // After a take-over, the API answers a moment before the worker does.
@@ -130,6 +131,7 @@ impl Supervisor {
         // Files and commands may be slow. The state finds their values in this keyring's feeds.
         let (secrets, mut keyring) = (attachment.secrets.clone(), None);
         if !secrets.is_empty() {
+            let uid = actor.uid;
             keyring = self.with_state(move |state| state.vault().open(&secrets, uid)).await.ok();
         }
         if let Some(keyring) = &keyring {
@@ -137,8 +139,9 @@ impl Supervisor {
         }
         loop {
             let (wanted, attachment, problem) = (name.clone(), attachment.clone(), self.problem());
+            let asker = actor.clone();
             let (begun, generation) =
-                self.run(move |state| state.attach(&wanted, attachment, uid, problem)).await?;
+                self.run(move |state| state.attach(&wanted, attachment, &asker, problem)).await?;
             let (begun, recorded) = (begun?, self.recorder.journal.flush());
             self.workers.reach(generation).await;
             match begun {
@@ -150,7 +153,7 @@ impl Supervisor {
                 Attaching::Closed(id) => {
                     let recorded = recorded.await.map_err(|error| self.unrecorded(error));
                     return self
-                        .with_state(move |state| state.finish_attach(&name, &id, uid, recorded))
+                        .with_state(move |state| state.finish_attach(&name, &id, &actor, recorded))
                         .await;
                 }
             }
@@ -162,10 +165,10 @@ impl Supervisor {
         &self,
         name: String,
         open: bool,
-        uid: u32,
+        actor: Actor,
     ) -> Result<Option<control::Sandbox>, Refusal> {
         let (detaching, generation) =
-            self.run(move |state| Ok(state.detach(&name, open, uid))).await?;
+            self.run(move |state| Ok(state.detach(&name, open, &actor))).await?;
         let Some((sandbox, outcome)) = detaching? else {
             // It may be leaving already, because its interface has vanished.
             self.workers.reach(generation).await;

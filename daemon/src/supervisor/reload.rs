@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use outgate_api::actor::Actor;
 use outgate_api::control::Reloaded;
 use outgate_common::text::error_chain;
 use tokio::task::spawn_blocking;
@@ -25,24 +26,25 @@ pub(crate) struct DaemonOptions {
 
 impl Supervisor {
     /// The config is taken whole or not at all. Either way, the policy files and the CA's are read.
-    pub(crate) async fn reload(&self, uid: Option<u32>) -> Result<Reloaded, Refusal> {
+    pub(crate) async fn reload(&self, actor: Option<Actor>) -> Result<Reloaded, Refusal> {
         let mut options = self.options.lock().await;
         let config = match &mut *options {
-            Some(options) => self.reload_config(options, uid).await,
+            Some(options) => self.reload_config(options, actor.clone()).await,
             None => Ok(Reloaded::default()),
         };
         let exporters = match (&config, &*options) {
             (Ok(_), Some(DaemonOptions { options, .. })) => self.reload_exporters(options).await,
             _ => Ok(false),
         };
-        let files = self.change(move |state| state.reload(uid)).await;
+        let asker = actor.clone();
+        let files = self.change(move |state| state.reload(asker.as_ref())).await;
         let mut reloaded = match config {
             Ok(reloaded) => reloaded,
             Err(error) => {
                 error!(error, "the config was not taken; the old one stays");
                 let others = files.err().map(|refusal| format!("\n{refusal}")).unwrap_or_default();
                 let refusal = Refusal::Rejected(format!("the old config stays: {error}{others}"));
-                self.state.run(move |state| state.reject_config(&error, uid)).await?;
+                self.state.run(move |state| state.reject_config(&error, actor.as_ref())).await?;
                 self.flush_journal().await;
                 return Err(refusal);
             }
@@ -78,7 +80,7 @@ impl Supervisor {
     async fn reload_config(
         &self,
         current: &mut DaemonOptions,
-        uid: Option<u32>,
+        actor: Option<Actor>,
     ) -> Result<Reloaded, String> {
         let old = current.clone();
         let (new, reloaded) =
@@ -90,7 +92,7 @@ impl Supervisor {
                 vault,
                 changed: reloaded.config.clone(),
             };
-            self.set_config(config, uid).await.map_err(|refusal| refusal.to_string())?;
+            self.set_config(config, actor).await.map_err(|refusal| refusal.to_string())?;
         }
         current.options = new;
         for (keys, remedy) in
@@ -103,14 +105,14 @@ impl Supervisor {
         Ok(reloaded)
     }
 
-    async fn set_config(&self, new: NewConfig, uid: Option<u32>) -> Result<(), Refusal> {
+    async fn set_config(&self, new: NewConfig, actor: Option<Actor>) -> Result<(), Refusal> {
         let ((secrets, before), new) =
             self.with_state(|state| Ok((state.prefetch_secrets(&new), new))).await?;
         secrets.settled().await;
         if let Some(loss) = secrets.loss_since(&before) {
             return Err(Refusal::Rejected(format!("the secret {loss}")));
         }
-        self.with_state(move |state| Ok(state.set_config(new, uid)?)).await
+        self.with_state(move |state| Ok(state.set_config(new, actor.as_ref())?)).await
     }
 }
 

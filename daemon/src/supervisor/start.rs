@@ -27,7 +27,7 @@ use crate::exporters::{Exporters, place_leases};
 use crate::metrics::Metrics;
 use crate::policies::PolicyLoader;
 use crate::policies::ceiling::{self, Ceiling};
-use crate::reconciler::{Resources, WorkerProcess, Workers, connect_filter};
+use crate::reconciler::{Raised, Resources, Services, WorkerProcess, Workers, connect_filter};
 use crate::secrets::{self, Vault};
 use crate::spools::{ManifestFile, Spools, recovery};
 use crate::state::{Inputs, Inventory, LoadedInventory, Parts, State, StateThread};
@@ -65,6 +65,7 @@ struct Starting {
     recorder: Recorder,
     sandbox_table: SandboxTable,
     recovery: AbortHandle,
+    questions: mpsc::Receiver<Raised>,
 }
 
 impl Prepared {
@@ -227,11 +228,13 @@ impl Prepared {
             recovery::start(&config, daemon.is_some(), &recorder.spools, &recorder.journal);
         let (recovered, recovery) = recovery.step("look for the records of gateways that died")?;
 
+        let (raised, questions) = mpsc::channel(1);
+        let sockets = Arc::new(GatewaySockets::of(&gateway)?);
         let resources = Resources {
             first: self.worker,
             listeners,
             inbound: self.inbound,
-            sockets: Arc::new(GatewaySockets::of(&gateway)?),
+            services: Arc::new(Services { sockets, raised }),
             filter,
             authority: Arc::clone(&authority),
             recorder: recorder.clone(),
@@ -248,8 +251,16 @@ impl Prepared {
             store,
             metrics: Arc::clone(&metrics),
         };
-        let starting =
-            Starting { options, host, authority, metrics, recorder, sandbox_table, recovery };
+        let starting = Starting {
+            options,
+            host,
+            authority,
+            metrics,
+            recorder,
+            sandbox_table,
+            recovery,
+            questions,
+        };
         Ok((
             starting,
             State::new(parts, config, network, ceiling),
@@ -266,12 +277,22 @@ impl Starting {
         state: State,
         (workers, updates): (Workers, Vec<mpsc::UnboundedSender<Update>>),
     ) -> Result<Arc<Supervisor>, Error> {
-        let Self { options, host, authority, metrics, recorder, sandbox_table, recovery } = self;
+        let Self {
+            options,
+            host,
+            authority,
+            metrics,
+            recorder,
+            sandbox_table,
+            recovery,
+            questions,
+        } = self;
         let inputs = Inputs {
             host,
             recorder: recorder.clone(),
             in_force: workers.in_force.clone(),
             updates,
+            questions,
         };
         let state = StateThread::spawn(state, inputs).await.step("start a thread")?;
         let metrics_address = options.as_ref().and_then(|it| it.options.listen.metrics);

@@ -121,7 +121,8 @@ impl DockerApi {
         let exchange = async {
             let method = if body.is_some() { Method::POST } else { Method::GET };
             let stream = UnixStream::connect(&self.0)?;
-            let response = http::request(stream, method, path, body.as_ref()).await?;
+            let response =
+                http::request(stream, method, path, Default::default(), body.as_ref()).await?;
             if !response.status().is_success() {
                 let said = http::read(response.into_body()).await?;
                 return Err(String::from_utf8_lossy(&said).trim().into());

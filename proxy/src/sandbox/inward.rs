@@ -24,7 +24,7 @@ impl InwardRoute {
                 if !inbound::admits(judge.ceiling, client, is_local, port) {
                     return Err(Reason::Ceiling.into());
                 }
-                Ok(Decision { verdict: Verdict::Allow, reason: Reason::Published, rule: None })
+                Ok(Decision { verdict: Verdict::Allow, ..Reason::Published.into() })
             }
             Self::Neighbour { ref name, port, target } => {
                 let permit = judge.peer(name, port, SocketAddr::from((target.address(), port)))?;

@@ -46,7 +46,7 @@ impl LateRecords {
         let now = Timestamp::now();
         let entry = Entry {
             occurred: Some(now),
-            ..command.clone().entry(self.sandbox.entry(Event::Command), 0)
+            ..command.clone().entry(self.sandbox.entry(Event::Command), &Default::default())
         };
         let text = serde_json::to_vec(&LateRecord { version: LateRecord::VERSION, entry })?;
         let name = format!("{:020}-{}.json", now.as_nanosecond(), self.sandbox.id);
