@@ -60,6 +60,21 @@ pub struct Attachment {
     /// The network on which it and its neighbours can reach each other, as `peer` rules allow.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub network: Option<Network>,
+    /// What its records say of the processes behind its traffic. By default, `process`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub attribution: Option<Attribution>,
+}
+
+/// What a sandbox's records say of the processes behind its traffic, where the kernel knows them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Attribution {
+    /// Nothing. It is for a runtime that opens sockets on behalf of the sandbox, as gVisor can.
+    Nothing,
+    /// They name the process.
+    Process,
+    /// They name the process and its step, which only the init of `run` and `create` marks.
+    Step,
 }
 
 /// A sandbox's place among the sandboxes of one gateway that have the same network's name.

@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
 use outgate_api::journal::{GapOnCrash, Journal, OpenFlow};
-use outgate_api::record::{Direction, Ending, Entry, Event, Identity, Reason, Verdict};
+use outgate_api::record::{Direction, Ending, Entry, Event, Identity, Process, Reason, Verdict};
 use outgate_common::random;
 use outgate_ebpf::{self as ebpf, Flow, FlowEnd, FlowTotals, OrphanedFlows, Refused, SandboxId};
+use outgate_policy::escape;
 
 /// Dropping it closes the flows that are still open.
 pub(crate) struct KernelLog {
@@ -69,12 +70,14 @@ impl KernelLog {
                 protocol: Some(protocol(&packet).into()),
                 address: packet.peer,
                 port: packet.port,
-                ..denial(Event::Packet, packet.refusal)
+                ..caused_by(packet.process, denial(Event::Packet, packet.refusal))
             },
             ebpf::Event::Unreported(refusal, count) => {
                 Entry { count: Some(count), ..denial(Event::Gap, refusal) }
             }
-            ebpf::Event::Opened(flow) => return self.open(flow, blank(Event::Connect)),
+            ebpf::Event::Opened(flow, process) => {
+                return self.open(flow, caused_by(process, blank(Event::Connect)));
+            }
             ebpf::Event::Counted(flow, bytes) => {
                 return self.flows.get_mut(&flow).into_iter().for_each(|it| it.1.set_bytes(bytes));
             }
@@ -188,6 +191,11 @@ pub(crate) fn recover_flows(
         });
     }
     logs.into_values().for_each(KernelLog::leave_open);
+}
+
+fn caused_by(process: Option<ebpf::Process>, entry: Entry) -> Entry {
+    let Some(ebpf::Process { pid, exe, step }) = process else { return entry };
+    Entry { process: Some(Process { pid, exe: Some(escape(&exe).into()) }), step, ..entry }
 }
 
 fn protocol(packet: &Refused) -> String {

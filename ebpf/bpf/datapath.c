@@ -7,6 +7,7 @@
 #include "alias.h"
 #include "connect_filter.h"
 #include "neighbour.h"
+#include "process.h"
 
 // The proxy's UDP sockets are shared, so no sandbox may fill them.
 enum { QUERIES_PER_SECOND = 2000, DATAGRAMS_PER_SECOND = 20000, DATAGRAM_BURST = 2000 };
@@ -56,6 +57,7 @@ INLINE int to_gateway(struct __sk_buff *skb, const struct sandbox *sandbox, stru
     struct address source = alias(sandbox->id, source_slot(state, packet), packet->v6);
     if (rewrite(skb, packet, SOURCE, &source))
         return DROP;
+    skb->mark = packet->process;
     bpf_skb_change_type(skb, PACKET_TO_HOST);
     return bpf_redirect_peer(sandbox->gateway_veth, 0);
 }
@@ -80,10 +82,15 @@ int from_sandbox(struct __sk_buff *skb) {
         return advertisement_from_sandbox(skb, sandbox, state, &packet);
     if (!refusal && is_multicast(&packet))
         refusal = REFUSED_MULTICAST;
-    if (refusal)
+    if (refusal) {
+        packet.process = process_number(skb, sandbox);
         return report(sandbox, state, &packet, refusal, false);
+    }
 
     refusal = screen(sandbox, state, &packet);
+    // A connection is named by its SYN, so its other segments cost nothing.
+    if (refusal || packet.protocol != IPPROTO_TCP || is_opening(&packet))
+        packet.process = process_number(skb, sandbox);
     if (!refusal && sandbox->rule_count && packet.protocol == IPPROTO_TCP) {
         u32 direct = direct_out(skb, sandbox, state, &packet);
         if (direct == NOT_REFUSED)

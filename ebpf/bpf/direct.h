@@ -85,8 +85,8 @@ INLINE bool has_ended(const struct flow *flow) {
 
 // Enters the flow that a SYN begins, unless the supervisor could not be told of it.
 GLOBAL enum refusal open_flow(const struct sandbox *sandbox, struct state *state,
-                              const struct flow_key *ends, u32 kinds, const struct mac *peer_mac) {
-    REQUIRE(sandbox && state && ends && peer_mac, REFUSED_INBOUND);
+                              const struct flow_key *ends, u32 kinds, const struct packet *packet) {
+    REQUIRE(sandbox && state && ends && packet, REFUSED_INBOUND);
     // `make test-kernel` tries the verifier of 6.1, which wants a map's key on the stack.
     struct flow_key key = *ends;
     struct flow *earlier = bpf_map_lookup_elem(&flows, &key);
@@ -103,8 +103,13 @@ GLOBAL enum refusal open_flow(const struct sandbox *sandbox, struct state *state
     if (!event)
         return REFUSED_UNRECORDED;
     *event = (struct event){.key = key, .inbound = kinds != TO_SERVICE, .protocol = IPPROTO_TCP};
+    event->process = packet->process;
 
-    struct flow flow = {.opened = bpf_ktime_get_ns(), .kinds = kinds, .peer_mac = *peer_mac};
+    struct flow flow = {.opened = bpf_ktime_get_ns(), .kinds = kinds};
+    if (kinds == TO_SERVICE)
+        flow.peer_mac = sandbox->mac;
+    else
+        flow.peer_mac = packet->ethernet.from;
     flow.seen = flow.opened;
     if (earlier) {
         event->replaced = *earlier;
@@ -148,7 +153,7 @@ GLOBAL u32 direct_out(struct __sk_buff *skb, const struct sandbox *sandbox, stru
             return NOT_DIRECT;
         if (!release(skb, sandbox, state, packet, &sandbox->mac))
             return REFUSED_FOREIGN_SOURCE;
-        enum refusal refusal = open_flow(sandbox, state, &key, TO_SERVICE, &sandbox->mac);
+        enum refusal refusal = open_flow(sandbox, state, &key, TO_SERVICE, packet);
         if (refusal)
             return refusal;
     }
@@ -174,7 +179,7 @@ GLOBAL enum refusal direct_in(struct __sk_buff *skb, const struct sandbox *sandb
             return REFUSED_PROXY_INBOUND;
         if (!is_covered(sandbox, &key, kinds) || !owns(sandbox, state, &key.own, false))
             return REFUSED_INBOUND;
-        enum refusal refusal = open_flow(sandbox, state, &key, kinds, &packet->ethernet.from);
+        enum refusal refusal = open_flow(sandbox, state, &key, kinds, packet);
         if (refusal)
             return refusal;
     }

@@ -65,4 +65,5 @@ HELPER(long, redirect, u32 ifindex, u64 flags);
 HELPER(long, redirect_peer, u32 ifindex, u64 flags);
 HELPER(u32, get_socket_uid, void *skb);
 HELPER(long, sk_assign, void *context, void *socket, u64 flags);
+HELPER(void *, sk_storage_get, void *map, void *socket, void *value, u64 flags);
 HELPER(long, sk_release, void *socket);

@@ -4,7 +4,7 @@
 // version of the take-over protocol (`daemon/src/daemon/protocol.rs`).
 #pragma once
 
-#include "kernel.h"
+#include "socket_owner.h"
 
 // IPv4 addresses are held in their mapped form, `::ffff:a.b.c.d`.
 struct address {
@@ -60,6 +60,10 @@ enum sandbox_flag {
     NO_IPV6 = 4,
     // The journal is down, so no direct flow may begin.
     UNRECORDED = 8,
+    // Its sockets are its runtime's, so their owner is not the process behind a packet.
+    NO_PROCESSES = 16,
+    // Its init marks each command with its step.
+    HAS_STEPS = 32,
 };
 
 // Written by the supervisor alone.
@@ -130,19 +134,35 @@ struct event {
     // The earlier flow whose addresses and ports this one takes over, if any.
     struct flow replaced;
     struct flow_key key;
-    u32 padding;
+    // The number of the process that sent it, or 0.
+    u32 process;
     u8 refusal;
     u8 inbound;
     // The IP protocol if `key.peer` is set, otherwise the EtherType.
     u16 protocol;
 };
 
+enum { PROCESSES_EACH = 256, RECENT_PIDS = 32 };
+
+// A process's place is its number, modulo PROCESSES_EACH.
+struct process_key {
+    u32 sandbox, place;
+};
+
+struct process_numbers {
+    u32 last;
+    // The latest number for each remainder of a pid, so that a busy process needs only one.
+    u32 by_pid[RECENT_PIDS];
+};
+
 enum listener { TCP_V4, TCP_V6, UDP_V4, UDP_V6, LISTENER_COUNT };
 
-// The loader sets the real sizes of the first three.
+// The loader sets the real sizes of the first five.
 MAP(sandboxes, BPF_MAP_TYPE_HASH, u32, struct sandbox, 1, BPF_F_NO_PREALLOC);
 MAP(states, BPF_MAP_TYPE_HASH, u32, struct state, 1, BPF_F_NO_PREALLOC);
 MAP(flows, BPF_MAP_TYPE_HASH, struct flow_key, struct flow, 1, BPF_F_NO_PREALLOC);
+MAP(processes, BPF_MAP_TYPE_HASH, struct process_key, struct process, 1, BPF_F_NO_PREALLOC);
+MAP(process_numbers, BPF_MAP_TYPE_HASH, u32, struct process_numbers, 1, BPF_F_NO_PREALLOC);
 MAP(listeners, BPF_MAP_TYPE_SOCKMAP, u32, u32, LISTENER_COUNT, 0);
 MAP(entries, BPF_MAP_TYPE_PROG_ARRAY, u32, u32, 3, 0);
 
@@ -155,4 +175,5 @@ _Static_assert(sizeof(struct sandbox) == 1416, "see layout.rs");
 _Static_assert(sizeof(struct state) == 696, "see layout.rs");
 _Static_assert(sizeof(struct flow_key) == 40, "see layout.rs");
 _Static_assert(sizeof(struct flow) == 48, "see layout.rs");
+_Static_assert(sizeof(struct process_numbers) == 132, "see layout.rs");
 _Static_assert(sizeof(struct event) == 96, "see layout.rs");

@@ -41,6 +41,8 @@ struct packet {
     struct ethernet ethernet;
     u8 protocol;
     u8 v6;
+    // The number of the process that sent it, or 0; see `process.h`.
+    u32 process;
 };
 
 INLINE u32 difference(const struct address *a, const struct address *b) {

@@ -44,7 +44,7 @@ GLOBAL int report(const struct sandbox *sandbox, struct state *state, const stru
             __sync_fetch_and_add(&state->unreported[refusal], 1);
         return DROP;
     }
-    *event = (struct event){.refusal = refusal, .inbound = inbound};
+    *event = (struct event){.process = packet->process, .refusal = refusal, .inbound = inbound};
     event->key = key_of(sandbox, packet, inbound);
     event->protocol = is_unset(&event->key.peer) ? swap16(packet->ethernet.type) : packet->protocol;
     bpf_ringbuf_submit(event, 0);

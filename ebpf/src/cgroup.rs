@@ -102,7 +102,7 @@ impl Drop for WorkerCgroup {
 
 /// Opens our own cgroup through a mount that is attached nowhere, so that it does not matter where
 /// the host has mounted the hierarchy, or whether it is read-only there.
-fn mount_own() -> io::Result<OwnedFd> {
+pub(crate) fn mount_own() -> io::Result<OwnedFd> {
     // The namespace makes our cgroup the mount's root. From the host's own, mounting would also
     // reset the options of the whole hierarchy, such as `nsdelegate`.
     #[allow(unsafe_code)]

@@ -15,7 +15,9 @@ use crate::error::{Error, Step, missing};
 use crate::event::{self, EventHandler};
 use crate::flow_maps::FlowMaps;
 use crate::layout;
+use crate::process::ProcessMaps;
 use crate::sandbox_table::SandboxTable;
+use crate::socket_hook::{OWNERS, SocketHook};
 
 pub(crate) struct Datapath {
     pub(crate) programs: Ebpf,
@@ -24,6 +26,9 @@ pub(crate) struct Datapath {
     pub(crate) flows: HashMap<MapData, layout::FlowKey, layout::FlowState>,
     pub(crate) flow_maps: FlowMaps,
     pub(crate) listeners: SockMap<MapData>,
+    pub(crate) processes: ProcessMaps,
+    /// Without it traffic passes all the same, and no process is named.
+    pub(crate) socket_hook: Result<SocketHook, Error>,
     /// The maps that a successor keeps, by name.
     pub(crate) shared: Vec<(String, OwnedFd)>,
     /// While a descriptor of it is open, and no longer, entry programs find their way.
@@ -50,6 +55,11 @@ impl Datapath {
             .map_max_entries("sandboxes", capacity)
             .map_max_entries("states", capacity)
             .map_max_entries("flows", capacity.saturating_mul(FLOWS_EACH).min(MAX_FLOWS))
+            .map_max_entries(
+                "processes",
+                capacity.saturating_mul(layout::PROCESSES_EACH).min(MAX_PROCESSES),
+            )
+            .map_max_entries("process_numbers", capacity)
             .map_max_entries("events", ring.next_power_of_two());
         // aya takes an existing map only from a path.
         let mount = (!inherited.is_empty()).then(mount_bpffs).transpose().step("mount a bpffs")?;
@@ -60,7 +70,13 @@ impl Datapath {
             loader.map_pin_path(name, path);
         }
         let mut programs = loader.load(object).step("create the eBPF maps")?;
-        verify_classifiers(&mut programs)?;
+        let owners = map_fd(&programs, OWNERS)?;
+        let socket_hook = thread::scope(|scope| {
+            let attach = || SocketHook::attach(loader, owners);
+            let hook = thread::Builder::new().spawn_scoped(scope, attach).step("start a thread")?;
+            verify_classifiers(&mut programs)?;
+            Ok::<_, Error>(hook.join().unwrap_or_else(|it| resume_unwind(it)))
+        })?;
 
         let share = |name: &str| Ok((name.to_owned(), map_fd(&programs, name)?));
         Ok(Self {
@@ -72,6 +88,8 @@ impl Datapath {
             states: take(&mut programs, "states")?,
             flows: take(&mut programs, "flows")?,
             listeners: take(&mut programs, "listeners")?,
+            processes: ProcessMaps::take(&mut programs)?,
+            socket_hook,
             events: None,
             programs,
         })
@@ -112,7 +130,8 @@ impl Datapath {
 
     /// Passes on the events that are waiting, up to a bound, and returns whether there were any.
     pub(crate) fn events(&mut self, handle: EventHandler) -> bool {
-        self.events.as_mut().is_some_and(|ring| event::drain(ring, MAX_BATCH, handle))
+        let processes = Some(&self.processes.table);
+        self.events.as_mut().is_some_and(|ring| event::drain(ring, processes, MAX_BATCH, handle))
     }
 }
 
@@ -130,16 +149,18 @@ fn verify_classifiers(programs: &mut Ebpf) -> Result<(), Error> {
 }
 
 /// A file system that is attached nowhere, and goes with its descriptor.
-fn mount_bpffs() -> rustix::io::Result<OwnedFd> {
+pub(crate) fn mount_bpffs() -> rustix::io::Result<OwnedFd> {
     let context = fsopen("bpf", FsOpenFlags::FSOPEN_CLOEXEC)?;
     fsconfig_create(&context)?;
     fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())
 }
 
 pub(crate) fn map_fd(programs: &Ebpf, name: &str) -> Result<OwnedFd, Error> {
-    use Map::{HashMap, LpmTrie, ProgramArray, RingBuf, SockMap};
-    let Some(HashMap(map) | LpmTrie(map) | ProgramArray(map) | RingBuf(map) | SockMap(map)) =
-        programs.map(name)
+    use Map::{HashMap, LpmTrie, ProgramArray, RingBuf, SkStorage, SockMap};
+    let Some(
+        HashMap(map) | LpmTrie(map) | ProgramArray(map) | RingBuf(map) | SkStorage(map)
+        | SockMap(map),
+    ) = programs.map(name)
     else {
         return Err(missing(name));
     };
@@ -167,11 +188,23 @@ where
 }
 
 /// All maps but the connect filter's, of which each daemon's workers have their own.
-const SHARED: [&str; 6] = ["sandboxes", "states", "flows", "listeners", "entries", "events"];
+const SHARED: [&str; 9] = [
+    "sandboxes",
+    "states",
+    "flows",
+    "listeners",
+    "entries",
+    "events",
+    "processes",
+    "process_numbers",
+    OWNERS,
+];
 /// `MAX_FLOWS` of `direct.h`.
 const FLOWS_EACH: u32 = 4096;
 /// Of all sandboxes together; the table's buckets take 16 bytes for each.
 const MAX_FLOWS: u32 = 1 << 18;
+/// Likewise. It takes a thousand sandboxes to fill.
+const MAX_PROCESSES: u32 = 1 << 18;
 /// Room for a sandbox's whole burst of events.
 const RING_BYTES_EACH: u32 = 4096;
 const MIN_RING_BYTES: u32 = 1 << 16;

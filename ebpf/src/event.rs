@@ -6,6 +6,7 @@ use std::time::Duration;
 use aya::maps::{MapData, RingBuf};
 
 use crate::layout;
+use crate::process::{Process, ProcessTable};
 use crate::refusal::Refusal;
 use crate::sandbox_id::SandboxId;
 
@@ -16,8 +17,8 @@ pub enum Event {
     Refused(Refused),
     /// This many more were refused, too fast to be reported singly.
     Unreported(Refusal, u64),
-    /// A direct flow began.
-    Opened(Flow),
+    /// A direct flow began, by a process of the sandbox if that is known.
+    Opened(Flow, Option<Process>),
     /// A direct flow is still open, and has moved these bytes out and in.
     Counted(Flow, [u64; 2]),
     /// A direct flow is over.
@@ -37,6 +38,8 @@ pub struct Refused {
     pub peer: Option<IpAddr>,
     /// The destination port, if it had one.
     pub port: Option<u16>,
+    /// The process of the sandbox that sent it, if that is known.
+    pub process: Option<Process>,
 }
 
 /// A TCP connection that passes the proxy by: inbound, or to a passthrough.
@@ -81,30 +84,36 @@ pub enum FlowEnd {
 pub type EventHandler<'a> = &'a mut dyn FnMut(SandboxId, Event);
 
 /// Passes on up to `most` entries of the ring, and returns whether there were any.
-pub(crate) fn drain(ring: &mut RingBuf<MapData>, most: usize, handle: EventHandler) -> bool {
+pub(crate) fn drain(
+    ring: &mut RingBuf<MapData>,
+    processes: Option<&ProcessTable>,
+    most: usize,
+    handle: EventHandler,
+) -> bool {
     let mut taken = 0;
     while taken < most
         && let Some(bytes) = ring.next()
     {
-        layout::RawEvent::read(&bytes).iter().for_each(|raw| decode(raw, handle));
+        layout::RawEvent::read(&bytes).iter().for_each(|raw| decode(raw, processes, handle));
         taken += 1;
     }
     taken > 0
 }
 
-fn decode(raw: &layout::RawEvent, handle: EventHandler) {
+fn decode(raw: &layout::RawEvent, processes: Option<&ProcessTable>, handle: EventHandler) {
     let id = SandboxId(raw.key.id);
+    let process = processes.and_then(|table| table.get(id, raw.process));
     let inbound = raw.inbound != 0;
     let refusal = usize::from(raw.refusal).checked_sub(1).and_then(|n| Refusal::ALL.get(n));
     let Some(&refusal) = refusal else {
         if raw.replaced.opened != 0 {
             handle(id, closed(&raw.key, &raw.replaced));
         }
-        return handle(id, Event::Opened(flow(&raw.key, inbound)));
+        return handle(id, Event::Opened(flow(&raw.key, inbound), process));
     };
     let peer = (raw.key.peer.0 != [0; 16]).then(|| raw.key.peer.into());
     let port = Some(if inbound { raw.key.own_port } else { raw.key.peer_port }).filter(|&p| p != 0);
-    let refused = Refused { refusal, inbound, protocol: raw.protocol, peer, port };
+    let refused = Refused { refusal, inbound, protocol: raw.protocol, peer, port, process };
     handle(id, Event::Refused(refused));
 }
 

@@ -73,7 +73,7 @@ impl OrphanedFlows {
 
     /// Passes on the events that the gateway had not taken, and then the last state of each flow.
     pub fn read(mut self, handle: EventHandler) {
-        event::drain(&mut self.events, usize::MAX, handle);
+        event::drain(&mut self.events, None, usize::MAX, handle);
         for (key, flow) in self.flows.iter().filter_map(Result::ok) {
             let has_ended = matches!(event::end_of(&flow), FlowEnd::Finished | FlowEnd::Reset);
             let describe = if has_ended { event::closed } else { event::counted };

@@ -152,6 +152,7 @@ impl Gateway {
         self.unreported(id, handle);
         // A sandbox that was never configured has no entry.
         let _ = self.datapath.states.remove(&id.0);
+        self.datapath.processes.forget(id);
         let guarded = self.guarded.remove(&id)?;
         if let Some(netns) = self.namespaces.get(&guarded.interface.namespace.id) {
             self.routes.remove_sandbox(id, netns.gateway_end);
@@ -175,6 +176,16 @@ impl Gateway {
     /// A handle through which any thread can quarantine a sandbox.
     pub fn sandbox_table(&self) -> SandboxTable {
         self.datapath.sandboxes.clone()
+    }
+
+    /// A descriptor for a [`crate::ProcessTable`], through which nothing can be changed.
+    pub fn process_table(&self) -> Result<OwnedFd, Error> {
+        self.datapath.processes.open_read_only().step("open the table of processes")
+    }
+
+    /// Why no process can be named on this host, if none can.
+    pub fn attribution_error(&self) -> Option<&Error> {
+        self.datapath.socket_hook.as_ref().err()
     }
 
     /// Readable when [`Self::events`] has something.

@@ -1,4 +1,4 @@
-//! The types of `bpf/maps.h`, which documents them.
+//! The types of `bpf/maps.h` and `bpf/socket_owner.h`, which document them.
 #![allow(unsafe_code)]
 
 use std::net::{IpAddr, Ipv6Addr};
@@ -8,6 +8,7 @@ use crate::refusal::Refusal;
 pub(crate) const MAX_RULES: usize = 32;
 pub(crate) const MAX_UDP_RANGES: usize = 8;
 pub(crate) const MAX_ADDRESSES: usize = 4;
+pub(crate) const PROCESSES_EACH: u32 = 256;
 /// `NOT_REFUSED` and each refusal.
 const REFUSAL_COUNT: usize = 1 + Refusal::ALL.len();
 
@@ -20,6 +21,8 @@ pub(crate) const HAS_PEER: u32 = 1;
 pub(crate) const QUARANTINED: u32 = 2;
 pub(crate) const NO_IPV6: u32 = 4;
 pub(crate) const UNRECORDED: u32 = 8;
+pub(crate) const NO_PROCESSES: u32 = 16;
+pub(crate) const HAS_STEPS: u32 = 32;
 
 pub(crate) const FLOW_ANSWERED: u32 = 1;
 pub(crate) const FLOW_FINISHED: u32 = 2 | 4;
@@ -110,7 +113,7 @@ pub(crate) struct FlowState {
 pub(crate) struct RawEvent {
     pub(crate) replaced: FlowState,
     pub(crate) key: FlowKey,
-    padding: u32,
+    pub(crate) process: u32,
     pub(crate) refusal: u8,
     pub(crate) inbound: u8,
     pub(crate) protocol: u16,
@@ -124,6 +127,29 @@ impl RawEvent {
     }
 }
 
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct RawProcess {
+    pub(crate) pid: u32,
+    pub(crate) is_whole: u32,
+    pub(crate) step_limit: u64,
+    pub(crate) path: [u8; 256],
+    pub(crate) sandbox: u32,
+    pub(crate) number: u32,
+}
+
+impl RawProcess {
+    pub(crate) const EMPTY: Self =
+        Self { pid: 0, is_whole: 0, step_limit: 0, path: [0; 256], sandbox: 0, number: 0 };
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct ProcessNumbers {
+    pub(crate) last: u32,
+    by_pid: [u32; 32],
+}
+
 macro_rules! shared {
     ($($type:ty = $size:literal),+) => {$(
         // SAFETY: repr(C) with integer fields only, and their sizes sum to the size asserted below,
@@ -134,3 +160,4 @@ macro_rules! shared {
 }
 
 shared!(SandboxEntry = 1416, SandboxCounters = 696, FlowKey = 40, FlowState = 48, RawEvent = 96);
+shared!(RawProcess = 280, ProcessNumbers = 132);

@@ -19,16 +19,19 @@ mod gateway_sockets;
 mod guarded_namespace;
 mod host;
 mod interface;
+mod kernel_types;
 mod layout;
 mod listeners;
 mod namespace;
 mod netlink;
+mod process;
 mod refusal;
 mod routes;
 mod sandbox_id;
 mod sandbox_network;
 mod sandbox_table;
 mod settings;
+mod socket_hook;
 mod sys;
 mod take_over;
 #[cfg(test)]
@@ -47,6 +50,7 @@ pub use gateway_sockets::GatewaySockets;
 pub use host::{Host, HostWatch};
 pub use interface::Interface;
 pub use listeners::Listeners;
+pub use process::{Attribution, Process, ProcessTable, step_limit};
 pub use refusal::Refusal;
 pub use sandbox_id::SandboxId;
 pub use sandbox_network::SandboxNetwork;
@@ -62,6 +66,11 @@ pub fn probe() -> Result<(), Error> {
     let id =
         gateway.attach(Interface::find(Some(&network.outside()), SandboxNetwork::INTERFACE)?)?;
     gateway.configure(id, Settings::default())
+}
+
+/// Checks that the process behind a packet can be named.
+pub fn probe_attribution() -> Result<(), Error> {
+    Gateway::new(1)?.datapath.socket_hook.map(drop)
 }
 
 /// Checks that this process can attach the worker's connect filter, to an empty cgroup.

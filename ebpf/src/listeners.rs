@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use aya::maps::{MapData, SockMap};
@@ -10,7 +10,7 @@ use rustix::net::sockopt;
 use socket2::{Domain, Protocol, Socket, TcpKeepalive, Type};
 
 use crate::error::{Error, Step};
-use crate::namespace;
+use crate::{namespace, sys};
 
 /// The sockets of one address family for one thread of the proxy. All are non-blocking.
 #[derive(Debug)]
@@ -78,6 +78,7 @@ impl Listeners {
 fn datagrams(address: SocketAddr) -> io::Result<OwnedFd> {
     let socket = bind(Type::DGRAM, address)?;
     sockopt::set_socket_recv_buffer_size_force(&socket, DATAGRAM_BUFFER)?;
+    sys::receive_marks(socket.as_fd())?;
     Ok(socket.into())
 }
 

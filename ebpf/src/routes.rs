@@ -137,6 +137,8 @@ const SYSCTLS: &[(&str, &str)] = &[
     ("ipv4/tcp_synack_retries", "1"),
     ("ipv4/tcp_syncookies", "1"),
     ("ipv4/tcp_no_metrics_save", "1"),
+    // An accepted socket keeps the mark of its SYN, which names the process behind it.
+    ("ipv4/tcp_fwmark_accept", "1"),
     // No packet lingers on a sandbox's link, so TIME_WAIT has nothing to wait for.
     ("ipv4/tcp_max_tw_buckets", "0"),
 ];

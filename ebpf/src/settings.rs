@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
 use crate::layout::{self, MAX_ADDRESSES, MAX_RULES, MAX_UDP_RANGES, RawAddress};
+use crate::process::Attribution;
 
 /// A sandbox's settings. By default DNS and IPv4 TCP reach the proxy, and nothing else moves.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -28,6 +29,8 @@ pub struct Settings {
     pub addresses: Vec<IpAddr>,
     /// Which direct flows may begin.
     pub rules: Vec<DirectRule>,
+    /// What is told of the processes behind its packets.
+    pub attribution: Attribution,
 }
 
 /// Lets TCP pass the proxy by.
@@ -62,7 +65,9 @@ impl Settings {
         let flag = |on, flag| if on { flag } else { 0 };
         entry.flags |= flag(self.quarantined, layout::QUARANTINED)
             | flag(!self.ipv6, layout::NO_IPV6)
-            | flag(!self.recording, layout::UNRECORDED);
+            | flag(!self.recording, layout::UNRECORDED)
+            | flag(self.attribution == Attribution::Nothing, layout::NO_PROCESSES)
+            | flag(self.attribution == Attribution::Step, layout::HAS_STEPS);
         entry.worker_uid = self.worker_uid;
         entry.connections_per_second = self.connections_per_second.unwrap_or(u32::MAX).max(1);
         for (slot, range) in entry.udp.iter_mut().zip(cover(&self.udp_ports)) {

@@ -1,9 +1,12 @@
-//! The `bpf(2)` commands that aya has no call for: loading bare instructions, and attachments
-//! that belong to the device or the cgroup instead of to a link.
+//! The `bpf(2)` commands that aya has no call for: loading bare instructions, attachments that belong
+//! to the device or the cgroup instead of to a link, and a lookup that needs no other command. Also
+//! the socket options that no library of ours names.
 #![allow(unsafe_code)]
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+
+use crate::layout::RawProcess;
 
 /// One of an interface's two TCX hooks, as the kernel numbers them.
 #[derive(Clone, Copy, Debug)]
@@ -99,6 +102,42 @@ pub(crate) fn open_program(id: u32) -> io::Result<OwnedFd> {
     let fd = unsafe { bpf(PROG_GET_FD_BY_ID, &mut [id]) }?;
     // SAFETY: the command returned a new descriptor, which nothing else owns.
     Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+}
+
+pub(crate) fn open_map_read_only(id: u32) -> io::Result<OwnedFd> {
+    // SAFETY: the command's attributes are the id, an unused one and flags, and hold no pointer.
+    let fd = unsafe { bpf(MAP_GET_FD_BY_ID, &mut [id, 0, F_RDONLY]) }?;
+    // SAFETY: the command returned a new descriptor, which nothing else owns.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+}
+
+/// Reads an entry of the map `processes`, which `table` must be.
+pub(crate) fn look_up_process(table: BorrowedFd, key: [u32; 2]) -> io::Result<RawProcess> {
+    let (mut value, map) = (RawProcess::EMPTY, table.as_raw_fd().cast_unsigned().into());
+    let mut lookup: [u64; 3] = [map, key.as_ptr() as u64, (&raw mut value) as u64];
+    // SAFETY: the layout is the command's, and the key and the value have that map's sizes.
+    unsafe { bpf(MAP_LOOKUP_ELEM, &mut lookup) }.map(|_| value)
+}
+
+/// The number by which a program knows the socket's network namespace.
+pub(crate) fn namespace_cookie(socket: BorrowedFd) -> io::Result<u64> {
+    let (mut cookie, mut size) = (0u64, 8);
+    let (fd, value) = (socket.as_raw_fd(), (&raw mut cookie).cast());
+    // SAFETY: the kernel writes at most `size` bytes to `cookie`.
+    match unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, SO_NETNS_COOKIE, value, &raw mut size) } {
+        0 => Ok(cookie),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// Has each datagram come with its mark.
+pub(crate) fn receive_marks(socket: BorrowedFd) -> io::Result<()> {
+    let (fd, on) = (socket.as_raw_fd(), 1i32);
+    // SAFETY: the kernel reads the four bytes of `on`.
+    match unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, SO_RCVMARK, (&raw const on).cast(), 4) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
 }
 
 /// Keeps `map` alive for as long as `program` is.
@@ -217,10 +256,12 @@ unsafe fn bpf<T>(command: u32, attributes: &mut T) -> io::Result<i32> {
     i32::try_from(result).map_err(io::Error::other)
 }
 
+const MAP_LOOKUP_ELEM: u32 = 1;
 const PROG_LOAD: u32 = 5;
 const PROG_ATTACH: u32 = 8;
 const PROG_DETACH: u32 = 9;
 const PROG_GET_FD_BY_ID: u32 = 13;
+const MAP_GET_FD_BY_ID: u32 = 14;
 const OBJ_GET_INFO_BY_FD: u32 = 15;
 const PROG_QUERY: u32 = 16;
 const PROG_BIND_MAP: u32 = 35;
@@ -228,5 +269,8 @@ const PROG_TYPE_SCHED_CLS: u32 = 3;
 const F_ALLOW_MULTI: u32 = 1 << 1;
 const F_REPLACE: u32 = 1 << 2;
 const F_BEFORE: u32 = 1 << 3;
+const F_RDONLY: u32 = 1 << 3;
+const SO_NETNS_COOKIE: i32 = 71;
+const SO_RCVMARK: i32 = 75;
 /// The kernel's own limit on the programs of one hook.
 const MAX_CHAIN: u32 = 64;

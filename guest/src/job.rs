@@ -62,10 +62,11 @@ impl Job {
     pub(crate) fn start(
         channel: u32,
         launch: &Launch,
+        step_limit: Option<u64>,
         to: &mut Outbox,
     ) -> io::Result<Option<Self>> {
         let memory_kills = memory_kills();
-        let Started { pid, stdin, stdout, stderr, terminal } = match start(launch) {
+        let Started { pid, stdin, stdout, stderr, terminal } = match start(launch, step_limit) {
             Ok(started) => started,
             Err(Failure { report, complaint }) => {
                 to.send(channel, Kind::Data, STDERR, complaint.as_bytes())?;

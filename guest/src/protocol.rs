@@ -57,6 +57,9 @@ pub enum Kind {
     /// The capabilities that later commands can have, as a mask of eight bytes. With none, no
     /// command can gain any privilege.
     Capabilities,
+    /// Eight bytes and a [`Launch`]. The command gets the bytes as its limit on file locks, by which
+    /// the gateway knows the step of all that it starts.
+    LaunchStep,
 }
 
 /// What precedes each body.
@@ -85,7 +88,8 @@ impl Header {
     /// Returns `None` if the bytes are not one of these.
     pub fn decode([a, b, c, d, kind, stdio, e, f, g, h]: [u8; Self::SIZE]) -> Option<Self> {
         use Kind::*;
-        let kinds = [Ready, Confine, Launch, Data, Credit, End, Order, Report, Capabilities];
+        let kinds =
+            [Ready, Confine, Launch, Data, Credit, End, Order, Report, Capabilities, LaunchStep];
         Some(Self {
             channel: u32::from_le_bytes([a, b, c, d]),
             kind: kinds.into_iter().find(|known| *known as u8 == kind)?,

@@ -97,10 +97,10 @@ impl Server {
             (Kind::Capabilities, _) => {
                 sys::bound_capabilities(u64::from_le_bytes(understood(body.try_into().ok())?))?;
             }
-            (Kind::Launch, None) => {
-                let launch = understood(Launch::decode(body))?;
-                let job = Job::start(channel, &launch, &mut self.outbox)?;
-                self.jobs.extend(job.map(|job| (channel, job)));
+            (Kind::Launch, None) => self.launch(channel, body, None)?,
+            (Kind::LaunchStep, None) => {
+                let (limit, launch) = understood(body.split_first_chunk())?;
+                self.launch(channel, launch, Some(u64::from_le_bytes(*limit)))?;
             }
             (Kind::Data, Some(job)) => job.feed(body, &mut self.outbox)?,
             (Kind::Credit, Some(job)) => job.credit(stdio, understood(take_number(&mut { body }))?),
@@ -108,8 +108,15 @@ impl Server {
             (Kind::Order, Some(job)) => job.obey(understood(Order::decode(body))?),
             // The command ended while this was on its way.
             (Kind::Data | Kind::Credit | Kind::End | Kind::Order, None) => {}
-            (Kind::Ready | Kind::Launch | Kind::Report, _) => understood(None)?,
+            (Kind::Ready | Kind::Launch | Kind::LaunchStep | Kind::Report, _) => understood(None)?,
         }
+        Ok(())
+    }
+
+    fn launch(&mut self, channel: u32, launch: &[u8], step_limit: Option<u64>) -> io::Result<()> {
+        let launch = understood(Launch::decode(launch))?;
+        let job = Job::start(channel, &launch, step_limit, &mut self.outbox)?;
+        self.jobs.extend(job.map(|job| (channel, job)));
         Ok(())
     }
 

@@ -26,7 +26,7 @@ pub(crate) struct Failure {
     pub(crate) complaint: String,
 }
 
-pub(crate) fn start(launch: &Launch) -> Result<Started, Failure> {
+pub(crate) fn start(launch: &Launch, step_limit: Option<u64>) -> Result<Started, Failure> {
     let silent = |report| Failure { report, complaint: String::new() };
     let account = launch.user.to_str().and_then(|user| Accounts::current().find(user));
     let account = account.ok_or_else(|| silent(Report::NoUser))?;
@@ -40,7 +40,13 @@ pub(crate) fn start(launch: &Launch) -> Result<Started, Failure> {
         command.env("USER", name).envs(Some(("HOME", home)).filter(|_| home.starts_with('/')));
     }
     command.envs(launch.env.iter().cloned()).stdin(stdin).stdout(stdout).stderr(stderr);
-    sys::start_afresh(&mut command, account, ours.terminal.is_some(), launch.workdir.clone());
+    sys::start_afresh(
+        &mut command,
+        account,
+        ours.terminal.is_some(),
+        launch.workdir.clone(),
+        step_limit,
+    );
 
     let error = match command.spawn() {
         Ok(child) => return Ok(Started { pid: child.id().cast_signed(), ..ours }),

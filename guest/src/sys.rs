@@ -175,6 +175,7 @@ pub(crate) fn start_afresh(
     user: Account,
     on_terminal: bool,
     workdir: OsString,
+    step_limit: Option<u64>,
 ) {
     let prepare = move || {
         for number in 1..=SIGNALS {
@@ -183,6 +184,10 @@ pub(crate) fn start_afresh(
         }
         set_blocked(&SignalSet::default())?;
         process::setsid()?;
+        if let Some(limit) = step_limit {
+            // If the host has lowered this limit, the command runs and its records have no step.
+            let _ = set_limit(Resource::Locks, limit);
+        }
         if on_terminal {
             process::ioctl_tiocsctty(rustix::stdio::stdin())?;
         }

@@ -37,8 +37,18 @@ impl Init {
     }
 
     pub(crate) fn spawn(&self, launch: &Launch) -> Process {
+        self.start(Kind::Launch, &launch.encode())
+    }
+
+    /// Like [`Self::spawn`], and the records of all that the command starts name `step`.
+    pub(crate) fn spawn_step(&self, launch: &Launch, step: u64) -> Process {
+        let limit = outgate_ebpf::step_limit(step).to_le_bytes();
+        self.start(Kind::LaunchStep, &[&limit[..], &launch.encode()].concat())
+    }
+
+    fn start(&self, kind: Kind, body: &[u8]) -> Process {
         let (channel, messages) = self.connection.channel();
-        channel.send(Kind::Launch, &launch.encode());
+        channel.send(kind, body);
         Process {
             stdin: channel.sink(STDIN),
             stdout: channel.source(STDOUT),

@@ -78,6 +78,17 @@ pub(super) fn connect_filter() -> Finding {
     }
 }
 
+pub(super) fn processes() -> Finding {
+    match outgate_ebpf::probe_attribution() {
+        Ok(()) => Finding::ok("records name the process behind a container's traffic"),
+        Err(error) => Finding::failure(
+            format!("{:#}", anyhow::Error::new(error)),
+            "boot a kernel with CONFIG_CGROUP_BPF and CONFIG_DEBUG_INFO_BTF, without \
+             lockdown=confidentiality; in a container, mount the host's /sys/fs/cgroup anywhere",
+        ),
+    }
+}
+
 pub(super) fn landlock() -> Finding {
     let strict = Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
     match strict.handle_access(AccessFs::Execute).and_then(Ruleset::create) {

@@ -15,7 +15,8 @@ use outgate_integrations::podman::{self, Diagnosis};
 use serde::Serialize;
 
 use self::machine::{
-    cgroups, connect_filter, datapath, folder, kernel, landlock, namespaces, privileges, resolver,
+    cgroups, connect_filter, datapath, folder, kernel, landlock, namespaces, privileges, processes,
+    resolver,
 };
 
 #[derive(clap::Args)]
@@ -81,6 +82,7 @@ fn examine(options: &Options, settings: Settings) -> Vec<Check> {
     let (network, users) = (namespaces("net"), namespaces("user"));
     let datapath = unless_failed([&kernel, &privileges, &network], datapath);
     let filter = unless_failed([&kernel, &privileges, &network], connect_filter);
+    let processes = unless_failed([&kernel, &privileges, &network], processes);
     let root = unless_failed([&privileges, &cgroups, &runc, &users], runtimes::sandbox_root);
     let state_dir = folder(&options.gateway.state_dir, "--state-dir");
     let runtime_dir = folder(&options.gateway.runtime_dir, "--runtime-dir");
@@ -96,6 +98,7 @@ fn examine(options: &Options, settings: Settings) -> Vec<Check> {
         ("datapath", datapath),
         ("fence", filter.only_for("keeping a subverted proxy from metadata addresses")),
         ("landlock", landlock().only_for("keeping the proxy away from files")),
+        ("processes", processes.only_for("naming the process and the step in records")),
         ("cgroups", cgroups),
         ("runc", runc),
         ("runsc", runtimes::runsc().only_for("--runtime gvisor")),

@@ -16,10 +16,21 @@ pub(crate) struct Denials(JoinHandle<()>);
 pub(crate) type Notice = (String, Entry);
 
 impl Denials {
-    /// Prints every denial from when this returns, until the sandbox's end or that of `step`.
+    /// Prints the denials of `step` from when this returns, until its end or the sandbox's. Without
+    /// a step, they are those of the command of `run`. A denial of no known process is printed too.
     pub(crate) async fn follow(client: Client, name: &str, step: Option<u64>) -> Self {
         let print = |(line, _): Notice| outgate_runner::interject(&format!("outgate: {line}"));
         Self::pass_to(client, name, step, print).await
+    }
+
+    /// Like [`Self::follow`], but only those that are known to be the job's.
+    pub(crate) async fn of_job(client: Client, name: &str, job: u64) -> Self {
+        let print = move |(line, entry): Notice| {
+            if entry.step == Some(job) {
+                outgate_runner::interject(&format!("outgate: {line}"));
+            }
+        };
+        Self::pass_to(client, name, Some(job), print).await
     }
 
     /// Like [`Self::follow`], but each goes to `take`.
@@ -64,6 +75,9 @@ impl Printer {
             while let Ok(events) = &mut stream
                 && let Some(record) = events.next().await
             {
+                if self.is_anothers(&record.entry) {
+                    continue;
+                }
                 if let Some(line) = crate::secrets::notice(&record.entry) {
                     self.say(line, record.entry.clone());
                 }
@@ -79,6 +93,10 @@ impl Printer {
             }
             stream = subscribe(client, name, self.step).await;
         }
+    }
+
+    fn is_anothers(&self, entry: &Entry) -> bool {
+        (entry.step.is_some() || entry.process.is_some()) && entry.step != self.step
     }
 
     fn print(&mut self, mut entry: Entry) {

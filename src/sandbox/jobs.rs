@@ -5,8 +5,9 @@ use std::process::ExitCode;
 use anyhow::Context;
 use nix::sys::signal::Signal;
 use outgate_common::text::{self, escaped};
-use outgate_runner::{Job, Registry, Shim};
+use outgate_runner::{Exit, Job, Registry, Shim};
 
+use super::denials::Denials;
 use super::status_of;
 use crate::control::Output;
 
@@ -51,7 +52,17 @@ impl Jobs {
 
 impl Follow {
     pub(super) async fn perform(self, registry: &Registry) -> anyhow::Result<ExitCode> {
-        Ok(status_of(Shim { registry, name: &self.name }.follow(self.job).await?))
+        let (Self { name, job }, mut denials) = (&self, None);
+        let shim = Shim { registry, name };
+        if shim.jobs().await?.iter().any(|it| it.id == *job && it.exit_status.is_none()) {
+            denials = Some(Denials::of_job(registry.gateway_of(name), name, *job).await);
+        }
+        let exit = shim.follow(*job).await?;
+        // After a broken pipe the job still runs, and its last denial is not worth waiting for.
+        if let Some(denials) = denials.filter(|_| exit != Exit::Signal(Signal::SIGPIPE as u8)) {
+            denials.finish().await;
+        }
+        Ok(status_of(exit))
     }
 }
 

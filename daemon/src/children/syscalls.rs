@@ -107,7 +107,10 @@ fn worker() -> Vec<Form> {
         vec![is(1, IPPROTO_IPV6), is(2, IPV6_RECVORIGDSTADDR)],
         vec![is(1, IPPROTO_IPV6), is(2, IPV6_V6ONLY)],
     ];
-    options.map(|option| (SYS_setsockopt, option)).into()
+    let mut forms = Vec::from(options.map(|option| (SYS_setsockopt, option)));
+    // It has one map, the table of processes, and can neither open another nor load a program.
+    forms.push((SYS_bpf, vec![is(0, BPF_MAP_LOOKUP_ELEM)]));
+    forms
 }
 
 /// It can write only to a file that it has just created, and only at the end.
@@ -120,8 +123,9 @@ fn recorder() -> Vec<Form> {
     ]
 }
 
-/// The `libc` crate does not name it.
+/// The `libc` crate names neither.
 const IP_LOCAL_PORT_RANGE: c_int = 51;
+const BPF_MAP_LOOKUP_ELEM: c_int = 1;
 
 /// The bits of a socket's type that are not flags.
 const SOCKET_TYPE: c_int = !(SOCK_CLOEXEC | SOCK_NONBLOCK);

@@ -18,7 +18,7 @@ impl State {
             let leaving = || departures.iter().map(|it| &it.sandbox).find(|it| it.slot == slot);
             let attached = names.get(&slot).and_then(|name| desired.sandboxes.get(name));
             let Some(sandbox) = attached.or_else(leaving) else { return };
-            if let ebpf::Event::Opened(flow) = &event {
+            if let ebpf::Event::Opened(flow, _) = &event {
                 let direction = if flow.inbound { "in" } else { "out" };
                 parts.metrics.direct_flows.with_label_values(&[direction]).inc();
             }

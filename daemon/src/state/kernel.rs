@@ -1,7 +1,10 @@
 //! Tells the datapath what to let through, and follows what becomes of the guarded interfaces.
 
+use outgate_api::control::Attribution;
 use outgate_api::record::Action;
-use outgate_ebpf::{DirectRule, Gateway, Interface, InterfaceFault, SandboxId, Settings};
+use outgate_ebpf::{
+    self as ebpf, DirectRule, Gateway, Interface, InterfaceFault, SandboxId, Settings,
+};
 use outgate_policy::{Guard, Ingress, Judge, Limits, Peer, Policy};
 use tracing::{error, warn};
 
@@ -81,6 +84,11 @@ impl State {
             rules: ingress
                 .chain(state.attachment.passthrough.iter().copied().map(DirectRule::ToService))
                 .collect(),
+            attribution: match state.attachment.attribution {
+                Some(Attribution::Nothing) => ebpf::Attribution::Nothing,
+                Some(Attribution::Process) | None => ebpf::Attribution::Process,
+                Some(Attribution::Step) => ebpf::Attribution::Step,
+            },
             ..Settings::default()
         }
     }

@@ -9,13 +9,14 @@ use futures_util::future::join_all;
 use outgate_api::journal::OpenFlow;
 use outgate_api::record::Entry;
 use outgate_common::descriptors::Descriptors;
+use outgate_common::text::error_chain;
 use outgate_ebpf::{
     ConnectFilter, Gateway, GatewaySockets, HostWatch, Listeners, PendingCgroup, SandboxTable,
 };
 use tokio::sync::{Mutex, mpsc};
 use tokio::task::AbortHandle;
 use tokio::time::sleep;
-use tracing::error;
+use tracing::{error, warn};
 
 use super::{DaemonOptions, Handover, Offer, Supervisor};
 use crate::authority::Authority;
@@ -116,6 +117,9 @@ impl Prepared {
                 (gateway, listeners, None)
             }
         };
+        if let Some(error) = gateway.attribution_error() {
+            warn!(error = error_chain(error), "records will name no process; see `outgate doctor`");
+        }
         let filter = connect_filter::attach(&mut gateway, cgroup);
         recorder.open_journal(&config).await.step("start the recorder")?;
         if is_daemon {

@@ -100,6 +100,8 @@ spec:
             - name: netns
               mountPath: /var/run/netns
               mountPropagation: HostToContainer
+            # The program that names the process behind a connection is attached to the root cgroup.
+            - {name: cgroups, mountPath: /host/cgroup, readOnly: true}
 
         # It removes nothing as it stops, so that no pod starts open during an upgrade.
         - name: installer
@@ -138,6 +140,8 @@ spec:
           hostPath: {path: /run/outgate, type: DirectoryOrCreate}
         - name: netns
           hostPath: {path: /run/netns, type: DirectoryOrCreate}
+        - name: cgroups
+          hostPath: {path: /sys/fs/cgroup, type: Directory}
         - name: cni-bin
           hostPath: {path: /opt/cni/bin, type: DirectoryOrCreate}
         - name: cni-conf

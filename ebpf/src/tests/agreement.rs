@@ -27,9 +27,9 @@ fn the_flags_and_limits_are_the_same() {
             assert_eq!(layout::$name.try_into(), Ok(u64::from(constant(stringify!($name)))));
         )+};
     }
-    agree!(MAX_RULES, MAX_UDP_RANGES, MAX_ADDRESSES);
+    agree!(MAX_RULES, MAX_UDP_RANGES, MAX_ADDRESSES, PROCESSES_EACH);
     agree!(FROM_IPV4, FROM_IPV6, FROM_HOST, TO_SERVICE);
-    agree!(HAS_PEER, QUARANTINED, NO_IPV6, UNRECORDED);
+    agree!(HAS_PEER, QUARANTINED, NO_IPV6, UNRECORDED, NO_PROCESSES, HAS_STEPS);
     agree!(FLOW_ANSWERED, FLOW_RESET);
     assert_eq!(layout::FLOW_FINISHED, constant("FLOW_FIN_IN") | constant("FLOW_FIN_OUT"));
 }

@@ -29,7 +29,7 @@ fn with(rules: &[DirectRule]) -> Settings {
 
 fn opened(family: Family, inbound: bool) -> Event {
     let segment = outward(family, SYN);
-    Event::Opened(Flow { own: segment.from, peer: segment.to, inbound })
+    Event::Opened(Flow { own: segment.from, peer: segment.to, inbound }, None)
 }
 
 impl Rig {

@@ -9,6 +9,7 @@ mod frames;
 mod hostile;
 mod limits;
 mod neighbours;
+mod processes;
 mod refusals;
 mod rig;
 mod stacks;

@@ -8,7 +8,7 @@ use super::rig::*;
 use crate::{Event, Refusal, Refused, Settings};
 
 fn outbound(refusal: Refusal, protocol: u16, peer: Option<IpAddr>, port: Option<u16>) -> Event {
-    Event::Refused(Refused { refusal, inbound: false, protocol, peer, port })
+    Event::Refused(Refused { refusal, inbound: false, protocol, peer, port, process: None })
 }
 
 #[test]
@@ -188,7 +188,8 @@ fn nothing_gets_in_by_default() {
             {
                 assert_eq!(rig.receive(origin, &packet.reversed().frame()), Fate::Dropped);
                 let (refusal, peer, port) = (Refusal::Inbound, Some(family.remote), Some(OWN_PORT));
-                let refused = Refused { refusal, inbound: true, protocol, peer, port };
+                let refused =
+                    Refused { refusal, inbound: true, protocol, peer, port, process: None };
                 assert_eq!(rig.events(), [Event::Refused(refused)]);
             }
             let ping = family.icmp(family.echo).reversed();

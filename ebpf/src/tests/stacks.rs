@@ -10,16 +10,16 @@ use super::rig::{alias, usual};
 use crate::namespace::Namespace;
 use crate::{Event, Refusal, SandboxNetwork, Settings};
 
-fn inside<T>(network: &SandboxNetwork, work: impl FnOnce() -> T) -> T {
+pub(super) fn inside<T>(network: &SandboxNetwork, work: impl FnOnce() -> T) -> T {
     Namespace::open(&network.inside()).unwrap().enter(|| Ok(work())).unwrap()
 }
 
-fn connect(network: &SandboxNetwork, to: SocketAddr) -> std::io::Result<TcpStream> {
+pub(super) fn connect(network: &SandboxNetwork, to: SocketAddr) -> std::io::Result<TcpStream> {
     inside(network, || TcpStream::connect_timeout(&to, PATIENCE))
 }
 
 /// Sends a datagram to a closed port, and returns the error that comes back.
-fn try_quic(network: &SandboxNetwork, family: Family) -> ErrorKind {
+pub(super) fn try_quic(network: &SandboxNetwork, family: Family) -> ErrorKind {
     let any = if family.own.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" };
     let socket = inside(network, || UdpSocket::bind(any)).unwrap();
     socket.set_read_timeout(Some(PATIENCE)).unwrap();

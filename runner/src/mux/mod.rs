@@ -165,6 +165,7 @@ impl Inbox {
             kind @ (Kind::Ready
             | Kind::Confine
             | Kind::Launch
+            | Kind::LaunchStep
             | Kind::Order
             | Kind::Report
             | Kind::Capabilities) => {

@@ -24,6 +24,7 @@ use crate::instance::Instance;
 use crate::mux::{Channel, Connection, Messages, Sink, Source};
 use crate::process::{Init, Process, deadline};
 use crate::registry::Verb;
+use crate::spec::Runtime;
 
 /// What all commands of a sandbox share.
 #[derive(Clone, Copy)]
@@ -82,7 +83,7 @@ impl Commands<'_> {
             Ok(()) => {
                 let (started, job) = (Instant::now(), step.filter(|_| options.detach));
                 let kills = self.instance.memory_kills();
-                let report = self.run(&mut request, job, options.timeout).await;
+                let report = self.run(&mut request, step, job, options.timeout).await;
                 let report = self.explain(report, kills, job);
                 // A sandbox that is ending does the same for all its commands.
                 if step.is_some() && self.ending.borrow().is_none() {
@@ -149,6 +150,7 @@ impl Commands<'_> {
     async fn run(
         self,
         request: &mut Request,
+        step: Option<u64>,
         job: Option<u64>,
         timeout: Option<Duration>,
     ) -> Report {
@@ -158,7 +160,12 @@ impl Commands<'_> {
         if let Some(Err(complaint)) = job.map(|_| self.session.jobs.check_room()) {
             return request.refuse(&complaint);
         }
-        let Process { mut stdin, stdout, stderr, control } = self.init.spawn(&request.launch);
+        let Process { mut stdin, stdout, stderr, control } = match step {
+            Some(step) if self.instance.spec.runtime == Runtime::Container => {
+                self.init.spawn_step(&request.launch, step)
+            }
+            _ => self.init.spawn(&request.launch),
+        };
         let limit = deadline(self.instance.spec.timeout.into_iter().chain(timeout).min());
         if let Some(id) = job {
             // A job that cannot start is told to its client like any command.

@@ -24,7 +24,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use outgate_api::channel::{self, Receiver, Sender};
 use outgate_api::client::Client;
-use outgate_api::control::{Attachment, Command, Sandbox};
+use outgate_api::control::{Attachment, Attribution, Command, Sandbox};
 use outgate_api::shim::Secrets;
 use outgate_common::runtime::block_on;
 use outgate_common::text::error_chain;
@@ -51,7 +51,7 @@ use crate::instance::Instance;
 use crate::mux::Connection;
 use crate::process::Init;
 use crate::registry::{REMOVED, Registration, Registry};
-use crate::spec::{Publish, SandboxSpec};
+use crate::spec::{Publish, Runtime, SandboxSpec};
 use crate::sys;
 use crate::thread::in_parallel;
 
@@ -175,7 +175,12 @@ impl Shim {
         // Nothing outside a guest shows its addresses.
         let own = [SandboxNetwork::V4.0.into(), SandboxNetwork::V6.0.into()];
         let addresses = own.into_iter().filter(|_| instance.spec.runtime.is_vm()).collect();
-        let attachment = Attachment { interface, netns, trusts_ca, addresses, ..attachment };
+        let attribution = Some(match instance.spec.runtime {
+            Runtime::Container => Attribution::Step,
+            Runtime::Gvisor(_) | Runtime::Qemu | Runtime::Firecracker => Attribution::Nothing,
+        });
+        let attachment =
+            Attachment { interface, netns, trusts_ca, addresses, attribution, ..attachment };
         if let Some(network) = &attachment.network {
             gateway.check_network(&registry, &network.name).await?;
         }
