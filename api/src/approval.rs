@@ -143,6 +143,8 @@ pub type RaiseReply = Result<String, Reason>;
 pub struct Standing {
     /// Its id.
     pub id: Arc<str>,
+    /// Its host.
+    pub host: String,
     /// Its rule.
     pub rule: String,
     /// What has become of it.
@@ -159,6 +161,7 @@ impl Question {
         let rejector = self.answered_by.as_ref().filter(|_| self.status == Status::Rejected);
         Standing {
             id: self.id.as_str().into(),
+            host: self.host.clone(),
             rule: self.rule.clone(),
             status: self.status,
             expires: self.expires,

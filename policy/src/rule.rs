@@ -222,6 +222,11 @@ impl Rule {
 
     /// An allow on one line, which reads back as the same rule.
     pub(crate) fn spelling(&self) -> String {
+        self.spelling_in(Effect::Allow)
+    }
+
+    /// The same for a rule of either list.
+    pub(crate) fn spelling_in(&self, effect: Effect) -> String {
         let quoted = |text: &str| serde_json::Value::from(text).to_string();
         let private: Vec<_> = self.private.iter().map(|net| quoted(&net.to_string())).collect();
         let extras = [
@@ -232,7 +237,7 @@ impl Rule {
         ];
         let lists = self.requests.iter().flat_map(|it| it.keys()).map(|key| format!(", {key}"));
         let extras: String = extras.into_iter().flatten().chain(lists).collect();
-        let short = self.short_spelling(Effect::Allow);
+        let short = self.short_spelling(effect);
         if extras.is_empty() { short } else { format!("{{{}{extras}}}", self.keyed(&short)) }
     }
 

@@ -148,6 +148,17 @@ spelled! {
     }
 }
 
+impl Reason {
+    /// What a sandbox is told. It must not find other sandboxes, or the host, by trying addresses.
+    #[must_use]
+    pub fn for_sandbox(self) -> Self {
+        match self {
+            Self::SandboxAddress | Self::HostAddress => Self::PrivateAddress,
+            reason => reason,
+        }
+    }
+}
+
 /// The protocol that a URL's scheme stands for, and its usual port if it has one.
 pub fn scheme_defaults(scheme: &str) -> Option<(Protocol, Option<u16>)> {
     let found = SCHEMES.iter().find(|(name, ..)| name.eq_ignore_ascii_case(scheme));

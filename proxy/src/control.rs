@@ -108,11 +108,11 @@ impl Worker {
             }
             ToWorker::Retire => retirement::retire(&self.shared).await,
             ToWorker::Queries => {
-                let socket = fds.pop().ok_or(Error::Protocol("no socket for queries"))?;
-                if let Some(socket) = fds.pop() {
-                    let opened = self.shared.gateway_sockets.connect(socket);
-                    opened.map_err(|error| Error::Start("open the channel for sockets", error))?;
-                }
+                let [questions, sockets, socket] =
+                    fds.try_into().map_err(|_| Error::Protocol("too few channels"))?;
+                let opened = self.shared.supervisor.connect(questions, sockets);
+                opened
+                    .map_err(|error| Error::Start("open the channels to the supervisor", error))?;
                 tokio::spawn(answer_queries(
                     socket,
                     Arc::clone(&self.shared),
@@ -143,7 +143,7 @@ impl Worker {
             one_command,
             secrets,
             network,
-            ..
+            questions,
         } = update;
         let policy = self.policy(&policy)?;
         let member = network.map(|membership| {
@@ -156,6 +156,7 @@ impl Worker {
             quarantined,
             one_command,
             secrets,
+            questions,
             member: member.clone(),
         };
         if let Some(files) = files {

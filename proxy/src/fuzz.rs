@@ -77,7 +77,7 @@ pub async fn push(
     if is_gzip {
         request.headers_mut().insert(CONTENT_ENCODING, HeaderValue::from_static("gzip"));
     }
-    match crate::git::check_push(request, allows).await {
+    match crate::git::UnjudgedPush::read(request).await.check(allows) {
         Ok(passed) => {
             let Ok(body) = passed.collect().await;
             Ok(body.to_bytes())

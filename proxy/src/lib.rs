@@ -8,13 +8,14 @@
 //!
 //! | Layer | Modules |
 //! |---|---|
-//! | Entry points | `control`, `retirement`, `listeners`, `connection`, `udp`, `dns` |
+//! | Entry points | `control`, `retirement`, `listeners`, `connection`, `udp`, `dns`, `agent_api` |
 //! | Protocols | `tls`, `http`, `relay` |
-//! | One connection | `upstream`, `decide`, `detect`, `lookup`, `flow` |
+//! | One connection | `upstream`, `hold`, `decide`, `detect`, `lookup`, `flow` |
 //! | State | `thread`, `shared`, `sandbox`, `metrics`, `host`, `peers` |
-//! | Parts that know no sandbox | `secrets`, `git`, `resolver`, `certificates`, `gateway_sockets`, `route`, `message`, `datagrams`, `socket`, `rate` |
+//! | Parts that know no sandbox | `secrets`, `git`, `resolver`, `certificates`, `supervisor`, `route`, `message`, `datagrams`, `socket`, `rate` |
 #![warn(clippy::indexing_slicing)]
 
+mod agent_api;
 mod certificates;
 mod connection;
 mod control;
@@ -25,8 +26,8 @@ mod dns;
 mod flow;
 #[cfg(feature = "fuzz")]
 pub mod fuzz;
-mod gateway_sockets;
 mod git;
+mod hold;
 mod host;
 mod http;
 mod listeners;
@@ -43,6 +44,7 @@ mod sandbox;
 mod secrets;
 mod shared;
 mod socket;
+mod supervisor;
 mod thread;
 mod tls;
 mod udp;

@@ -13,7 +13,11 @@ pub(crate) struct TokenBucket(Option<Instant>);
 impl TokenBucket {
     /// Takes a token, and returns false if the bucket, which holds `burst` tokens, is empty.
     pub(crate) fn admit(&mut self, per_second: u32, burst: u32, now: Instant) -> bool {
-        let interval = Duration::from_secs(1) / per_second.max(1);
+        self.admit_every(Duration::from_secs(1) / per_second.max(1), burst, now)
+    }
+
+    /// The same, for a bucket that gains a token in each `interval`.
+    pub(crate) fn admit_every(&mut self, interval: Duration, burst: u32, now: Instant) -> bool {
         let start = self.0.map_or(now, |full| full.max(now));
         let admitted = start - now < interval * burst;
         if admitted {

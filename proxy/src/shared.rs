@@ -15,12 +15,12 @@ use rpds::HashTrieMapSync;
 use tokio::sync::watch;
 
 use crate::certificates::CaClient;
-use crate::gateway_sockets::SocketSource;
 use crate::host::HostState;
 use crate::metrics::WorkerMetrics;
 use crate::peers::{Peers, UdpFlow};
 use crate::resolver::UpstreamResolver;
 use crate::sandbox::SandboxState;
+use crate::supervisor::SupervisorClient;
 
 pub(crate) struct SharedState {
     host_state: HostState,
@@ -28,7 +28,7 @@ pub(crate) struct SharedState {
     /// The host's search domains.
     pub(crate) search: ArcSwap<Vec<Hostname>>,
     pub(crate) authority: ArcSwapOption<CaClient>,
-    pub(crate) gateway_sockets: SocketSource,
+    pub(crate) supervisor: SupervisorClient,
     pub(crate) sandboxes: ArcSwap<HashTrieMapSync<Alias, Arc<SandboxState>>>,
     pub(crate) metrics: WorkerMetrics,
     pub(crate) stopping: AtomicBool,
@@ -49,7 +49,7 @@ impl SharedState {
             upstream: ArcSwap::from_pointee(UpstreamResolver::default()),
             search: ArcSwap::default(),
             authority: ArcSwapOption::empty(),
-            gateway_sockets: SocketSource::default(),
+            supervisor: SupervisorClient::new(),
             sandboxes: ArcSwap::default(),
             metrics: WorkerMetrics::new().map_err(io::Error::other)?,
             stopping: AtomicBool::new(false),

@@ -23,7 +23,7 @@ use crate::route::Route;
 use crate::sandbox::DataDirection;
 use crate::thread::ThreadState;
 use crate::upstream::{self, DialError};
-use crate::{decide, lock};
+use crate::{decide, hold, lock};
 
 /// Each flow's queue of datagrams from its sandbox.
 type Queues = RefCell<HashMap<AddressPair, mpsc::Sender<Box<[u8]>>>>;
@@ -85,9 +85,18 @@ async fn serve(
     let route = decide::by_pins_or_lookup(flow, Protocol::Udp).await;
     let host = route.as_ref().map_or_else(|(_, name)| name.as_ref(), Route::name);
     flow.set_host(host.map(Hostname::as_str));
+    let held = hold::by_pins(flow, None, Protocol::Udp, route.map_err(|(decision, _)| decision));
+    let mut retired = flow.shared().retired.subscribe();
+    let route = tokio::select! {
+        biased;
+        route = held => route,
+        // The client's next datagram waits in the new worker.
+        _ = retired.wait_for(|&is_retired| is_retired) => return,
+    };
+    drop(retired);
     let origin = match route {
         Ok(route) => upstream::associate(flow, &route, inherited).await,
-        Err((decision, _)) => Err(DialError::Denied(decision)),
+        Err(decision) => Err(DialError::Denied(decision)),
     };
     match origin {
         Ok((origin, _port)) => match exchange(flow, sandboxes, ends, &origin, &mut queued).await {

@@ -8,6 +8,7 @@ mod peer;
 mod permit;
 mod query;
 mod request;
+mod summary;
 mod view;
 
 use std::net::{IpAddr, SocketAddr};

@@ -87,7 +87,7 @@ impl Judge<'_> {
         })
     }
 
-    fn asks_about(&self, name: &Hostname) -> bool {
+    pub(super) fn asks_about(&self, name: &Hostname) -> bool {
         self.ask(&Attempt { name: Some(name), ..Attempt::default() }).is_some()
     }
 

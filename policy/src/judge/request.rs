@@ -1,5 +1,7 @@
 //! Decisions on single requests, for the hosts that have `http` or `git` rules.
 
+use std::sync::Arc;
+
 use super::{Judge, RuleView};
 use crate::decision::Decision;
 use crate::name::Hostname;
@@ -21,8 +23,11 @@ pub struct RequestDecision {
 #[derive(Clone, Debug)]
 pub struct Refs {
     /// A ref must match a pattern of each list; beside the list is what happens otherwise.
-    lists: Vec<(Vec<Glob>, Decision)>,
+    lists: Vec<(Vec<RefPattern>, Decision)>,
 }
+
+/// A pattern for refs, and the id of the grant that it comes from.
+type RefPattern = (Glob, Option<Arc<str>>);
 
 impl RequestDecision {
     /// The decision on the request, supposing that a push names this ref alone.
@@ -37,10 +42,18 @@ impl Refs {
         self.objection(name).is_none_or(|decision| decision.verdict != Verdict::Deny)
     }
 
+    /// The id of the grant without which this ref would be refused, if there is one.
+    pub fn grant_for(&self, name: &str) -> Option<Arc<str>> {
+        self.lists.iter().find_map(|(globs, _)| {
+            let listing = globs.iter().filter(|(glob, _)| glob.matches(name.as_bytes()));
+            listing.map(|(_, grant)| grant).min()?.clone()
+        })
+    }
+
     /// The denial or would-deny of a command for this ref, unless the rules list it.
     pub fn objection(&self, name: &str) -> Option<&Decision> {
-        let is_listed = |globs: &[Glob]| {
-            !name.contains("..") && globs.iter().any(|glob| glob.matches(name.as_bytes()))
+        let is_listed = |globs: &[RefPattern]| {
+            !name.contains("..") && globs.iter().any(|(glob, _)| glob.matches(name.as_bytes()))
         };
         let objections = self.lists.iter().filter(|(globs, _)| !is_listed(globs));
         objections
@@ -128,7 +141,7 @@ impl<'a> RuleView<'a> {
         port: u16,
         spoken: Protocol,
         readings: &Readings,
-    ) -> Option<(&'a Rule, Vec<Vec<Glob>>)> {
+    ) -> Option<(&'a Rule, Vec<Vec<RefPattern>>)> {
         let rules = || self.restrictions(port).filter(|rule| rule.can_read(port, spoken));
         let has_git = self.restrictions(port).any(|rule| !rule.git().is_empty());
         let (mut first, mut refs) = (None, Vec::new());
@@ -148,7 +161,12 @@ impl<'a> RuleView<'a> {
             let rule = rules().find(lists)?;
             first.get_or_insert(rule);
             if is_held {
-                refs.push(rules().flat_map(offers).flat_map(|it| &it.push).cloned().collect());
+                let patterns = |rule: &'a Rule| {
+                    offers(rule)
+                        .flat_map(|it| &it.push)
+                        .map(|glob| (glob.clone(), rule.grant.clone()))
+                };
+                refs.push(rules().flat_map(patterns).collect());
             }
         }
         Some((first?, refs))

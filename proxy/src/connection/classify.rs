@@ -12,7 +12,7 @@ use crate::flow::{ClientInfo, Flow};
 use crate::route::Route;
 use crate::sandbox::forbids_opaque;
 use crate::tls::FirstBytes;
-use crate::{decide, dns, socket};
+use crate::{decide, dns, hold, socket};
 
 /// What to do with a connection.
 pub(super) enum Plan {
@@ -53,13 +53,17 @@ pub(super) async fn classify(
             let (opaque, client_speaks_first) = route_by_destination(flow).await;
             if !client_speaks_first {
                 socket::enable_quick_acks(client);
-                return Ok(relay_or_refuse(opaque, None, Protocol::Tcp));
+                let route = hold_opaque(flow, client, opaque).await;
+                return Ok(relay_or_refuse(route, None, Protocol::Tcp));
             }
             match idle::await_first_bytes(flow, client, &mut sniffer).await {
                 FirstRead::Spoke => {}
                 FirstRead::Unused => return Ok(Plan::Close),
                 FirstRead::Silent => {
-                    let route = idle::route_for_silent_client(flow, opaque);
+                    let route = idle::route_for_silent_client(
+                        flow,
+                        hold_opaque(flow, client, opaque).await,
+                    );
                     return Ok(relay_or_refuse(route, None, Protocol::Tcp));
                 }
             }
@@ -73,7 +77,7 @@ pub(super) async fn classify(
 
     Ok(match (&detected, upstream) {
         (DetectedProtocol::Tls { name: RequestedHost::Name(name), ech }, _)
-            if flow.inspects(name) =>
+            if flow.inspects(name) || hold::is_by_request(flow, name, Protocol::Tls) =>
         {
             let host = Some(name.to_string());
             flow.set_client_info(ClientInfo { protocol: Protocol::Tls, host, ech: *ech });
@@ -86,11 +90,19 @@ pub(super) async fn classify(
         (DetectedProtocol::Tls { name, ech }, Dialling::Waiting { .. }) => {
             let host = name.for_record();
             flow.set_client_info(ClientInfo { protocol: Protocol::Tls, host, ech: *ech });
-            let route = decide::by_requested_host(flow, name, Protocol::Tls);
+            let decide = || decide::by_requested_host(flow, name, Protocol::Tls);
+            let route = match name.names(flow.destination.ip()) {
+                Some(names) => {
+                    hold::connection(flow, Some(client), (names, Protocol::Tls), decide(), decide)
+                        .await
+                }
+                None => decide(),
+            };
             relay_or_refuse(route, Some(FirstBytes::new(detected, sniffer, 0)), Protocol::Tls)
         }
         (DetectedProtocol::Opaque, Dialling::Waiting { opaque }) => {
-            relay_or_refuse(opaque, Some(FirstBytes::new(detected, sniffer, 0)), Protocol::Tcp)
+            let route = hold_opaque(flow, client, opaque).await;
+            relay_or_refuse(route, Some(FirstBytes::new(detected, sniffer, 0)), Protocol::Tcp)
         }
         (_, Dialling::Done { sent }) => {
             // It is boxed, so that a connection which waits for its client does not carry its size.
@@ -129,6 +141,14 @@ async fn route_by_destination(flow: &Flow) -> (Result<Route, Decision>, bool) {
     flow.set_host(host.map(Hostname::as_str));
     let allows_opaque = !is_restricted && route.as_ref().is_ok_and(Route::is_allowed);
     (route.map_err(|(decision, _)| decision), reads_names && !allows_opaque)
+}
+
+async fn hold_opaque(
+    flow: &Flow,
+    client: &TcpStream,
+    route: Result<Route, Decision>,
+) -> Result<Route, Decision> {
+    hold::by_pins(flow, Some(client), Protocol::Tcp, route).await
 }
 
 fn relay_or_refuse(

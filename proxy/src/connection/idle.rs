@@ -9,10 +9,10 @@ use outgate_policy::{Decision, Protocol, Reason};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use crate::decide;
 use crate::detect::{HELLO_DEADLINE, Sniffer};
 use crate::flow::{ClientInfo, Flow};
 use crate::route::Route;
+use crate::{decide, hold};
 
 /// How a connection began on a port where names are read.
 pub(super) enum FirstRead {
@@ -57,13 +57,15 @@ pub(super) fn route_for_silent_client(
     opaque
 }
 
-/// Whether a hello or a request could be allowed at the client's destination.
+/// Whether a hello or a request could be allowed, or asked about, at the client's destination.
 fn may_name_a_host(flow: &Flow) -> bool {
     let pinned = decide::names_of_destination(flow);
     // Audit mode lets anything pass, which says nothing about who speaks first.
     let is_web = Protocol::usual_on(flow.destination.port()) != Protocol::Tcp;
     [Protocol::Tls, Protocol::Http].into_iter().any(|spoken| {
         decide::by_pins(flow, &pinned, spoken).is_ok_and(|route| is_web || route.is_allowed())
+            || (hold::asked(flow, &pinned, spoken).is_some()
+                && hold::asked(flow, &pinned, Protocol::Tcp).is_none())
     })
 }
 

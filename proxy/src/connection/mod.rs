@@ -31,7 +31,7 @@ use crate::relay::relay;
 use crate::thread::ThreadState;
 use crate::tls::{FirstBytes, ServerHelloObserver};
 use crate::upstream::{self, DialError};
-use crate::{dns, http, socket, tls};
+use crate::{agent_api, dns, http, socket, tls};
 
 pub(crate) async fn listen(thread: Rc<ThreadState>, listener: TcpListener) {
     loop {
@@ -61,6 +61,9 @@ async fn serve(flow: &Flow, mut client: TcpStream) {
         return;
     }
     flow.sockets.client.connected(&client);
+    if flow.destination.ip() == agent_api::ADDRESS && flow.destination.port() != dns::PORT {
+        return Box::pin(agent_api::serve(flow, &mut client)).await;
+    }
     if let Some(found) = neighbour::find(flow) {
         return Box::pin(neighbour::serve(flow, &client, found)).await;
     }

@@ -4,11 +4,12 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
 use outgate_api::record::{Ending, Entry, Event, Remedy};
-use outgate_policy::{Decision, Hostname, Reason};
+use outgate_policy::{Decision, Hostname, Judge, Reason};
 use tokio::net::TcpStream;
 
 use crate::flow::Flow;
 use crate::flow::sockets::UpstreamSocket;
+use crate::hold::Hold;
 use crate::host::Member;
 use crate::relay::relay_opaque;
 use crate::sandbox::InwardRoute;
@@ -26,7 +27,9 @@ pub(super) fn find(flow: &Flow) -> Option<Neighbour> {
     }
     if let Some(name) = flow.sandbox.name_behind(flow.shared(), address) {
         let member = flow.sandbox.neighbours(flow.shared()).named(&name);
-        return Some(Neighbour(name, member));
+        // A host under `ask` has a stand-in address too.
+        let is_peer = || flow.judge(|judge| Ok(judge.names_peer(&name))).unwrap_or(true);
+        return (member.is_some() || is_peer()).then_some(Neighbour(name, member));
     }
     flow.sandbox.config.load().member.as_ref()?;
     let member = flow.sandbox.neighbours(flow.shared()).at(address)?;
@@ -52,6 +55,17 @@ pub(super) async fn serve(flow: &Flow, client: &TcpStream, Neighbour(name, membe
         return flow.record_denial(Entry { remedy, ..flow.entry(Event::Connect, &decision) });
     };
     flow.set_neighbour(&member.sandbox);
+    if flow.sandbox.may_ask() {
+        let describe = &|decision: &Decision| flow.entry(Event::Connect, decision);
+        let others = member.membership.names.iter();
+        let is_denied =
+            |judge: &Judge| others.clone().any(|it| judge.check_peer_denies(it, port).is_err());
+        let ask = |judge: &Judge| judge.ask_peer(&name, Some(port)).filter(|_| !is_denied(judge));
+        let hold = Hold { flow, client: Some(client), describe };
+        if let Err(decision) = hold.wait(ask).await {
+            return deny(flow, &decision, &member);
+        }
+    }
     let route = InwardRoute::Neighbour { name, port, target: member.alias };
     if let Err(decision) = flow.commit_inward(route).await {
         return deny(flow, &decision, &member);

@@ -130,7 +130,7 @@ async fn serve(
 
 /// Sends the caller one end of a new connection, and returns the other.
 async fn pair(flow: &Flow, mut replies: Sender<InboundReply>) -> Result<TcpStream, String> {
-    let [ours, theirs] = match flow.shared().gateway_sockets.pair().await {
+    let [ours, theirs] = match flow.shared().supervisor.socket_pair().await {
         Ok(pair) => pair,
         Err(cause) => {
             let _ = replies.send(&Err(cause.clone()), &[]).await;

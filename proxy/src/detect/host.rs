@@ -18,6 +18,17 @@ pub(crate) enum RequestedHost {
 }
 
 impl RequestedHost {
+    /// The name, or none for a client that is judged by the `address` that it connected to. It is
+    /// `None` if the client is refused whatever the rules say.
+    pub(crate) fn names(&self, address: IpAddr) -> Option<&[Hostname]> {
+        match self {
+            Self::Name(name) => Some(std::slice::from_ref(name)),
+            Self::Address(named) if *named == address => Some(&[]),
+            Self::Missing => Some(&[]),
+            Self::Address(_) | Self::Invalid(..) => None,
+        }
+    }
+
     /// Reads an SNI, or a Host without its port and brackets.
     pub(crate) fn parse(bytes: &[u8]) -> Self {
         if let Some(address) = str::from_utf8(bytes).ok().and_then(|text| text.parse().ok()) {

@@ -31,7 +31,10 @@ pub(super) fn resolve(
     if sandbox.journal.is_share_spent() {
         return Err(Reason::JournalShare.into());
     }
-    let mut outcome = QueryOutcome::new(ResponseCode::NoError, decision);
+    let mut outcome = match decision.reason {
+        Reason::Ask => QueryOutcome::local(ResponseCode::NoError, Reason::Ask),
+        _ => QueryOutcome::new(ResponseCode::NoError, decision),
+    };
     outcome.peer = Some(member.sandbox.clone());
     if question.query_type != RecordType::A {
         outcome.detail = Some("a neighbour has only an IPv4 address".into());
@@ -61,10 +64,12 @@ pub(super) fn annotate(
     }
 }
 
-/// The decision of the `peer` rules, if one of them allows the name.
+/// The decision of the `peer` rules, if one of them allows the name or asks about it.
 fn decide(judge: &Judge, name: &Hostname) -> Option<Result<Decision, Decision>> {
     let decision = judge.names_peer(name).then(|| judge.peer_lookup(name))?;
-    Some(decision).filter(|it| !it.as_ref().is_err_and(|denial| denial.reason == Reason::NoRule))
+    let ask = |denial| judge.ask_peer(name, None).map(|ask| ask.decision).ok_or(denial);
+    Some(decision.or_else(ask))
+        .filter(|it| !it.as_ref().is_err_and(|denial| denial.reason == Reason::NoRule))
 }
 
 /// Whether a stub resolver has made `name` from an allowed neighbour's and one of the host's search

@@ -67,6 +67,7 @@ impl QueryOutcome {
     pub(super) fn refused(decision: Decision) -> Self {
         let code = match decision.reason {
             Reason::QueryLimit
+            | Reason::QuestionLimit
             | Reason::JournalUnavailable
             | Reason::JournalShare
             | Reason::DownloadLimit => ResponseCode::ServFail,
@@ -122,6 +123,7 @@ impl QueryOutcome {
         if is_refused && self.source != ReplySource::Upstream {
             return thread.record_denial(sandbox, entry);
         }
+        sandbox.recent_denials.note(&entry);
         let entry = if is_refused { sandbox.advise(&thread.shared, entry) } else { entry };
         thread.count(&entry);
         match self.pending {

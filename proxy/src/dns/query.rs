@@ -10,10 +10,10 @@ use outgate_policy::{Decision, Hostname, Lookup, NameDecision, Question, Reason,
 use super::message::{DnsReply, DnsTransport};
 use super::neighbour;
 use super::outcome::{QueryOutcome, ReplySource};
-use crate::lookup;
 use crate::resolver::Resolution;
 use crate::sandbox::{DataDirection, SandboxState};
 use crate::thread::ThreadState;
+use crate::{agent_api, lookup};
 
 /// Judges and records the query in `bytes`. Returns `None` if it gets no reply.
 pub(super) async fn answer(
@@ -81,6 +81,9 @@ impl SandboxQuery<'_> {
         })?;
         let decision = match lookup {
             Lookup::Upstream(decision) => decision,
+            Lookup::Local(reason @ (Reason::Ask | Reason::AgentApi)) => {
+                return Ok(self.answer_with_own_address(reason, reply));
+            }
             Lookup::Local(reason) => return Ok(self.answer_locally(reason, reply)),
         };
         // These steer a client to QUIC or to an encrypted hello, and carry addresses in their hints.
@@ -107,6 +110,23 @@ impl SandboxQuery<'_> {
             return self.ask_upstream(&decision, reply).await;
         }
         Ok(outcome)
+    }
+
+    /// Answers for `outgate.internal` or for a name under `ask`, with an IPv4 address of the gateway's.
+    fn answer_with_own_address(&self, reason: Reason, reply: &mut DnsReply) -> QueryOutcome {
+        let mut outcome = QueryOutcome::local(ResponseCode::NoError, reason);
+        if self.question.query_type != RecordType::A {
+            return outcome;
+        }
+        let (address, ttl) = match reason {
+            Reason::Ask => (self.sandbox.stand_in_for(&self.thread.shared, self.name), ASKED_TTL),
+            _ => (Some(agent_api::ADDRESS.into()), LOCAL_TTL),
+        };
+        let Some(address) = address else {
+            return QueryOutcome::refused(Reason::QuestionLimit.into());
+        };
+        self.give(address.into(), ttl, &mut outcome, reply);
+        outcome
     }
 
     /// Answers NXDOMAIN, except to a reverse lookup of a pinned address. That gets the pinned name,
@@ -250,3 +270,5 @@ fn is_ordinary(kind: RecordType) -> bool {
 
 /// The TTL of the answers that the gateway makes itself.
 const LOCAL_TTL: u32 = 60;
+/// That of a stand-in address for a name under `ask`. After an approval the real ones are better.
+const ASKED_TTL: u32 = 5;

@@ -26,6 +26,11 @@ impl ActiveRequest {
         Ok((Self { handle: Arc::clone(&flow.handle), serial: inspection.add(request) }, decision))
     }
 
+    /// A copy of the request.
+    pub(crate) fn request(&self) -> Option<JudgedRequest> {
+        self.handle.inspection().get_mut(self.serial).cloned()
+    }
+
     /// Stores the refs of a push and judges them again, since the policy may have changed while
     /// they were being read.
     pub(crate) fn set_refs(&self, flow: &Flow, refs: Vec<String>) -> Result<(), Decision> {

@@ -22,25 +22,49 @@ use self::commands::{CommandList, PushError, RefCommand};
 use self::reader::ListReader;
 use crate::message::PollFrame;
 
-/// Passes a `git-receive-pack` request on, byte for byte, if `allows` takes each ref that it names.
-pub(crate) async fn check_push<B: Body<Data = Bytes> + Unpin>(
+/// A `git-receive-pack` request whose list of commands has been read, as far as it could be.
+pub(crate) struct UnjudgedPush<B> {
     request: Request<B>,
-    allows: impl Fn(&str) -> bool,
-) -> Result<Request<CheckedPush<B>>, Box<RefusedPush<B>>> {
-    let (head, mut rest) = request.into_parts();
-    let (ListReader { commands, held, .. }, read) = read_list(&head.headers, &mut rest).await;
-    let objections: Vec<_> = commands.list.iter().map(|it| objection(it, &allows)).collect();
-    let first =
-        commands.list.iter().zip(&objections).find_map(|(it, why)| Some((&it.name, (*why)?)));
-    let (reason, detail) = match (read, first) {
-        (Ok(()), None) => {
-            let summary = PushSummary::of(&commands, None);
-            return Ok(Request::from_parts(head, CheckedPush { held: held.into(), rest, summary }));
-        }
-        (Ok(()), Some((name, why))) => (Reason::GitRef, format!("{}: {why}", recorded(name))),
-        (Err(error), _) => (Reason::MalformedRequest, error.to_string()),
-    };
-    Err(Box::new(RefusedPush { reason, detail, commands, objections, rest }))
+    list: ListReader,
+    read: Result<(), PushError>,
+}
+
+impl<B: Body<Data = Bytes> + Unpin> UnjudgedPush<B> {
+    pub(crate) async fn read(request: Request<B>) -> Self {
+        let (head, mut rest) = request.into_parts();
+        let (list, read) = read_list(&head.headers, &mut rest).await;
+        Self { request: Request::from_parts(head, rest), list, read }
+    }
+
+    /// The refs that it names, unless it is refused whatever the rules say of them.
+    pub(crate) fn refs(&self) -> Option<Vec<String>> {
+        let commands = self.read.ok().map(|()| &self.list.commands.list)?;
+        commands.iter().map(|it| (!it.deletes()).then(|| it.name.clone())).collect()
+    }
+
+    /// Passes it on, byte for byte, if `allows` takes each ref that it names.
+    pub(crate) fn check(
+        self,
+        allows: impl Fn(&str) -> bool,
+    ) -> Result<Request<CheckedPush<B>>, Box<RefusedPush<B>>> {
+        let Self { request, list: ListReader { commands, held, .. }, read } = self;
+        let (head, rest) = request.into_parts();
+        let objections: Vec<_> = commands.list.iter().map(|it| objection(it, &allows)).collect();
+        let first =
+            commands.list.iter().zip(&objections).find_map(|(it, why)| Some((&it.name, (*why)?)));
+        let (reason, detail) = match (read, first) {
+            (Ok(()), None) => {
+                let summary = PushSummary::of(&commands, None);
+                return Ok(Request::from_parts(
+                    head,
+                    CheckedPush { held: held.into(), rest, summary },
+                ));
+            }
+            (Ok(()), Some((name, why))) => (Reason::GitRef, format!("{}: {why}", recorded(name))),
+            (Err(error), _) => (Reason::MalformedRequest, error.to_string()),
+        };
+        Err(Box::new(RefusedPush { reason, detail, commands, objections, rest }))
+    }
 }
 
 /// Reads the refs of a push that no rule judges, and passes it on whatever it holds. Returns `None`

@@ -60,7 +60,8 @@ async fn what_is_not_understood_is_refused() {
 async fn the_pack_is_not_waited_for_but_the_list_is() {
     let stalled = |bytes: Vec<u8>| {
         let sent = stream::iter([Ok::<_, Infallible>(Frame::data(Bytes::from(bytes)))]);
-        check_push(Request::new(StreamBody::new(sent.chain(stream::pending()))), |_| true)
+        let request = Request::new(StreamBody::new(sent.chain(stream::pending())));
+        async { UnjudgedPush::read(request).await.check(|_| true) }
     };
     assert!(stalled(push(&[first("refs/heads/a")])).await.is_ok());
     let refused = stalled(packet(first("refs/heads/a").as_bytes())).await.err().unwrap();
@@ -74,7 +75,7 @@ async fn check(body: &[u8], size: usize, encoding: Option<&str>) -> Result<Vec<u
     if let Some(encoding) = encoding {
         request.headers_mut().insert("content-encoding", encoding.parse().unwrap());
     }
-    match check_push(request, |name| name.starts_with("refs/heads/agent/")).await {
+    match UnjudgedPush::read(request).await.check(|name| name.starts_with("refs/heads/agent/")) {
         Ok(passed) => Ok(passed.into_body().collect().await.unwrap().to_bytes().into()),
         Err(refused) => Err(refused.detail),
     }

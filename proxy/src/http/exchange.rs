@@ -1,7 +1,6 @@
 //! Takes one request, plain or inspected, through the rules, the check of a push's refs and the
 //! secrets, and writes its record.
 
-use std::cell::RefCell;
 use std::rc::Rc;
 
 use http_body_util::BodyExt;
@@ -11,22 +10,26 @@ use hyper::{Request, Response};
 use outgate_api::denial::Denial;
 use outgate_api::journal::PendingRecord;
 use outgate_api::record::{Entry, Event};
-use outgate_policy::{Decision, Hostname, Protocol, Reason, Refs, is_push};
+use outgate_policy::{Attempt, Decision, Hostname, Judge, Protocol, Reason, Refs, is_push};
+use tokio::net::TcpStream;
 
 use super::push_record::PushRecord;
 use super::refusal;
 use super::request_line::RequestLine;
 use super::upload::Upload;
+use crate::detect::RequestedHost;
 use crate::flow::{ActiveRequest, Flow};
-use crate::git::{self, PushSummary};
+use crate::git::{self, PushSummary, UnjudgedPush};
+use crate::hold::{self, Hold};
 use crate::message::{self, Body, BoxError};
-use crate::sandbox::{JudgedRequest, QuotaGuard};
+use crate::sandbox::{JudgedRequest, QuotaGuard, read_request};
 use crate::secrets::{AppliedSecrets, Masker, WebSocketMasker, Withheld};
 
 /// One request, from its head to the head of its response. It records the outcome when it is
 /// dropped, so that an interrupted request has one too.
 pub(super) struct Exchange<'a> {
     flow: &'a Flow,
+    client: &'a TcpStream,
     line: RequestLine,
     /// What the request asks for if it is a git push.
     push: Option<Box<PushRecord>>,
@@ -57,9 +60,34 @@ pub(super) struct Upgrade {
 }
 
 impl<'a> Exchange<'a> {
-    pub(super) fn new(flow: &'a Flow, line: RequestLine) -> Self {
+    pub(super) fn new(flow: &'a Flow, client: &'a TcpStream, line: RequestLine) -> Self {
         let (push, record, active, decision, applied, masker) = Default::default();
-        Self { flow, line, push, record, active, decision, applied, masker }
+        Self { flow, client, line, push, record, active, decision, applied, masker }
+    }
+
+    /// Waits while a person is asked about the request, or about its host. A denial is an `event`.
+    pub(super) async fn hold(
+        &self,
+        event: Event,
+        host: &RequestedHost,
+        spoken: Protocol,
+        request: &Request<Upload>,
+    ) -> Result<(), Decision> {
+        let (flow, overrides) = (self.flow, overrides(request.headers()));
+        let Some(names) = host.names(flow.destination.ip()) else { return Ok(()) };
+        let ask = |judge: &Judge| {
+            let attempt = |request: Option<&outgate_policy::Request>| {
+                let connection = Some((flow.destination.port(), spoken));
+                hold::ask(flow, judge, names, Attempt { connection, request, ..Attempt::default() })
+            };
+            // No rule that lists requests lets these pass, but one for the whole host does.
+            let read = (!opens_tunnel(request.headers())).then(|| {
+                read_request(request.method(), request.uri(), &overrides, |it| attempt(Some(it)))
+            });
+            read.and_then(Result::ok).unwrap_or_else(|| attempt(None))
+        };
+        let describe = &|decision: &Decision| self.describe(event, decision);
+        Hold { flow, client: Some(self.client), describe }.wait(ask).await
     }
 
     /// Prepares a request to `name` for its origin, or records its refusal and returns the response.
@@ -99,7 +127,7 @@ impl<'a> Exchange<'a> {
         self.decision = decision;
 
         let request = match push.flatten() {
-            Some(refs) => Box::pin(self.check_push(request, &refs, active)).await?,
+            Some(refs) => Box::pin(self.check_push(request, refs, active)).await?,
             None => {
                 // Nothing masks a secret in an interim response.
                 let keeps_headers = || !flow.sandbox.has_secret_for(name);
@@ -250,33 +278,56 @@ impl<'a> Exchange<'a> {
     async fn check_push(
         &mut self,
         mut request: Request<Upload>,
-        refs: &Refs,
+        mut refs: Refs,
         active: Rc<ActiveRequest>,
     ) -> Result<Request<Body>, Box<Response<Body>>> {
         let _slot = self.begin_push(&mut request)?;
-        let named = RefCell::new(Vec::new());
-        let allows = |name: &str| {
-            named.borrow_mut().push(name.to_owned());
-            refs.allows(name)
-        };
-        match git::check_push(request, allows).await {
+        let push = UnjudgedPush::read(request).await;
+        let (named, mut unapproved) = (push.refs().unwrap_or_default(), None);
+        if self.flow.sandbox.may_ask() && !named.iter().all(|name| refs.allows(name)) {
+            match self.hold_push(&active, &named).await {
+                Ok(now) => refs = now.unwrap_or(refs),
+                Err(denial) => unapproved = Some(denial),
+            }
+        }
+        match push.check(|name| refs.allows(name)) {
             Ok(mut request) => {
-                let named = named.take();
                 if let Some(would_deny) = named.iter().find_map(|name| refs.objection(name)) {
                     self.decision = Some(would_deny.clone());
+                } else if let Some(decision) = &mut self.decision {
+                    let grant = named.iter().find_map(|name| refs.grant_for(name));
+                    decision.grant = grant.or(decision.grant.take());
                 }
                 active.set_refs(self.flow, named).map_err(|it| self.refuse(&it))?;
                 self.record_refs(request.body_mut().take_summary()).await?;
                 Ok(request.map(|body| boxed(body, Some(active))))
             }
             Err(refused) => {
-                let entry = self.describe(Event::Request, &refused.reason.into());
+                let is_asked = unapproved.is_some();
+                let entry =
+                    self.describe(Event::Request, &unapproved.unwrap_or(refused.reason.into()));
                 let entry = self.flow.advise(refused.describe(entry));
-                let advice = Denial(&entry).advice();
+                let advice = match is_asked {
+                    true => format!("; {}", Denial(&entry)),
+                    false => Denial(&entry).advice(),
+                };
                 self.flow.record_denial(entry);
                 Err(Box::new(refused.respond(&advice).await.map(|body| boxed(body, None))))
             }
         }
+    }
+
+    /// Waits while a person is asked about a push of `refs`, and returns the refs that may then be pushed.
+    async fn hold_push(
+        &self,
+        active: &ActiveRequest,
+        refs: &[String],
+    ) -> Result<Option<Refs>, Decision> {
+        let Some(request) = active.request() else { return Ok(None) };
+        let describe = &|decision: &Decision| self.describe(Event::Request, decision);
+        let hold = Hold { flow: self.flow, client: Some(self.client), describe };
+        hold.wait(|judge| request.ask_for_refs(judge, refs)).await?;
+        Ok(self.flow.judge(|judge| request.decide(judge))?.and_then(|decision| decision.push))
     }
 
     fn refuse(&self, decision: &Decision) -> Box<Response<Body>> {

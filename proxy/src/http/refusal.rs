@@ -5,8 +5,8 @@ use hyper::body::Bytes;
 use hyper::header::{CACHE_CONTROL, CONNECTION, CONTENT_TYPE, HeaderValue, X_CONTENT_TYPE_OPTIONS};
 use hyper::{Response, StatusCode};
 use outgate_api::denial::Denial;
-use outgate_api::record::Entry;
-use outgate_policy::Reason;
+use outgate_api::record::{Entry, Remedy};
+use outgate_policy::{Hostname, Reason};
 
 /// Says what was denied, why, and what would allow it.
 pub(super) fn denied(entry: &Entry) -> Response<Full<Bytes>> {
@@ -34,13 +34,17 @@ fn status(entry: &Entry) -> StatusCode {
             | Reason::PortLimit
             | Reason::SecretUnavailable,
         ) => StatusCode::SERVICE_UNAVAILABLE,
-        Some(Reason::JournalShare) => StatusCode::TOO_MANY_REQUESTS,
+        Some(Reason::JournalShare | Reason::QuestionLimit) => StatusCode::TOO_MANY_REQUESTS,
         Some(_) | None => StatusCode::FORBIDDEN,
     }
 }
 
 fn text(entry: &Entry) -> String {
-    format!("outgate: {}\n", Denial(entry))
+    let question = entry.question.as_ref().filter(|_| entry.remedy == Some(Remedy::Approve));
+    let wait = question.map(|id| {
+        format!("wait for the answer at http://{}/ask/{id}?wait=300\n", Hostname::AGENT_API)
+    });
+    format!("outgate: {}\n{}", Denial(entry), wait.unwrap_or_default())
 }
 
 fn respond(status: StatusCode, text: String) -> Response<Full<Bytes>> {

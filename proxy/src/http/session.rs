@@ -183,9 +183,17 @@ impl<'a, T: HttpTransport> HttpSession<'a, T> {
         let (scheme, spoken) =
             if T::IS_TLS { ("https", Protocol::Tls) } else { ("http", Protocol::Http) };
         flow.sandbox.journal.keep_pace().await;
-        let mut exchange = Exchange::new(flow, line);
+        let mut exchange = Exchange::new(flow, self.client, line);
         let host = request::validate(&mut request, scheme, flow.destination.port());
-        let route = match self.transport.route(&host) {
+        let mut route = self.transport.route(&host);
+        // Under TLS, a request can only be for the host of the hello.
+        if flow.sandbox.may_ask()
+            && (!T::IS_TLS || flow.client_info().host.as_deref() == host.as_str())
+        {
+            let held = Box::pin(exchange.hold(self.denial_event(), &host, spoken, &request)).await;
+            route = held.and_then(|()| self.transport.route(&host));
+        }
+        let route = match route {
             Ok(route) => route,
             Err(decision) => return Ok(exchange.deny(self.denial_event(), &decision)),
         };

@@ -31,6 +31,7 @@ fn relayed(policy: &str, without_pipes: bool, test: impl AsyncFnOnce(TcpStream, 
             quarantined: false,
             one_command: false,
             secrets: Vec::new(),
+            questions: Vec::new(),
             member: None,
         };
         let [state_file, counters, spool] = [(); 3].map(|()| tempfile::tempfile().unwrap());

@@ -1,8 +1,9 @@
-//! Adds to a denial the rule that would allow it.
+//! Adds to a denial the rule that would allow it, or the question that it waited for.
 
+use outgate_api::approval::Status;
 use outgate_api::denial::{self, is_for_want_of_a_rule};
 use outgate_api::record::{Entry, Remedy};
-use outgate_policy::Hostname;
+use outgate_policy::{Hostname, Reason};
 
 use super::SandboxState;
 use crate::host::HostState;
@@ -10,6 +11,9 @@ use crate::host::HostState;
 impl SandboxState {
     /// Fills in the `remedy` and `allow_with` of `entry`, by the current policy.
     pub(crate) fn advise(&self, host_state: &HostState, mut entry: Entry) -> Entry {
+        if matches!(entry.reason, Some(Reason::Unanswered | Reason::Rejected)) {
+            return self.refer_to_question(entry);
+        }
         if entry.remedy.is_some() || !entry.reason.is_some_and(is_for_want_of_a_rule) {
             return entry;
         }
@@ -28,5 +32,19 @@ impl SandboxState {
             Ok(())
         });
         if advised.is_err() { Entry { remedy: Some(Remedy::None), ..entry } } else { entry }
+    }
+
+    /// Names the question for the entry's `rule`, and gives the reason if that was rejected.
+    fn refer_to_question(&self, entry: Entry) -> Entry {
+        let Some(question) = entry.rule.as_deref().and_then(|rule| self.question_for(rule)) else {
+            return entry;
+        };
+        let is_pending = question.status == Status::Pending;
+        Entry {
+            question: Some(question.id),
+            remedy: is_pending.then_some(Remedy::Approve),
+            justification: question.reason,
+            ..entry
+        }
     }
 }

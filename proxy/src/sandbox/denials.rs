@@ -45,6 +45,7 @@ struct DenialClass {
 
 impl DenialLog {
     pub(crate) fn record(&self, sandbox: &Arc<SandboxState>, host_state: &HostState, entry: Entry) {
+        sandbox.recent_denials.note(&entry);
         // Advice has to try out rules, so it is not computed for a denial that is only counted.
         let advise = |entry| sandbox.advise(host_state, entry);
         let (journal, mut state) = (&sandbox.journal, lock(&self.0));

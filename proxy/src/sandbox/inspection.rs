@@ -3,7 +3,9 @@
 //! This state is kept on the flow's handle and is judged under the handle's lock, so that a change
 //! of policy finds everything that the old policy let through.
 
-use outgate_policy::{Decision, Hostname, Judge, Protocol, Reason, Request, RequestDecision};
+use outgate_policy::{
+    Ask, Attempt, Decision, Hostname, Judge, Protocol, Reason, Request, RequestDecision,
+};
 
 use super::SandboxState;
 use crate::message::target;
@@ -21,6 +23,7 @@ pub(crate) struct InspectionState {
 }
 
 /// The parts of a request that the rules look at.
+#[derive(Clone)]
 pub(crate) struct JudgedRequest {
     pub(crate) name: Hostname,
     pub(crate) port: u16,
@@ -107,12 +110,17 @@ impl JudgedRequest {
         if self.opens_tunnel {
             return Err(Reason::Restricted.into());
         }
-        let overrides: Vec<_> = self.overrides.iter().map(String::as_str).collect();
-        let target = target::for_rules(&self.target).ok_or(Reason::MalformedRequest)?;
-        let (path, query) = target.split_once('?').unzip();
-        let (method, path) = (self.method.as_str(), path.unwrap_or(&target));
-        let request = Request { method, path, query, overrides: &overrides };
-        judge.request(&self.name, self.port, self.spoken, &request).map(Some)
+        let decide = |request: &Request| judge.request(&self.name, self.port, self.spoken, request);
+        read_request(&self.method, &self.target, &self.overrides, decide)?.map(Some)
+    }
+
+    /// What a person is asked, if it is a push of these `refs`.
+    pub(crate) fn ask_for_refs(&self, judge: &Judge, refs: &[String]) -> Option<Ask> {
+        let (name, connection) = (Some(&self.name), Some((self.port, self.spoken)));
+        let ask = |request: &Request| {
+            judge.ask(&Attempt { name, addresses: &[], connection, request: Some(request), refs })
+        };
+        read_request(&self.method, &self.target, &self.overrides, ask).ok()?
     }
 
     pub(crate) fn check(&self, judge: &Judge) -> Result<(), Decision> {
@@ -124,4 +132,18 @@ impl JudgedRequest {
             Some(_) | None => Err(Reason::GitRef.into()),
         }
     }
+}
+
+/// Shows `look` a request as the rules see it.
+pub(crate) fn read_request<T>(
+    method: &hyper::Method,
+    target: &hyper::Uri,
+    overrides: &[String],
+    look: impl FnOnce(&Request) -> T,
+) -> Result<T, Reason> {
+    let overrides: Vec<_> = overrides.iter().map(String::as_str).collect();
+    let target = target::for_rules(target).ok_or(Reason::MalformedRequest)?;
+    let (path, query) = target.split_once('?').unzip();
+    let (method, path) = (method.as_str(), path.unwrap_or(&target));
+    Ok(look(&Request { method, path, query, overrides: &overrides }))
 }

@@ -10,6 +10,8 @@ mod inspection;
 mod inward;
 mod neighbours;
 mod pins;
+mod questions;
+mod recent;
 pub(crate) mod sockets;
 mod state_file;
 
@@ -35,9 +37,12 @@ use self::counters::SharedCounters;
 use self::denials::DenialLog;
 use self::flows::FlowRegistry;
 pub(crate) use self::flows::{FlowHandle, Termination};
-pub(crate) use self::inspection::{JudgedRequest, forbids_opaque};
+pub(crate) use self::inspection::{JudgedRequest, forbids_opaque, read_request};
 pub(crate) use self::inward::InwardRoute;
+pub(crate) use self::neighbours::is_stand_in;
 use self::pins::Pins;
+use self::questions::Asking;
+use self::recent::RecentDenials;
 use self::sockets::SocketBudget;
 use self::state_file::StateFile;
 use crate::certificates::LeafCache;
@@ -55,10 +60,15 @@ pub(crate) struct SandboxState {
     pub(crate) budget: UsageBudget,
     pub(crate) sockets: SocketBudget,
     pub(crate) denials: DenialLog,
+    pub(crate) recent_denials: RecentDenials,
     pub(crate) leaves: LeafCache,
     pub(crate) issued: Arc<IssuedTokens>,
     /// Connections that have not yet named their destination.
     pub(crate) unnamed: Quota,
+    /// Connections and requests that wait for an answer.
+    pub(crate) held: Quota,
+    /// Connections to `outgate.internal`.
+    pub(crate) agent_connections: Quota,
     /// Pushes whose list of refs is being read.
     pub(crate) pushes: Quota,
     /// Queries that await the upstream resolver.
@@ -70,6 +80,8 @@ pub(crate) struct SandboxState {
     /// This worker has dialled the sandbox, so the datapath has had cause to learn its MAC.
     pub(crate) was_dialled: AtomicBool,
     tcp_queries: Mutex<TokenBucket>,
+    agent_requests: Mutex<TokenBucket>,
+    asking: Asking,
     pins: Mutex<Pins>,
     /// Held while a stand-in address is chosen and pinned.
     stand_in_choice: Mutex<()>,
@@ -85,6 +97,7 @@ pub(crate) struct SandboxConfig {
     pub(crate) quarantined: bool,
     pub(crate) one_command: bool,
     pub(crate) secrets: Vec<outgate_api::secret::SecretConfig>,
+    pub(crate) questions: Vec<outgate_api::approval::Standing>,
     /// Its own entry in its network.
     pub(crate) member: Option<Arc<Member>>,
 }
@@ -114,6 +127,9 @@ impl SandboxState {
             budget: UsageBudget::new(Arc::clone(&state_file), counters, saved.spent, saved.names),
             sockets: SocketBudget::default(),
             denials: DenialLog::default(),
+            recent_denials: RecentDenials::default(),
+            held: Quota::new(MAX_HELD),
+            agent_connections: Quota::new(MAX_AGENT_CONNECTIONS),
             leaves: LeafCache::default(),
             issued: Arc::new(issued),
             unnamed: Quota::new(MAX_UNNAMED),
@@ -123,6 +139,8 @@ impl SandboxState {
             pipes: Quota::new(MAX_PIPES),
             was_dialled: AtomicBool::new(false),
             tcp_queries: Mutex::default(),
+            agent_requests: Mutex::default(),
+            asking: Asking::default(),
             pins: Mutex::new(pins),
             stand_in_choice: Mutex::default(),
             state_file,
@@ -184,6 +202,14 @@ impl SandboxState {
         )
     }
 
+    pub(crate) fn admit_agent_request(&self) -> bool {
+        lock(&self.agent_requests).admit(
+            AGENT_REQUESTS_PER_SECOND,
+            AGENT_REQUEST_BURST,
+            Instant::now(),
+        )
+    }
+
     /// Builds a record of a decision on this sandbox.
     pub(crate) fn entry(&self, event: Event, decision: &Decision) -> Entry {
         let config = self.config.load();
@@ -191,6 +217,7 @@ impl SandboxState {
             verdict: Some(decision.verdict),
             reason: Some(decision.reason),
             rule: decision.rule.clone(),
+            grant: decision.grant.clone(),
             policy: Some(Arc::clone(config.policy.hash())),
             ..config.identity.entry(event)
         }
@@ -242,6 +269,7 @@ impl SandboxState {
         if self.config.load().quarantined {
             self.end_lookups().await;
         }
+        self.asking.changes.send_replace(());
         self.flows.terminate(verdict).await;
     }
 
@@ -303,6 +331,13 @@ impl Drop for QuotaGuard<'_> {
 
 /// Each such connection may hold a hello's worth of memory until its deadline.
 const MAX_UNNAMED: usize = 1024;
+/// Each holds a hello or a request's head, and is judged again after each change.
+const MAX_HELD: usize = 256;
+/// Each may hold a response. There is room to wait for every pending question at once.
+const MAX_AGENT_CONNECTIONS: usize = 48;
+/// A request may cost a millisecond.
+const AGENT_REQUESTS_PER_SECOND: u32 = 10;
+const AGENT_REQUEST_BURST: u32 = 100;
 /// Each push may hold an inflated list of refs, which flow control does not bound.
 const MAX_PUSHES: usize = 32;
 /// This is the rate that the datapath allows over UDP.

@@ -1,4 +1,5 @@
 //! A sandbox's view of its network: its neighbours, and the addresses that stand for their names.
+//! A name under `ask` gets such an address too, since it is not looked up before it is approved.
 //!
 //! A stand-in address is pinned to a name like any other, so it keeps its meaning through a new
 //! worker, a take-over and a restart. It stands for the name, and so for whichever sandbox has that
@@ -20,8 +21,8 @@ impl SandboxState {
         host_state.networks.around(self.config.load().member.as_deref())
     }
 
-    /// Returns the stand-in address for a neighbour's name, and pins it. There is none if every
-    /// address stands for a name that some neighbour has.
+    /// Returns the stand-in address for a name, and pins it. There is none if every address stands
+    /// for a name that some neighbour has, or that has a question.
     pub(crate) fn stand_in_for(&self, host_state: &HostState, name: &Hostname) -> Option<IpAddr> {
         let _choosing = lock(&self.stand_in_choice);
         // The search starts by the name, so that the two workers of a take-over choose alike.
@@ -33,7 +34,12 @@ impl SandboxState {
             .filter(|&last| usize::from(last) > services)
             .map(|last| IpAddr::from(Ipv4Addr::new(192, 88, 99, last)));
         let (neighbours, mut unused, mut outdated) = (self.neighbours(host_state), None, None);
-        let mut own = None;
+        let (mut own, config) = (None, self.config.load());
+        // A client may still use the address, and must not reach another host through it.
+        let is_in_use = |name: &Hostname| {
+            neighbours.named(name).is_some()
+                || config.questions.iter().any(|it| it.host == name.as_str())
+        };
         for address in candidates {
             match self.names_for(address).first() {
                 Some(pinned) if pinned == name => {
@@ -41,7 +47,7 @@ impl SandboxState {
                     break;
                 }
                 None => unused = unused.or(Some(address)),
-                Some(pinned) if outdated.is_none() && neighbours.named(pinned).is_none() => {
+                Some(pinned) if outdated.is_none() && !is_in_use(pinned) => {
                     outdated = Some(address);
                 }
                 Some(_) => {}
@@ -50,7 +56,7 @@ impl SandboxState {
         own.or(unused).or(outdated).inspect(|&address| self.pin(name, address))
     }
 
-    /// Returns the neighbour's name that `address` stands for.
+    /// Returns the name that `address` stands for.
     pub(crate) fn name_behind(&self, host_state: &HostState, address: IpAddr) -> Option<Hostname> {
         if !is_stand_in(address) || host_state.service_at(address).is_some() {
             return None;
@@ -59,7 +65,7 @@ impl SandboxState {
     }
 }
 
-pub(super) fn is_stand_in(address: IpAddr) -> bool {
+pub(crate) fn is_stand_in(address: IpAddr) -> bool {
     let IpAddr::V4(v4) = address else { return false };
     matches!(v4.octets(), [192, 88, 99, last] if STAND_INS.contains(&last))
 }

@@ -23,9 +23,7 @@ impl Pins {
         let next = self.order.back().map_or(1, |(serial, _)| serial + 1);
         let is_fresh =
             |(serial, pinned): &(u64, Hostname)| pinned == name && next - serial < MAX_PINS / 2;
-        // A stand-in address means only its latest name.
-        let depth = if is_stand_in(address) { 1 } else { MAX_NAMES_EACH };
-        if self.names.get(&address).is_some_and(|it| it.iter().rev().take(depth).any(is_fresh)) {
+        if self.names.get(&address).is_some_and(|it| it.iter().any(is_fresh)) {
             return None;
         }
         self.restore(next, name, address);
@@ -45,7 +43,8 @@ impl Pins {
         }
         self.order.push_back((serial, address));
         let names = self.names.entry(address).or_insert_with(|| Vec::with_capacity(1));
-        names.retain(|(_, pinned)| pinned != name);
+        // A stand-in address means only its latest name.
+        names.retain(|(_, pinned)| pinned != name && !is_stand_in(address));
         if names.len() == MAX_NAMES_EACH {
             names.remove(0);
         }

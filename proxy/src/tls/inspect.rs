@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::task::Context;
 use std::time::Duration;
 
+use futures_util::future::OptionFuture;
 use jiff::Timestamp;
 use outgate_api::record::{Ending, Entry, Event};
 use outgate_api::tls::{cause, describe};
@@ -34,7 +35,7 @@ use crate::http::socket::{OriginSocket, SocketIo};
 use crate::http::transport::{Connected, HttpTransport};
 use crate::route::Route;
 use crate::upstream::{self, DialError};
-use crate::{decide, socket};
+use crate::{decide, hold, socket};
 
 /// Serves a client whose `hello`, which names `name`, has been read already. If the connection is
 /// denied, the caller must record that and tell the client.
@@ -44,12 +45,26 @@ pub(crate) async fn inspect(
     hello: Vec<u8>,
     name: &Hostname,
 ) -> Result<(), Decision> {
-    let route = decide::by_requested_name(flow, name, Protocol::Tls)?;
+    let decide = || decide::by_requested_name(flow, name, Protocol::Tls);
+    let names = (std::slice::from_ref(name), Protocol::Tls);
+    let route = match hold::connection(flow, Some(client), names, decide(), decide).await {
+        Ok(route) => Some(route),
+        // The origin hears nothing until a request has been approved.
+        Err(_) if hold::is_by_request(flow, name, Protocol::Tls) => {
+            flow.record_denial(Entry {
+                verdict: None,
+                ..flow.entry(Event::Connect, &Reason::Ask.into())
+            });
+            None
+        }
+        Err(denial) => return Err(denial),
+    };
     flow.begin_reading_requests();
     let transport =
         InspectedTls { flow, name, offer: Cell::new(AlpnOffer::Both), certificate: Arc::default() };
     let handshakes =
-        socket::unless_reset(client, pin!(transport.shake_hands(client, hello, &route))).await;
+        socket::unless_reset(client, pin!(transport.shake_hands(client, hello, route.as_ref())))
+            .await;
     let Some(handshakes) = handshakes else {
         flow.finish(Ending::Reset, None);
         return Ok(());
@@ -57,7 +72,10 @@ pub(crate) async fn inspect(
     if let Some((stream, origin)) = handshakes? {
         let is_h2 = stream.get_ref().1.alpn_protocol() == Some(H2);
         let session = HttpSession::new(flow, client, &transport);
-        let origin = Some((RequestedHost::Name(name.clone()), origin));
+        if origin.is_none() && !is_h2 {
+            transport.offer.set(AlpnOffer::Http1);
+        }
+        let origin = origin.map(|origin| (RequestedHost::Name(name.clone()), origin));
         let served = pin!(session.serve(Layered::new(stream, LenientClose), is_h2, origin));
         flow.sockets.shrinking_idle_buffers(client, served).await;
     }
@@ -75,16 +93,18 @@ struct InspectedTls<'a> {
 
 type ClientTls<'a> = server::TlsStream<SocketIo<'a, &'a TcpStream>>;
 type OriginTls = Layered<client::TlsStream<SocketIo<'static, OriginSocket>>, LenientClose>;
+/// The origin's stream, or the reason why there is none.
+type Origin = Result<Connected<OriginTls>, String>;
 
 impl<'a> InspectedTls<'a> {
-    /// Returns the client's stream, and the origin's or the reason why there is none. Returns `None`
+    /// Returns the client's stream, and the origin's if there is a `route` to dial. Returns `None`
     /// if the client's handshake has failed, which is then recorded.
     async fn shake_hands(
         &self,
         client: &'a TcpStream,
         hello: Vec<u8>,
-        route: &Route,
-    ) -> Result<Option<(ClientTls<'a>, Result<Connected<OriginTls>, String>)>, Decision> {
+        route: Option<&Route>,
+    ) -> Result<Option<(ClientTls<'a>, Option<Origin>)>, Decision> {
         let flow = self.flow;
         let io = SocketIo::to_sandbox(flow, client, hello);
         let start = match within_deadline(LazyConfigAcceptor::new(Acceptor::default(), io)).await {
@@ -98,13 +118,15 @@ impl<'a> InspectedTls<'a> {
             }
         };
         self.offer.set(AlpnOffer::of(&start.client_hello()));
-        let origin = match Box::pin(self.connect(route)).await {
-            Ok(origin) => Ok(origin),
+        let dial = OptionFuture::from(route.map(|route| Box::pin(self.connect(route))));
+        let origin = match dial.await {
+            None => None,
+            Some(Ok(origin)) => Some(Ok(origin)),
             // The client learns the cause from the response to its first request.
-            Err(DialError::Unreachable(cause)) => Err(cause),
-            Err(DialError::Denied(decision)) => return Err(decision),
+            Some(Err(DialError::Unreachable(cause))) => Some(Err(cause)),
+            Some(Err(DialError::Denied(decision))) => return Err(decision),
         };
-        let prefers_h2 = origin.as_ref().is_ok_and(|origin| origin.is_h2);
+        let prefers_h2 = matches!(&origin, Some(Ok(origin)) if origin.is_h2);
         let handshake = async {
             let authority = flow.shared().authority().map_err(io::Error::other)?;
             let key = flow.sandbox.leaves.get(&authority, self.name, Timestamp::now()).await;

@@ -26,7 +26,7 @@ pub(crate) async fn dial(
     buffers: &SocketBuffers,
 ) -> Result<TcpStream, String> {
     let open = async || {
-        let socket = flow.shared().gateway_sockets.bound_to(source).await?;
+        let socket = flow.shared().supervisor.socket_bound_to(source).await?;
         Ok::<_, String>(TcpSocket::from_std_stream(socket.into()))
     };
     // If a sandbox has never sent a packet, the datapath spends the first SYN on asking for its MAC,

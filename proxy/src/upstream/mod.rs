@@ -24,6 +24,7 @@ use crate::flow::Flow;
 use crate::flow::sockets::UpstreamSocket;
 use crate::host::{PortLease, PortPool};
 use crate::route::{Destination, Route};
+use crate::sandbox::is_stand_in;
 use crate::{decide, lookup};
 
 /// Why there is no upstream connection.
@@ -57,8 +58,12 @@ pub(crate) async fn associate(
 ) -> Result<(UdpSocket, PortLease), DialError> {
     flow.check_journal_and_budget()?;
     let open = async {
-        let permit =
-            flow.permit(Destination { route: route.clone(), address: flow.destination })?;
+        let permit = match route {
+            Route::Name { .. } if is_stand_in(flow.destination.ip()) => {
+                Box::pin(first_permit(flow, route)).await?
+            }
+            _ => flow.permit(Destination { route: route.clone(), address: flow.destination })?,
+        };
         let port = open::lease(flow, PortPool::Udp)?;
         flow.commit(&permit).await?;
         let remote = permit.address();
@@ -71,6 +76,19 @@ pub(crate) async fn associate(
         Ok((socket, port))
     };
     record_failure(flow, route, open.await)
+}
+
+/// The permit for the first address of the route that has one.
+async fn first_permit(flow: &Flow, route: &Route) -> Result<Permit, DialError> {
+    let (mut candidates, mut failure) = (pin!(candidates(flow, route)), None);
+    while let Some(ip) = candidates.next().await {
+        let address = SocketAddr::new(ip?, flow.destination.port());
+        match flow.permit(Destination { route: route.clone(), address }) {
+            Ok(permit) => return Ok(permit),
+            Err(denial) => failure = failure.or(Some(denial.into())),
+        }
+    }
+    Err(failure.unwrap_or(DialError::Unreachable(NO_ADDRESS.into())))
 }
 
 fn record_failure<T>(
@@ -139,7 +157,7 @@ async fn race(flow: &Flow, route: &Route) -> Result<Rc<UpstreamSocket>, DialErro
                     None => exhausted = true,
                 }
             }
-            else => return Err(failure.unwrap_or(DialError::Unreachable("the name has no address".into()))),
+            else => return Err(failure.unwrap_or(DialError::Unreachable(NO_ADDRESS.into()))),
         }
     }
 }
@@ -152,7 +170,10 @@ fn candidates<'a>(
 ) -> impl Stream<Item = Result<IpAddr, DialError>> + 'a {
     let chosen = flow.destination.ip();
     let (first, name) = match route {
-        Route::Name { name, .. } => (decide::is_pinned(flow, name).then_some(chosen), Some(name)),
+        Route::Name { name, .. } => {
+            let is_real = decide::is_pinned(flow, name) && !is_stand_in(chosen);
+            (is_real.then_some(chosen), Some(name))
+        }
         Route::Service { .. } | Route::Address { .. } => (Some(chosen), None),
     };
     let resolve = move |name| {
@@ -253,6 +274,7 @@ fn unreachable(error: io::Error) -> DialError {
     DialError::Unreachable(open::cause(error))
 }
 
+const NO_ADDRESS: &str = "the name has no address";
 /// How long an address has before the next is tried beside it, as RFC 8305 advises.
 const STAGGER: Duration = Duration::from_millis(250);
 /// Each attempt holds a descriptor.

@@ -1,0 +1,83 @@
+//! A sandbox's questions, which the supervisor keeps: finding one, raising one, and waiting for a change.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use jiff::Timestamp;
+use outgate_api::approval::{Cause, MAX_PENDING, Raise, Standing, Status};
+use outgate_policy::Reason;
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout};
+
+use super::SandboxState;
+use crate::lock;
+use crate::rate::TokenBucket;
+use crate::supervisor::SupervisorClient;
+
+#[derive(Default)]
+pub(super) struct Asking {
+    /// Is told of each change to the policy, the ceiling or the questions.
+    pub(super) changes: watch::Sender<()>,
+    /// Held while a question is raised, so that equal ones cost one.
+    turn: tokio::sync::Mutex<()>,
+    rate: Mutex<TokenBucket>,
+}
+
+impl SandboxState {
+    /// Whether its policy has any entry under `ask`.
+    pub(crate) fn may_ask(&self) -> bool {
+        self.config.load().policy.asks_anything()
+    }
+
+    /// Subscribe before looking, so that no change falls between the look and the wait.
+    pub(crate) fn changes(&self) -> watch::Receiver<()> {
+        self.asking.changes.subscribe()
+    }
+
+    pub(crate) fn question(&self, id: &str) -> Option<Standing> {
+        self.config.load().questions.iter().find(|it| *it.id == *id).cloned()
+    }
+
+    /// The question for `rule` that is pending, or was lately rejected.
+    pub(crate) fn question_for(&self, rule: &str) -> Option<Standing> {
+        let (config, now) = (self.config.load(), Timestamp::now());
+        config.questions.iter().find(|it| it.rule == rule && it.is_current(now)).cloned()
+    }
+
+    /// Returns the question for `rule`, and has it put if there is none.
+    pub(crate) async fn raise(
+        &self,
+        supervisor: &SupervisorClient,
+        rule: &str,
+        cause: Cause,
+    ) -> Result<Standing, Reason> {
+        let _turn = self.asking.turn.lock().await;
+        match self.question_for(rule) {
+            Some(question) if cause.reason.is_none() => return Ok(question),
+            Some(_) => {}
+            None => self.admit_question()?,
+        }
+        let (mut changes, config) = (self.changes(), self.config.load_full());
+        let (sandbox, sandbox_id) =
+            (Arc::clone(&config.identity.name), Arc::clone(&config.identity.id));
+        let id = supervisor.raise(Raise { sandbox, sandbox_id, rule: rule.into(), cause }).await?;
+        let arrival = changes.wait_for(|()| self.question(&id).is_some());
+        drop(timeout(ARRIVAL_DEADLINE, arrival).await);
+        self.question(&id).ok_or(Reason::Stopping)
+    }
+
+    fn admit_question(&self) -> Result<(), Reason> {
+        self.journal.check()?;
+        let config = self.config.load();
+        let pending = config.questions.iter().filter(|it| it.status == Status::Pending).count();
+        let is_due = || lock(&self.asking.rate).admit_every(INTERVAL, BURST, Instant::now());
+        if pending < MAX_PENDING && is_due() { Ok(()) } else { Err(Reason::QuestionLimit) }
+    }
+}
+
+/// A program may answer as fast as a sandbox asks, and each question is saved and recorded. So after
+/// the first `BURST`, a sandbox can put one in each `INTERVAL`.
+const INTERVAL: Duration = Duration::from_secs(10);
+const BURST: u32 = 128;
+/// The question comes with the supervisor's next batch of changes.
+const ARRIVAL_DEADLINE: Duration = Duration::from_secs(10);
