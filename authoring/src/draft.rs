@@ -117,7 +117,7 @@ fn flow(value: &Value) -> String {
         }
         Value::Object(fields) => {
             let mut fields: Vec<_> = fields.iter().collect();
-            fields.sort_by_key(|(key, _)| !matches!(key.as_str(), "host" | "cidr"));
+            fields.sort_by_key(|(key, _)| !matches!(key.as_str(), "host" | "cidr" | "peer"));
             let field = |(key, value): (&String, _)| format!("{}: {}", scalar(key), flow(value));
             format!("{{{}}}", fields.into_iter().map(field).collect::<Vec<_>>().join(", "))
         }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use outgate_api::record::{self, Direction, Entry, Event, Record};
 use outgate_audit::query::Filter;
 use outgate_common::text::escaped;
-use outgate_policy::{Guard, Hostname, Judge, Policy, Protocol, Reason, Verdict};
+use outgate_policy::{Guard, Hostname, Judge, Outcome, Place, Policy, Protocol, Reason, Verdict};
 
 use super::archive::Archive;
 use super::join::Joiner;
@@ -58,8 +58,9 @@ impl PastFlow {
         let name = entry.host.as_ref().filter(|host| host.parse::<IpAddr>().is_err());
         let name = name.map(|host| Hostname::from_wire(host.as_bytes())).transpose().ok()?;
         let spelled = |protocol: &&Protocol| entry.protocol.as_deref() == Some(protocol.as_str());
-        let is_offered =
-            |ip| matches!(ip, IpAddr::V4(ip) if matches!(ip.octets(), [192, 88, 99, _]));
+        // What waited for a grant has aimed at a stand-in address, from the upper part of the same range.
+        let last = if entry.grant.is_some() { 63 } else { 254 };
+        let is_offered = |ip| matches!(ip, IpAddr::V4(ip) if matches!(ip.octets(), [192, 88, 99, n] if n <= last));
         Some(Self {
             is_service: name.is_some() && entry.original_address.is_some_and(is_offered),
             name,
@@ -67,6 +68,11 @@ impl PastFlow {
             protocol: *Protocol::ALL.iter().find(spelled)?,
         })
     }
+}
+
+/// Whether it went to the gateway's own `outgate.internal`, which no policy opens or closes.
+pub(super) fn is_for_the_gateway(entry: &Entry) -> bool {
+    entry.reason == Some(Reason::AgentApi) || entry.host.as_deref() == Some(Hostname::AGENT_API)
 }
 
 /// The name and the port that a connection to a neighbour asked for.
@@ -136,9 +142,28 @@ impl PastPolicies {
         }
     }
 
+    /// What the policy of the time made of it. What a grant let through under `ask` was asked about.
+    pub(super) fn outcome(&mut self, record: &Record) -> Option<Outcome> {
+        let entry = &record.entry;
+        let port = entry.port.filter(|_| entry.event != Event::Dns);
+        let is_under_ask = |judge: Judge| {
+            let name = entry.host.as_ref().and_then(|it| Hostname::from_wire(it.as_bytes()).ok());
+            let name = name.map(if entry.peer.is_some() { Place::Peer } else { Place::Name });
+            let mut places = name.into_iter().chain(entry.address.map(Place::Address));
+            places.any(|place| judge.has_ask_entry(&place, port))
+        };
+        if entry.reason == Some(Reason::Ask)
+            || entry.question.is_some()
+            || entry.grant.is_some() && self.judge(record).is_some_and(is_under_ask)
+        {
+            return Some(Outcome::Ask);
+        }
+        Some(Outcome::new(entry.verdict?, entry.reason))
+    }
+
     /// Whether the policy of the time had each request to this name recorded.
     pub(super) fn inspected(&mut self, record: &Record, name: &Hostname, port: u16) -> bool {
-        self.judge(record).is_some_and(|judge| judge.inspects(name, port))
+        self.judge(record).is_some_and(|judge| judge.reads_requests(name, port))
     }
 
     fn judge(&mut self, record: &Record) -> Option<Judge<'_>> {
@@ -149,7 +174,8 @@ impl PastPolicies {
             }
             let policy = self.archive.load(hash).ok();
             let (allows, denies) = policy.as_ref().map(Policy::rule_counts).unwrap_or_default();
-            self.rules += allows + denies + RULES_PER_POLICY;
+            let asks = policy.as_ref().map_or(0, Policy::ask_count);
+            self.rules += allows + asks + denies + RULES_PER_POLICY;
             self.policies.insert(Arc::clone(hash), policy);
         }
         let policy = self.policies.get(hash)?.as_ref()?;

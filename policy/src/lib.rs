@@ -17,6 +17,8 @@ mod judge;
 mod limits;
 mod lint;
 mod name;
+mod outcome;
+mod overlap;
 mod pattern;
 mod peer;
 mod policy;
@@ -43,6 +45,7 @@ pub use judge::{
 pub use limits::{InvalidSize, Limits, parse_size};
 pub use lint::{Miss, Risk, Warning, Warnings, risk};
 pub use name::{Hostname, InvalidHostname, escape, escape_whole};
+pub use outcome::Outcome;
 pub use pattern::NamePattern;
 pub use peer::peer_rule;
 pub use policy::Policy;

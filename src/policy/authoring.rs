@@ -1,13 +1,14 @@
 //! `outgate policy init`, `import`, `learn` and `replay`.
 
 use std::io::{self, Write};
+use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use jiff::Timestamp;
 use outgate_audit::query::Filter;
 use outgate_authoring::import::{self, Format};
-use outgate_authoring::learn::LearnedPolicy;
+use outgate_authoring::learn::{self, LearnedPolicy};
 use outgate_authoring::{Draft, init, replay};
 use outgate_common::text::escaped;
 use outgate_daemon::{Options, PresetFolder};
@@ -52,6 +53,9 @@ pub(super) struct Import {
 pub(super) struct Learn {
     #[command(flatten)]
     scope: ScopeArgs,
+    /// Learn what people approved at least N times and never rejected, instead of what was used
+    #[arg(long, value_name = "N", num_args = 0..=1, require_equals = true, default_missing_value = "2")]
+    approvals: Option<NonZeroU64>,
     /// Print JSON: the policy, and its comments as data
     #[arg(long)]
     json: bool,
@@ -88,9 +92,12 @@ impl Import {
 
 impl Learn {
     pub(super) fn run(self, options: &Options) -> anyhow::Result<ExitCode> {
+        let (filter, journal) = (checked(self.scope)?, options.audit_dir());
+        if let Some(least) = self.approvals {
+            return print(&learn::from_approvals(&filter, &journal, least.get())?, self.json);
+        }
         let guard = Guard::new(options.gateway.public_ranges.clone());
-        let learned =
-            LearnedPolicy::from_journal(&checked(self.scope)?, &options.audit_dir(), guard)?;
+        let learned = LearnedPolicy::from_journal(&filter, &journal, guard)?;
         let status = print(&learned.draft(), self.json)?;
         learned.warnings.iter().for_each(|it| anstream::eprintln!("outgate: {}", escaped(it)));
         Ok(status)

@@ -103,9 +103,11 @@ impl Outcome {
             count => format!(" with {count} warnings"),
         };
         let ((allow, deny), mode, hash) = (policy.rule_counts(), policy.mode(), policy.hash());
+        let ask = policy.asks_anything().then(|| format!(", {} ask", policy.ask_count()));
+        let ask = ask.unwrap_or_default();
         writeln!(
             anstream::stdout(),
-            "{file}: {word}{count}, {allow} allow and {deny} deny rules, mode {mode}, {hash}"
+            "{file}: {word}{count}, {allow} allow{ask} and {deny} deny rules, mode {mode}, {hash}"
         )
     }
 
@@ -121,6 +123,7 @@ impl Outcome {
                 "policy": policy.hash(),
                 "mode": policy.mode(),
                 "allow": policy.rule_counts().0,
+                "ask": policy.ask_count(),
                 "deny": policy.rule_counts().1,
             }),
             Self::Invalid(errors) => failure(json!(errors)),

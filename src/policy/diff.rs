@@ -8,7 +8,9 @@ use std::process::ExitCode;
 use anstyle::{AnsiColor, Style};
 use jiff::Timestamp;
 use outgate_daemon::Options;
-use outgate_policy::{Access, Change, Diff, Errors, Example, Guard, Policy, Route, escape};
+use outgate_policy::{
+    Access, Change, Diff, Errors, Example, Guard, Outcome, Policy, Route, escape,
+};
 use serde_json::json;
 
 #[derive(clap::Args)]
@@ -98,7 +100,11 @@ fn print(out: &mut impl Write, diff: &Diff, most: usize) -> io::Result<()> {
         }
         writeln!(out)?;
     }
+    let is_asked = |it: &Change| matches!(it, Change::Access(it) if it.loose == Outcome::Ask);
     let summary = match (diff.wider.is_empty(), diff.narrower.is_empty()) {
+        (false, _) if diff.wider.iter().all(is_asked) => {
+            "The new policy allows more, once a person approves."
+        }
         (false, _) => "The new policy allows more.",
         (true, false) => "The new policy allows nothing more.",
         (true, true) => "The policies allow the same.",
@@ -126,7 +132,8 @@ fn describe(change: &Change, way: Way) -> (String, Vec<String>) {
 }
 
 fn describe_access(access: &Access, way: Way) -> (String, Vec<String>) {
-    let Access { target, deny, origin, route, ports, from, example, request } = access;
+    let Access { target, deny, strict, loose, origin, route, ports, from, example, request } =
+        access;
     let mut headline = match route {
         Route::Name | Route::Address | Route::Peer => target.clone(),
         Route::Request => format!("requests to {target}"),
@@ -138,12 +145,17 @@ fn describe_access(access: &Access, way: Way) -> (String, Vec<String>) {
         ports.iter().map(|(protocol, ports)| format!("{protocol} {ports}")).collect();
     headline.extend((!ports.is_empty()).then(|| format!(" on {}", ports.join(", "))));
     headline.extend(from.map(|time| format!(", from {time}")));
+    if [strict, loose].contains(&&Outcome::Ask) {
+        headline += &format!(": {}", way.arrow(&strict.to_string(), &loose.to_string()));
+    }
 
     let mut example = example.as_ref().map_or(UNDECIDED.into(), describe_example);
     example.extend(
         request.as_ref().map(|request| format!(": {}", outgate_common::text::escaped(request))),
     );
     let verb = match (deny, way) {
+        (false, Way::Wider) if *loose == Outcome::Ask => "asked about by",
+        (false, Way::Narrower) if *loose == Outcome::Ask => "was asked about by",
         (false, Way::Wider) => "allowed by",
         (false, Way::Narrower) => "was allowed by",
         (true, Way::Wider) => "was denied by",

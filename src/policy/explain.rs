@@ -10,8 +10,8 @@ use jiff::Timestamp;
 use outgate_api::denial::is_for_want_of_a_rule;
 use outgate_common::text::escaped;
 use outgate_daemon::Options;
-use outgate_policy::{Attempt, Decision, Destination, Miss, Place, Request, Source};
-use outgate_policy::{Errors, Guard, Hostname, Judge, Origin, Policy, Protocol, Reason, Verdict};
+use outgate_policy::{Decision, Destination, Miss, Outcome, Place, Source};
+use outgate_policy::{Errors, Guard, Hostname, Judge, Origin, Policy, Protocol, Reason};
 use serde::Serialize;
 
 use super::neighbours::{self, Neighbours};
@@ -44,7 +44,7 @@ pub(super) struct Args {
 /// The answer, under the names that the audit record uses.
 #[derive(Serialize)]
 struct Explanation<'a> {
-    verdict: Verdict,
+    verdict: Outcome,
     reason: Reason,
     message: &'static str,
     rule: Option<&'a str>,
@@ -66,6 +66,9 @@ struct Explanation<'a> {
     path: Option<String>,
     /// The rule with which it would pass.
     allow_with: Option<String>,
+    /// If a person is asked, the rule that approval adds. There is none until a request is named, where
+    /// each is asked about.
+    approval_adds: Option<String>,
     /// A rule would allow it, but for the ceiling.
     #[serde(skip)]
     is_capped: bool,
@@ -103,11 +106,13 @@ pub(super) fn run(args: &Args, options: &Options) -> anyhow::Result<ExitCode> {
     let (method, path) = asked.request(judge).unzip();
     let (protocol, decision) = asked.put_to(judge, args.resolves_to);
     let author = if decision.reason == Reason::Ceiling { judge.ceiling } else { Some(&policy) };
-    let is_curable = is_for_want_of_a_rule(decision.reason);
+    let verdict = Outcome::from(&decision);
+    let ask = asked.ask(judge, protocol, args.resolves_to).filter(|_| verdict == Outcome::Ask);
+    let is_curable = is_for_want_of_a_rule(decision.reason) && ask.is_none();
     let remedy = if is_curable { remedy(judge, &asked, protocol, address) } else { Err(None) };
-    let opened = address.filter(|_| !is_name && decision.verdict != Verdict::Deny);
+    let opened = address.filter(|_| !is_name && verdict != Outcome::Deny);
     let explanation = Explanation {
-        verdict: decision.verdict,
+        verdict,
         reason: decision.reason,
         message: decision.reason.message(),
         rule: decision.rule.as_deref(),
@@ -120,18 +125,19 @@ pub(super) fn run(args: &Args, options: &Options) -> anyhow::Result<ExitCode> {
         port: args.target.port,
         peer,
         note: note.or_else(|| neighbours::caveat(judge, opened?)),
-        inspected: !peer && host.is_some_and(|name| judge.inspects(name, args.target.port)),
+        inspected: asked.is_inspected(judge),
         method,
         path,
         is_capped: remedy == Err(Some(Reason::Ceiling)),
         allow_with: remedy.ok(),
+        approval_adds: ask.and_then(|ask| ask.rule),
     };
     if args.json {
         writeln!(anstream::stdout(), "{}", serde_json::to_string(&explanation)?)?;
     } else {
         explanation.print(&asked)?;
     }
-    Ok(if decision.verdict == Verdict::Deny { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+    Ok(if verdict.passes() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 fn method(text: &str) -> Result<String, &'static str> {
@@ -161,18 +167,7 @@ fn remedy(
             judge.peer_remedy(name, asked.port)
         };
     }
-    // The request counts even where no rule reads it yet: the new rule may have to.
-    let line = asked.request_line();
-    let query = asked.path.as_ref().and_then(|path| Some(path.split_once('?')?.1));
-    let request =
-        line.as_ref().map(|(method, path)| Request { method, path, query, overrides: &[] });
-    judge.remedy(&Attempt {
-        name: if let Place::Name(name) = &asked.place { Some(name) } else { None },
-        addresses: address.as_slice(),
-        connection: Some((asked.port, spoken)),
-        request: request.as_ref(),
-        refs: asked.push.as_slice(),
-    })
+    asked.with_attempt(spoken, address, |attempt| judge.remedy(attempt))
 }
 
 /// The nearest miss, for the decisions that another allow would have changed.
@@ -202,16 +197,16 @@ impl Explanation<'_> {
     fn print(&self, target: &Destination) -> std::io::Result<()> {
         let Self { verdict, reason, message, protocol, .. } = self;
         let colour = match verdict {
-            Verdict::Allow => AnsiColor::Green,
-            Verdict::WouldDeny => AnsiColor::Yellow,
-            Verdict::Deny => AnsiColor::Red,
+            Outcome::Allow => AnsiColor::Green,
+            Outcome::Ask | Outcome::WouldDeny => AnsiColor::Yellow,
+            Outcome::Deny => AnsiColor::Red,
         };
         let style = Style::new().bold().fg_color(Some(colour.into()));
         let mut out = anstream::stdout().lock();
         writeln!(out, "{style}{verdict}{style:#} {target} ({protocol}): {message} [{reason}]")?;
         if let Some((method, path)) = self.method.as_ref().zip(self.path.as_ref()) {
             writeln!(out, "  for:  {method} {}", escaped(path))?;
-        } else if self.inspected && *verdict != Verdict::Deny {
+        } else if self.inspected && *verdict != Outcome::Deny {
             writeln!(out, "  note: each request is judged too; ask about a URL with a path")?;
         }
         if let Some(rule) = self.rule {
@@ -229,6 +224,7 @@ impl Explanation<'_> {
         if self.is_capped {
             writeln!(out, "  note: the operator's ceiling would refuse it too")?;
         }
+        self.approval_adds.iter().try_for_each(|rule| writeln!(out, "  approval adds: {rule}"))?;
         self.allow_with.iter().try_for_each(|rule| writeln!(out, "  to allow it: --allow '{rule}'"))
     }
 }

@@ -31,11 +31,11 @@ enum Command {
     Check(check::Args),
     /// Say what a change to a policy makes reachable and unreachable
     ///
-    /// Exits 1 if the new policy allows more, 0 if it does not, and 2 if either cannot be used.
+    /// Exits 1 if the new policy allows more or asks about what was denied, 0 if it does not, and 2 if either cannot be used.
     Diff(diff::Args),
     /// Say what a policy does with a destination, and why; sends nothing
     ///
-    /// Exits 0 if it passes, 1 if it is denied, and 2 if the policy or the target is invalid.
+    /// Exits 0 if it passes, 1 if it is denied or a person is asked, and 2 if the policy or the target is invalid.
     Explain(explain::Args),
     /// Print a policy made from another tool's rules
     ///

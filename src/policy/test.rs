@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use jiff::Timestamp;
 use outgate_common::text::escaped;
 use outgate_daemon::Options;
-use outgate_policy::{Errors, Guard, Judge, Origin, Policy, Protocol, Reason, Test, Verdict};
+use outgate_policy::{Errors, Guard, Judge, Origin, Outcome, Policy, Protocol, Reason, Test};
 use serde::Serialize;
 use serde_json::json;
 
@@ -23,13 +23,13 @@ pub(super) struct Args {
 
 /// What became of one test.
 #[derive(Serialize)]
-struct Outcome {
+struct TestResult {
     line: usize,
     target: String,
     protocol: Protocol,
-    expected: Verdict,
+    expected: Outcome,
     ok: bool,
-    verdict: Verdict,
+    verdict: Outcome,
     reason: Reason,
     rule: Option<String>,
     origin: Option<Origin>,
@@ -44,7 +44,7 @@ pub(super) fn run(args: &Args, options: &Options) -> anyhow::Result<ExitCode> {
     let mut status = 0;
     for path in &args.files {
         let file = path.to_string_lossy();
-        let (code, object) = match outcomes(path, ceiling.as_ref(), &guard) {
+        let (code, object) = match results(path, ceiling.as_ref(), &guard) {
             Ok(tests) => {
                 let failed = tests.iter().filter(|test| !test.ok).count();
                 if !args.json {
@@ -80,18 +80,23 @@ pub(super) fn run(args: &Args, options: &Options) -> anyhow::Result<ExitCode> {
     Ok(status.into())
 }
 
-fn outcomes(path: &Path, ceiling: Option<&Policy>, guard: &Guard) -> anyhow::Result<Vec<Outcome>> {
+fn results(
+    path: &Path,
+    ceiling: Option<&Policy>,
+    guard: &Guard,
+) -> anyhow::Result<Vec<TestResult>> {
     let source = crate::layers::read(path)?;
     let tests = source.tests()?;
     let policy = Policy::compile(&[source])?;
     let judge = Judge { policy: &policy, ceiling, guard, now: Timestamp::now() };
-    Ok(tests.iter().map(|test| Outcome::of(test, judge)).collect())
+    Ok(tests.iter().map(|test| TestResult::of(test, judge)).collect())
 }
 
-impl Outcome {
+impl TestResult {
     fn of(test: &Test, judge: Judge) -> Self {
         let destination = test.destination.or_peer(judge, test.resolves_to);
         let (protocol, decision) = destination.put_to(judge, test.resolves_to);
+        let verdict = Outcome::from(&decision);
         let author =
             if decision.reason == Reason::Ceiling { judge.ceiling } else { Some(judge.policy) };
         Self {
@@ -102,9 +107,10 @@ impl Outcome {
             },
             protocol,
             expected: test.expected,
-            // What audit mode would deny does get out, so it must not satisfy a `deny`.
-            ok: (decision.verdict == Verdict::Deny) == (test.expected == Verdict::Deny),
-            verdict: decision.verdict,
+            // What audit mode would deny does get out, and so may what is asked about. Neither must
+            // satisfy a `deny`.
+            ok: verdict == test.expected || verdict.passes() && test.expected.passes(),
+            verdict,
             reason: decision.reason,
             rule: decision.rule.as_deref().map(Into::into),
             origin: author.and_then(|author| author.origin(&decision)).cloned(),
@@ -113,10 +119,10 @@ impl Outcome {
     }
 }
 
-fn print(file: &str, tests: &[Outcome], failed: usize) -> io::Result<()> {
+fn print(file: &str, tests: &[TestResult], failed: usize) -> io::Result<()> {
     let mut out = anstream::stdout().lock();
     for test in tests.iter().filter(|test| !test.ok) {
-        let Outcome { line, target, protocol, expected, verdict, reason, .. } = test;
+        let TestResult { line, target, protocol, expected, verdict, reason, .. } = test;
         let why = reason.message();
         writeln!(
             out,

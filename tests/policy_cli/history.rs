@@ -290,7 +290,7 @@ fn show_reads_version_1_and_refuses_what_is_ambiguous_or_altered() {
 }
 
 /// Each record is a TLS connection that audit mode let pass, but for the fields given.
-fn journal(records: &[Value]) -> Folder {
+pub(super) fn journal(records: &[Value]) -> Folder {
     let line = |(seq, fields): (usize, &Value)| {
         let mut record = json!({
             "v": 1, "time": "2026-01-01T00:00:00.000000Z", "node": "n", "stream": "s", "seq": seq,
@@ -304,7 +304,7 @@ fn journal(records: &[Value]) -> Folder {
     Folder::with(&[("state/audit/20260101T000000.000000Z-0000000000000001-000001.jsonl", &lines)])
 }
 
-fn ask(folder: &Folder, args: &str) -> Output {
+pub(super) fn ask(folder: &Folder, args: &str) -> Output {
     let mut command = folder.command(args);
     command
         .env("OUTGATE_STATE_DIR", "state")
@@ -312,16 +312,16 @@ fn ask(folder: &Folder, args: &str) -> Output {
     Output::of(&mut command)
 }
 
-fn json_of(folder: &Folder, args: &str) -> Value {
+pub(super) fn json_of(folder: &Folder, args: &str) -> Value {
     let output = ask(folder, args);
     serde_json::from_str(&output.stdout).expect(&output.stderr)
 }
 
-fn compile(yaml: &str) -> Policy {
+pub(super) fn compile(yaml: &str) -> Policy {
     Policy::compile(&[Source::file("test", yaml.as_bytes()).unwrap()]).unwrap()
 }
 
-fn archived(digits: &str) -> String {
+pub(super) fn archived(digits: &str) -> String {
     format!("state/audit/policies/{digits}.policy")
 }
 

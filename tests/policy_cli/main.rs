@@ -1,6 +1,7 @@
 //! `outgate policy`, as a script would use it. Nothing here sends a packet.
 #![allow(clippy::unwrap_used, reason = "helpers of tests")]
 
+mod ask;
 mod check;
 mod diff;
 mod examples;

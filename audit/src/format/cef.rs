@@ -19,10 +19,9 @@ pub(super) fn render(record: &RawRecord) -> String {
     line.text("reason", record.reason());
     line.text("dvchost", record.text("node"));
     line.number("cnt", record.number("count"));
-    // Behind sudo, the source is the person and the destination is whom they acted as.
-    let (login, caller) = (record.number("login_uid"), record.number("uid"));
-    line.number("suid", login.or(caller));
-    line.number("duid", login.and(caller));
+    let (person, caller) = record.user_ids();
+    line.number("suid", person.and_then(|id| id.parse().ok()));
+    line.number("duid", caller.and_then(|id| id.parse().ok()));
     line.text("suser", record.text("user"));
     line.text("sourceServiceName", record.text("via"));
     // A command's own name has `sproc`.

@@ -38,11 +38,10 @@ pub(super) fn render(record: &RawRecord) -> String {
                     .put("exit_code", record.number("exit_status"))
             })
             .nest("user", |user| {
-                // Behind sudo, `user` is the person and `effective` is whom they acted as.
-                let (login, caller) = (record.user_id("login_uid"), record.user_id("uid"));
-                user.put("id", login.or(caller))
+                let (person, caller) = record.user_ids();
+                user.put("id", person)
                     .put("name", record.text("user"))
-                    .nest("effective", |effective| effective.put("id", login.and(caller)))
+                    .nest("effective", |effective| effective.put("id", caller))
             })
             .nest("service", |service| {
                 service.nest("origin", |origin| origin.put("name", record.text("via")))

@@ -151,9 +151,10 @@ fn is_about_a_rule(record: &RawRecord) -> bool {
 
 /// Adds the person and the process. Returns whether the record has either.
 fn actor(event: &mut Object, record: &RawRecord, version: OcsfVersion) -> bool {
-    // `uid` is also left for `unmapped`, since behind sudo it is not the person's.
-    let caller = record.get("uid").filter(|uid| uid.number().is_some()).map(RawJson::json);
-    let (name, uid) = (record.text("user"), record.user_id("login_uid").or(caller));
+    // Both ids are also left for `unmapped`, since the schema has a place for one.
+    let uid = record.get(if record.is_on_behalf() { "login_uid" } else { "uid" });
+    let (name, uid) =
+        (record.text("user"), uid.filter(|it| it.number().is_some()).map(RawJson::json));
     let via = (version == OcsfVersion::V1_8).then(|| record.text("via")).flatten();
     let process = record.process();
     event.nest("actor", |actor| {

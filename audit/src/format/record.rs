@@ -112,9 +112,15 @@ impl<'a> RawRecord<'a> {
         })
     }
 
-    /// Takes a user id, as text.
-    pub(super) fn user_id(&self, name: &str) -> Option<&'a str> {
-        self.take(name, |uid| uid.number().map(|_| uid.0))
+    /// Takes the person's uid, and that of the caller if it acted for them, as sudo and a webhook do.
+    pub(super) fn user_ids(&self) -> (Option<&'a str>, Option<&'a str>) {
+        let id = |name| self.take(name, |uid| uid.number().map(|_| uid.0));
+        if self.is_on_behalf() { (id("login_uid"), id("uid")) } else { (id("uid"), None) }
+    }
+
+    /// Whether `uid` is not the person's own.
+    pub(super) fn is_on_behalf(&self) -> bool {
+        self.get("login_uid").or_else(|| self.get("via")).is_some()
     }
 
     /// The id that a question, the grant of its approval and that grant's traffic share.

@@ -95,7 +95,7 @@ fn the_person_the_process_and_the_grant_have_each_schemas_own_fields() {
         (
             Format::Ocsf,
             &answer,
-            json!({"/disposition": "Approved", "/actor/user/name": "approver-1",
+            json!({"/disposition": "Approved", "/actor/user": {"name": "approver-1"},
             "/actor/app_name": "webhook", "/status_detail": "ticket 12", "/http_request": null}),
         ),
         (
@@ -119,7 +119,7 @@ fn the_person_the_process_and_the_grant_have_each_schemas_own_fields() {
         (
             Format::Ecs,
             &answer,
-            json!({"/event/outcome": "success", "/event/type": ["info"],
+            json!({"/event/outcome": "success", "/event/type": ["info"], "/user/id": null,
             "/service/origin/name": "webhook", "/event/reason": "ticket 12"}),
         ),
         (
@@ -356,7 +356,7 @@ fn attributed() -> [Value; 4] {
         .unwrap()
         .retain(|key, _| !["verdict", "reason", "status"].contains(&&**key));
     let expires = "2025-12-25T11:00:00Z";
-    let answer = json!({"action": "approve", "user": "approver-1", "via": "webhook",
+    let answer = json!({"action": "approve", "uid": 0, "user": "approver-1", "via": "webhook",
         "justification": "ticket 12", "expires": expires});
     let grant = json!({"action": "grant", "grant": "g-5", "rule": "*.example.net", "expires": expires,
         "user": "approver-1", "login_uid": 1007, "justification": "ticket 12"});

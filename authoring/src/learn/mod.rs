@@ -1,5 +1,6 @@
 //! The narrowest policy that covers what the journal says was used.
 
+mod approvals;
 mod tally;
 
 use std::collections::BTreeSet;
@@ -12,6 +13,7 @@ use outgate_policy::{Guard, Hostname, Place, Protocol, Question, peer_rule, risk
 use serde::Serialize;
 use serde_json::json;
 
+pub use self::approvals::from_approvals;
 use self::tally::{AddressCheck, MAX_KEYS, Observations, Use};
 use super::draft::{Draft, DraftRule};
 use super::history::{self, PastPolicies};

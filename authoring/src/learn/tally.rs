@@ -9,7 +9,7 @@ use outgate_policy::{
     Guard, Hostname, Judge, Mode, Place, Policy, Protocol, Reason, Source, Verdict,
 };
 
-use crate::history::{PastFlow, PastPolicies, RecordTarget, past_peer};
+use crate::history::{PastFlow, PastPolicies, RecordTarget, is_for_the_gateway, past_peer};
 
 #[derive(Default)]
 pub(super) struct Observations {
@@ -55,6 +55,7 @@ impl Observations {
         let count = entry.count.unwrap_or(1);
         self.saw_attach |= entry.action == Some(Action::Attach);
         match (entry.event, entry.verdict) {
+            _ if is_for_the_gateway(entry) => {}
             (Event::Gap, Some(_)) => self.denied.add(note("(not recorded singly)", entry), count),
             (Event::Gap, None) => self.gaps += 1,
             (Event::Dns | Event::Connect | Event::Request | Event::Packet, Some(Verdict::Deny)) => {

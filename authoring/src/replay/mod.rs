@@ -10,7 +10,7 @@ use std::sync::Arc;
 use outgate_api::record::{Entry, Event};
 use outgate_audit::query::Filter;
 use outgate_common::text::{counted, escaped};
-use outgate_policy::{Decision, Judge, Policy, Reason, Verdict};
+use outgate_policy::{Decision, Judge, Outcome, Policy, Reason};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -23,7 +23,7 @@ pub fn replay(filter: &Filter, journal: &Path, judge: Judge) -> anyhow::Result<R
     let mut report = Report::default();
     let unreadable = history::read(filter, journal, |record| {
         if let Some(outcome) = rejudge(record, judge, &mut past) {
-            report.add(&record.entry, outcome);
+            report.add(&record.entry, past.outcome(record), outcome);
         }
     })?;
     if unreadable > 0 {
@@ -45,8 +45,8 @@ pub struct Report {
 
 #[derive(PartialEq, Eq, PartialOrd, Ord, Serialize)]
 struct VerdictChange {
-    was: Verdict,
-    now: Verdict,
+    was: Outcome,
+    now: Outcome,
     destination: String,
     protocol: String,
     reason: Reason,
@@ -54,22 +54,30 @@ struct VerdictChange {
 }
 
 impl Report {
-    fn add(&mut self, entry: &Entry, outcome: Result<Decision, &'static str>) {
+    fn add(
+        &mut self,
+        entry: &Entry,
+        was: Option<Outcome>,
+        outcome: Result<Decision, &'static str>,
+    ) {
         let count = entry.count.unwrap_or(1);
         let add = |sum: &mut u64| *sum = sum.saturating_add(count);
-        let (was, Decision { verdict: now, reason, rule, .. }) = match (entry.verdict, outcome) {
+        let (was, decision) = match (was, outcome) {
             (_, Err(why)) => return add(self.unjudged.entry(why).or_default()),
             (None, Ok(_)) => {
                 return add(self.unjudged.entry("the record has no verdict").or_default());
             }
-            (Some(was), Ok(decision)) if was == decision.verdict => return add(&mut self.unchanged),
+            (Some(was), Ok(decision)) if was == Outcome::from(&decision) => {
+                return add(&mut self.unchanged);
+            }
             (Some(was), Ok(decision)) => (was, decision),
         };
+        let (now, Decision { reason, rule, .. }) = (Outcome::from(&decision), decision);
         let protocol =
             entry.protocol.as_deref().filter(|_| entry.event != Event::Dns).unwrap_or("dns");
         let (mut destination, protocol) = (RecordTarget(entry).to_string(), protocol.to_owned());
         // Plain HTTP that was refused for its name stands under that name, whatever its path.
-        let is_by_name = was == Verdict::Deny
+        let is_by_name = was == Outcome::Deny
             && protocol == "http"
             && entry.reason != Some(Reason::UnlistedRequest);
         if let Some((method, path)) =

@@ -2,10 +2,11 @@
 
 use outgate_api::record::{Direction, Entry, Event, Record, RefUpdate};
 use outgate_policy::{
-    Decision, Guard, Hostname, Judge, Lookup, Protocol, Question, Reason, Refs, Request, Verdict,
+    Attempt, Decision, Guard, Hostname, Judge, Lookup, Outcome, Protocol, Question, Reason, Refs,
+    Request, Verdict,
 };
 
-use crate::history::{PastFlow, PastPolicies, past_peer};
+use crate::history::{PastFlow, PastPolicies, is_for_the_gateway, past_peer};
 
 /// The new decision, or why the record does not tell. `None` if it is no attempt of its own.
 pub(super) fn rejudge(
@@ -16,6 +17,9 @@ pub(super) fn rejudge(
     let (entry, judge) = (&record.entry, Judge { now: record.time, ..judge });
     let is_denial = entry.verdict == Some(Verdict::Deny);
     match entry.event {
+        _ if is_for_the_gateway(entry) => return None,
+        // It got a stand-in address, and another policy might have refused it or looked it up.
+        Event::Dns if entry.reason == Some(Reason::Ask) => {}
         Event::Gap => return Some(Err("the journal has a count or a gap in their place")),
         // An unused connection, or a query that the gateway answered itself.
         Event::Dns | Event::Connect if entry.verdict.is_none() && entry.reason.is_some() => {
@@ -45,8 +49,11 @@ pub(super) fn rejudge(
         Some(reason) if !BY_RULES.contains(&reason) => Err(reason.message()),
         Some(_) if entry.event == Event::Dns => lookup(entry, judge),
         Some(_) if entry.peer.is_some() => {
-            let judged = past_peer(entry).map(|(name, port)| judge.peer_decision(&name, port));
-            judged.map(|outcome| outcome.unwrap_or_else(|refusal| refusal)).ok_or(INCOMPLETE)
+            past_peer(entry).ok_or(INCOMPLETE).map(|(name, port)| {
+                let asked =
+                    |refusal| judge.ask_peer(&name, Some(port)).map_or(refusal, |it| it.decision);
+                judge.peer_decision(&name, port).unwrap_or_else(asked)
+            })
         }
         Some(_) => connection(record, judge, past),
         None => Err(INCOMPLETE),
@@ -60,11 +67,16 @@ fn lookup(entry: &Entry, judge: Judge) -> Result<Decision, &'static str> {
         Some(Ok(decision)) if entry.peer.is_some() => return Ok(decision),
         Some(Ok(_)) => return Err("a `peer` rule names them, and the record names no neighbour"),
         Some(Err(refusal)) if refusal.reason != Reason::NoRule => return Ok(refusal),
+        Some(Err(_)) if let Some(ask) = judge.ask_peer(&name, None) => return Ok(ask.decision),
         Some(Err(_)) | None => {}
     }
     let wants_address = matches!(entry.query_type.as_deref(), None | Some("A" | "AAAA"));
     let decision = match judge.question(Question { name: &name, wants_address, search: &[] }) {
         Ok(Lookup::Upstream(decision)) => decision.decision().clone(),
+        Ok(Lookup::Local(Reason::Ask)) => {
+            let attempt = Attempt { name: Some(&name), ..Attempt::default() };
+            return Ok(or_asked(judge, &attempt, Reason::Ask.into()));
+        }
         Ok(Lookup::Local(reason)) => return Err(reason.message()),
         Err(refusal) => return Ok(refusal),
     };
@@ -86,8 +98,9 @@ fn connection(
     let public = past.passed_as_public(record, &attempt).then(|| Guard::new(vec![ip.into()]));
     let judge = Judge { guard: public.as_ref().unwrap_or(judge.guard), ..judge };
     // Where the name itself was refused, nobody checked that the address is one of its own.
-    let is_unresolved = matches!(entry.reason, Some(Reason::NoRule | Reason::WrongProtocol))
-        && entry.verdict == Some(Verdict::Deny);
+    let was_held = Outcome::new(Verdict::Deny, entry.reason) == Outcome::Ask;
+    let is_unresolved = entry.verdict == Some(Verdict::Deny)
+        && (was_held || matches!(entry.reason, Some(Reason::NoRule | Reason::WrongProtocol)));
 
     let by_name = name.as_ref().map(|name| {
         let decision = judge.name(name, port, protocol)?;
@@ -105,6 +118,20 @@ fn connection(
         Some(decision) if by_address.verdict != Verdict::Allow => decision,
         Some(_) | None => by_address,
     };
+    let is_own = name.is_none() || !is_unresolved && !is_service;
+    let addresses = Vec::from_iter(is_own.then_some(ip));
+    let tried = Attempt {
+        name: name.as_ref(),
+        addresses: &addresses,
+        connection: Some((port, protocol)),
+        ..Attempt::default()
+    };
+    let by_address = Attempt { name: None, addresses: &[ip], ..tried };
+    let decision = match or_asked(judge, &tried, decision) {
+        decision if decision.reason == Reason::NoRule => or_asked(judge, &by_address, decision),
+        decision => decision,
+    };
+    let is_denied = Outcome::from(&decision) == Outcome::Deny;
 
     // On other ports than the web's, `tcp` is recorded before the client has spoken.
     let is_unheard = protocol == Protocol::Tcp && Protocol::usual_on(port) == Protocol::Tcp;
@@ -112,14 +139,13 @@ fn connection(
         return Err("the new rule expects TLS or HTTP, and the record says only tcp");
     }
     let is_open = || judge.udp_ports().iter().any(|ports| ports.contains(&port));
-    if entry.event == Event::Packet && decision.verdict == Verdict::Deny && is_open() {
+    if entry.event == Event::Packet && is_denied && is_open() {
         return Err("the kernel refused these datagrams before their name was known");
     }
-    match name
-        .as_ref()
-        .filter(|name| decision.verdict != Verdict::Deny && judge.inspects(name, port))
-    {
-        Some(name) if entry.event == Event::Request => request(entry, judge, name, port, protocol),
+    match name.as_ref().filter(|name| !is_denied && judge.reads_requests(name, port)) {
+        Some(name) if entry.event == Event::Request => {
+            request(entry, judge, &tried, name, port, protocol)
+        }
         Some(name)
             if protocol == Protocol::Tls
                 && entry.verdict != Some(Verdict::Deny)
@@ -131,10 +157,16 @@ fn connection(
     }
 }
 
+/// The question that takes the place of a denial, if there is one.
+fn or_asked(judge: Judge, attempt: &Attempt, decision: Decision) -> Decision {
+    let ask = (decision.verdict == Verdict::Deny).then(|| judge.ask(attempt));
+    ask.flatten().map_or(decision, |ask| ask.decision)
+}
+
 /// Whether `http` or `git` rules objected to the request, or would now judge it.
 fn is_ruled(entry: &Entry, judge: Judge) -> bool {
     let inspects =
-        |it: PastFlow| it.name.is_some_and(|name| judge.inspects(&name, it.address.port()));
+        |it: PastFlow| it.name.is_some_and(|name| judge.reads_requests(&name, it.address.port()));
     let is_listed_push = entry.reason == Some(Reason::GitRef) && entry.ref_updates.is_some();
     entry.verdict == Some(Verdict::WouldDeny)
         && (entry.reason == Some(Reason::UnlistedRequest) || is_listed_push)
@@ -144,6 +176,7 @@ fn is_ruled(entry: &Entry, judge: Judge) -> bool {
 fn request(
     entry: &Entry,
     judge: Judge,
+    connection: &Attempt,
     name: &Hostname,
     port: u16,
     spoken: Protocol,
@@ -154,13 +187,17 @@ fn request(
     }
     // Records hold no query. A push asks for this path too, but then has a record of its own.
     let query = path.ends_with("/info/refs").then_some("service=git-upload-pack");
-    match judge.request(name, port, spoken, &Request { method, path, query, overrides: &[] }) {
+    let request = Request { method, path, query, overrides: &[] };
+    let decision = match judge.request(name, port, spoken, &request) {
         Ok(allowed) => match &allowed.push {
-            Some(refs) => Ok(objection_to_push(entry, refs)?.unwrap_or(allowed.decision)),
-            None => Ok(allowed.decision),
+            Some(refs) => objection_to_push(entry, refs)?.unwrap_or(allowed.decision),
+            None => allowed.decision,
         },
-        Err(refusal) => Ok(refusal),
-    }
+        Err(refusal) => refusal,
+    };
+    let updated = entry.ref_updates.iter().flatten().map(|update| &update.name);
+    let refs = Vec::from_iter(updated.chain(entry.refs.iter().flatten()).cloned());
+    Ok(or_asked(judge, &Attempt { request: Some(&request), refs: &refs, ..*connection }, decision))
 }
 
 /// The worst that `refs` makes of any ref of the push. Where refs are judged, none may be deleted.
@@ -179,7 +216,7 @@ fn objection_to_push(entry: &Entry, refs: &Refs) -> Result<Option<Decision>, &'s
 }
 
 /// The reasons that another policy's rules could overturn.
-const BY_RULES: [Reason; 9] = [
+const BY_RULES: [Reason; 13] = [
     Reason::Rule,
     Reason::NoRule,
     Reason::WrongProtocol,
@@ -189,6 +226,10 @@ const BY_RULES: [Reason; 9] = [
     Reason::PrivateAddress,
     Reason::MissingName,
     Reason::Udp,
+    Reason::Ask,
+    Reason::Unanswered,
+    Reason::Rejected,
+    Reason::QuestionLimit,
 ];
 /// Records from before `truncated` have this much of a long path, and then three dots.
 const OLD_PATH_BYTES: usize = 256;

@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use crate::name::Hostname;
+use crate::outcome::Outcome;
 use crate::rule::Origin;
 use crate::verdict::Protocol;
 
@@ -43,8 +44,12 @@ pub enum Change {
 pub struct Access {
     /// The rule's pattern or range. The change may concern only a part of it.
     pub target: String,
-    /// Whether the rule is a deny of the stricter policy. Otherwise it is an allow of the other.
+    /// Whether the rule is a deny of the stricter policy. Otherwise it is an entry of the other.
     pub deny: bool,
+    /// What the stricter policy does: deny or ask.
+    pub strict: Outcome,
+    /// What the more permissive one does: ask or allow.
+    pub loose: Outcome,
     /// Where the rule was written.
     pub origin: Option<Origin>,
     /// How the destination is reached.
@@ -79,7 +84,7 @@ pub enum Route {
     Peer,
 }
 
-/// A connection that the judge allowed under one policy and not under the other.
+/// A connection that the judge treats more leniently under one policy than under the other.
 #[derive(Clone, Debug, Serialize)]
 pub struct Example {
     /// The name that the client uses.

@@ -8,11 +8,13 @@ use ipnet::IpNet;
 use jiff::Timestamp;
 
 use super::requests::Probe;
+use super::sides::{ASK_TO_ALLOW, DENY_TO_ALLOW, DENY_TO_ASK, Search, Side, Step};
 use super::{Access, Change, Example, Route};
 use crate::decision::Decision;
 use crate::guard::{self, Class, Guard};
 use crate::judge::Judge;
 use crate::name::Hostname;
+use crate::outcome::Outcome;
 use crate::pattern::Reach;
 use crate::policy::Policy;
 use crate::ports::Ports;
@@ -41,6 +43,10 @@ pub(super) struct Gain<'a, 'p> {
 }
 
 pub(super) struct Gains<'a> {
+    /// The stricter and the looser.
+    sides: [&'a Side<'a>; 2],
+    search: Search,
+    /// Of the policies that are being searched.
     strict: Judge<'a>,
     loose: Judge<'a>,
     denied_ranges: Vec<IpNet>,
@@ -49,8 +55,8 @@ pub(super) struct Gains<'a> {
     groups: BTreeMap<Key<'a>, GainGroup>,
 }
 
-/// The rule, whether it is a deny, the route, and the time from which the policies differ.
-type Key<'a> = (&'a Rule, bool, Route, Timestamp);
+/// The rule, whether it is a deny, the route, the time from which the policies differ, and how they do.
+type Key<'a> = (&'a Rule, bool, Route, Timestamp, Step);
 
 #[derive(Default)]
 struct GainGroup {
@@ -60,26 +66,30 @@ struct GainGroup {
 }
 
 impl<'a> Gains<'a> {
-    pub(super) fn new(
-        strict: &'a Policy,
-        loose: &'a Policy,
-        guard: &'a Guard,
-        now: Timestamp,
-    ) -> Self {
+    pub(super) fn new(strict: &'a Side, loose: &'a Side, guard: &'a Guard, now: Timestamp) -> Self {
         let judge = |policy| Judge { policy, ceiling: None, guard, now };
+        Self {
+            sides: [strict, loose],
+            search: Search::Allowed,
+            strict: judge(strict.own),
+            loose: judge(loose.own),
+            denied_ranges: loose.own.deny.cidrs().iter().filter_map(range).collect(),
+            carriers: Vec::new(),
+            groups: BTreeMap::new(),
+        }
+    }
+
+    /// Makes ready for the findings of one search.
+    pub(super) fn begin(&mut self, search: Search) {
+        let ([strict, loose], now) = (self.sides.map(|side| side.policy(search)), self.loose.now);
         let live = loose.allow.all().iter().rev().filter(|rule| rule.is_live(now));
         let kind = |rule: &'a Rule| {
             let family = range(rule).map(|net| net.addr().is_ipv6());
             (family, &rule.private, rule.protocol, &rule.ports)
         };
         let carriers = BTreeMap::from_iter(live.map(|rule| (kind(rule), rule)));
-        Self {
-            strict: judge(strict),
-            loose: judge(loose),
-            denied_ranges: loose.deny.cidrs().iter().filter_map(range).collect(),
-            carriers: carriers.into_values().collect(),
-            groups: BTreeMap::new(),
-        }
+        (self.search, self.strict.policy, self.loose.policy) = (search, strict, loose);
+        self.carriers = carriers.into_values().collect();
     }
 
     /// The ranges that the looser policy denies.
@@ -113,25 +123,26 @@ impl<'a> Gains<'a> {
             Route::Claimed | Route::Resolved => self.ways_past_deny(finding, name, address, &ports),
         };
         for (name, address, ports) in ways.into_iter().filter(|(.., ports)| !ports.is_empty()) {
-            let key = (rule, effect == Effect::Deny, route, time);
-            let mut group = self.groups.remove(&key).unwrap_or_default();
-            group.ports.entry(protocol).or_default().extend(ports.ranges());
             // The port that a reader is likeliest to know.
             let port = ports.contains(443).then_some(443);
             let port = port.or_else(|| ports.ranges().map(|range| *range.start()).next());
-            let example = port.map(|port| Example { name, address, port, protocol });
-            let improves = |new: &Example| {
-                group.example.as_ref().is_none_or(|old| old.port != 443 && new.port == 443)
-            };
-            if let Some(example) = example.filter(|e| improves(e) && self.confirms(e, route, time))
-            {
+            let Some(port) = port else { continue };
+            let example = Example { name, address, port, protocol };
+            let leniency =
+                |judge: Judge| connection_leniency(Judge { now: time, ..judge }, &example, route);
+            let Some(step) = self.step(rule, route, leniency) else { continue };
+            let key = (rule, effect == Effect::Deny, route, time, step);
+            let mut group = self.groups.remove(&key).unwrap_or_default();
+            group.ports.entry(protocol).or_default().extend(ports.ranges());
+            let improves = group.example.as_ref().is_none_or(|old| old.port != 443 && port == 443);
+            if improves && leniency(self.loose) > leniency(self.strict) {
                 group.example = Some(example);
             }
             self.groups.insert(key, group);
         }
     }
 
-    /// Records a finding about requests, with the first of `probes` that the judge confirms.
+    /// Records a finding about requests, with the first of `probes` that the judge confirms for each step.
     pub(super) fn add_requests(&mut self, finding: &Gain<'a, '_>, probes: &[Probe]) {
         let &Gain { rule, effect, route, place, protocol, time, .. } = finding;
         let Witness::Name(name) = place else { return };
@@ -143,30 +154,77 @@ impl<'a> Gains<'a> {
             let decision = request_decision.ok()?.for_ref(push.as_deref().unwrap_or(UNLISTED_REF));
             (decision.verdict != Verdict::Deny).then_some(decision.verdict == Verdict::Allow)
         };
-        let gained = probes.iter().find(|it| leniency(self.loose, it) > leniency(self.strict, it));
-        let group = self.groups.entry((rule, effect == Effect::Deny, route, time)).or_default();
-        group.ports.entry(protocol).or_default().push(finding.ports.clone());
-        let improves = group.example.as_ref().is_none_or(|old| old.port != 443 && port == 443);
-        if let Some(Probe { method, path, push }) = gained.filter(|_| improves) {
-            let push = push.as_ref().map(|name| format!(" to {name}")).unwrap_or_default();
-            group.request = Some(format!("{method} {path}{push}"));
-            group.example = Some(Example { name, address: None, port, protocol });
+        let is_gained = |it: &&Probe| leniency(self.loose, it) > leniency(self.strict, it);
+        let mut steps = BTreeMap::new();
+        let gained = Vec::from_iter(probes.iter().filter(is_gained));
+        for &probe in gained.iter().rev() {
+            let step = self.step(rule, route, |judge| leniency(judge, probe));
+            steps.extend(step.map(|step| (step, Some(probe))));
         }
+        // An entry of `ask` takes nothing from what its own policy allows.
+        let own = Judge { policy: self.sides[0].own, ..self.strict };
+        let has_all =
+            self.search == Search::Asked && probes.iter().all(|it| leniency(own, it).is_some());
+        steps.extend((gained.is_empty() && !has_all).then(|| (self.step_by_rule(rule), None)));
+        for (step, gained) in steps {
+            let key = (rule, effect == Effect::Deny, route, time, step);
+            let group = self.groups.entry(key).or_default();
+            group.ports.entry(protocol).or_default().push(finding.ports.clone());
+            let improves = group.example.as_ref().is_none_or(|old| old.port != 443 && port == 443);
+            if let Some(Probe { method, path, push }) = gained.filter(|_| improves) {
+                let push = push.as_ref().map(|name| format!(" to {name}")).unwrap_or_default();
+                group.request = Some(format!("{method} {path}{push}"));
+                group.example = Some(Example { name: name.clone(), address: None, port, protocol });
+            }
+        }
+    }
+
+    /// What a gain by `rule` comes to, judging by one attempt. `None` if it is no gain after all, or
+    /// if the other search has it.
+    fn step(
+        &self,
+        rule: &Rule,
+        route: Route,
+        leniency: impl Fn(Judge) -> Option<bool>,
+    ) -> Option<Step> {
+        let passes = |policy: &Policy| leniency(Judge { policy, ..self.loose }).is_some();
+        let [strict, loose] = self.sides;
+        if self.search == Search::Allowed {
+            let was_asked = strict.own.asks_anything() && strict.outcome(passes) == Outcome::Ask;
+            return Some(if was_asked { ASK_TO_ALLOW } else { DENY_TO_ALLOW });
+        }
+        match (strict.outcome(passes), loose.outcome(passes)) {
+            (Outcome::Deny, Outcome::Ask) => Some(DENY_TO_ASK),
+            (Outcome::Deny, Outcome::Deny) => Some(self.step_by_rule(rule)),
+            // The first search may have tried only requests that were asked about.
+            (Outcome::Deny, _) if route == Route::Request && !loose.asks_with(rule) => {
+                Some(DENY_TO_ALLOW)
+            }
+            _ => None,
+        }
+    }
+
+    /// The most that a gain by `rule` can come to, where no attempt tells.
+    fn step_by_rule(&self, rule: &Rule) -> Step {
+        if self.sides.iter().any(|side| side.asks_with(rule)) { DENY_TO_ASK } else { DENY_TO_ALLOW }
     }
 
     /// Records a changed rule whose effect is not known, unless something is known of it already.
     pub(super) fn undecided(&mut self, rule: &'a Rule, effect: Effect) {
         let route = if range(rule).is_some() { Route::Address } else { Route::Name };
-        self.groups.entry((rule, effect == Effect::Deny, route, self.loose.now)).or_default();
+        let key = (rule, effect == Effect::Deny, route, self.loose.now, self.step_by_rule(rule));
+        self.groups.entry(key).or_default();
     }
 
     pub(super) fn finish(self) -> Vec<Change> {
-        let change = |((rule, deny, route, time), group): (Key, GainGroup)| {
+        let change = |((rule, deny, route, time, (strict, loose)), group): (Key, GainGroup)| {
             let ports =
                 group.ports.into_iter().map(|(key, ranges)| (key, Ports::from_iter(ranges)));
             Change::Access(Box::new(Access {
                 target: rule.target.to_string(),
                 deny,
+                strict,
+                loose,
                 origin: rule.origin.clone(),
                 route,
                 ports: ports.map(|(protocol, ports)| (protocol, ports.to_string())).collect(),
@@ -231,27 +289,23 @@ impl<'a> Gains<'a> {
         let denies = address.into_iter().flat_map(|ip| policy.deny.for_address(ip, now));
         denies.flat_map(|rule| rule.ports.ranges()).collect()
     }
+}
 
-    /// Whether the real judge is more lenient with the example under the looser policy.
-    fn confirms(&self, example: &Example, route: Route, now: Timestamp) -> bool {
-        let &Example { ref name, address, port, protocol } = example;
-        let leniency = |judge: Judge| {
-            let judge = Judge { now, ..judge };
-            let verdict = |decision: &Decision| decision.verdict;
-            let verdict = match (name, address) {
-                (Some(name), None) => verdict(judge.name(name, port, protocol).ok()?.decision()),
-                (Some(name), Some(ip)) if route != Route::Claimed => verdict(
-                    judge.permit(&judge.name(name, port, protocol).ok()?, ip).ok()?.decision(),
-                ),
-                (claimed, ip) => {
-                    let address = SocketAddr::new(ip?, port);
-                    verdict(judge.address(address, protocol, claimed.as_ref()).ok()?.decision())
-                }
-            };
-            Some(verdict == Verdict::Allow)
-        };
-        leniency(self.loose) > leniency(self.strict)
-    }
+/// `None` if the real judge denies the example, and otherwise whether a rule allows it.
+fn connection_leniency(judge: Judge, example: &Example, route: Route) -> Option<bool> {
+    let &Example { ref name, address, port, protocol } = example;
+    let verdict = |decision: &Decision| decision.verdict;
+    let verdict = match (name, address) {
+        (Some(name), None) => verdict(judge.name(name, port, protocol).ok()?.decision()),
+        (Some(name), Some(ip)) if route != Route::Claimed => {
+            verdict(judge.permit(&judge.name(name, port, protocol).ok()?, ip).ok()?.decision())
+        }
+        (claimed, ip) => {
+            let address = SocketAddr::new(ip?, port);
+            verdict(judge.address(address, protocol, claimed.as_ref()).ok()?.decision())
+        }
+    };
+    Some(verdict == Verdict::Allow)
 }
 
 fn range(rule: &Rule) -> Option<IpNet> {

@@ -1,4 +1,4 @@
-//! What one policy allows and another does not, by meaning.
+//! What one policy allows or asks about and another does not, by meaning.
 //!
 //! Names and addresses fall into classes whose members match the same rules. One member of each
 //! class that a changed rule touches is judged under both policies, so the answer is exact. Where
@@ -10,37 +10,39 @@ mod findings;
 mod labels;
 mod names;
 mod outbound;
-mod overlap;
 mod peers;
 mod requests;
 mod settings;
+mod sides;
 
 use jiff::Timestamp;
 
 pub use self::change::{Access, Change, Example, Route};
 use self::outbound::Comparison;
+use self::sides::Side;
 use crate::guard::Guard;
 use crate::policy::Policy;
 
 /// The difference between two policies, from some moment on.
 #[derive(Clone, Debug, serde::Serialize)]
 pub struct Diff {
-    /// What only the new policy allows, and whatever could not be decided.
+    /// What only the new policy allows, what it asks about and the old one denies, and whatever could not be decided.
     pub wider: Vec<Change>,
-    /// What only the old policy allows.
+    /// The same for the old policy.
     pub narrower: Vec<Change>,
 }
 
 impl Diff {
     /// Compares the policies at `now` and at every later time.
     pub fn between(old: &Policy, new: &Policy, guard: &Guard, now: Timestamp) -> Self {
-        let gains = |from, to| {
-            let mut changes = settings::gains(from, to);
+        let sides = [old, new].map(Side::new);
+        let gains = |from: &Side, to: &Side| {
+            let mut changes = settings::gains(from.own, to.own);
             changes.extend(Comparison::gains(from, to, guard, now));
             changes.extend(peers::gains(from, to, now));
             changes
         };
-        let (mut wider, mut narrower) = (gains(old, new), gains(new, old));
+        let (mut wider, mut narrower) = (gains(&sides[0], &sides[1]), gains(&sides[1], &sides[0]));
         wider.extend(settings::raised_defaults(old, new));
         narrower.retain(|change| !settings::is_raised_default(change));
         Self { wider, narrower }

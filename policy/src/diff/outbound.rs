@@ -7,6 +7,7 @@ use std::ops::RangeInclusive;
 use jiff::Timestamp;
 
 use super::findings::{Gain, Gains, Witness};
+use super::sides::{Search, Side};
 use super::{Change, Exhausted, Route, StepBudget, requests};
 use crate::guard::{Class, Guard};
 use crate::index::Matches;
@@ -30,35 +31,51 @@ pub(super) struct Comparison<'a> {
 pub(super) struct LiveRule<'a> {
     pub(super) rule: &'a Rule,
     pub(super) effect: Effect,
-    /// Whether it is the looser policy's.
-    loose: bool,
+    /// Whether it is the looser policy's. It is `None` for an entry of the stricter one's `ask`, which
+    /// only divides what was asked about from what was denied.
+    loose: Option<bool>,
     /// Whether the other policy lacks it, and that could make the looser one allow more.
     pub(super) changed: bool,
 }
 
 impl<'a> Comparison<'a> {
-    /// The connections that `loose` allows and `strict` does not.
+    /// The connections that `loose` treats more leniently than `strict` does.
     pub(super) fn gains(
-        strict: &'a Policy,
-        loose: &'a Policy,
+        strict: &'a Side,
+        loose: &'a Side,
         guard: &'a Guard,
         now: Timestamp,
     ) -> Vec<Change> {
-        let entries = entries(strict, loose, now);
         let mut comparison = Self {
             guard,
-            budget: StepBudget(BASE_STEPS + STEPS_PER_RULE * entries.len()),
+            budget: StepBudget(0),
             now,
-            audited: strict.mode() == Mode::Audit && loose.mode() == Mode::Audit,
+            audited: strict.own.mode() == Mode::Audit && loose.own.mode() == Mode::Audit,
             findings: Gains::new(strict, loose, guard, now),
         };
-        let searched = comparison.compare_addresses(&entries);
-        if searched.and_then(|()| comparison.compare_names(&entries)).is_err() {
-            for entry in entries.iter().filter(|entry| entry.changed) {
-                comparison.findings.undecided(entry.rule, entry.effect);
-            }
+        let mut allowed = entries(strict.own, loose.own, now);
+        let asks = strict.own.ask.all().iter().filter(|rule| rule.is_live(now));
+        allowed.extend(asks.map(|rule| LiveRule {
+            rule,
+            effect: Effect::Allow,
+            loose: None,
+            changed: false,
+        }));
+        comparison.search(Search::Allowed, &allowed);
+        if strict.own.asks_anything() || loose.own.asks_anything() {
+            comparison.search(Search::Asked, &entries(&strict.approved, &loose.approved, now));
         }
         comparison.findings.finish()
+    }
+
+    fn search(&mut self, search: Search, entries: &[LiveRule<'a>]) {
+        self.budget = StepBudget(BASE_STEPS + STEPS_PER_RULE * entries.len());
+        self.findings.begin(search);
+        if self.compare_addresses(entries).and_then(|()| self.compare_names(entries)).is_err() {
+            for entry in entries.iter().filter(|entry| entry.changed) {
+                self.findings.undecided(entry.rule, entry.effect);
+            }
+        }
     }
 
     /// Compares the policies at a place that these rules match, and no others do.
@@ -247,7 +264,7 @@ fn entries<'a>(strict: &'a Policy, loose: &'a Policy, now: Timestamp) -> Vec<Liv
         entries.extend(own.all().iter().filter(|rule| rule.is_live(now)).map(|rule| LiveRule {
             rule,
             effect,
-            loose,
+            loose: Some(loose),
             changed: (may_widen || !loose && rule.requests.is_some())
                 && !other.contains(&meaning(rule)),
         }));
@@ -259,7 +276,8 @@ fn entries<'a>(strict: &'a Policy, loose: &'a Policy, now: Timestamp) -> Vec<Liv
 fn view<'a>(here: &[LiveRule<'a>], loose: bool, time: Timestamp) -> RuleView<'a> {
     let list = |effect| -> Matches<'a> {
         let sorted = [true, false].map(|first| here.iter().filter(move |e| e.changed == first));
-        let own = sorted.into_iter().flatten().filter(|e| e.loose == loose && e.effect == effect);
+        let own =
+            sorted.into_iter().flatten().filter(|e| e.loose == Some(loose) && e.effect == effect);
         own.map(|entry| entry.rule).filter(|rule| rule.is_live(time)).collect()
     };
     let (filters, denies) = list(Effect::Deny).into_iter().partition(|it| it.requests.is_some());

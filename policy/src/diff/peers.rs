@@ -5,6 +5,7 @@
 
 use jiff::Timestamp;
 
+use super::sides::{ASK_TO_ALLOW, DENY_TO_ALLOW, DENY_TO_ASK, Search, Side, Step};
 use super::{Access, Change, Example, Route};
 use crate::peer::PeerPattern;
 use crate::policy::Policy;
@@ -12,9 +13,24 @@ use crate::ports::Ports;
 use crate::rule::Rule;
 use crate::verdict::Protocol;
 
-/// What `loose` permits and `strict` does not, at `now` or later.
-pub(super) fn gains(strict: &Policy, loose: &Policy, now: Timestamp) -> Vec<Change> {
-    let pair = Pair { strict, loose, now };
+/// What `loose` treats more leniently than `strict` does, at `now` or later.
+pub(super) fn gains(strict: &Side, loose: &Side, now: Timestamp) -> Vec<Change> {
+    let mut steps = vec![(DENY_TO_ALLOW, Search::Allowed)];
+    if strict.own.asks_anything() || loose.own.asks_anything() {
+        steps.extend([(ASK_TO_ALLOW, Search::Allowed), (DENY_TO_ASK, Search::Asked)]);
+    }
+    let pair = |(step, search)| Pair {
+        strict: strict.policy(search),
+        loose: loose.policy(search),
+        own: [strict.own, loose.own],
+        step,
+        now,
+    };
+    steps.into_iter().flat_map(|it| gains_of(&pair(it))).collect()
+}
+
+fn gains_of(pair: &Pair) -> Vec<Change> {
+    let &Pair { strict, loose, now, .. } = pair;
     let allows = || with_patterns(loose.peer_allow.all()).filter(|(rule, _)| rule.is_live(now));
     let mut changes: Vec<_> = allows().flat_map(|(rule, own)| pair.by_allow(rule, own)).collect();
     for (deny, pattern) in with_patterns(strict.peer_deny.all()) {
@@ -39,9 +55,13 @@ pub(super) fn gains(strict: &Policy, loose: &Policy, now: Timestamp) -> Vec<Chan
     changes
 }
 
+/// The policies that are searched for one kind of step.
 struct Pair<'a> {
     strict: &'a Policy,
     loose: &'a Policy,
+    /// The same two as they were written, with their `ask` entries.
+    own: [&'a Policy; 2],
+    step: Step,
     now: Timestamp,
 }
 
@@ -69,6 +89,8 @@ impl Pair<'_> {
         places: &[(PeerPattern, Ports)],
         time: Timestamp,
     ) -> Option<Change> {
+        let places = places.iter().map(|(it, ports)| (it, self.in_step(it.as_str(), ports, time)));
+        let places = Vec::from_iter(places);
         let ports: Ports = places.iter().flat_map(|(_, ports)| ports.ranges()).collect();
         if ports.is_empty() {
             return None;
@@ -80,6 +102,7 @@ impl Pair<'_> {
                     policy.peer_allow.ports(name.as_str(), time).difference(&denied)
                 };
                 let gained = open(self.loose).difference(&open(self.strict)).intersection(ports);
+                let gained = self.in_step(name.as_str(), &gained, time);
                 let port = *gained.ranges().next()?.start();
                 Some(Example { name: Some(name), address: None, port, protocol: Protocol::Tcp })
             })
@@ -87,6 +110,8 @@ impl Pair<'_> {
         Some(Change::Access(Box::new(Access {
             target: rule.target.to_string(),
             deny,
+            strict: self.step.0,
+            loose: self.step.1,
             origin: rule.origin.clone(),
             route: Route::Peer,
             ports: [(Protocol::Tcp, ports.to_string())].into(),
@@ -94,6 +119,18 @@ impl Pair<'_> {
             example,
             request: None,
         })))
+    }
+
+    /// Those of the `gained` ports of a name or a pattern on which the policies differ by this step.
+    fn in_step(&self, name: &str, gained: &Ports, time: Timestamp) -> Ports {
+        let [strict, loose] = self.own;
+        let asked =
+            || strict.peer_ask.ports(name, time).difference(&strict.peer_deny.ports(name, time));
+        match self.step {
+            ASK_TO_ALLOW => gained.intersection(&asked()),
+            DENY_TO_ASK => gained.difference(&loose.peer_allow.ports(name, time)),
+            _ => gained.difference(&asked()),
+        }
     }
 }
 

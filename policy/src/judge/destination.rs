@@ -2,15 +2,20 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use super::{Judge, Lookup, Question};
+use super::{Ask, Judge, Lookup, Question};
+use crate::advice::Attempt;
 use crate::decision::Decision;
 use crate::destination::{Destination, Place};
+use crate::name::Hostname;
+use crate::outcome::Outcome;
 use crate::requests::Request;
+use crate::rule::Rule;
 use crate::verdict::{Protocol, Reason, Verdict};
 
 impl Destination {
     /// Judges its protocol; if it has none, the one that fares best over TCP. A name is judged
-    /// without its address, unless `resolves_to` gives one.
+    /// without its address, unless `resolves_to` gives one. What a person is asked about is denied for
+    /// [`Reason::Ask`].
     pub fn put_to(&self, judge: Judge, resolves_to: Option<IpAddr>) -> (Protocol, Decision) {
         let port = self.port;
         if let Some(decision) = self.derived_lookup(judge) {
@@ -42,18 +47,61 @@ impl Destination {
                 }
                 _ => Ok(decision),
             });
-            (spoken, outcome.unwrap_or_else(|denial| denial))
+            let decision = outcome.unwrap_or_else(|denial| denial);
+            let ask =
+                (decision.verdict == Verdict::Deny).then(|| self.ask(judge, spoken, resolves_to));
+            (spoken, ask.flatten().map_or(decision, |ask| ask.decision))
         };
         if let Some(spoken) = self.protocol {
             return attempt(spoken);
         }
         let rank = |(_, decision): &(Protocol, Decision)| {
             let is_unheard = matches!(decision.reason, Reason::WrongProtocol | Reason::Restricted);
-            (decision.verdict == Verdict::Deny, is_unheard)
+            (
+                decision.verdict == Verdict::Deny,
+                Outcome::from(decision) == Outcome::Deny,
+                is_unheard,
+            )
         };
         let others = [Protocol::Tcp, Protocol::Tls, Protocol::Http].map(attempt);
         let usual = attempt(Protocol::usual_on(port));
         others.into_iter().fold(usual, |best, next| std::cmp::min_by_key(best, next, rank))
+    }
+
+    /// What a person is asked when a client speaks this protocol to it, if anything.
+    pub fn ask(&self, judge: Judge, spoken: Protocol, resolves_to: Option<IpAddr>) -> Option<Ask> {
+        match &self.place {
+            Place::Peer(_) if spoken == Protocol::Udp => None,
+            Place::Peer(name) => judge.ask_peer(name, Some(self.port)),
+            Place::Name(_) | Place::Address(_) => {
+                self.with_attempt(spoken, resolves_to, |attempt| judge.ask(attempt))
+            }
+        }
+    }
+
+    /// Shows it to `visit` as an attempt by name or by address. The request counts even where no
+    /// rule reads it yet, since a new rule may have to.
+    pub fn with_attempt<T>(
+        &self,
+        spoken: Protocol,
+        resolves_to: Option<IpAddr>,
+        visit: impl FnOnce(&Attempt) -> T,
+    ) -> T {
+        let (name, address) = match &self.place {
+            Place::Name(name) | Place::Peer(name) => (Some(name), resolves_to),
+            Place::Address(ip) => (None, Some(*ip)),
+        };
+        let line = self.request_line();
+        let query = self.path.as_ref().and_then(|path| Some(path.split_once('?')?.1));
+        let request =
+            line.as_ref().map(|(method, path)| Request { method, path, query, overrides: &[] });
+        visit(&Attempt {
+            name,
+            addresses: address.as_slice(),
+            connection: Some((self.port, spoken)),
+            request: request.as_ref(),
+            refs: self.push.as_slice(),
+        })
     }
 
     /// The same destination as a peer, if it has a name that the policy takes for a neighbour's.
@@ -83,7 +131,32 @@ impl Destination {
 
     /// The method and the path that are judged, if it names a request and the host has rules for them.
     pub fn request(&self, judge: Judge) -> Option<(String, String)> {
-        matches!(&self.place, Place::Name(name) if judge.inspects(name, self.port)).then_some(())?;
-        self.request_line()
+        self.request_line().filter(|_| self.is_inspected(judge))
+    }
+
+    /// Whether each request to it is judged, or asked about.
+    pub fn is_inspected(&self, judge: Judge) -> bool {
+        matches!(&self.place, Place::Name(name) if judge.reads_requests(name, self.port))
+    }
+}
+
+impl Judge<'_> {
+    /// Whether a rule or an entry of `ask` lists requests to this name and port.
+    pub fn reads_requests(&self, name: &Hostname, port: u16) -> bool {
+        let lists = |entry: &&Rule| entry.requests.is_some() && entry.ports.contains(port);
+        self.inspects(name, port) || self.policy.ask.for_name(name, self.now).iter().any(lists)
+    }
+
+    /// Whether an entry of `ask` names this place, and this port if one is given, whatever the other
+    /// rules say.
+    pub fn has_ask_entry(&self, place: &Place, port: Option<u16>) -> bool {
+        let covers = |entry: &Rule| port.is_none_or(|port| entry.ports.contains(port));
+        match place {
+            Place::Name(name) => self.policy.ask.for_name(name, self.now).into_iter().any(covers),
+            Place::Address(ip) => {
+                self.policy.ask.for_address(*ip, self.now).into_iter().any(covers)
+            }
+            Place::Peer(name) => self.policy.peer_ask.matching(name.as_str(), self.now).any(covers),
+        }
     }
 }

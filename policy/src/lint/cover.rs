@@ -45,7 +45,7 @@ pub(crate) fn sample(pattern: &Pattern) -> Option<Hostname> {
     Hostname::from_wire(format!("{front}{}", pattern.base.replace('*', "x")).as_bytes()).ok()
 }
 
-fn holds_target(wide: &Rule, narrow: &Rule) -> bool {
+pub(super) fn holds_target(wide: &Rule, narrow: &Rule) -> bool {
     match (&wide.target, &narrow.target) {
         (Target::Cidr(wide), Target::Cidr(narrow)) => wide.contains(narrow),
         (Target::Host(outer), Target::Host(inner)) => {

@@ -1,5 +1,6 @@
 //! Warnings about policies that are valid, but may not mean what their author thinks.
 
+mod ask;
 mod bypass;
 mod cover;
 mod exposure;
@@ -78,6 +79,14 @@ impl Policy {
                     .filter(|(lint, _)| !lint.accepted(rule));
                 found.extend(open.map(|(lint, flaw)| (rule.span, lint, flaw)));
             }
+        }
+        // A person sees each name that an entry asks about, so a broad one is no risk by itself.
+        for entry in self.every_ask() {
+            let is_own = entry.is_from(file.name());
+            let idle =
+                if is_own { overlaps.check_ask(entry) } else { overlaps.expired_preset(entry) };
+            let idle = idle.filter(|(lint, _)| !lint.accepted(entry));
+            found.extend(idle.map(|(lint, flaw)| (entry.span, lint, flaw)));
         }
         // An alias repeats its anchor's warnings, and a preset's rules share one place.
         found.sort_by_key(|&(span, lint, _)| (span, lint));

@@ -17,7 +17,11 @@ use crate::verdict::Protocol;
 /// The rules that may shadow others, indexed so that each rule meets only a few.
 pub(super) struct Overlaps<'a> {
     pub(super) allow: RuleSet,
+    pub(super) ask: RuleSet,
     pub(super) deny: RuleSet,
+    pub(super) filters: RuleSet,
+    /// Whether an allow has `http` or `git`.
+    pub(super) restricts_requests: bool,
     policy: &'a Policy,
     /// Whether the policy sets `wildcard_names`.
     counts_names: bool,
@@ -34,7 +38,10 @@ impl<'a> Overlaps<'a> {
         };
         Self {
             allow: rivals(&policy.allow, Effect::Allow),
+            ask: rivals(&policy.ask, Effect::Allow),
             deny: rivals(&policy.deny, Effect::Deny),
+            filters: rivals(&policy.filters, Effect::Deny),
+            restricts_requests: policy.allow.all().iter().any(|rule| rule.requests.is_some()),
             policy,
             counts_names: policy.limits().wildcard_names.is_some(),
             file,
@@ -50,9 +57,8 @@ impl<'a> Overlaps<'a> {
         effect: Effect,
     ) -> Option<LintHit> {
         let own = rule.short_spelling(effect);
-        if let Some(end) = rule.expires.filter(|_| !rule.is_live(self.now)) {
-            let flaw = Flaw::new(format!("`{own}` expired at {end}"));
-            return Some((Lint::Expired, flaw.help("remove it, or give it a later `expires`")));
+        if let Some(expired) = self.expired(rule, effect) {
+            return Some(expired);
         }
         if effect == Effect::Allow
             && let Some(deny) = self.refusal(rule)
@@ -66,6 +72,24 @@ impl<'a> Overlaps<'a> {
         }
         let mut wider = self.rivals(rule, effect).into_iter().chain(previous);
         wider.find_map(|other| self.redundancy(rule, other, effect))
+    }
+
+    /// The same for an entry of `ask`.
+    pub(super) fn check_ask(&self, entry: &Rule) -> Option<LintHit> {
+        let others = match entry.peer() {
+            Some(pattern) => self.policy.peer_ask.matching(pattern.as_str(), self.now).collect(),
+            None => self.near(&self.ask, entry),
+        };
+        let redundancy = |other| self.redundancy(entry, other, Effect::Allow);
+        (self.expired(entry, Effect::Allow))
+            .or_else(|| self.never_asks(entry))
+            .or_else(|| others.into_iter().find_map(redundancy))
+    }
+
+    fn expired(&self, rule: &Rule, effect: Effect) -> Option<LintHit> {
+        let end = rule.expires.filter(|_| !rule.is_live(self.now))?;
+        let flaw = Flaw::new(format!("`{}` expired at {end}", rule.short_spelling(effect)));
+        Some((Lint::Expired, flaw.help("remove it, or give it a later `expires`")))
     }
 
     /// Of a preset, the file's author answers only for when it ends.
@@ -94,7 +118,7 @@ impl<'a> Overlaps<'a> {
     }
 
     /// The rules of one list that may cover `rule`.
-    fn rivals(&self, rule: &Rule, list: Effect) -> Vec<&Rule> {
+    pub(super) fn rivals(&self, rule: &Rule, list: Effect) -> Vec<&Rule> {
         let (hosts, peers) = match list {
             Effect::Allow => (&self.allow, &self.policy.peer_allow),
             Effect::Deny => (&self.deny, &self.policy.peer_deny),

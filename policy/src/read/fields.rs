@@ -56,7 +56,7 @@ pub(super) const PRESET_FILE: Shape = Shape {
 pub(super) const TEST: Shape = Shape {
     place: "inside an entry of `tests`",
     example: "- deny: example.com:443",
-    keys: &["allow", "deny", "protocol", "method", "push", "resolves_to", "reason"],
+    keys: &["allow", "ask", "deny", "protocol", "method", "push", "resolves_to", "reason"],
 };
 
 pub(super) const INGRESS: Shape = Shape {

@@ -7,8 +7,9 @@ use super::fields::{MapEntries, TEST};
 use super::values;
 use crate::destination::{Destination, Place};
 use crate::errors::{Flaw, Reporter};
+use crate::outcome::Outcome;
 use crate::requests::{self, GitEntry};
-use crate::verdict::{Protocol, Verdict};
+use crate::verdict::Protocol;
 use crate::yaml::Node;
 
 /// An entry of a file's `tests`.
@@ -16,8 +17,8 @@ use crate::yaml::Node;
 pub struct Test {
     /// Its first line, counted from 1.
     pub line: usize,
-    /// Allow or deny.
-    pub expected: Verdict,
+    /// Allow, ask or deny.
+    pub expected: Outcome,
     /// What it asks about.
     pub destination: Destination,
     /// The address that the name is supposed to have.
@@ -31,33 +32,37 @@ pub(super) fn read(node: &Node, report: &mut Reporter) -> Option<Test> {
     let fields = MapEntries::of(node, &TEST, report);
     let parse =
         |text: &str| text.parse::<Destination>().map_err(|error| Flaw::new(error.to_string()));
-    let allow = fields.value("allow", report, parse).map(|to| (Verdict::Allow, to));
-    let deny = fields.value("deny", report, parse).map(|to| (Verdict::Deny, to));
+    let given =
+        EXPECTATIONS.map(|(key, outcome)| Some((outcome, fields.value(key, report, parse)?)));
+    let expectation = given.into_iter().flatten().next();
     let protocol = fields.value("protocol", report, |text| {
         values::word("protocol", Protocol::ALL, Protocol::as_str, text)
     });
-    let resolves_to =
-        fields.value("resolves_to", report, |text| match allow.as_ref().or(deny.as_ref()) {
-            Some((_, Destination { place: Place::Address(_), .. })) => {
-                Err(Flaw::new("`resolves_to` is for a name, and this test is of an address"))
-            }
-            Some((_, Destination { place: Place::Peer(_), .. })) => {
-                Err(Flaw::new("`resolves_to` is for a host, and this test is of a peer"))
-            }
-            _ => text.parse().map_err(|_| Flaw::new(format!("`{text}` is not an address"))),
-        });
+    let resolves_to = fields.value("resolves_to", report, |text| match expectation.as_ref() {
+        Some((_, Destination { place: Place::Address(_), .. })) => {
+            Err(Flaw::new("`resolves_to` is for a name, and this test is of an address"))
+        }
+        Some((_, Destination { place: Place::Peer(_), .. })) => {
+            Err(Flaw::new("`resolves_to` is for a host, and this test is of a peer"))
+        }
+        _ => text.parse().map_err(|_| Flaw::new(format!("`{text}` is not an address"))),
+    });
     let method = fields.value("method", report, requests::method);
     let push = fields.value("push", report, |text| match method {
         Some(_) => Err(Flaw::new("a test has `method` or `push`, not both")),
         None => GitEntry::reference(text).map(|_| text.to_owned()),
     });
     let reason = fields.value("reason", report, values::reason);
-    if fields.pair("allow").is_some() == fields.pair("deny").is_some() && !fields.flawed {
-        let flaw = Flaw::new("a test has one `allow` or one `deny`");
+    let keys = EXPECTATIONS.iter().filter(|(key, _)| fields.pair(key).is_some());
+    if keys.count() != 1 && !fields.flawed {
+        let flaw = Flaw::new("a test has one `allow`, one `ask` or one `deny`");
         report.add(node.span.clone(), flaw.help("start each test with a dash"));
     }
-    let (expected, destination) = allow.or(deny)?;
+    let (expected, destination) = expectation?;
     let destination =
         Destination { protocol: protocol.or(destination.protocol), method, push, ..destination };
     Some(Test { line: node.line, expected, destination, resolves_to, reason })
 }
+
+const EXPECTATIONS: [(&str, Outcome); 3] =
+    [("allow", Outcome::Allow), ("ask", Outcome::Ask), ("deny", Outcome::Deny)];

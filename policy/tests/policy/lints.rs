@@ -57,6 +57,39 @@ fn a_way_round_request_rules_is_reported() {
 }
 
 #[test]
+fn an_entry_of_ask_that_never_asks_is_reported() {
+    let [get, post] =
+        ["GET", "POST"].map(|it| format!("{{host: a.test, http: {{methods: {it}}}}}"));
+    assert_lints(&[
+        ("[a.test]\nask: ['*', '*:22', github.com:8443]", ""),
+        ("['*.test']\nask: a.test", "shadowed"),
+        ("[a.test:80, a.test:443]\nask: a.test", "shadowed"),
+        ("[a.test:443]\nask: a.test", ""),
+        ("[{host: a.test, expires: 2031-01-01}]\nask: a.test", ""),
+        ("[a.test]\nask: {host: a.test, private: 10.0.0.0/8}", ""),
+        ("[]\nask: a.test\ndeny: .test", "shadowed"),
+        ("[a.test:80]\nask: a.test\ndeny: a.test:443", "shadowed"),
+        ("[]\nask: '*.test'\ndeny: a.test", ""),
+        (&format!("[{get}]\nask: a.test"), "shadowed"),
+        (&format!("[]\nask: [a.test, {get}]"), "shadowed"),
+        (&format!("[{get}]\nask: {get}"), "shadowed"),
+        (&format!("[{get}]\nask: {post}"), ""),
+        (&format!("[a.test]\nask: {post}"), "shadowed"),
+        (&format!("[{get}, '*.test']\nask: {{host: '*.test', http: {{methods: POST}}}}"), ""),
+        ("['tls://a.test:22']\nask: a.test:22", "shadowed"),
+        ("['tls://a.test:22']\nask: 'http://a.test:22'", ""),
+        ("[11.0.0.0/8:22]\nask: 11.0.0.1:22", "shadowed"),
+        ("[0.0.0.0/0:22]\nask: 10.0.0.1:22", ""),
+        ("['peer:db*:5432']\nask: ['peer:db:5432', 'peer:db:22']", "shadowed"),
+        ("[]\nask: [a.test, A.test]", "duplicate"),
+        ("[]\nask: {host: a.test, expires: 2001-01-01}", "expired"),
+        ("[a.test]\nask: {host: a.test, reason: 'For later [shadowed]'}", ""),
+    ]);
+    let message = &warnings("allow: '*.test'\nask: a.test").listed[0].problem.message;
+    assert_eq!(message, "`a.test` never asks: it is allowed by `*.test` on line 1");
+}
+
+#[test]
 fn known_services_are_reported_unless_denied() {
     assert_lints(&[
         ("[github.com]", "uploads"),

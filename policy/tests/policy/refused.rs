@@ -101,7 +101,7 @@ fn a_bad_file_is_pointed_at() {
         ("allow: a.test\n---\ndeny: a.test", (2, 1), "one policy"),
         ("version: 3", (1, 10), "needs a newer Outgate"),
         ("mode: audti", (1, 7), "did you mean `audit`"),
-        ("tests: [{allow: a.test, deny: b.test}]", (1, 9), "one `allow` or one `deny`"),
+        ("tests: [{allow: a.test, deny: b.test}]", (1, 9), "one `allow`, one `ask` or one `deny`"),
         ("tests: [{allow: '*.a.test'}]", (1, 17), "name"),
         ("allow:\n\t- a.test", (2, 1), "a tab is used to indent"),
         ("allow:\n  - a.test\n\t- b.test", (3, 1), "a tab is used to indent"),

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
-use outgate_policy::{Change, Diff, Example, Judge, Mode, Route, Verdict};
+use outgate_policy::{Change, Diff, Example, Judge, Mode, Outcome, Policy, Route, Source, Verdict};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -70,6 +70,26 @@ fn diff(old: &Case, new: &Case) -> Diff {
     Diff::between(&old.policy, &new.policy, &old.guard, at(0))
 }
 
+/// The rules as allows and denies, but for the allows that `asks` picks, which stand under `ask`.
+fn asking(rules: &[Rule], asks: &[bool]) -> Case {
+    let source = |(rule, &is_asked): (&Rule, _)| match (rule.deny, is_asked) {
+        (true, _) => Source::deny(&rule.text()),
+        (false, true) => Source::ask(&rule.text()),
+        (false, false) => Source::allow(&rule.text()),
+    };
+    let policy = Policy::compile(&Vec::from_iter(rules.iter().zip(asks).map(source))).unwrap();
+    Case { policy, now: at(0), ..Case::default() }
+}
+
+/// Deny, ask or allow, from the policy and from the same with every question approved.
+fn outcome_with_asks(judges: [Judge; 2], attempt: &Example, claimed: bool) -> Outcome {
+    match judges.map(|judge| outcome(judge, attempt, claimed).is_some()) {
+        [true, _] => Outcome::Allow,
+        [false, true] => Outcome::Ask,
+        [false, false] => Outcome::Deny,
+    }
+}
+
 proptest! {
     #![proptest_config(seeded(150))]
 
@@ -102,6 +122,37 @@ proptest! {
                     prop_assert!(!gained, "missed {attempt:?} at second {second}");
                 }
             }
+        }
+    }
+
+    #[test]
+    fn each_step_between_deny_ask_and_allow_is_reported_for_what_it_is(
+        rules in edits(), asks in prop::array::uniform2(vec(any::<bool>(), 8)),
+        mut names in super::names(), fillers in vec("(a|b|ab|b-a|a\\.b)", 2),
+    ) {
+        names.extend(rules.iter().flat_map(|rules| near(rules, &fillers)));
+        let cases = [0, 1].map(|at| asking(&rules[at], &asks[at]));
+        let approved = cases.each_ref().map(|case| case.policy.with_asks_allowed());
+        let step = |attempt: &Example, claimed, now| [0, 1].map(|at| {
+            let own = Judge { now, ..cases[at].judge() };
+            outcome_with_asks([own, Judge { policy: &approved[at], ..own }], attempt, claimed)
+        });
+        let wider = diff(&cases[0], &cases[1]).wider;
+        for change in &wider {
+            if let Change::Access(it) = change && let Some(example) = &it.example {
+                let found = step(example, it.route == Route::Claimed, it.from.unwrap_or(at(0)));
+                prop_assert_eq!(found, [it.strict, it.loose], "{:?}", it);
+            }
+        }
+        let names = BTreeSet::from_iter(names.iter().map(|name| (Some(host(name)), None)));
+        let places = names.into_iter().chain(addresses().into_iter().map(|ip| (None, Some(ip))));
+        for ((name, address), (port, protocol)) in places.flat_map(|it| attempts().map(move |a| (it.clone(), a))) {
+            let attempt = Example { name, address, port, protocol };
+            let [was, now] = step(&attempt, false, at(0));
+            // A gain of opaque TCP stands for TLS and HTTP too, so it may say more than they gain.
+            let says_as_much = |change: &&Change| matches!(change, Change::Access(it) if it.strict >= was && it.loose <= now);
+            let telling = Vec::from_iter(wider.iter().filter(says_as_much).cloned());
+            prop_assert!(now >= was || reported(&telling, port, 0), "missed {was} -> {now}: {attempt:?}");
         }
     }
 
