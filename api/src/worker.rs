@@ -64,6 +64,8 @@ pub enum ToWorker {
     /// With a socket on which to raise [questions](crate::approval::Raise), one on which to ask for
     /// [sockets](crate::gateway_sockets), and the one on which queries will come.
     Queries,
+    /// With the kernel's table of the processes behind sandboxes' packets, to read.
+    Processes,
     /// Ends a batch.
     Commit,
 }

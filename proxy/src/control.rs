@@ -100,6 +100,10 @@ impl Worker {
                     .map_err(|error| Error::Start("open the socket to the CA", error))?;
                 self.shared.authority.store(Some(Arc::new(authority)));
             }
+            ToWorker::Processes => {
+                let table = fds.pop().ok_or(Error::Protocol("no table of processes"))?;
+                self.shared.processes.get_or_init(|| table.into());
+            }
             ToWorker::Drain => self.shared.stopping.store(true, Ordering::Relaxed),
             ToWorker::Peer => {
                 let socket = fds.pop().ok_or(Error::Protocol("no socket to a peer"))?;

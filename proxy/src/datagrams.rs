@@ -12,6 +12,7 @@ use etherparse::{
     Icmpv4Type, Icmpv6Type, IpFragOffset, IpHeaders, IpNumber, IpPayloadSlice, PacketBuilder,
     PacketBuilderStep,
 };
+use nix::libc::{SO_MARK, SOL_SOCKET};
 use nix::sys::socket::{
     ControlMessageOwned, MsgFlags, SockaddrIn, SockaddrIn6, SockaddrStorage, recvmsg, setsockopt,
     sockopt,
@@ -28,6 +29,14 @@ pub(crate) struct AddressPair {
     /// The sandbox's address, which is its alias.
     pub(crate) source: SocketAddr,
     pub(crate) destination: SocketAddr,
+}
+
+/// A datagram from a sandbox.
+pub(crate) struct Datagram<'a> {
+    pub(crate) ends: AddressPair,
+    /// The datapath's number for the process that sent it, or 0.
+    pub(crate) mark: u32,
+    pub(crate) payload: &'a [u8],
 }
 
 pub(crate) struct DatagramSocket {
@@ -53,11 +62,11 @@ impl DatagramSocket {
     }
 
     /// Returns the next datagram that fits in `buffer`.
-    pub(crate) async fn receive<'a>(&self, buffer: &'a mut [u8]) -> (AddressPair, &'a [u8]) {
+    pub(crate) async fn receive<'a>(&self, buffer: &'a mut [u8]) -> Datagram<'a> {
         loop {
             let received = self.socket.async_io(Interest::READABLE, || self.try_receive(buffer));
-            if let Ok(Some((ends, size))) = received.await {
-                return (ends, buffer.get(..size).unwrap_or_default());
+            if let Ok(Some((ends, mark, size))) = received.await {
+                return Datagram { ends, mark, payload: buffer.get(..size).unwrap_or_default() };
             }
         }
     }
@@ -91,8 +100,8 @@ impl DatagramSocket {
         }
     }
 
-    fn try_receive(&self, buffer: &mut [u8]) -> io::Result<Option<(AddressPair, usize)>> {
-        let mut control = [0; 64];
+    fn try_receive(&self, buffer: &mut [u8]) -> io::Result<Option<(AddressPair, u32, usize)>> {
+        let mut control = [0; 128];
         let mut buffers = [IoSliceMut::new(buffer)];
         let fd = self.socket.as_raw_fd();
         let message =
@@ -101,17 +110,27 @@ impl DatagramSocket {
             let v4 = address.as_sockaddr_in().map(|&v4| v4.into());
             v4.or(address.as_sockaddr_in6().map(|&v6| v6.into()))
         });
-        let destination = message.cmsgs()?.find_map(|control| match control {
-            ControlMessageOwned::Ipv4OrigDstAddr(v4) => Some(SockaddrIn::from(v4).into()),
-            ControlMessageOwned::Ipv6OrigDstAddr(v6) => Some(SockaddrIn6::from(v6).into()),
-            _ => None,
-        });
+        let (mut destination, mut mark) = (None, 0);
+        for control in message.cmsgs()? {
+            use ControlMessageOwned::{Ipv4OrigDstAddr, Ipv6OrigDstAddr, Unknown};
+            match control {
+                Ipv4OrigDstAddr(v4) => destination = Some(SockaddrIn::from(v4).into()),
+                Ipv6OrigDstAddr(v6) => destination = Some(SockaddrIn6::from(v6).into()),
+                Unknown(it)
+                    if (it.cmsg_header.cmsg_level, it.cmsg_header.cmsg_type)
+                        == (SOL_SOCKET, SO_MARK) =>
+                {
+                    mark = it.data_bytes.try_into().map_or(0, u32::from_ne_bytes);
+                }
+                _ => {}
+            }
+        }
         let ends = source
             .zip(destination)
             .map(|(source, destination)| AddressPair { source, destination });
         Ok(ends
             .filter(|_| !message.flags.contains(MsgFlags::MSG_TRUNC))
-            .map(|ends| (ends, message.bytes)))
+            .map(|ends| (ends, mark, message.bytes)))
     }
 
     /// Sends a packet, or drops it if the socket cannot take it now.

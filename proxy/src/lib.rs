@@ -12,7 +12,7 @@
 //! | Protocols | `tls`, `http`, `relay` |
 //! | One connection | `upstream`, `hold`, `decide`, `detect`, `lookup`, `flow` |
 //! | State | `thread`, `shared`, `sandbox`, `metrics`, `host`, `peers` |
-//! | Parts that know no sandbox | `secrets`, `git`, `resolver`, `certificates`, `supervisor`, `route`, `message`, `datagrams`, `socket`, `rate` |
+//! | Parts that know no sandbox | `secrets`, `git`, `resolver`, `certificates`, `supervisor`, `initiator`, `route`, `message`, `datagrams`, `socket`, `rate` |
 #![warn(clippy::indexing_slicing)]
 
 mod agent_api;
@@ -30,6 +30,7 @@ mod git;
 mod hold;
 mod host;
 mod http;
+mod initiator;
 mod listeners;
 mod lookup;
 mod message;

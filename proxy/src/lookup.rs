@@ -8,6 +8,7 @@ use outgate_api::record::{Direction, Entry, Event};
 use outgate_policy::{Decision, Hostname, Reason};
 
 use crate::flow::Flow;
+use crate::initiator::Initiator;
 use crate::resolver::Resolution;
 use crate::sandbox::SandboxState;
 use crate::thread::ThreadState;
@@ -53,6 +54,7 @@ pub(crate) async fn addresses(
             verdict: None,
             ..query_entry(
                 &flow.sandbox,
+                &flow.initiator,
                 &Reason::ConnectionLookup.into(),
                 Some((name.to_string(), kind)),
             )
@@ -68,11 +70,12 @@ pub(crate) async fn addresses(
 /// The record of a query for this name and type, without its outcome.
 pub(crate) fn query_entry(
     sandbox: &SandboxState,
+    initiator: &Initiator,
     decision: &Decision,
     asked: Option<(String, RecordType)>,
 ) -> Entry {
     let (host, kind) = asked.unzip();
-    Entry {
+    let mut entry = Entry {
         direction: Some(Direction::Out),
         protocol: Some("dns".into()),
         host,
@@ -81,5 +84,7 @@ pub(crate) fn query_entry(
             known => known.to_string(),
         }),
         ..sandbox.entry(Event::Dns, decision)
-    }
+    };
+    initiator.describe(&mut entry);
+    entry
 }

@@ -19,6 +19,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 
 use crate::datagrams::AddressPair;
+use crate::initiator::Initiator;
 use crate::lock;
 use crate::secrets::IssuedToken;
 
@@ -41,6 +42,7 @@ pub(crate) struct UdpFlow {
     /// The inode of the socket on which the sandbox's datagrams arrive.
     pub(crate) listener: u64,
     pub(crate) ends: AddressPair,
+    pub(crate) initiator: Initiator,
 }
 
 /// What a peer has said.

@@ -5,11 +5,12 @@ use std::net::IpAddr;
 use std::ops::Deref;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use arc_swap::{ArcSwap, ArcSwapOption};
 use outgate_api::tls::Verifier;
 use outgate_api::worker::{Alias, Host, HostNames};
+use outgate_ebpf::ProcessTable;
 use outgate_policy::Hostname;
 use rpds::HashTrieMapSync;
 use tokio::sync::watch;
@@ -29,6 +30,7 @@ pub(crate) struct SharedState {
     pub(crate) search: ArcSwap<Vec<Hostname>>,
     pub(crate) authority: ArcSwapOption<CaClient>,
     pub(crate) supervisor: SupervisorClient,
+    pub(crate) processes: OnceLock<ProcessTable>,
     pub(crate) sandboxes: ArcSwap<HashTrieMapSync<Alias, Arc<SandboxState>>>,
     pub(crate) metrics: WorkerMetrics,
     pub(crate) stopping: AtomicBool,
@@ -50,6 +52,7 @@ impl SharedState {
             search: ArcSwap::default(),
             authority: ArcSwapOption::empty(),
             supervisor: SupervisorClient::new(),
+            processes: OnceLock::new(),
             sandboxes: ArcSwap::default(),
             metrics: WorkerMetrics::new().map_err(io::Error::other)?,
             stopping: AtomicBool::new(false),

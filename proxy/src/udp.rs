@@ -16,8 +16,9 @@ use tokio::sync::mpsc;
 use tokio::task::spawn_local;
 use tokio::time::{sleep_until, timeout};
 
-use crate::datagrams::{AddressPair, DatagramSocket};
+use crate::datagrams::{AddressPair, Datagram, DatagramSocket};
 use crate::flow::Flow;
+use crate::initiator::Initiator;
 use crate::peers::UdpFlow;
 use crate::route::Route;
 use crate::sandbox::DataDirection;
@@ -33,13 +34,14 @@ pub(crate) async fn listen(thread: Rc<ThreadState>, sandboxes: DatagramSocket) {
     let (sandboxes, queues) = (Rc::new(sandboxes), Rc::<Queues>::default());
     let is_ours = |(flow, _): &mut (UdpFlow, _)| Some(flow.listener) == sandboxes.inode();
     for (flow, origin) in lock(&thread.shared.inherited).extract_if(.., is_ours) {
-        begin(&thread, &sandboxes, &queues, flow.ends, Some(origin));
+        begin(&thread, &sandboxes, &queues, flow.ends, flow.initiator, Some(origin));
     }
     let mut buffer = vec![0; MAX_DATAGRAM_BYTES];
     loop {
-        let (ends, payload) = sandboxes.receive(&mut buffer).await;
+        let Datagram { ends, mark, payload } = sandboxes.receive(&mut buffer).await;
         if !queues.borrow().contains_key(&ends) {
-            begin(&thread, &sandboxes, &queues, ends, None);
+            let initiator = thread.initiator(ends.source.ip(), mark);
+            begin(&thread, &sandboxes, &queues, ends, initiator, None);
         }
         let crowded = queues.borrow().get(&ends).is_some_and(|queue| {
             // A full queue drops the datagram, as a full link would.
@@ -57,11 +59,12 @@ fn begin(
     sandboxes: &Rc<DatagramSocket>,
     queues: &Rc<Queues>,
     ends: AddressPair,
+    initiator: Initiator,
     inherited: Option<OwnedFd>,
 ) {
     let sandbox = thread.shared.sandbox(ends.source.ip());
     let flow = sandbox.and_then(|it| {
-        Flow::admit(thread, it, ends.destination, Protocol::Udp, inherited.is_some())
+        Flow::admit(thread, it, initiator, ends.destination, Protocol::Udp, inherited.is_some())
     });
     let Some(flow) = flow else { return sandboxes.refuse(ends) };
     let (queue, queued) = mpsc::channel(MAX_QUEUED);
@@ -114,7 +117,8 @@ async fn serve(
 async fn hand_over(flow: &Flow, sandboxes: &DatagramSocket, ends: AddressPair, origin: UdpSocket) {
     flow.finish(Ending::Closed, Some("it goes on in a new worker".into()));
     if let (Some(listener), Ok(origin)) = (sandboxes.inode(), origin.into_std()) {
-        flow.shared().peers.pass_on(UdpFlow { listener, ends }, origin.into()).await;
+        let initiator = flow.initiator.clone();
+        flow.shared().peers.pass_on(UdpFlow { listener, ends, initiator }, origin.into()).await;
     }
 }
 

@@ -132,6 +132,7 @@ impl CurrentWorker {
         let journal = Batch::of(ToWorker::Journal { share }, [spool.into(), socket]);
         let (queries, channels) = Queries::open(&self.services)?;
         let mut last = Batch { extra_time: START_TIME, ..channels };
+        last.push_with(ToWorker::Processes, [self.services.process_table.try_clone()?]);
         let mut threads = Batch { extra_time: START_TIME, ..Batch::default() };
         for sockets in self.listeners.iter() {
             let sockets: Vec<_> = [&self.inbound]

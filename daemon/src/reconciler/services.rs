@@ -15,6 +15,8 @@ use tokio::task::spawn_blocking;
 
 pub(crate) struct Services {
     pub(crate) sockets: Arc<GatewaySockets>,
+    /// The kernel's table of processes, which cannot be changed through this.
+    pub(crate) process_table: OwnedFd,
     /// It leads to the state's thread.
     pub(crate) raised: mpsc::Sender<Raised>,
 }

@@ -238,7 +238,11 @@ impl Prepared {
             first: self.worker,
             listeners,
             inbound: self.inbound,
-            services: Arc::new(Services { sockets, raised }),
+            services: Arc::new(Services {
+                sockets,
+                process_table: gateway.process_table()?,
+                raised,
+            }),
             filter,
             authority: Arc::clone(&authority),
             recorder: recorder.clone(),

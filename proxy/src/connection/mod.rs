@@ -19,6 +19,7 @@ use std::time::Duration;
 
 use outgate_api::record::{Ending, Event};
 use outgate_policy::{Decision, Protocol};
+use socket2::SockRef;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::spawn_local;
 use tokio::time::sleep;
@@ -50,7 +51,10 @@ pub(crate) async fn listen(thread: Rc<ThreadState>, listener: TcpListener) {
             continue;
         };
         let destination = SocketAddr::new(chosen.ip(), chosen.port());
-        if let Some(flow) = Flow::admit(&thread, sandbox, destination, Protocol::Tcp, false) {
+        let initiator = thread.initiator(source.ip(), SockRef::from(&client).mark().unwrap_or(0));
+        if let Some(flow) =
+            Flow::admit(&thread, sandbox, initiator, destination, Protocol::Tcp, false)
+        {
             spawn_local(async move { flow.run(pin!(serve(&flow, client))).await });
         }
     }

@@ -21,7 +21,7 @@ use tokio::time::{sleep, timeout};
 
 use self::message::DnsTransport;
 use self::query::answer;
-use crate::datagrams::DatagramSocket;
+use crate::datagrams::{Datagram, DatagramSocket};
 use crate::flow::Flow;
 use crate::socket;
 use crate::thread::ThreadState;
@@ -33,12 +33,14 @@ pub(crate) async fn listen(thread: Rc<ThreadState>, socket: DatagramSocket) {
     let socket = Rc::new(socket);
     let mut buffer = vec![0; MAX_QUERY_BYTES];
     loop {
-        let (ends, query) = socket.receive(&mut buffer).await;
+        let Datagram { ends, mark, payload } = socket.receive(&mut buffer).await;
         let Some(sandbox) = thread.shared.sandbox(ends.source.ip()) else { continue };
-        let (thread, socket, query) = (Rc::clone(&thread), Rc::clone(&socket), query.to_vec());
+        let initiator = thread.initiator(ends.source.ip(), mark);
+        let (thread, socket, query) = (Rc::clone(&thread), Rc::clone(&socket), payload.to_vec());
         thread.shared.open_queries.fetch_add(1, Ordering::Relaxed);
         spawn_local(async move {
-            if let Some(reply) = answer(&thread, &sandbox, &query, DnsTransport::Udp).await {
+            let reply = answer(&thread, &sandbox, &initiator, &query, DnsTransport::Udp).await;
+            if let Some(reply) = reply {
                 socket.reply(ends, &reply);
             }
             thread.shared.open_queries.fetch_sub(1, Ordering::Relaxed);
@@ -53,7 +55,8 @@ pub(crate) async fn serve(flow: &Flow, client: &mut TcpStream) {
             sleep(RATE_WAIT).await;
         }
         flow.sandbox.journal.keep_pace().await;
-        let Some(reply) = answer(&flow.thread, &flow.sandbox, &query, DnsTransport::Tcp).await
+        let Flow { thread, sandbox, initiator, .. } = flow;
+        let Some(reply) = answer(thread, sandbox, initiator, &query, DnsTransport::Tcp).await
         else {
             return;
         };

@@ -11,6 +11,7 @@ use outgate_api::record::Entry;
 use outgate_policy::{Decision, Reason, Verdict, escape};
 
 use super::message::mnemonic;
+use crate::initiator::Initiator;
 use crate::lookup::query_entry;
 use crate::sandbox::SandboxState;
 use crate::thread::ThreadState;
@@ -105,6 +106,7 @@ impl QueryOutcome {
         self,
         thread: &ThreadState,
         sandbox: &Arc<SandboxState>,
+        initiator: &Initiator,
         asked: Option<(String, RecordType)>,
     ) {
         let unlisted =
@@ -116,7 +118,7 @@ impl QueryOutcome {
             withheld: Some(self.withheld).filter(|withheld| !withheld.is_empty()),
             detail: self.detail.or(unlisted),
             peer: self.peer,
-            ..query_entry(sandbox, &self.decision, asked)
+            ..query_entry(sandbox, initiator, &self.decision, asked)
         };
         let is_refused = self.decision.verdict == Verdict::Deny;
         // A query that went upstream is never folded into a count, even if it ends as a denial.

@@ -10,6 +10,7 @@ use outgate_policy::{Decision, Hostname, Lookup, NameDecision, Question, Reason,
 use super::message::{DnsReply, DnsTransport};
 use super::neighbour;
 use super::outcome::{QueryOutcome, ReplySource};
+use crate::initiator::Initiator;
 use crate::resolver::Resolution;
 use crate::sandbox::{DataDirection, SandboxState};
 use crate::thread::ThreadState;
@@ -19,19 +20,21 @@ use crate::{agent_api, lookup};
 pub(super) async fn answer(
     thread: &ThreadState,
     sandbox: &Arc<SandboxState>,
+    initiator: &Initiator,
     bytes: &[u8],
     transport: DnsTransport,
 ) -> Option<Vec<u8>> {
     let Some((mut reply, question)) = DnsReply::to(bytes, transport) else {
         QueryOutcome::new(ResponseCode::FormErr, Reason::MalformedRequest.into())
-            .record(thread, sandbox, None);
+            .record(thread, sandbox, initiator, None);
         return None;
     };
     let (asked, outcome) = match question {
         Err(code) => (None, QueryOutcome::new(code, Reason::MalformedRequest.into())),
         Ok(question) => match Hostname::from_labels(question.name.iter()) {
             Ok(name) => {
-                let asked = SandboxQuery { thread, sandbox, question: &question, name: &name };
+                let asked =
+                    SandboxQuery { thread, sandbox, initiator, question: &question, name: &name };
                 let mut outcome =
                     asked.resolve(&mut reply).await.unwrap_or_else(QueryOutcome::refused);
                 neighbour::annotate(&thread.shared, sandbox, &name, &mut outcome);
@@ -52,7 +55,7 @@ pub(super) async fn answer(
     if outcome.is_denial() {
         reply.explain(outcome.decision.reason);
     }
-    outcome.record(thread, sandbox, asked);
+    outcome.record(thread, sandbox, initiator, asked);
     if *thread.shared.retired.borrow() {
         // The client will connect through another worker, which needs the pins first.
         thread.shared.peers.sync().await;
@@ -64,6 +67,7 @@ pub(super) async fn answer(
 struct SandboxQuery<'a> {
     thread: &'a ThreadState,
     sandbox: &'a SandboxState,
+    initiator: &'a Initiator,
     question: &'a Query,
     name: &'a Hostname,
 }
@@ -156,7 +160,7 @@ impl SandboxQuery<'_> {
         let (kind, mut pending) = (self.question.query_type, None);
         let record = || {
             let asked = Some((name.to_string(), kind));
-            let entry = lookup::query_entry(sandbox, decision.decision(), asked);
+            let entry = lookup::query_entry(sandbox, self.initiator, decision.decision(), asked);
             sandbox.journal.begin(&entry).map(|record| pending = Some(record))
         };
         let found = lookup::look_up(thread, sandbox, name, kind, record).await?;

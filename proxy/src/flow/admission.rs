@@ -11,6 +11,7 @@ use outgate_policy::{Protocol, Reason};
 
 use super::sockets::FlowSockets;
 use super::{ClientInfo, Flow, OtherEnd, id_text};
+use crate::initiator::Initiator;
 use crate::sandbox::{FlowHandle, SandboxState};
 use crate::shared::SharedState;
 use crate::thread::ThreadState;
@@ -21,11 +22,13 @@ impl Flow {
     pub(crate) fn admit(
         thread: &Rc<ThreadState>,
         sandbox: Arc<SandboxState>,
+        initiator: Initiator,
         destination: SocketAddr,
         protocol: Protocol,
         is_inherited: bool,
     ) -> Option<Self> {
-        Self::open(thread, sandbox, destination, protocol, is_inherited, OnceCell::new()).ok()
+        Self::open(thread, sandbox, initiator, destination, protocol, is_inherited, OnceCell::new())
+            .ok()
     }
 
     /// Like [`Self::admit`], for a client that has connected to a published port of the sandbox.
@@ -38,12 +41,14 @@ impl Flow {
         is_unwelcome: bool,
     ) -> Result<Self, Reason> {
         let client = Box::new(OtherEnd::Client { local, remote }).into();
-        Self::open(thread, sandbox, (remote.ip(), port).into(), Protocol::Tcp, is_unwelcome, client)
+        let (initiator, destination) = (Initiator::default(), (remote.ip(), port).into());
+        Self::open(thread, sandbox, initiator, destination, Protocol::Tcp, is_unwelcome, client)
     }
 
     fn open(
         thread: &Rc<ThreadState>,
         sandbox: Arc<SandboxState>,
+        initiator: Initiator,
         destination: SocketAddr,
         protocol: Protocol,
         is_outside_rate: bool,
@@ -58,6 +63,7 @@ impl Flow {
                     thread: Rc::clone(thread),
                     sockets: FlowSockets::new(&sandbox, others),
                     sandbox,
+                    initiator,
                     destination,
                     id,
                     id_text: id_text(id),
@@ -77,6 +83,7 @@ impl Flow {
                     id_text(id),
                     destination,
                 );
+                initiator.describe(&mut entry);
                 other_end.get().iter().for_each(|it| it.describe(&mut entry));
                 thread.record_denial(&sandbox, entry);
                 Err(reason)

@@ -19,6 +19,7 @@ use tokio::time::Instant;
 
 pub(crate) use self::requests::ActiveRequest;
 use self::sockets::FlowSockets;
+use crate::initiator::Initiator;
 use crate::route::Destination;
 use crate::sandbox::{DataDirection, FlowHandle, InwardRoute, SandboxState, Termination};
 use crate::shared::SharedState;
@@ -27,6 +28,7 @@ use crate::thread::ThreadState;
 pub(crate) struct Flow {
     pub(crate) thread: Rc<ThreadState>,
     pub(crate) sandbox: Arc<SandboxState>,
+    pub(crate) initiator: Initiator,
     /// The address and port that the sandbox connected to. For a client of a published port, it is
     /// the client's address and the sandbox's port, as records give them.
     pub(crate) destination: SocketAddr,
@@ -188,6 +190,7 @@ impl Flow {
 
     fn describe(&self, client: &ClientInfo, entry: &mut Entry) {
         client.describe(entry, &self.thread, Arc::clone(&self.id_text), self.destination);
+        self.initiator.describe(entry);
         self.other_end.get().iter().for_each(|it| it.describe(entry));
     }
 

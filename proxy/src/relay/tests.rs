@@ -55,8 +55,15 @@ fn relayed(policy: &str, without_pipes: bool, test: impl AsyncFnOnce(TcpStream, 
             SockRef::from(ours).set_linger(Some(Duration::ZERO)).unwrap();
             SockRef::from(ours).set_out_of_band_inline(true).unwrap();
         }
-        let flow =
-            Flow::admit(&thread, Arc::clone(&sandbox), address, Protocol::Tcp, false).unwrap();
+        let flow = Flow::admit(
+            &thread,
+            Arc::clone(&sandbox),
+            Default::default(),
+            address,
+            Protocol::Tcp,
+            false,
+        )
+        .unwrap();
         let work = pin!(async {
             relay(&flow, &{ client }, &{ origin }, async { Ok(None::<()>) }, |_| false).await;
         });

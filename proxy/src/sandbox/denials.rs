@@ -2,6 +2,7 @@
 //!
 //! Within an allowance, each denial is a record of its own. Past it, similar ones are folded into
 //! one record with a `count` each second, or into a `gap` for each reason if there are many kinds.
+//! Those of different steps are never folded together.
 //!
 //! Once the sandbox has spent half its share of the journal, all are folded, for longer and longer.
 //!
@@ -104,6 +105,7 @@ impl DenialClass {
         if entry.verdict.is_none() && self.folded.len() >= MAX_KINDS {
             (entry.host, entry.address, entry.port) = (None, None, None);
             (entry.query_type, entry.rcode, entry.answers) = (None, None, None);
+            (entry.process, entry.step) = (None, None);
         }
         let alike = |other: &&mut Entry| {
             (other.event, other.reason, other.port, other.address)
@@ -111,9 +113,11 @@ impl DenialClass {
                 && (&other.host, &other.protocol) == (&entry.host, &entry.protocol)
                 && (other.direction, &other.peer) == (entry.direction, &entry.peer)
                 && (&other.query_type, &other.policy) == (&entry.query_type, &entry.policy)
+                && other.step == entry.step
         };
         if let Some(other) = self.folded.iter_mut().find(alike) {
             other.count = Some(other.count.unwrap_or(1) + 1);
+            other.process.take_if(|process| Some(&*process) != entry.process.as_ref());
         } else if self.folded.len() < MAX_KINDS || entry.verdict.is_none() {
             // These fields differ among the denials that this record counts.
             self.folded.push(Entry {
