@@ -13,6 +13,7 @@ mod manual;
 mod output;
 mod policy;
 mod processes;
+mod questions;
 mod sandbox;
 mod secrets;
 mod top;

@@ -41,6 +41,7 @@ pub use guard::Guard;
 pub use ingress::{Ingress, Peer};
 pub use judge::{
     Ask, AskedRule, Judge, Lookup, NameDecision, NotAsked, Permit, Question, Refs, RequestDecision,
+    Summary,
 };
 pub use limits::{InvalidSize, Limits, parse_size};
 pub use lint::{Miss, Risk, Warning, Warnings, risk};

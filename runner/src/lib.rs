@@ -11,6 +11,7 @@ mod ca;
 mod cgroup;
 mod client;
 mod config;
+mod console;
 mod container;
 mod disk;
 mod driver;
@@ -45,6 +46,7 @@ mod vm;
 
 pub use cgroup::{check_cgroups, check_delegation};
 pub use client::{Call, Exec, Shim, Step, create, remove, run};
+pub use console::{Console, NoLine};
 pub use error::Error;
 pub use exit::{Exit, OWN_FAILURE};
 pub use gvisor::find_runsc;

@@ -12,6 +12,7 @@ static LINE_ENDED: Condvar = Condvar::new();
 
 /// Writes a line to stderr, between two of the sandbox's. It blocks.
 pub fn interject(line: &str) {
+    let _terminal = crate::console::share();
     let mid_line = MID_LINE.lock().unwrap_or_else(PoisonError::into_inner);
     let waited = LINE_ENDED.wait_timeout_while(mid_line, PATIENCE, |mid_line| *mid_line);
     let (mut mid_line, _) = waited.unwrap_or_else(PoisonError::into_inner);

@@ -8,7 +8,7 @@ use outgate_api::client::Client;
 use outgate_api::control::{Attachment, Layer, Network};
 use outgate_daemon::Options;
 
-use super::{Output, is_inspected, warn_of_distrust};
+use super::{Change, is_inspected, warn_of_distrust};
 use crate::flags::LabelArgs;
 use crate::layers::{self, Rules};
 use crate::output::warn_of_restrictions;
@@ -47,7 +47,7 @@ pub(crate) struct Args {
     #[arg(long)]
     trusts_ca: bool,
     #[command(flatten)]
-    output: Output,
+    pub(super) change: Change,
 }
 
 #[derive(clap::Args)]
@@ -57,7 +57,7 @@ pub(crate) struct SetPolicy {
     #[arg(required = true, value_name = "FILE|NAME")]
     policy: Vec<PathBuf>,
     #[command(flatten)]
-    output: Output,
+    pub(super) change: Change,
 }
 
 impl Args {
@@ -90,7 +90,7 @@ impl Args {
             text +=
                 &format!("\nfor {}, give it {}={}", secret.host, secret.name, secret.placeholder);
         }
-        self.output.show(&sandbox, text)
+        self.change.output.show(&sandbox, text)
     }
 }
 
@@ -102,7 +102,7 @@ impl SetPolicy {
         if !was_inspected {
             warn_of_distrust(client, &sandbox).await;
         }
-        self.output.show(&sandbox, format!("{} now runs {}", sandbox.name, sandbox.policy))
+        self.change.output.show(&sandbox, format!("{} now runs {}", sandbox.name, sandbox.policy))
     }
 }
 

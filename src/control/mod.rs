@@ -1,5 +1,6 @@
 //! The commands that talk to the daemon.
 
+mod approvals;
 mod attach;
 mod ps;
 mod quarantine;
@@ -10,6 +11,8 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use futures_util::future::join_all;
+use outgate_api::actor::Claim;
+use outgate_api::approval::Answer;
 use outgate_api::client::{self, Client};
 use outgate_api::control::{NewGrant, Reloaded, Sandbox};
 use outgate_common::duration::parse_duration;
@@ -20,10 +23,11 @@ use outgate_policy::{Policy, Source, one_line_rule};
 use outgate_runner::Registry;
 use serde::Serialize;
 
+pub(crate) use self::approvals::{answer, pending};
 pub(crate) use self::attach::SetPolicy;
 use self::quarantine::Whom;
-use crate::output::conclude;
-use crate::output::warn;
+use crate::output::{conclude, warn};
+use crate::questions;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -36,12 +40,12 @@ pub(crate) enum Command {
         #[arg(long)]
         open: bool,
         #[command(flatten)]
-        output: Output,
+        change: Change,
     },
     /// List the sandboxes
     Ps(Output),
     /// Read the config, the ceiling, every policy file and the CA's files again
-    Reload(Output),
+    Reload(Change),
     /// Print the certificates that an inspected sandbox must trust, in PEM
     Ca(Output),
     /// Cut sandboxes off until `release`, open connections included
@@ -57,14 +61,33 @@ pub(crate) enum Command {
         #[arg(long = "for", value_name = "DURATION", value_parser = parse_duration)]
         duration: Duration,
         #[command(flatten)]
-        output: Output,
+        change: Change,
     },
     /// Withdraw a grant, and reset the connections that relied on it
     Revoke {
         name: String,
         rule: String,
         #[command(flatten)]
-        output: Output,
+        change: Change,
+    },
+    /// List the questions that wait for a person
+    Approvals(approvals::List),
+    /// Grant the rule of a question, and let the connections that wait for it through
+    Approve {
+        /// The question, as `outgate approvals` lists it
+        id: String,
+        /// For how long, such as 10m [default: 1h]
+        #[arg(long = "for", value_name = "DURATION", value_parser = parse_duration)]
+        duration: Option<Duration>,
+        #[command(flatten)]
+        change: Change,
+    },
+    /// Refuse a question; the sandbox is told the reason
+    Reject {
+        /// The question, as `outgate approvals` lists it
+        id: String,
+        #[command(flatten)]
+        change: Change,
     },
     #[command(skip)]
     SetPolicy(SetPolicy),
@@ -75,6 +98,16 @@ pub(crate) struct Output {
     /// Print JSON
     #[arg(long)]
     json: bool,
+}
+
+/// The flags of every command that changes something.
+#[derive(clap::Args)]
+pub(crate) struct Change {
+    /// Why, for the log
+    #[arg(long, value_name = "TEXT")]
+    reason: Option<String>,
+    #[command(flatten)]
+    output: Output,
 }
 
 /// Detaching twice is no error, but whoever asks for an open interface must not think it is.
@@ -95,6 +128,7 @@ pub(crate) fn run(command: Command, options: &Options) -> anyhow::Result<ExitCod
     let registry = &Registry::new(&options.gateway.runtime_dir);
     let client =
         command.sandbox().map_or_else(|| registry.daemon(), |name| registry.gateway_of(name));
+    let client = client.acting_for(command.change().map(Change::claim).unwrap_or_default());
     match block_on(perform(command, &client, registry, options)) {
         Ok(()) => Ok(ExitCode::SUCCESS),
         Err(error) if error.is::<client::Error>() || error.is::<NothingOpened>() => {
@@ -113,7 +147,7 @@ async fn perform(
     match command {
         Command::Attach(args) => args.perform(client, options).await,
         Command::SetPolicy(args) => args.perform(client, options).await,
-        Command::Detach { name, open, output } => {
+        Command::Detach { name, open, change: Change { output, .. } } => {
             let sandbox = client.detach(&name, open).await?;
             if open && sandbox.is_none() {
                 return Err(NothingOpened(name).into());
@@ -123,8 +157,7 @@ async fn perform(
             output.show(&sandbox, sandbox.as_ref().map_or(format!("{name} was not attached"), done))
         }
         Command::Ps(output) => {
-            let (sandboxes, daemon) =
-                tokio::join!(everywhere(registry, Client::sandboxes), client.gateway());
+            let (sandboxes, daemon) = tokio::join!(sandboxes(registry), client.gateway());
             let notes =
                 ps::notes(daemon.ok(), &options.gateway, sandboxes.as_deref().unwrap_or_default());
             if output.json || sandboxes.is_err() {
@@ -133,7 +166,7 @@ async fn perform(
             let sandboxes = ps::with_status(registry, sandboxes?).await;
             output.show(&sandboxes, ps::table(&sandboxes, &notes, jiff::Timestamp::now()))
         }
-        Command::Reload(output) => {
+        Command::Reload(Change { output, .. }) => {
             let reloaded = client.reload().await?;
             output.show(&reloaded, describe(&reloaded))
         }
@@ -141,9 +174,19 @@ async fn perform(
             let bundle = client.ca().await?;
             output.show(&bundle, bundle.pem.trim_end().into())
         }
+        Command::Approvals(args) => args.perform(registry).await,
+        Command::Approve { id, duration, change } => {
+            let approval = Answer::Approve(duration.map(|it| it.as_secs_f64()));
+            let question = answer(registry, &id, approval, change.claim()).await?;
+            change.output.show(&question, questions::outcome(&question))
+        }
+        Command::Reject { id, change } => {
+            let question = answer(registry, &id, Answer::Reject, change.claim()).await?;
+            change.output.show(&question, questions::outcome(&question))
+        }
         Command::Quarantine(whom) => whom.perform(client, registry, options, true).await,
         Command::Release(whom) => whom.perform(client, registry, options, false).await,
-        Command::Grant { name, rule, duration, output } => {
+        Command::Grant { name, rule, duration, change: Change { output, .. } } => {
             let grant = NewGrant {
                 rule: one_line_rule(&rule)?,
                 seconds: duration.as_secs_f64(),
@@ -161,7 +204,7 @@ async fn perform(
                 made.map(|it| format!("{name} is granted {} until {:.0}", it.rule, it.expires));
             output.show(&sandbox, text.collect())
         }
-        Command::Revoke { name, rule, output } => {
+        Command::Revoke { name, rule, change: Change { output, .. } } => {
             let rule = one_line_rule(&rule)?;
             let sandbox = revoke(client, &name, &rule).await?;
             output.show(&sandbox, format!("{name} is no longer granted {rule}"))
@@ -185,11 +228,18 @@ async fn warn_of_distrust(client: &Client, sandbox: &Sandbox) {
     }
 }
 
+/// Those of every gateway, by name.
+pub(crate) async fn sandboxes(registry: &Registry) -> Result<Vec<Sandbox>, client::Error> {
+    let mut all = everywhere(registry, Client::sandboxes).await?;
+    all.sort_by(|one, other| one.name.cmp(&other.name));
+    Ok(all)
+}
+
 /// Asks the daemon and every on-demand gateway. It is an error if none of them is running.
-pub(crate) async fn everywhere(
+async fn everywhere<T: Clone>(
     registry: &Registry,
-    ask: impl AsyncFn(&Client) -> Result<Vec<Sandbox>, client::Error>,
-) -> Result<Vec<Sandbox>, client::Error> {
+    ask: impl AsyncFn(&Client) -> Result<Vec<T>, client::Error>,
+) -> Result<Vec<T>, client::Error> {
     // One that fails or stalls does not keep the rest from being asked. An on-demand gateway may
     // have failed because it was leaving, and is then absent the second time.
     let ask_twice = async |gateway| match ask(gateway).await {
@@ -203,9 +253,7 @@ pub(crate) async fn everywhere(
     if !answers.iter().all(is_absent) {
         answers.retain(|answer| !is_absent(answer));
     }
-    let mut sandboxes = answers.into_iter().collect::<Result<Vec<_>, _>>()?.concat();
-    sandboxes.sort_by(|one, other| one.name.cmp(&other.name));
-    Ok(sandboxes)
+    Ok(answers.into_iter().collect::<Result<Vec<_>, _>>()?.concat())
 }
 
 impl Command {
@@ -218,7 +266,29 @@ impl Command {
             Self::Quarantine(whom) | Self::Release(whom) => whom.name.as_deref(),
             Self::SetPolicy(args) => Some(&args.name),
             Self::Attach(_) | Self::Ps(_) | Self::Reload(_) | Self::Ca(_) => None,
+            Self::Approvals(_) | Self::Approve { .. } | Self::Reject { .. } => None,
         }
+    }
+
+    fn change(&self) -> Option<&Change> {
+        match self {
+            Self::Detach { change, .. }
+            | Self::Reload(change)
+            | Self::Grant { change, .. }
+            | Self::Revoke { change, .. }
+            | Self::Approve { change, .. }
+            | Self::Reject { change, .. } => Some(change),
+            Self::Quarantine(whom) | Self::Release(whom) => Some(&whom.change),
+            Self::Attach(args) => Some(&args.change),
+            Self::SetPolicy(args) => Some(&args.change),
+            Self::Ps(_) | Self::Ca(_) | Self::Approvals(_) => None,
+        }
+    }
+}
+
+impl Change {
+    fn claim(&self) -> Claim {
+        Claim::of_this_process(self.reason.clone())
     }
 }
 

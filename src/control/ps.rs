@@ -41,6 +41,11 @@ pub(super) fn table(sandboxes: &[Listed], notes: &[String], now: Timestamp) -> S
     if sandboxes.iter().any(|it| it.sandbox.policy_error.is_some()) {
         lines.push("\nstale: a changed file was refused and the old policy stays; `outgate reload` says why".into());
     }
+    let waiting: usize = sandboxes.iter().map(|it| it.sandbox.questions).sum();
+    if waiting > 0 {
+        let questions = text::counted(waiting as u64, "question");
+        lines.push(format!("\n{questions} for a person; `outgate approvals` lists what is asked"));
+    }
     lines.extend(notes.iter().map(|note| format!("\n{BOLD}{}{BOLD:#}", escaped(note))));
     lines.join("\n")
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, ensure};
 use jiff::Timestamp;
+use outgate_api::actor::Actor;
 use outgate_api::client::{self, Client};
 use outgate_api::control::{Gateway, Sandbox, StandingQuarantine};
 use outgate_api::record::Labels;
@@ -11,7 +12,7 @@ use outgate_common::text::escaped;
 use outgate_daemon::{Config, Options, Quarantines};
 use outgate_runner::Registry;
 
-use super::{Output, everywhere};
+use super::{Change, everywhere};
 use crate::flags::parse_label;
 use crate::output::warn;
 
@@ -26,7 +27,7 @@ pub(crate) struct Whom {
     #[arg(long, value_name = "K=V", value_parser = parse_label, conflicts_with = "name")]
     label: Vec<(String, String)>,
     #[command(flatten)]
-    output: Output,
+    pub(super) change: Change,
 }
 
 impl Whom {
@@ -42,20 +43,15 @@ impl Whom {
         if let Some(name) = &self.name {
             let sandbox = client.quarantine(name, on).await?;
             warn_once(sandbox.as_slice());
-            return self.output.show(&sandbox, format!("{name} is {state}"));
+            return self.change.output.show(&sandbox, format!("{name} is {state}"));
         }
         let labels = Labels::from_iter(self.label.iter().cloned());
         ensure!(
             self.label.iter().all(|(key, value)| labels.get(key) == Some(value)),
             "--label gives one key two values, which no sandbox has"
         );
-        let uid = rustix::process::getuid().as_raw();
-        let standing = StandingQuarantine {
-            labels,
-            sandbox: None,
-            since: Timestamp::now(),
-            actor: outgate_api::actor::Actor { uid, ..Default::default() },
-        };
+        let actor = Actor::of(rustix::process::getuid().as_raw(), None, self.change.claim());
+        let standing = StandingQuarantine { labels, sandbox: None, since: Timestamp::now(), actor };
         if !on && !self.all {
             let daemon = client.gateway().await.ok();
             let stands = |it: &StandingQuarantine| it.is_released_by(&standing.labels);
@@ -66,8 +62,14 @@ impl Whom {
                 ));
             }
         }
-        let change = async |gateway: &Client| gateway.quarantine_all(&standing.labels, on).await;
-        let all = match everywhere(registry, change).await {
+        let change = async |gateway: &Client| {
+            gateway
+                .clone()
+                .acting_for(self.change.claim())
+                .quarantine_all(&standing.labels, on)
+                .await
+        };
+        let mut all = match everywhere(registry, change).await {
             Err(client::Error::NoDaemon(_)) => {
                 change_files(options, &standing, on)?;
                 // One may have started meanwhile.
@@ -75,6 +77,7 @@ impl Whom {
             }
             all => all?,
         };
+        all.sort_by(|one, other| one.name.cmp(&other.name));
         warn_once(&all);
         if on && !self.all && all.is_empty() {
             warn("no sandbox has such labels now; `outgate ps` shows theirs");
@@ -94,7 +97,8 @@ impl Whom {
         } else {
             format!("{count} with {arguments}")
         };
-        self.output
+        self.change
+            .output
             .show(&all, escaped(&format!("{state}: {which}{}", if on { &later } else { "" })))
     }
 }

@@ -4,14 +4,13 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use outgate_api::client::Client;
 use outgate_api::control::Sandbox;
 use outgate_common::runtime::block_on;
 use outgate_daemon::Options;
 use outgate_policy::{Destination, Guard, Hostname, Judge, Place, Policy, Protocol, Reason};
 use outgate_runner::Registry;
 
-use crate::control::everywhere;
+use crate::control::sandboxes;
 
 /// The sandboxes that run now. There are none if no gateway can be asked.
 pub(super) struct Neighbours(Vec<Sandbox>);
@@ -20,7 +19,7 @@ impl Neighbours {
     pub(super) fn ask(options: &Options) -> Self {
         let registry = Registry::new(&options.gateway.runtime_dir);
         let ask = async {
-            let answer = tokio::time::timeout(PATIENCE, everywhere(&registry, Client::sandboxes));
+            let answer = tokio::time::timeout(PATIENCE, sandboxes(&registry));
             io::Result::Ok(answer.await?.unwrap_or_default())
         };
         Self(block_on(ask).unwrap_or_default())

@@ -1,4 +1,4 @@
-//! One line on stderr for each distinct denial, and each distinct notice about a secret.
+//! One line on stderr for each distinct denial, each distinct notice about a secret, and each question.
 
 use std::collections::HashSet;
 use std::sync::mpsc::{self, Sender};
@@ -10,6 +10,8 @@ use outgate_api::record::{Action, Entry, Event, Remedy, Verdict};
 use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::{sleep, timeout};
 
+use super::prompt::Prompter;
+
 pub(crate) struct Denials(JoinHandle<()>);
 
 /// One line, and the record that it is about.
@@ -20,7 +22,7 @@ impl Denials {
     /// a step, they are those of the command of `run`. A denial of no known process is printed too.
     pub(crate) async fn follow(client: Client, name: &str, step: Option<u64>) -> Self {
         let print = |(line, _): Notice| outgate_runner::interject(&format!("outgate: {line}"));
-        Self::pass_to(client, name, step, print).await
+        Self::start(client.clone(), name, step, print, Some(Prompter::start(client))).await
     }
 
     /// Like [`Self::follow`], but only those that are known to be the job's.
@@ -33,19 +35,31 @@ impl Denials {
         Self::pass_to(client, name, Some(job), print).await
     }
 
-    /// Like [`Self::follow`], but each goes to `take`.
+    /// Like [`Self::follow`], but each goes to `take`, and nobody is asked.
     pub(crate) async fn pass_to(
         client: Client,
         name: &str,
         step: Option<u64>,
         take: impl FnMut(Notice) + Send + 'static,
     ) -> Self {
+        Self::start(client, name, step, take, None).await
+    }
+
+    async fn start(
+        client: Client,
+        name: &str,
+        step: Option<u64>,
+        take: impl FnMut(Notice) + Send + 'static,
+        prompter: Option<Prompter>,
+    ) -> Self {
         let (events, name) = (subscribe(&client, name, step).await, name.to_owned());
         // A reader of stderr that stalls must not hold up signals or the timeout.
         let (lines, queue) = mpsc::channel();
         let writer = spawn_blocking(move || queue.into_iter().for_each(take));
         Self(tokio::spawn(async move {
-            Printer { seen: HashSet::new(), lines, step }.follow(&client, &name, events).await;
+            Printer { seen: HashSet::new(), lines, step, prompter }
+                .follow(&client, &name, events)
+                .await;
             let _ = writer.await;
         }))
     }
@@ -60,6 +74,7 @@ struct Printer {
     seen: HashSet<String>,
     lines: Sender<Notice>,
     step: Option<u64>,
+    prompter: Option<Prompter>,
 }
 
 impl Printer {
@@ -81,6 +96,9 @@ impl Printer {
                 if let Some(line) = crate::secrets::notice(&record.entry) {
                     self.say(line, record.entry.clone());
                 }
+                if record.entry.event == Event::Approval {
+                    self.follow_question(&record.entry);
+                }
                 let Entry { action, step, .. } = record.entry;
                 let is_over = action == Some(Action::Exit) && step.is_some() && step == self.step;
                 if is_over || action == Some(Action::Detach) {
@@ -97,6 +115,18 @@ impl Printer {
 
     fn is_anothers(&self, entry: &Entry) -> bool {
         (entry.step.is_some() || entry.process.is_some()) && entry.step != self.step
+    }
+
+    fn follow_question(&mut self, entry: &Entry) {
+        let (Some(prompter), Some(id)) = (&self.prompter, &entry.question) else { return };
+        match entry.action {
+            Some(Action::Ask) => prompter.ask(id),
+            Some(Action::Update) => {}
+            Some(_) | None => prompter.close(id),
+        }
+        if let Some(line) = crate::questions::notice(entry) {
+            self.say(line, entry.clone());
+        }
     }
 
     fn print(&mut self, mut entry: Entry) {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use futures_util::future::select_all;
-use outgate_api::client::{self, Client};
+use outgate_api::client;
 use outgate_api::control::matches;
 use outgate_api::record::Labels;
 use outgate_common::duration::parse_duration;
@@ -14,7 +14,7 @@ use outgate_runner::{Call, Publish, Registry, Shim};
 use serde_json::json;
 
 use super::flags::parse_publish;
-use crate::control::{Output, everywhere};
+use crate::control::{Output, sandboxes};
 use crate::flags::parse_label;
 use crate::output::{conclude, warn};
 
@@ -131,7 +131,7 @@ async fn keep_forwarding(shim: Shim<'_>, first: Call, listener: TcpListener, por
 /// The sandboxes of `run` and `create` that have all of these labels.
 async fn labelled(registry: &Registry, labels: &[(String, String)]) -> anyhow::Result<Vec<String>> {
     let ours = Vec::from_iter(registry.names());
-    let all = match everywhere(registry, Client::sandboxes).await {
+    let all = match sandboxes(registry).await {
         Err(client::Error::NoDaemon(_)) if ours.is_empty() => Vec::new(),
         all => all?,
     };

@@ -7,6 +7,7 @@ mod exec;
 mod flags;
 mod jobs;
 mod lifecycle;
+mod prompt;
 mod snapshots;
 mod worktree;
 

@@ -3,6 +3,7 @@
 //! It follows the journal, which all gateways write. Gateways that can be asked
 //! add what no record says: idle sandboxes, open connections, and the bytes of each second.
 
+mod answering;
 mod screen;
 
 use std::io::{self, IsTerminal};
@@ -10,17 +11,18 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use jiff::{SignedDuration, Timestamp};
-use outgate_api::client::Client;
+use outgate_api::approval::Question;
 use outgate_audit::Reader;
 use outgate_audit::query::Filter;
 use outgate_audit::query::live::{Board, View};
 use outgate_common::runtime::block_on;
+use outgate_common::text::{columns, escaped};
 use outgate_daemon::Options;
 use outgate_runner::Registry;
 
-use crate::control::everywhere;
 use crate::log::filter::{self, FilterArgs};
 use crate::output::print_whole;
+use crate::{control, questions};
 
 #[derive(clap::Args)]
 #[command(
@@ -46,6 +48,7 @@ pub(crate) fn run(Args { filter, json }: Args, options: &Options) -> anyhow::Res
         filter,
         options,
         board: Board::default(),
+        questions: Vec::new(),
         since,
     };
     block_on(async {
@@ -58,7 +61,15 @@ pub(crate) fn run(Args { filter, json }: Args, options: &Options) -> anyhow::Res
         while watch.read()?.is_some_and(|reached| reached <= asked) {}
         watch.ask_gateways().await;
         let view = watch.view(end);
-        print_whole(&if json { serde_json::to_string(&view)? + "\n" } else { view.text() })
+        if json {
+            let mut view = serde_json::to_value(view)?;
+            view["questions"] = serde_json::to_value(&watch.questions)?;
+            return print_whole(&format!("{view}\n"));
+        }
+        let rows = watch.questions.iter().map(|it| question_cells(it, end));
+        let waiting =
+            (!watch.questions.is_empty()).then(|| format!("\n{}", columns(QUESTIONS, rows)));
+        print_whole(&(view.text() + &waiting.unwrap_or_default()))
     })
 }
 
@@ -67,6 +78,8 @@ struct Watch<'a> {
     filter: Filter,
     options: &'a Options,
     board: Board,
+    /// Those that wait for an answer now.
+    questions: Vec<Question>,
     since: Timestamp,
 }
 
@@ -87,18 +100,40 @@ impl Watch<'_> {
     /// Their figures are of all traffic and of the present, so a filtered view does without. So
     /// does one whose user may read the journal but not the control socket.
     async fn ask_gateways(&mut self) {
-        if self.filter.is_only_time() && self.filter.until.is_none() {
-            let registry = Registry::new(&self.options.gateway.runtime_dir);
-            let asked = everywhere(&registry, Client::sandboxes);
+        let (registry, filter) = (self.registry(), &self.filter);
+        if filter.until.is_some() {
+            return;
+        }
+        let pending = tokio::time::timeout(ASK_FOR, control::pending(&registry)).await;
+        self.questions = pending.ok().and_then(Result::ok).unwrap_or_default();
+        self.questions.retain(|it| {
+            filter.sandbox.as_ref().is_none_or(|name| *name == it.sandbox)
+                && filter.label.iter().all(|(key, value)| it.labels.get(key) == Some(value))
+        });
+        if filter.is_only_time() {
+            let asked = control::sandboxes(&registry);
             let answer = tokio::time::timeout(ASK_FOR, asked).await.ok().and_then(Result::ok);
             self.board.update(&answer.unwrap_or_default(), Timestamp::now());
         }
+    }
+
+    fn registry(&self) -> Registry {
+        Registry::new(&self.options.gateway.runtime_dir)
     }
 
     fn view(&self, now: Timestamp) -> View<'_> {
         View::of(&self.board, self.since, now, self.reader.damaged_lines())
     }
 }
+
+fn question_cells(question: &Question, now: Timestamp) -> [String; 6] {
+    let Question { id, sandbox, rule, secrets, cause, .. } = question;
+    let exe = cause.process.as_ref().and_then(|it| it.exe.as_deref()).unwrap_or("-");
+    let secrets = if secrets.is_empty() { "-".into() } else { secrets.join(",") };
+    [rule, id, sandbox, exe, &secrets, &questions::age(question, now)].map(escaped)
+}
+
+const QUESTIONS: [&str; 6] = ["ASKS FOR", "ID", "SANDBOX", "PROCESS", "SECRETS", ">WAITING"];
 
 /// Long enough to show the run that just failed, short enough to start at once.
 const LOOK_BACK: SignedDuration = SignedDuration::from_mins(15);

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use jiff::Timestamp;
+use outgate_api::approval::Answer;
 use outgate_audit::query::live::{DENIALS, DESTINATIONS, SANDBOXES};
 use outgate_common::text::size;
 use ratatui::crossterm::event::{self, KeyCode, KeyModifiers};
@@ -16,7 +17,8 @@ use ratatui::widgets::{Block, Borders, RenderDirection, Row, Sparkline, Table};
 use ratatui::{DefaultTerminal, Frame};
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::Watch;
+use super::answering::Answering;
+use super::{QUESTIONS, Watch, question_cells};
 
 /// Whether there are keys to read and a cursor to move.
 pub(super) fn is_possible() -> bool {
@@ -41,7 +43,11 @@ pub(super) async fn run(watch: &mut Watch<'_>) -> anyhow::Result<ExitCode> {
 struct Screen {
     /// The table that the arrows scroll.
     focus: usize,
-    scrolled: [usize; 3],
+    /// The first row that each shows. Of the questions, it is the one that a key answers.
+    scrolled: [usize; 4],
+    answering: Option<Answering>,
+    /// What came of the last answer.
+    outcome: String,
     paused: Option<Timestamp>,
     behind: bool,
 }
@@ -58,12 +64,28 @@ impl Screen {
             while event::poll(Duration::ZERO)? {
                 changed = true;
                 let Some(key) = event::read()?.as_key_press_event() else { continue };
+                if key.code == KeyCode::Char('c') && key.modifiers == KeyModifiers::CONTROL {
+                    return Ok(());
+                }
+                if let Some(answering) = &mut self.answering {
+                    if let Some(outcome) = answering.press(key.code, &watch.registry()).await {
+                        (self.answering, self.outcome, due) = (None, outcome, Instant::now());
+                    }
+                    continue;
+                }
+                let chosen = watch.questions.get(self.scrolled[QUESTION_TABLE]).cloned();
+                let tables = QUESTION_TABLE + usize::from(chosen.is_some());
                 let scrolled = &mut self.scrolled[self.focus];
                 match key.code {
                     KeyCode::Char('q') | KeyCode::Esc => return Ok(()),
-                    KeyCode::Char('c') if key.modifiers == KeyModifiers::CONTROL => return Ok(()),
+                    KeyCode::Char('a') => {
+                        self.answering = chosen.map(|it| Answering::new(it, Answer::Approve(None)))
+                    }
+                    KeyCode::Char('r') => {
+                        self.answering = chosen.map(|it| Answering::new(it, Answer::Reject))
+                    }
                     KeyCode::Char(' ') => self.paused = self.paused.xor(Some(Timestamp::now())),
-                    KeyCode::Tab => self.focus = (self.focus + 1) % self.scrolled.len(),
+                    KeyCode::Tab => self.focus = (self.focus + 1) % tables,
                     KeyCode::Down | KeyCode::Char('j') => *scrolled += 1,
                     KeyCode::Up | KeyCode::Char('k') => *scrolled = scrolled.saturating_sub(1),
                     _ => {}
@@ -110,20 +132,33 @@ impl Screen {
 
         // Sandboxes take no more room than they need.
         let needed = u16::try_from(view.sandboxes.len() + 2).unwrap_or(u16::MAX);
-        let heights =
-            [needed.min(tables.height / 3).into(), Constraint::Fill(1), Constraint::Fill(1)];
-        let areas: [Rect; 3] = Layout::vertical(heights).areas(tables);
+        let asking = u16::try_from(watch.questions.len()).unwrap_or(u16::MAX);
+        let asking = if asking == 0 { 0 } else { asking.min(tables.height / 4).max(1) + 2 };
+        let heights = [
+            needed.min(tables.height / 3).into(),
+            Constraint::Fill(1),
+            Constraint::Fill(1),
+            asking.into(),
+        ];
+        let areas: [Rect; 4] = Layout::vertical(heights).areas(tables);
         self.table(frame, (0, areas[0]), SANDBOXES, &view.sandboxes, |it| it.cells(now));
         self.table(frame, (1, areas[1]), DESTINATIONS, &view.destinations, |it| it.cells(now));
         self.table(frame, (2, areas[2]), DENIALS, &view.denials, |it| it.cells(now));
+        self.table(frame, (QUESTION_TABLE, areas[3]), QUESTIONS, &watch.questions, |it| {
+            question_cells(it, now)
+        });
+        if let Some(answering) = &self.answering {
+            answering.draw(frame, tables);
+        }
 
         let state = match self.paused {
             Some(_) => "PAUSED",
             None if self.behind => "reading the journal",
-            None => "",
+            None => &self.outcome,
         };
         let help = "q quit  tab next table  up/down scroll  space pause  ".dim();
-        frame.render_widget(Line::from(vec![help, state.yellow().bold()]), keys);
+        let answer = if watch.questions.is_empty() { "" } else { "a approve  r reject  " };
+        frame.render_widget(Line::from(vec![help, answer.yellow(), state.yellow().bold()]), keys);
     }
 
     fn table<T, const N: usize>(
@@ -135,8 +170,12 @@ impl Screen {
         cells: impl Fn(&T) -> [String; N],
     ) {
         let room = usize::from(area.height.saturating_sub(2));
-        let first = self.scrolled[index].min(items.len().saturating_sub(room));
-        self.scrolled[index] = first;
+        let last_first = items.len().saturating_sub(room);
+        let has_choice = index == QUESTION_TABLE;
+        let most = if has_choice { items.len().saturating_sub(1) } else { last_first };
+        self.scrolled[index] = self.scrolled[index].min(most);
+        let first = self.scrolled[index].min(last_first);
+        let chosen = has_choice.then_some(self.scrolled[index] - first + 1);
         let mut lines = vec![headings.map(|heading| heading.trim_start_matches('>').to_owned())];
         lines.extend(items.iter().skip(first).take(room).map(cells));
 
@@ -145,6 +184,7 @@ impl Screen {
         let mut rows = lines.iter().enumerate().map(|(number, line)| {
             Row::new(line.iter().zip(widths).zip(headings).map(|((text, width), heading)| {
                 let style = if number == 0 { Style::new() } else { style(heading, text, line) };
+                let style = if chosen == Some(number) { style.yellow().reversed() } else { style };
                 let cell = Line::styled(cut(heading, text, width), style);
                 if heading.starts_with('>') { cell.right_aligned() } else { cell }
             }))
@@ -183,7 +223,9 @@ fn cut(heading: &str, ascii: &str, width: usize) -> String {
     let kept = width.saturating_sub(1);
     match heading {
         _ if ascii.len() <= width => ascii.into(),
-        "DESTINATION" | "DENIAL" | "ALLOW WITH" => format!("…{}", &ascii[ascii.len() - kept..]),
+        "DESTINATION" | "DENIAL" | "ALLOW WITH" | "ASKS FOR" => {
+            format!("…{}", &ascii[ascii.len() - kept..])
+        }
         _ => format!("{}…", &ascii[..kept]),
     }
 }
@@ -200,6 +242,7 @@ fn style(heading: &str, text: &str, row: &[String]) -> Style {
     }
 }
 
+const QUESTION_TABLE: usize = 3;
 const REFRESH: Duration = Duration::from_secs(1);
 const KEY_PAUSE: Duration = Duration::from_millis(30);
 const SPACING: u8 = 2;

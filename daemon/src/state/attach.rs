@@ -15,7 +15,7 @@ use outgate_api::worker::COUNTERS_BYTES;
 use outgate_common::random;
 use outgate_common::text::error_chain;
 use outgate_ebpf::{Interface, Settings};
-use outgate_policy::Reason;
+use outgate_policy::{Attempt, Reason};
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 use tokio::sync::oneshot;
 use tracing::{error, info};
@@ -293,7 +293,9 @@ impl State {
         let (judge, mut shown) =
             (self.desired.judge(&sandbox.effective.policy), sandbox.describe(None));
         for secret in &mut shown.secrets {
-            secret.host_denied = judge.lookup(&secret.host).err().map(|it| match it.rule {
+            let lookup = Attempt { name: Some(&secret.host), ..Attempt::default() };
+            let denial = judge.lookup(&secret.host).err().filter(|_| judge.ask(&lookup).is_none());
+            secret.host_denied = denial.map(|it| match it.rule {
                 Some(rule) if it.reason == Reason::Rule => format!("the rule {rule} denies it"),
                 Some(_) | None => it.reason.message().into(),
             });

@@ -21,6 +21,7 @@ pub use self::asked_rule::{AskedRule, NotAsked};
 pub use self::permit::{NameDecision, Permit};
 pub use self::query::{Lookup, Question};
 pub use self::request::{Refs, RequestDecision};
+pub use self::summary::Summary;
 pub(crate) use self::view::RuleView;
 use crate::decision::Decision;
 use crate::guard::{self, Class, Guard};

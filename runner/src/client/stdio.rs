@@ -19,7 +19,7 @@ use tokio::sync::mpsc;
 use super::terminal::{self, Raw};
 use crate::mux::{Sink, Source};
 use crate::process::{Control, Init, Process};
-use crate::{lines, sys};
+use crate::{console, lines, sys};
 
 /// How often we look whether the reader of a silent command has left.
 const SILENCE: Duration = Duration::from_millis(250);
@@ -76,7 +76,12 @@ fn relay_input(mut to: Sink, ending: &'static [u8]) -> io::Result<()> {
         let mut buffer = vec![0; CHUNK];
         // Asking `to` last keeps us from taking input that is meant for the next program.
         while wait(&mut [PollFd::new(&stdin(), PollFlags::IN)]).is_ok() && to.is_wanted() {
-            match read(stdin(), &mut buffer) {
+            // A prompt of ours may have taken the input meanwhile.
+            let shared = console::share();
+            let has_input = console::has_input(stdin(), Timespec::default());
+            let outcome = if has_input { read(stdin(), &mut buffer) } else { Err(Errno::AGAIN) };
+            drop(shared);
+            match outcome {
                 Err(Errno::AGAIN | Errno::INTR) => {}
                 Err(Errno::IO) if isatty(stdin()) => thread::sleep(BACKGROUND_PAUSE),
                 Ok(0) | Err(_) => break,
@@ -108,8 +113,11 @@ fn copy(mut from: Source, to: BorrowedFd) -> Result<(), Errno> {
             None if has_closed() => return Err(Errno::PIPE),
             None => {}
             Some(bytes) if bytes.is_empty() => return Ok(()),
-            Some(bytes) if is_stderr => lines::pass(&bytes, || write_all(to, &bytes))?,
-            Some(bytes) => write_all(to, &bytes)?,
+            Some(bytes) => {
+                let _terminal = console::share();
+                let write = || write_all(to, &bytes);
+                if is_stderr { lines::pass(&bytes, write) } else { write() }?
+            }
         }
     }
 }
