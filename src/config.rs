@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use outgate_audit::read_through_daemon;
 use outgate_common::text::escaped;
 use outgate_daemon::{Findings, Options, Settings, check_config};
 
@@ -58,14 +59,27 @@ pub(crate) fn check(settings: Settings) -> Findings {
 }
 
 pub(crate) fn read(settings: &Settings) -> anyhow::Result<Options> {
-    Options::resolve(settings.clone())
-        .inspect(|it| layers::use_preset_folder(&it.gateway.preset_dir))
+    Options::resolve(settings.clone()).inspect(prepare)
 }
 
-/// Like [`read`], but makes do with the state and runtime folders if the file is invalid.
+/// Like [`read`], for a command that someone who may not read the file can run through the daemon.
+pub(crate) fn read_if_open(settings: &Settings) -> anyhow::Result<Options> {
+    if Options::is_closed(settings) { read_or_folders(settings) } else { read(settings) }
+}
+
+fn prepare(options: &Options) {
+    layers::use_preset_folder(&options.gateway.preset_dir);
+    read_through_daemon(&options.gateway.runtime_dir);
+}
+
+/// Like [`read`], but makes do with the state and runtime folders if the file is invalid or closed.
 pub(crate) fn read_or_folders(settings: &Settings) -> anyhow::Result<Options> {
-    read(settings).or_else(|error| {
+    Options::resolve(settings.clone()).inspect(prepare).or_else(|error| {
         let options = Options::resolve_folders(settings.clone())?;
+        read_through_daemon(&options.gateway.runtime_dir);
+        if Options::is_closed(settings) {
+            return Ok(options);
+        }
         let cause = first_line(&format!("{error:#}"));
         warn(&format!(
             "only the config's folders are used, since `outgate config check` fails: {cause}"

@@ -58,6 +58,7 @@ pub(crate) fn run_as_child() -> Option<anyhow::Result<ExitCode>> {
         "__worker" => child(worker),
         "__recorder" => child(recorder),
         "__exporter" => child(exporter),
+        "__reader" => child(reader),
         _ => return None,
     };
     Some(outcome.map(|()| ExitCode::SUCCESS))
@@ -87,6 +88,10 @@ fn worker(uid: u32) -> anyhow::Result<()> {
 
 fn recorder(uid: u32) -> anyhow::Result<()> {
     Ok(outgate_audit::record(Path::new("."), confine(Role::Recorder, uid)?)?)
+}
+
+fn reader(uid: u32) -> anyhow::Result<()> {
+    Ok(outgate_audit::relay(&confine(Role::Reader, uid)?.into())?)
 }
 
 /// The supervisor names the exporter on standard input.

@@ -199,7 +199,7 @@ pub enum Error {
     },
 }
 
-fn encode(message: &impl Serialize, descriptors: usize) -> Result<Vec<u8>, Error> {
+pub(crate) fn encode(message: &impl Serialize, descriptors: usize) -> Result<Vec<u8>, Error> {
     let count = u8::try_from(descriptors)
         .ok()
         .filter(|_| descriptors <= MAX_DESCRIPTORS)
@@ -243,5 +243,5 @@ fn receive_part(
     Ok(received.bytes)
 }
 
-const HEADER_BYTES: usize = 5;
+pub(crate) const HEADER_BYTES: usize = 5;
 const ANCILLARY_BYTES: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS));

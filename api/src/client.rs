@@ -45,7 +45,7 @@ pub enum Error {
     #[error("no daemon is listening on {}; start one with `outgate daemon`", .0.display())]
     NoDaemon(PathBuf),
     /// The socket is there, but not for us.
-    #[error("cannot connect to {}; it is for root, and for the daemon's `group`", .0.display())]
+    #[error("cannot connect to {}; it is for root, and for the daemon's `group` and `roles`", .0.display())]
     Connect(PathBuf, #[source] io::Error),
     /// The gateway said no.
     #[error(transparent)]
@@ -70,6 +70,11 @@ impl Client {
     #[must_use]
     pub fn acting_for(self, claim: Claim) -> Self {
         Self { claim, ..self }
+    }
+
+    /// The person that it acts for.
+    pub fn claim(&self) -> &Claim {
+        &self.claim
     }
 
     /// The gateway's options.

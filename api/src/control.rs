@@ -13,6 +13,7 @@ use utoipa::ToSchema;
 use crate::actor::Actor;
 use crate::kubernetes::Pod;
 use crate::record::{Action, Entry, Labels};
+use crate::roles::{NAME_LABEL, OWNER_LABEL};
 use crate::secret::{Secret, Status};
 pub use crate::worker::{Service, Usage};
 
@@ -90,21 +91,24 @@ pub struct Network {
 }
 
 impl Attachment {
-    /// The labels that name its container or its pod, if it is one. They stay the same when its
-    /// runtime starts it again, as a new sandbox.
+    /// The labels that name its container or its pod if it is one, or its owner and its name if it was
+    /// made without sudo. They stay the same when it is started again, as a new sandbox.
     pub fn workload(&self) -> Option<Labels> {
         let of_pod: &[&[&str]] = &[&["uid"], &["namespace", "pod"]];
         let of_container: &[&[&str]] = &[&["docker.id"], &["oci.container"], &["cni.container"]];
+        let of_user: &[&[&str]] = &[&[OWNER_LABEL, NAME_LABEL]];
         let label = |key: &&str| Some(((*key).to_owned(), self.labels.get(*key)?.clone()));
-        let mut choices = of_pod.iter().filter(|_| self.pod.is_some()).chain(of_container);
+        let mut choices =
+            of_pod.iter().filter(|_| self.pod.is_some()).chain(of_container).chain(of_user);
         choices.find_map(|keys| keys.iter().map(label).collect())
     }
 
-    /// The same, with the labels that tell its interfaces apart.
+    /// The same for a container or a pod, with the labels that tell its interfaces apart.
     pub fn workload_interface(&self) -> Option<Labels> {
+        let workload = self.workload().filter(|it| !it.contains_key(OWNER_LABEL))?;
         let mut labels = self.labels.clone();
         labels.retain(|key, _| ["docker.network", "oci.ifname", "cni.ifname"].contains(&&**key));
-        Some(self.workload()?.into_iter().chain(labels).collect())
+        Some(workload.into_iter().chain(labels).collect())
     }
 }
 

@@ -31,7 +31,7 @@ pub struct Server {
 pub struct Pause(Server);
 
 /// Holds a [`Server::pause`] off, from the moment that a connection is accepted.
-pub struct PauseBlocker(watch::Receiver<bool>);
+pub struct PauseBlocker(Option<watch::Receiver<bool>>);
 
 impl Server {
     /// Waits for a connection. `accept` must be cancel-safe.
@@ -53,7 +53,7 @@ impl Server {
                 continue;
             };
             if let Some(connection) = accepted(connection).await {
-                return (connection, PauseBlocker(is_paused));
+                return (connection, PauseBlocker(Some(is_paused)));
             }
         }
     }
@@ -70,11 +70,13 @@ impl Server {
         B: Body<Error: Into<BoxError>> + 'static,
         T: AsyncRead + AsyncWrite + Unpin,
     {
-        let (busy, is_open, has_begun) =
+        let (busy, mut is_open, has_begun) =
             (self.busy.clone(), self.is_closing.subscribe(), Arc::new(Notify::new()));
         let begin = Arc::clone(&has_begun);
+        let busy = is_paused.is_some().then_some(busy);
         let service = service_fn(move |request| {
-            let (busy, response) = (busy.subscribe(), service.call(request));
+            let (busy, response) =
+                (busy.as_ref().map(watch::Sender::subscribe), service.call(request));
             begin.notify_one();
             async move { (response.await, drop(busy)).0 }
         });
@@ -85,7 +87,10 @@ impl Server {
             let paused = async {
                 // The client of a new connection is about to send a request.
                 let _ = timeout(FIRST_REQUEST_PATIENCE, has_begun.notified()).await;
-                let _ = is_paused.wait_for(|&paused| paused).await;
+                match &mut is_paused {
+                    Some(is_paused) => drop(is_paused.wait_for(|&paused| paused).await),
+                    None => drop(is_open.wait_for(|&closing| closing).await),
+                }
             };
             // A client that goes away or talks nonsense concerns nobody else.
             tokio::select! { biased; _ = &mut connection => return, () = paused => {} }
@@ -113,6 +118,14 @@ impl Server {
         is_closing.send_replace(true);
         self.is_paused.send_replace(true);
         async move { is_closing.closed().await }
+    }
+}
+
+impl PauseBlocker {
+    /// Lets a pause begin although this connection is open. The server's close still ends it.
+    #[must_use]
+    pub fn release(self) -> Self {
+        Self(None)
     }
 }
 

@@ -1,9 +1,16 @@
-//! What a sandbox's shim and a daemon that restarts have for each other: secrets, and late records.
+//! What a sandbox's shim and the daemon have for each other: secrets, late records, and callers.
 //!
 //! Shims outlive upgrades, so none of this may change.
 
+use std::io::{self, Write};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+
+use outgate_common::socket;
 use serde::{Deserialize, Serialize};
 
+use crate::actor::Claim;
+use crate::broker;
 use crate::record::Entry;
 use crate::secret::Secret;
 
@@ -13,6 +20,11 @@ pub const FOLDER: &str = "lasting";
 pub const SOCKET: &str = "socket";
 /// The byte that asks for [`Secrets`], which the shim sends as JSON before it closes.
 pub const SECRETS_VERB: u8 = b'S';
+
+/// The byte before an [`Introduction`]. Another verb follows that.
+pub const INTRODUCTION_VERB: u8 = b'I';
+/// An empty file in the folder of a sandbox whose shim knows that verb.
+pub const TAKES_INTRODUCTIONS: &str = "takes-introductions";
 
 /// In the state folder, or in the runtime folder if that disk is full. It has a file for each
 /// [`LateRecord`], and their names sort by time.
@@ -39,4 +51,45 @@ pub struct Secrets {
     pub sandbox_id: String,
     /// Each with its host and its value.
     pub secrets: Vec<Secret>,
+}
+
+/// Who is calling a shim. Only root can connect, so only root can say this.
+#[derive(Serialize, Deserialize)]
+pub struct Introduction {
+    /// Whom the records name.
+    pub claim: Claim,
+    /// Present if the daemon passes the connection on to someone who is not root.
+    pub permit: Option<Permit>,
+}
+
+/// What the daemon lets a caller ask of a shim.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Permit {
+    /// The caller.
+    pub uid: u32,
+    /// How far they may go.
+    pub access: Access,
+}
+
+/// Each level includes those before it.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize, Deserialize)]
+pub enum Access {
+    /// What `ps` shows.
+    Look,
+    /// Pausing, resuming, extending and removing.
+    Manage,
+    /// Commands, jobs, files and ports. A shim gives it only to the person that it was started for.
+    Use,
+}
+
+/// Connects to the shim in `folder`, and says who is calling. It blocks.
+pub fn connect(folder: &Path, introduction: &Introduction) -> io::Result<UnixStream> {
+    let mut stream = socket::connect(folder, SOCKET)?;
+    if folder.join(TAKES_INTRODUCTIONS).exists() {
+        stream.write_all(&[INTRODUCTION_VERB])?;
+        broker::write(&stream, introduction)?;
+    } else if introduction.permit.is_some() {
+        return Err(io::Error::other("an earlier Outgate made it, so it needs sudo"));
+    }
+    Ok(stream)
 }

@@ -14,7 +14,7 @@ pub use export::{
     ExportError, ExportTarget, Exporter, ProgressHandler, SinkError, export_supervised,
 };
 pub use format::{Format, NotARecord, RenderedEvent, UnknownFormat};
-pub use reader::{Line, ReadError, Reader};
+pub use reader::{Line, ReadError, Reader, read_through_daemon, relay};
 #[cfg(feature = "fuzz")]
 pub use recorder::fuzz;
 pub use recorder::{Error, record};

@@ -28,6 +28,11 @@ pub fn set_group(path: &Path, group: Option<u32>) -> io::Result<()> {
     fs::set_permissions(path, Permissions::from_mode(if group.is_some() { 0o660 } else { 0o600 }))
 }
 
+/// Opens the socket at `path` to everyone, for a server that checks who is calling.
+pub fn open_to_all(path: &Path) -> io::Result<()> {
+    fs::set_permissions(path, Permissions::from_mode(0o666))
+}
+
 /// Connects to the socket `name` in `folder`.
 pub fn connect(folder: &Path, name: &str) -> io::Result<UnixStream> {
     UnixStream::connect(within(&File::open(folder)?, name))

@@ -15,7 +15,7 @@ use serde::Serialize;
 use tokio::time::timeout;
 
 use crate::authority::Authority;
-use crate::config::{Config, Options};
+use crate::config::{Config, Options, Roles};
 use crate::error::{Error, Step};
 use crate::policies::{PolicyFolder, PolicyLoader, ceiling};
 use crate::quarantines::Quarantines;
@@ -41,7 +41,7 @@ pub fn check_config(options: &Options, check_exporter: CheckExporter) -> Finding
     outcomes.extend([
         Authority::new(config, true).map(drop),
         ceiling::load(config, &mut loader).map(drop),
-        listen.group_id().map(drop),
+        Roles::of(listen).map(drop),
         check_folder(&config.state_dir.join("audit")),
         check_folder(&config.runtime_dir),
         check_metrics(options),
@@ -54,9 +54,16 @@ pub fn check_config(options: &Options, check_exporter: CheckExporter) -> Finding
     let policies = folder.errors(&config.kubernetes).into_iter();
     let policies =
         policies.map(|(name, error)| format!("the policy {name} cannot be used: {error}"));
+    let is_unbounded = listen.roles.user.is_some() && config.ceiling.is_none();
+    let unbounded = is_unbounded.then(|| {
+        "there is no `ceiling`, so the role `user` can let a sandbox reach anything".to_owned()
+    });
     Findings {
         errors: outcomes.into_iter().filter_map(Result::err).map(|it| error_chain(&it)).collect(),
-        warnings: policies.chain(secrets::missing_files(&config.secrets)).collect(),
+        warnings: policies
+            .chain(secrets::missing_files(&config.secrets))
+            .chain(unbounded)
+            .collect(),
     }
 }
 

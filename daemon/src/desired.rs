@@ -129,11 +129,7 @@ impl Desired {
         let mut all = (self.sandboxes.values())
             .flat_map(|sandbox| sandbox.state.questions.iter().map(move |it| (sandbox, &**it)));
         let found = all.find(|(_, question)| question.id == id);
-        found.ok_or_else(|| {
-            Refusal::NoQuestion(format!(
-                "there is no question {id:?}; `outgate approvals` lists them"
-            ))
-        })
+        found.ok_or_else(|| Refusal::no_question(id))
     }
 
     pub(crate) fn ceiling(&self) -> Option<&Arc<Policy>> {

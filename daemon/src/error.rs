@@ -43,6 +43,8 @@ pub(crate) enum Refusal {
     #[error("{0}")]
     Unavailable(String),
     #[error("{0}")]
+    NoRole(String),
+    #[error("{0}")]
     NoQuestion(String),
     #[error("{}", error_chain(.0))]
     Failed(#[from] Error),
@@ -51,6 +53,10 @@ pub(crate) enum Refusal {
 impl Refusal {
     pub(crate) fn stopping() -> Self {
         Self::Unavailable("the gateway is stopping".into())
+    }
+
+    pub(crate) fn no_question(id: &str) -> Self {
+        Self::NoQuestion(format!("there is no question {id:?}; `outgate approvals` lists them"))
     }
 
     pub(crate) fn invalid(field: &str, problem: impl ToString) -> Self {

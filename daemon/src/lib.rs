@@ -7,6 +7,7 @@
 
 mod archive;
 mod authority;
+mod broker;
 mod check;
 mod children;
 mod config;
@@ -23,6 +24,7 @@ mod on_demand;
 mod policies;
 mod quarantines;
 mod reconciler;
+mod rights;
 mod sandbox;
 mod secrets;
 mod spools;

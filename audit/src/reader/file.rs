@@ -171,7 +171,7 @@ impl PartialEq for FileReader {
 
 impl Eq for FileReader {}
 
-fn time_of(line: &[u8]) -> Option<Timestamp> {
+pub(super) fn time_of(line: &[u8]) -> Option<Timestamp> {
     #[derive(Deserialize)]
     struct Timed {
         time: Timestamp,

@@ -4,6 +4,7 @@
 //! go by how many streams overlap, not by how many there are.
 
 mod file;
+mod relay;
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashSet};
@@ -14,9 +15,12 @@ use std::time::{Duration, SystemTime};
 use std::{fs, io, mem};
 
 use jiff::Timestamp;
+use outgate_api::broker::Reading;
 
 pub(crate) use self::file::MAX_LINE_BYTES;
-use self::file::{Advance, FileReader};
+use self::file::{Advance, FileReader, time_of};
+pub(crate) use self::relay::Relay;
+pub use self::relay::{read_through_daemon, relay};
 use crate::segment;
 
 /// Where more streams than this overlap, the others are opened anew for each read.
@@ -41,6 +45,8 @@ pub struct Reader {
     tails: Vec<FileReader>,
     open_files: usize,
     damaged: u64,
+    /// Present if the daemon reads the files for us.
+    relay: Option<Relay>,
 }
 
 /// One record, as it is stored.
@@ -73,7 +79,7 @@ impl fmt::Display for ReadError {
             io::ErrorKind::PermissionDenied => write!(
                 f,
                 "cannot read {path}: permission denied; use sudo, or join the group that owns the \
-                 journal"
+                 journal, or one that a running daemon gives the role `auditor`"
             ),
             _ => write!(f, "cannot read {path}: {}", self.source),
         }
@@ -95,13 +101,19 @@ impl Reader {
             tails: Vec::new(),
             open_files: 0,
             damaged: 0,
+            relay: None,
         };
-        reader.refresh()?;
+        if let Err(failure) = reader.refresh() {
+            reader.relay = Some(Relay::open(failure, dir, Reading::Records(since))?);
+        }
         Ok(reader)
     }
 
     /// The next record, or `None` until a [`refresh`](Self::refresh) finds more.
     pub fn next_line(&mut self) -> Result<Option<Line<'_>>, ReadError> {
+        if self.relay.is_some() {
+            return self.next_relayed();
+        }
         if let Some(reader) = self.current.take() {
             self.advance(reader)?;
         }
@@ -116,6 +128,9 @@ impl Reader {
 
     /// Looks for what was written since: longer files, rotated ones and new streams.
     pub fn refresh(&mut self) -> Result<(), ReadError> {
+        if let Some(relay) = &mut self.relay {
+            return relay.refresh().map_err(|source| ReadError { path: self.dir.clone(), source });
+        }
         // Listing comes first. A stream's next file appears only when the last is complete, so
         // reading the tails afterwards cannot miss records that precede it.
         self.list().map_err(|source| ReadError { path: self.dir.clone(), source })?;
@@ -126,7 +141,13 @@ impl Reader {
     /// How many whole lines were skipped because they are not records. A torn last line, which a
     /// crash may leave, does not count.
     pub fn damaged_lines(&self) -> u64 {
-        self.damaged
+        self.relay.as_ref().map_or(self.damaged, |relay| relay.damaged)
+    }
+
+    fn next_relayed(&mut self) -> Result<Option<Line<'_>>, ReadError> {
+        let text = self.relay.as_mut().map_or(Ok(None), Relay::next);
+        let text = text.map_err(|source| ReadError { path: self.dir.clone(), source })?;
+        Ok(text.and_then(|text| Some(Line { time: time_of(text.as_bytes())?, text })))
     }
 
     fn advance(&mut self, mut reader: FileReader) -> Result<(), ReadError> {

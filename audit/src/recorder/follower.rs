@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use outgate_api::record::{Action, Entry, Event, Verdict};
 use outgate_api::recorder::Topics;
-use tokio::net::unix::pipe;
+use tokio::net::UnixStream;
 use tokio::sync::Notify;
 
 /// A follower further behind than this, some 10,000 records, is closed.
@@ -50,6 +50,7 @@ impl Followers {
             Some(id) => self.of_one.entry(id).or_default(),
             None => &mut self.of_all,
         };
+        feeds.retain(|feed| feed.strong_count() > 0);
         feeds.push(Rc::downgrade(&feed));
         feed
     }
@@ -123,7 +124,7 @@ pub(super) async fn serve(descriptor: OwnedFd, feed: Rc<LineQueue>) {
 
 async fn deliver(descriptor: OwnedFd, feed: &LineQueue) -> io::Result<()> {
     rustix::io::ioctl_fionbio(&descriptor, true)?;
-    let sink = pipe::Sender::from_owned_fd_unchecked(descriptor)?;
+    let sink = UnixStream::from_std(descriptor.into())?;
     loop {
         let has_lines = !feed.unsent.borrow().is_empty();
         if feed.ended.get() && !has_lines {
@@ -131,6 +132,11 @@ async fn deliver(descriptor: OwnedFd, feed: &LineQueue) -> io::Result<()> {
         }
         tokio::select! {
             () = feed.changed.notified() => {}
+            // A follower says nothing, so it has left. One of a silent sandbox would be kept for ever.
+            _ = sink.readable() => match sink.try_read(&mut [0]) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                Ok(_) | Err(_) => return Ok(()),
+            },
             ready = sink.writable(), if has_lines => {
                 ready?;
                 let mut unsent = feed.unsent.borrow_mut();

@@ -10,23 +10,34 @@ use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
+use outgate_api::broker::Reading;
+
 use self::chain::ChainVerifier;
 pub use self::report::{BreakKind, ChainBreak, Head, StreamReport};
-use crate::reader::MAX_LINE_BYTES;
+use crate::reader::{MAX_LINE_BYTES, Relay};
 use crate::{ReadError, segment};
 
 /// Reports on each stream, oldest first, and then on each file that belongs to none.
 ///
 /// Recorders may write and prune meanwhile.
-pub fn verify(
-    dir: &Path,
-) -> Result<impl Iterator<Item = Result<StreamReport, ReadError>>, ReadError> {
-    let listing = Listing::of(dir).map_err(|source| ReadError { path: dir.into(), source })?;
+pub fn verify(dir: &Path) -> Result<Reports<'_>, ReadError> {
+    let failed = |source| ReadError { path: dir.into(), source };
+    let listing = match Listing::of(dir) {
+        Ok(listing) => listing,
+        Err(source) => {
+            let mut relay = Relay::open(failed(source), dir, Reading::Verification)?;
+            let mut next = move || Ok(relay.next()?.map(serde_json::from_str).transpose()?);
+            return Ok(Box::new(std::iter::from_fn(move || next().map_err(failed).transpose())));
+        }
+    };
     let mut streams: Vec<_> = listing.streams.into_iter().collect();
     streams.sort_by(|(_, a), (_, b)| a.values().next().cmp(&b.values().next()));
     let checked = streams.into_iter().map(move |(stream, files)| check(dir, &stream, &files));
-    Ok(checked.chain(listing.foreign.into_iter().map(|name| Ok(StreamReport::foreign(name)))))
+    let foreign = listing.foreign.into_iter().map(|name| Ok(StreamReport::foreign(name)));
+    Ok(Box::new(checked.chain(foreign)))
 }
+
+type Reports<'a> = Box<dyn Iterator<Item = Result<StreamReport, ReadError>> + 'a>;
 
 /// A stream's file names, by number.
 type StreamFiles = BTreeMap<u64, String>;

@@ -3,10 +3,10 @@
 use std::fmt;
 
 use jiff::Timestamp;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// The state of one stream, or of a file that belongs to none.
-#[derive(Debug, Default, Serialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct StreamReport {
     /// The stream's id.
     pub stream: Option<String>,
@@ -25,7 +25,7 @@ pub struct StreamReport {
 }
 
 /// The end of a chain. A copy that has the same has the same records before it.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Head {
     /// The record's position.
     pub seq: u64,
@@ -38,7 +38,7 @@ pub struct Head {
 }
 
 /// A place where a stream is not an unbroken chain.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct ChainBreak {
     /// What is the matter.
     pub kind: BreakKind,
@@ -51,7 +51,7 @@ pub struct ChainBreak {
 }
 
 /// The simplest explanation of a [`ChainBreak`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum BreakKind {
     /// The record does not fit its neighbour's hash.

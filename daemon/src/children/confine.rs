@@ -21,7 +21,7 @@ use crate::error::{Error, Step};
 ///
 /// It is left with its own uid, no capabilities, a seccomp filter, and where the kernel has
 /// Landlock no files, but for the journal, which is the working folder: the recorder may add to it,
-/// and an exporter read it.
+/// and an exporter or a reader read it.
 pub fn confine(role: Role, uid: u32) -> Result<OwnedFd, Error> {
     let control = io::stdin().as_fd().try_clone_to_owned().step("take the control socket")?;
     let name = CString::new(format!("outgate-{}", role.name())).step("name the process")?;
@@ -29,7 +29,7 @@ pub fn confine(role: Role, uid: u32) -> Result<OwnedFd, Error> {
     raise_descriptor_limit()?;
     let groups = match role {
         Role::Exporter(_) => vec![Gid::from_raw(fs::metadata(".").step("find the journal")?.gid())],
-        Role::Worker | Role::Recorder => Vec::new(),
+        Role::Worker | Role::Recorder | Role::Reader => Vec::new(),
     };
     become_user(uid, &groups).step(format!("become uid {uid}"))?;
     restrict_files(role).map_err(io::Error::other).step("apply Landlock")?;
@@ -67,6 +67,7 @@ fn restrict_files(role: Role) -> Result<(), Box<dyn std::error::Error + Send + S
     match role {
         Role::Worker => {}
         Role::Recorder => ruleset = ruleset.add_rule(PathBeneath::new(PathFd::new(".")?, write))?,
+        Role::Reader => ruleset = ruleset.add_rule(PathBeneath::new(PathFd::new(".")?, read))?,
         Role::Exporter(name) => {
             let own = PathFd::new(Path::new(FOLDER).join(name))?;
             ruleset = ruleset.add_rule(PathBeneath::new(PathFd::new(".")?, read))?;

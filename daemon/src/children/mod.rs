@@ -23,6 +23,8 @@ pub enum Role<'a> {
     Recorder,
     /// The exporter of this name.
     Exporter(&'a str),
+    /// Reads the journal for someone who may not open it.
+    Reader,
 }
 
 impl Role<'_> {
@@ -31,6 +33,7 @@ impl Role<'_> {
             Self::Worker => "worker",
             Self::Recorder => "recorder",
             Self::Exporter(_) => "exporter",
+            Self::Reader => "reader",
         }
     }
 }

@@ -29,7 +29,7 @@ impl Process {
         let (ours, theirs) = UnixStream::pair()?;
         let (uid, stdout) = match role {
             Role::Worker => (config.worker_uid, Stdio::null()),
-            Role::Recorder => (config.recorder_uid, Stdio::null()),
+            Role::Recorder | Role::Reader => (config.recorder_uid, Stdio::null()),
             Role::Exporter(_) => (config.exporter_uid, Stdio::inherit()),
         };
         // By this path, an upgrade on disk cannot pair us with a child of another version.
@@ -60,6 +60,12 @@ impl Process {
     /// Leaves the process running, and returns its pidfd.
     pub(crate) fn hand_over(mut self) -> io::Result<OwnedFd> {
         self.pidfd.take().ok_or(ErrorKind::NotFound)?.into_nonblocking_fd()
+    }
+
+    /// Leaves the process to end by itself. The future resolves when it has.
+    pub(crate) fn let_go(mut self) -> io::Result<impl Future<Output = ()>> {
+        let (pidfd, child) = (self.pidfd.take().ok_or(ErrorKind::NotFound)?, self.child.take());
+        Ok(async move { drop((pidfd.readable().await, child)) })
     }
 
     /// Its id, if it is our child and still runs.

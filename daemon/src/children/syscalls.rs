@@ -17,6 +17,7 @@ pub(super) fn restrict(role: Role) -> seccompiler::Result<()> {
         Role::Worker => WORKER,
         Role::Recorder => RECORDER,
         Role::Exporter(_) => EXPORTER,
+        Role::Reader => READER,
     };
     let mut rules: BTreeMap<_, _> =
         [COMMON, own].concat().into_iter().map(|call| (call, Vec::new())).collect();
@@ -24,6 +25,7 @@ pub(super) fn restrict(role: Role) -> seccompiler::Result<()> {
         Role::Worker => [common(), sockets(), worker()].concat(),
         Role::Recorder => [common(), recorder()].concat(),
         Role::Exporter(_) => [common(), sockets()].concat(),
+        Role::Reader => [common(), vec![open_to_read()]].concat(),
     };
     for (call, arguments) in narrowed {
         let conditions = arguments.into_iter().map(|Argument { index, mask, value }| {
@@ -117,7 +119,7 @@ fn worker() -> Vec<Form> {
 fn recorder() -> Vec<Form> {
     let (create, mode) = (O_WRONLY | O_CREAT | O_EXCL | O_APPEND, FILE_MODE.cast_signed());
     vec![
-        (SYS_openat, vec![masked(2, O_WRONLY | O_RDWR | O_CREAT | O_TRUNC, O_RDONLY)]),
+        open_to_read(),
         (SYS_openat, vec![masked(2, create | O_RDWR, create), is(3, mode)]),
         (SYS_fchmod, vec![is(1, mode)]),
     ]
@@ -126,6 +128,10 @@ fn recorder() -> Vec<Form> {
 /// The `libc` crate names neither.
 const IP_LOCAL_PORT_RANGE: c_int = 51;
 const BPF_MAP_LOOKUP_ELEM: c_int = 1;
+
+fn open_to_read() -> Form {
+    (SYS_openat, vec![masked(2, O_WRONLY | O_RDWR | O_CREAT | O_TRUNC, O_RDONLY)])
+}
 
 /// The bits of a socket's type that are not flags.
 const SOCKET_TYPE: c_int = !(SOCK_CLOEXEC | SOCK_NONBLOCK);
@@ -155,6 +161,8 @@ const RECORDER: &[c_long] = &[
     SYS_getdents64, SYS_unlinkat, SYS_ftruncate, SYS_flock, SYS_fsync, SYS_fdatasync,
     #[cfg(target_arch = "x86_64")] SYS_unlink,
 ];
+
+const READER: &[c_long] = &[SYS_getdents64, SYS_flock];
 
 #[rustfmt::skip]
 const EXPORTER: &[c_long] = &[

@@ -136,6 +136,8 @@ impl Options {
             "export": gateway.exporters,
             "secrets": gateway.secrets,
             "approvals": gateway.approvals,
+            "roles": gateway.roles,
+            "user_limits": gateway.user_limits,
             "service": gateway.services,
             "resolver": gateway.resolvers,
             "upstream_proxy": gateway.upstream_proxy,

@@ -5,16 +5,17 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use ipnet::IpNet;
-use nix::unistd::Group;
 use outgate_api::chain::{Credentials, UpstreamProxy};
 use outgate_api::control::Service;
 use outgate_api::exporter::Spec;
+use outgate_api::roles::UserLimits;
 use outgate_common::file::{open_regular, read_all};
 use outgate_common::resolv_conf::{RESOLV_CONF, ResolvConf};
 use serde::{Deserialize, Serialize};
 
 use super::approvals::Approvals;
 use super::kubernetes::Kubernetes;
+use super::roles::{RoleGroups, Roles};
 use super::secrets::ConfiguredSecret;
 use crate::error::{Error, Step};
 
@@ -71,6 +72,11 @@ pub struct Config {
     pub secrets: Vec<ConfiguredSecret>,
     /// How questions are put and answered.
     pub approvals: Approvals,
+    /// Who may do what without being root. Only a daemon looks the groups up.
+    #[serde(skip)]
+    pub(crate) roles: Roles,
+    /// What each of them may hold.
+    pub user_limits: UserLimits,
     /// Which policies the pods of each namespace may have.
     #[serde(skip)]
     pub kubernetes: Kubernetes,
@@ -83,8 +89,10 @@ pub struct Config {
 /// The options of the daemon alone.
 #[derive(Clone, Debug)]
 pub struct Listen {
-    /// A group, by name or number, that may use the API.
+    /// A group, by name or number, that has the role `admin`.
     pub group: Option<String>,
+    /// The groups of the config's `roles`.
+    pub(crate) roles: RoleGroups,
     /// Where to serve metrics and probes, and nothing else.
     pub metrics: Option<SocketAddr>,
     /// How long open connections may go on after SIGTERM.
@@ -102,15 +110,6 @@ pub struct DockerOptions {
     pub socket: PathBuf,
     /// Otherwise the daemon runs without the driver if it cannot listen.
     pub required: bool,
-}
-
-impl Listen {
-    pub(crate) fn group_id(&self) -> Result<Option<u32>, Error> {
-        let Some(group) = &self.group else { return Ok(None) };
-        let by_name = Group::from_name(group).step("look the group up")?.map(|it| it.gid.as_raw());
-        let id = by_name.or(group.parse().ok());
-        id.map(Some).ok_or_else(|| Error::Config(format!("there is no group {group:?}")))
-    }
 }
 
 impl Config {

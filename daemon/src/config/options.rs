@@ -13,6 +13,7 @@ use outgate_policy::{MAX_FILE_BYTES, Source, from_yaml};
 use sha2::{Digest, Sha256};
 
 use super::gateway::{Config, DockerOptions, Listen};
+use super::roles::Roles;
 use super::settings::{self, Settings};
 use super::values::{LogFormat, ProxyBy, Resolver};
 use super::{export, folders, secrets, upstream_proxy};
@@ -45,7 +46,9 @@ impl Options {
     /// two folders by which a gateway and its journal are found.
     pub fn resolve_folders(given: Settings) -> anyhow::Result<Self> {
         let path = given.config.as_deref().unwrap_or(Path::new(CONFIG_FILE));
-        let folders = folders::read(&read_bytes(given.config.as_deref())?);
+        let bytes =
+            if Self::is_closed(&given) { Vec::new() } else { read_bytes(given.config.as_deref())? };
+        let folders = folders::read(&bytes);
         let folders = folders.relative_to(path.parent().unwrap_or(path));
         // Another flag may make sense only beside the rest of the file.
         let mut options = Self::merge(given.into_folders(), folders)?;
@@ -56,6 +59,12 @@ impl Options {
             options.gateway.state_dir = daemon.state_dir;
         }
         Ok(options)
+    }
+
+    /// Whether the config file is one that this user may not read.
+    pub fn is_closed(given: &Settings) -> bool {
+        let path = given.config.as_deref().unwrap_or(Path::new(CONFIG_FILE));
+        rustix::fs::access(path, rustix::fs::Access::READ_OK) == Err(rustix::io::Errno::ACCESS)
     }
 
     fn merge(given: Settings, file: Settings) -> anyhow::Result<Self> {
@@ -102,6 +111,8 @@ impl Options {
                 .map(secrets::Item::into_secret)
                 .collect::<Result<_, _>>()?,
             approvals: all.approvals.unwrap_or_default().resolve(),
+            roles: Roles::default(),
+            user_limits: all.user_limits.unwrap_or_default().resolve()?,
             kubernetes: all.kubernetes.unwrap_or_default(),
             file: absolute(all.config, CONFIG_FILE)?,
             json_logs: all.log_format == Some(LogFormat::Json),
@@ -114,6 +125,7 @@ impl Options {
         let listen = Listen {
             docker: (all.docker != Some(settings::DockerMode::Off)).then_some(docker),
             group: all.group,
+            roles: all.roles.unwrap_or_default(),
             metrics: all.metrics,
             drain: all.drain.map_or(Duration::from_secs(10), |span| span.0),
         };

@@ -12,6 +12,7 @@ use serde::Deserialize;
 use super::approvals;
 use super::export::Export;
 use super::kubernetes::Kubernetes;
+use super::roles::{LimitsSection, RoleGroups};
 use super::secrets::Item;
 use super::values::{LogFormat, ProxyBy, Resolver, Size, Span, Version, list, number};
 
@@ -42,6 +43,10 @@ macro_rules! settings {
             pub(crate) kubernetes: Option<Kubernetes>,
             #[arg(skip)]
             pub(super) approvals: Option<approvals::Section>,
+            #[arg(skip)]
+            pub(super) roles: Option<RoleGroups>,
+            #[arg(skip)]
+            pub(super) user_limits: Option<LimitsSection>,
         }
 
         impl Settings {
@@ -133,7 +138,7 @@ settings! {
     /// Serve /metrics, /healthz and /readyz here (daemon only)
     #[arg(value_name = "ADDR:PORT")]
     metrics: Option<SocketAddr>,
-    /// A group that may use the control API (daemon only)
+    /// A group that has the role `admin` (daemon only)
     group: Option<String>,
     /// How long open connections may go on after SIGTERM (daemon only) [default: 10s]
     #[arg(value_name = "DURATION")]

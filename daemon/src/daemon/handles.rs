@@ -52,13 +52,9 @@ impl Handles {
         self.open(format!("lock {}", folder.display()), lock).map(drop).map_err(Error::Lock)
     }
 
-    /// A socket that is inherited keeps its group.
-    pub(super) fn listen_at(
-        &mut self,
-        path: &Path,
-        group: Option<u32>,
-    ) -> Result<UnixListener, Error> {
-        let listen = || Ok(socket::listen(path, group)?.into_std()?.into());
+    /// A new socket is for root alone, and one that is inherited keeps its mode.
+    pub(super) fn listen_at(&mut self, path: &Path) -> Result<UnixListener, Error> {
+        let listen = || Ok(socket::listen(path, None)?.into_std()?.into());
         let name = || {
             let folder = fs::canonicalize(path.parent().unwrap_or(path))?;
             io::Result::Ok(format!(

@@ -25,11 +25,11 @@ use self::predecessor::{Answer, Predecessor};
 use self::successor::Negotiator;
 use crate::check::{CheckExporter, live_checks};
 use crate::children::raise_descriptor_limit;
-use crate::config::Options;
+use crate::config::{Options, Roles};
 use crate::error::{Error, Step};
-use crate::http;
 use crate::store::Store;
 use crate::supervisor::{DaemonOptions, Offer, Prepared, Supervisor};
+use crate::{broker, http};
 
 /// What a daemon needs of the crates that it does not know.
 #[derive(Clone, Copy)]
@@ -54,6 +54,7 @@ struct Daemon {
     plugins: Plugins,
     handles: Handles,
     control: UnixListener,
+    broker: UnixListener,
     take_over: UnixListener,
     probes: Option<TcpListener>,
     docker: Option<UnixListener>,
@@ -133,21 +134,25 @@ impl Daemon {
                 warn!(keys = kept.join(", "), "some changes to the config wait for a restart");
             }
         }
+        options.gateway.roles = Roles::of(&options.listen)?;
         let (config, listen) = (&options.gateway, &options.listen);
         live_checks(config, plugins.check_exporter).into_iter().collect::<Result<(), _>>()?;
         handles.lock(&config.runtime_dir)?;
         let store = Store::open(&config.state_dir, &config.runtime_dir)?;
         handles.lock(store.folder())?;
-        let group = listen.group_id()?;
         let probes = listen.metrics.map(|address| handles.listen_on(address)).transpose()?;
-        let take_over = handles.listen_at(&config.runtime_dir.join(protocol::SOCKET), None)?;
-        let control = handles.listen_at(&config.runtime_dir.join(SOCKET), group)?;
-        let inbound = handles.listen_at(&config.runtime_dir.join(inbound::SOCKET), None)?;
+        let take_over = handles.listen_at(&config.runtime_dir.join(protocol::SOCKET))?;
+        let control = handles.listen_at(&config.runtime_dir.join(SOCKET))?;
+        let broker = handles.listen_at(&config.runtime_dir.join(outgate_api::broker::SOCKET))?;
+        // Until a take-over is certain, the running daemon's roles stand.
+        if offer.is_none() {
+            config.roles.open_sockets(&config.runtime_dir)?;
+        }
+        let inbound = handles.listen_at(&config.runtime_dir.join(inbound::SOCKET))?;
         let mut docker = None;
         if let Some(options) = &listen.docker {
             let socket = options.plugin_dir.join(DOCKER_SOCKET);
-            match handles.lock(&options.plugin_dir).and_then(|()| handles.listen_at(&socket, None))
-            {
+            match handles.lock(&options.plugin_dir).and_then(|()| handles.listen_at(&socket)) {
                 Ok(listener) => docker = Some(listener),
                 Err(error) if options.required => return Err(error),
                 Err(error) => {
@@ -161,7 +166,10 @@ impl Daemon {
             DaemonOptions { options: options.clone(), check_exporter: plugins.check_exporter };
         let prepared =
             Prepared::new(config.clone(), inbound.into(), Some((in_force, store)), offer).await?;
-        Ok((Self { options, plugins, handles, control, take_over, probes, docker }, prepared))
+        Ok((
+            Self { options, plugins, handles, control, broker, take_over, probes, docker },
+            prepared,
+        ))
     }
 
     async fn serve(
@@ -170,9 +178,10 @@ impl Daemon {
         signals: Signals,
         predecessor: Option<Predecessor>,
     ) -> Result<Outcome, Error> {
-        let Self { options, plugins, handles, control, take_over, probes, docker } = self;
+        let Self { options, plugins, handles, control, broker, take_over, probes, docker } = self;
         let (servers, folder) = (Servers::default(), &options.gateway.runtime_dir);
         http::serve_api(&supervisor, control, &servers.api).step("serve the API")?;
+        broker::serve(&supervisor, broker, &servers.api).step("serve the broker")?;
         if let Some(listener) = probes {
             http::serve_probes(&supervisor, listener, &servers.probes).step("serve the probes")?;
         }
@@ -183,8 +192,7 @@ impl Daemon {
         let take_over =
             tokio::net::UnixListener::from_std(take_over).step("listen for a successor")?;
         if predecessor.is_some() {
-            socket::set_group(&folder.join(SOCKET), options.listen.group_id()?)
-                .step("set the socket's group")?;
+            options.gateway.roles.open_sockets(folder)?;
             if let Err(error) = supervisor.finish_take_over().await {
                 error!(%error, "the old worker goes on until a new one can start");
             }
@@ -226,6 +234,7 @@ impl Daemon {
         tokio::select! { () = supervisor.drain() => {}, () = told_to_stop() => {} }
         supervisor.stop().await;
         let _ = fs::remove_file(folder.join(SOCKET));
+        let _ = fs::remove_file(folder.join(outgate_api::broker::SOCKET));
         info!("stopped; the sandboxes stay closed until a daemon restores them");
         Ok(Outcome::Ended)
     }

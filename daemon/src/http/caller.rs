@@ -1,21 +1,25 @@
 //! Who is at the other end of the API's socket, and which person is behind them.
 
+use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
 use outgate_api::actor::{Actor, Claim, check_text};
-use tokio::net::unix::UCred;
+use outgate_api::roles::Credentials;
+use tokio::net::UnixStream;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::problem::Rejection;
 use crate::error::Refusal;
+use crate::rights;
 
 /// The process at the other end, as the kernel tells it.
 #[derive(Clone)]
 pub(super) struct Caller {
-    uid: u32,
+    pub(super) credentials: Arc<Credentials>,
     /// The uid that logged in. sudo and su leave it as it is.
     login_uid: Option<u32>,
 }
@@ -24,13 +28,14 @@ pub(super) struct Caller {
 pub(super) struct Requester(pub(super) Actor);
 
 impl Caller {
-    pub(super) fn of(credentials: &UCred) -> Self {
+    pub(super) fn of(stream: &UnixStream) -> io::Result<Self> {
         // The Docker driver is in this process, and acts for nobody who started the daemon.
-        let pid = credentials.pid().filter(|&pid| pid.cast_unsigned() != std::process::id());
+        let pid =
+            stream.peer_cred()?.pid().filter(|&pid| pid.cast_unsigned() != std::process::id());
         let text =
             pid.and_then(|pid| std::fs::read_to_string(format!("/proc/{pid}/loginuid")).ok());
         let login_uid = text.and_then(|text| text.parse().ok()).filter(|&uid| uid != u32::MAX);
-        Self { uid: credentials.uid(), login_uid }
+        Ok(Self { credentials: rights::credentials(stream)?.into(), login_uid })
     }
 }
 
@@ -50,7 +55,7 @@ impl<S: Sync> FromRequestParts<S> for Requester {
         let caller = parts.extensions.get::<Caller>().ok_or_else(Refusal::stopping)?;
         let claim = Claim::from_headers(&parts.headers);
         let claim = claim.map_err(|(header, why)| Refusal::invalid(header, why))?;
-        let mut actor = Actor::of(caller.uid, caller.login_uid, claim);
+        let mut actor = Actor::of(caller.credentials.uid, caller.login_uid, claim);
         if actor.user.is_none() {
             let person = actor.login_uid.unwrap_or(actor.uid);
             let lookup = spawn_blocking(move || nix::unistd::User::from_uid(person.into()));

@@ -4,6 +4,7 @@ mod approvals;
 mod authority;
 mod caller;
 mod events;
+mod gate;
 mod kubernetes;
 mod probes;
 mod problem;
@@ -19,9 +20,11 @@ use std::time::Duration;
 
 use axum::extract::DefaultBodyLimit;
 use axum::http::StatusCode;
+use axum::middleware::from_fn_with_state;
 use axum::routing::{get, post, put};
 use axum::{Extension, Json, Router};
 use hyper_util::service::TowerToHyperService;
+use outgate_api::roles::Role;
 use outgate_api::server::Server;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
@@ -30,6 +33,7 @@ use utoipa::OpenApi;
 
 use self::caller::Caller;
 use self::problem::Rejection;
+use crate::rights::{Quota, Rights};
 use crate::supervisor::Supervisor;
 
 type SupervisorState = axum::extract::State<Arc<Supervisor>>;
@@ -38,7 +42,7 @@ type SupervisorState = axum::extract::State<Arc<Supervisor>>;
 #[openapi(
     info(
         title = "Outgate",
-        description = "The control API, on `control.sock`. A change is in force when it is acknowledged, for open connections too. The header `Outgate-Reason` gives the reason for a change. Root may name the person that it acts for in `Outgate-User` and `Outgate-Login-Uid`, and itself in `Outgate-Via`. Their values are percent-encoded.",
+        description = "The control API, on `control.sock`. A change is in force when it is acknowledged, for open connections too. A caller who lacks the role for a route gets 403. The header `Outgate-Reason` gives the reason for a change. Root may name the person that it acts for in `Outgate-User` and `Outgate-Login-Uid`, and itself in `Outgate-Via`. Their values are percent-encoded.",
     ),
     paths(
         sandboxes::list,
@@ -102,7 +106,10 @@ fn api(supervisor: Arc<Supervisor>) -> Router {
         .route("/v1/tamperings", post(reports::record_tampering))
         .route("/v1/reload", post(sandboxes::reload))
         .route("/v1/events", get(events::follow));
-    with_probes(routes, supervisor).layer(DefaultBodyLimit::max(problem::MAX_BODY_BYTES))
+    let gate = from_fn_with_state(Arc::clone(&supervisor), gate::check);
+    with_probes(routes, supervisor)
+        .layer(DefaultBodyLimit::max(problem::MAX_BODY_BYTES))
+        .layer(gate)
 }
 
 /// This description
@@ -123,13 +130,19 @@ pub(crate) fn serve_api(
         let _runtime = runtime.enter();
         tokio::net::UnixListener::from_std(listener)?
     };
+    let (supervisor, connections) = (Arc::clone(supervisor), Quota::new(MAX_CONNECTIONS));
     let serve = async move {
         loop {
             let ((stream, _), blocker) = server.accept(|| listener.accept()).await;
-            if let Ok(credentials) = stream.peer_cred() {
-                let api = Extension(Caller::of(&credentials)).layer(api.clone());
-                tokio::spawn(server.serve(TowerToHyperService::new(api), stream, blocker));
-            }
+            let Ok(caller) = Caller::of(&stream) else { continue };
+            let rights =
+                Rights::of(&caller.credentials, &supervisor.snapshot().global.config.roles);
+            let Some(share) = connections.take(&rights) else { continue };
+            let api = TowerToHyperService::new(Extension(caller).layer(api.clone()));
+            // Those who can change nothing are not waited for, or they could hold a take-over off.
+            let blocker = if rights.has(Role::Approver) { blocker } else { blocker.release() };
+            let serve = server.serve(api, stream, blocker);
+            tokio::spawn(async move { drop((serve.await, share)) });
         }
     };
     std::thread::Builder::new().name("api".into()).spawn(move || runtime.block_on(serve)).map(drop)
@@ -166,5 +179,7 @@ fn with_probes(routes: Router<Arc<Supervisor>>, supervisor: Arc<Supervisor>) -> 
         .with_state(supervisor)
 }
 
+/// For each person but an admin. Every `run` and `exec` keeps one open.
+const MAX_CONNECTIONS: usize = 128;
 const MAX_PROBERS: usize = 64;
 const PROBER_LIFETIME: Duration = Duration::from_secs(600);

@@ -1,25 +1,39 @@
 //! The routes that say how the gateway is.
 
-use axum::Json;
 use axum::extract::State;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
+use axum::{Extension, Json};
 use outgate_api::control::{self, Problem};
+use outgate_api::roles::Role;
 
 use super::SupervisorState;
 use super::problem::Rejection;
 use crate::error::Refusal;
+use crate::rights::Rights;
 
 /// Show the gateway's options
 #[utoipa::path(get, path = "/v1/gateway", responses((status = 200, body = control::Gateway)))]
-pub(super) async fn gateway(State(supervisor): SupervisorState) -> Json<control::Gateway> {
+pub(super) async fn gateway(
+    State(supervisor): SupervisorState,
+    Extension(rights): Extension<Rights>,
+) -> Json<control::Gateway> {
     // A hash is reported only once its policies are in force.
     let desired = supervisor.snapshot();
-    Json(control::Gateway {
+    let mut gateway = control::Gateway {
         policies: supervisor.workers.snapshot_in_force().policies_hash(),
         metrics: supervisor.metrics_address,
         ..desired.describe()
-    })
+    };
+    if !rights.has(Role::Admin) {
+        // They quote files that may be root's alone.
+        let errors = gateway.ceiling_error.iter_mut().chain(gateway.policy_errors.values_mut());
+        errors.for_each(|error| *error = "the role `admin` can see why".into());
+    }
+    if !rights.sees_all() {
+        gateway.quarantines.retain(|it| it.labels.is_empty() || rights.owns(&it.labels));
+    }
+    Json(gateway)
 }
 
 /// Metrics, in Prometheus's text format

@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
-use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use outgate_api::control::{Attachment, NewGrant, NewPolicy, Problem, Reloaded, Sandbox};
 use serde::Deserialize;
 use utoipa::IntoParams;
@@ -14,17 +14,29 @@ use super::SupervisorState;
 use super::caller::Requester;
 use super::problem::{Body, Name, NoBody, NoQuery, Parameters, Rejection};
 use crate::error::Refusal;
+use crate::rights::Rights;
 use crate::state;
 
 type Reply<T> = Result<Json<T>, Rejection>;
 
 /// List the sandboxes
+///
+/// The role `user` sees only its own.
 #[utoipa::path(get, path = "/v1/sandboxes", responses((status = 200, body = Vec<Sandbox>)))]
-pub(super) async fn list(State(supervisor): SupervisorState, _: NoQuery) -> Reply<Vec<Sandbox>> {
+pub(super) async fn list(
+    State(supervisor): SupervisorState,
+    Extension(rights): Extension<Rights>,
+    _: NoQuery,
+) -> Reply<Vec<Sandbox>> {
     let usage = supervisor.workers.usage(None).await.unwrap_or_default();
     let desired = supervisor.snapshot();
     Ok(Json(
-        desired.sandboxes.values().map(|it| it.describe(usage.get(&it.alias()).copied())).collect(),
+        desired
+            .sandboxes
+            .values()
+            .filter(|it| rights.sees(it))
+            .map(|it| it.describe(usage.get(&it.alias()).copied()))
+            .collect(),
     ))
 }
 
@@ -33,10 +45,11 @@ pub(super) async fn list(State(supervisor): SupervisorState, _: NoQuery) -> Repl
     responses((status = 200, body = Sandbox), (status = 404, body = Problem)))]
 pub(super) async fn show(
     State(supervisor): SupervisorState,
+    Extension(rights): Extension<Rights>,
     Name(name): Name,
 ) -> Reply<Option<Sandbox>> {
     let desired = supervisor.snapshot();
-    let sandbox = desired.sandbox(&name)?;
+    let sandbox = rights.sandbox(&desired, &name)?;
     let usage = supervisor.workers.usage(Some(sandbox.alias())).await.unwrap_or_default();
     Ok(Json(Some(sandbox.describe(usage.into_values().next()))))
 }
