@@ -2,15 +2,17 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use aya::maps::{MapData, SockMap};
+use nix::sys::socket::setsockopt;
+use nix::sys::socket::sockopt::RcvMark;
 use rustix::net::sockopt;
 use socket2::{Domain, Protocol, Socket, TcpKeepalive, Type};
 
 use crate::error::{Error, Step};
-use crate::{namespace, sys};
+use crate::namespace;
 
 /// The sockets of one address family for one thread of the proxy. All are non-blocking.
 #[derive(Debug)]
@@ -78,7 +80,8 @@ impl Listeners {
 fn datagrams(address: SocketAddr) -> io::Result<OwnedFd> {
     let socket = bind(Type::DGRAM, address)?;
     sockopt::set_socket_recv_buffer_size_force(&socket, DATAGRAM_BUFFER)?;
-    sys::receive_marks(socket.as_fd())?;
+    // The mark names the process behind a datagram.
+    setsockopt(&socket, RcvMark, &true)?;
     Ok(socket.into())
 }
 

@@ -1,6 +1,6 @@
 //! The `bpf(2)` commands that aya has no call for: loading bare instructions, attachments that belong
 //! to the device or the cgroup instead of to a link, and a lookup that needs no other command. Also
-//! the socket options that no library of ours names.
+//! a socket option that no library of ours names.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -126,16 +126,6 @@ pub(crate) fn namespace_cookie(socket: BorrowedFd) -> io::Result<u64> {
     // SAFETY: the kernel writes at most `size` bytes to `cookie`.
     match unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, SO_NETNS_COOKIE, value, &raw mut size) } {
         0 => Ok(cookie),
-        _ => Err(io::Error::last_os_error()),
-    }
-}
-
-/// Has each datagram come with its mark.
-pub(crate) fn receive_marks(socket: BorrowedFd) -> io::Result<()> {
-    let (fd, on) = (socket.as_raw_fd(), 1i32);
-    // SAFETY: the kernel reads the four bytes of `on`.
-    match unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, SO_RCVMARK, (&raw const on).cast(), 4) } {
-        0 => Ok(()),
         _ => Err(io::Error::last_os_error()),
     }
 }
@@ -271,6 +261,5 @@ const F_REPLACE: u32 = 1 << 2;
 const F_BEFORE: u32 = 1 << 3;
 const F_RDONLY: u32 = 1 << 3;
 const SO_NETNS_COOKIE: i32 = 71;
-const SO_RCVMARK: i32 = 75;
 /// The kernel's own limit on the programs of one hook.
 const MAX_CHAIN: u32 = 64;

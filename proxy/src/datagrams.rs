@@ -12,7 +12,6 @@ use etherparse::{
     Icmpv4Type, Icmpv6Type, IpFragOffset, IpHeaders, IpNumber, IpPayloadSlice, PacketBuilder,
     PacketBuilderStep,
 };
-use nix::libc::{SO_MARK, SOL_SOCKET};
 use nix::sys::socket::{
     ControlMessageOwned, MsgFlags, SockaddrIn, SockaddrIn6, SockaddrStorage, recvmsg, setsockopt,
     sockopt,
@@ -112,16 +111,11 @@ impl DatagramSocket {
         });
         let (mut destination, mut mark) = (None, 0);
         for control in message.cmsgs()? {
-            use ControlMessageOwned::{Ipv4OrigDstAddr, Ipv6OrigDstAddr, Unknown};
+            use ControlMessageOwned::{Ipv4OrigDstAddr, Ipv6OrigDstAddr, SoMark};
             match control {
                 Ipv4OrigDstAddr(v4) => destination = Some(SockaddrIn::from(v4).into()),
                 Ipv6OrigDstAddr(v6) => destination = Some(SockaddrIn6::from(v6).into()),
-                Unknown(it)
-                    if (it.cmsg_header.cmsg_level, it.cmsg_header.cmsg_type)
-                        == (SOL_SOCKET, SO_MARK) =>
-                {
-                    mark = it.data_bytes.try_into().map_or(0, u32::from_ne_bytes);
-                }
+                SoMark(number) => mark = number,
                 _ => {}
             }
         }
