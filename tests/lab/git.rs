@@ -68,6 +68,37 @@ fn a_refused_push_changes_nothing_and_git_says_why() -> Result<()> {
 }
 
 #[test]
+fn a_push_to_a_ref_under_ask_waits_for_its_answer() -> Result<()> {
+    let forge = Forge::start()?;
+    let ask =
+        format!("ask: [{{host: {FORGE}, git: [{{repo: acme/app, push: ['refs/heads/*']}}]}}]");
+    live::write_policy(&forge.lab, forge.lab.path("policy.yaml"), format!("{POLICY}\n{ask}"))?;
+    live::write_config(&forge.lab, "approvals: {hold: 10m}")?;
+    let (before, journal) = (forge.refs()?, forge.lab.journal());
+    let answer = |branch: &str, verb: &str| {
+        let push = format!("[{{repo: \"acme/app\", push: [\"refs/heads/{branch}\"]}}]");
+        let rule = format!("{{host: \"{FORGE}:443\", git: {push}}}");
+        let id = journal.wait_for(&json!({"action": "ask", "rule": rule}))?["question"].take();
+        assert_eq!((forge.refs()?, forge.pushes()), (before.clone(), Vec::new()));
+        live::outgate(&forge.lab, &[verb, id.as_str().unwrap_or_default()]).map(|_| id)
+    };
+    let script =
+        "commit 10; ! git push origin HEAD:refs/tags/v1; ! git push origin HEAD:refs/heads/no
+                  git push -q origin HEAD:main; git rev-parse HEAD";
+    let (said, id) = std::thread::scope(|scope| {
+        let work = scope.spawn(|| forge.work(script));
+        let id = answer("no", "reject").and_then(|_| answer("main", "approve"))?;
+        anyhow::Ok((work.join().expect("git panicked")?, id))
+    })?;
+    assert_contains(&said, "a person was asked, and said no");
+    let head = said.lines().last().unwrap_or_default();
+    assert_contains(&forge.refs()?, &format!("{head} refs/heads/main"));
+    assert_eq!((forge.pushes().len(), journal.count(&json!({"action": "ask"}))), (1, 2));
+    journal.wait_for(&json!({"event": "request", "verdict": "allow", "grant": id}))?;
+    Ok(())
+}
+
+#[test]
 fn the_hint_of_a_refused_push_allows_its_refs_and_no_others() -> Result<()> {
     let forge = Forge::start()?;
     let policy = format!("--policy={}", forge.lab.path("policy.yaml").display());

@@ -3,6 +3,7 @@
 mod addresses;
 mod advice;
 mod api;
+mod asking;
 mod attach;
 mod bridges;
 mod ca;

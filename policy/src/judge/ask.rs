@@ -48,16 +48,19 @@ impl<'a> Judge<'a> {
         if !passes_with(entries.iter().copied().cloned().collect()) {
             return None;
         }
-        let Some((port, _)) = attempt.connection else {
+        let Some((port, spoken)) = attempt.connection else {
             return Some(Ask::of(entries.first()?, None));
         };
         // An entry with `http` or `git` is a restriction, which a broader entry does not void.
-        entries.retain(|entry| entry.ports.contains(port));
+        entries.retain(|entry| entry.covers(port, spoken));
         if entries.iter().any(|entry| entry.requests.is_some()) {
             entries.retain(|entry| entry.requests.is_some());
             if attempt.request.is_none() {
                 return Some(Ask::of(entries.first()?, None));
             }
+        } else if entries.iter().any(|entry| entry.protocol_on(port) == spoken) {
+            // So is one that expects TLS or HTTP, beside one for any TCP.
+            entries.retain(|entry| entry.protocol_on(port) == spoken);
         }
         entries.sort_by_cached_key(|&entry| !passes_with(vec![entry.clone()]));
         entries.into_iter().find_map(|entry| {
@@ -123,7 +126,9 @@ fn narrowed(entry: &Rule, attempt: &Attempt) -> impl Iterator<Item = Rule> + use
             Some(name) => Target::Host(name.as_str().parse().ok()?),
             None => Target::Cidr((*attempt.addresses.first()?).into()),
         };
-        let rule = Rule::new(target, Ports::of(&[attempt.connection?.0]), entry.protocol);
+        let (port, spoken) = attempt.connection?;
+        let protocol = if entry.requests.is_some() { Some(spoken) } else { entry.protocol };
+        let rule = Rule::new(target, Ports::of(&[port]), protocol);
         Some(Rule { private: entry.private.clone(), ..rule })
     };
     let own = entry.requests.as_ref().and_then(|listed| own_request(listed, attempt));

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use super::Judge;
+use super::{Judge, RuleView};
 use crate::advice::Attempt;
 use crate::decision::Decision;
 use crate::destination::Place;
@@ -111,25 +111,46 @@ impl Judge<'_> {
         let mut entries = self.entries_about(&connection);
         entries.retain(|entry| entry.covers(port, spoken));
 
-        let mut asked = None;
-        let mut try_out = |attempt: &Attempt| {
-            let Err(denial) = attempt.put_to(self) else { return Ok(()) };
-            let ask = self.ask(attempt).ok_or(NotAsked::Refused(denial))?;
-            ask.rule.ok_or(NotAsked::TooBroad(
-                "its requests are asked about one by one; list one with `http` or `git`",
-            ))?;
-            asked = ask.decision.rule;
-            Ok(())
+        // `None` if it is allowed, and otherwise the question.
+        let outcome = |attempt: &Attempt| match attempt.put_to(self) {
+            Ok(()) => Ok(None),
+            Err(denial) => self.ask(attempt).map(Some).ok_or(NotAsked::Refused(denial)),
         };
-        if rule.requests.is_none() {
-            try_out(&connection)?;
+        // A rule for any TCP also takes TLS and HTTP, which may be all that the ceiling or a deny leaves.
+        let is_any_tcp =
+            |rule: &Rule| rule.requests.is_none() && rule.protocol_on(port) == Protocol::Tcp;
+        let also = [Protocol::Tls, Protocol::Http].into_iter();
+        let also = also.filter(|_| is_any_tcp(rule) && entries.iter().all(|it| is_any_tcp(it)));
+        let whole = also.fold(outcome(&connection), |so_far, spoken| {
+            so_far.or_else(|why| {
+                outcome(&Attempt { connection: Some((port, spoken)), ..connection }).or(Err(why))
+            })
+        })?;
+        if rule.requests.is_none() && whole.as_ref().is_some_and(|ask| ask.rule.is_none()) {
+            let cure = "its requests are asked about one by one; list one with `http` or `git`";
+            return Err(NotAsked::TooBroad(cure));
         }
-        for (method, path, query, refs) in samples(rule) {
+        // An entry's own lists are what is asked for a request that no rule can spell. The ceiling or
+        // a deny may take a part out of them, as they would out of an allow.
+        let has_same_lists =
+            |other: &&Rule| rule.requests.is_some() && other.requests == rule.requests;
+        if let Some(entry) = entries.iter().copied().find(has_same_lists) {
+            let own = name.map(|name| RuleView::of_name(self.policy, name, self.now));
+            let listing = Vec::from_iter(own.iter().flat_map(|own| own.restrictions(port)));
+            let is_allowed =
+                whole.is_none() && (listing.is_empty() || listing.iter().any(has_same_lists));
+            check_patterns(rule, &entries).map_err(NotAsked::TooBroad)?;
+            return Ok(entry.label.clone().filter(|_| !is_allowed));
+        }
+        let mut asked = whole.filter(|_| rule.requests.is_none());
+        for Sample { method, path, query, refs, is_needed } in samples(rule) {
             let request = Request { method: &method, path: &path, query, overrides: &[] };
-            try_out(&Attempt { request: Some(&request), refs: &refs, ..connection })?;
+            let found = outcome(&Attempt { request: Some(&request), refs: &refs, ..connection });
+            asked = if is_needed { found? } else { found.unwrap_or_default() }.or(asked);
         }
         // Samples stand for no more than themselves.
-        check_patterns(rule, &entries).map(|()| asked).map_err(NotAsked::TooBroad)
+        check_patterns(rule, &entries).map_err(NotAsked::TooBroad)?;
+        Ok(asked.and_then(|ask| ask.decision.rule))
     }
 }
 
@@ -187,30 +208,45 @@ fn is_literal(glob: &Glob) -> bool {
     !glob.to_string().contains('*')
 }
 
-/// A request's method, path and query, and the refs of a push.
-type Sample = (String, String, Option<&'static str>, Vec<String>);
+/// One request that a rule lists.
+struct Sample {
+    method: String,
+    path: String,
+    query: Option<&'static str>,
+    refs: Vec<String>,
+    /// The rule is refused if this request is.
+    is_needed: bool,
+}
 
 /// A request for each thing that `rule` lists.
 fn samples(rule: &Rule) -> Vec<Sample> {
+    let sample = |method: &str, path, query| Sample {
+        method: method.into(),
+        path,
+        query,
+        refs: Vec::new(),
+        is_needed: true,
+    };
     let mut samples = Vec::new();
     for entry in rule.http() {
         let path = String::from_iter(entry.path.globs().iter().take(1).map(Glob::sample));
-        let any = entry.methods.is_empty().then(|| ["GET".into(), "POST".into()]);
-        let methods = entry.methods.iter().cloned().chain(any.into_iter().flatten());
-        samples.extend(methods.map(|method| (method, path.clone(), None, Vec::new())));
+        let any = entry.methods.is_empty().then_some(["GET", "POST"]).into_iter().flatten();
+        let methods = entry.methods.iter().map(String::as_str).chain(any);
+        samples.extend(methods.map(|method| sample(method, path.clone(), None)));
     }
     for entry in rule.git() {
         let path = |end: &str| format!("/{}.git/{end}", entry.repo.sample());
-        samples.push((
-            "GET".into(),
-            path("info/refs"),
-            Some("service=git-upload-pack"),
-            Vec::new(),
-        ));
-        if !entry.push.is_empty() {
-            let refs = entry.push.iter().map(Glob::sample).collect();
-            samples.push(("POST".into(), path("git-receive-pack"), None, refs));
-        }
+        let query = if entry.push.is_empty() {
+            "service=git-upload-pack"
+        } else {
+            "service=git-receive-pack"
+        };
+        samples.push(sample("GET", path("info/refs"), Some(query)));
+        samples.extend(entry.push.iter().map(|pattern| Sample {
+            refs: vec![pattern.sample()],
+            is_needed: is_literal(pattern),
+            ..sample("POST", path("git-receive-pack"), None)
+        }));
     }
     samples
 }

@@ -1,6 +1,7 @@
 //! The policy crate, through its public interface.
 #![allow(clippy::unwrap_used, reason = "helpers of tests")]
 
+mod ask;
 mod ceiling;
 mod files;
 mod guard;
