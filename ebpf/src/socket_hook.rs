@@ -21,7 +21,7 @@ use crate::{cgroup, sys};
 
 /// Dropping it detaches the hook.
 pub(crate) struct SocketHook {
-    _programs: Ebpf,
+    pub(crate) _programs: Ebpf,
 }
 
 impl SocketHook {

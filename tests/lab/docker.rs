@@ -75,6 +75,7 @@ fn containers_follow_the_policy(lab: &Lab, engine: &Engine, bad: &Origin) -> Res
     let record = lab.journal().wait_for(&json!({"sandbox": "first", "verdict": "deny"}))?;
     let labels = ["container", "image", "team", "docker.label.job"].map(|it| &record["labels"][it]);
     assert_eq!(json!(labels), json!(["first", "box", "data", "7"]));
+    assert_eq!(record["process"], json!({"pid": 1, "exe": "/bin/busybox"}));
 
     engine.docker(&format!("run -d --name long --dns {GATEWAY} --network a box sleep 600"))?;
     reaches(engine, "exec long", GOOD)?;

@@ -51,6 +51,7 @@ mod packages;
 mod packets;
 mod peers;
 mod presets;
+mod process_records;
 mod processes;
 mod quarantine;
 mod relay;

@@ -21,6 +21,8 @@ fn the_daemon_works_with_no_capability_but_the_units() -> Result<()> {
     let sandbox = allowing(&lab, &[GOOD])?;
 
     sandbox.assert_reaches(&lab, GOOD)?;
+    let record = lab.journal().wait_for(&json!({"event": "connect", "host": GOOD}))?;
+    assert_eq!(record["process"]["pid"], std::process::id());
     assert_contains(&daemon.call("GET", "/v1/sandboxes", "")?.text(), GOOD);
     assert_eq!(daemon.process().status("NoNewPrivs").as_deref(), Some("1"));
     Ok(())

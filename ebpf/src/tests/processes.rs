@@ -2,10 +2,11 @@
 
 use std::net::{SocketAddr, TcpListener, UdpSocket};
 use std::os::unix::ffi::OsStringExt;
+use std::time::{Duration, Instant};
 
 use socket2::SockRef;
 
-use super::entry::guard;
+use super::entry::{PATIENCE, guard};
 use super::frames::{FAMILIES, V4};
 use super::rig::usual;
 use super::stacks::{connect, inside, try_quic};
@@ -97,4 +98,20 @@ fn a_sandbox_has_a_bounded_part_of_the_table_which_goes_with_it() {
 
     gateway.remove(id, &mut |_, _| ());
     assert_eq!(entries(&gateway), 0);
+}
+
+#[test]
+fn the_socket_hook_goes_with_its_gateway() {
+    let gateway = Gateway::new(1).unwrap();
+    let programs = &gateway.datapath.socket_hook.as_ref().unwrap()._programs;
+    let id = programs.program("note_socket_owner").unwrap().info().unwrap().id();
+    crate::sys::open_program(id).unwrap();
+
+    drop(gateway);
+    // A child that another test is starting holds our descriptors for a moment.
+    let deadline = Instant::now() + PATIENCE;
+    while crate::sys::open_program(id).is_ok() {
+        assert!(Instant::now() < deadline, "the program is still loaded");
+        std::thread::sleep(Duration::from_millis(5));
+    }
 }

@@ -25,6 +25,7 @@ fn behind_bridge_and_ptp_a_container_is_guarded_from_its_first_packet() -> Resul
     }
     let record = lab.journal().wait_for(&json!({"event": "connect", "host": GOOD}))?;
     assert_eq!(record["labels"]["container"], "ptp");
+    assert_contains(&record["process"]["exe"].to_string(), "/busybox");
     lab.journal().wait_for(&json!({"host": format!("{GOOD}.agents.svc.cluster.test")}))?;
     assert!(lab.resolver().names_asked().iter().all(|name| !name.contains("svc")));
     wait_until("no sandbox", || attached(&lab, "container").is_ok_and(|all| all.is_empty()))?;

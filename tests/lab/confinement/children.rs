@@ -103,6 +103,11 @@ fn the_worker_opens_only_plain_tcp_and_udp_sockets() -> Result<()> {
     }
     assert_eq!(worker.socket(AF_INET, SOCK_DGRAM, IPPROTO_UDPLITE), FILTERED);
 
+    // Of bpf(2) it has the lookup alone, which here finds no map.
+    let bpf = |command| worker.call(SYS_bpf, &[command, worker.put(&[0; 32]), 32]);
+    assert_ne!(bpf(1), FILTERED);
+    assert!((0..40).filter(|&command| command != 1).all(|command| bpf(command) == FILTERED));
+
     for (family, level, option) in
         [(AF_INET, IPPROTO_IP, IP_OPTIONS), (AF_INET6, IPPROTO_IPV6, IPV6_RTHDR)]
     {

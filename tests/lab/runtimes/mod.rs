@@ -149,13 +149,20 @@ fn a_created_sandbox_keeps_its_files_and_its_policy_between_steps(rig: &Rig) -> 
     let traces = rig.traces()?;
     outgate(&["cp"]).arg(&sent).arg("box:/tmp/file").read()?;
     exec(&format!("curl -fsS http://{GOOD}/ >>/tmp/file")).read()?;
-    assert_eq!(exec(&format!("curl -s http://{BAD}/")).output()?.status.code(), Some(6));
+    let denied = exec(&format!("curl -s http://{BAD}/")).output()?;
+    assert_eq!(denied.status.code(), Some(6));
+    assert_contains(&String::from_utf8(denied.stderr)?, &format!("denied {BAD}"));
     outgate(&["cp", "box:/tmp/file"]).arg(&received).read()?;
     outgate(&["rm", "box"]).read()?;
 
     assert!(fs::read(received)? == [payload(300_000), greeting(GOOD).into()].concat());
     assert_eq!(bad.visits().len(), 0);
     lab.journal().wait_for(&json!({"event": "command", "sandbox": "box", "exit_status": 6}))?;
+    // Under another kernel, the only process that the host knows is the runtime.
+    let denial = lab.journal().wait_for(&json!({"event": "dns", "host": BAD}))?;
+    let is_container = rig.runtime.iter().any(|it| it == "container");
+    let expected = if is_container { json!(["/usr/bin/curl", 3]) } else { json!([null, null]) };
+    assert_eq!(json!([denial["process"]["exe"], denial["step"]]), expected);
     traces.assert_gone()
 }
 
