@@ -6,8 +6,10 @@ use std::path::Path;
 use std::time::Duration;
 
 use outgate_api::client;
+use outgate_api::control::SOCKET;
 use outgate_api::exporter::Spec;
 use outgate_common::runtime::block_on;
+use outgate_common::socket;
 use outgate_common::text::error_chain;
 use rustix::fs::Access;
 use rustix::io::Errno;
@@ -20,6 +22,7 @@ use crate::error::{Error, Step};
 use crate::policies::{PolicyFolder, PolicyLoader, ceiling};
 use crate::quarantines::Quarantines;
 use crate::secrets::{self, Vault};
+use crate::webhook;
 
 /// Fails if an exporter could not start. The exporters' own crate knows that.
 pub type CheckExporter = fn(&Spec) -> anyhow::Result<()>;
@@ -45,6 +48,7 @@ pub fn check_config(options: &Options, check_exporter: CheckExporter) -> Finding
         check_folder(&config.state_dir.join("audit")),
         check_folder(&config.runtime_dir),
         check_metrics(options),
+        check_answers(options),
         check_quarantines(config),
     ]);
     outcomes.extend(
@@ -78,6 +82,7 @@ pub(crate) fn live_checks(
     });
     let others = [
         config.check(),
+        webhook::check(config),
         Vault::new(&config.secrets).map(drop),
         config.current_resolvers().map(drop),
         config.current_upstream_proxy().map(drop),
@@ -125,6 +130,18 @@ fn check_metrics(options: &Options) -> Result<(), Error> {
         // Another user than root may not be allowed to.
         Err(error) if error.kind() == ErrorKind::PermissionDenied => Ok(()),
         outcome => outcome.map(drop).step(format!("listen on {address}")),
+    }
+}
+
+fn check_answers(options: &Options) -> Result<(), Error> {
+    let Some(answers) = &options.listen.answers else { return Ok(()) };
+    webhook::check_listener(answers)?;
+    let has_daemon = || socket::connect(&options.gateway.runtime_dir, SOCKET).is_ok();
+    match TcpListener::bind(answers.address) {
+        // It is probably the daemon's own. If it is not, a take-over fails and changes nothing.
+        Err(error) if error.kind() == ErrorKind::AddrInUse && has_daemon() => Ok(()),
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => Ok(()),
+        outcome => outcome.map(drop).step(format!("listen on {}", answers.address)),
     }
 }
 

@@ -32,6 +32,7 @@ mod state;
 mod store;
 mod supervisor;
 mod versioned;
+mod webhook;
 mod whole_file;
 
 pub use check::{CheckExporter, Findings, check_config};

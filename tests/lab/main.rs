@@ -3,6 +3,7 @@
 mod addresses;
 mod advice;
 mod api;
+mod approval_history;
 mod asking;
 mod attach;
 mod bridges;
@@ -76,3 +77,4 @@ mod unit;
 mod vm;
 mod vm_mounts;
 mod watching;
+mod webhook;

@@ -1,10 +1,13 @@
 //! The `approvals` section of the config.
 
+use std::path::Path;
 use std::time::Duration;
 
+use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
 use super::values::Span;
+use super::webhook::{self, AnswerListener, Webhook};
 
 /// The section as it is written.
 #[derive(Clone, Default, Deserialize)]
@@ -12,6 +15,7 @@ use super::values::Span;
 pub(super) struct Section {
     hold: Option<Span>,
     longest: Option<Span>,
+    webhook: Option<webhook::Section>,
 }
 
 /// How questions are put and answered.
@@ -21,13 +25,24 @@ pub struct Approvals {
     pub hold: Duration,
     /// The longest grant that an approver can give.
     pub longest: Duration,
+    /// The system that the daemon tells of each question.
+    pub webhook: Option<Webhook>,
 }
 
 impl Section {
-    pub(super) fn resolve(self) -> Approvals {
-        Approvals {
+    pub(super) fn relative_to(&mut self, folder: &Path) {
+        self.webhook.iter_mut().for_each(|webhook| webhook.relative_to(folder));
+    }
+
+    /// The webhook's listener is apart, since only a take-over changes it.
+    pub(super) fn resolve(self) -> anyhow::Result<(Approvals, Option<AnswerListener>)> {
+        let webhook = self.webhook.map(webhook::Section::resolve).transpose();
+        let (webhook, listener) = webhook.context("cannot use `approvals.webhook`")?.unzip();
+        let approvals = Approvals {
             hold: self.hold.map_or(Duration::from_secs(60), |span| span.0),
             longest: self.longest.map_or(Duration::from_hours(8), |span| span.0),
-        }
+            webhook,
+        };
+        Ok((approvals, listener.flatten()))
     }
 }

@@ -123,6 +123,7 @@ impl Options {
             "journal_share": gateway.journal_share_bytes,
             "log_format": gateway.json_logs,
             "metrics": listen.metrics,
+            "approvals.webhook.listen": listen.answers,
             "group": listen.group,
             "docker": listen.docker,
         );

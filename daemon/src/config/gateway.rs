@@ -17,6 +17,7 @@ use super::approvals::Approvals;
 use super::kubernetes::Kubernetes;
 use super::roles::{RoleGroups, Roles};
 use super::secrets::ConfiguredSecret;
+use super::webhook::AnswerListener;
 use crate::error::{Error, Step};
 
 /// The options of every gateway, a daemon or an on-demand one.
@@ -95,6 +96,8 @@ pub struct Listen {
     pub(crate) roles: RoleGroups,
     /// Where to serve metrics and probes, and nothing else.
     pub metrics: Option<SocketAddr>,
+    /// Where to take the webhook's answers.
+    pub answers: Option<AnswerListener>,
     /// How long open connections may go on after SIGTERM.
     pub drain: Duration,
     /// Where to serve Docker's network driver, if at all.

@@ -12,6 +12,7 @@ mod secrets;
 mod settings;
 mod upstream_proxy;
 mod values;
+mod webhook;
 
 pub(crate) use self::changes::{ConfigInForce, FixedOptions};
 pub use self::export::Export;
@@ -23,3 +24,4 @@ pub(crate) use self::options::{parse_file, without_quotes};
 pub(crate) use self::roles::Roles;
 pub(crate) use self::secrets::ConfiguredSecret;
 pub use self::settings::{GATEWAY_HEADING, Settings};
+pub(crate) use self::webhook::{AnswerListener, Webhook};

@@ -78,6 +78,7 @@ impl Options {
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
         let hostname = || rustix::system::uname().nodename().to_string_lossy().into_owned();
         let journal_bytes = all.journal_size.as_ref().map_or(2_000_000_000, |size| size.0);
+        let (approvals, answers) = all.approvals.clone().unwrap_or_default().resolve()?;
         let gateway = Config {
             upstream_proxy: upstream_proxy::upstream_proxy(&all)?,
             upstream_proxy_credentials: file(all.upstream_proxy_credentials)?,
@@ -110,7 +111,7 @@ impl Options {
                 .flatten()
                 .map(secrets::Item::into_secret)
                 .collect::<Result<_, _>>()?,
-            approvals: all.approvals.unwrap_or_default().resolve(),
+            approvals,
             roles: Roles::default(),
             user_limits: all.user_limits.unwrap_or_default().resolve()?,
             kubernetes: all.kubernetes.unwrap_or_default(),
@@ -127,6 +128,7 @@ impl Options {
             group: all.group,
             roles: all.roles.unwrap_or_default(),
             metrics: all.metrics,
+            answers,
             drain: all.drain.map_or(Duration::from_secs(10), |span| span.0),
         };
         Ok(Self { gateway, listen, given, digest: None, awaits_take_over: false })

@@ -64,6 +64,7 @@ macro_rules! settings {
                     *path = folder.join(&path);
                 })*
                 self.export.iter_mut().flatten().for_each(|export| export.relative_to(folder));
+                self.approvals.iter_mut().for_each(|approvals| approvals.relative_to(folder));
                 self.secrets.iter_mut().flatten().for_each(|secret| secret.relative_to(folder));
                 self
             }

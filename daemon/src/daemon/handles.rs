@@ -68,7 +68,9 @@ impl Handles {
 
     pub(super) fn listen_on(&mut self, address: SocketAddr) -> Result<TcpListener, Error> {
         let name = format!("{PORT}{address}");
-        let former = self.inherited.iter().find(|(it, _)| it.starts_with(PORT) && **it != name);
+        let port = format!(":{}", address.port());
+        let has_port = |it: &str| it.starts_with(PORT) && it.ends_with(&port);
+        let former = self.inherited.iter().find(|(it, _)| has_port(it) && **it != name);
         let former = former.map(|(_, socket)| socket.try_clone());
         let listen = || {
             let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;

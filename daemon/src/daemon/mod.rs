@@ -29,6 +29,7 @@ use crate::config::{Options, Roles};
 use crate::error::{Error, Step};
 use crate::store::Store;
 use crate::supervisor::{DaemonOptions, Offer, Prepared, Supervisor};
+use crate::webhook;
 use crate::{broker, http};
 
 /// What a daemon needs of the crates that it does not know.
@@ -57,6 +58,7 @@ struct Daemon {
     broker: UnixListener,
     take_over: UnixListener,
     probes: Option<TcpListener>,
+    answers: Option<TcpListener>,
     docker: Option<UnixListener>,
 }
 
@@ -64,6 +66,7 @@ struct Daemon {
 struct Servers {
     api: Server,
     probes: Server,
+    answers: Server,
     docker: Server,
 }
 
@@ -141,6 +144,9 @@ impl Daemon {
         let store = Store::open(&config.state_dir, &config.runtime_dir)?;
         handles.lock(store.folder())?;
         let probes = listen.metrics.map(|address| handles.listen_on(address)).transpose()?;
+        listen.answers.iter().try_for_each(webhook::check_listener)?;
+        let answers =
+            listen.answers.as_ref().map(|it| handles.listen_on(it.address)).transpose()?;
         let take_over = handles.listen_at(&config.runtime_dir.join(protocol::SOCKET))?;
         let control = handles.listen_at(&config.runtime_dir.join(SOCKET))?;
         let broker = handles.listen_at(&config.runtime_dir.join(outgate_api::broker::SOCKET))?;
@@ -167,7 +173,7 @@ impl Daemon {
         let prepared =
             Prepared::new(config.clone(), inbound.into(), Some((in_force, store)), offer).await?;
         Ok((
-            Self { options, plugins, handles, control, broker, take_over, probes, docker },
+            Self { options, plugins, handles, control, broker, take_over, probes, answers, docker },
             prepared,
         ))
     }
@@ -178,13 +184,16 @@ impl Daemon {
         signals: Signals,
         predecessor: Option<Predecessor>,
     ) -> Result<Outcome, Error> {
-        let Self { options, plugins, handles, control, broker, take_over, probes, docker } = self;
+        let Self { options, plugins, handles, control, broker, take_over, probes, answers, docker } =
+            self;
         let (servers, folder) = (Servers::default(), &options.gateway.runtime_dir);
         http::serve_api(&supervisor, control, &servers.api).step("serve the API")?;
         broker::serve(&supervisor, broker, &servers.api).step("serve the broker")?;
         if let Some(listener) = probes {
             http::serve_probes(&supervisor, listener, &servers.probes).step("serve the probes")?;
         }
+        let answers = answers.zip(options.listen.answers.clone());
+        webhook::start(&supervisor, answers, &servers.answers).step("start the webhook")?;
         if let Some(listener) = docker {
             let listener = tokio::net::UnixListener::from_std(listener).step("serve Docker")?;
             (plugins.serve_docker)(&options, listener, servers.docker.clone());

@@ -168,9 +168,12 @@ impl Successor {
         supervisor: &Supervisor,
         servers: &Servers,
     ) -> io::Result<()> {
-        // Anyone on the network can keep the probes busy, so they are not waited for long.
-        let _probes = timeout(SHORT_PAUSE, servers.probes.pause()).await;
-        let closed = [&servers.api, &servers.probes, &servers.docker].map(Server::close);
+        // Anyone on the network can keep these two busy, so they are not waited for long. An answer
+        // that is under way goes on to the successor's API.
+        let pauses = async { tokio::join!(servers.probes.pause(), servers.answers.pause()) };
+        let _paused = timeout(SHORT_PAUSE, pauses).await;
+        let closed =
+            [&servers.api, &servers.probes, &servers.answers, &servers.docker].map(Server::close);
         let (handover, descriptors) = supervisor.hand_over(&self.offered).await?;
         self.pid
             .and_then(|pid| pid.try_into().ok())
