@@ -1,5 +1,6 @@
 //! The measures. Each makes its own labs, checks that its work was done, and returns its rows.
 
+mod approve;
 mod clients;
 mod connect;
 mod dns;
@@ -48,6 +49,7 @@ pub(crate) const ALL: &[(&str, Measure)] = &[
     ("exec", exec::measure),
     ("resume", resume::measure),
     ("snapshot", snapshot::measure),
+    ("approve", approve::measure),
     ("revoke", revoke::measure),
     ("quarantine", quarantine::measure),
     ("take-over", take_over::measure),

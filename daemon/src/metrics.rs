@@ -20,6 +20,7 @@ pub(crate) struct Metrics {
     pub(crate) worker_fenced: IntGauge,
     pub(crate) old_workers: IntGauge,
     sandboxes: IntGaugeVec,
+    pending_questions: IntGauge,
     standing_quarantines: IntGauge,
     policies: IntGaugeVec,
     rejected_policies: IntGauge,
@@ -76,6 +77,7 @@ impl Metrics {
             tamperings: counter("tamperings_total", "Times another program got in front of ours.")?,
             worker_fenced: gauge("worker_fenced", "1 if the kernel bounds what the worker dials.")?,
             old_workers: gauge("old_workers", "Workers from before a take-over that still run.")?,
+            pending_questions: gauge("pending_questions", "Questions that wait for a person.")?,
             standing_quarantines: gauge(
                 "standing_quarantines",
                 "Quarantines of all sandboxes, or of a label.",
@@ -118,6 +120,8 @@ impl Metrics {
         self.rejected_policies.set(gauge(errors.len() + unused.count()));
         let standing = desired.global.quarantines.iter().filter(|it| it.sandbox.is_none());
         self.standing_quarantines.set(gauge(standing.count()));
+        let pending = desired.sandboxes.values().flat_map(|it| it.state.pending());
+        self.pending_questions.set(gauge(pending.count()));
         self.policies.reset();
         hash.inspect(|hash| self.policies.with_label_values(&[hash]).set(1));
     }

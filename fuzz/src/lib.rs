@@ -4,6 +4,7 @@
 //! inputs in `findings/`, through the same checks.
 
 mod archives;
+mod asking;
 mod detect;
 mod dns;
 mod engine;
@@ -53,6 +54,7 @@ pub const TARGETS: &[Target] = &[
     names::TARGET,
     paths::TARGET,
     policies::TARGET,
+    asking::TARGET,
     imports::TARGET,
     mux::TARGET,
     archives::TARGET,

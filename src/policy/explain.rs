@@ -85,6 +85,7 @@ pub(super) fn run(args: &Args, options: &Options) -> anyhow::Result<ExitCode> {
             return Ok(ExitCode::from(2));
         }
     };
+    ceiling.iter().try_for_each(Policy::check_as_ceiling).map_err(anyhow::Error::msg)?;
     let (mut guard, neighbours) =
         (Guard::new(options.gateway.public_ranges.clone()), Neighbours::ask(options));
     neighbours.add_to(&mut guard);

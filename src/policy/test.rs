@@ -40,6 +40,7 @@ struct TestResult {
 pub(super) fn run(args: &Args, options: &Options) -> anyhow::Result<ExitCode> {
     let compile = |path| anyhow::Ok(Policy::compile(&[crate::layers::read(path)?])?);
     let ceiling = options.gateway.ceiling.as_ref().map(compile).transpose()?;
+    ceiling.iter().try_for_each(Policy::check_as_ceiling).map_err(anyhow::Error::msg)?;
     let guard = Guard::new(options.gateway.public_ranges.clone());
     let mut status = 0;
     for path in &args.files {

@@ -136,6 +136,7 @@ fn questions_reach_the_event_stream_top_and_those_who_follow() -> Result<()> {
         json!(["ask", shown["id"], "pending"])
     );
     assert_eq!(cli_json(&rig.lab, "top")?["questions"][0]["id"], shown["id"]);
+    assert_eq!(metric(&rig.daemon, "outgate_pending_questions")?, 1);
     assert_contains(&cli(&rig.lab, "ps")?, "1 question for a person");
     rig.answer("reject")?;
     let [event, shown] = next()?;
