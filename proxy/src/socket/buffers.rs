@@ -252,8 +252,17 @@ impl SocketBuffers {
 
     /// Measures a buffer that only the kernel can have changed.
     fn measure_growth(&self, stream: &TcpStream, queue: Queue) {
-        let before = self.size(&self.receive);
+        let (before, left) = (self.size(&self.receive), self.budget.left());
         self.measure(stream, queue);
+        if self.size(&self.receive) > before + left {
+            // The kernel may grow a receive buffer many times over in one step. The window follows
+            // only as data arrives, so the step can still be taken back.
+            let _ = SockRef::from(stream).set_recv_buffer_size(self.base / 2);
+            self.set_locked(stream, Queue::Receive, false);
+            self.enlarge_receive_buffer(stream, before + left / 2);
+            self.set_locked(stream, Queue::Receive, true);
+            self.measure(stream, Queue::Receive);
+        }
         if self.size(&self.receive) > before {
             self.peak_receive_size.update(|peak| peak.max(self.size(&self.receive)));
         }
