@@ -193,7 +193,9 @@ impl Daemon {
             http::serve_probes(&supervisor, listener, &servers.probes).step("serve the probes")?;
         }
         let answers = answers.zip(options.listen.answers.clone());
-        webhook::start(&supervisor, answers, &servers.answers).step("start the webhook")?;
+        let (in_force, registry) =
+            (supervisor.workers.in_force.clone(), supervisor.metrics.registry.clone());
+        webhook::start(in_force, registry, answers, &servers.answers).step("start the webhook")?;
         if let Some(listener) = docker {
             let listener = tokio::net::UnixListener::from_std(listener).step("serve Docker")?;
             (plugins.serve_docker)(&options, listener, servers.docker.clone());

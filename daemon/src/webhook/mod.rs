@@ -18,6 +18,8 @@ use std::io;
 use std::net::TcpListener;
 
 use outgate_api::server::Server;
+use prometheus::Registry;
+use tokio::sync::watch;
 use tracing::error;
 
 use self::metrics::Metrics;
@@ -26,7 +28,6 @@ use self::signature::Keys;
 use crate::config::{AnswerListener, Config};
 use crate::desired::Desired;
 use crate::error::{Error, Step};
-use crate::supervisor::Supervisor;
 
 /// Fails if the files of the config's webhook cannot be used.
 pub(crate) fn check(config: &Config) -> Result<(), Error> {
@@ -47,18 +48,17 @@ pub(crate) fn check_listener(listener: &AnswerListener) -> Result<(), Error> {
 
 /// Takes answers on `listener` from now on, and sends messages whenever the config has a webhook.
 pub(crate) fn start(
-    supervisor: &Supervisor,
+    mut in_force: watch::Receiver<Desired>,
+    registry: Registry,
     listener: Option<(TcpListener, AnswerListener)>,
     server: &Server,
 ) -> io::Result<()> {
     let metrics = Metrics::new().map_err(io::Error::other)?;
-    let mut in_force = supervisor.workers.in_force.clone();
     let answer_url = listener.as_ref().map(|(_, config)| config.url.clone());
     if let Some((socket, config)) = listener {
         let (in_force, metrics, server) = (in_force.clone(), metrics.clone(), server.clone());
         on_own_thread("answers", || listener::serve(socket, config, server, in_force, metrics))?;
     }
-    let registry = supervisor.metrics.registry.clone();
     tokio::spawn(async move {
         let has_webhook = |desired: &Desired| desired.global.config.approvals.webhook.is_some();
         if in_force.wait_for(has_webhook).await.is_err() {

@@ -105,11 +105,14 @@ fn the_page_of_reasons_is_current() -> Result<()> {
     )
 }
 
-/// Some metrics are served only once there is an exporter, a verdict and a dropped packet.
+/// Some metrics are served only once there is an exporter, a webhook, a verdict and a dropped packet.
 fn scrape_every_metric() -> Result<String> {
     let lab = lab()?;
     let config = lab.path("config.yaml");
-    live::write_policy(&lab, &config, "export: [{name: siem, to: 'syslog+udp://127.0.0.1:5514'}]")?;
+    let text = "export: [{name: siem, to: 'syslog+udp://127.0.0.1:5514'}]\n\
+        approvals: {webhook: {url: 'http://127.0.0.1:8098/', secret_file: webhook.key}}";
+    live::write_policy(&lab, &config, text)?;
+    live::write_policy(&lab, lab.path("webhook.key"), "a secret that is long enough")?;
     let _receiver = lab.host().enter(|| UdpSocket::bind("127.0.0.1:5514"))??;
     let daemon = lab.daemon(&[&format!("--config={}", config.display())])?;
     let guest = live::guarded(&lab, "box", 0, "allow: []")?;
@@ -120,7 +123,9 @@ fn scrape_every_metric() -> Result<String> {
     let mut text = String::new();
     wait_until("every metric appear", || {
         text = scrape();
-        ["verdicts_total{", "kernel_drops_total{"].iter().all(|name| text.contains(name))
+        ["verdicts_total{", "kernel_drops_total{", "webhook_waiting"]
+            .iter()
+            .all(|name| text.contains(name))
     })?;
     Ok(text)
 }
