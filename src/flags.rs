@@ -2,6 +2,7 @@
 
 use anyhow::Context;
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+use outgate_api::actor::check_text;
 use outgate_api::record::Labels;
 
 #[derive(clap::Args)]
@@ -9,6 +10,17 @@ pub(crate) struct LabelArgs {
     /// Copy this into each of the sandbox's records
     #[arg(long, value_name = "K=V", value_parser = parse_label)]
     label: Vec<(String, String)>,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct ReasonArg {
+    /// Why, for the log
+    #[arg(long, value_name = "TEXT", value_parser = parse_reason)]
+    pub(crate) reason: Option<String>,
+}
+
+fn parse_reason(text: &str) -> Result<String, String> {
+    check_text(text).map(|()| text.into())
 }
 
 impl From<LabelArgs> for Labels {

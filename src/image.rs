@@ -11,8 +11,8 @@ use outgate_common::duration::parse_duration;
 use outgate_common::text;
 use outgate_daemon::Config;
 use outgate_daemon::Options;
-use outgate_runner::Snapshots;
-use outgate_runner::image::{Cache, Error, Image, Progress, Pull, Reference, Summary};
+use outgate_runner::image::{self, Error, Image, Progress, Pull, Reference, Summary, UserCache};
+use outgate_runner::{Registry, Snapshots};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -59,7 +59,7 @@ pub(crate) struct PullArgs {
 }
 
 pub(crate) fn run(args: Args, options: &Options) -> anyhow::Result<ExitCode> {
-    let cache = Cache::open(&options.gateway.state_dir)?;
+    let cache = Cache::open(&options.gateway)?;
     let (json, text) = match args.command {
         Command::Pull { image, how } => {
             let image = how.pull(&cache, &image, true, &options.gateway)?;
@@ -72,7 +72,10 @@ pub(crate) fn run(args: Args, options: &Options) -> anyhow::Result<ExitCode> {
             (serde_json::to_string(&images)?, table(&images))
         }
         Command::Prune { unused_for } => {
-            let snapshots = Snapshots::new(&options.gateway.state_dir).list()?;
+            let snapshots = match cache {
+                Cache::Roots(_) => Snapshots::new(&options.gateway.state_dir).list()?,
+                Cache::Users(_) => Vec::new(),
+            };
             let is_needed = |it: &Summary| {
                 snapshots.iter().any(|snapshot| snapshot.manifest.image.as_ref() == Some(&it.id))
             };
@@ -92,7 +95,7 @@ pub(crate) fn run(args: Args, options: &Options) -> anyhow::Result<ExitCode> {
 impl PullArgs {
     /// The image for a sandbox: the cached one, if there is one.
     pub(crate) fn obtain(self, image: &Reference, gateway: &Config) -> anyhow::Result<Image> {
-        self.pull(&Cache::open(&gateway.state_dir)?, image, false, gateway)
+        self.pull(&Cache::open(gateway)?, image, false, gateway)
     }
 
     fn pull(
@@ -104,14 +107,51 @@ impl PullArgs {
     ) -> anyhow::Result<Image> {
         let mut how = Pull::default();
         how.refresh = refresh;
-        how.proxy = gateway.current_upstream_proxy()?;
+        how.proxy = match cache {
+            Cache::Roots(_) => gateway.current_upstream_proxy()?,
+            // The file of the proxy's credentials is the operator's.
+            Cache::Users(_) => gateway.upstream_proxy.clone(),
+        };
         how.on_retry = announce_retry;
         how.plain_http = self.plain_http;
         how.authorities = self.registry_ca;
         how.max_size = self.image_max_size.unwrap_or(how.max_size);
         let mut bar = Bar { is_wanted: io::stderr().is_terminal(), drawn: None };
-        let pulled = cache.pull(image, &how, &mut |progress| bar.draw(progress));
+        let report = &mut |progress| bar.draw(progress);
+        let pulled = match cache {
+            Cache::Roots(cache) => cache.pull(image, &how, report),
+            Cache::Users(cache) => cache.pull(image, &how, report),
+        };
         pulled.with_context(|| format!("cannot get the image {image}"))
+    }
+}
+
+/// The cache of whoever runs this command.
+enum Cache {
+    Roots(image::Cache),
+    Users(UserCache),
+}
+
+impl Cache {
+    fn open(gateway: &Config) -> Result<Self, Error> {
+        match Registry::is_privileged() {
+            true => image::Cache::open(&gateway.state_dir).map(Self::Roots),
+            false => Ok(Self::Users(UserCache::new(Registry::new(&gateway.runtime_dir)))),
+        }
+    }
+
+    fn list(&self) -> Result<Vec<Summary>, Error> {
+        match self {
+            Self::Roots(cache) => cache.list(),
+            Self::Users(cache) => cache.list(),
+        }
+    }
+
+    fn prune(&self, unwanted: impl Fn(&Summary) -> bool) -> Result<Vec<Summary>, Error> {
+        match self {
+            Self::Roots(cache) => cache.prune(unwanted),
+            Self::Users(cache) => cache.prune(unwanted),
+        }
     }
 }
 

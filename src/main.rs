@@ -88,8 +88,9 @@ fn main() -> ExitCode {
 fn dispatch(command: Command, settings: Settings) -> anyhow::Result<ExitCode> {
     // A command that only finds a gateway or the journal must work beside a mistake in the config.
     let (whole, folders) = (|| config::read(&settings), || config::read_or_folders(&settings));
+    let open = || config::read_if_open(&settings);
     match command {
-        Command::Sandbox(command) if command.starts_a_sandbox() => command.run(&whole()?),
+        Command::Sandbox(command) if command.starts_a_sandbox() => command.run(&open()?),
         Command::Sandbox(command) => command.run(&folders()?),
         Command::Daemon(args) => processes::run_daemon(&args, &whole()?),
         Command::Config(command) => command.run(settings),
@@ -98,7 +99,7 @@ fn dispatch(command: Command, settings: Settings) -> anyhow::Result<ExitCode> {
         Command::OciHook(args) => args.run(&folders()?),
         Command::Policy(args) if args.needs_only_folders() => policy::run(args, &folders()?),
         Command::Policy(args) => policy::run(args, &whole()?),
-        Command::Image(args) => image::run(args, &whole()?),
+        Command::Image(args) => image::run(args, &open()?),
         Command::Log(args) if args.is_export() => log::run(args, &whole()?),
         Command::Log(args) => log::run(args, &folders()?),
         Command::Top(args) => top::run(args, &folders()?),

@@ -13,7 +13,7 @@ use utoipa::ToSchema;
 use crate::actor::Actor;
 use crate::kubernetes::Pod;
 use crate::record::{Action, Entry, Labels};
-use crate::roles::{NAME_LABEL, OWNER_LABEL};
+use crate::roles::{NAME_LABEL, OWNER_LABEL, Role};
 use crate::secret::{Secret, Status};
 pub use crate::worker::{Service, Usage};
 
@@ -474,6 +474,9 @@ pub struct Gateway {
     #[serde(default)]
     #[schema(value_type = Option<String>)]
     pub upstream_ca: Option<PathBuf>,
+    /// The roles of whoever asked.
+    #[serde(default)]
+    pub roles: Vec<Role>,
 }
 
 /// The body of every answer from 400 up.

@@ -212,6 +212,7 @@ impl Desired {
             policy_errors: self.policy_errors(),
             quarantines: self.global.quarantines.clone(),
             policies: None,
+            roles: Vec::new(),
         }
     }
 }

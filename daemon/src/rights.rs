@@ -18,14 +18,17 @@ use crate::sandbox::AttachedSandbox;
 #[derive(Clone)]
 pub(crate) struct Rights {
     pub(crate) uid: u32,
-    roles: Vec<Role>,
+    pub(crate) roles: Vec<Role>,
 }
 
 impl Rights {
     pub(crate) fn of(caller: &Credentials, roles: &Roles) -> Self {
-        let held = roles.all().filter(|&(_, group)| caller.is_in(group)).map(|(role, _)| role);
-        let roles = held.chain((caller.uid == 0).then_some(Role::Admin)).collect();
-        Self { uid: caller.uid, roles }
+        let is_held = |role: &Role| {
+            (*role == Role::Admin && caller.uid == 0)
+                || roles.all().any(|(given, group)| given == *role && caller.is_in(group))
+        };
+        let all = [Role::Admin, Role::Approver, Role::User, Role::Auditor];
+        Self { uid: caller.uid, roles: all.into_iter().filter(is_held).collect() }
     }
 
     /// An admin has every role.

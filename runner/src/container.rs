@@ -55,6 +55,7 @@ impl Container {
         }
         let mut ids =
             IdRange::reserve(runtime_dir, spec.user).during("find ids for the sandbox")?;
+        ids.is_unprivileged = spec.unprivileged.is_some();
         let disk =
             (!spec.read_only).then(|| disk::blank(spec.disk, &spec.state_dir)).transpose()?;
         let bundle = Bundle::build(spec, &mut ids, disk.as_ref())?.into();

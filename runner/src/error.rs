@@ -13,8 +13,11 @@ pub enum Error {
     #[error("{0}")]
     Invalid(String),
     /// We are not root.
-    #[error("a sandbox needs root; run this with sudo")]
+    #[error("a sandbox needs root; run this with sudo, or have a daemon give you the role `user`")]
     Unprivileged,
+    /// The role `user` does not cover this.
+    #[error("{0} needs root; run this with sudo")]
+    OnlyForRoot(&'static str),
     /// runc is not installed.
     #[error("runc is not on PATH; install it with `apt-get install runc` or `dnf install runc`")]
     NoRunc,

@@ -25,6 +25,8 @@ pub(crate) struct IdRange {
     user: User,
     /// The sandbox's user has the same ids on the host.
     is_user_kept: bool,
+    /// The sandbox was made without sudo.
+    pub(crate) is_unprivileged: bool,
     _lock: Arc<File>,
 }
 
@@ -40,7 +42,13 @@ impl IdRange {
         for block in (0..BLOCKS).map(|step| (start + step) % BLOCKS) {
             if sys::try_lock_byte(&lock, block)? {
                 let first = FIRST + block * BLOCK;
-                return Ok(Self { first, user, is_user_kept: false, _lock: Arc::new(lock) });
+                return Ok(Self {
+                    first,
+                    user,
+                    is_user_kept: false,
+                    is_unprivileged: false,
+                    _lock: Arc::new(lock),
+                });
             }
         }
         Err(io::Error::other(format!("all {BLOCKS} ranges are in use")))
@@ -59,6 +67,11 @@ impl IdRange {
     /// The sandbox's user, as the host knows it.
     pub(crate) fn user(&self) -> User {
         User { uid: self.on_host(self.user.uid), gid: self.on_host(self.user.gid) }
+    }
+
+    /// The sandbox's user and its root, as the host knows them.
+    pub(crate) fn main_users(&self) -> [User; 2] {
+        [self.user(), User { uid: self.first, gid: self.first }]
     }
 
     /// Whether a user or group id of the host is in the block.

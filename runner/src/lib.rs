@@ -22,6 +22,7 @@ mod gvisor;
 mod ids;
 pub mod image;
 mod instance;
+mod launcher;
 mod lines;
 mod mux;
 mod process;
@@ -41,6 +42,7 @@ mod sys;
 mod thread;
 mod tree;
 mod trust;
+mod unprivileged;
 mod user;
 mod vm;
 
@@ -51,6 +53,7 @@ pub use error::Error;
 pub use exit::{Exit, OWN_FAILURE};
 pub use gvisor::find_runsc;
 pub use instance::check_root;
+pub use launcher::Given;
 pub use lines::interject;
 #[cfg(feature = "fuzz")]
 pub use mux::fuzz;

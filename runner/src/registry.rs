@@ -10,23 +10,31 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use outgate_api::actor::Claim;
+use outgate_api::broker::{self, Refusal, Request};
 use outgate_api::client::Client;
 use outgate_api::control::SOCKET;
 use outgate_api::on_demand;
-use outgate_api::shim::{FOLDER, SECRETS_VERB, SOCKET as SHIM_SOCKET};
+use outgate_api::shim::{
+    self, Access, FOLDER, Introduction, SECRETS_VERB, SOCKET as SHIM_SOCKET, TAKES_INTRODUCTIONS,
+};
 use outgate_common::file::if_present;
 use outgate_common::lock::LockedFolder;
 use outgate_common::socket;
+use outgate_common::text::error_chain;
 use tokio::net::UnixListener;
 use tokio::time::{Instant, sleep};
 
 use crate::error::{During, Error};
+use crate::launcher::Task;
 use crate::slot;
 
 /// The sandboxes and the gateways of one runtime folder.
 #[derive(Clone)]
 pub struct Registry {
     pub(crate) runtime_dir: PathBuf,
+    /// Why this process makes its changes.
+    reason: Option<String>,
 }
 
 /// What a client wants of a shim: the first byte that it sends. Shims outlive upgrades, so none may change.
@@ -54,7 +62,18 @@ pub(crate) struct Registration(LockedFolder);
 impl Registry {
     /// The registry in `runtime_dir`, which need not exist yet.
     pub fn new(runtime_dir: &Path) -> Self {
-        Self { runtime_dir: runtime_dir.into() }
+        Self { runtime_dir: runtime_dir.into(), reason: None }
+    }
+
+    /// Has the records of what is done through its shims give this reason.
+    #[must_use]
+    pub fn because(self, reason: Option<String>) -> Self {
+        Self { reason, ..self }
+    }
+
+    /// Whether this process reaches shims itself. Any other goes through the daemon.
+    pub fn is_privileged() -> bool {
+        rustix::process::geteuid().is_root()
     }
 
     /// Whether `text` could be a sandbox's name.
@@ -104,6 +123,7 @@ impl Registry {
             if let Some(folder) = LockedFolder::try_create(&path).during(&step)? {
                 let registration = Registration(folder);
                 if_present(fs::remove_file(path.join(GATEWAY_LINK))).during(&step)?;
+                fs::write(path.join(TAKES_INTRODUCTIONS), "").during(&step)?;
                 let listener = socket::listen(&path.join(SHIM_SOCKET), None);
                 return Ok((registration, listener.during(&step)?));
             }
@@ -116,14 +136,39 @@ impl Registry {
         }
     }
 
-    /// Connects to the shim of `name`.
-    pub(crate) fn call(&self, name: &str, verb: Verb) -> Result<UnixStream, Error> {
-        let stream = socket::connect(&self.folder(name)?, SHIM_SOCKET);
+    /// Connects to the shim of `name`, for something that needs `access`. It blocks.
+    pub(crate) fn call(&self, name: &str, verb: Verb, access: Access) -> Result<UnixStream, Error> {
+        let (folder, reason) = (self.folder(name)?, self.reason.clone());
+        let stream = match Self::is_privileged() {
+            true => shim::connect(&folder, &Introduction { claim: self.claim(), permit: None }),
+            false => Ok(self.ask_broker(&Request::Shim { name: name.into(), access, reason })?),
+        };
         match stream.and_then(|mut stream| stream.write_all(&[verb as u8]).map(|()| stream)) {
             Err(error) if socket::is_absent(&error) => Err(Error::NoSandbox(name.into())),
             Err(error) if error.kind() == ErrorKind::PermissionDenied => Err(Error::Unprivileged),
             stream => stream.during(format_args!("reach the shim of {name}")),
         }
+    }
+
+    /// Has the daemon start a launcher, and gives it `task`. It blocks.
+    pub(crate) fn launch(&self, task: &Task) -> Result<UnixStream, Error> {
+        let launcher = self.ask_broker(&Request::Launcher { reason: self.reason.clone() })?;
+        broker::write(&launcher, task).map(|()| launcher).during("talk to the launcher")
+    }
+
+    /// Who this process acts for, and why.
+    pub(crate) fn claim(&self) -> Claim {
+        Claim::of_this_process(self.reason.clone())
+    }
+
+    fn ask_broker(&self, request: &Request) -> Result<UnixStream, Error> {
+        request.send(&self.runtime_dir).map_err(|error| match (error, request) {
+            (broker::Error::Unavailable, _) => Error::Unprivileged,
+            (broker::Error::Refused(Refusal::NoSandbox), Request::Shim { name, .. }) => {
+                Error::NoSandbox(name.clone())
+            }
+            (error, _) => Error::Reported(error_chain(&error)),
+        })
     }
 
     pub(crate) fn folder(&self, name: &str) -> Result<PathBuf, Error> {

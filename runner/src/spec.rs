@@ -8,6 +8,7 @@ use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
 use outgate_api::control::Attachment;
+use outgate_api::roles::Credentials;
 use outgate_guest::accounts::Accounts;
 use serde::{Deserialize, Serialize};
 
@@ -15,6 +16,7 @@ use crate::ca::Trust;
 use crate::disk::MIN_DISK;
 use crate::error::{During, Error};
 use crate::image::Image;
+use crate::launcher::Given;
 use crate::snapshot::Snapshot;
 use crate::tree::Tree;
 use crate::user::User;
@@ -65,6 +67,12 @@ pub struct SandboxSpec {
     pub(crate) home: PathBuf,
     /// Whose files the sandbox sees as its own in `mounts`, and who owns those it creates.
     pub owner: User,
+    /// The owner's ids, if it is made without sudo. Every path and port is then opened with those.
+    #[serde(skip)]
+    pub(crate) unprivileged: Option<Credentials>,
+    /// What a launcher needs of the flags, if this process is not root's.
+    #[serde(skip)]
+    pub given: Given,
     /// Variables that add to or replace the default ones.
     pub env: Vec<(OsString, OsString)>,
     /// Certificates that its TLS clients trust, beside the root's own.
@@ -142,12 +150,6 @@ pub struct Mount {
     pub writable: bool,
 }
 
-impl Mount {
-    pub(crate) fn is_socket(&self) -> bool {
-        self.source.metadata().is_ok_and(|it| it.file_type().is_socket())
-    }
-}
-
 /// A port of the sandbox that the host reaches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Publish {
@@ -184,6 +186,8 @@ impl SandboxSpec {
             user: DEFAULT_USER,
             home: HOME.into(),
             owner: User::invoking(),
+            unprivileged: None,
+            given: Given::default(),
             env: Vec::new(),
             trust: None,
             memory: 2 << 30,
@@ -267,7 +271,14 @@ impl SandboxSpec {
 
     /// Whether a socket of the host is mounted by name.
     pub(crate) fn has_socket_mount(&self) -> bool {
-        self.mounts.iter().any(Mount::is_socket)
+        self.socket_mounts().next().is_some()
+    }
+
+    /// Those mounts. Only root can make one.
+    pub(crate) fn socket_mounts(&self) -> impl Iterator<Item = &Mount> {
+        let is_socket =
+            |it: &&Mount| it.source.metadata().is_ok_and(|it| it.file_type().is_socket());
+        self.mounts.iter().filter(|_| self.unprivileged.is_none()).filter(is_socket)
     }
 
     /// The sandbox's name for itself. Its name may be longer than a hostname.

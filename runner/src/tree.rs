@@ -192,7 +192,13 @@ impl Tree {
         self.resolve(path, flags, ResolveFlags::empty())
     }
 
-    fn resolve(&self, path: &Path, flags: OFlags, more: ResolveFlags) -> Result<OwnedFd, Errno> {
+    /// Like [`Self::open`], with further limits on the way.
+    pub(crate) fn resolve(
+        &self,
+        path: &Path,
+        flags: OFlags,
+        more: ResolveFlags,
+    ) -> Result<OwnedFd, Errno> {
         let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS | more;
         let open = |_| openat2(&self.0, path, flags | OFlags::CLOEXEC, Mode::empty(), resolve);
         let mut tries = (0..LOOKUP_TRIES).map(open);

@@ -20,7 +20,9 @@ impl User {
 
     /// The person behind this process: the one who called sudo, or else its real user.
     pub(crate) fn invoking() -> Self {
-        let from_sudo = |name| std::env::var(name).ok()?.parse().ok();
+        // After `sudo -u`, the variables name someone whose rights we do not have.
+        let is_root = rustix::process::geteuid().is_root();
+        let from_sudo = |name| std::env::var(name).ok().filter(|_| is_root)?.parse().ok();
         Self {
             uid: from_sudo("SUDO_UID").unwrap_or_else(|| rustix::process::getuid().as_raw()),
             gid: from_sudo("SUDO_GID").unwrap_or_else(|| rustix::process::getgid().as_raw()),

@@ -23,7 +23,7 @@ use outgate_runner::{Exec, GatewayChoice, Publish, Registry, SandboxSpec, Shim};
 use super::denials::Denials;
 use super::flags::SandboxArgs;
 use super::{status_of, worktree};
-use crate::flags::LabelArgs;
+use crate::flags::{LabelArgs, ReasonArg};
 use crate::layers::{self, SandboxLayers};
 use crate::output::{warn, warn_of_restrictions};
 use crate::secrets::{self, SecretArgs};
@@ -36,6 +36,8 @@ pub(crate) struct Run {
     /// Changes nothing, since the sandbox is always removed
     #[arg(long = "rm")]
     _remove: bool,
+    #[command(flatten)]
+    pub(super) why: ReasonArg,
     #[command(flatten)]
     shared: Shared,
 }
@@ -58,6 +60,8 @@ pub(crate) struct Create {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    pub(super) why: ReasonArg,
     #[command(flatten)]
     shared: Shared,
 }

@@ -12,7 +12,9 @@ use outgate_api::control::Network;
 use outgate_common::duration::parse_duration;
 use outgate_daemon::Config;
 use outgate_runner::image::{Cache, Reference};
-use outgate_runner::{Exec, GvisorNetwork, Mount, Publish, Runtime, SandboxSpec, Snapshots};
+use outgate_runner::{
+    Error, Exec, Given, GvisorNetwork, Mount, Publish, Registry, Runtime, SandboxSpec, Snapshots,
+};
 
 use crate::image::PullArgs;
 
@@ -147,6 +149,7 @@ impl SandboxArgs {
                 Some(self.pull.obtain(&reference, gateway)?)
             }
             Some(ImageArg::Snapshot(tag)) => {
+                ensure!(Registry::is_privileged(), Error::OnlyForRoot("a snapshot"));
                 let snapshot = Snapshots::new(&gateway.state_dir).find(&tag)?;
                 let below = snapshot.manifest.image.as_ref().map(|id| {
                     let image = Cache::open(&gateway.state_dir)?.by_id(id)?;
@@ -166,8 +169,13 @@ impl SandboxArgs {
             }
             None => drop(exec.command.splice(..0, self.entrypoint.filter(|it| !it.is_empty()))),
         }
-        spec.choose_user(self.user.as_deref())?;
-        spec.workdir = self.workdir.unwrap_or(spec.workdir);
+        // An image's accounts are in a cache that only root can read.
+        if image.is_none() || Registry::is_privileged() {
+            spec.choose_user(self.user.as_deref())?;
+        }
+        spec.workdir = self.workdir.clone().unwrap_or(spec.workdir);
+        let Self { user, workdir, memory, cpus, pids, .. } = self;
+        spec.given = Given { user, workdir, memory, cpus, pids };
         Ok((spec, exec))
     }
 }

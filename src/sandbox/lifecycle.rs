@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::ensure;
 use futures_util::future::select_all;
 use outgate_api::client;
-use outgate_api::control::matches;
+use outgate_api::control::{Sandbox, matches};
 use outgate_api::record::Labels;
 use outgate_common::duration::parse_duration;
 use outgate_runner::{Call, Publish, Registry, Shim};
@@ -15,13 +15,15 @@ use serde_json::json;
 
 use super::flags::parse_publish;
 use crate::control::{Output, sandboxes};
-use crate::flags::parse_label;
+use crate::flags::{ReasonArg, parse_label};
 use crate::output::{conclude, warn};
 
 #[derive(clap::Args)]
 pub(crate) struct Pause {
     /// The sandbox
     name: String,
+    #[command(flatten)]
+    pub(super) why: ReasonArg,
     #[command(flatten)]
     output: Output,
 }
@@ -33,6 +35,8 @@ pub(crate) struct Extend {
     /// End it this long from now, such as 2h
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     ttl: Duration,
+    #[command(flatten)]
+    pub(super) why: ReasonArg,
     #[command(flatten)]
     output: Output,
 }
@@ -55,6 +59,8 @@ pub(crate) struct Rm {
     /// Every sandbox with this label; if several are given, with all
     #[arg(long, value_name = "K=V", value_parser = parse_label, conflicts_with = "names")]
     label: Vec<(String, String)>,
+    #[command(flatten)]
+    pub(super) why: ReasonArg,
 }
 
 impl Pause {
@@ -130,12 +136,18 @@ async fn keep_forwarding(shim: Shim<'_>, first: Call, listener: TcpListener, por
 
 /// The sandboxes of `run` and `create` that have all of these labels.
 async fn labelled(registry: &Registry, labels: &[(String, String)]) -> anyhow::Result<Vec<String>> {
-    let ours = Vec::from_iter(registry.names());
+    let mut ours = Vec::from_iter(registry.names());
     let all = match sandboxes(registry).await {
         Err(client::Error::NoDaemon(_)) if ours.is_empty() => Vec::new(),
         all => all?,
     };
     let has = |own: &Labels| labels.iter().all(|label| matches(&[label.clone()].into(), own));
+    // Without root, the registry is closed, and only a shim can say that it is there.
+    for Sandbox { name, labels, .. } in all.iter().filter(|_| !Registry::is_privileged()) {
+        if has(labels) && (Shim { registry, name }).status().await.is_ok() {
+            ours.push(name.clone());
+        }
+    }
     Ok(all
         .into_iter()
         .filter(|it| has(&it.labels) && ours.contains(&it.name))

@@ -66,8 +66,21 @@ impl Command {
         matches!(self, Self::Run(_) | Self::Create(_))
     }
 
+    fn reason(&self) -> Option<String> {
+        let why = match self {
+            Self::Run(args) => &args.why,
+            Self::Create(args) => &args.why,
+            Self::Pause(args) | Self::Resume(args) => &args.why,
+            Self::Extend(args) => &args.why,
+            Self::Snapshot(args) => &args.why,
+            Self::Rm(args) => &args.why,
+            _ => return None,
+        };
+        why.reason.clone()
+    }
+
     pub(crate) fn run(self, options: &Options) -> anyhow::Result<ExitCode> {
-        let registry = &Registry::new(&options.gateway.runtime_dir);
+        let registry = &Registry::new(&options.gateway.runtime_dir).because(self.reason());
         let done = |()| ExitCode::SUCCESS;
         match self {
             Self::Run(args) => args.perform(registry, options),

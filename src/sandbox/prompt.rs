@@ -11,9 +11,10 @@ use std::time::Duration;
 use outgate_api::actor::Claim;
 use outgate_api::approval::{Answer, Question, Status};
 use outgate_api::client::Client;
+use outgate_api::roles::Role;
 use outgate_common::random;
 use outgate_common::text::escaped;
-use outgate_runner::{Console, NoLine, interject};
+use outgate_runner::{Console, NoLine, Registry, interject};
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 
@@ -78,6 +79,9 @@ async fn put(client: &Client, id: String, pending: &PendingIds) {
     if question.status != Status::Pending || !pending.lock().contains(&id) {
         return;
     }
+    if !may_answer(client).await {
+        return;
+    }
     let wanted = pending.clone();
     let typed =
         spawn_blocking(move || converse(&question, || wanted.lock().contains(&question.id)));
@@ -93,6 +97,12 @@ async fn put(client: &Client, id: String, pending: &PendingIds) {
         Ok(Typed::Nothing(NoLine::Unattended)) => pending.lock().clear(),
         Ok(Typed::Later | Typed::Nothing(NoLine::Unwanted)) | Err(_) => {}
     }
+}
+
+/// The role `user` sees its questions, and must leave them to others.
+async fn may_answer(client: &Client) -> bool {
+    let answers = |role: &Role| matches!(role, Role::Admin | Role::Approver);
+    Registry::is_privileged() || client.gateway().await.is_ok_and(|it| it.roles.iter().any(answers))
 }
 
 fn converse(question: &Question, is_pending: impl Fn() -> bool) -> Typed {

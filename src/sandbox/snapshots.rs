@@ -7,6 +7,7 @@ use outgate_runner::{Registry, Shim, Snapshot, Snapshots};
 use serde_json::{Value, json};
 
 use crate::control::Output;
+use crate::flags::ReasonArg;
 use crate::output::conclude;
 
 #[derive(clap::Args)]
@@ -15,6 +16,8 @@ pub(crate) struct Take {
     name: String,
     /// The snapshot's name, for --image snapshot:TAG
     tag: String,
+    #[command(flatten)]
+    pub(super) why: ReasonArg,
     #[command(flatten)]
     output: Output,
 }
@@ -38,7 +41,7 @@ enum Command {
 
 impl Take {
     pub(super) async fn perform(self, registry: &Registry) -> anyhow::Result<()> {
-        let Self { name, tag, output } = &self;
+        let Self { name, tag, output, .. } = &self;
         Shim { registry, name }.snapshot(tag).await?;
         let image = format!("snapshot:{tag}");
         output.show(&json!({ "name": name, "tag": tag, "image": image }), image)

@@ -23,6 +23,7 @@ pub(super) async fn gateway(
     let mut gateway = control::Gateway {
         policies: supervisor.workers.snapshot_in_force().policies_hash(),
         metrics: supervisor.metrics_address,
+        roles: rights.roles.clone(),
         ..desired.describe()
     };
     if !rights.has(Role::Admin) {

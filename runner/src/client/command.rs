@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use outgate_api::shim::Access;
 use outgate_guest::protocol::{Kind, Launch, MAX_LAUNCH};
 use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
@@ -76,7 +77,7 @@ impl Step {
         let (user, detach) = (exec.user.clone(), exec.detach);
         let options = ExecOptions { user, detach, timeout: exec.timeout.filter(|_| detach) };
         if options == ExecOptions::default() {
-            return Self::begin(registry.call(name, Verb::Exec)?)
+            return Self::begin(registry.call(name, Verb::Exec, Access::Use)?)
                 .await
                 .during(format_args!("reach {name}"));
         }
@@ -88,7 +89,9 @@ impl Step {
 
     /// Begins a step that will copy files.
     pub async fn for_copy(registry: &Registry, name: &str) -> Result<Self, Error> {
-        Self::begin(registry.call(name, Verb::Copy)?).await.during(format_args!("reach {name}"))
+        Self::begin(registry.call(name, Verb::Copy, Access::Use)?)
+            .await
+            .during(format_args!("reach {name}"))
     }
 
     pub(super) async fn begin(stream: std::os::unix::net::UnixStream) -> io::Result<Self> {

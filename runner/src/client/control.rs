@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use outgate_api::channel::{self, Receiver, Sender};
+use outgate_api::shim::Access;
 use outgate_guest::protocol::STDOUT;
 
 use crate::error::{During, Error};
@@ -99,7 +100,11 @@ impl Shim<'_> {
         request: &Request,
         sockets: &[BorrowedFd<'_>],
     ) -> Result<Call, Error> {
-        let stream = self.registry.call(self.name, Verb::Request)?;
+        let access = match request.access() {
+            None if !Registry::is_privileged() => return Err(Error::OnlyForRoot("a snapshot")),
+            access => access.unwrap_or(Access::Use),
+        };
+        let stream = self.registry.call(self.name, Verb::Request, access)?;
         let (mut requests, replies) = channel::open(stream.into(), MAX_MESSAGE_BYTES)
             .during(format_args!("reach {}", self.name))?;
         requests.send(request, sockets).await.map_err(|_| hung_up(self.name))?;

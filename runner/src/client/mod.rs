@@ -15,6 +15,7 @@ use std::process::Stdio;
 
 use outgate_api::channel::{self, Receiver, Sender};
 use outgate_api::control::Sandbox;
+use outgate_api::shim::Access;
 use tokio::process::Command;
 
 pub use self::command::{Exec, Step};
@@ -24,6 +25,7 @@ use self::warnings::Warnings;
 use crate::error::{During, Error};
 use crate::exit::Exit;
 use crate::image::Image;
+use crate::launcher::{Order, Task};
 use crate::registry::{REMOVED, Registry, Verb};
 use crate::shim::messages::{Create, Event, GatewayChoice, MAX_MESSAGE_BYTES, PROGRAM};
 use crate::spec::SandboxSpec;
@@ -55,7 +57,9 @@ pub async fn run(
     let (name, mut shim) = (spec.name.clone(), ShimProcess::spawn(registry, spec, gateway).await?);
     let start = async {
         on_ready(shim.ready().await?).await;
-        Step::begin(registry.call(&name, Verb::Run)?).await.during(format_args!("reach {name}"))
+        Step::begin(registry.call(&name, Verb::Run, Access::Use)?)
+            .await
+            .during(format_args!("reach {name}"))
     };
     let started = tokio::select! {
         started = start => started.map_err(Err),
@@ -87,14 +91,17 @@ pub async fn run(
 /// Ends a sandbox, and returns once it is gone and its records are written. It blocks.
 pub fn remove(registry: &Registry, name: &str) -> Result<(), Error> {
     registry.sweep();
-    match io::read_to_string(registry.call(name, Verb::Remove)?).unwrap_or_default().as_str() {
+    match io::read_to_string(registry.call(name, Verb::Remove, Access::Manage)?)
+        .unwrap_or_default()
+        .as_str()
+    {
         REMOVED => Ok(()),
         "" => Err(Error::Reported(format!("{name} was already ending"))),
         failure => Err(Error::Reported(format!("{name} is removed, but: {failure}"))),
     }
 }
 
-/// A shim that this process has started.
+/// A shim that was started by this process, or for it.
 struct ShimProcess<'a> {
     registry: &'a Registry,
     /// Dropping it aborts a sandbox that is starting, or a run's.
@@ -114,8 +121,8 @@ impl<'a> ShimProcess<'a> {
     ) -> Result<Self, Error> {
         registry.folder(&spec.name)?;
         spec.validate()?;
-        if !rustix::process::geteuid().is_root() {
-            return Err(Error::Unprivileged);
+        if !Registry::is_privileged() {
+            return Self::launch(registry, &spec).await;
         }
         let spawn = async {
             let ((ours, theirs), (warnings, stderr)) = (UnixStream::pair()?, Warnings::forward()?);
@@ -124,7 +131,8 @@ impl<'a> ShimProcess<'a> {
             command.stdout(Stdio::null()).stderr(stderr).spawn()?;
             drop(command);
             let (mut requests, events) = channel::open(ours.into(), MAX_MESSAGE_BYTES)?;
-            let create = Create { spec, gateway, runtime_dir: registry.runtime_dir.clone() };
+            let (runtime_dir, claim) = (registry.runtime_dir.clone(), registry.claim());
+            let create = Create { spec, gateway, runtime_dir, claim };
             requests.send(&create, &[]).await.map_err(io::Error::other)?;
             let _image = create.spec.image;
             io::Result::Ok(Self {
@@ -137,6 +145,26 @@ impl<'a> ShimProcess<'a> {
             })
         };
         spawn.await.during("start the sandbox's shim")
+    }
+
+    /// Has the daemon start the shim, since we are not root.
+    async fn launch(registry: &'a Registry, spec: &SandboxSpec) -> Result<Self, Error> {
+        let launcher = registry.launch(&Task::Create(Order::of(spec)?.into()))?;
+        let open = async {
+            let (requests, mut events) = channel::open(launcher.into(), MAX_MESSAGE_BYTES)?;
+            let first = events.recv().await.map_err(io::Error::other)?;
+            let pipe = first.and_then(|(_, pipe)| <[OwnedFd; 2]>::try_from(pipe).ok());
+            let [reader, writer] = pipe.ok_or(io::Error::other("its launcher has ended"))?;
+            io::Result::Ok(Self {
+                registry,
+                requests: Some(requests),
+                events,
+                is_running: true,
+                warnings: Warnings::from_pipe(reader.into(), writer.into())?,
+                _image: None,
+            })
+        };
+        open.await.during("start the sandbox's shim")
     }
 
     async fn ready(&mut self) -> Result<Sandbox, Error> {
@@ -152,7 +180,7 @@ impl<'a> ShimProcess<'a> {
         match event {
             Some(Event::Ready(sandbox)) => Ok(Some(*sandbox)),
             Some(Event::Ended(outcome)) => outcome.map(|()| None).map_err(Error::Reported),
-            None => {
+            Some(Event::Warnings) | None => {
                 self.registry.sweep();
                 Err(Error::Reported("the sandbox's shim has died".into()))
             }

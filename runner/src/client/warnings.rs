@@ -2,7 +2,7 @@
 //!
 //! They never get our own stderr: whoever reads that to its end must not wait for them to exit.
 
-use std::io::{self, BufRead, BufReader, PipeWriter, Write};
+use std::io::{self, BufRead, BufReader, PipeReader, PipeWriter, Write};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -20,6 +20,11 @@ impl Warnings {
     /// Also returns the stderr to give the shim.
     pub(super) fn forward() -> io::Result<(Self, PipeWriter)> {
         let (lines, pipe) = io::pipe()?;
+        Ok((Self::from_pipe(lines, pipe.try_clone()?)?, pipe))
+    }
+
+    /// For a shim that has made the pipe itself.
+    pub(super) fn from_pipe(lines: PipeReader, pipe: PipeWriter) -> io::Result<Self> {
         let forward = move || {
             let lines = BufReader::new(lines).split(b'\n').map_while(Result::ok);
             lines
@@ -27,7 +32,7 @@ impl Warnings {
                 .for_each(|line| interject(&String::from_utf8_lossy(&line)));
         };
         let reader = thread::Builder::new().name("warnings".into()).spawn(forward)?;
-        Ok((Self { pipe: pipe.try_clone()?, reader }, pipe))
+        Ok(Self { pipe, reader })
     }
 
     /// Returns once all that was written so far has been passed on, or our stderr has stalled.

@@ -24,8 +24,7 @@ pub(crate) fn blank(size: Option<u64>, state_dir: &Path) -> Result<File, Error> 
     let folder = state_dir.join(FOLDER);
     let step = format!("make a disk in {}", folder.display());
     fs::create_dir_all(state_dir).during(&step)?;
-    let room = statvfs(state_dir).during(&step)?;
-    let size = size.unwrap_or_else(|| default_size(room.f_bavail.saturating_mul(room.f_frsize)));
+    let size = size.unwrap_or(default_size(room(state_dir).during(&step)?));
     let path = folder.join(format!("blank-{size}"));
     let blocks = match if_present(fs::read(&path)).during(&step)? {
         Some(blocks) => blocks,
@@ -74,9 +73,18 @@ pub(crate) fn mke2fs() -> Result<Command, Error> {
 }
 
 /// The journal shares the file system, and all new connections stop if that is full. So no one
-/// sandbox can fill it by default. Powers of two keep the sizes few.
-fn default_size(free: u64) -> u64 {
-    let room = free - SPARE.min(free / 2);
+/// sandbox can fill it by default: this is what it may take.
+pub(crate) fn room(state_dir: &Path) -> io::Result<u64> {
+    let found = statvfs(state_dir)?;
+    Ok(spare(found.f_bavail.saturating_mul(found.f_frsize)))
+}
+
+fn spare(free: u64) -> u64 {
+    free - SPARE.min(free / 2)
+}
+
+/// Powers of two keep the sizes few.
+pub(crate) fn default_size(room: u64) -> u64 {
     1 << room.clamp(MIN_DISK, DEFAULT_SIZE).ilog2()
 }
 
@@ -128,12 +136,12 @@ const FOLDER: &str = "disks/v1";
 
 #[cfg(test)]
 mod tests {
-    use super::default_size;
+    use super::{default_size, spare};
 
     #[test]
     fn the_default_disk_leaves_room_for_the_journal() {
         let mebibytes = [1 << 20, 18 << 10, 17 << 10, 5 << 10, 1 << 10, 0];
-        let sizes = mebibytes.map(|free| default_size(free << 20) >> 20);
+        let sizes = mebibytes.map(|free| default_size(spare(free << 20)) >> 20);
         assert_eq!(sizes, [16 << 10, 16 << 10, 8 << 10, 2 << 10, 512, 16]);
     }
 }

@@ -28,7 +28,7 @@ pub struct Cache {
 }
 
 /// What the cache knows of an image.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Summary {
     /// The digest of its configuration, which Docker's classic store calls its id too.
@@ -106,7 +106,7 @@ impl Cache {
     }
 
     /// The image that `name` led to last time, if it is still here.
-    pub(super) fn find(&self, name: &str) -> Result<Option<Image>> {
+    pub(crate) fn find(&self, name: &str) -> Result<Option<Image>> {
         self.named(name).map_or(Ok(None), |id| self.get(&id))
     }
 

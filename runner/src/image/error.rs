@@ -20,7 +20,9 @@ pub enum Error {
         cause: String,
     },
     /// We are not root.
-    #[error("the image cache needs root; run it with sudo")]
+    #[error(
+        "the image cache needs root; run it with sudo, or have a daemon give you the role `user`"
+    )]
     Unprivileged,
 }
 

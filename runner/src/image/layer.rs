@@ -38,7 +38,7 @@ impl UnpackBudget {
             return Ok(());
         }
         Err(io::Error::other(format!(
-            "the image is larger than {} bytes; --image-max-size raises the limit",
+            "{TOO_LARGE} {} bytes; --image-max-size raises the limit",
             self.max_size
         )))
     }
@@ -217,6 +217,8 @@ impl<R: Read> Read for Metered<'_, R> {
     }
 }
 
+/// How the complaint about an image's size begins.
+pub(super) const TOO_LARGE: &str = "the image is larger than";
 /// Files, folders, links and whiteouts in all layers. The largest real images have about a million.
 const MAX_ENTRIES: u32 = 2_000_000;
 /// The long names and extended attributes of one file.

@@ -22,6 +22,7 @@ mod registry;
 mod retry;
 mod root;
 mod transport;
+mod user_cache;
 
 pub use self::cached::Image;
 pub use cache::{Cache, Summary};
@@ -29,3 +30,5 @@ pub use error::Error;
 pub use options::Pull;
 pub use pull::Progress;
 pub use reference::Reference;
+pub(crate) use user_cache::ImageTask;
+pub use user_cache::UserCache;

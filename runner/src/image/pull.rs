@@ -37,27 +37,53 @@ impl Cache {
         report: &mut dyn FnMut(Progress),
     ) -> Result<Image> {
         let name = reference.to_string();
-        let (manifest, mut source): (_, Box<dyn BlobSource>) = match &reference.0 {
-            ImageLocation::Remote(remote) => {
-                if !how.refresh
-                    && let Some(image) = self.find(&name)?
-                {
-                    return Ok(image);
-                }
-                let mut registry = RegistryClient::new(remote, how)?;
-                (registry.resolve()?, Box::new(registry))
-            }
-            ImageLocation::Local { path, name, .. } => {
-                let mut local = Local::open(path, &self.folder, how.max_size)?;
-                (local.resolve(name.as_deref())?, Box::new(local))
-            }
-        };
-        let image = self.obtain(&manifest.config, |root| {
-            let (source, progress) = (&mut *source, Progress::default());
-            Puller { source, scratch: &self.folder, progress, report }.fill(root, &manifest, how)
-        })?;
-        self.remember(&name, &image).map(|()| image)
+        if is_remote(reference)
+            && !how.refresh
+            && let Some(image) = self.find(&name)?
+        {
+            return Ok(image);
+        }
+        let (manifest, mut source) = find_parts(reference, how, &self.folder)?;
+        self.store(&name, &manifest, &mut *source, how, report)
     }
+
+    /// Unpacks the image of `manifest` unless it is here, and has `name` lead to it.
+    pub(super) fn store(
+        &self,
+        name: &str,
+        manifest: &Manifest,
+        source: &mut dyn BlobSource,
+        how: &Pull,
+        report: &mut dyn FnMut(Progress),
+    ) -> Result<Image> {
+        let image = self.obtain(&manifest.config, |root| {
+            let progress = Progress::default();
+            Puller { source, scratch: &self.folder, progress, report }.fill(root, manifest, how)
+        })?;
+        self.remember(name, &image).map(|()| image)
+    }
+}
+
+pub(super) fn is_remote(reference: &Reference) -> bool {
+    matches!(reference.0, ImageLocation::Remote(_))
+}
+
+/// What `reference` stands for now, and where its parts come from.
+pub(super) fn find_parts(
+    reference: &Reference,
+    how: &Pull,
+    scratch: &Path,
+) -> Result<(Manifest, Box<dyn BlobSource>)> {
+    Ok(match &reference.0 {
+        ImageLocation::Remote(remote) => {
+            let mut registry = RegistryClient::new(remote, how)?;
+            (registry.resolve()?, Box::new(registry))
+        }
+        ImageLocation::Local { path, name, .. } => {
+            let mut local = Local::open(path, scratch, how.max_size)?;
+            (local.resolve(name.as_deref())?, Box::new(local))
+        }
+    })
 }
 
 struct Puller<'a> {

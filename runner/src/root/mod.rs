@@ -29,6 +29,7 @@ pub(crate) use self::identity::identity;
 use self::layers::Layers;
 pub(crate) use self::owners::WritableMount;
 use self::share::Share;
+pub(crate) use self::walk::walk;
 use crate::error::{During, Error};
 use crate::ids::{IdRange, become_id};
 use crate::lines::interject;
@@ -115,7 +116,7 @@ impl Bundle {
             root.write(&path, &contents).during(step)?;
         }
         furnish(&root, spec, ids).during("make the sandbox's private folders")?;
-        let writable_mounts = Share::attach_all(shares, &root)?;
+        let writable_mounts = Share::attach_all(shares, &root, ids)?;
         // After the shares, so that no link can have put one where runc mounts the cgroup.
         mount_sys(&root).during("make the sandbox's /sys")?;
         if spec.read_only {

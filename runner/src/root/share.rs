@@ -7,7 +7,7 @@
 use std::fs::File;
 use std::os::fd::OwnedFd;
 
-use rustix::fs::{FileType, Stat, fstat};
+use rustix::fs::{FileType, OFlags, Stat, fstat};
 
 use super::layers::public_view;
 use super::owners::WritableMount;
@@ -16,7 +16,7 @@ use crate::error::During;
 use crate::files::groups_of;
 use crate::ids::{Extent, IdRange, user_namespace};
 use crate::tree::{self, HARMLESS, Tree, clone_mount, path_of};
-use crate::{Error, Mount, SandboxSpec, User, sys};
+use crate::{Error, Mount, SandboxSpec, User, sys, unprivileged};
 
 /// A mount that is ready to be attached.
 pub(super) struct Share<'a> {
@@ -47,6 +47,7 @@ impl<'a> Share<'a> {
     pub(super) fn attach_all(
         mut shares: Vec<Self>,
         root: &Tree,
+        ids: &IdRange,
     ) -> Result<Vec<WritableMount>, Error> {
         shares.sort_by_key(|share| &share.mount.destination);
         // All mount points are made before any share is attached, so that none lands on the host.
@@ -55,19 +56,22 @@ impl<'a> Share<'a> {
             root.make_mount_point(tree, path)
                 .during(format_args!("make the mount point {}", path.display()))?;
         }
-        shares.iter().try_for_each(|share| share.attach(root))?;
+        shares.iter().try_for_each(|share| share.attach(root, ids))?;
         Ok(shares.into_iter().filter_map(|share| share.writable).collect())
     }
 
     /// `user` is the sandbox's, as the host knows it.
     fn open(mount: &'a Mount, spec: &SandboxSpec, user: User) -> Result<Self, Error> {
         let step = format_args!("mount {}", mount.source.display());
-        let tree = clone_mount(&mount.source, true).during(step)?;
+        let person = spec.unprivileged.as_ref();
+        let opened = person.map(|person| unprivileged::open_source(mount, person)).transpose()?;
+        let path = opened.as_ref().map_or(mount.source.clone(), |it| path_of(it).into());
+        let tree = clone_mount(&path, true).during(step)?;
         let flags = if mount.writable { HARMLESS } else { HARMLESS | libc::MOUNT_ATTR_RDONLY };
         sys::restrict_mount(&tree, flags, true).during(step)?;
         let source = fstat(&tree).during(step)?;
         let (owner, kind) =
-            (acting_owner(mount, &source, spec.owner)?, FileType::from_raw_mode(source.st_mode));
+            (acting_owner(mount, &source, spec)?, FileType::from_raw_mode(source.st_mode));
         // gVisor passes on no socket of the host, unless one is mounted by name.
         let may_hold_sockets =
             kind == FileType::Directory && (spec.gvisor().is_none() || spec.has_socket_mount());
@@ -82,13 +86,19 @@ impl<'a> Share<'a> {
         let namespace =
             user_namespace(&uids, &gids).during("make the user namespace of a mount")?;
         let is_mapped = sys::map_owners(&tree, &namespace).is_ok();
+        if let Some((source, person)) = opened.as_ref().zip(person) {
+            if !is_mapped {
+                let cause = "it, or a mount below it, is on a file system that cannot map ids";
+                return Err(Error::Invalid(format!("cannot {step} without sudo: {cause}")));
+            }
+            unprivileged::check_below(source, mount, person)?;
+        }
         if mount.writable && !is_mapped && owner.uid != user.uid {
             return Err(Error::Unmappable { path: mount.source.clone(), owner });
         }
         let needs_overlay = may_hold_sockets && !mount.writable && !is_mapped;
-        let unmapped = needs_overlay.then(|| File::open(&mount.source)).transpose().during(step)?;
-        let stored =
-            mount.writable.then(|| clone_mount(&mount.source, true)).transpose().during(step)?;
+        let unmapped = needs_overlay.then(|| File::open(&path)).transpose().during(step)?;
+        let stored = mount.writable.then(|| clone_mount(&path, true)).transpose().during(step)?;
         let writable = stored.map(|tree| WritableMount { tree, owner });
         Ok(Self {
             mount,
@@ -99,15 +109,18 @@ impl<'a> Share<'a> {
         })
     }
 
-    fn attach(&self, root: &Tree) -> Result<(), Error> {
+    fn attach(&self, root: &Tree, ids: &IdRange) -> Result<(), Error> {
         let Mount { source, destination, .. } = self.mount;
         let step = format!("mount {} on {}", source.display(), destination.display());
         let view = self.unmapped.as_ref().map(|folder| {
             public_view(&path_of(folder)).and_then(|view| tree::seal(&view).map(|()| view))
         });
-        match root
-            .attach(view.transpose().during(&step)?.as_ref().unwrap_or(&self.tree), destination)
-        {
+        let (view, users) = (view.transpose().during(&step)?, ids.main_users());
+        let reached = match ids.is_unprivileged {
+            true => unprivileged::open_inside(root, destination, OFlags::PATH, &users).map(drop),
+            false => Ok(()),
+        };
+        match reached.and_then(|()| root.attach(view.as_ref().unwrap_or(&self.tree), destination)) {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
                 let advice = "it lies inside another mount, so create it there first";
                 Err(Error::Invalid(format!("cannot mount on {}: {advice}", destination.display())))
@@ -119,12 +132,17 @@ impl<'a> Share<'a> {
     }
 }
 
-/// Whose rights the sandbox has in a mount: those of `person`, if they are enough to use it. In a
+/// Whose rights the sandbox has in a mount: those of its owner, if they are enough to use it. In a
 /// folder that one of the person's groups shares, that group takes the place of their own.
-fn acting_owner(mount: &Mount, source: &Stat, mut person: User) -> Result<User, Error> {
+fn acting_owner(mount: &Mount, source: &Stat, spec: &SandboxSpec) -> Result<User, Error> {
+    let mut person = spec.owner;
     let is_shared = source.st_mode & libc::S_ISGID != 0 || source.st_uid != person.uid;
-    let is_member =
-        || groups_of(person).is_ok_and(|all| all.iter().any(|it| it.as_raw() == source.st_gid));
+    let is_member = || match &spec.unprivileged {
+        Some(credentials) => credentials.is_in(source.st_gid),
+        None => {
+            groups_of(person).is_ok_and(|all| all.iter().any(|it| it.as_raw() == source.st_gid))
+        }
+    };
     if is_shared && person.uid != 0 && is_member() {
         person.gid = source.st_gid;
     }

@@ -12,7 +12,7 @@ type Visit<'a> = dyn FnMut(BorrowedFd, &CStr, FileType) -> io::Result<()> + 'a;
 
 /// Visits everything below `top`, and follows no link. It goes on after an error, and returns the
 /// first. What has vanished, and a folder that root may not enter, is no error.
-pub(super) fn walk(top: BorrowedFd, visit: &mut Visit) -> io::Result<()> {
+pub(crate) fn walk(top: BorrowedFd, visit: &mut Visit) -> io::Result<()> {
     descend(top, c".", MAX_DEPTH, visit)
 }
 

@@ -22,6 +22,8 @@ use rustix::thread::CapabilitySet;
 use super::allowed::SYS_FCHMODAT2;
 use crate::ids::IdRange;
 use crate::tree::{Tree, path_of};
+use crate::unprivileged::open_inside;
+use crate::user::User;
 
 /// The arguments of one of the `chmod` calls.
 pub(super) struct Call {
@@ -63,7 +65,10 @@ impl Call {
 /// Carries the call out for the process whose `/proc` folder is `caller`. A file on a mount where the
 /// bits have no effect gets the rest of the mode.
 pub(super) fn change(caller: &File, call: &Call, ids: &IdRange) -> io::Result<()> {
-    let (file, who) = (open_target(caller, call)?, Credentials::of(caller)?);
+    let who = Credentials::of(caller)?;
+    let itself = User { uid: who.uid, gid: who.groups.first().copied().unwrap_or(who.uid) };
+    let users = ids.is_unprivileged.then(|| [&[itself][..], &ids.main_users()].concat());
+    let file = open_target(caller, call, users.as_deref())?;
     let found = fstat(&file)?;
     let may = |capability| who.capabilities.contains(capability) && ids.contains(found.st_uid);
     if found.st_uid != who.uid && !may(CapabilitySet::FOWNER) {
@@ -83,8 +88,9 @@ pub(super) fn change(caller: &File, call: &Call, ids: &IdRange) -> io::Result<()
     Ok(chmod(path_of(&file), mode.into())?)
 }
 
-/// Resolves the path as the caller would, and never leaves the caller's root.
-fn open_target(caller: &File, call: &Call) -> io::Result<OwnedFd> {
+/// Resolves the path as the caller would, and never leaves the caller's root. With `users`, it has
+/// only their rights in the host's folders.
+fn open_target(caller: &File, call: &Call, users: Option<&[User]>) -> io::Result<OwnedFd> {
     let flags = OFlags::PATH | OFlags::CLOEXEC;
     let open = |name: &str| openat(caller, name, flags, Mode::empty());
     let start = match call.descriptor {
@@ -111,7 +117,11 @@ fn open_target(caller: &File, call: &Call) -> io::Result<OwnedFd> {
     };
     let follows = call.flags & libc::AT_SYMLINK_NOFOLLOW == 0;
     let flags = if follows { flags } else { flags | OFlags::NOFOLLOW };
-    Ok(Tree::look_at(path_of(&open("root")?).as_ref())?.open(&whole, flags)?)
+    let root = Tree::look_at(path_of(&open("root")?).as_ref())?;
+    match users {
+        Some(users) => open_inside(&root, &whole, flags, users),
+        None => Ok(root.open(&whole, flags)?),
+    }
 }
 
 fn read_path(caller: &File, address: u64) -> io::Result<PathBuf> {

@@ -1,5 +1,6 @@
 //! The requests that are about a sandbox as a whole, and about its jobs.
 
+use std::net::TcpListener;
 use std::os::fd::OwnedFd;
 
 use outgate_api::channel::{Receiver, Sender};
@@ -10,12 +11,14 @@ use super::command::Commands;
 use super::ports::Listener;
 use super::requests::{Reply, Request, Status};
 use super::session::Expiry;
-use crate::error::Error;
+use crate::error::{During, Error};
 use crate::exit::OWN_FAILURE;
+use crate::unprivileged::check_loopback;
 
 /// A client that has sent a request.
 pub(super) struct Caller {
     pub(super) request: Request,
+    pub(super) is_root: bool,
     pub(super) socket: Option<OwnedFd>,
     pub(super) replies: Sender<Reply>,
     /// It ends when the client hangs up.
@@ -25,7 +28,7 @@ pub(super) struct Caller {
 impl Commands<'_> {
     /// Carries a request out, and answers it.
     pub(super) async fn answer(self, caller: Caller) {
-        let Caller { request, socket, mut replies, mut presence } = caller;
+        let Caller { request, is_root, socket, mut replies, mut presence } = caller;
         let (Self { instance, init, gateway, session, .. }, name) =
             (self, &self.instance.spec.name);
         let reply = async {
@@ -62,7 +65,11 @@ impl Commands<'_> {
                 }
                 Request::Forward(port) => {
                     let socket = socket.ok_or(Error::Invalid("no socket was sent".into()))?;
-                    let listener = Listener::open(socket.into(), port, gateway, name).await?;
+                    let socket = TcpListener::from(socket);
+                    if !is_root {
+                        check_loopback(socket.local_addr().during("use the socket")?.ip())?;
+                    }
+                    let listener = Listener::open(socket, port, gateway, name).await?;
                     let _ = replies.send(&Reply::Done, &[]).await;
                     tokio::select! { _ = presence.recv() => {}, () = listener.serve(init, gateway, name) => {} }
                 }

@@ -11,6 +11,7 @@ use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
+use outgate_api::actor::Claim;
 use outgate_api::channel::{self, Receiver, Sender};
 use outgate_api::client::Client;
 use outgate_api::control::{Attachment, Sandbox};
@@ -60,6 +61,11 @@ impl GatewayHandle {
         let (folder, lease) = timeout(JOIN_DEADLINE, join).await.during("start a gateway")??;
         registration.link_gateway(&folder).during("register the sandbox's gateway")?;
         Ok(Self { client: Client::on_demand(folder), lease: Some(lease) })
+    }
+
+    /// Has the records of its changes name this person.
+    pub(super) fn acting_for(self, claim: Claim) -> Self {
+        Self { client: self.client.acting_for(claim), ..self }
     }
 
     /// Attaches a sandbox, and sets each secret's variable in `spec` to its placeholder. Only the

@@ -6,6 +6,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
+use outgate_api::actor::Actor;
 use outgate_api::client::{self, Client};
 use outgate_api::control::{Command, Sandbox};
 use outgate_api::record::{Entry, Event, Identity};
@@ -31,9 +32,10 @@ impl LateRecords {
         gateway: &Client,
         command: &Command,
     ) -> Result<(), client::Error> {
+        let actor = Actor::of(0, None, gateway.claim().clone());
         match gateway.report(&self.sandbox.name, command).await {
             Err(client::Error::NoDaemon(_))
-                if self.parents.iter().any(|it| self.leave(it, command).is_ok()) =>
+                if self.parents.iter().any(|it| self.leave(it, command, &actor).is_ok()) =>
             {
                 Ok(())
             }
@@ -41,12 +43,12 @@ impl LateRecords {
         }
     }
 
-    fn leave(&self, parent: &Path, command: &Command) -> io::Result<()> {
+    fn leave(&self, parent: &Path, command: &Command, actor: &Actor) -> io::Result<()> {
         let folder = parent.join(LATE_RECORDS);
         let now = Timestamp::now();
         let entry = Entry {
             occurred: Some(now),
-            ..command.clone().entry(self.sandbox.entry(Event::Command), &Default::default())
+            ..command.clone().entry(self.sandbox.entry(Event::Command), actor)
         };
         let text = serde_json::to_vec(&LateRecord { version: LateRecord::VERSION, entry })?;
         let name = format!("{:020}-{}.json", now.as_nanosecond(), self.sandbox.id);

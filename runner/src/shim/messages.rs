@@ -5,6 +5,7 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use outgate_api::actor::Claim;
 use outgate_api::control::Sandbox;
 use serde::{Deserialize, Serialize};
 
@@ -18,6 +19,8 @@ pub(crate) struct Create {
     pub(crate) gateway: GatewayChoice,
     #[serde(with = "raw_path")]
     pub(crate) runtime_dir: PathBuf,
+    /// Who makes the sandbox, and why.
+    pub(crate) claim: Claim,
 }
 
 /// Which gateway is to guard a new sandbox.
@@ -42,6 +45,8 @@ pub enum GatewayChoice {
 /// From the shim.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Event {
+    /// A launcher's first. It comes with both ends of the pipe that is the shim's stderr.
+    Warnings,
     /// The sandbox is guarded, and takes commands.
     Ready(Box<Sandbox>),
     /// It is gone, and its records are written. The error says why it failed to start or to end.

@@ -3,6 +3,7 @@
 //! It builds the root, has a gateway guard the network, boots the runtime, and then serves clients.
 //! It outlives the daemon and, unless the sandbox is a `run`'s, the command that started it.
 
+mod calls;
 mod command;
 mod control;
 mod gateway;
@@ -15,6 +16,7 @@ pub(crate) mod requests;
 mod serve;
 mod session;
 
+use std::fs::File;
 use std::future::pending;
 use std::io;
 use std::os::fd::AsFd;
@@ -22,6 +24,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use outgate_api::actor::Claim;
+use outgate_api::broker::LAUNCHER;
 use outgate_api::channel::{self, Receiver, Sender};
 use outgate_api::client::Client;
 use outgate_api::control::{Attachment, Attribution, Command, Sandbox};
@@ -52,11 +56,14 @@ use crate::mux::Connection;
 use crate::process::Init;
 use crate::registry::{REMOVED, Registration, Registry};
 use crate::spec::{Publish, Runtime, SandboxSpec};
-use crate::sys;
 use crate::thread::in_parallel;
+use crate::{launcher, sys, unprivileged};
 
-/// Runs as a shim, if this process was started as one.
+/// Runs as a shim or as a launcher, if this process was started as one.
 pub fn run_as_shim() -> Option<io::Result<()>> {
+    if std::env::args_os().nth(1).is_some_and(|role| role == LAUNCHER) {
+        return Some(launcher::run());
+    }
     std::env::args_os().next().filter(|name| name == PROGRAM)?;
     Some(block_on(run()))
 }
@@ -80,9 +87,9 @@ struct Shim {
 }
 
 /// The command that started the shim.
-struct Creator {
-    events: Sender<Event>,
-    messages: Receiver<Create>,
+pub(crate) struct Creator {
+    pub(crate) events: Sender<Event>,
+    pub(crate) messages: Receiver<Create>,
 }
 
 /// Why a sandbox ends before its commands or its time limits say so.
@@ -98,15 +105,26 @@ async fn run() -> io::Result<()> {
     // Signals from the terminal are for the command that started us.
     rustix::process::setsid()?;
     sys::close_inherited_on_exec();
-    let mut signals = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
     let (events, messages) =
         channel::open(io::stdin().as_fd().try_clone_to_owned()?, MAX_MESSAGE_BYTES)?;
     let mut creator = Creator { events, messages };
     let Some((create, _)) = creator.messages.recv().await.map_err(io::Error::other)? else {
         return Ok(());
     };
+    own(create, creator, None).await
+}
 
+/// Makes a sandbox, and owns it until it ends. A launcher's `place` is held for just that long.
+pub(crate) async fn own(
+    create: Create,
+    mut creator: Creator,
+    place: Option<File>,
+) -> io::Result<()> {
+    let mut signals = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
     let (mut shim, is_run) = (Shim::default(), create.spec.attachment.one_command);
+    // The reason for making a sandbox is no reason for its time limit to end it.
+    let reason = create.claim.reason.clone().filter(|_| is_run);
+    let last_claim = Claim { reason, ..create.claim.clone() };
     let started = tokio::select! {
         started = shim.start(create) => started,
         () = creator.gone() => Err(Error::Reported("the start was interrupted".into())),
@@ -114,11 +132,12 @@ async fn run() -> io::Result<()> {
     };
     let outcome = match started {
         Ok((sandbox, init, listener)) => {
-            match creator.events.send(&Event::Ready(sandbox.into()), &[]).await {
-                Ok(()) => {
+            let ready = Event::Ready(sandbox.into());
+            match timeout(CREATOR_PATIENCE, creator.events.send(&ready, &[])).await {
+                Ok(Ok(())) => {
                     shim.serve(init, listener, is_run.then_some(&mut creator), &mut signals).await
                 }
-                Err(_) => Ok(()),
+                Ok(Err(_)) | Err(_) => Ok(()),
             }
         }
         Err(error) => Err(error),
@@ -126,12 +145,13 @@ async fn run() -> io::Result<()> {
     let outcome = outcome.map_err(|error| error_chain(&error));
     // Freeing a disk takes longer the more was written to it, and a `run` need not wait for that.
     let _disk = shim.instance.as_ref().filter(|_| is_run).and_then(Instance::keep_disk);
-    let Clients { removers, readers } = shim.release(outcome.as_ref().err()).await;
+    let Clients { removers, readers, .. } = shim.release(outcome.as_ref().err(), last_claim).await;
+    drop(place);
 
     for mut remover in removers {
         let _ = remover.write_all(outcome.as_ref().err().map_or(REMOVED, |it| it).as_bytes()).await;
     }
-    let _ = creator.events.send(&Event::Ended(outcome), &[]).await;
+    let _ = timeout(CREATOR_PATIENCE, creator.events.send(&Event::Ended(outcome), &[])).await;
     // The reader of a run's output may take as long as it likes.
     if is_run {
         creator.gone().await;
@@ -143,13 +163,17 @@ async fn run() -> io::Result<()> {
 impl Shim {
     /// No runtime starts before its network is guarded.
     async fn start(&mut self, create: Create) -> Result<(Sandbox, Init, UnixListener), Error> {
-        let Create { mut spec, gateway, runtime_dir } = create;
+        let Create { mut spec, gateway, runtime_dir, claim } = create;
         let registry = Registry::new(&runtime_dir);
         let (registration, listener) = registry.register(&spec.name).await?;
         let registration = self.registration.insert(registration);
         let ((ca, trust), attachment) = (Trust::pending(), std::mem::take(&mut spec.attachment));
         (spec.trust, spec.attachment.one_command) = (Some(trust), attachment.one_command);
-        let sockets = spec.publish.iter().map(Publish::bind).collect::<Result<Vec<_>, _>>()?;
+        let bind = |route: &Publish| match &spec.unprivileged {
+            Some(person) => unprivileged::bind(route, person),
+            None => route.bind(),
+        };
+        let sockets = spec.publish.iter().map(bind).collect::<Result<Vec<_>, _>>()?;
 
         // The root is built while the gateway starts. Its errors come first: they are the user's.
         let building = self.building.insert(spawn_blocking(|| build(spec, runtime_dir)));
@@ -161,7 +185,7 @@ impl Shim {
             GatewayChoice::OnDemand { .. } => Vec::new(),
         };
         let joined = GatewayHandle::join(gateway, &registry, registration).await;
-        let gateway = joined.map(|gateway| &*self.gateway.insert(gateway));
+        let gateway = joined.map(|gateway| &*self.gateway.insert(gateway.acting_for(claim)));
         // A CA that cannot be had stops only a sandbox that needs it at once, below.
         let bundle = async { gateway.as_ref().ok()?.client.ca().await.ok() }.await;
         let trusts_ca = bundle.map(move |bundle| ca.send(bundle.pem)).is_some();
@@ -259,7 +283,10 @@ impl Shim {
     }
 
     /// Ends the sandbox, and returns once its records are written and its name is free.
-    async fn release(mut self, failure: Option<&String>) -> Clients {
+    /// They name `claim`, unless someone has removed it.
+    async fn release(mut self, failure: Option<&String>, claim: Claim) -> Clients {
+        let claim = self.clients.remover.take().unwrap_or(claim);
+        self.gateway = self.gateway.map(|gateway| gateway.acting_for(claim));
         if let Some(building) = self.building {
             // A disk may take minutes to build. The next sweep removes what is left of it.
             let _ = timeout(LAST_CALL, building).await;
@@ -301,7 +328,7 @@ async fn any([terminate, interrupt]: &mut [Signal; 2]) {
 
 /// A socket of the host is a way out that the firewall does not see, so the journal must hear of it.
 async fn record_sockets(spec: &SandboxSpec, gateway: &Client) -> Result<(), Error> {
-    for mount in spec.mounts.iter().filter(|mount| mount.is_socket()) {
+    for mount in spec.socket_mounts() {
         let source = mount.source.canonicalize().during("find the socket")?;
         let detail = format!(
             "the host's socket {} is shared as {}",
@@ -326,5 +353,7 @@ fn build(spec: SandboxSpec, runtime_dir: PathBuf) -> Result<(Instance, SandboxNe
 
 /// For killed commands to be recorded, and for their clients to hear of it.
 const LAST_CALL: Duration = Duration::from_secs(5);
+/// A creator that does not read must not keep a sandbox that nobody can remove.
+const CREATOR_PATIENCE: Duration = Duration::from_secs(60);
 /// The `command` of the record of a shim's own failure. Version 1 of the journal spells it so.
 const FAILURE_COMMAND: &str = "outgate-keeper";

@@ -6,6 +6,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
+use outgate_api::shim::Access;
 use serde::{Deserialize, Serialize};
 
 use crate::exit::Exit;
@@ -29,6 +30,20 @@ pub(crate) enum Request {
     Follow(u64),
     /// Sends a job this signal, or else kills it and all that it has started.
     Kill(u64, Option<u8>),
+}
+
+impl Request {
+    /// What a caller who is not root needs for it, or `None` if it is root's alone.
+    pub(crate) fn access(&self) -> Option<Access> {
+        match self {
+            Self::Status => Some(Access::Look),
+            Self::Pause | Self::Resume | Self::Extend(_) => Some(Access::Manage),
+            Self::Exec(_) | Self::Forward(_) | Self::Jobs | Self::Follow(_) | Self::Kill(..) => {
+                Some(Access::Use)
+            }
+            Self::Snapshot(_) => None,
+        }
+    }
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]

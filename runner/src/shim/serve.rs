@@ -4,16 +4,16 @@ use std::pin::pin;
 
 use futures_util::FutureExt;
 use futures_util::stream::{FuturesUnordered, StreamExt};
-use outgate_api::channel;
+use outgate_api::actor::Claim;
 use outgate_api::http::accepted;
 use outgate_api::shim::Secrets;
 use outgate_guest::protocol::Report;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::AsyncWriteExt;
 use tokio::net::{UnixListener, UnixStream};
 
+use super::calls::{Call, Heard, hear};
 use super::command::Commands;
-use super::control::Caller;
-use super::requests::{ExecOptions, MAX_MESSAGE_BYTES, Request};
+use super::requests::{ExecOptions, Request};
 use crate::mux::Connection;
 use crate::process::{deadline, reach};
 use crate::registry::Verb;
@@ -23,6 +23,8 @@ use crate::registry::Verb;
 pub(super) struct Clients {
     /// They wait to hear that it is gone.
     pub(super) removers: Vec<UnixStream>,
+    /// Who asked for that.
+    pub(super) remover: Option<Claim>,
     /// Their commands have ended, and they may still be reading the output.
     pub(super) readers: Vec<Connection>,
 }
@@ -34,14 +36,6 @@ pub(super) enum Stop<T> {
     Interrupted(T),
     /// The runtime has died, and can boot again. New clients wait on this listener.
     BootAgain(UnixListener),
-}
-
-/// What a client wants.
-enum Call {
-    Command(Verb, ExecOptions, UnixStream),
-    Secrets(UnixStream),
-    Remove(UnixStream),
-    Other(Box<Caller>),
 }
 
 /// Returns with every command killed and recorded.
@@ -62,7 +56,15 @@ pub(super) async fn serve<T>(
     );
     let (mut idle, mut interrupted, mut expired) =
         (deadline(spec.idle), pin!(interrupted), pin!(session.expired()));
-    let run = async |verb, options, stream| (verb, commands.serve(stream, verb, options).await);
+    let run = async |claim, verb, options, stream| {
+        let gateway = &gateway.clone().acting_for(claim);
+        (verb, Commands { gateway, ..commands }.serve(stream, verb, options).await)
+    };
+    let answer = async |claim, caller| {
+        let gateway = &gateway.clone().acting_for(claim);
+        Commands { gateway, ..commands }.answer(caller).await;
+    };
+    let owner = spec.unprivileged.as_ref().map(|owner| owner.uid);
     let mut last_report = Report::Removed;
     let interruption = loop {
         tokio::select! {
@@ -87,30 +89,38 @@ pub(super) async fn serve<T>(
                 last_report = Report::Outlived;
                 break None;
             }
-            Some(call) = callers.next() => match call {
+            Some(heard) = callers.next() => match heard {
                 None => {}
-                Some(Call::Command(verb, options @ ExecOptions { detach: true, .. }, stream)) => {
-                    jobs.push(run(verb, options, stream));
+                Some(Heard { is_limited: true, .. })
+                    if running.len() + jobs.len() + others.len() + clients.readers.len() >= MAX_CALLS =>
+                {
+                    clients.readers.retain(|reader| !reader.is_closed());
+                }
+                Some(Heard { claim, call: Call::Command(verb, options @ ExecOptions { detach: true, .. }, stream), .. }) => {
+                    jobs.push(run(claim, verb, options, stream));
                     idle = deadline(spec.idle);
                 }
-                Some(Call::Command(verb, options, stream)) => running.push(run(verb, options, stream).boxed_local()),
-                Some(Call::Other(caller)) => match caller.request {
+                Some(Heard { claim, call: Call::Command(verb, options, stream), .. }) => {
+                    running.push(run(claim, verb, options, stream).boxed_local());
+                }
+                Some(Heard { claim, call: Call::Other(caller), .. }) => match caller.request {
                     Request::Pause | Request::Resume | Request::Extend(_) | Request::Snapshot(_) => {
-                        running.push(commands.answer(*caller).map(|()| (Verb::Request, None)).boxed_local());
+                        running.push(answer(claim, *caller).map(|()| (Verb::Request, None)).boxed_local());
                     }
-                    _ => others.push(commands.answer(*caller)),
+                    _ => others.push(answer(claim, *caller)),
                 },
-                Some(Call::Secrets(mut stream)) => {
+                Some(Heard { call: Call::Secrets(mut stream), .. }) => {
                     let answer = serde_json::to_vec(secrets).unwrap_or_default();
                     tokio::spawn(async move { stream.write_all(&answer).await });
                 }
-                Some(Call::Remove(stream)) => {
+                Some(Heard { claim, call: Call::Remove(stream), .. }) => {
+                    clients.remover = Some(claim);
                     clients.removers.push(stream);
                     break None;
                 }
             },
             connection = listener.accept() => {
-                callers.extend(accepted(connection).await.map(|(stream, _)| hear(stream)));
+                callers.extend(accepted(connection).await.map(|(stream, _)| hear(stream, owner)));
             }
             () = reach(idle), if running.is_empty() && !instance.is_paused() => break None,
         }
@@ -135,29 +145,8 @@ pub(super) async fn serve<T>(
     interruption.map(Stop::Interrupted).or(listener.map(Stop::BootAgain)).unwrap_or(Stop::Ended)
 }
 
-/// What a client wants. The folder's mode keeps others out, and this holds even if that is changed.
-async fn hear(mut stream: UnixStream) -> Option<Call> {
-    stream.peer_cred().ok().filter(|peer| peer.uid() == 0)?;
-    match Verb::decode(stream.read_u8().await.ok()?)? {
-        verb @ (Verb::Run | Verb::Exec | Verb::Copy) => {
-            Some(Call::Command(verb, ExecOptions::default(), stream))
-        }
-        Verb::Secrets => Some(Call::Secrets(stream)),
-        Verb::Remove => Some(Call::Remove(stream)),
-        Verb::Request => {
-            let (replies, mut presence) =
-                channel::open(stream.into_std().ok()?.into(), MAX_MESSAGE_BYTES).ok()?;
-            let (request, mut sockets) = presence.recv().await.ok()??;
-            let socket = sockets.pop();
-            let Request::Exec(options) = request else {
-                return Some(Call::Other(Caller { request, socket, replies, presence }.into()));
-            };
-            let stream = std::os::unix::net::UnixStream::from(socket?);
-            stream.set_nonblocking(true).ok()?;
-            Some(Call::Command(Verb::Exec, options, UnixStream::from_std(stream).ok()?))
-        }
-    }
-}
-
+/// The commands, jobs and ports that a person who is not root can have in one sandbox. Each takes threads
+/// and memory of the shim, which are outside the sandbox's limits.
+const MAX_CALLS: usize = 256;
 /// A `forward` never ends by itself, so this is short.
 const LAST_REPLIES: std::time::Duration = std::time::Duration::from_millis(100);

@@ -10,6 +10,7 @@ use rustls::pki_types::CertificateDer;
 use super::{MAX_STORE_BYTES, keystore};
 use crate::SandboxSpec;
 use crate::tree::Tree;
+use crate::unprivileged::act_as;
 
 /// For a runtime that is not in the root.
 pub(super) const KEYSTORE: &str = "/etc/ssl/outgate/cacerts";
@@ -39,7 +40,11 @@ pub(super) fn stores(
 
 /// Adds [`KEYSTORE`] to Java's options, unless the sandbox's Java has one of the [`stores`].
 pub(super) fn set_options(spec: &SandboxSpec, root: &Tree, env: &mut BTreeMap<OsString, OsString>) {
-    let is_runtime = |folder: &Path| STORES_IN_HOME.iter().any(|it| folder.join(it).exists());
+    let has_store = |folder: &Path| STORES_IN_HOME.iter().any(|it| folder.join(it).exists());
+    let is_runtime = |folder: &Path| match &spec.unprivileged {
+        Some(person) => act_as(person, || Ok(has_store(folder))).unwrap_or(false),
+        None => has_store(folder),
+    };
     let is_brought = java_home(&spec.env[spec.image_env().len()..]).is_some()
         || spec.mounts.iter().any(|mount| is_runtime(&mount.source));
     if is_brought || stores(spec, root).is_empty() {

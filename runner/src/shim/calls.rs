@@ -1,0 +1,104 @@
+//! Hears who is calling a shim, and what they want.
+
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use outgate_api::actor::Claim;
+use outgate_api::broker::MAX_MESSAGE_BYTES as MAX_SHORT_BYTES;
+use outgate_api::channel;
+use outgate_api::shim::{Access, INTRODUCTION_VERB, Introduction};
+use tokio::io::AsyncReadExt;
+use tokio::net::UnixStream;
+use tokio::time::timeout;
+
+use super::control::Caller;
+use super::requests::{ExecOptions, MAX_MESSAGE_BYTES, Request};
+use crate::registry::Verb;
+
+/// A call that its caller may make.
+pub(super) struct Heard {
+    pub(super) claim: Claim,
+    pub(super) call: Call,
+    /// It may last, and its caller is not root.
+    pub(super) is_limited: bool,
+}
+
+/// What a client wants.
+pub(super) enum Call {
+    Command(Verb, ExecOptions, UnixStream),
+    Secrets(UnixStream),
+    Remove(UnixStream),
+    Other(Box<Caller>),
+}
+
+/// Only root can connect: the folder's mode keeps others out, and this holds even if that is changed.
+/// But the daemon may have passed its connection on. `owner` has made the sandbox without sudo.
+pub(super) async fn hear(mut stream: UnixStream, owner: Option<u32>) -> Option<Heard> {
+    stream.peer_cred().ok().filter(|peer| peer.uid() == 0)?;
+    let first = stream.read_u8().await.ok()?;
+    if first != INTRODUCTION_VERB {
+        let call = hear_call(stream, first, None).await?;
+        return Some(Heard { claim: Claim::default(), call, is_limited: false });
+    }
+    let (sender, mut receiver) =
+        channel::open::<(), _>(stream.into_std().ok()?.into(), MAX_SHORT_BYTES).ok()?;
+    let (Introduction { claim, permit }, _) = receiver.recv().await.ok()??;
+    let mut stream = adopt(channel::into_socket(sender, receiver).ok()?)?;
+    let call = async {
+        let verb = stream.read_u8().await.ok()?;
+        hear_call(stream, verb, permit.map(|it| it.uid)).await
+    };
+    let Some(permit) = permit else {
+        return Some(Heard { claim, call: call.await?, is_limited: false });
+    };
+    let call = timeout(PATIENCE, call).await.ok()??;
+    let needed = match &call {
+        Call::Command(..) => Access::Use,
+        Call::Remove(_) => Access::Manage,
+        Call::Other(caller) => caller.request.access()?,
+        Call::Secrets(_) => return None,
+    };
+    let is_limited = needed == Access::Use;
+    let may = needed <= permit.access && (!is_limited || owner == Some(permit.uid));
+    may.then_some(Heard { claim, call, is_limited })
+}
+
+/// `person` is the caller, unless that is root.
+async fn hear_call(stream: UnixStream, verb: u8, person: Option<u32>) -> Option<Call> {
+    let is_root = person.is_none();
+    match Verb::decode(verb)? {
+        verb @ (Verb::Run | Verb::Exec | Verb::Copy) => {
+            Some(Call::Command(verb, ExecOptions::default(), stream))
+        }
+        Verb::Secrets => Some(Call::Secrets(stream)),
+        Verb::Remove => Some(Call::Remove(stream)),
+        Verb::Request => {
+            let limit = if is_root { MAX_MESSAGE_BYTES } else { MAX_SHORT_BYTES };
+            let (replies, mut presence) =
+                channel::open(stream.into_std().ok()?.into(), limit).ok()?;
+            let (request, mut sockets) = presence.recv().await.ok()??;
+            let socket = sockets.pop();
+            let Request::Exec(options) = request else {
+                let caller = Caller { request, is_root, socket, replies, presence };
+                return Some(Call::Other(caller.into()));
+            };
+            // We write as root, so it must lead to the caller, and not to a service of the host.
+            let stream = adopt(socket?)?;
+            let peer = stream.peer_cred().ok()?.uid();
+            person.is_none_or(|uid| uid == peer).then_some(Call::Command(
+                Verb::Exec,
+                options,
+                stream,
+            ))
+        }
+    }
+}
+
+fn adopt(socket: OwnedFd) -> Option<UnixStream> {
+    let stream = std::os::unix::net::UnixStream::from(socket);
+    stream.set_nonblocking(true).ok()?;
+    UnixStream::from_std(stream).ok()
+}
+
+/// A client says what it wants at once.
+const PATIENCE: Duration = Duration::from_secs(10);
