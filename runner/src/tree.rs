@@ -70,7 +70,16 @@ impl Tree {
 
     /// Attaches `mount` on the existing `path`.
     pub(crate) fn attach(&self, mount: &OwnedFd, path: &Path) -> io::Result<()> {
-        let target = self.open(path, OFlags::PATH)?;
+        self.attach_on(mount, self.open(path, OFlags::PATH)?, path)
+    }
+
+    /// The same for a `path` that has been opened as `target`.
+    pub(crate) fn attach_on(
+        &self,
+        mount: &OwnedFd,
+        target: OwnedFd,
+        path: &Path,
+    ) -> io::Result<()> {
         let identity = |fd| fstat(fd).map(|stat| (stat.st_dev, stat.st_ino));
         if identity(&target)? == identity(&self.0)? {
             return Err(io::Error::other(format!("{} is a link to the root", path.display())));

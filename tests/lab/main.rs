@@ -57,6 +57,7 @@ mod processes;
 mod quarantine;
 mod relay;
 mod reload;
+mod roles;
 mod rules;
 mod run;
 mod runtimes;

@@ -116,11 +116,12 @@ impl<'a> Share<'a> {
             public_view(&path_of(folder)).and_then(|view| tree::seal(&view).map(|()| view))
         });
         let (view, users) = (view.transpose().during(&step)?, ids.main_users());
-        let reached = match ids.is_unprivileged {
-            true => unprivileged::open_inside(root, destination, OFlags::PATH, &users).map(drop),
-            false => Ok(()),
+        let target = match ids.is_unprivileged {
+            true => unprivileged::open_inside(root, destination, OFlags::PATH, &users),
+            false => root.open(destination, OFlags::PATH).map_err(Into::into),
         };
-        match reached.and_then(|()| root.attach(view.as_ref().unwrap_or(&self.tree), destination)) {
+        let mount = view.as_ref().unwrap_or(&self.tree);
+        match target.and_then(|target| root.attach_on(mount, target, destination)) {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
                 let advice = "it lies inside another mount, so create it there first";
                 Err(Error::Invalid(format!("cannot mount on {}: {advice}", destination.display())))
