@@ -15,9 +15,9 @@ use outgate_common::descriptors::{Descriptors, Index};
 use serde::{Deserialize, Serialize};
 
 use crate::cgroup::{CgroupState, PendingCgroup, WorkerCgroup};
-use crate::datapath::{map_fd, program, take};
 use crate::error::{Error, Step};
 use crate::gateway::Gateway;
+use crate::object::{map_fd, program, take};
 use crate::sys::{self, SocketHook};
 
 /// It refuses everything until it is given its [`FilterRules`].

@@ -5,16 +5,16 @@ use std::panic::resume_unwind;
 use std::path::PathBuf;
 use std::thread;
 
-use aya::maps::{HashMap, Map, MapData, ProgramArray, RingBuf, SockMap};
+use aya::maps::{HashMap, MapData, ProgramArray, RingBuf, SockMap};
 use aya::programs::{Program, ProgramFd, SchedClassifier, SkLookup};
 use aya::{Ebpf, EbpfLoader};
-use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
 
 use crate::entry::{self, Target};
-use crate::error::{Error, Step, missing};
+use crate::error::{Error, Step};
 use crate::event::{self, EventHandler};
 use crate::flow_maps::FlowMaps;
 use crate::layout;
+use crate::object::{map_fd, mount_bpffs, program, take};
 use crate::process::ProcessMaps;
 use crate::sandbox_table::SandboxTable;
 use crate::socket_hook::{OWNERS, SocketHook};
@@ -148,43 +148,10 @@ fn verify_classifiers(programs: &mut Ebpf) -> Result<(), Error> {
     })
 }
 
-/// A file system that is attached nowhere, and goes with its descriptor.
-pub(crate) fn mount_bpffs() -> rustix::io::Result<OwnedFd> {
-    let context = fsopen("bpf", FsOpenFlags::FSOPEN_CLOEXEC)?;
-    fsconfig_create(&context)?;
-    fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())
-}
-
-pub(crate) fn map_fd(programs: &Ebpf, name: &str) -> Result<OwnedFd, Error> {
-    use Map::{HashMap, LpmTrie, ProgramArray, RingBuf, SkStorage, SockMap};
-    let Some(
-        HashMap(map) | LpmTrie(map) | ProgramArray(map) | RingBuf(map) | SkStorage(map)
-        | SockMap(map),
-    ) = programs.map(name)
-    else {
-        return Err(missing(name));
-    };
-    map.fd().as_fd().try_clone_to_owned().step("hold a map")
-}
-
 fn classifier(programs: &mut Ebpf, name: &str) -> Result<ProgramFd, Error> {
     let step = format!("hold the eBPF program {name}");
     let classifier: &mut SchedClassifier = program(programs, name)?;
     classifier.fd().step(&step)?.try_clone().step(&step)
-}
-
-pub(crate) fn program<'a, T>(programs: &'a mut Ebpf, name: &str) -> Result<&'a mut T, Error>
-where
-    &'a mut T: TryFrom<&'a mut Program, Error = aya::programs::ProgramError>,
-{
-    programs.program_mut(name).ok_or_else(|| missing(name))?.try_into().step("open a program")
-}
-
-pub(crate) fn take<T>(programs: &mut Ebpf, name: &str) -> Result<T, Error>
-where
-    T: TryFrom<Map, Error = aya::maps::MapError>,
-{
-    programs.take_map(name).ok_or_else(|| missing(name))?.try_into().step("open a map")
 }
 
 /// All maps but the connect filter's, of which each daemon's workers have their own.

@@ -2,7 +2,7 @@
 
 use aya::programs::{ProgramError, SchedClassifier, TestRun, TestRunOptions};
 
-use crate::datapath::{self, Datapath};
+use crate::datapath::Datapath;
 use crate::error::Step;
 use crate::{Error, Event, SandboxId, Settings, layout};
 
@@ -63,7 +63,7 @@ impl Programs {
         origin: u32,
         frame: &[u8],
     ) -> Result<(Fate, Vec<Event>), Error> {
-        let program = datapath::program(&mut self.0.programs, program)?;
+        let program = crate::object::program(&mut self.0.programs, program)?;
         let fate = run(program, Self::ID, origin, frame).step("run a program")?;
         let mut events = Vec::new();
         self.0.events(&mut |_, event| events.push(event));

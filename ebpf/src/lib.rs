@@ -24,6 +24,7 @@ mod layout;
 mod listeners;
 mod namespace;
 mod netlink;
+mod object;
 mod process;
 mod refusal;
 mod routes;

@@ -7,9 +7,9 @@ use aya::Ebpf;
 use aya::maps::{HashMap, MapData};
 use serde::{Deserialize, Serialize};
 
-use crate::datapath::{map_fd, take};
 use crate::error::{Error, Step};
 use crate::layout::{PROCESSES_EACH, ProcessNumbers, RawProcess};
+use crate::object::{map_fd, take};
 use crate::sandbox_id::SandboxId;
 use crate::sys;
 

@@ -14,9 +14,9 @@ use aya::maps::MapData;
 use aya::programs::{CgroupAttachMode, CgroupSock};
 use aya::{Ebpf, EbpfLoader};
 
-use crate::datapath::{mount_bpffs, program};
 use crate::error::{Error, Step};
 use crate::kernel_types::KernelTypes;
+use crate::object::{mount_bpffs, program};
 use crate::{cgroup, sys};
 
 /// Dropping it detaches the hook.

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use aya::programs::ProgramError;
 
 use super::frames::{Family, LINK_MAC, Packet};
-use crate::datapath::{self, Datapath};
+use crate::datapath::Datapath;
 pub(super) use crate::fuzz::{Fate, GATEWAY_VETH, HOST, LINK, NEIGHBOUR, run};
 use crate::{Event, Refusal, SandboxId, Settings, layout};
 
@@ -97,7 +97,7 @@ impl Rig {
         frame: &[u8],
     ) -> Result<Fate, ProgramError> {
         run(
-            datapath::program(&mut self.datapath.programs, program).unwrap(),
+            crate::object::program(&mut self.datapath.programs, program).unwrap(),
             self.id,
             origin,
             frame,
