@@ -32,7 +32,6 @@ mod verdict;
 mod write;
 mod yaml;
 
-pub use advice::Attempt;
 pub use decision::Decision;
 pub use destination::{Destination, InvalidDestination, Place};
 pub use diff::{Access, Change, Diff, Example, Route};
@@ -40,8 +39,8 @@ pub use errors::{Errors, Problem};
 pub use guard::Guard;
 pub use ingress::{Ingress, Peer};
 pub use judge::{
-    Ask, AskedRule, Judge, Lookup, NameDecision, NotAsked, Permit, Question, Refs, RequestDecision,
-    Summary,
+    Ask, AskedRule, Attempt, Judge, Lookup, NameDecision, NotAsked, Permit, Question, Refs,
+    RequestDecision, Summary,
 };
 pub use limits::{InvalidSize, Limits, parse_size};
 pub use lint::{Miss, Risk, Warning, Warnings, risk};

@@ -32,7 +32,7 @@ use crate::questions;
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
     /// Guard a veth or tap; returns once enforcement is on
-    Attach(attach::Args),
+    Attach(Box<attach::Args>),
     /// Stop guarding a sandbox; its interface stays blocked
     Detach {
         name: String,

@@ -2,8 +2,5 @@
 //!
 //! Neither is guessed from a reason. Each is found by asking the judge.
 
-mod attempt;
 mod overrides;
 mod remedy;
-
-pub use self::attempt::Attempt;

@@ -3,9 +3,8 @@
 use std::collections::HashSet;
 use std::net::SocketAddr;
 
-use super::Attempt;
 use crate::decision::Decision;
-use crate::judge::{Judge, RuleView};
+use crate::judge::{Attempt, Judge, RuleView};
 use crate::lint::sample;
 use crate::name::Hostname;
 use crate::peer::peer_rule;

@@ -1,7 +1,6 @@
 //! The one rule that would let an attempt pass.
 
-use super::Attempt;
-use crate::judge::{Judge, RuleView};
+use crate::judge::{Attempt, Judge, RuleView};
 use crate::name::Hostname;
 use crate::peer::peer_rule;
 use crate::policy::Policy;

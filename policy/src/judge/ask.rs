@@ -7,8 +7,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::{Judge, RuleView};
-use crate::advice::Attempt;
+use super::{Attempt, Judge, RuleView};
 use crate::decision::Decision;
 use crate::index::PeerRules;
 use crate::name::Hostname;

@@ -3,8 +3,7 @@
 
 use std::sync::Arc;
 
-use super::{Judge, RuleView};
-use crate::advice::Attempt;
+use super::{Attempt, Judge, RuleView};
 use crate::decision::Decision;
 use crate::destination::Place;
 use crate::name::Hostname;

@@ -2,8 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use super::{Ask, Judge, Lookup, Question};
-use crate::advice::Attempt;
+use super::{Ask, Attempt, Judge, Lookup, Question};
 use crate::decision::Decision;
 use crate::destination::{Destination, Place};
 use crate::name::Hostname;

@@ -2,6 +2,7 @@
 
 mod ask;
 mod asked_rule;
+mod attempt;
 mod ceiling;
 mod destination;
 mod peer;
@@ -18,6 +19,7 @@ use jiff::Timestamp;
 
 pub use self::ask::Ask;
 pub use self::asked_rule::{AskedRule, NotAsked};
+pub use self::attempt::Attempt;
 pub use self::permit::{NameDecision, Permit};
 pub use self::query::{Lookup, Question};
 pub use self::request::{Refs, RequestDecision};

@@ -3,8 +3,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use super::{Judge, NameDecision};
-use crate::advice::Attempt;
+use super::{Attempt, Judge, NameDecision};
 use crate::decision::Decision;
 use crate::name::Hostname;
 use crate::verdict::{Protocol, Reason, Verdict};

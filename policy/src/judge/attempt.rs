@@ -4,8 +4,8 @@ use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 
+use super::Judge;
 use crate::decision::Decision;
-use crate::judge::Judge;
 use crate::name::Hostname;
 use crate::requests::{GitService, Request};
 use crate::verdict::{Protocol, Reason};
@@ -74,7 +74,7 @@ impl Attempt<'_> {
     }
 
     /// The rule that spells out the protocol and the port.
-    pub(super) fn protocol_rule(&self) -> Option<String> {
+    pub(crate) fn protocol_rule(&self) -> Option<String> {
         let (port, spoken) = self.connection?;
         Some(format!("{spoken}://{}:{port}", self.place()?))
     }
