@@ -25,11 +25,9 @@ pub(super) fn find(flow: &Flow) -> Option<Neighbour> {
     if port == dns::PORT {
         return None;
     }
-    if let Some(name) = flow.sandbox.name_behind(flow.shared(), address) {
+    if let Some(name) = flow.sandbox.neighbour_behind(flow.shared(), address) {
         let member = flow.sandbox.neighbours(flow.shared()).named(&name);
-        // A host under `ask` has a stand-in address too.
-        let is_peer = || flow.judge(|judge| Ok(judge.names_peer(&name))).unwrap_or(true);
-        return (member.is_some() || is_peer()).then_some(Neighbour(name, member));
+        return Some(Neighbour(name, member));
     }
     flow.sandbox.config.load().member.as_ref()?;
     let member = flow.sandbox.neighbours(flow.shared()).at(address)?;

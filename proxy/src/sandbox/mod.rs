@@ -39,7 +39,6 @@ use self::flows::FlowRegistry;
 pub(crate) use self::flows::{FlowHandle, Termination};
 pub(crate) use self::inspection::{JudgedRequest, forbids_opaque, read_request};
 pub(crate) use self::inward::InwardRoute;
-pub(crate) use self::neighbours::is_stand_in;
 use self::pins::Pins;
 use self::questions::Asking;
 use self::recent::RecentDenials;

@@ -56,16 +56,28 @@ impl SandboxState {
         own.or(unused).or(outdated).inspect(|&address| self.pin(name, address))
     }
 
-    /// Returns the name that `address` stands for.
-    pub(crate) fn name_behind(&self, host_state: &HostState, address: IpAddr) -> Option<Hostname> {
+    /// Returns the neighbour's name that `address` stands for.
+    pub(crate) fn neighbour_behind(
+        &self,
+        host_state: &HostState,
+        address: IpAddr,
+    ) -> Option<Hostname> {
         if !is_stand_in(address) || host_state.service_at(address).is_some() {
             return None;
         }
-        self.names_for(address).into_iter().next()
+        self.names_for(address).into_iter().next().filter(|name| {
+            self.neighbours(host_state).named(name).is_some()
+                || self.judge(host_state, |judge| Ok(judge.names_peer(name))).unwrap_or(true)
+        })
+    }
+
+    /// Whether `address` stands for a host on the outside, which was under `ask` when it was looked up.
+    pub(crate) fn is_for_asked_host(&self, host_state: &HostState, address: IpAddr) -> bool {
+        is_stand_in(address) && self.neighbour_behind(host_state, address).is_none()
     }
 }
 
-pub(crate) fn is_stand_in(address: IpAddr) -> bool {
+pub(super) fn is_stand_in(address: IpAddr) -> bool {
     let IpAddr::V4(v4) = address else { return false };
     matches!(v4.octets(), [192, 88, 99, last] if STAND_INS.contains(&last))
 }

@@ -24,7 +24,6 @@ use crate::flow::Flow;
 use crate::flow::sockets::UpstreamSocket;
 use crate::host::{PortLease, PortPool};
 use crate::route::{Destination, Route};
-use crate::sandbox::is_stand_in;
 use crate::{decide, lookup};
 
 /// Why there is no upstream connection.
@@ -59,9 +58,7 @@ pub(crate) async fn associate(
     flow.check_journal_and_budget()?;
     let open = async {
         let permit = match route {
-            Route::Name { .. } if is_stand_in(flow.destination.ip()) => {
-                Box::pin(first_permit(flow, route)).await?
-            }
+            Route::Name { .. } if needs_lookup(flow) => Box::pin(first_permit(flow, route)).await?,
             _ => flow.permit(Destination { route: route.clone(), address: flow.destination })?,
         };
         let port = open::lease(flow, PortPool::Udp)?;
@@ -171,7 +168,7 @@ fn candidates<'a>(
     let chosen = flow.destination.ip();
     let (first, name) = match route {
         Route::Name { name, .. } => {
-            let is_real = decide::is_pinned(flow, name) && !is_stand_in(chosen);
+            let is_real = decide::is_pinned(flow, name) && !needs_lookup(flow);
             (is_real.then_some(chosen), Some(name))
         }
         Route::Service { .. } | Route::Address { .. } => (Some(chosen), None),
@@ -199,6 +196,11 @@ fn candidates<'a>(
         ready(found.as_ref().ok() != first.as_ref() || found.is_err())
     };
     stream::iter(first.map(Ok)).chain(others.filter(untried))
+}
+
+/// Whether the address that the sandbox chose only stands for its host.
+fn needs_lookup(flow: &Flow) -> bool {
+    flow.sandbox.is_for_asked_host(flow.shared(), flow.destination.ip())
 }
 
 /// Alternates the families, so that a broken one costs a single delay.

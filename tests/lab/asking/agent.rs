@@ -124,8 +124,10 @@ fn what_cannot_be_asked_is_refused_with_its_cause_and_all_is_bounded() -> Result
         rig.guest.assert_unresolved(&format!("n{n}.test"))?;
     }
     assert_eq!(call(&rig.guest, "GET /denials", "")?.1.as_array().map(Vec::len), Some(32));
-    let address = rig.guest.resolve("outgate.internal")?;
-    let _idle = (0..49).map(|_| rig.guest.connect((address, 80))).collect::<Vec<_>>();
+
+    let next = guarded(&rig.lab, "next", 1, ASK)?;
+    let address = next.resolve("outgate.internal")?;
+    let _idle = (0..49).map(|_| next.connect((address, 80))).collect::<Vec<_>>();
     rig.lab
         .journal()
         .wait_for(&json!({"host": "outgate.internal", "reason": "connection-limit"}))?;
