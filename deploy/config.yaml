@@ -5,6 +5,12 @@ version: 1
 # The policy that no sandbox exceeds.
 #ceiling: ceiling.yaml
 
+# Groups of the host that may use Outgate without sudo. Set a ceiling before you give `user`.
+#roles: {admin: wheel, approver: security, user: developers, auditor: soc}
+
+# The most that one person with the role `user` can hold.
+#user_limits: {sandboxes: 8, memory: 8 GiB, cpus: 4, pids: 4096, disk: 16 GiB, images: 16 GiB}
+
 # Upstream DNS servers, in place of those in /etc/resolv.conf.
 #resolver: [192.0.2.53]
 

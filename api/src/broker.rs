@@ -93,6 +93,8 @@ pub struct Admission {
     pub runtime_dir: PathBuf,
     /// The daemon's.
     pub policy_dir: PathBuf,
+    /// The daemon's.
+    pub preset_dir: PathBuf,
 }
 
 /// What the daemon tells a reader of the journal.

@@ -175,6 +175,32 @@ files_in_a_mount_stay_the_callers_and_a_published_port_answers() {
     eventually has_no_scope
 }
 
+has_no_launcher() { [ -z "$(systemctl list-units --all --no-legend 'outgate-user-*')" ]; }
+
+roles_work_in_the_unit_and_a_users_sandbox_outlasts_it() {
+    user='setpriv --reuid=1001 --regid=1001 --groups=2001 outgate'
+    auditor='setpriv --reuid=1002 --regid=1002 --groups=2002 outgate'
+    install -d -o 1001 -g 1001 -m 700 /srv/own
+    echo 'roles: {user: 2001, auditor: 2002}' >>/etc/outgate/config.yaml
+    says 0 '' systemctl reload outgate
+    # As after an upgrade, the daemon's own binary is no longer on the disk.
+    cp /usr/bin/outgate /usr/bin/outgate.new
+    mv /usr/bin/outgate.new /usr/bin/outgate
+    says 0 own sh -c "$user create --name own --cpus 0.9 --allow $GOOD -v /srv/own:/work"
+    keeps_limits 1 1
+    says 0 '' systemctl restart outgate
+    is_guarded own
+    says 0 '' sh -c "$user exec own -- touch /work/made"
+    says 0 '^1001$' stat -c %u /srv/own/made
+    says 0 $BAD sh -c "$auditor log --denied"
+    says 0 'broken: 0' sh -c "$auditor log verify"
+    says 125 'needs the role' sh -c "$auditor run -- true"
+    says 0 '' sh -c "$user rm own"
+    says 0 "hello from $GOOD" sh -c "$user run --allow $GOOD -- curl -fsS https://$GOOD/"
+    eventually has_no_scope
+    eventually has_no_launcher
+}
+
 # As in a container that has the host's cgroups.
 limits_outlast_a_systemd_that_outgate_cannot_see() {
     # What happens to a cgroup right at the top.
@@ -299,6 +325,7 @@ else
         sandboxes_outlast_a_reload_and_a_restart_of_the_daemon
         a_pause_outlasts_a_reload_and_a_snapshot_keeps_what_root_wrote
         files_in_a_mount_stay_the_callers_and_a_published_port_answers
+        roles_work_in_the_unit_and_a_users_sandbox_outlasts_it
         limits_outlast_a_systemd_that_outgate_cannot_see
         the_unit_allows_other_folders_secrets_and_exporters
         doctor_knows_what_a_unit_breaks

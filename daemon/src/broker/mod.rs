@@ -98,6 +98,7 @@ impl Call {
             state_dir: config.state_dir.clone(),
             runtime_dir: config.runtime_dir.clone(),
             policy_dir: config.policy_dir.clone(),
+            preset_dir: config.preset_dir.clone(),
         };
         let started = timeout(LAUNCHER_PATIENCE, launcher::start(&admission)).await;
         let started = started.map_err(io::Error::from).flatten().step("start a launcher")?;

@@ -4,6 +4,7 @@
 //! the daemon's. All that follows comes from the person, and is hostile.
 
 mod order;
+mod policy;
 
 use std::fs::{DirBuilder, File};
 use std::os::fd::AsFd;

@@ -4,7 +4,6 @@
 //! a gateway, and the spec is built from nothing else. A new option reaches users only by being added here.
 
 use std::ffi::OsString;
-use std::fmt::Display;
 use std::path::{self, PathBuf};
 use std::time::Duration;
 
@@ -13,16 +12,15 @@ use outgate_api::control::{Attachment, Layer, Network};
 use outgate_api::record::Labels;
 use outgate_api::roles::{NAME_LABEL, OWNER_LABEL, UserLimits};
 use outgate_api::secret::Secret;
-use outgate_common::file::open_regular;
 use outgate_common::text;
 use serde::{Deserialize, Serialize};
 
-use super::own_folder;
+use super::{own_folder, policy};
 use crate::error::{During, Error};
 use crate::image::Cache;
 use crate::spec::{Mount, Publish, Runtime, SandboxSpec};
 use crate::user::User;
-use crate::{disk, raw_path, unprivileged};
+use crate::{disk, raw_path};
 
 /// The flags whose defaults only a launcher can work out, as they were given.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -101,7 +99,7 @@ impl Order {
         needs_no_root(!self.runtime.is_vm(), "a microVM")?;
         within("the number of mounts", self.mounts.len(), MAX_MOUNTS)?;
         within("the number of published ports", self.publish.len(), MAX_PUBLISHED)?;
-        self.policy.iter().try_for_each(|layer| check_layer(layer, admission))?;
+        policy::check(&self.policy, admission)?;
         self.labels.keys().try_for_each(|key| check_label(key))?;
 
         let mut spec = SandboxSpec::new(self.name.clone());
@@ -175,27 +173,6 @@ fn set_limits(
     Ok(())
 }
 
-/// The gateway reads files as root, and its errors quote them.
-fn check_layer(layer: &Layer, admission: &Admission) -> Result<(), Error> {
-    match layer {
-        Layer::Text(_) | Layer::Allow(_) | Layer::Ask(_) | Layer::Deny(_) | Layer::Mode(_) => {
-            Ok(())
-        }
-        Layer::File(_) => needs_no_root(false, "a policy file that the gateway follows"),
-        Layer::Name(name) => {
-            needs_no_root(!name.contains('/'), "a policy outside the policy folder")?;
-            let file = |end| admission.policy_dir.join(format!("{name}.{end}"));
-            let open = |path: PathBuf| match open_regular(&path) {
-                Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
-                opened => opened.map(drop),
-            };
-            let files = ["yaml", "yml", "json"].map(file);
-            unprivileged::act_as(&admission.credentials, || files.into_iter().try_for_each(open))
-                .during(format_args!("read the policy {name:?}"))
-        }
-    }
-}
-
 fn check_label(key: &str) -> Result<(), Error> {
     if RESERVED_PREFIXES.iter().any(|it| key.starts_with(it)) || RESERVED_LABELS.contains(&key) {
         return Err(Error::Invalid(format!("the label {key:?} is one that Outgate sets itself")));
@@ -214,7 +191,7 @@ fn needs_no_root(holds: bool, what: &'static str) -> Result<(), Error> {
     if holds { Ok(()) } else { Err(Error::OnlyForRoot(what)) }
 }
 
-fn within(what: impl Display, count: usize, most: usize) -> Result<(), Error> {
+fn within(what: &str, count: usize, most: usize) -> Result<(), Error> {
     if count > most {
         return Err(Error::Invalid(format!("without sudo, {what} is at most {most}")));
     }

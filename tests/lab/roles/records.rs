@@ -105,7 +105,7 @@ fn a_user_sees_only_their_own_sandboxes_records_and_questions() -> Result<()> {
     for id in [&theirs, &own] {
         host.cli(APPROVER, &format!("reject {id}")).read()?;
     }
-    let first = lines.flatten().find(|line| line.starts_with("data:"));
+    let first = lines.map_while(Result::ok).find(|line| line.starts_with("data:"));
     follower.kill().and_then(|()| follower.wait())?;
     assert_contains(&first.context("no event")?, &own);
     Ok(())

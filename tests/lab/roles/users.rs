@@ -147,7 +147,15 @@ launcher.setblocking(True)
 send(launcher, sys.argv[2])
 hear(launcher)
 print(hear(launcher)[0].decode())";
-    let host = Host::new("")?;
+    let host = Host::new("preset_dir: presets\n")?;
+    make_folder(&host.lab.path("presets"), (0, 0), 0o755)?;
+    for (name, mode, text) in
+        [("closed", 0o600, "hidden-words: 1"), ("open", 0o644, "allow: [a.test]")]
+    {
+        let file = host.lab.path(format!("presets/{name}.yaml"));
+        live::write_policy(&host.lab, &file, text)?;
+        set_mode(&file, mode)?;
+    }
     let closed = host.lab.path("policies/closed.yaml");
     live::write_policy(&host.lab, &closed, "hidden-words: 1")?;
     set_mode(&closed, 0o600)?;
@@ -156,13 +164,19 @@ print(hear(launcher)[0].decode())";
         ("policy", json!([{"file": closed}]), "needs root"),
         ("policy", json!([{"name": "closed"}]), "Permission denied"),
         ("policy", json!([{"name": "../config"}]), "needs root"),
+        ("policy", json!([{"allow": "preset:closed"}]), "Permission denied"),
+        (
+            "policy",
+            json!([{"text": "deny: [{preset: open}, {preset: closed}]"}]),
+            "Permission denied",
+        ),
         ("secrets", secret("file", json!(closed)), "needs root"),
         ("secrets", secret("command", json!(["echo", "value"])), "needs root"),
         ("image", json!("example.com/absent:1"), "is not in your cache"),
         ("name", json!("../escape"), "is not letters"),
         ("rootfs", json!("/"), "hung up"),
         ("passthrough", json!(["198.51.100.2:22"]), "hung up"),
-        ("name", json!("plain"), "Ready"),
+        ("policy", json!([{"allow": "preset:open"}]), "Ready"),
     ] {
         let mut order = json!({
             "name": "own", "policy": [], "labels": {}, "secrets": [], "one_command": false,
@@ -175,7 +189,7 @@ print(hear(launcher)[0].decode())";
         let said = python.arg(json!({"Create": order}).to_string()).read()?;
         assert!(said.contains(answer) && !said.contains("hidden-words"), "{order}: {said}");
     }
-    assert_eq!(names(&host.json(ADMIN, "ps")?, "name"), ["plain"]);
+    assert_eq!(names(&host.json(ADMIN, "ps")?, "name"), ["own"]);
     Ok(())
 }
 
