@@ -21,6 +21,7 @@ use crate::files::{self, Summary};
 use crate::mux::Connection;
 use crate::process::Init;
 use crate::registry::{Registry, Verb};
+use crate::shim::calls::{NO_ROOM, no_room};
 use crate::shim::requests::{ExecOptions, Request};
 use crate::spec::{self, SandboxSpec};
 use crate::user::User;
@@ -84,7 +85,10 @@ impl Step {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair().during("make a socket")?;
         Shim { registry, name }.send(&Request::Exec(options), &[theirs.as_fd()]).await?;
         drop(theirs);
-        Self::begin(ours).await.map_err(|_| hung_up(name))
+        Self::begin(ours).await.map_err(|error| match error.kind() {
+            io::ErrorKind::QuotaExceeded => Error::Invalid(error.to_string()),
+            _ => hung_up(name),
+        })
     }
 
     /// Begins a step that will copy files.
@@ -98,6 +102,9 @@ impl Step {
         stream.set_nonblocking(true)?;
         let mut stream = UnixStream::from_std(stream)?;
         let number = stream.read_u64().await.map_err(|_| gone())?;
+        if number == NO_ROOM {
+            return Err(io::Error::new(io::ErrorKind::QuotaExceeded, no_room()));
+        }
         let (first, mut messages) = Connection::open(stream.into_std()?, MAX_LAUNCH)?;
         let ready = messages.recv().await.filter(|(kind, _)| *kind == Kind::Ready);
         let defaults = ready.and_then(|(_, body)| Launch::decode(&body)).ok_or_else(gone)?;

@@ -7,12 +7,12 @@ use outgate_api::actor::Claim;
 use outgate_api::broker::MAX_MESSAGE_BYTES as MAX_SHORT_BYTES;
 use outgate_api::channel;
 use outgate_api::shim::{Access, INTRODUCTION_VERB, Introduction};
-use tokio::io::AsyncReadExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::time::timeout;
 
 use super::control::Caller;
-use super::requests::{ExecOptions, MAX_MESSAGE_BYTES, Request};
+use super::requests::{ExecOptions, MAX_MESSAGE_BYTES, Reply, Request};
 use crate::registry::Verb;
 
 /// A call that its caller may make.
@@ -29,6 +29,28 @@ pub(super) enum Call {
     Secrets(UnixStream),
     Remove(UnixStream),
     Other(Box<Caller>),
+}
+
+impl Call {
+    /// Says that the sandbox has [`MAX_CALLS`] already.
+    pub(super) async fn turn_away(self) {
+        let tell = async {
+            match self {
+                Self::Command(.., mut stream) => drop(stream.write_u64(NO_ROOM).await),
+                Self::Other(mut caller) => {
+                    drop(caller.replies.send(&Reply::Refused(no_room()), &[]).await);
+                }
+                Self::Secrets(_) | Self::Remove(_) => {}
+            }
+        };
+        let _ = timeout(PATIENCE, tell).await;
+    }
+}
+
+pub(crate) fn no_room() -> String {
+    format!(
+        "without sudo, a sandbox can have {MAX_CALLS} commands, jobs and forwarded ports at once"
+    )
 }
 
 /// Only root can connect: the folder's mode keeps others out, and this holds even if that is changed.
@@ -100,5 +122,9 @@ fn adopt(socket: OwnedFd) -> Option<UnixStream> {
     UnixStream::from_std(stream).ok()
 }
 
+/// Each takes threads and memory of the shim, which are outside the sandbox's limits.
+pub(super) const MAX_CALLS: usize = 256;
+/// Sent in place of a step's number.
+pub(crate) const NO_ROOM: u64 = u64::MAX;
 /// A client says what it wants at once.
 const PATIENCE: Duration = Duration::from_secs(10);

@@ -3,7 +3,7 @@
 //! It builds the root, has a gateway guard the network, boots the runtime, and then serves clients.
 //! It outlives the daemon and, unless the sandbox is a `run`'s, the command that started it.
 
-mod calls;
+pub(crate) mod calls;
 mod command;
 mod control;
 mod gateway;

@@ -11,7 +11,7 @@ use outgate_guest::protocol::Report;
 use tokio::io::AsyncWriteExt;
 use tokio::net::{UnixListener, UnixStream};
 
-use super::calls::{Call, Heard, hear};
+use super::calls::{Call, Heard, MAX_CALLS, hear};
 use super::command::Commands;
 use super::requests::{ExecOptions, Request};
 use crate::mux::Connection;
@@ -27,6 +27,13 @@ pub(super) struct Clients {
     pub(super) remover: Option<Claim>,
     /// Their commands have ended, and they may still be reading the output.
     pub(super) readers: Vec<Connection>,
+}
+
+impl Clients {
+    /// How many are still reading.
+    fn readers(&self) -> usize {
+        self.readers.iter().filter(|reader| !reader.is_closed()).count()
+    }
 }
 
 /// Why the loop has ended.
@@ -91,10 +98,10 @@ pub(super) async fn serve<T>(
             }
             Some(heard) = callers.next() => match heard {
                 None => {}
-                Some(Heard { is_limited: true, .. })
-                    if running.len() + jobs.len() + others.len() + clients.readers.len() >= MAX_CALLS =>
+                Some(Heard { is_limited: true, call, .. })
+                    if running.len() + jobs.len() + others.len() + clients.readers() >= MAX_CALLS =>
                 {
-                    clients.readers.retain(|reader| !reader.is_closed());
+                    tokio::spawn(call.turn_away());
                 }
                 Some(Heard { claim, call: Call::Command(verb, options @ ExecOptions { detach: true, .. }, stream), .. }) => {
                     jobs.push(run(claim, verb, options, stream));
@@ -145,8 +152,5 @@ pub(super) async fn serve<T>(
     interruption.map(Stop::Interrupted).or(listener.map(Stop::BootAgain)).unwrap_or(Stop::Ended)
 }
 
-/// The commands, jobs and ports that a person who is not root can have in one sandbox. Each takes threads
-/// and memory of the shim, which are outside the sandbox's limits.
-const MAX_CALLS: usize = 256;
 /// A `forward` never ends by itself, so this is short.
 const LAST_REPLIES: std::time::Duration = std::time::Duration::from_millis(100);

@@ -66,6 +66,10 @@ fn root_inside_has_no_more_rights_in_a_mount_than_the_user() -> Result<()> {
         fs::remove_file(home.join("made"))?;
     }
 
+    let gvisor = "run --runtime gvisor --gvisor-network host --user root --mount home-61003:/m:rw";
+    let script = "cd /m; cat public roots closed/file 2>/dev/null || echo refused";
+    assert_eq!(host.shell(DEV_1, gvisor, script).read()?, "public\nrefused\n");
+
     // Nor does a mount inside the mount tell what a closed folder has.
     let nested = |name| format!("run --mount home-61003:/m --mount shared/ca.pem:/m/{name} true");
     for name in ["closed/file", "closed/absent"] {

@@ -112,6 +112,33 @@ fn a_user_sees_only_their_own_sandboxes_records_and_questions() -> Result<()> {
 }
 
 #[test]
+fn readers_are_limited_and_a_follower_that_leaves_costs_nothing() -> Result<()> {
+    let host = Host::new("")?;
+    host.cli(DEV_1, "create --name own").read()?;
+    let mut followers = Vec::new();
+    for _ in 0..8 {
+        let mut follower = host.cli(DEV_1, "log --follow --json").spawn()?;
+        let mut lines = BufReader::new(follower.stdout.take().context("no stdout")?).lines();
+        lines.next().context("no record")??;
+        followers.push((follower, lines));
+    }
+    refused(host.cli(DEV_1, "log"), "8 commands reading the journal");
+    assert_eq!(host.cli(AUDITOR, "log").output()?.stderr, b"");
+    for (mut follower, lines) in followers {
+        drop(lines);
+        follower.wait()?;
+    }
+    wait_until("a place come free", || host.cli(DEV_1, "log").read().is_ok())?;
+
+    let recorder = host.daemon.process().child("__recorder")?;
+    let before = recorder.descriptors().len();
+    for _ in 0..5 {
+        assert_eq!(host.call(DEV_1, "GET", "/v1/events?sandbox=own", "")?.0, 200);
+    }
+    Ok(wait_until("the recorder close them", || recorder.descriptors().len() <= before)?)
+}
+
+#[test]
 fn what_is_done_through_a_shim_names_the_person_and_the_reason() -> Result<()> {
     let mut host = Host::new("")?;
     let sudo = |host: &Host, Person(uid, _), line: &str| {

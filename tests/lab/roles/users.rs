@@ -271,6 +271,22 @@ fn what_one_user_holds_is_limited() -> Result<()> {
 }
 
 #[test]
+fn a_full_shim_says_so_and_can_still_be_removed() -> Result<()> {
+    let host = Host::new("")?;
+    host.cli(DEV_1, "create --name own").read()?;
+    let mut forward = host.cli(DEV_1, "forward own").args(["0:80"; 256]).spawn()?;
+    let mut lines = BufReader::new(forward.stdout.take().context("no stdout")?).lines();
+    assert_eq!(lines.by_ref().take(256).count(), 256);
+    for line in ["exec own true", "exec own --detach true", "forward own 0:80"] {
+        refused(host.cli(DEV_1, line), "can have 256 commands");
+    }
+    host.root("exec own true").read()?;
+    host.cli(DEV_1, "rm own").read()?;
+    assert!(forward.wait()?.success());
+    Ok(())
+}
+
+#[test]
 fn under_systemd_the_launcher_gets_a_unit_of_its_own() -> Result<()> {
     let mut host = Host::new("")?;
     host.daemon.process().signal(Signal::KILL)?;
