@@ -107,7 +107,7 @@ print(answer.status, '' if is_stream else answer.read().decode())";
 
     /// Has a sandbox ask for `host`, and returns the question's id.
     fn ask(&self, exec: Command, host: &str) -> Result<String> {
-        exec.args(["--", "curl", "-sm", "1", &format!("http://{host}/")]).output()?;
+        exec.args(["--detach", "--", "curl", "-s", &format!("http://{host}/")]).read()?;
         let asked = self.lab.journal().wait_for(&json!({"action": "ask", "host": host}))?;
         Ok(asked["question"].as_str().context("no id")?.into())
     }

@@ -17,7 +17,9 @@ fn an_auditor_reads_all_that_root_does_and_no_file() -> Result<()> {
     host.root("create --name box").read()?;
     for line in ["log --json", "log --denied", "log --summary", "log verify", "log verify --json"] {
         for person in [AUDITOR, ADMIN] {
-            assert_eq!(host.cli(person, line).read()?, host.root(line).read()?, "{line}");
+            // A record may arrive between the two.
+            let root = || host.root(line).read().ok();
+            wait_until(line, || host.cli(person, line).read().is_ok_and(|it| Some(it) == root()))?;
         }
     }
     assert_contains(&host.cli(AUDITOR, "log report --html -").read()?, BAD);
