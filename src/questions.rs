@@ -59,7 +59,9 @@ pub(crate) fn outcome(question: &Question) -> String {
 pub(crate) fn notice(entry: &Entry) -> Option<String> {
     let (id, rule) = (entry.question.as_ref()?, entry.rule.as_ref()?);
     Some(escaped(&match entry.action? {
-        Action::Ask => format!("{rule} waits for outgate approve {id}, or outgate reject {id}"),
+        Action::Ask | Action::Wait => {
+            format!("{rule} waits for outgate approve {id}, or outgate reject {id}")
+        }
         Action::Approve => format!("{rule} is approved until {:.0}", entry.expires?),
         _ => return None,
     }))

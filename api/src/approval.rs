@@ -1,6 +1,7 @@
 //! Questions and their answers: in the control API, in records, and between a worker and its supervisor.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use outgate_policy::{Protocol, Reason};
@@ -25,7 +26,7 @@ pub struct Question {
     pub labels: Labels,
     /// The name, the address or the neighbour.
     pub host: String,
-    /// The port. If the rule has several, it is the highest.
+    /// The port.
     pub port: u16,
     /// `tls`, `http`, `tcp` or `udp`.
     #[schema(value_type = String)]
@@ -209,5 +210,7 @@ impl Standing {
 
 /// How many of a sandbox's questions may be pending. Nobody reads more, and a build needs a dozen hosts.
 pub const MAX_PENDING: usize = 32;
+/// How long holds go on after a client has said that a person is still deciding.
+pub const PROLONGATION: Duration = Duration::from_secs(10);
 /// The most bytes in a [`Raise`]. A path and a rule have a few kilobytes at most.
 pub const MAX_MESSAGE_BYTES: usize = 256 << 10;

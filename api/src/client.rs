@@ -149,6 +149,11 @@ impl Client {
         self.call(Method::GET, &format!("/v1/approvals/{}", encode(id)), NO_BODY).await
     }
 
+    /// Has the connections that wait go on doing so for [a moment](crate::approval::PROLONGATION).
+    pub async fn prolong_hold(&self, id: &str) -> Result<(), Error> {
+        self.call(Method::POST, &format!("/v1/approvals/{}/hold", encode(id)), NO_BODY).await
+    }
+
     /// Answers a question, for the reason of [our claim](Self::acting_for).
     pub async fn answer(&self, id: &str, answer: Answer) -> Result<Question, Error> {
         let (verb, seconds) = match answer {

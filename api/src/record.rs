@@ -335,6 +335,8 @@ pub enum Action {
     Reject,
     /// A person is asked for a rule.
     Ask,
+    /// Another attempt waits for a question that was open already.
+    Wait,
     /// The answer was yes.
     Approve,
     /// A question needs no answer any more.

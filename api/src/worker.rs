@@ -159,6 +159,8 @@ pub struct SandboxUpdate {
     pub secrets: Vec<crate::secret::SecretConfig>,
     /// Its place on a network.
     pub network: Option<Membership>,
+    /// No hold of its ends before this.
+    pub held_until: Option<jiff::Timestamp>,
     /// Its questions.
     pub questions: Vec<crate::approval::Standing>,
 }

@@ -31,6 +31,8 @@ pub(crate) struct AttachedSandbox {
     pub(crate) policy_error: Option<String>,
     /// When a rule or a grant next runs out.
     pub(crate) expiry: Option<Timestamp>,
+    /// No hold of its ends before this, since a person is deciding.
+    pub(crate) held_until: Option<Timestamp>,
     /// Its state file, and the memory for the counters that its workers share.
     pub(crate) files: [Arc<OwnedFd>; 2],
     /// By name, or by a standing quarantine.
@@ -123,6 +125,7 @@ impl AttachedSandbox {
             one_command: self.state.attachment.one_command,
             secrets: self.keyring.config(),
             network: self.state.membership(),
+            held_until: self.held_until,
             questions: self.state.questions.iter().map(|it| it.standing()).collect(),
         }
     }

@@ -36,7 +36,7 @@ static POLICY: LazyLock<Policy> = LazyLock::new(|| {
 fn seeds() -> Vec<Vec<u8>> {
     texts(&[
         "https://x.a.test/",
-        "udp://b.test:7-9",
+        "udp://b.test:7",
         "10.0.0.1:22",
         "peer:db1:5432",
         "{host: 'db.test:5432', private: [10.1.2.3/32]}",

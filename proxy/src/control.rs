@@ -147,6 +147,7 @@ impl Worker {
             one_command,
             secrets,
             network,
+            held_until,
             questions,
         } = update;
         let policy = self.policy(&policy)?;
@@ -160,6 +161,7 @@ impl Worker {
             quarantined,
             one_command,
             secrets,
+            held_until,
             questions,
             member: member.clone(),
         };

@@ -6,12 +6,12 @@
 use std::future::pending;
 use std::time::Duration;
 
-use outgate_api::approval::{Cause, Status};
-use outgate_api::record::{Entry, Event};
+use outgate_api::approval::{Cause, Standing, Status};
+use outgate_api::record::{Action, Entry, Event};
 use outgate_policy::{Ask, Attempt, Decision, Hostname, Judge, Protocol, Reason};
 use tokio::io::Interest;
 use tokio::net::TcpStream;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use crate::decide;
 use crate::flow::Flow;
@@ -28,23 +28,41 @@ pub(crate) struct Hold<'a> {
 
 impl Hold<'_> {
     /// Waits for as long as `ask` gives a rule. An error is a denial, which the caller must record.
-    pub(crate) async fn wait(&self, ask: impl Fn(&Judge) -> Option<Ask>) -> Result<(), Decision> {
+    /// Otherwise it returns whether there was anything to wait for.
+    pub(crate) async fn wait(&self, ask: impl Fn(&Judge) -> Option<Ask>) -> Result<bool, Decision> {
         let Self { flow, client, .. } = *self;
         let ask = || flow.judge(|judge| Ok(ask(judge).and_then(|ask| ask.rule)));
-        let Some(rule) = ask()? else { return Ok(()) };
+        let Some(rule) = ask()? else { return Ok(false) };
         let _place = flow.sandbox.held.take().ok_or(Reason::QuestionLimit)?;
         let mut interrupted = Interrupted(Some((self, about(Reason::Unanswered, &rule))));
-        let deadline = flow.shared().host.load().hold;
+        let hold = flow.shared().host.load().hold;
         // The question is put even if the client has left. If that fails, it is tried again below.
-        let _ = self.raise(&rule).await;
+        self.raise(&rule).await.iter().for_each(|question| self.announce(question));
         let outcome = tokio::select! {
             biased;
             () = has_left(client) => None,
             outcome = self.follow(ask) => Some(outcome),
-            () = sleep(deadline) => None,
+            () = flow.sandbox.hold_ends(hold) => None,
         };
         interrupted.0 = None;
-        outcome.unwrap_or_else(|| Err(about(Reason::Unanswered, &rule)))
+        outcome.unwrap_or_else(|| Err(about(Reason::Unanswered, &rule))).map(|()| true)
+    }
+
+    /// Records that this waits for an earlier question, so that whoever runs its step is told.
+    fn announce(&self, question: &Standing) {
+        let entry = (self.describe)(&about(Reason::Ask, &question.rule));
+        if question.status == Status::Pending
+            && self.flow.sandbox.needs_announcing(&question.id, entry.step)
+        {
+            self.flow.record_denial(Entry {
+                event: Event::Approval,
+                action: Some(Action::Wait),
+                question: Some(question.id.clone()),
+                verdict: None,
+                reason: None,
+                ..entry
+            });
+        }
     }
 
     /// Looks again after each change. The rule may become another, or its question be withdrawn.
@@ -54,7 +72,7 @@ impl Hold<'_> {
     ) -> Result<(), Decision> {
         let mut changes = self.flow.sandbox.changes();
         while let Some(rule) = ask()? {
-            match self.raise(&rule).await {
+            match self.raise(&rule).await.map(|question| question.status) {
                 Ok(Status::Rejected) => return Err(about(Reason::Rejected, &rule)),
                 Ok(_) => drop(changes.changed().await),
                 // The supervisor has a later policy than ours, under which it is not asked about.
@@ -65,10 +83,10 @@ impl Hold<'_> {
         Ok(())
     }
 
-    async fn raise(&self, rule: &str) -> Result<Status, Reason> {
+    async fn raise(&self, rule: &str) -> Result<Standing, Reason> {
         let Entry { method, path, process, step, .. } = (self.describe)(&Reason::Ask.into());
         let cause = Cause { method, path, process, step, reason: None };
-        Ok(self.flow.sandbox.raise(&self.flow.shared().supervisor, rule, cause).await?.status)
+        self.flow.sandbox.raise(&self.flow.shared().supervisor, rule, cause).await
     }
 }
 

@@ -4,6 +4,7 @@
 
 use std::io::{Write, stderr};
 use std::os::fd::BorrowedFd;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::time::{Duration, Instant};
 
@@ -15,6 +16,9 @@ use rustix::termios::{LocalModes, QueueSelector, isatty, tcflush, tcgetattr, tcg
 
 /// Whatever reads our stdin or writes our output for the sandbox holds this for reading.
 static USERS: RwLock<()> = RwLock::new(());
+
+/// Input has gone to the sandbox since this was last cleared.
+pub(crate) static WAS_TYPED: AtomicBool = AtomicBool::new(false);
 
 /// The sole use of the terminal, until it is dropped.
 pub struct Console {
@@ -39,8 +43,12 @@ impl Console {
         is_direct && isatty(stderr()) && tcgetpgrp(stdin()) == Ok(getpgrp())
     }
 
-    /// It blocks. What was typed or sent ahead is discarded.
+    /// It blocks, and first waits a while for a pause in the typing. What was typed or sent ahead
+    /// is discarded.
     pub fn take() -> Self {
+        for _ in (0..MAX_PAUSES).take_while(|_| WAS_TYPED.swap(false, Ordering::Relaxed)) {
+            std::thread::sleep(PAUSE);
+        }
         let console = Self { _alone: USERS.write().unwrap_or_else(PoisonError::into_inner) };
         console.write(RESET);
         std::thread::sleep(LATE_REPLIES);
@@ -126,6 +134,8 @@ const RESET: &str = concat!(
 );
 /// A terminal answers some output as if it were typed. Those answers have come by then.
 const LATE_REPLIES: Duration = Duration::from_millis(150);
+const PAUSE: Duration = Duration::from_millis(700);
+const MAX_PAUSES: usize = 10;
 const POLL: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
 const MAX_LINE: usize = 512;
 const CTRL_C: u8 = 3;

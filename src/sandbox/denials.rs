@@ -90,14 +90,15 @@ impl Printer {
             while let Ok(events) = &mut stream
                 && let Some(record) = events.next().await
             {
+                if record.entry.event == Event::Approval {
+                    self.follow_question(&record.entry);
+                    continue;
+                }
                 if self.is_anothers(&record.entry) {
                     continue;
                 }
                 if let Some(line) = crate::secrets::notice(&record.entry) {
                     self.say(line, record.entry.clone());
-                }
-                if record.entry.event == Event::Approval {
-                    self.follow_question(&record.entry);
                 }
                 let Entry { action, step, .. } = record.entry;
                 let is_over = action == Some(Action::Exit) && step.is_some() && step == self.step;
@@ -118,13 +119,14 @@ impl Printer {
     }
 
     fn follow_question(&mut self, entry: &Entry) {
-        let (Some(prompter), Some(id)) = (&self.prompter, &entry.question) else { return };
-        match entry.action {
-            Some(Action::Ask) => prompter.ask(id),
-            Some(Action::Update) => {}
+        let is_anothers = self.is_anothers(entry);
+        let (Some(prompter), Some(id)) = (&mut self.prompter, &entry.question) else { return };
+        let is_news = match entry.action {
+            Some(Action::Ask | Action::Wait) => !is_anothers && prompter.ask(id),
+            Some(Action::Update) => false,
             Some(_) | None => prompter.close(id),
-        }
-        if let Some(line) = crate::questions::notice(entry) {
+        };
+        if let Some(line) = crate::questions::notice(entry).filter(|_| is_news) {
             self.say(line, entry.clone());
         }
     }

@@ -1,7 +1,7 @@
 //! Puts a sandbox's questions to the person at the terminal.
 //!
 //! The sandbox writes to the same terminal, so it can draw a prompt of its own, and can make the
-//! terminal type. So approval takes a code that is made after its output has been stopped, and that it
+//! terminal type. So an answer takes a code that is made after its output has been stopped, and that it
 //! never sees. What is typed at a prompt of its own approves nothing.
 
 use std::collections::HashSet;
@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use outgate_api::actor::Claim;
-use outgate_api::approval::{Answer, Question, Status};
+use outgate_api::approval::{Answer, PROLONGATION, Question, Status};
 use outgate_api::client::Client;
 use outgate_api::roles::Role;
 use outgate_common::random;
@@ -17,6 +17,7 @@ use outgate_common::text::escaped;
 use outgate_runner::{Console, NoLine, Registry, interject};
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
+use tokio::time::sleep;
 
 use crate::questions;
 
@@ -25,6 +26,8 @@ pub(super) struct Prompter {
     /// Its sandbox's limit on pending questions bounds it.
     queue: mpsc::UnboundedSender<String>,
     pending: PendingIds,
+    /// The open questions that the command has met. Each gets one prompt.
+    met: HashSet<String>,
 }
 
 /// The questions that still want a prompt.
@@ -47,18 +50,23 @@ impl Prompter {
                 put(&client, id, &wanted).await;
             }
         });
-        Self { queue, pending }
+        Self { queue, pending, met: HashSet::new() }
     }
 
-    pub(super) fn ask(&self, id: &str) {
-        if Console::is_possible() && self.pending.lock().insert(id.into()) {
+    /// Returns whether the question is new to the command.
+    pub(super) fn ask(&mut self, id: &str) -> bool {
+        let is_new = self.met.insert(id.into());
+        if is_new && Console::is_possible() {
+            self.pending.lock().insert(id.into());
             let _ = self.queue.send(id.into());
         }
+        is_new
     }
 
-    /// The question has been answered elsewhere, or withdrawn.
-    pub(super) fn close(&self, id: &str) {
+    /// The question has been answered, or withdrawn. Returns whether the command had met it.
+    pub(super) fn close(&mut self, id: &str) -> bool {
         self.pending.lock().remove(id);
+        self.met.remove(id)
     }
 }
 
@@ -82,10 +90,21 @@ async fn put(client: &Client, id: String, pending: &PendingIds) {
     if !may_answer(client).await {
         return;
     }
+    // This is refused to someone who may not answer.
+    if client.prolong_hold(&id).await.is_err() {
+        return;
+    }
     let wanted = pending.clone();
     let typed =
         spawn_blocking(move || converse(&question, || wanted.lock().contains(&question.id)));
-    match typed.await {
+    let keep_holding = async {
+        loop {
+            sleep(PROLONGATION / 4).await;
+            let _ = client.prolong_hold(&id).await;
+        }
+    };
+    let typed = tokio::select! { typed = typed => typed, never = keep_holding => never };
+    match typed {
         Ok(Typed::Answer(answer, reason)) => {
             let client = client.clone().acting_for(Claim::of_this_process(reason));
             if let Err(error) = client.answer(&id, answer).await {
@@ -111,7 +130,7 @@ fn converse(question: &Question, is_pending: impl Fn() -> bool) -> Typed {
     for _ in 0..TRIES {
         let code = format!("{:04}", random::number() % 10_000);
         console.write(&format!(
-            "Type {code} to approve it, n to reject it, or only Enter to leave it. A reason may follow.\n> "
+            "Type {code} to approve it, n{code} to reject it, or only Enter to leave it. A reason may follow.\n> "
         ));
         let line = match console.read_line(PATIENCE, &is_pending) {
             Ok(line) => line,
@@ -121,7 +140,9 @@ fn converse(question: &Question, is_pending: impl Fn() -> bool) -> Typed {
         let reason = Some(reason.trim().to_owned()).filter(|it| !it.is_empty());
         match word.to_ascii_lowercase().as_str() {
             "" => break,
-            "n" | "no" => return Typed::Answer(Answer::Reject, reason),
+            word if word.strip_prefix('n') == Some(&code) => {
+                return Typed::Answer(Answer::Reject, reason);
+            }
             word if word == code => return Typed::Answer(Answer::Approve(None), reason),
             _ => {}
         }

@@ -97,6 +97,9 @@ impl Screen {
                 if !self.behind {
                     watch.ask_gateways().await;
                 }
+                if let Some(answering) = &self.answering {
+                    answering.prolong_hold(&watch.registry()).await;
+                }
             }
             if changed {
                 terminal.draw(|frame| self.draw(frame, watch))?;
@@ -147,7 +150,7 @@ impl Screen {
         self.table(frame, (QUESTION_TABLE, areas[3]), QUESTIONS, &watch.questions, |it| {
             question_cells(it, now)
         });
-        if let Some(answering) = &self.answering {
+        if let Some(answering) = &mut self.answering {
             answering.draw(frame, tables);
         }
 

@@ -1,6 +1,7 @@
 //! The routes that show and answer questions. Their comments are the API's description.
 
 use axum::extract::State;
+use axum::http::StatusCode;
 use axum::{Extension, Json};
 use outgate_api::actor::Actor;
 use outgate_api::approval::{self, Answer, Approval, Question};
@@ -10,7 +11,7 @@ use outgate_common::text;
 
 use super::SupervisorState;
 use super::caller::Requester;
-use super::problem::{Body, Name, NoQuery, Rejection};
+use super::problem::{Body, Name, NoBody, NoQuery, Rejection};
 use crate::error::Refusal;
 use crate::rights::Rights;
 use crate::supervisor::Supervisor;
@@ -92,6 +93,21 @@ pub(super) async fn reject(
 ) -> Reply<Question> {
     let approval::Rejection { reason } = body.parse_or_default()?;
     answer(&supervisor, id, Answer::Reject, requester.because(reason)?).await
+}
+
+/// Say that a person is still deciding
+///
+/// None of the connections that wait in the question's sandbox is refused in the next 10 seconds.
+#[utoipa::path(post, path = "/v1/approvals/{id}/hold", params(("id" = String, Path)),
+    responses((status = 204), (status = "4XX", body = Problem)))]
+pub(super) async fn hold(
+    State(supervisor): SupervisorState,
+    Name(id): Name,
+    _: NoQuery,
+    _: NoBody,
+) -> Result<StatusCode, Rejection> {
+    supervisor.change(move |state| state.prolong_holds(&id)).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 async fn answer(

@@ -34,6 +34,7 @@ const ROUTES: &[(&str, &str, &[Role])] = &[
     ("GET", "/v1/approvals/{id}", ANY_ROLE),
     ("POST", "/v1/approvals/{id}/approve", &[Approver]),
     ("POST", "/v1/approvals/{id}/reject", &[Approver]),
+    ("POST", "/v1/approvals/{id}/hold", &[Approver]),
 ];
 
 /// Refuses the request, or gives its handler the caller's [`Rights`].

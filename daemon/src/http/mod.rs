@@ -56,6 +56,7 @@ type SupervisorState = axum::extract::State<Arc<Supervisor>>;
         approvals::show,
         approvals::approve,
         approvals::reject,
+        approvals::hold,
         quarantine::begin,
         quarantine::end,
         quarantine::begin_standing,
@@ -98,6 +99,7 @@ fn api(supervisor: Arc<Supervisor>) -> Router {
         .route("/v1/approvals/{id}", get(approvals::show))
         .route("/v1/approvals/{id}/approve", post(approvals::approve))
         .route("/v1/approvals/{id}/reject", post(approvals::reject))
+        .route("/v1/approvals/{id}/hold", post(approvals::hold))
         .route("/v1/quarantine", put(quarantine::begin_standing).delete(quarantine::end_standing))
         .route("/v1/ca", get(authority::bundle))
         .route("/v1/kubernetes/namespaces/{name}", get(kubernetes::offer))

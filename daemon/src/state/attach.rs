@@ -271,6 +271,7 @@ impl State {
             slot.inspect_err(|_| self.parts.store.iter_mut().for_each(|it| it.remove(&state.id)))?;
         self.names.insert(slot, state.name.clone());
         let sandbox = AttachedSandbox {
+            held_until: None,
             expiry: next_expiry(&state, &effective),
             is_quarantined: self.is_quarantined(&state),
             state,

@@ -8,7 +8,9 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use outgate_api::actor::Actor;
-use outgate_api::approval::{Answer, Cause, MAX_PENDING, Question, Raise, RaiseReply, Status};
+use outgate_api::approval::{
+    Answer, Cause, MAX_PENDING, PROLONGATION, Question, Raise, RaiseReply, Status,
+};
 use outgate_api::record::{Action, Entry, Event, Process};
 use outgate_policy::{AskedRule, NotAsked, Place, Reason};
 
@@ -104,8 +106,12 @@ impl State {
         }
         let records = if let Answer::Approve(seconds) = answer {
             let usual = USUAL_GRANT.min(self.config().approvals.longest).as_secs_f64();
-            let grant =
+            let mut grant =
                 new_grant(id.into(), question.rule.clone(), seconds.unwrap_or(usual), actor)?;
+            // An approval does not outlast the entry that asked for it.
+            let asked = self.desired.judge(&sandbox.effective.policy).asked_rule(&question.rule);
+            let asked = asked.map_err(|why| Refusal::Conflict("id", why.to_string()))?;
+            grant.expires = asked.expires.map_or(grant.expires, |it| it.min(grant.expires));
             (sandbox, _) = self.with_grant(sandbox, &grant)?;
             (question.status, question.expires) = (Status::Approved, Some(grant.expires));
             let granted = grant_record(&sandbox, Action::Grant, &grant, Some(actor));
@@ -119,6 +125,14 @@ impl State {
         let shown = sandbox.show(&question);
         self.commit(sandbox, records);
         Ok(shown)
+    }
+
+    /// Keeps the holds of a question's sandbox from ending for a moment, while a person decides.
+    pub(crate) fn prolong_holds(&mut self, id: &str) -> Result<(), Refusal> {
+        let sandbox = self.desired.question(id)?.0.clone();
+        let held_until = Timestamp::now().checked_add(PROLONGATION).ok();
+        self.put(AttachedSandbox { held_until, revision: sandbox.revision + 1, ..sandbox });
+        Ok(())
     }
 
     /// Withdraws the sandbox's pending questions that would not be put as things now are.

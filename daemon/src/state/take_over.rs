@@ -189,6 +189,7 @@ impl State {
             self.names.insert(slot, state.name.clone());
             slots.insert(state.id.clone(), slot);
             let sandbox = AttachedSandbox {
+                held_until: None,
                 state,
                 slot,
                 base,

@@ -7,7 +7,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::{Attempt, Judge, RuleView};
+use super::{Attempt, Judge, RuleView, coverage};
 use crate::decision::Decision;
 use crate::index::PeerRules;
 use crate::name::Hostname;
@@ -15,7 +15,7 @@ use crate::peer::peer_rule;
 use crate::policy::Policy;
 use crate::ports::Ports;
 use crate::read::Parsed;
-use crate::requests::{GitService, Requests};
+use crate::requests::{self, GitEntry, GitService, HttpEntry, Readings, Requests};
 use crate::rule::{Rule, Target};
 use crate::source::Source;
 use crate::verdict::{Reason, Verdict};
@@ -62,8 +62,18 @@ impl<'a> Judge<'a> {
             entries.retain(|entry| entry.protocol_on(port) == spoken);
         }
         entries.sort_by_cached_key(|&entry| !passes_with(vec![entry.clone()]));
-        entries.into_iter().find_map(|entry| {
-            let rule = narrowed(entry, attempt).find(|rule| passes_with(vec![rule.clone()]))?;
+        let connection = Attempt { request: None, refs: &[], ..*attempt };
+        let is_fit = |rule: &Rule| {
+            passes_with(vec![rule.clone()])
+                && coverage::check(self, rule, connection, &entries).is_ok()
+        };
+        // A push may also name refs that are allowed already.
+        let is_refused = |name: &&String| {
+            Attempt { refs: std::slice::from_ref(name), ..*attempt }.put_to(self).is_err()
+        };
+        let refs = Vec::from_iter(attempt.refs.iter().filter(is_refused).cloned());
+        entries.iter().find_map(|entry| {
+            let rule = narrowed(entry, &Attempt { refs: &refs, ..*attempt }).find(is_fit)?;
             Some(Ask::of(entry, Some(rule.spelling())))
         })
     }
@@ -118,7 +128,7 @@ impl Ask {
 }
 
 /// `entry` for the attempt's destination and port alone. If it lists requests, the first rule has just
-/// the attempt's. The second has all of them, for a request that no rule can spell.
+/// the attempt's, and the second has patterns, for a request that no rule can spell.
 fn narrowed(entry: &Rule, attempt: &Attempt) -> impl Iterator<Item = Rule> + use<> {
     let place = || {
         let target = match attempt.name {
@@ -130,9 +140,15 @@ fn narrowed(entry: &Rule, attempt: &Attempt) -> impl Iterator<Item = Rule> + use
         let rule = Rule::new(target, Ports::of(&[port]), protocol);
         Some(Rule { private: entry.private.clone(), ..rule })
     };
-    let own = entry.requests.as_ref().and_then(|listed| own_request(listed, attempt));
-    let (rule, lists) = (place(), own.map(Some).into_iter().chain([entry.requests.clone()]));
-    lists.filter_map(move |requests| Some(Rule { requests, ..rule.clone()? }))
+    let lists = match &entry.requests {
+        Some(listed) => {
+            let both = [own_request(listed, attempt), own_patterns(listed, attempt)];
+            both.into_iter().flatten().map(Some).collect()
+        }
+        None => vec![None],
+    };
+    let rule = place();
+    lists.into_iter().filter_map(move |requests| Some(Rule { requests, ..rule.clone()? }))
 }
 
 /// The lists that hold just the attempt's request, or for git just its repository and its refs.
@@ -149,8 +165,30 @@ fn own_request(listed: &Requests, attempt: &Attempt) -> Option<Arc<Requests>> {
     };
     // git names no ref until the server has let it begin, so the question is about those of the entry.
     let mut own = spell(&Attempt { refs: &["refs/unknown".into()], ..*attempt })?;
-    let offering = listed.git.iter().filter(|it| it.offers(repo, service));
-    let refs = BTreeSet::from_iter(offering.flat_map(|it| &it.push));
-    Arc::make_mut(&mut own).git.first_mut()?.push = refs.into_iter().cloned().collect();
+    let offering = listed.git.iter().find(|it| it.offers(repo, service))?;
+    Arc::make_mut(&mut own).git.first_mut()?.push.clone_from(&offering.push);
     Some(own)
+}
+
+/// The items of `listed` that some reading of the attempt's request needs, for its methods alone.
+fn own_patterns(listed: &Requests, attempt: &Attempt) -> Option<Arc<Requests>> {
+    let readings = Readings::of(attempt.request?)?;
+    let for_own_methods = |item: &HttpEntry| {
+        let needed = readings.iter().filter(|(method, path)| item.lists(method, path));
+        let needed = BTreeSet::from_iter(needed.map(|(method, _)| method));
+        // A method that has no spelling is listed only by an item for all of them.
+        let methods: Result<Vec<_>, _> = needed.iter().map(|it| requests::method(it)).collect();
+        (!needed.is_empty())
+            .then(|| HttpEntry { methods: methods.unwrap_or_default(), ..item.clone() })
+    };
+    let is_needed = |item: &&GitEntry| {
+        let mut services = readings
+            .iter()
+            .filter_map(|(method, path)| GitService::of(method, path, readings.query));
+        services.any(|(repo, service)| item.offers(repo, service))
+    };
+    let http = BTreeSet::from_iter(listed.http.iter().filter_map(for_own_methods));
+    let git = Vec::from_iter(listed.git.iter().filter(is_needed).cloned());
+    (!http.is_empty() || !git.is_empty())
+        .then(|| Arc::new(Requests { http: Vec::from_iter(http), git }))
 }

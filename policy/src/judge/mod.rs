@@ -4,6 +4,7 @@ mod ask;
 mod asked_rule;
 mod attempt;
 mod ceiling;
+mod coverage;
 mod destination;
 mod peer;
 mod permit;

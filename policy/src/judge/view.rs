@@ -63,8 +63,14 @@ impl<'a> RuleView<'a> {
     }
 
     /// The allow with `http` or `git` that keeps other allows off this port: one of its own, or 80.
+    /// A grant for another port leaves 80 as it was.
     pub(crate) fn holder(&self, port: u16) -> Option<&'a Rule> {
-        let any = || self.allows.iter().copied().find(|rule| port == 80 && rule.requests.is_some());
+        let any = || {
+            self.allows
+                .iter()
+                .copied()
+                .find(|rule| port == 80 && rule.requests.is_some() && rule.grant.is_none())
+        };
         self.restrictions(port).next().or_else(any)
     }
 

@@ -174,7 +174,7 @@ ask:
   - {host: git.test, git: [{repo: acme/app, push: [refs/heads/agent/*]}]}",
     );
     for (rule, outcome) in [
-        ("X.a.test.", "x.a.test"),
+        ("X.a.test.", "x.a.test:443"),
         ("https://x.a.test/", "x.a.test:443"),
         ("{host: 'db.test:5432', private: [10.1.2.0/24]}", "10.1.2.0/24"),
         ("{host: api.test, http: [{methods: [POST], path: /v1/*}]}", "/v1/*"),
@@ -183,9 +183,9 @@ ask:
         ("*.a.test", "no wildcard"),
         (".x.a.test", "no wildcard"),
         ("x*.a.test", "no wildcard"),
-        ("x.a.test:1-65535", "at most 16"),
-        ("x.a.test:22,443", "no rule allows it"),
-        ("tcp://x.a.test:443", "no rule allows it"),
+        ("x.a.test:1-65535", "one port"),
+        ("x.a.test:22", "no rule allows it"),
+        ("tcp://x.a.test:443", "does not cover"),
         ("bad.a.test", "the rule bad.a.test denies it"),
         ("other.test", "no rule allows it"),
         ("preset:github", "no preset"),
@@ -198,13 +198,46 @@ ask:
         ("{host: git.test, git: [{repo: acme/app, push: [refs/heads/agent/**]}]}", "in full"),
         (
             "{host: git.test, http: [{methods: [POST], path: /acme/app/git-receive-pack}]}",
-            "in full",
+            "could carry a push",
         ),
         ("a b", "two names"),
     ] {
         let said = case.judge().asked_rule(rule).map_or_else(|why| why.to_string(), |it| it.rule);
         assert!(said.contains(outcome), "{rule}: {said}");
     }
+}
+
+#[test]
+fn what_is_allowed_for_now_does_not_ride_on_an_approval() {
+    let case = Case::new(
+        "allow: [{host: a.test, http: [{methods: [DELETE], path: /prod}], git: [{repo: r, push: [refs/heads/a]}]}]
+ask: [{host: a.test, http: [{methods: [GET]}], git: [{repo: r, push: [refs/heads/b]}]}]",
+    );
+    for rule in [
+        "{host: a.test, http: [{methods: [GET], path: /x}, {methods: [DELETE], path: /prod}]}",
+        "{host: a.test, git: [{repo: r, push: [refs/heads/a, refs/heads/b]}]}",
+    ] {
+        assert!(matches!(case.judge().asked_rule(rule), Err(NotAsked::TooBroad(_))), "{rule}");
+    }
+}
+
+#[test]
+fn a_request_that_no_rule_can_spell_gets_its_pattern_for_its_method_and_never_a_push() {
+    let http = "{host: a.test, http: [{path: /**}, {path: /other}]}";
+    let case = Case::new(&format!("ask: [{http}, {{host: a.test, git: [{{repo: r}}]}}]"));
+    let rule = r#"{host: "a.test:443", http: [{methods: ["GET"], path: "/**"}]}"#;
+    assert_eq!(
+        [case.asks("tls a.test 443 GET //a*"), case.asks("tls a.test 443 POST /a*")],
+        [rule, "no"]
+    );
+    assert!(case.judge().asked_rule(http).unwrap_err().to_string().contains("could carry a push"));
+}
+
+#[test]
+fn a_grant_of_requests_closes_no_other_port() {
+    let grant = Source::grant("{host: a.test, http: [{path: /x}]}", Timestamp::MAX, Some("1"));
+    let policy = Policy::compile(&[Source::allow("*.test:80"), grant]).unwrap();
+    assert!(Case { policy, ..Case::default() }.passes("http a.test 80 GET /y"));
 }
 
 #[test]

@@ -38,7 +38,9 @@ pub(super) async fn route(
             json!(flow.judge(|judge| Ok(judge.summary(MAX_LIST_BYTES))).map_err(refused)?)
         }
         ("POST", "/ask") => return ask(flow, body, wait).await,
-        ("GET", _) if let Some(id) = path.strip_prefix("/ask/") => show(flow, id, wait).await?.1,
+        ("GET", _) if let Some(id) = path.strip_prefix("/ask/") => {
+            return show(flow, id, wait).await;
+        }
         _ => {
             let body = json!({ "error": "there is no such route", "routes": ROUTES });
             return Err((StatusCode::NOT_FOUND, body));

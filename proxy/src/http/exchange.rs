@@ -1,6 +1,7 @@
 //! Takes one request, plain or inspected, through the rules, the check of a push's refs and the
 //! secrets, and writes its record.
 
+use std::cell::Cell;
 use std::rc::Rc;
 
 use http_body_util::BodyExt;
@@ -13,6 +14,7 @@ use outgate_api::record::{Entry, Event};
 use outgate_policy::{Attempt, Decision, Hostname, Judge, Protocol, Reason, Refs, is_push};
 use tokio::net::TcpStream;
 
+use super::abandoned::UnlessAbandoned;
 use super::push_record::PushRecord;
 use super::refusal;
 use super::request_line::RequestLine;
@@ -43,6 +45,8 @@ pub(super) struct Exchange<'a> {
     applied: Option<Box<AppliedSecrets>>,
     /// Masks the response, if the host has secrets.
     masker: Option<Box<Masker>>,
+    /// It has waited for an approval.
+    was_held: Cell<bool>,
 }
 
 /// The record of a request that is let through, to which its outcome is added.
@@ -61,8 +65,8 @@ pub(super) struct Upgrade {
 
 impl<'a> Exchange<'a> {
     pub(super) fn new(flow: &'a Flow, client: &'a TcpStream, line: RequestLine) -> Self {
-        let (push, record, active, decision, applied, masker) = Default::default();
-        Self { flow, client, line, push, record, active, decision, applied, masker }
+        let (push, record, active, decision, applied, masker, was_held) = Default::default();
+        Self { flow, client, line, push, record, active, decision, applied, masker, was_held }
     }
 
     /// Waits while a person is asked about the request, or about its host. A denial is an `event`.
@@ -87,7 +91,8 @@ impl<'a> Exchange<'a> {
             read.and_then(Result::ok).unwrap_or_else(|| attempt(None))
         };
         let describe = &|decision: &Decision| self.describe(event, decision);
-        Hold { flow, client: Some(self.client), describe }.wait(ask).await
+        let hold = Hold { flow, client: Some(self.client), describe };
+        hold.wait(ask).await.map(|was_held| self.was_held.set(was_held))
     }
 
     /// Prepares a request to `name` for its origin, or records its refusal and returns the response.
@@ -214,6 +219,9 @@ impl<'a> Exchange<'a> {
         spoken: Protocol,
         mut request: Request<Body>,
     ) -> Result<Request<Body>, Box<Response<Body>>> {
+        if self.was_held.get() {
+            request = request.map(|body| UnlessAbandoned::wrap(body, self.client));
+        }
         let (sandbox, is_tls) = (&self.flow.sandbox, spoken == Protocol::Tls);
         let secrets = &sandbox.config.load().secrets;
         if !secrets.is_empty() {
@@ -326,7 +334,9 @@ impl<'a> Exchange<'a> {
         let Some(request) = active.request() else { return Ok(None) };
         let describe = &|decision: &Decision| self.describe(Event::Request, decision);
         let hold = Hold { flow: self.flow, client: Some(self.client), describe };
-        hold.wait(|judge| request.ask_for_refs(judge, refs)).await?;
+        if hold.wait(|judge| request.ask_for_refs(judge, refs)).await? {
+            self.was_held.set(true);
+        }
         Ok(self.flow.judge(|judge| request.decide(judge))?.and_then(|decision| decision.push))
     }
 

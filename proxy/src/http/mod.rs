@@ -6,6 +6,7 @@
 //! One `session` serves a client over either `transport`. It passes each request through an
 //! `exchange`, which judges and records it, and sends it to the `origin`.
 
+mod abandoned;
 mod exchange;
 pub(crate) mod filter;
 mod h1;

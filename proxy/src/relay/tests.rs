@@ -32,6 +32,7 @@ fn relayed(policy: &str, without_pipes: bool, test: impl AsyncFnOnce(TcpStream, 
             one_command: false,
             secrets: Vec::new(),
             questions: Vec::new(),
+            held_until: None,
             member: None,
         };
         let [state_file, counters, spool] = [(); 3].map(|()| tempfile::tempfile().unwrap());

@@ -6,6 +6,7 @@ use outgate_api::record::{Entry, Remedy};
 use outgate_policy::{Hostname, Reason};
 
 use super::SandboxState;
+use super::neighbours::is_stand_in;
 use crate::host::HostState;
 
 impl SandboxState {
@@ -18,7 +19,9 @@ impl SandboxState {
             return entry;
         }
         let names = entry.address.map(|address| self.names_for(address)).unwrap_or_default();
-        let is_resolved = names.iter().any(|name| entry.host.as_deref() == Some(name.as_str()));
+        let is_real = entry.address.is_some_and(|address| !is_stand_in(address));
+        let is_resolved =
+            is_real && names.iter().any(|name| entry.host.as_deref() == Some(name.as_str()));
         let how = Remedy::of(self.config.load().one_command);
         let advised = self.judge(host_state, |judge| {
             // No rule for an address lets a client that sends no name reach an inspected host.

@@ -96,6 +96,7 @@ pub(crate) struct SandboxConfig {
     pub(crate) quarantined: bool,
     pub(crate) one_command: bool,
     pub(crate) secrets: Vec<outgate_api::secret::SecretConfig>,
+    pub(crate) held_until: Option<Timestamp>,
     pub(crate) questions: Vec<outgate_api::approval::Standing>,
     /// Its own entry in its network.
     pub(crate) member: Option<Arc<Member>>,

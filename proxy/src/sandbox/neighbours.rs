@@ -9,7 +9,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::{IpAddr, Ipv4Addr};
 use std::ops::RangeInclusive;
 
-use outgate_policy::Hostname;
+use outgate_policy::{Attempt, Hostname, Judge};
 
 use super::SandboxState;
 use crate::host::{HostState, Members};
@@ -33,27 +33,22 @@ impl SandboxState {
         let candidates = (STAND_INS.cycle().skip(start).take(STAND_INS.len()))
             .filter(|&last| usize::from(last) > services)
             .map(|last| IpAddr::from(Ipv4Addr::new(192, 88, 99, last)));
-        let (neighbours, mut unused, mut outdated) = (self.neighbours(host_state), None, None);
-        let (mut own, config) = (None, self.config.load());
-        // A client may still use the address, and must not reach another host through it.
+        let (neighbours, config) = (self.neighbours(host_state), self.config.load());
+        // A client may still use an address, and must not reach another host through it.
         let is_in_use = |name: &Hostname| {
             neighbours.named(name).is_some()
                 || config.questions.iter().any(|it| it.host == name.as_str())
         };
-        for address in candidates {
-            match self.names_for(address).first() {
-                Some(pinned) if pinned == name => {
-                    own = Some(address);
-                    break;
-                }
-                None => unused = unused.or(Some(address)),
-                Some(pinned) if outdated.is_none() && !is_in_use(pinned) => {
-                    outdated = Some(address);
-                }
-                Some(_) => {}
-            }
-        }
-        own.or(unused).or(outdated).inspect(|&address| self.pin(name, address))
+        let chosen = {
+            let pins = lock(&self.pins);
+            let pinned = Vec::from_iter(candidates.map(|address| (address, pins.latest(address))));
+            let own = pinned.iter().find(|(_, pin)| pin.is_some_and(|(_, it)| it == name));
+            // One that was never given out comes first, and then the one that was given out longest ago.
+            let free = pinned.iter().filter(|(_, pin)| pin.is_none_or(|(_, it)| !is_in_use(it)));
+            own.or_else(|| free.min_by_key(|(_, pin)| pin.map(|(serial, _)| serial)))
+                .map(|&(address, _)| address)
+        };
+        chosen.inspect(|&address| self.pin(name, address))
     }
 
     /// Returns the neighbour's name that `address` stands for.
@@ -66,8 +61,18 @@ impl SandboxState {
             return None;
         }
         self.names_for(address).into_iter().next().filter(|name| {
-            self.neighbours(host_state).named(name).is_some()
-                || self.judge(host_state, |judge| Ok(judge.names_peer(name))).unwrap_or(true)
+            // A host's name is treated alike whether or not a neighbour has it too.
+            let is_host = |judge: &Judge| {
+                let lookup = Attempt { name: Some(name), ..Attempt::default() };
+                !judge.names_peer(name)
+                    && judge.policy.asks_anything()
+                    && (judge.lookup(name).is_ok() || judge.ask(&lookup).is_some())
+            };
+            let is_neighbour = |judge: &Judge| {
+                judge.names_peer(name) || self.neighbours(host_state).named(name).is_some()
+            };
+            self.judge(host_state, |judge| Ok(is_neighbour(judge) && !is_host(judge)))
+                .unwrap_or(true)
         })
     }
 

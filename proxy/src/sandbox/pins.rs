@@ -21,8 +21,9 @@ impl Pins {
     /// Adds a pin and returns its serial number. Returns `None` if it exists and is still recent.
     pub(super) fn insert(&mut self, name: &Hostname, address: IpAddr) -> Option<u64> {
         let next = self.order.back().map_or(1, |(serial, _)| serial + 1);
+        let recent = if is_stand_in(address) { RECENT_STAND_INS } else { MAX_PINS / 2 };
         let is_fresh =
-            |(serial, pinned): &(u64, Hostname)| pinned == name && next - serial < MAX_PINS / 2;
+            |(serial, pinned): &(u64, Hostname)| pinned == name && next - serial < recent;
         if self.names.get(&address).is_some_and(|it| it.iter().any(is_fresh)) {
             return None;
         }
@@ -55,6 +56,11 @@ impl Pins {
         self.names.get(&address).is_some_and(|names| names.iter().any(|(_, it)| it == name))
     }
 
+    /// The latest name of `address`, with its serial number.
+    pub(super) fn latest(&self, address: IpAddr) -> Option<&(u64, Hostname)> {
+        self.names.get(&address)?.last()
+    }
+
     /// Returns the names of `address`, the latest first.
     pub(super) fn names_for(&self, address: IpAddr) -> Vec<Hostname> {
         self.names.get(&address).into_iter().flatten().rev().map(|(_, name)| name.clone()).collect()
@@ -62,6 +68,8 @@ impl Pins {
 }
 
 pub(super) const MAX_PINS: u64 = 4096;
+/// Stand-in addresses are used again in the order of their pins, so a lookup renews one sooner.
+const RECENT_STAND_INS: u64 = 32;
 /// A connection may have to judge each name of its address.
 const MAX_NAMES_EACH: usize = 32;
 

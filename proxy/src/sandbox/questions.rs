@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use outgate_api::approval::{Cause, MAX_PENDING, Raise, Standing, Status};
 use outgate_policy::Reason;
 use tokio::sync::watch;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::SandboxState;
 use crate::lock;
@@ -21,6 +21,8 @@ pub(super) struct Asking {
     /// Held while a question is raised, so that equal ones cost one.
     turn: tokio::sync::Mutex<()>,
     rate: Mutex<TokenBucket>,
+    /// The question and the step of the latest `ask` or `wait` record, and its time.
+    announced: Mutex<Option<(Arc<str>, Option<u64>, Instant)>>,
 }
 
 impl SandboxState {
@@ -57,13 +59,39 @@ impl SandboxState {
             Some(_) => {}
             None => self.admit_question()?,
         }
-        let (mut changes, config) = (self.changes(), self.config.load_full());
+        let (mut changes, config, step) = (self.changes(), self.config.load_full(), cause.step);
         let (sandbox, sandbox_id) =
             (Arc::clone(&config.identity.name), Arc::clone(&config.identity.id));
         let id = supervisor.raise(Raise { sandbox, sandbox_id, rule: rule.into(), cause }).await?;
         let arrival = changes.wait_for(|()| self.question(&id).is_some());
         drop(timeout(ARRIVAL_DEADLINE, arrival).await);
-        self.question(&id).ok_or(Reason::Stopping)
+        let question = self.question(&id).ok_or(Reason::Stopping)?;
+        self.needs_announcing(&question.id, step);
+        Ok(question)
+    }
+
+    /// Whether an attempt of `step` that waits for this question needs a record of its own. Those that
+    /// come together share one.
+    pub(crate) fn needs_announcing(&self, id: &Arc<str>, step: Option<u64>) -> bool {
+        let mut latest = lock(&self.asking.announced);
+        let is_same =
+            |it: &(Arc<str>, _, Instant)| (&it.0, it.1) == (id, step) && it.2.elapsed() < TOGETHER;
+        let is_new = !latest.as_ref().is_some_and(is_same);
+        if is_new {
+            *latest = Some((Arc::clone(id), step, Instant::now()));
+        }
+        is_new
+    }
+
+    /// Resolves when a hold that begins now is to end.
+    pub(crate) async fn hold_ends(&self, hold: Duration) {
+        sleep(hold).await;
+        let left = || {
+            Duration::try_from(self.config.load().held_until?.duration_since(Timestamp::now())).ok()
+        };
+        while let Some(left) = left() {
+            sleep(left).await;
+        }
     }
 
     fn admit_question(&self) -> Result<(), Reason> {
@@ -79,5 +107,6 @@ impl SandboxState {
 /// the first `BURST`, a sandbox can put one in each `INTERVAL`.
 const INTERVAL: Duration = Duration::from_secs(10);
 const BURST: u32 = 128;
+const TOGETHER: Duration = Duration::from_secs(1);
 /// The question comes with the supervisor's next batch of changes.
 const ARRIVAL_DEADLINE: Duration = Duration::from_secs(10);

@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use outgate_api::record::{Direction, Entry};
 use outgate_policy::{Reason, Verdict};
 
+use super::neighbours::is_stand_in;
 use crate::lock;
 
 /// The latest comes first. Equal ones share an entry, which has their `count` and the last `occurred`.
@@ -19,14 +20,25 @@ impl RecentDenials {
         if entry.verdict != Some(Verdict::Deny) || entry.direction == Some(Direction::In) {
             return;
         }
-        let (mut recent, reason) = (lock(&self.0), entry.reason.map(Reason::for_sandbox));
+        // A neighbour that was tried by its address looks like any other private address.
+        let is_hidden = entry.peer.is_some() && entry.address.is_some_and(|it| !is_stand_in(it));
+        let host = entry.host.as_ref().filter(|_| !is_hidden);
+        let reason = if is_hidden {
+            Some(Reason::PrivateAddress)
+        } else {
+            entry.reason.map(Reason::for_sandbox)
+        };
         let is_equal = |it: &Entry| {
             (it.reason, it.port, it.address) == (reason, entry.port, entry.address)
-                && (&it.host, &it.method, &it.path) == (&entry.host, &entry.method, &entry.path)
+                && (it.host.as_ref(), &it.method, &it.path) == (host, &entry.method, &entry.path)
         };
+        let mut recent = lock(&self.0);
         let earlier = recent.iter().position(|it| is_equal(it)).and_then(|at| recent.remove(at));
         // What these fields say of neighbours, or of the addresses that the guard hides, is not its own.
-        let new = || Entry { reason, peer: None, detail: None, withheld: None, ..entry.clone() };
+        let new = || {
+            let (host, rule) = (host.cloned(), entry.rule.clone().filter(|_| !is_hidden));
+            Entry { reason, host, rule, peer: None, detail: None, withheld: None, ..entry.clone() }
+        };
         let mut kept = earlier.unwrap_or_else(|| Entry { count: None, ..new() }.into());
         kept.count = Some(kept.count.unwrap_or(0) + 1);
         kept.occurred = Some(Timestamp::now());

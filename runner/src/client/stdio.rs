@@ -5,6 +5,7 @@
 
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering;
 use std::thread;
 use std::time::Duration;
 
@@ -81,6 +82,7 @@ fn relay_input(mut to: Sink, ending: &'static [u8]) -> io::Result<()> {
             let has_input = console::has_input(stdin(), Timespec::default());
             let outcome = if has_input { read(stdin(), &mut buffer) } else { Err(Errno::AGAIN) };
             drop(shared);
+            console::WAS_TYPED.store(true, Ordering::Relaxed);
             match outcome {
                 Err(Errno::AGAIN | Errno::INTR) => {}
                 Err(Errno::IO) if isatty(stdin()) => thread::sleep(BACKGROUND_PAUSE),

@@ -17,6 +17,12 @@ fn call(guest: &Namespace, line: &str, body: impl ToString) -> Result<(u16, Valu
 fn a_sandbox_reads_its_own_denials_and_policy_and_nobody_elses() -> Result<()> {
     let rig = Rig::new(&format!("{ASK}\nallow: [{OTHER}]\ndeny: [{BAD}]"))?;
     let next = guarded(&rig.lab, "next", 1, "allow: [theirs.test]")?;
+    for name in ["box", "next"] {
+        outgate(
+            &rig.lab,
+            &["attach", "--name", name, "--interface", name, "--policy", name, "--network=task"],
+        )?;
+    }
     outgate(&rig.lab, &["grant", "box", "granted.test", "--for=1h", "--reason=confidential"])?;
     next.assert_unresolved("their-denial.test")?;
     ["unlisted.test", BAD, BAD].iter().try_for_each(|name| rig.guest.assert_unresolved(name))?;
@@ -69,6 +75,7 @@ fn a_sandbox_asks_with_a_reason_and_waits() -> Result<()> {
     assert!(listed.chars().all(|c| c == '\n' || (' '..='~').contains(&c)), "{listed:?}");
     assert_eq!(listed.lines().filter(|line| line.trim().starts_with("would allow")).count(), 1);
     assert_eq!(call(&next, &format!("GET /ask/{id}"), "")?.0, 404);
+    assert_eq!(call(&rig.guest, &format!("GET /ask/{id}"), "")?.0, 202);
 
     let (status, answer) = thread::scope(|scope| {
         let waiting = scope.spawn(|| call(&rig.guest, &format!("GET /ask/{id}?wait=300"), ""));

@@ -145,3 +145,13 @@ fn questions_reach_the_event_stream_top_and_those_who_follow() -> Result<()> {
     assert_eq!(json!([event["action"], shown["status"]]), json!(["reject", "rejected"]));
     Ok(())
 }
+
+#[test]
+fn an_approval_ends_with_its_entry() -> Result<()> {
+    let end = Timestamp::now().round(jiff::Unit::Second)? + SignedDuration::from_mins(20);
+    let rig = Rig::new(&format!("ask: [{{host: '{RAW}', expires: '{end}'}}]"))?;
+    let _held = rig.knock(GOOD)?;
+    rig.answer("approve")?;
+    assert_eq!(show(&rig.daemon, "box")?["grants"][0]["expires"], json!(end));
+    Ok(())
+}

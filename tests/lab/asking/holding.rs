@@ -122,6 +122,7 @@ fn after_the_hold_the_question_stays_and_its_answer_serves_the_retry() -> Result
 
 #[test]
 fn nothing_is_sent_for_a_client_that_has_left() -> Result<()> {
+    const UPLOAD: usize = 1 << 20;
     let rig = Rig::new(&format!("ask: [{GOOD}]"))?;
     let (origin, address) = (rig.lab.site(GOOD)?, rig.guest.resolve(GOOD)?);
     let mut stream = rig.guest.connect((address, 80))?;
@@ -130,7 +131,16 @@ fn nothing_is_sent_for_a_client_that_has_left() -> Result<()> {
     stream.shutdown(Shutdown::Write)?;
     assert_eq!(Response::read(&mut BufReader::new(stream))?.status(), 403);
 
+    // This client's close is behind more of a body than the gateway takes in.
+    let mut upload = rig.guest.connect((address, 80))?;
+    nix::sys::socket::setsockopt(&upload, nix::sys::socket::sockopt::SndBufForce, &(4 << 20))?;
+    let head =
+        format!("POST /abandoned HTTP/1.1\r\nHost: {GOOD}\r\nContent-Length: {UPLOAD}\r\n\r\n");
+    upload.write_all(&[head.into_bytes(), payload(UPLOAD)].concat())?;
+    upload.shutdown(Shutdown::Write)?;
+
     rig.answer("approve")?;
+    read_rest(&mut upload)?;
     assert_eq!(rig.guest.http(GOOD, address)?.status(), 200);
     assert_eq!(Vec::from_iter(origin.requests().iter().map(|it| it.target())), ["/"]);
     Ok(())
@@ -156,6 +166,7 @@ fn only_ask_asks_and_no_approval_exceeds_the_guard() -> Result<()> {
     assert_dropped(&stream)?;
     rig.lab.journal().wait_for(&json!({"host": PRIVATE, "reason": "private-address"}))?;
     assert_eq!(canary.visits().len(), 0);
+    assert!(rig.lab.journal().lines().iter().all(|it| !it.contains("private: [\\\"192.88")));
 
     write_policy(&rig.lab, rig.lab.path("ceiling.yaml"), ASK)?;
     assert_fails(outgate(&rig.lab, &["reload"]), "a ceiling cannot have `ask`");
@@ -174,5 +185,16 @@ fn a_sandbox_has_a_limit_on_questions_that_is_its_own() -> Result<()> {
 
     let _theirs = next.connect((next.resolve(GOOD)?, ECHO))?;
     assert_eq!(questions(&rig.lab, 33)?[32]["sandbox"], "next");
+    Ok(())
+}
+
+#[test]
+fn the_stand_in_address_that_is_used_again_is_the_oldest() -> Result<()> {
+    let rig = Rig::new(ASK)?;
+    let resolve = |n: usize| rig.guest.resolve(&format!("n{n}.example.test"));
+    let given = (0..200).map(resolve).collect::<Result<Vec<_>>>()?;
+    assert_eq!(given[190..], given[..10]);
+    assert_eq!(resolve(10)?, given[10]);
+    assert_eq!(resolve(200)?, given[11]);
     Ok(())
 }

@@ -56,6 +56,10 @@ impl Session {
         self.expect("\n> ").map(|_| code)
     }
 
+    fn resize(&self, ws_row: u16) -> Result<()> {
+        Ok(tcsetwinsize(&self.master, Winsize { ws_row, ws_col: 160, ws_xpixel: 0, ws_ypixel: 0 })?)
+    }
+
     fn send(&mut self, keys: &str) -> Result<()> {
         Ok(self.master.write_all(keys.as_bytes())?)
     }
@@ -83,7 +87,7 @@ fn the_person_is_asked_where_the_sandbox_can_neither_write_nor_read() -> Result<
         session.expect(&format!("asks for {GOOD}:80"))?;
         let first = session.code()?;
         // Neither a habit nor a terminal's reply to the sandbox approves.
-        session.send("y\r")?;
+        session.send("no thanks\r")?;
         assert!(!session.expect("Type ")?.contains("noise"));
         session.expect("\n> ")?;
         session.send("\x1b[0n\r")?;
@@ -92,8 +96,8 @@ fn the_person_is_asked_where_the_sandbox_can_neither_write_nor_read() -> Result<
         session.send(&format!("{code} it is the mirror\r"))?;
         session.expect(greeting(GOOD).trim())?;
 
-        session.code()?;
-        session.send("n\r")?;
+        let code = session.code()?;
+        session.send(&format!("n{code}\r"))?;
         session.expect("said no")?;
         session.expect("reading")?;
         session.send("mine\r")?;
@@ -120,14 +124,51 @@ fn a_prompt_ends_when_its_question_is_answered_elsewhere() -> Result<()> {
 }
 
 #[test]
+fn a_retry_is_asked_about_too_and_its_hold_lasts_while_the_prompt_is_open() -> Result<()> {
+    let lab = lab()?;
+    write_config(&lab, "approvals: {hold: 10m}")?;
+    let (_site, _daemon, url) = (lab.site(GOOD)?, lab.daemon(&[])?, format!("http://{GOOD}/"));
+    let sandbox = crate::ca::Created::create(&lab, &["--ask", GOOD])?;
+    sandbox.exec(&format!("curl -s {url} >/dev/null 2>&1 &"))?;
+    let id = id(&question(&lab)?);
+
+    let mut session = Session::start(&lab, &["exec", "box", "--", "curl", "-s", &url])?;
+    let code = session.code()?;
+    lab.journal().wait_for(&json!({"action": "wait", "question": id, "step": 2}))?;
+    // A hold that began now would end at once.
+    write_config(&lab, "approvals: {hold: 0s}")?;
+    outgate(&lab, &["reload"])?;
+    let later = std::thread::scope(|scope| {
+        let later = scope.spawn(|| sandbox.exec(&format!("curl -s {url}")));
+        lab.journal().wait_for(&json!({"action": "wait", "step": 3}))?;
+        session.send(&format!("{code}\r"))?;
+        later.join().expect("the client panicked")
+    })?;
+    assert_eq!(later, greeting(GOOD));
+    session.expect(greeting(GOOD).trim()).map(drop)
+}
+
+#[test]
 fn top_answers_the_question_that_is_chosen() -> Result<()> {
     let rig = Rig::new(ASK)?;
     let (_good, other) = (echo(&rig.lab, GOOD)?, echo(&rig.lab, OTHER)?);
     let (first, _) = (rig.knock(OTHER)?, question(&rig.lab)?);
     let (second, asked) = (rig.knock(GOOD)?, questions(&rig.lab, 2)?);
+    // What does not fit on the screen cannot be approved.
     let mut session = Session::start(&rig.lab, &["top"])?;
     session.expect(&id(&asked[1]))?;
-    session.send("\t\t\tjaneeded\r")?;
+    session.resize(11)?;
+    session.send("a")?;
+    session.expect("fit;")?;
+    session.send("\r\x03")?;
+    session.child.wait()?;
+    assert_eq!(pending(&rig.lab)?.len(), 2);
+
+    let mut session = Session::start(&rig.lab, &["top"])?;
+    session.expect(&id(&asked[1]))?;
+    session.send("\t\t\tja")?;
+    session.expect("approve?")?;
+    session.send("needed\r")?;
     assert_released(&second)?;
     rig.lab
         .journal()

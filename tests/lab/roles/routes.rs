@@ -31,6 +31,7 @@ const TABLE: &[(&str, &str)] = &[
     ("GET /v1/approvals/{id}", "pua"),
     ("POST /v1/approvals/{id}/approve", "p"),
     ("POST /v1/approvals/{id}/reject", "p"),
+    ("POST /v1/approvals/{id}/hold", "p"),
     ("PUT /v1/sandboxes/{name}/quarantine", "p"),
     ("DELETE /v1/sandboxes/{name}/quarantine", ""),
     ("PUT /v1/quarantine", "p"),
