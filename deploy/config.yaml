@@ -11,6 +11,9 @@ version: 1
 # The most that one person with the role `user` can hold.
 #user_limits: {sandboxes: 8, memory: 8 GiB, cpus: 4, pids: 4096, disk: 16 GiB, images: 16 GiB}
 
+# How long a connection under `ask` waits, and the longest grant that an approver can give.
+#approvals: {hold: 60s, longest: 8h}
+
 # Upstream DNS servers, in place of those in /etc/resolv.conf.
 #resolver: [192.0.2.53]
 

@@ -11,10 +11,9 @@ use std::time::Duration;
 use outgate_api::actor::Claim;
 use outgate_api::approval::{Answer, PROLONGATION, Question, Status};
 use outgate_api::client::Client;
-use outgate_api::roles::Role;
 use outgate_common::random;
 use outgate_common::text::escaped;
-use outgate_runner::{Console, NoLine, Registry, interject};
+use outgate_runner::{Console, NoLine, interject};
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
@@ -87,9 +86,6 @@ async fn put(client: &Client, id: String, pending: &PendingIds) {
     if question.status != Status::Pending || !pending.lock().contains(&id) {
         return;
     }
-    if !may_answer(client).await {
-        return;
-    }
     // This is refused to someone who may not answer.
     if client.prolong_hold(&id).await.is_err() {
         return;
@@ -116,12 +112,6 @@ async fn put(client: &Client, id: String, pending: &PendingIds) {
         Ok(Typed::Nothing(NoLine::Unattended)) => pending.lock().clear(),
         Ok(Typed::Later | Typed::Nothing(NoLine::Unwanted)) | Err(_) => {}
     }
-}
-
-/// The role `user` sees its questions, and must leave them to others.
-async fn may_answer(client: &Client) -> bool {
-    let answers = |role: &Role| matches!(role, Role::Admin | Role::Approver);
-    Registry::is_privileged() || client.gateway().await.is_ok_and(|it| it.roles.iter().any(answers))
 }
 
 fn converse(question: &Question, is_pending: impl Fn() -> bool) -> Typed {
