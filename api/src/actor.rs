@@ -44,6 +44,8 @@ impl Actor {
     /// The name of anyone but root is left for the caller to look up, unless the claim gives it.
     pub fn of(uid: u32, login_uid: Option<u32>, claim: Claim) -> Self {
         let is_believed = uid == 0 && (claim.login_uid.is_some() || claim.user.is_some());
+        // A process that has no login session, such as a service's, can give itself anyone's.
+        let login_uid = login_uid.filter(|_| uid == 0);
         let (login_uid, user) =
             if is_believed { (claim.login_uid, claim.user) } else { (login_uid, None) };
         Self {
@@ -141,9 +143,9 @@ mod tests {
     }
 
     #[test]
-    fn the_login_session_names_the_person_where_no_claim_does() {
+    fn roots_login_session_names_the_person_where_no_claim_does() {
         assert_eq!(Actor::of(0, Some(61_005), Claim::default()).name(), "uid 61005");
-        assert_eq!(Actor::of(61_001, Some(61_005), claim()).login_uid, Some(61_005));
+        assert_eq!(Actor::of(61_001, Some(61_005), claim()).login_uid, None);
         assert_eq!(Actor::of(0, None, Claim::default()).name(), "root");
     }
 }

@@ -76,8 +76,8 @@ impl Quarantines {
             quarantine: quarantine.clone(),
         })?;
         let [lasting, fallback] = self.folders.each_ref().map(|folder| {
-            DirBuilder::new().recursive(true).mode(0o755).create(folder)?;
-            replace_synced(&folder.join(&name), &text, 0o644)
+            DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+            replace_synced(&folder.join(&name), &text, 0o600)
         });
         if let Err(error) = lasting {
             fallback?;

@@ -5,6 +5,7 @@ use std::fs;
 use outgate_guest::accounts::{Accounts, rows};
 
 use crate::tree::Tree;
+use crate::user::NOBODY;
 
 /// Those of a root that is a folder.
 pub(crate) fn of_tree(root: &Tree) -> Accounts {
@@ -34,4 +35,3 @@ pub(crate) fn of_host(free: Option<u32>) -> Accounts {
 
 /// The ids that distributions give to services.
 const SERVICES: std::ops::Range<u32> = 1..1000;
-const NOBODY: u32 = 65_534;

@@ -128,8 +128,9 @@ impl Registry {
                 return Ok((registration, listener.during(&step)?));
             }
             if socket::connect(&path, SHIM_SOCKET).is_ok() || Instant::now() > deadline {
-                let taken =
-                    format!("there is already a sandbox named {name}; `outgate rm {name}` ends it");
+                let taken = format!(
+                    "there is already a sandbox named {name}; choose another name, or end it with `outgate rm`"
+                );
                 return Err(Error::Invalid(taken));
             }
             sleep(Duration::from_millis(5)).await;

@@ -21,7 +21,7 @@ use crate::root::walk;
 use crate::spec::{Mount, Publish};
 use crate::thread::on_new_thread;
 use crate::tree::{Tree, path_of};
-use crate::user::User;
+use crate::user::{NOBODY, User};
 
 /// Does `work` on a thread that has these ids, and no capability.
 pub(crate) fn act_as<T: Send>(
@@ -38,6 +38,12 @@ pub(crate) fn act_as<T: Send>(
         set_capabilities(None, sets)?;
         work()
     })?
+}
+
+/// With whose ids the host's files are read for the default root. `person` makes it without sudo.
+pub(crate) fn reader(person: Option<&Credentials>) -> Credentials {
+    let nobody = Credentials { uid: NOBODY, gid: NOBODY, groups: Vec::new() };
+    person.cloned().unwrap_or(nobody)
 }
 
 /// Opens the source of a mount. All later steps use the descriptor, and never the path again.

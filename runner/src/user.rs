@@ -4,6 +4,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+/// The user and the group that own nothing.
+pub(crate) const NOBODY: u32 = 65_534;
+
 /// A user and a group, by number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct User {

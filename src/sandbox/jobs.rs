@@ -10,6 +10,7 @@ use outgate_runner::{Exit, Job, Registry, Shim};
 use super::denials::Denials;
 use super::status_of;
 use crate::control::Output;
+use crate::flags::ReasonArg;
 
 #[derive(clap::Args)]
 pub(crate) struct Jobs {
@@ -36,6 +37,8 @@ pub(crate) struct Kill {
     /// Send its process group this signal in place of killing it, such as TERM or 1
     #[arg(short, long, value_parser = parse_signal)]
     signal: Option<u8>,
+    #[command(flatten)]
+    pub(super) why: ReasonArg,
 }
 
 impl Jobs {

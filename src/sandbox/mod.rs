@@ -74,6 +74,7 @@ impl Command {
             Self::Extend(args) => &args.why,
             Self::Snapshot(args) => &args.why,
             Self::Rm(args) => &args.why,
+            Self::Kill(args) => &args.why,
             _ => return None,
         };
         why.reason.clone()

@@ -13,7 +13,7 @@ use std::time::Duration;
 use outgate_api::actor::{Claim, check_text};
 use outgate_api::broker::{self, Admission, MAX_MESSAGE_BYTES, Reading, ReadingPermit, Request};
 use outgate_api::channel;
-use outgate_api::roles::{Credentials, Role, owner_of};
+use outgate_api::roles::{Credentials, Role};
 use outgate_api::server::Server;
 use outgate_api::shim::{self, Access, Introduction, Permit};
 use outgate_common::socket;
@@ -85,11 +85,6 @@ async fn answer(
 impl Call {
     async fn start_launcher(self, reason: Option<String>) -> Result<OwnedFd, Refusal> {
         self.rights.require(&[Role::User], "without sudo, a sandbox or an image")?;
-        if let Some(name) = self.quarantined() {
-            return Err(Refusal::NoRole(format!(
-                "your sandbox {name} was quarantined, so you can start no other until it is released"
-            )));
-        }
         let config = &self.desired.global.config;
         let admission = Admission {
             claim: self.claim(reason)?,
@@ -103,17 +98,6 @@ impl Call {
         let started = timeout(LAUNCHER_PATIENCE, launcher::start(&admission)).await;
         let started = started.map_err(io::Error::from).flatten().step("start a launcher")?;
         started.map_err(Refusal::Unavailable)
-    }
-
-    /// A sandbox of the caller's that is in quarantine, or that was named for one and has gone since.
-    fn quarantined(&self) -> Option<&str> {
-        let is_own = |labels| owner_of(labels) == Some(self.rights.uid);
-        let attached = self.desired.sandboxes.values();
-        let attached =
-            attached.filter(|it| it.is_quarantined && is_own(&it.state.attachment.labels));
-        let named = self.desired.global.quarantines.iter().filter(|it| is_own(&it.labels));
-        let named = named.filter_map(|it| it.sandbox.as_deref());
-        attached.map(|it| &*it.state.name).chain(named).next()
     }
 
     async fn reach_shim(

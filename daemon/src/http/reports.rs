@@ -37,17 +37,17 @@ pub(super) async fn record_command(
         // A command's denials come before its end.
         supervisor.workers.flush().await;
     }
-    let entry = command.entry(supervisor.snapshot().sandbox(&name)?.entry(Event::Command), &actor);
+    let desired = supervisor.snapshot();
+    let sandbox = desired.sandbox(&name)?;
+    let journal = supervisor.journal_for(sandbox, &actor);
+    let entry = command.entry(sandbox.entry(Event::Command), &actor);
     if has_ended {
-        return Ok(record(&supervisor, [entry]).await);
+        journal.append(&entry);
+        supervisor.flush_journal().await;
+    } else {
+        // The runner does not start a command that was not recorded.
+        supervisor.commit(&journal, &entry).await?;
     }
-    // The runner does not start a command that was not recorded.
-    supervisor
-        .recorder
-        .journal
-        .commit(&entry)
-        .await
-        .map_err(|error| supervisor.unrecorded(error))?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -82,8 +82,7 @@ pub(super) async fn record_publication(
         upstream_local: Some(listen),
         ..sandbox.change(Action::Publish, Some(&actor), detail)
     };
-    let recorded = supervisor.recorder.journal.commit(&entry).await;
-    recorded.map_err(|error| supervisor.unrecorded(error))?;
+    supervisor.commit(&supervisor.journal_for(sandbox, &actor), &entry).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

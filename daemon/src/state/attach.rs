@@ -215,6 +215,7 @@ impl State {
     ) -> Result<Attaching, Refusal> {
         let base = self.load(&attachment.policy, actor)?;
         self.follow_quarantines(None)?;
+        self.check_owner(&attachment.labels)?;
         let mut addresses = attachment.addresses.clone();
         if addresses.is_empty() {
             addresses = interface.peer_addresses()?;

@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use outgate_api::actor::Actor;
 use outgate_api::control::{self, StandingQuarantine};
 use outgate_api::record::{Action, Entry, Event, Labels};
+use outgate_api::roles::owner_of;
 use tracing::{error, warn};
 
 use super::State;
@@ -153,6 +154,23 @@ impl State {
             let record =
                 sandbox.change(action, actor.or(holder.map(|it| &it.actor)), holder.map(detail));
             self.commit(sandbox, [record]);
+        }
+    }
+
+    /// Refuses a new sandbox of a person who has one in quarantine, or had one that was named for it.
+    pub(super) fn check_owner(&self, labels: &Labels) -> Result<(), Refusal> {
+        let Some(owner) = owner_of(labels) else { return Ok(()) };
+        let is_own = |labels| owner_of(labels) == Some(owner);
+        let attached = self.desired.sandboxes.values();
+        let attached =
+            attached.filter(|it| it.is_quarantined && is_own(&it.state.attachment.labels));
+        let named = self.desired.global.quarantines.iter().filter(|it| is_own(&it.labels));
+        let named = named.filter_map(|it| it.sandbox.as_deref());
+        match attached.map(|it| &*it.state.name).chain(named).next() {
+            Some(name) => Err(Refusal::NoRole(format!(
+                "your sandbox {name} was quarantined, so you can start no other until it is released"
+            ))),
+            None => Ok(()),
         }
     }
 

@@ -3,15 +3,17 @@
 
 mod hand_over;
 mod reload;
+mod shares;
 mod start;
 
+use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use outgate_api::actor::Actor;
 use outgate_api::control::{self, Attachment};
-use outgate_api::journal::Unavailable;
+use outgate_api::journal::{Journal, Unavailable};
 use outgate_ebpf::SandboxTable;
 use tokio::sync::Mutex;
 use tokio::task::AbortHandle;
@@ -44,6 +46,8 @@ pub(crate) struct Supervisor {
     sandbox_table: SandboxTable,
     /// The task that looks for the records of other gateways that die.
     recovery: AbortHandle,
+    /// By uid.
+    user_shares: std::sync::Mutex<HashMap<u32, Journal>>,
 }
 
 impl Supervisor {

@@ -317,6 +317,7 @@ impl Starting {
             state,
             sandbox_table,
             recovery,
+            user_shares: Default::default(),
         }))
     }
 }

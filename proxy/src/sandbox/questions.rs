@@ -21,8 +21,14 @@ pub(super) struct Asking {
     /// Held while a question is raised, so that equal ones cost one.
     turn: tokio::sync::Mutex<()>,
     rate: Mutex<TokenBucket>,
-    /// The question and the step of the latest `ask` or `wait` record, and its time.
-    announced: Mutex<Option<(Arc<str>, Option<u64>, Instant)>>,
+    announced: Mutex<Option<Announcement>>,
+}
+
+/// The latest `ask` or `wait` record.
+struct Announcement {
+    question: Arc<str>,
+    step: Option<u64>,
+    time: Instant,
 }
 
 impl SandboxState {
@@ -74,11 +80,12 @@ impl SandboxState {
     /// come together share one.
     pub(crate) fn needs_announcing(&self, id: &Arc<str>, step: Option<u64>) -> bool {
         let mut latest = lock(&self.asking.announced);
-        let is_same =
-            |it: &(Arc<str>, _, Instant)| (&it.0, it.1) == (id, step) && it.2.elapsed() < TOGETHER;
+        let is_same = |it: &Announcement| {
+            (&it.question, it.step) == (id, step) && it.time.elapsed() < TOGETHER
+        };
         let is_new = !latest.as_ref().is_some_and(is_same);
         if is_new {
-            *latest = Some((Arc::clone(id), step, Instant::now()));
+            *latest = Some(Announcement { question: Arc::clone(id), step, time: Instant::now() });
         }
         is_new
     }

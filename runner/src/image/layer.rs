@@ -46,7 +46,8 @@ impl UnpackBudget {
     fn count_entry(&self) -> io::Result<()> {
         let left = self.entries_left.get().checked_sub(1);
         let full = || io::Error::other(format!("the image has over {MAX_ENTRIES} entries"));
-        left.map(|left| self.entries_left.set(left)).ok_or_else(full)
+        left.map(|left| self.entries_left.set(left)).ok_or_else(full)?;
+        self.spend(ENTRY_BYTES)
     }
 }
 
@@ -218,6 +219,8 @@ impl<R: Read> Read for Metered<'_, R> {
 }
 
 /// How the complaint about an image's size begins.
+/// What an entry takes on the disk beyond its bytes: an inode, and the rest of a block.
+const ENTRY_BYTES: u64 = 4096;
 pub(super) const TOO_LARGE: &str = "the image is larger than";
 /// Files, folders, links and whiteouts in all layers. The largest real images have about a million.
 const MAX_ENTRIES: u32 = 2_000_000;

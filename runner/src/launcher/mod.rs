@@ -7,12 +7,14 @@ mod order;
 mod policy;
 
 use std::fs::{DirBuilder, File};
+use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
-use std::{env, io};
+use std::{env, io, thread};
 
 use outgate_api::broker::{self, Admission, LAUNCHER_SOCKET, MAX_INTRODUCTION_BYTES};
 use outgate_api::channel;
@@ -54,10 +56,22 @@ pub(crate) fn run() -> io::Result<()> {
     broker::write(&stream, &place.as_ref().map(drop).map_err(|error| error_chain(error)))?;
     let Ok(_place) = place else { return Ok(()) };
 
-    match broker::read(&stream, MAX_TASK_BYTES)? {
+    match read_task(&stream)? {
         Task::Create(order) => block_on(create(stream, *order, admission)),
         Task::Image(task) => task.serve(&stream, &own_folder(&admission), admission.limits.images),
     }
+}
+
+/// The whole task must come in time, or a person could keep a launcher for after they lose their role.
+fn read_task(stream: &UnixStream) -> io::Result<Task> {
+    let (_reading, ended) = mpsc::channel::<()>();
+    let watched = stream.try_clone()?;
+    thread::Builder::new().spawn(move || {
+        if ended.recv_timeout(PATIENCE) == Err(RecvTimeoutError::Timeout) {
+            let _ = watched.shutdown(Shutdown::Both);
+        }
+    })?;
+    broker::read(stream, MAX_TASK_BYTES)
 }
 
 fn connect() -> io::Result<UnixStream> {

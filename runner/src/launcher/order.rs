@@ -174,7 +174,9 @@ fn set_limits(
 }
 
 fn check_label(key: &str) -> Result<(), Error> {
-    if RESERVED_PREFIXES.iter().any(|it| key.starts_with(it)) || RESERVED_LABELS.contains(&key) {
+    // The ECS export writes a dot as an underscore.
+    let dotted = key.replace('_', ".");
+    if RESERVED_PREFIXES.iter().any(|it| dotted.starts_with(it)) || RESERVED_LABELS.contains(&key) {
         return Err(Error::Invalid(format!("the label {key:?} is one that Outgate sets itself")));
     }
     Ok(())

@@ -6,6 +6,8 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
+use outgate_api::roles::Credentials;
+
 use super::layers::Layers;
 use super::{ROOT, etc, packages};
 use crate::error::{During, Error};
@@ -24,10 +26,14 @@ pub(crate) fn sources() -> io::Result<Vec<PathBuf>> {
 
 /// Mounts the root, and returns it with the mounts on it. It is ready for a package manager if it
 /// `has_packages`.
-pub(super) fn plant(layers: &Layers, has_packages: bool) -> Result<(Tree, Vec<OwnedFd>), Error> {
+pub(super) fn plant(
+    layers: &Layers,
+    has_packages: bool,
+    reader: &Credentials,
+) -> Result<(Tree, Vec<OwnedFd>), Error> {
     fs::create_dir(SKELETON).during("make the root")?;
     let (filled, mounts) =
-        in_parallel(|| fill_skeleton(has_packages), || show_all(layers, has_packages))
+        in_parallel(|| fill_skeleton(has_packages, reader), || show_all(layers, has_packages))
             .during("start a thread")?;
     let mounts = filled.and(mounts)?;
     let root = layers.overlay(SKELETON, ROOT).and_then(|it| Tree::plant(it, ROOT));
@@ -37,8 +43,8 @@ pub(super) fn plant(layers: &Layers, has_packages: bool) -> Result<(Tree, Vec<Ow
     Ok((root, mounts))
 }
 
-fn fill_skeleton(has_packages: bool) -> Result<(), Error> {
-    etc::borrow_from_host(SKELETON.as_ref(), has_packages)?;
+fn fill_skeleton(has_packages: bool, reader: &Credentials) -> Result<(), Error> {
+    etc::borrow_from_host(SKELETON.as_ref(), has_packages, reader)?;
     if has_packages {
         packages::prepare(SKELETON.as_ref()).during("make the root's folders")?;
     }

@@ -1,14 +1,16 @@
 //! The default root's `/etc`: what the host's programs need in order to work.
 
-use std::fs::{self, FileType};
-use std::io;
+use std::fs;
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
 use memchr::memmem;
+use outgate_api::roles::Credentials;
 
 use super::packages;
 use crate::error::{During, Error};
+use crate::unprivileged::act_as;
 
 /// What is copied from the host's `/etc`, in the layouts of Debian, Fedora and Arch. Settings that
 /// often hold credentials (`gitconfig`, `npmrc`, `pip.conf`, Maven's `settings.xml`) are left out.
@@ -51,19 +53,42 @@ const NSSWITCH: &str = "passwd: files\ngroup: files\nhosts: files dns\n";
 const CREDENTIAL_NAMES: [&str; 8] =
     ["_key", "_pat", "_pw", "apikey", "passwd", "password", "secret", "token"];
 
-/// Fills the `/etc` of the root in `top` from the host's. Only we have written there, so plain paths
-/// are safe.
-pub(super) fn borrow_from_host(top: &Path, has_packages: bool) -> Result<(), Error> {
-    let inside = |path: &Path| top.join(path.strip_prefix("/").unwrap_or(path));
-    for path in borrowed(has_packages).during("list /etc")? {
-        let mut settings = SETTINGS.iter().chain(packages::SETTINGS);
-        let is_setting = settings.any(|name| path.strip_prefix("/etc") == Ok(name.as_ref()));
-        let is_secret = if is_setting { holds_credential } else { holds_key };
-        if let (Ok(metadata), Some(parent)) = (path.symlink_metadata(), path.parent()) {
-            fs::create_dir_all(inside(parent))
-                .and_then(|()| copy(&path, &inside(&path), metadata.file_type(), is_secret))
-                .during(format_args!("copy {} into the sandbox", path.display()))?;
+/// What was found at a path of the host.
+enum Found {
+    Link(PathBuf),
+    Folder,
+    File(Vec<u8>),
+}
+
+/// Fills the `/etc` of the root in `top` with what `reader` can read in the host's. Only we have
+/// written there, so plain paths are safe.
+pub(super) fn borrow_from_host(
+    top: &Path,
+    has_packages: bool,
+    reader: &Credentials,
+) -> Result<(), Error> {
+    let paths = borrowed(has_packages).during("list /etc")?;
+    let read_all = || {
+        let mut all = Vec::new();
+        for path in paths {
+            let mut settings = SETTINGS.iter().chain(packages::SETTINGS);
+            let is_setting = settings.any(|name| path.strip_prefix("/etc") == Ok(name.as_ref()));
+            read(path, if is_setting { holds_credential } else { holds_key }, &mut all)?;
         }
+        Ok(all)
+    };
+    for (path, found) in act_as(reader, read_all).during("read /etc")? {
+        let inside = top.join(path.strip_prefix("/").unwrap_or(&path));
+        let write = || match &found {
+            Found::Link(target) => symlink(target, &inside),
+            Found::Folder => fs::create_dir(&inside),
+            Found::File(contents) => fs::write(&inside, contents),
+        };
+        let parent = inside.parent().filter(|it| !it.exists());
+        parent
+            .map_or(Ok(()), fs::create_dir_all)
+            .and_then(|()| write())
+            .during(format_args!("copy {} into the sandbox", path.display()))?;
     }
     fs::create_dir_all(top.join("etc"))
         .and_then(|()| fs::write(top.join("etc/nsswitch.conf"), NSSWITCH))
@@ -83,29 +108,35 @@ pub(super) fn borrowed(has_packages: bool) -> io::Result<Vec<PathBuf>> {
     Ok(listed.chain(versioned.map(|entry| entry.path())).collect())
 }
 
-/// Copies links, and the files and folders that everyone may read, but no file that `is_secret`.
-fn copy(from: &Path, to: &Path, kind: FileType, is_secret: fn(&[u8]) -> bool) -> io::Result<()> {
-    let is_public = || from.metadata().map(|metadata| metadata.mode() & 0o004 != 0);
-    let copied = (|| {
-        if kind.is_symlink() {
-            symlink(fs::read_link(from)?, to)?;
-        } else if kind.is_dir() && is_public()? {
-            fs::create_dir(to)?;
-            for entry in fs::read_dir(from)? {
-                let entry = entry?;
-                copy(&entry.path(), &to.join(entry.file_name()), entry.file_type()?, is_secret)?;
-            }
-        } else if kind.is_file() && is_public()? {
-            let contents = fs::read(from)?;
-            if !is_secret(&contents) {
-                fs::write(to, contents)?;
-            }
+/// Adds links, and the files and folders that everyone may read, but no file that `is_secret`.
+fn read(
+    path: PathBuf,
+    is_secret: fn(&[u8]) -> bool,
+    all: &mut Vec<(PathBuf, Found)>,
+) -> io::Result<()> {
+    let added = (|| {
+        let metadata = path.symlink_metadata()?;
+        let is_public = metadata.mode() & 0o004 != 0;
+        if metadata.is_symlink() {
+            all.push((path.clone(), Found::Link(fs::read_link(&path)?)));
+        } else if metadata.is_dir() && is_public {
+            let mut entries = fs::read_dir(&path)?;
+            all.push((path.clone(), Found::Folder));
+            entries.try_for_each(|entry| read(entry?.path(), is_secret, all))?;
+        } else if metadata.is_file() && is_public {
+            let contents = Some(fs::read(&path)?).filter(|it| !is_secret(it));
+            all.extend(contents.map(|it| (path.clone(), Found::File(it))));
         }
         io::Result::Ok(())
     })();
-    // A package manager may be replacing it.
-    copied
-        .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+    // The host may lack it, or a package manager may be replacing it.
+    let left_out = [ErrorKind::NotFound, ErrorKind::NotADirectory, ErrorKind::PermissionDenied];
+    match added {
+        Err(error) if !left_out.contains(&error.kind()) => {
+            Err(io::Error::other(format!("{}: {error}", path.display())))
+        }
+        Ok(()) | Err(_) => Ok(()),
+    }
 }
 
 fn holds_key(contents: &[u8]) -> bool {
@@ -140,7 +171,7 @@ mod tests {
     #[test]
     fn keys_and_private_files_are_not_copied() {
         let folder = tempfile::tempdir().unwrap();
-        let (from, to) = (folder.path().join("from"), folder.path().join("to"));
+        let (from, mut all) = (folder.path().join("from"), Vec::new());
         fs::create_dir(&from).unwrap();
         fs::set_permissions(&from, fs::Permissions::from_mode(0o755)).unwrap();
         for (name, mode, text) in [
@@ -152,10 +183,10 @@ mod tests {
             fs::set_permissions(from.join(name), fs::Permissions::from_mode(mode)).unwrap();
         }
 
-        copy(&from, &to, from.metadata().unwrap().file_type(), holds_key).unwrap();
+        read(from.clone(), holds_key, &mut all).unwrap();
 
-        let copied: Vec<_> = fs::read_dir(to).unwrap().map(|it| it.unwrap().file_name()).collect();
-        assert_eq!(copied, ["root.pem"]);
+        let paths: Vec<_> = all.into_iter().map(|(path, _)| path).collect();
+        assert_eq!(paths, [from.clone(), from.join("root.pem")]);
     }
 
     #[test]

@@ -20,6 +20,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
+use outgate_api::roles::Credentials;
 use rustix::fs::{Mode, OFlags, openat};
 use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
 
@@ -36,7 +37,7 @@ use crate::lines::interject;
 use crate::spec::{HOME, SandboxSpec};
 use crate::thread::{in_parallel, on_new_thread};
 use crate::tree::{self, Tree, clone_mount, new_mount, path_of};
-use crate::{sys, trust};
+use crate::{sys, trust, unprivileged};
 
 /// Where a container's bundle is mounted. The container's root must be able to reach it, so it
 /// cannot be in the runtime folder. Every system has this folder, and no runtime needs what is in it.
@@ -102,7 +103,13 @@ impl Bundle {
             let disk = disk.map(|disk| layers::write_to(disk, &disk_namespace));
             let disk = disk.transpose().map_err(Error::NoDisk)?;
             let has_packages = !spec.read_only || spec.snapshot.is_some();
-            plant_root(&layers, rootfs, has_packages).map(|(root, mounts)| (disk, root, mounts))
+            plant_root(
+                &layers,
+                rootfs,
+                has_packages,
+                &unprivileged::reader(spec.unprivileged.as_ref()),
+            )
+            .map(|(root, mounts)| (disk, root, mounts))
         };
         let (files, planted) =
             in_parallel(|| trust::files(spec, &source), plant).during("start a thread")?;
@@ -197,9 +204,10 @@ fn plant_root(
     layers: &Layers,
     rootfs: Option<Rootfs>,
     has_packages: bool,
+    reader: &Credentials,
 ) -> Result<(Tree, Vec<OwnedFd>), Error> {
     let Some(Rootfs { path, folder, is_live }) = rootfs else {
-        return default::plant(layers, has_packages);
+        return default::plant(layers, has_packages, reader);
     };
     let plant = || {
         let own = layers.adopt(&folder, ROOT, is_live)?;

@@ -61,6 +61,7 @@ const CREATING: &[(i64, Option<u8>, u8)] = &[
 ];
 
 const SPECIAL_BITS: [libc::mode_t; 2] = [libc::S_ISUID, libc::S_ISGID];
+const SETTING_ATTRIBUTES: [i64; 3] = [libc::SYS_fsetxattr, libc::SYS_lsetxattr, libc::SYS_setxattr];
 const CHANGING_USER: [i64; 3] = [libc::SYS_setuid, libc::SYS_setreuid, libc::SYS_setresuid];
 /// The instruction that ends a program with its verdict.
 const RETURN: u16 = 0x06;
@@ -71,7 +72,16 @@ pub(crate) fn filters(spec: &SandboxSpec) -> Result<Vec<Vec<u8>>, BackendError> 
     let architecture = std::env::consts::ARCH.try_into()?;
     // This one also kills a program of another architecture, whose calls have other numbers.
     let refusals = SeccompFilter::new(refusals(spec)?, SeccompAction::Allow, refuse, architecture)?;
-    Ok([allowlist(), refusals.try_into()?].iter().map(encode).collect())
+    let mut programs = vec![allowlist(), refusals.try_into()?];
+    // An ACL makes a file executable and keeps its setgid bit. So a person could hand in a file of their
+    // own, and get back one that runs on the host with a group of the sandbox's.
+    if spec.unprivileged.is_some() && spec.has_writable_mount() {
+        let calls = SETTING_ATTRIBUTES.into_iter().map(|call| (call, Vec::new())).collect();
+        let unsupported = SeccompAction::Errno(libc::EOPNOTSUPP.cast_unsigned());
+        let filter = SeccompFilter::new(calls, SeccompAction::Allow, unsupported, architecture)?;
+        programs.push(filter.try_into()?);
+    }
+    Ok(programs.iter().map(encode).collect())
 }
 
 /// The programs for the runtime of a sandbox that has a writable mount, and so for all that it starts.

@@ -14,7 +14,8 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{
-    FileType, Mode, OFlags, StatVfsMountFlags, chmod, fstat, fstatvfs, openat, readlinkat,
+    AtFlags, FileType, Mode, OFlags, StatVfsMountFlags, StatxFlags, chmod, fstat, fstatvfs, openat,
+    readlinkat, statx,
 };
 use rustix::io::Errno;
 use rustix::thread::CapabilitySet;
@@ -62,8 +63,8 @@ impl Call {
     }
 }
 
-/// Carries the call out for the process whose `/proc` folder is `caller`. A file on a mount where the
-/// bits have no effect gets the rest of the mode.
+/// Carries the call out for the process whose `/proc` folder is `caller`. A file outside the sandbox's
+/// root gets the rest of the mode.
 pub(super) fn change(caller: &File, call: &Call, ids: &IdRange) -> io::Result<()> {
     let who = Credentials::of(caller)?;
     let itself = User { uid: who.uid, gid: who.groups.first().copied().unwrap_or(who.uid) };
@@ -76,7 +77,7 @@ pub(super) fn change(caller: &File, call: &Call, ids: &IdRange) -> io::Result<()
     }
     let (mut mode, is_folder) =
         (call.mode, FileType::from_raw_mode(found.st_mode) == FileType::Directory);
-    if !is_folder && fstatvfs(&file)?.f_flag.contains(StatVfsMountFlags::NOSUID) {
+    if !is_folder && !is_in_root(caller, &file)? {
         mode &= !(libc::S_ISUID | libc::S_ISGID);
     }
     // A folder keeps the bit, since the person may be in its group although the caller is not.
@@ -86,6 +87,22 @@ pub(super) fn change(caller: &File, call: &Call, ids: &IdRange) -> io::Result<()
         mode &= !libc::S_ISGID;
     }
     Ok(chmod(path_of(&file), mode.into())?)
+}
+
+/// Whether the file is on one of the caller's own mounts, and the bits have effect there. A descriptor
+/// that a program of the host has sent in is on none.
+fn is_in_root(caller: &File, file: &OwnedFd) -> io::Result<bool> {
+    if fstatvfs(file)?.f_flag.contains(StatVfsMountFlags::NOSUID) {
+        return Ok(false);
+    }
+    let mount = statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID)?.stx_mnt_id.to_string();
+    let mounts = read_text(caller, "mountinfo")?;
+    Ok(mounts.lines().any(|line| line.split(' ').next() == Some(&mount)))
+}
+
+fn read_text(caller: &File, name: &str) -> io::Result<String> {
+    let file = File::from(openat(caller, name, OFlags::CLOEXEC, Mode::empty())?);
+    Ok(String::from_utf8_lossy(&outgate_common::file::read_all(file, MAX_TEXT_BYTES)?).into())
 }
 
 /// Resolves the path as the caller would, and never leaves the caller's root. With `users`, it has
@@ -135,9 +152,7 @@ fn read_path(caller: &File, address: u64) -> io::Result<PathBuf> {
 
 impl Credentials {
     fn of(caller: &File) -> io::Result<Self> {
-        let status = File::from(openat(caller, "status", OFlags::CLOEXEC, Mode::empty())?);
-        let status = outgate_common::file::read_all(status, MAX_STATUS_BYTES)?;
-        let status = String::from_utf8_lossy(&status);
+        let status = read_text(caller, "status")?;
         let field =
             |name| status.lines().find_map(|line| line.strip_prefix(name)).unwrap_or_default();
         let ids = |name| field(name).split_whitespace().filter_map(|id| id.parse::<u32>().ok());
@@ -150,5 +165,5 @@ impl Credentials {
 }
 
 const PATH_MAX: usize = 4096;
-/// Room for the 65,536 groups that a process can have.
-const MAX_STATUS_BYTES: usize = 1 << 20;
+/// Room for the 65,536 groups that a process can have, and for tens of thousands of mounts.
+const MAX_TEXT_BYTES: usize = 8 << 20;

@@ -1,12 +1,15 @@
 //! Hears who is calling a shim, and what they want.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::os::fd::OwnedFd;
+use std::rc::Rc;
 use std::time::Duration;
 
 use outgate_api::actor::Claim;
 use outgate_api::broker::MAX_MESSAGE_BYTES as MAX_SHORT_BYTES;
 use outgate_api::channel;
-use outgate_api::shim::{Access, INTRODUCTION_VERB, Introduction};
+use outgate_api::shim::{Access, INTRODUCTION_VERB, Introduction, Permit};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::time::timeout;
@@ -53,9 +56,27 @@ pub(crate) fn no_room() -> String {
     )
 }
 
+/// For each person, the connections on which they have not yet said what they want. Each holds a
+/// clone of the token.
+#[derive(Default)]
+pub(super) struct Unheard(RefCell<HashMap<u32, Rc<()>>>);
+
+impl Unheard {
+    fn enter(&self, permit: Permit) -> Option<Rc<()>> {
+        let most = if permit.access == Access::Use { MAX_CALLS } else { MAX_UNHEARD };
+        let token = Rc::clone(self.0.borrow_mut().entry(permit.uid).or_default());
+        // One is the map's.
+        (Rc::strong_count(&token) <= most + 1).then_some(token)
+    }
+}
+
 /// Only root can connect: the folder's mode keeps others out, and this holds even if that is changed.
 /// But the daemon may have passed its connection on. `owner` has made the sandbox without sudo.
-pub(super) async fn hear(mut stream: UnixStream, owner: Option<u32>) -> Option<Heard> {
+pub(super) async fn hear(
+    mut stream: UnixStream,
+    owner: Option<u32>,
+    unheard: &Unheard,
+) -> Option<Heard> {
     stream.peer_cred().ok().filter(|peer| peer.uid() == 0)?;
     let first = stream.read_u8().await.ok()?;
     if first != INTRODUCTION_VERB {
@@ -73,6 +94,7 @@ pub(super) async fn hear(mut stream: UnixStream, owner: Option<u32>) -> Option<H
     let Some(permit) = permit else {
         return Some(Heard { claim, call: call.await?, is_limited: false });
     };
+    let _token = unheard.enter(permit)?;
     let call = timeout(PATIENCE, call).await.ok()??;
     let needed = match &call {
         Call::Command(..) => Access::Use,
@@ -124,6 +146,8 @@ fn adopt(socket: OwnedFd) -> Option<UnixStream> {
 
 /// Each takes threads and memory of the shim, which are outside the sandbox's limits.
 pub(super) const MAX_CALLS: usize = 256;
+/// For someone who can only look or manage. Each takes a descriptor.
+const MAX_UNHEARD: usize = 32;
 /// Sent in place of a step's number.
 pub(crate) const NO_ROOM: u64 = u64::MAX;
 /// A client says what it wants at once.

@@ -81,7 +81,11 @@ impl Commands<'_> {
                 Request::Kill(..) if instance.is_paused() => {
                     return Err(Error::Paused(name.clone()));
                 }
-                Request::Kill(id, signal) => session.jobs.kill(id, signal).await?,
+                Request::Kill(id, signal) => {
+                    let with = signal.map(|it| format!(" with signal {it}")).unwrap_or_default();
+                    let detail = Some(format!("job {id}{with}"));
+                    self.recorded("kill", detail, true, session.jobs.kill(id, signal)).await?;
+                }
             }
             Ok(Reply::Done)
         };

@@ -11,7 +11,7 @@ use outgate_guest::protocol::Report;
 use tokio::io::AsyncWriteExt;
 use tokio::net::{UnixListener, UnixStream};
 
-use super::calls::{Call, Heard, MAX_CALLS, hear};
+use super::calls::{Call, Heard, MAX_CALLS, Unheard, hear};
 use super::command::Commands;
 use super::requests::{ExecOptions, Request};
 use crate::mux::Connection;
@@ -54,6 +54,7 @@ pub(super) async fn serve<T>(
     interrupted: impl Future<Output = T>,
 ) -> Stop<T> {
     let Commands { instance, init, gateway, session, .. } = commands;
+    let unheard = Unheard::default();
     let (spec, mut callers) = (&instance.spec, FuturesUnordered::new());
     // Only what is `running` keeps the sandbox from being idle.
     let (mut running, mut jobs, mut others) =
@@ -127,7 +128,7 @@ pub(super) async fn serve<T>(
                 }
             },
             connection = listener.accept() => {
-                callers.extend(accepted(connection).await.map(|(stream, _)| hear(stream, owner)));
+                callers.extend(accepted(connection).await.map(|(stream, _)| hear(stream, owner, &unheard)));
             }
             () = reach(idle), if running.is_empty() && !instance.is_paused() => break None,
         }

@@ -26,6 +26,7 @@ pub(crate) use self::variables::environment;
 use crate::ca::Trust;
 use crate::spec::SandboxSpec;
 use crate::tree::Tree;
+use crate::unprivileged::{act_as, reader};
 
 /// Files to write into a root, with their paths there.
 type Files = Vec<(PathBuf, Vec<u8>)>;
@@ -66,7 +67,13 @@ pub(crate) fn files(spec: &SandboxSpec, root: &Tree) -> io::Result<Files> {
         (CA.into(), ca_pem.clone()),
     ]);
     files.extend(stores.into_iter().map(|(at, own)| (at, keystore::encode(own.iter().chain(&ca)))));
-    files.extend(browsers::policies(root, &ca, spec.rootfs.is_none()));
+    files.extend(match spec.rootfs {
+        Some(_) => browsers::policies(root, &ca, false),
+        // Their text is copied, and a file of the host's may be closed.
+        None => {
+            act_as(&reader(spec.unprivileged.as_ref()), || Ok(browsers::policies(root, &ca, true)))?
+        }
+    });
     // Only a root that has packages can come to read them.
     if !spec.read_only && root.inode("/usr".as_ref()).is_some() {
         files.extend(ANCHORS.map(|path| (path.into(), ca_pem.clone())));

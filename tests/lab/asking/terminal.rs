@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 use std::process::Child;
+use std::time::Instant;
 
 use outgate_lab::PATIENCE;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -36,8 +37,9 @@ impl Session {
 
     /// All that is shown up to and including `text`.
     fn expect(&mut self, text: &str) -> Result<String> {
-        let (mut seen, mut byte, patience) = (String::new(), [0], Timespec::try_from(PATIENCE)?);
+        let (mut seen, mut byte, deadline) = (String::new(), [0], Instant::now() + PATIENCE);
         while !seen.ends_with(text) {
+            let patience = Timespec::try_from(deadline.saturating_duration_since(Instant::now()))?;
             let is_ready =
                 poll(&mut [PollFd::new(&self.master, PollFlags::IN)], Some(&patience))? > 0;
             anyhow::ensure!(
@@ -127,7 +129,8 @@ fn a_prompt_ends_when_its_question_is_answered_elsewhere() -> Result<()> {
 fn a_retry_is_asked_about_too_and_its_hold_lasts_while_the_prompt_is_open() -> Result<()> {
     let lab = lab()?;
     write_config(&lab, "approvals: {hold: 10m}")?;
-    let (_site, _daemon, url) = (lab.site(GOOD)?, lab.daemon(&[])?, format!("http://{GOOD}/"));
+    let (_site, url) = (lab.site(GOOD)?, format!("http://{GOOD}/"));
+    let _daemon = lab.daemon(&["--upstream-ca", &lab.path("shared/ca.pem").to_string_lossy()])?;
     let sandbox = crate::ca::Created::create(&lab, &["--ask", GOOD])?;
     sandbox.exec(&format!("curl -s {url} >/dev/null 2>&1 &"))?;
     let id = id(&question(&lab)?);
@@ -158,6 +161,8 @@ fn top_answers_the_question_that_is_chosen() -> Result<()> {
     let mut session = Session::start(&rig.lab, &["top"])?;
     session.expect(&id(&asked[1]))?;
     session.resize(11)?;
+    // crossterm overlooks a key that comes in the same instant as a resize, until the next key.
+    session.expect("\x1b[2J")?;
     session.send("a")?;
     session.expect("fit;")?;
     session.send("\r\x03")?;

@@ -83,6 +83,9 @@ fn a_users_images_are_checked_and_limited() -> Result<()> {
         anyhow::Ok(host.cli(DEV_1, &format!("image pull {reference}")))
     };
     refused(pull("damaged", 10, true)?, "was altered");
+    let empty = (0..300).fold(Tar::new(), |tar, number| tar.file(&format!("{number}"), ""));
+    let reference = write_for(&host, &Image::new(json!({}), [empty]), "empty", DEV_1.0)?;
+    refused(host.cli(DEV_1, &format!("image pull {reference}")), "`user_limits.images`");
     pull("first", 600_000, false)?.read()?;
     refused(pull("second", 600_000, false)?, "`user_limits.images`");
     host.cli(DEV_1, "image prune").read()?;

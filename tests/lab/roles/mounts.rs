@@ -129,3 +129,69 @@ fn a_source_that_changes_during_the_start_is_never_one_that_is_closed() -> Resul
     assert_eq!(seen, ["own"; 5]);
     Ok(())
 }
+
+#[test]
+fn a_user_and_their_sandbox_together_make_no_setuid_or_setgid_program() -> Result<()> {
+    // It sends in a folder of the host, which is on a mount where the bits count.
+    const OUTSIDE: &str = "
+import os, socket, sys
+client = socket.socket(socket.AF_UNIX)
+client.connect(sys.argv[1])
+socket.send_fds(client, [b'.'], [os.open(sys.argv[2], os.O_RDONLY)])
+client.recv(1)";
+    const INSIDE: &str = "
+import os, socket, struct
+server = socket.socket(socket.AF_UNIX)
+server.bind('/m/socket')
+server.listen()
+peer = server.accept()[0]
+folder = socket.recv_fds(peer, 1, 1)[1][0]
+os.fchmod(os.open('made', os.O_CREAT, dir_fd=folder), 0o6755)
+os.chown('/m/handed', -1, 42)
+acl = b''.join(struct.pack('<HHi', tag, 7, -1) for tag in (1, 4, 32))
+try:
+    os.setxattr('/m/handed', 'system.posix_acl_access', struct.pack('<I', 2) + acl)
+except OSError:
+    pass
+open('/m/done', 'w')
+peer.close()";
+    let host = Host::new("")?;
+    let (home, open) = (host.home(DEV_1)?, host.lab.path("open"));
+    make_folder(&open, OWN, 0o777)?;
+    make_file(&home.join("handed"), OWN, 0o2745, "")?;
+    host.cli(DEV_1, "create --name own --user root --mount home-61003:/m:rw").read()?;
+    host.cli(DEV_1, "exec own --detach -- python3 -c").arg(INSIDE).read()?;
+    let outside = || host.program(DEV_1, "/usr/bin/python3").args(["-c", OUTSIDE]);
+    outgate_lab::wait_for("the sandbox take the folder", || {
+        outside().arg(home.join("socket")).arg(&open).read().ok()
+    })?;
+    assert!(home.join("done").exists());
+    assert_eq!(fs::metadata(open.join("made"))?.mode() & 0o7777, 0o755);
+    // The bit counts only if the group may run the file.
+    assert_ne!(fs::metadata(home.join("handed"))?.mode() & 0o2010, 0o2010);
+    // Programs that copy attributes do without.
+    let script = "cd /m; cp -a done copy; cp -p done copy; sed -i s/a/b/ copy; install done copy";
+    assert_eq!(host.shell(DEV_1, "exec own", &format!("({script}) 2>&1")).read()?, "");
+    Ok(())
+}
+
+#[test]
+fn the_default_root_has_no_file_that_is_closed_to_the_user() -> Result<()> {
+    let mut host = Host::new("")?;
+    let folder = host.lab.path("dpkg");
+    make_folder(&folder.join("origins"), ROOTS, 0o755)?;
+    make_file(&folder.join("origins/public"), ROOTS, 0o644, "")?;
+    make_file(&folder.join("origins/not-the-teams"), (0, TEAM), 0o604, "")?;
+    // Only the daemon and its launchers have this folder in their /etc.
+    let script = r#"mount --bind "$0" /etc/dpkg && exec "$@""#;
+    let unshare = host.lab.outgate_at("unshare".as_ref()).args(["--mount", "sh", "-c", script]);
+    host.lab.take_over(&mut host.daemon, unshare.arg(&folder).arg(OUTGATE))?;
+
+    let list =
+        |person| host.shell(person, "run", "ls /etc/dpkg/origins 2>/dev/null || true").read();
+    set_mode(&folder, 0o755)?;
+    assert_eq!((&*list(DEV_1)?, &*list(DEV_2)?), ("public\n", "not-the-teams\npublic\n"));
+    set_mode(&folder, 0o700)?;
+    assert_eq!(list(DEV_2)?, "");
+    Ok(())
+}

@@ -187,3 +187,29 @@ fn what_is_done_through_a_shim_names_the_person_and_the_reason() -> Result<()> {
     assert_eq!(record["login_uid"], DEV_2.0);
     Ok(())
 }
+
+#[test]
+fn a_users_commands_cannot_rotate_the_journal_away() -> Result<()> {
+    let host = Host::new("journal_share: 64 KiB\n")?;
+    host.cli(DEV_1, "create --name own --ttl 1h").read()?;
+    let extend = || host.cli(DEV_1, "extend own --ttl 1h --reason").arg("x".repeat(1000));
+    assert!((0..40).any(|_| extend().read().is_err()));
+    refused(extend(), "`journal_share`");
+    refused(host.cli(DEV_1, "run true"), "`journal_share`");
+    // It is theirs alone.
+    host.cli(DEV_2, "run true").read()?;
+    host.cli(ADMIN, "pause own").read()?;
+    host.cli(DEV_1, "rm own").read()?;
+    Ok(())
+}
+
+#[test]
+fn a_kill_names_the_person_and_their_reason() -> Result<()> {
+    let host = Host::new("")?;
+    host.cli(DEV_1, "create --name own").read()?;
+    let job = host.cli(DEV_1, "exec own --detach sleep 600").read()?;
+    host.cli(DEV_1, &format!("kill own {job} --reason stuck")).read()?;
+    let detail = format!("job {}", job.trim());
+    let record = json!({"command": "kill", "detail": detail, "login_uid": DEV_1.0, "justification": "stuck"});
+    Ok(host.lab.journal().wait_for(&record).map(drop)?)
+}

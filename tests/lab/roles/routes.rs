@@ -70,7 +70,7 @@ fn every_route_answers_each_role_as_the_table_says() -> Result<()> {
                 (false, _) => status == 403 && body.contains("needs the role `"),
                 (true, "GET") => status == 200,
                 // A route that needs a body says so, and a question has only one answer.
-                (true, _) => [200, 400, 409].contains(&status),
+                (true, _) => [200, 204, 400, 409].contains(&status),
             };
             assert!(is_as_listed, "{route} as {person:?}: {status} {body}");
         }

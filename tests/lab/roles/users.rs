@@ -112,6 +112,7 @@ fn what_would_use_roots_rights_is_refused_by_name() -> Result<()> {
         ("forward own 0.0.0.0:8080:80", "a port beyond loopback needs root"),
         ("run --publish 80:80 true", "Permission denied"),
         ("run --label outgate.owner=61004 true", "that Outgate sets itself"),
+        ("run --label outgate_owner=61004 true", "that Outgate sets itself"),
         ("run --label docker.id=abc true", "that Outgate sets itself"),
         ("run --label namespace=agents true", "that Outgate sets itself"),
     ] {
@@ -129,16 +130,19 @@ fn what_would_use_roots_rights_is_refused_by_name() -> Result<()> {
     Ok(())
 }
 
-/// The command line checks much by itself, so these orders are sent without it.
-#[test]
-fn the_launcher_does_not_rely_on_the_command_line() -> Result<()> {
-    const CLIENT: &str = "
+/// The start of a Python program that speaks to the broker.
+const BROKER_CLIENT: &str = "
 import json, socket, struct, sys
 def send(to, text):
     to.sendall(struct.pack('<IB', len(text), 0) + text.encode())
 def hear(of):
     header, passed, _, _ = socket.recv_fds(of, 5, 2)
-    return (of.recv(struct.unpack('<IB', header)[0], socket.MSG_WAITALL), passed) if header else (b'hung up', [])
+    return (of.recv(struct.unpack('<IB', header)[0], socket.MSG_WAITALL), passed) if header else (b'hung up', [])";
+
+/// The command line checks much by itself, so these orders are sent without it.
+#[test]
+fn the_launcher_does_not_rely_on_the_command_line() -> Result<()> {
+    const CLIENT: &str = "
 daemon = socket.socket(socket.AF_UNIX)
 daemon.connect(sys.argv[1])
 send(daemon, json.dumps({'Launcher': {}}))
@@ -184,13 +188,35 @@ print(hear(launcher)[0].decode())";
             "given": {"workdir": null},
         });
         order[key] = value;
-        let python = host.program(DEV_1, "/usr/bin/python3").args(["-c", CLIENT]);
-        let python = python.arg(host.lab.path("run/broker.sock"));
+        let python = host.program(DEV_1, "/usr/bin/python3").arg("-c");
+        let python =
+            python.arg([BROKER_CLIENT, CLIENT].concat()).arg(host.lab.path("run/broker.sock"));
         let said = python.arg(json!({"Create": order}).to_string()).read()?;
         assert!(said.contains(answer) && !said.contains("hidden-words"), "{order}: {said}");
     }
     assert_eq!(names(&host.json(ADMIN, "ps")?, "name"), ["own"]);
     Ok(())
+}
+
+#[test]
+fn a_shim_keeps_few_silent_connections_of_one_person() -> Result<()> {
+    const CLIENT: &str = "
+import select
+held = []
+for _ in range(60):
+    daemon = socket.socket(socket.AF_UNIX)
+    daemon.connect(sys.argv[1])
+    send(daemon, json.dumps({'Shim': {'name': 'own', 'access': 'Look'}}))
+    held += hear(daemon)[1]
+while len(held) > 32:
+    held = [it for it in held if it not in select.select([it], [], [], 0.001)[0]]
+print(len(held))";
+    let host = Host::new("")?;
+    host.cli(DEV_1, "create --name own").read()?;
+    let python = host.program(AUDITOR, "/usr/bin/python3").arg("-c");
+    let python = python.arg([BROKER_CLIENT, CLIENT].concat()).arg(host.lab.path("run/broker.sock"));
+    assert_eq!(python.read()?, "32\n");
+    Ok(host.cli(DEV_1, "exec own true").read().map(drop)?)
 }
 
 #[test]
