@@ -136,7 +136,9 @@ impl Cache {
     fn open(gateway: &Config) -> Result<Self, Error> {
         match Registry::is_privileged() {
             true => image::Cache::open(&gateway.state_dir).map(Self::Roots),
-            false => Ok(Self::Users(UserCache::new(Registry::new(&gateway.runtime_dir)))),
+            false => {
+                Ok(Self::Users(outgate_runner::user_cache(Registry::new(&gateway.runtime_dir))))
+            }
         }
     }
 

@@ -71,8 +71,14 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let shim =
-        || Some(outgate_runner::run_as_shim()?.map(|()| ExitCode::SUCCESS).map_err(Into::into));
+    let shim = || {
+        Some(
+            outgate_runner::run_as_shim()
+                .or_else(outgate_runner::run_as_launcher)?
+                .map(|()| ExitCode::SUCCESS)
+                .map_err(Into::into),
+        )
+    };
     if let Some(outcome) = shim().or_else(processes::run_as_child).or_else(run_as_plugin) {
         return conclude(outcome, 1);
     }

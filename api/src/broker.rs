@@ -18,8 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::actor::Claim;
 use crate::channel;
-use crate::roles::{Credentials, UserLimits};
-use crate::shim::Access;
+use crate::roles::{Access, Credentials, UserLimits};
 
 /// In the runtime folder.
 pub const SOCKET: &str = "broker.sock";

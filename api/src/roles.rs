@@ -32,6 +32,17 @@ impl fmt::Display for Role {
     }
 }
 
+/// What someone may ask of a shim. Each level includes those before it.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize, Deserialize)]
+pub enum Access {
+    /// What `ps` shows.
+    Look,
+    /// Pausing, resuming, extending and removing.
+    Manage,
+    /// Commands, jobs, files and ports. A shim gives it only to the person that it was started for.
+    Use,
+}
+
 /// The ids with which a process connected, as the kernel tells them.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Credentials {

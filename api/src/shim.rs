@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::actor::Claim;
 use crate::broker;
 use crate::record::Entry;
+use crate::roles::Access;
 use crate::secret::Secret;
 
 /// In the runtime folder, with a folder for each sandbox of `run` and `create`.
@@ -69,17 +70,6 @@ pub struct Permit {
     pub uid: u32,
     /// How far they may go.
     pub access: Access,
-}
-
-/// Each level includes those before it.
-#[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize, Deserialize)]
-pub enum Access {
-    /// What `ps` shows.
-    Look,
-    /// Pausing, resuming, extending and removing.
-    Manage,
-    /// Commands, jobs, files and ports. A shim gives it only to the person that it was started for.
-    Use,
 }
 
 /// Connects to the shim in `folder`, and says who is calling. It blocks.

@@ -17,7 +17,7 @@ use serde::Serialize;
 use tokio::time::timeout;
 
 use crate::authority::Authority;
-use crate::config::{Config, Options, Roles};
+use crate::config::{Config, Options};
 use crate::error::{Error, Step};
 use crate::policies::{PolicyFolder, PolicyLoader, ceiling};
 use crate::quarantines::Quarantines;
@@ -44,7 +44,7 @@ pub fn check_config(options: &Options, check_exporter: CheckExporter) -> Finding
     outcomes.extend([
         Authority::new(config, true).map(drop),
         ceiling::load(config, &mut loader).map(drop),
-        Roles::of(listen).map(drop),
+        listen.find_roles().map(drop),
         check_folder(&config.state_dir.join("audit")),
         check_folder(&config.runtime_dir),
         check_metrics(options),

@@ -45,6 +45,7 @@ mod trust;
 mod unprivileged;
 mod user;
 mod vm;
+mod walk;
 
 pub use cgroup::{check_cgroups, check_delegation};
 pub use client::{Call, Exec, Shim, Step, create, remove, run};
@@ -53,7 +54,7 @@ pub use error::Error;
 pub use exit::{Exit, OWN_FAILURE};
 pub use gvisor::find_runsc;
 pub use instance::check_root;
-pub use launcher::Given;
+pub use launcher::{run_as_launcher, user_cache};
 pub use lines::interject;
 #[cfg(feature = "fuzz")]
 pub use mux::fuzz;
@@ -64,6 +65,6 @@ pub use shim::messages::GatewayChoice;
 pub use shim::requests::{Job, Status};
 pub use shim::run_as_shim;
 pub use snapshot::{Manifest, Snapshot, Snapshots};
-pub use spec::{GvisorNetwork, Mount, Publish, Runtime, SandboxSpec};
+pub use spec::{Given, GvisorNetwork, Mount, Publish, Runtime, SandboxSpec};
 pub use user::User;
 pub use vm::{find_firecracker, find_kernel, find_qemu};

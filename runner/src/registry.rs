@@ -15,8 +15,9 @@ use outgate_api::broker::{self, Refusal, Request};
 use outgate_api::client::Client;
 use outgate_api::control::SOCKET;
 use outgate_api::on_demand;
+use outgate_api::roles::Access;
 use outgate_api::shim::{
-    self, Access, FOLDER, Introduction, SECRETS_VERB, SOCKET as SHIM_SOCKET, TAKES_INTRODUCTIONS,
+    self, FOLDER, Introduction, SECRETS_VERB, SOCKET as SHIM_SOCKET, TAKES_INTRODUCTIONS,
 };
 use outgate_common::file::if_present;
 use outgate_common::lock::LockedFolder;
@@ -26,7 +27,6 @@ use tokio::net::UnixListener;
 use tokio::time::{Instant, sleep};
 
 use crate::error::{During, Error};
-use crate::launcher::Task;
 use crate::slot;
 
 /// The sandboxes and the gateways of one runtime folder.
@@ -152,7 +152,7 @@ impl Registry {
     }
 
     /// Has the daemon start a launcher, and gives it `task`. It blocks.
-    pub(crate) fn launch(&self, task: &Task) -> Result<UnixStream, Error> {
+    pub(crate) fn launch(&self, task: &impl serde::Serialize) -> Result<UnixStream, Error> {
         let launcher = self.ask_broker(&Request::Launcher { reason: self.reason.clone() })?;
         broker::write(&launcher, task).map(|()| launcher).during("talk to the launcher")
     }

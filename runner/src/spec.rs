@@ -16,7 +16,6 @@ use crate::ca::Trust;
 use crate::disk::MIN_DISK;
 use crate::error::{During, Error};
 use crate::image::Image;
-use crate::launcher::Given;
 use crate::snapshot::Snapshot;
 use crate::tree::Tree;
 use crate::user::User;
@@ -164,6 +163,22 @@ impl Publish {
     pub fn bind(&self) -> Result<TcpListener, Error> {
         TcpListener::bind(self.listen).during(format_args!("listen on {}", self.listen))
     }
+}
+
+/// The flags whose defaults only a launcher can work out, as they were given.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Given {
+    /// `--user`.
+    pub user: Option<String>,
+    /// `--workdir`.
+    #[serde(with = "raw_path::optional")]
+    pub workdir: Option<PathBuf>,
+    /// `--memory`.
+    pub memory: Option<u64>,
+    /// `--cpus`.
+    pub cpus: Option<f64>,
+    /// `--pids`.
+    pub pids: Option<u32>,
 }
 
 impl SandboxSpec {

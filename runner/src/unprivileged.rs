@@ -17,11 +17,11 @@ use rustix::thread::{
 };
 
 use crate::error::{During, Error};
-use crate::root::walk;
 use crate::spec::{Mount, Publish};
 use crate::thread::on_new_thread;
 use crate::tree::{Tree, path_of};
 use crate::user::{NOBODY, User};
+use crate::walk::walk;
 
 /// Does `work` on a thread that has these ids, and no capability.
 pub(crate) fn act_as<T: Send>(

@@ -20,7 +20,7 @@ use outgate_api::broker::Reading;
 pub(crate) use self::file::MAX_LINE_BYTES;
 use self::file::{Advance, FileReader, time_of};
 pub(crate) use self::relay::Relay;
-pub use self::relay::{read_through_daemon, relay};
+pub use self::relay::read_through_daemon;
 use crate::segment;
 
 /// Where more streams than this overlap, the others are opened anew for each read.

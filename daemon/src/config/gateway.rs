@@ -104,6 +104,13 @@ pub struct Listen {
     pub docker: Option<DockerOptions>,
 }
 
+impl Listen {
+    /// Looks the groups up. It blocks.
+    pub(crate) fn find_roles(&self) -> Result<Roles, crate::error::Error> {
+        Roles::of(&self.roles, self.group.as_deref())
+    }
+}
+
 /// Where the driver and Docker meet.
 #[derive(Clone, Debug, PartialEq)]
 pub struct DockerOptions {

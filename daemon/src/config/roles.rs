@@ -9,7 +9,6 @@ use outgate_api::{broker, control};
 use outgate_common::socket;
 use serde::Deserialize;
 
-use super::gateway::Listen;
 use super::values::{Size, number};
 use crate::error::{Error, Step};
 
@@ -48,9 +47,8 @@ pub(crate) struct Roles {
 }
 
 impl Roles {
-    /// Looks the groups up. It blocks.
-    pub(crate) fn of(listen: &Listen) -> Result<Self, Error> {
-        let RoleGroups { admin, approver, user, auditor } = &listen.roles;
+    pub(super) fn of(roles: &RoleGroups, group: Option<&str>) -> Result<Self, Error> {
+        let RoleGroups { admin, approver, user, auditor } = roles;
         let named = [
             (Role::Admin, admin),
             (Role::Approver, approver),
@@ -63,7 +61,7 @@ impl Roles {
         };
         Ok(Self {
             groups: named.into_iter().filter_map(find).collect::<Result<_, _>>()?,
-            socket_group: listen.group.as_ref().map(|name| group_id(name, "")).transpose()?,
+            socket_group: group.map(|name| group_id(name, "")).transpose()?,
         })
     }
 

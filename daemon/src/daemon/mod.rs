@@ -25,7 +25,7 @@ use self::predecessor::{Answer, Predecessor};
 use self::successor::Negotiator;
 use crate::check::{CheckExporter, live_checks};
 use crate::children::raise_descriptor_limit;
-use crate::config::{Options, Roles};
+use crate::config::Options;
 use crate::error::{Error, Step};
 use crate::store::Store;
 use crate::supervisor::{DaemonOptions, Offer, Prepared, Supervisor};
@@ -137,7 +137,7 @@ impl Daemon {
                 warn!(keys = kept.join(", "), "some changes to the config wait for a restart");
             }
         }
-        options.gateway.roles = Roles::of(&options.listen)?;
+        options.gateway.roles = options.listen.find_roles()?;
         let (config, listen) = (&options.gateway, &options.listen);
         live_checks(config, plugins.check_exporter).into_iter().collect::<Result<(), _>>()?;
         handles.lock(&config.runtime_dir)?;

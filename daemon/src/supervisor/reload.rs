@@ -11,7 +11,7 @@ use tracing::{error, warn};
 use super::Supervisor;
 use crate::authority::Authority;
 use crate::check::{CheckExporter, live_checks};
-use crate::config::{FixedOptions, Options, Roles, without_quotes};
+use crate::config::{FixedOptions, Options, without_quotes};
 use crate::error::{Error, Refusal, Step};
 use crate::exporters::{Exporters, place_leases};
 use crate::secrets::Vault;
@@ -129,7 +129,7 @@ impl DaemonOptions {
         let mut new = old.read_again().map_err(|error| without_quotes(&format!("{error:#}")))?;
         let needs_restart = FixedOptions::of(&old.gateway).impose(&mut new.gateway);
         let needs_take_over = old.impose_until_take_over(&mut new);
-        new.gateway.roles = Roles::of(&new.listen).map_err(|error| error_chain(&error))?;
+        new.gateway.roles = new.listen.find_roles().map_err(|error| error_chain(&error))?;
         let changed = old.live_changes(&new);
         if new.digest != old.digest || !changed.is_empty() {
             new.check_is_whole()?;

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use outgate_api::shim::Access;
+use outgate_api::roles::Access;
 use outgate_guest::protocol::{Kind, Launch, MAX_LAUNCH};
 use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use outgate_api::channel::{self, Receiver, Sender};
-use outgate_api::shim::Access;
+use outgate_api::roles::Access;
 use outgate_guest::protocol::STDOUT;
 
 use crate::error::{During, Error};

@@ -15,7 +15,7 @@ use std::process::Stdio;
 
 use outgate_api::channel::{self, Receiver, Sender};
 use outgate_api::control::Sandbox;
-use outgate_api::shim::Access;
+use outgate_api::roles::Access;
 use tokio::process::Command;
 
 pub use self::command::{Exec, Step};

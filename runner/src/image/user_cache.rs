@@ -19,11 +19,12 @@ use super::error::{During, Error, Result, invalid};
 use super::manifest::{BlobSource, Descriptor, Manifest};
 use super::pull::{find_parts, is_remote};
 use super::{Cache, Image, Progress, Pull, Reference, Summary};
-use crate::launcher::{MAX_TASK_BYTES, Task};
-use crate::registry::Registry;
 
 /// Has the methods of a [`Cache`].
-pub struct UserCache(Registry);
+pub struct UserCache(pub(crate) Box<Launch>);
+
+/// Starts a launcher, and gives it the task.
+type Launch = dyn Fn(ImageTask) -> std::result::Result<UnixStream, crate::Error> + Send + Sync;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct ImageTask(Request);
@@ -53,11 +54,6 @@ enum Reply {
 }
 
 impl UserCache {
-    /// The one that the daemon of `registry` keeps for this process's user.
-    pub fn new(registry: Registry) -> Self {
-        Self(registry)
-    }
-
     /// See [`Cache::list`].
     pub fn list(&self) -> Result<Vec<Summary>> {
         self.ask_for_list(Request::List)
@@ -118,7 +114,7 @@ impl UserCache {
     }
 
     fn send(&self, request: Request) -> Result<UnixStream> {
-        self.0.launch(&Task::Image(ImageTask(request))).map_err(|error| match error {
+        self.0(ImageTask(request)).map_err(|error| match error {
             crate::Error::Unprivileged => Error::Unprivileged,
             error => invalid(error_chain(&error)),
         })
@@ -232,7 +228,7 @@ impl Drop for Chunks<'_> {
 }
 
 fn hear(launcher: &UnixStream) -> Result<Reply> {
-    match broker::read(launcher, MAX_TASK_BYTES).during("hear from your cache")? {
+    match broker::read(launcher, MAX_REPLY_BYTES).during("hear from your cache")? {
         Reply::Failed(why) => Err(Error::Invalid(why)),
         reply => Ok(reply),
     }
@@ -248,3 +244,5 @@ const PATIENCE: Duration = Duration::from_mins(20);
 const MAX_NAMES: usize = 64;
 /// Room for a path.
 const MAX_NAME_BYTES: usize = 4096;
+/// Far above the list of a full cache, and an image's configuration.
+const MAX_REPLY_BYTES: usize = 8 << 20;

@@ -16,17 +16,17 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 use std::{env, io, thread};
 
-use outgate_api::broker::{self, Admission, LAUNCHER_SOCKET, MAX_INTRODUCTION_BYTES};
+use outgate_api::broker::{self, Admission, LAUNCHER, LAUNCHER_SOCKET, MAX_INTRODUCTION_BYTES};
 use outgate_api::channel;
 use outgate_common::runtime::block_on;
 use outgate_common::socket;
 use outgate_common::text::error_chain;
 use serde::{Deserialize, Serialize};
 
-pub use self::order::Given;
 pub(crate) use self::order::Order;
 use crate::error::{During, Error};
-use crate::image::ImageTask;
+use crate::image::{ImageTask, UserCache};
+use crate::registry::Registry;
 use crate::shim::messages::{Create, Event, GatewayChoice};
 use crate::shim::{self, Creator};
 use crate::sys;
@@ -40,8 +40,17 @@ pub(crate) enum Task {
     Image(ImageTask),
 }
 
-/// Runs as a launcher.
-pub(crate) fn run() -> io::Result<()> {
+/// The image cache that the daemon of `registry` keeps for this process's user.
+pub fn user_cache(registry: Registry) -> UserCache {
+    UserCache(Box::new(move |task| registry.launch(&Task::Image(task))))
+}
+
+/// Runs as a launcher, if this process was started as one.
+pub fn run_as_launcher() -> Option<io::Result<()>> {
+    env::args_os().nth(1).filter(|role| role == LAUNCHER).map(|_| run())
+}
+
+fn run() -> io::Result<()> {
     // It fails under systemd, which has done it already.
     let _ = rustix::process::setsid();
     sys::close_inherited_on_exec();
@@ -143,4 +152,4 @@ const PATIENCE: Duration = Duration::from_secs(30);
 /// Beside two for each sandbox, since that of a `run` stays until its output is read.
 const SPARE_LAUNCHERS: u32 = 8;
 /// The daemon takes no larger policy.
-pub(crate) const MAX_TASK_BYTES: usize = 8 << 20;
+const MAX_TASK_BYTES: usize = 8 << 20;

@@ -4,7 +4,7 @@
 //! a gateway, and the spec is built from nothing else. A new option reaches users only by being added here.
 
 use std::ffi::OsString;
-use std::path::{self, PathBuf};
+use std::path;
 use std::time::Duration;
 
 use outgate_api::broker::Admission;
@@ -16,27 +16,11 @@ use outgate_common::text;
 use serde::{Deserialize, Serialize};
 
 use super::{own_folder, policy};
+use crate::disk;
 use crate::error::{During, Error};
 use crate::image::Cache;
-use crate::spec::{Mount, Publish, Runtime, SandboxSpec};
+use crate::spec::{Given, Mount, Publish, Runtime, SandboxSpec};
 use crate::user::User;
-use crate::{disk, raw_path};
-
-/// The flags whose defaults only a launcher can work out, as they were given.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Given {
-    /// `--user`.
-    pub user: Option<String>,
-    /// `--workdir`.
-    #[serde(with = "raw_path::optional")]
-    pub workdir: Option<PathBuf>,
-    /// `--memory`.
-    pub memory: Option<u64>,
-    /// `--cpus`.
-    pub cpus: Option<f64>,
-    /// `--pids`.
-    pub pids: Option<u32>,
-}
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -11,7 +11,6 @@ mod owners;
 mod packages;
 mod share;
 mod sockets;
-mod walk;
 
 use std::env;
 use std::fs::File;
@@ -30,7 +29,6 @@ pub(crate) use self::identity::identity;
 use self::layers::Layers;
 pub(crate) use self::owners::WritableMount;
 use self::share::Share;
-pub(crate) use self::walk::walk;
 use crate::error::{During, Error};
 use crate::ids::{IdRange, become_id};
 use crate::lines::interject;

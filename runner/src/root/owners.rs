@@ -7,8 +7,8 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::fs::{AtFlags, Gid, Uid, chownat, fstat};
 
-use super::walk::{handle, walk};
 use crate::user::User;
+use crate::walk::{handle, walk};
 
 /// A writable mount, with its ids as they are stored.
 pub(crate) struct WritableMount {

@@ -9,8 +9,8 @@ use std::path::Path;
 use rustix::fs::FileType;
 use rustix::mount::{MoveMountFlags, move_mount};
 
-use super::walk::{handle, walk};
 use crate::tree::{clone_mount, path_of, seal};
+use crate::walk::{handle, walk};
 
 /// Covers those in `mount`, which is attached, with an empty file.
 pub(super) fn hide(mount: &OwnedFd) -> io::Result<()> {

@@ -25,7 +25,6 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use outgate_api::actor::Claim;
-use outgate_api::broker::LAUNCHER;
 use outgate_api::channel::{self, Receiver, Sender};
 use outgate_api::client::Client;
 use outgate_api::control::{Attachment, Attribution, Command, Sandbox};
@@ -57,13 +56,10 @@ use crate::process::Init;
 use crate::registry::{REMOVED, Registration, Registry};
 use crate::spec::{Publish, Runtime, SandboxSpec};
 use crate::thread::in_parallel;
-use crate::{launcher, sys, unprivileged};
+use crate::{sys, unprivileged};
 
-/// Runs as a shim or as a launcher, if this process was started as one.
+/// Runs as a shim, if this process was started as one.
 pub fn run_as_shim() -> Option<io::Result<()>> {
-    if std::env::args_os().nth(1).is_some_and(|role| role == LAUNCHER) {
-        return Some(launcher::run());
-    }
     std::env::args_os().next().filter(|name| name == PROGRAM)?;
     Some(block_on(run()))
 }

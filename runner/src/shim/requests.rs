@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use outgate_api::shim::Access;
+use outgate_api::roles::Access;
 use serde::{Deserialize, Serialize};
 
 use crate::exit::Exit;

@@ -17,7 +17,7 @@ pub(crate) fn walk(top: BorrowedFd, visit: &mut Visit) -> io::Result<()> {
 }
 
 /// A descriptor that can only tell what has this name, or `None` if it has vanished.
-pub(super) fn handle(folder: BorrowedFd, name: &CStr) -> io::Result<Option<OwnedFd>> {
+pub(crate) fn handle(folder: BorrowedFd, name: &CStr) -> io::Result<Option<OwnedFd>> {
     open(folder, name, OFlags::PATH)
 }
 
