@@ -93,7 +93,7 @@ impl Container {
             let _runtime = runtime.enter();
             io::Result::Ok((Notifications::install(&filters)?, spawn()?))
         })??;
-        calls.serve(ids.clone(), self.other_users.clone()).map(|()| runc)
+        calls.serve(ids.clone(), self.other_users.clone(), spec.gvisor().is_some()).map(|()| runc)
     }
 
     /// Gives the person the files in writable mounts that have one of the sandbox's ids, or only

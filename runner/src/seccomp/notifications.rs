@@ -33,11 +33,12 @@ impl Notifications {
     }
 
     /// Answers on a thread, until no process is under the filter. If we die, the calls fail.
-    pub(crate) fn serve(self, ids: IdRange, others: OtherUsers) -> io::Result<()> {
+    pub(crate) fn serve(self, ids: IdRange, others: OtherUsers, is_gvisor: bool) -> io::Result<()> {
         let serve = move || {
             while self.wait() {
                 // Its caller may have been killed meanwhile.
-                let _ = self.receive().and_then(|call| self.answer(&call, &ids, &others));
+                let _ =
+                    self.receive().and_then(|call| self.answer(&call, &ids, &others, is_gvisor));
             }
         };
         thread::Builder::new().name("seccomp".into()).spawn(serve).map(drop)
@@ -63,13 +64,14 @@ impl Notifications {
         call: &libc::seccomp_notif,
         ids: &IdRange,
         others: &OtherUsers,
+        is_gvisor: bool,
     ) -> io::Result<()> {
         let mut answer = libc::seccomp_notif_resp { id: call.id, val: 0, error: 0, flags: 0 };
         match Call::decode(call.data.nr.into(), call.data.args) {
             Some(change) => {
                 let changed = self
                     .caller(call)
-                    .and_then(|caller| special_bits::change(&caller, &change, ids));
+                    .and_then(|caller| special_bits::change(&caller, &change, ids, is_gvisor));
                 let errno =
                     |error| Errno::from_io_error(&error).unwrap_or(Errno::PERM).raw_os_error();
                 answer.error = -changed.map_or_else(errno, |()| 0);

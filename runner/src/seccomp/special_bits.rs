@@ -65,7 +65,10 @@ impl Call {
 
 /// Carries the call out for the process whose `/proc` folder is `caller`. A file outside the sandbox's
 /// root gets the rest of the mode.
-pub(super) fn change(caller: &File, call: &Call, ids: &IdRange) -> io::Result<()> {
+///
+/// Under gVisor the caller is the runtime, which holds the root by descriptors and has not mounted it.
+/// No program of the host can send it one, unless root has mounted a socket.
+pub(super) fn change(caller: &File, call: &Call, ids: &IdRange, is_gvisor: bool) -> io::Result<()> {
     let who = Credentials::of(caller)?;
     let itself = User { uid: who.uid, gid: who.groups.first().copied().unwrap_or(who.uid) };
     let users = ids.is_unprivileged.then(|| [&[itself][..], &ids.main_users()].concat());
@@ -77,7 +80,9 @@ pub(super) fn change(caller: &File, call: &Call, ids: &IdRange) -> io::Result<()
     }
     let (mut mode, is_folder) =
         (call.mode, FileType::from_raw_mode(found.st_mode) == FileType::Directory);
-    if !is_folder && !is_in_root(caller, &file)? {
+    let is_in_root = !fstatvfs(&file)?.f_flag.contains(StatVfsMountFlags::NOSUID)
+        && (is_gvisor || is_on_own_mount(caller, &file)?);
+    if !is_folder && !is_in_root {
         mode &= !(libc::S_ISUID | libc::S_ISGID);
     }
     // A folder keeps the bit, since the person may be in its group although the caller is not.
@@ -89,12 +94,8 @@ pub(super) fn change(caller: &File, call: &Call, ids: &IdRange) -> io::Result<()
     Ok(chmod(path_of(&file), mode.into())?)
 }
 
-/// Whether the file is on one of the caller's own mounts, and the bits have effect there. A descriptor
-/// that a program of the host has sent in is on none.
-fn is_in_root(caller: &File, file: &OwnedFd) -> io::Result<bool> {
-    if fstatvfs(file)?.f_flag.contains(StatVfsMountFlags::NOSUID) {
-        return Ok(false);
-    }
+/// A descriptor that a program of the host has sent in is on none of the caller's mounts.
+fn is_on_own_mount(caller: &File, file: &OwnedFd) -> io::Result<bool> {
     let mount = statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID)?.stx_mnt_id.to_string();
     let mounts = read_text(caller, "mountinfo")?;
     Ok(mounts.lines().any(|line| line.split(' ').next() == Some(&mount)))
