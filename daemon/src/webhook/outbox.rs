@@ -20,6 +20,8 @@ pub(super) struct Outbox {
     folder: PathBuf,
     /// By the question's id.
     items: HashMap<String, Item>,
+    /// The ids of those that the latest snapshot did not have.
+    gone: HashSet<String>,
     _lock: Option<File>,
 }
 
@@ -60,7 +62,7 @@ impl Outbox {
             .ok();
         let paths = fs::read_dir(&folder).into_iter().flatten().flatten().map(|entry| entry.path());
         let items = paths.filter_map(|path| load(&path)).map(|it| (it.question.id.clone(), it));
-        Self { items: items.collect(), folder, _lock }
+        Self { items: items.collect(), gone: HashSet::new(), folder, _lock }
     }
 
     /// Takes note of a question of the snapshot. `shown` gives it with its labels. Returns whether that
@@ -122,6 +124,7 @@ impl Outbox {
             self.items.remove(&id);
             self.save(&id);
         }
+        self.gone = gone.into_iter().map(|(_, id)| id).collect();
         (withdrawn, dropped)
     }
 
@@ -138,6 +141,9 @@ impl Outbox {
     pub(super) fn mark_delivered(&mut self, id: &str, kind: Kind) {
         if let Some(item) = self.items.get_mut(id) {
             item.waiting.retain(|message| message.kind != kind);
+            if item.waiting.is_empty() && self.gone.remove(id) {
+                self.items.remove(id);
+            }
             self.save(id);
         }
     }
@@ -227,6 +233,14 @@ mod tests {
         outbox.mark_delivered(ID, Kind::Asked);
         drop(outbox);
         assert_eq!(kinds(&Outbox::open(folder.path().into())), [Kind::Rejected]);
+    }
+
+    #[test]
+    fn the_file_of_a_question_that_has_gone_is_removed_with_its_last_message() {
+        let (folder, mut outbox, question) = stored();
+        outbox.sweep(&[].into(), question.asked);
+        outbox.mark_delivered(ID, Kind::Withdrawn);
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
     }
 
     #[test]
