@@ -196,6 +196,7 @@ fn a_users_commands_cannot_rotate_the_journal_away() -> Result<()> {
     assert!((0..40).any(|_| extend().read().is_err()));
     refused(extend(), "`journal_share`");
     refused(host.cli(DEV_1, "run true"), "`journal_share`");
+    host.cli(DEV_1, "create --name other").read()?;
     // It is theirs alone.
     host.cli(DEV_2, "run true").read()?;
     host.cli(ADMIN, "pause own").read()?;
