@@ -255,12 +255,6 @@ impl Client {
         self.follow(&format!("sandbox={}", encode(name))).await
     }
 
-    /// The `approval` records of one sandbox or of all, from when this returns.
-    pub async fn approvals(&self, name: Option<&str>) -> Result<Events, Error> {
-        let sandbox = name.map(|name| format!("&sandbox={}", encode(name))).unwrap_or_default();
-        self.follow(&format!("approvals=true{sandbox}")).await
-    }
-
     fn connect(&self) -> Result<UnixStream, Error> {
         let (stream, path) = match &self.address {
             Address::Daemon(socket) => (UnixStream::connect(socket), socket),

@@ -43,7 +43,7 @@ pub(crate) enum Refusal {
     #[error("{0}")]
     Unavailable(String),
     #[error("{0}")]
-    NoRole(String),
+    NotPermitted(String),
     #[error("{0}")]
     NoQuestion(String),
     #[error("{}", error_chain(.0))]

@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::{Arc, Mutex, PoisonError};
 
+use outgate_api::actor::check_text;
 use outgate_api::record::Labels;
 use outgate_api::roles::{Credentials, Role, owner_of};
 use tokio::net::UnixStream;
@@ -46,7 +47,7 @@ impl Rights {
         };
         let needed = list(&[roles, &[Role::Admin]].concat(), " or ");
         let held = if self.roles.is_empty() { "none".into() } else { list(&self.roles, " and ") };
-        Err(Refusal::NoRole(format!(
+        Err(Refusal::NotPermitted(format!(
             "{what} needs the role {needed}, and uid {} has {held}",
             self.uid
         )))
@@ -112,6 +113,12 @@ impl Drop for Share {
             held.insert(self.1, count - 1);
         }
     }
+}
+
+/// Passes on the reason for a change, unless it is too long for a record.
+pub(crate) fn checked_reason(reason: Option<String>) -> Result<Option<String>, Refusal> {
+    let checked = reason.as_deref().map_or(Ok(()), check_text);
+    checked.map(|()| reason).map_err(|why| Refusal::invalid("reason", why))
 }
 
 /// The ids that the peer had when it connected.

@@ -1,10 +1,9 @@
 //! Sandboxes for many commands: `create`, `exec`, `cp` and `rm`.
 
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
+use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
-use std::process::{Child, Stdio};
 
 use outgate_lab::{Command, Process};
 use rustix::net::sockopt::socket_peercred;
@@ -235,15 +234,6 @@ impl Drop for Created<'_> {
 fn is_tidy(lab: &Lab) -> bool {
     let is_empty = |path| fs::read_dir(lab.path(path)).is_ok_and(|mut it| it.next().is_none());
     is_empty("run/lasting") && is_empty("run/sandboxes")
-}
-
-/// Starts a client, and waits until its command has printed `ready`.
-fn ready(command: Command) -> Result<Child> {
-    let (mut child, mut line) =
-        (command.with(|it| it.stdin(Stdio::piped())).spawn()?, String::new());
-    BufReader::new(child.stdout.as_mut().context("no stdout")?).read_line(&mut line)?;
-    assert_eq!(line, "ready\n");
-    Ok(child)
 }
 
 /// The stderr of a command that must exit with `status`.

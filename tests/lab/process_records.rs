@@ -1,8 +1,8 @@
 //! The process and the step that records name, and the denials that each step is shown.
 
-use std::io::{BufRead, BufReader, Write};
+use std::io::Write;
 use std::net::Ipv6Addr;
-use std::process::{Child, Stdio};
+use std::process::Child;
 
 use outgate_lab::Command;
 use serde_json::Value;
@@ -298,15 +298,6 @@ impl Drop for Created<'_> {
     fn drop(&mut self) {
         let _ = cli(self.0, "rm a");
     }
-}
-
-/// Starts a client, and waits until its command has printed `ready`.
-fn ready(command: Command) -> Result<Child> {
-    let (mut child, mut line) =
-        (command.with(|it| it.stdin(Stdio::piped())).spawn()?, String::new());
-    BufReader::new(child.stdout.as_mut().context("no stdout")?).read_line(&mut line)?;
-    assert_eq!(line, "ready\n");
-    Ok(child)
 }
 
 fn go_on(client: &mut Child) -> Result<()> {

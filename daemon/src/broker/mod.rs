@@ -10,7 +10,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use outgate_api::actor::{Claim, check_text};
+use outgate_api::actor::Claim;
 use outgate_api::broker::{self, Admission, MAX_MESSAGE_BYTES, Reading, ReadingPermit, Request};
 use outgate_api::channel;
 use outgate_api::roles::{Access, Credentials, Role};
@@ -119,7 +119,9 @@ impl Call {
             Access::Manage if rights.has(Role::Admin) => {}
             // Its mounts have the rights of whoever made it.
             Access::Use if rights.has(Role::Admin) && sandbox.is_some() => {
-                return Err(Refusal::NoRole(format!("{name} is not yours, so that needs sudo")));
+                return Err(Refusal::NotPermitted(format!(
+                    "{name} is not yours, so that needs sudo"
+                )));
             }
             Access::Look | Access::Manage | Access::Use => return Err(Refusal::NoSandbox(name)),
         }
@@ -175,10 +177,7 @@ impl Call {
 
     /// The gateway looks the name up.
     fn claim(&self, reason: Option<String>) -> Result<Claim, Refusal> {
-        reason
-            .as_deref()
-            .map_or(Ok(()), check_text)
-            .map_err(|why| Refusal::invalid("reason", why))?;
+        let reason = rights::checked_reason(reason)?;
         Ok(Claim { login_uid: Some(self.rights.uid), reason, ..Claim::default() })
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
-use outgate_api::actor::{Actor, Claim, check_text};
+use outgate_api::actor::{Actor, Claim};
 use outgate_api::roles::Credentials;
 use tokio::net::UnixStream;
 use tokio::task::spawn_blocking;
@@ -42,8 +42,7 @@ impl Caller {
 impl Requester {
     /// The actor, with the `reason` of a request's body in place of that of its header.
     pub(super) fn because(self, reason: Option<String>) -> Result<Actor, Refusal> {
-        let checked = reason.as_deref().map_or(Ok(()), check_text);
-        checked.map_err(|why| Refusal::invalid("reason", why))?;
+        let reason = rights::checked_reason(reason)?;
         Ok(Actor { justification: reason.or(self.0.justification), ..self.0 })
     }
 }

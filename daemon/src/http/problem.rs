@@ -27,7 +27,7 @@ impl From<Refusal> for Rejection {
         let (status, field) = match &refusal {
             Refusal::Invalid(field, _) => (StatusCode::BAD_REQUEST, Some(field.as_str())),
             Refusal::Forbidden(field, _) => (StatusCode::FORBIDDEN, Some(*field)),
-            Refusal::NoRole(_) => (StatusCode::FORBIDDEN, None),
+            Refusal::NotPermitted(_) => (StatusCode::FORBIDDEN, None),
             Refusal::Conflict(field, _) => (StatusCode::CONFLICT, Some(*field)),
             Refusal::NoSandbox(_) => (StatusCode::NOT_FOUND, Some("name")),
             Refusal::NoQuestion(_) => (StatusCode::NOT_FOUND, Some("id")),

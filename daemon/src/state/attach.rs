@@ -15,7 +15,7 @@ use outgate_api::worker::COUNTERS_BYTES;
 use outgate_common::random;
 use outgate_common::text::error_chain;
 use outgate_ebpf::{Interface, Settings};
-use outgate_policy::{Attempt, Reason};
+use outgate_policy::Reason;
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 use tokio::sync::oneshot;
 use tracing::{error, info};
@@ -295,8 +295,8 @@ impl State {
         let (judge, mut shown) =
             (self.desired.judge(&sandbox.effective.policy), sandbox.describe(None));
         for secret in &mut shown.secrets {
-            let lookup = Attempt { name: Some(&secret.host), ..Attempt::default() };
-            let denial = judge.lookup(&secret.host).err().filter(|_| judge.ask(&lookup).is_none());
+            let denial =
+                judge.lookup(&secret.host).err().filter(|_| !judge.asks_about(&secret.host));
             secret.host_denied = denial.map(|it| match it.rule {
                 Some(rule) if it.reason == Reason::Rule => format!("the rule {rule} denies it"),
                 Some(_) | None => it.reason.message().into(),

@@ -167,7 +167,7 @@ impl State {
         let named = self.desired.global.quarantines.iter().filter(|it| is_own(&it.labels));
         let named = named.filter_map(|it| it.sandbox.as_deref());
         match attached.map(|it| &*it.state.name).chain(named).next() {
-            Some(name) => Err(Refusal::NoRole(format!(
+            Some(name) => Err(Refusal::NotPermitted(format!(
                 "your sandbox {name} was quarantined, so you can start no other until it is released"
             ))),
             None => Ok(()),

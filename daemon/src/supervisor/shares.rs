@@ -27,7 +27,7 @@ impl Supervisor {
     /// Records something that must not happen unless this succeeds.
     pub(crate) async fn commit(&self, journal: &Journal, entry: &Entry) -> Result<(), Refusal> {
         if journal.is_share_spent() {
-            return Err(Refusal::NoRole(
+            return Err(Refusal::NotPermitted(
                 "your commands have written all that the operator's `journal_share` allows for now; \
                  `outgate rm` still works"
                     .into(),

@@ -86,7 +86,8 @@ impl Judge<'_> {
         })
     }
 
-    pub(super) fn asks_about(&self, name: &Hostname) -> bool {
+    /// Whether a person may be asked about some connection to `name`.
+    pub fn asks_about(&self, name: &Hostname) -> bool {
         self.ask(&Attempt { name: Some(name), ..Attempt::default() }).is_some()
     }
 

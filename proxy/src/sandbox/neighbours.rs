@@ -9,7 +9,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::{IpAddr, Ipv4Addr};
 use std::ops::RangeInclusive;
 
-use outgate_policy::{Attempt, Hostname, Judge};
+use outgate_policy::{Hostname, Judge};
 
 use super::SandboxState;
 use crate::host::{HostState, Members};
@@ -63,10 +63,9 @@ impl SandboxState {
         self.names_for(address).into_iter().next().filter(|name| {
             // A host's name is treated alike whether or not a neighbour has it too.
             let is_host = |judge: &Judge| {
-                let lookup = Attempt { name: Some(name), ..Attempt::default() };
                 !judge.names_peer(name)
                     && judge.policy.asks_anything()
-                    && (judge.lookup(name).is_ok() || judge.ask(&lookup).is_some())
+                    && (judge.lookup(name).is_ok() || judge.asks_about(name))
             };
             let is_neighbour = |judge: &Judge| {
                 judge.names_peer(name) || self.neighbours(host_state).named(name).is_some()

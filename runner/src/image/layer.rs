@@ -218,9 +218,9 @@ impl<R: Read> Read for Metered<'_, R> {
     }
 }
 
-/// How the complaint about an image's size begins.
 /// What an entry takes on the disk beyond its bytes: an inode, and the rest of a block.
 const ENTRY_BYTES: u64 = 4096;
+/// How the complaint about an image's size begins.
 pub(super) const TOO_LARGE: &str = "the image is larger than";
 /// Files, folders, links and whiteouts in all layers. The largest real images have about a million.
 const MAX_ENTRIES: u32 = 2_000_000;

@@ -37,8 +37,7 @@ impl Cache {
         report: &mut dyn FnMut(Progress),
     ) -> Result<Image> {
         let name = reference.to_string();
-        if is_remote(reference)
-            && !how.refresh
+        if may_be_cached(reference, how)
             && let Some(image) = self.find(&name)?
         {
             return Ok(image);
@@ -64,8 +63,9 @@ impl Cache {
     }
 }
 
-pub(super) fn is_remote(reference: &Reference) -> bool {
-    matches!(reference.0, ImageLocation::Remote(_))
+/// Whether the image that this name led to last time will do.
+pub(super) fn may_be_cached(reference: &Reference, how: &Pull) -> bool {
+    matches!(reference.0, ImageLocation::Remote(_)) && !how.refresh
 }
 
 /// What `reference` stands for now, and where its parts come from.

@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use super::digest::Digest;
 use super::error::{During, Error, Result, invalid};
 use super::manifest::{BlobSource, Descriptor, Manifest};
-use super::pull::{find_parts, is_remote};
+use super::pull::{find_parts, may_be_cached};
 use super::{Cache, Image, Progress, Pull, Reference, Summary};
 
 /// Has the methods of a [`Cache`].
@@ -75,7 +75,7 @@ impl UserCache {
         let name = reference.to_string();
         // It is asked in any case, so that someone without the role hears so before any download.
         let cached = hear(&self.send(Request::Find(name.clone()))?)?;
-        if let (Reply::Image(Some(image)), true) = (cached, is_remote(reference) && !how.refresh) {
+        if let (Reply::Image(Some(image)), true) = (cached, may_be_cached(reference, how)) {
             return Ok(image);
         }
         let (Manifest { config, layers }, mut source) =

@@ -13,7 +13,9 @@ pub(crate) mod programs;
 pub(crate) mod signals;
 mod vm;
 
+use std::io::{BufRead, BufReader};
 use std::net::{Ipv4Addr, Ipv6Addr};
+use std::process::{Child, Stdio};
 
 pub(crate) use anyhow::{Context, Result};
 pub(crate) use outgate_lab::{Lab, Response, Sandbox, wait_until};
@@ -86,4 +88,13 @@ pub(crate) fn assert_contains(text: &str, part: &str) {
 pub(crate) fn assert_fails<T>(outcome: Result<T, impl Into<anyhow::Error>>, part: &str) {
     let Err(error) = outcome else { panic!("it succeeded, and should have failed with {part:?}") };
     assert_contains(&format!("{:#}", error.into()), part);
+}
+
+/// Starts a client, and waits until its command has printed `ready`.
+pub(crate) fn ready(command: outgate_lab::Command) -> Result<Child> {
+    let (mut child, mut line) =
+        (command.with(|it| it.stdin(Stdio::piped())).spawn()?, String::new());
+    BufReader::new(child.stdout.as_mut().context("no stdout")?).read_line(&mut line)?;
+    assert_eq!(line, "ready\n");
+    Ok(child)
 }
