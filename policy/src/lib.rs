@@ -17,6 +17,7 @@ mod judge;
 mod limits;
 mod lint;
 mod name;
+mod only;
 mod outcome;
 mod overlap;
 mod pattern;

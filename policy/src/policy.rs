@@ -13,6 +13,7 @@ use crate::errors::Errors;
 use crate::index::{PeerRules, PortIndex, RuleSet};
 use crate::ingress::{self, Ingress, Peer};
 use crate::limits::Limits;
+use crate::only::Only;
 use crate::ports::Ports;
 use crate::read::{Parsed, VERSION};
 use crate::rule::{Effect, Origin, Rule, Target};
@@ -33,6 +34,7 @@ pub struct Policy {
     pub(crate) peer_allow: PeerRules,
     pub(crate) peer_ask: PeerRules,
     pub(crate) peer_deny: PeerRules,
+    pub(crate) only: Option<Only>,
     pub(crate) port_index: PortIndex,
     pub(crate) ingress: Vec<Ingress>,
     mode: Mode,
@@ -95,6 +97,9 @@ impl Policy {
 
     /// Fails if it has what a ceiling could only ignore.
     pub fn check_as_ceiling(&self) -> Result<(), String> {
+        if self.only.is_some() {
+            return Err("a ceiling cannot have `only`; its `allow` does that".into());
+        }
         let Some(entry) = self.every_ask().next() else { return Ok(()) };
         let place = entry.origin.as_ref().map(|origin| format!("{origin}: ")).unwrap_or_default();
         Err(format!(
@@ -110,10 +115,19 @@ impl Policy {
             mode: Some(self.mode),
             allow: self.every_allow().chain(self.every_ask()).cloned().collect(),
             deny: self.every_deny().cloned().collect(),
+            only: self.only.clone(),
             ingress: self.ingress.clone(),
             limits: self.limits,
             ..Parsed::default()
         })
+    }
+
+    /// The same rules, to be judged with. Its hash is still this one's.
+    pub(crate) fn without_only(&self) -> Cow<'_, Self> {
+        match self.only {
+            Some(_) => Cow::Owned(Self { only: None, ..self.clone() }),
+            None => Cow::Borrowed(self),
+        }
     }
 
     /// Whether any rule has `http` or `git`.
@@ -173,6 +187,7 @@ impl Policy {
             filters: RuleSet::new(filters, Effect::Deny),
             peer_allow,
             peer_deny,
+            only: layer.only,
             ingress: ingress::normalise(layer.ingress),
             mode: layer.mode.unwrap_or(Mode::Enforce),
             limits: layer.limits,
@@ -242,6 +257,10 @@ impl Policy {
                 let _ = writeln!(text, " ports {ports}");
             }
         }
+        if let Some(only) = &self.only {
+            text.push_str("only\n");
+            text.extend(only.entries().iter().map(|entry| format!(" {entry}\n")));
+        }
         for Ingress { from, ports } in &self.ingress {
             let _ = match from {
                 Peer::Host => writeln!(text, "ingress host {}-{}", ports.start(), ports.end()),
@@ -281,6 +300,8 @@ struct Normalised<'a> {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     ask: Vec<Rule>,
     deny: Cow<'a, [Rule]>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    only: Option<Only>,
     ingress: Cow<'a, [Ingress]>,
     limits: Limits,
 }
@@ -293,6 +314,7 @@ impl Serialize for Policy {
             allow: self.every_allow().cloned().collect(),
             ask: self.every_ask().cloned().collect(),
             deny: self.every_deny().cloned().collect(),
+            only: self.only.clone(),
             ingress: Cow::Borrowed(&self.ingress),
             limits: self.limits,
         };
@@ -302,7 +324,7 @@ impl Serialize for Policy {
 
 impl<'de> Deserialize<'de> for Policy {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let Normalised { version, mode, allow, ask, deny, ingress, limits } =
+        let Normalised { version, mode, allow, ask, deny, only, ingress, limits } =
             Normalised::deserialize(deserializer)?;
         if version != VERSION {
             return Err(de::Error::custom(format!("unknown policy version {version}")));
@@ -313,6 +335,7 @@ impl<'de> Deserialize<'de> for Policy {
             allow,
             ask,
             deny,
+            only,
             ingress,
             limits,
             tests: Vec::new(),

@@ -83,6 +83,7 @@ spelled! {
         UnlistedRequest = "unlisted-request": "the host's http and git rules do not list the request",
         Restricted = "restricted": "it would go round the host's http or git rules",
         Ceiling = "ceiling": "the operator's ceiling does not allow it",
+        Only = "only": "the sandbox is narrowed to other destinations",
         NoPeer = "no-peer": "no sandbox of that name is on its network",
 
         Ask = "ask": "a person is asked before it is used",

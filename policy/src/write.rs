@@ -3,6 +3,7 @@
 use std::fmt::{self, Write};
 
 use crate::ingress::{Ingress, Peer};
+use crate::name::unmistakable;
 use crate::policy::Policy;
 use crate::ports::Ports;
 use crate::read::VERSION;
@@ -25,6 +26,11 @@ impl Policy {
         self.every_ask().try_for_each(|rule| write_rule(out, rule, Effect::Allow))?;
         out.extend(self.every_deny().next().map(|_| "deny:\n"));
         self.every_deny().try_for_each(|rule| write_rule(out, rule, Effect::Deny))?;
+        if let Some(only) = &self.only {
+            let entries =
+                only.entries().iter().map(|it| yaml_string(&unmistakable(it.to_string())));
+            writeln!(out, "only: [{}]", Vec::from_iter(entries).join(", "))?;
+        }
         out.extend((!self.ingress.is_empty()).then_some("ingress:\n"));
         for Ingress { from, ports } in &self.ingress {
             match from {

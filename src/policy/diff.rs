@@ -119,6 +119,10 @@ fn describe(change: &Change, way: Way) -> (String, Vec<String>) {
             let step = way.arrow("enforce", "audit");
             (format!("mode: {step}"), vec!["every public destination that no rule names".into()])
         }
+        Change::Only { entry: Some(entry) } => (format!("only: {entry}"), Vec::new()),
+        Change::Only { entry: None } => {
+            (format!("only: {}", way.arrow("set", "not set")), Vec::new())
+        }
         Change::Ingress { from, ports, example } => {
             let port = ports.split([',', '-']).next().unwrap_or_default();
             let example = format!("e.g. {example} to port {port}");

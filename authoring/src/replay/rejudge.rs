@@ -216,7 +216,8 @@ fn objection_to_push(entry: &Entry, refs: &Refs) -> Result<Option<Decision>, &'s
 }
 
 /// The reasons that another policy's rules could overturn.
-const BY_RULES: [Reason; 13] = [
+const BY_RULES: [Reason; 14] = [
+    Reason::Only,
     Reason::Rule,
     Reason::NoRule,
     Reason::WrongProtocol,

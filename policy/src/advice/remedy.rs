@@ -18,7 +18,8 @@ impl Judge<'_> {
         let (allow, deny) = self.rules_about(attempt);
         let with = |more: Vec<Rule>| {
             let allow = allow.iter().cloned().chain(more).collect();
-            let policy = Policy::new(Parsed { allow, deny: deny.clone(), ..Parsed::default() });
+            let (deny, only) = (deny.clone(), self.policy.only.clone());
+            let policy = Policy::new(Parsed { allow, deny, only, ..Parsed::default() });
             attempt.put_to(&Judge { policy: &policy, ..*self }).map_err(|decision| decision.reason)
         };
         if with(Vec::new()).is_ok() {

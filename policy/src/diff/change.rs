@@ -19,6 +19,11 @@ pub enum Change {
     Access(Box<Access>),
     /// It is in audit mode, and the other is not.
     Mode,
+    /// Its `only` keeps less out.
+    Only {
+        /// A name or a range that the other's keeps out, or `None` if it has no `only`.
+        entry: Option<String>,
+    },
     /// Inbound connections.
     Ingress {
         /// `host`, or the range of the entry that lets them in.

@@ -35,14 +35,17 @@ pub struct Diff {
 impl Diff {
     /// Compares the policies at `now` and at every later time.
     pub fn between(old: &Policy, new: &Policy, guard: &Guard, now: Timestamp) -> Self {
-        let sides = [old, new].map(Side::new);
-        let gains = |from: &Side, to: &Side| {
-            let mut changes = settings::gains(from.own, to.own);
+        // One member stands for its class, so `only` must not keep that one out. It is compared apart.
+        let rules = [old, new].map(Policy::without_only);
+        let sides = rules.each_ref().map(|policy| Side::new(policy));
+        let gains = |[strict, loose]: [&Policy; 2], from: &Side, to: &Side| {
+            let mut changes = settings::gains(strict, loose);
             changes.extend(Comparison::gains(from, to, guard, now));
             changes.extend(peers::gains(from, to, now));
             changes
         };
-        let (mut wider, mut narrower) = (gains(&sides[0], &sides[1]), gains(&sides[1], &sides[0]));
+        let mut wider = gains([old, new], &sides[0], &sides[1]);
+        let mut narrower = gains([new, old], &sides[1], &sides[0]);
         wider.extend(settings::raised_defaults(old, new));
         narrower.retain(|change| !settings::is_raised_default(change));
         Self { wider, narrower }

@@ -1,4 +1,4 @@
-//! The changes beside the rules: mode, ingress and limits.
+//! The changes beside the rules: mode, `only`, ingress and limits.
 
 use std::collections::BTreeSet;
 
@@ -20,7 +20,7 @@ pub(super) fn gains(from: &Policy, to: &Policy) -> Vec<Change> {
         let raised = strict.is_some_and(|strict| loose.is_none_or(|loose| loose > strict));
         raised.then_some(Change::Limit { name, strict, loose })
     });
-    mode.into_iter().chain(ingress).chain(limits).collect()
+    mode.into_iter().chain(beyond_only(from, to)).chain(ingress).chain(limits).collect()
 }
 
 /// The limits that `new` is the first to set, and sets above what applied without them.
@@ -33,6 +33,13 @@ pub(super) fn raised_defaults(old: &Policy, new: &Policy) -> impl Iterator<Item 
 /// Whether a seeming narrowing is one of [`raised_defaults`].
 pub(super) fn is_raised_default(change: &Change) -> bool {
     matches!(*change, Change::Limit { name, strict, loose: None } if exceeds_default(name, strict))
+}
+
+fn beyond_only(from: &Policy, to: &Policy) -> Vec<Change> {
+    let Some(strict) = &from.only else { return Vec::new() };
+    let Some(loose) = &to.only else { return vec![Change::Only { entry: None }] };
+    let gained = loose.entries().iter().filter(|entry| !strict.covers(entry));
+    gained.map(|entry| Change::Only { entry: Some(entry.to_string()) }).collect()
 }
 
 /// What the entries of one peer let in, and `others` do not.

@@ -41,7 +41,8 @@ impl<'a> Judge<'a> {
         let (allow, deny) = self.rules_about(attempt);
         let passes_with = |more: Vec<Rule>| {
             let (allow, deny) = (allow.iter().cloned().chain(more).collect(), deny.clone());
-            let policy = Policy::new(Parsed { allow, deny, ..Parsed::default() });
+            let only = self.policy.only.clone();
+            let policy = Policy::new(Parsed { allow, deny, only, ..Parsed::default() });
             attempt.put_to(&Judge { policy: &policy, ..*self }).is_ok()
         };
         if !passes_with(entries.iter().copied().cloned().collect()) {

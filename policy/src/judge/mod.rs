@@ -6,6 +6,7 @@ mod attempt;
 mod ceiling;
 mod coverage;
 mod destination;
+mod only;
 mod peer;
 mod permit;
 mod query;
@@ -57,6 +58,7 @@ impl<'a> Judge<'a> {
     pub fn lookup(&self, name: &Hostname) -> Result<NameDecision, Decision> {
         let own = self.own_view(name)?;
         own.check_denies(None, Reason::Rule)?;
+        self.check_only_name(name)?;
         if own.allows.is_empty() && self.policy.mode() == Mode::Enforce {
             return Err(Decision::deny(Reason::NoRule, None));
         }
@@ -102,6 +104,7 @@ impl<'a> Judge<'a> {
         spoken: Protocol,
     ) -> Result<NameDecision, Decision> {
         let own = self.own_view(name)?;
+        self.check_only_name(name)?;
         let decision = self.rule_on(&own, self.ceiling_on(name).as_ref(), port, spoken)?;
         Ok(name_decision(self.policy, name, Some((port, spoken)), decision, &own))
     }
@@ -149,6 +152,7 @@ impl<'a> Judge<'a> {
     ) -> Result<Permit, Decision> {
         let (ip, port) = (address.ip(), address.port());
         let private = self.is_private(ip)?;
+        self.check_only_address(ip)?;
         let own = RuleView::of_address(self.policy, ip, self.now);
         if private && own.opener(ip, Some((port, spoken))).is_none() {
             return Err(Decision::deny(Reason::PrivateAddress, None));
@@ -269,6 +273,7 @@ impl<'a> Judge<'a> {
         connection: Option<(u16, Protocol)>,
     ) -> Result<Option<&'a Rule>, Decision> {
         let private = self.is_private(ip)?;
+        self.check_only_name(name)?;
         let unasked = Decision::deny(Reason::PrivateAddress, None);
         let opener = private.then(|| own.opener(ip, connection).ok_or(unasked)).transpose()?;
         RuleView::of_address(self.policy, ip, self.now)

@@ -132,7 +132,7 @@ impl Judge<'_> {
 
     /// Whether a name was refused for want of an allow, and not by a deny or the guard.
     fn only_lacks_a_rule(&self, name: &Hostname, refusal: &Decision) -> bool {
-        matches!(refusal.reason, Reason::NoRule | Reason::Ceiling)
+        matches!(refusal.reason, Reason::NoRule | Reason::Ceiling | Reason::Only)
             && self.ceiling_on(name).is_none_or(|it| it.check_denies(None, Reason::Ceiling).is_ok())
     }
 }

@@ -82,6 +82,7 @@ impl Judge<'_> {
         request: &Request,
     ) -> Result<RequestDecision, Decision> {
         let (own, ceiling) = (self.own_view(name)?, self.ceiling_on(name));
+        self.check_only_name(name)?;
         let mut decision = self.rule_on(&own, ceiling.as_ref(), port, spoken)?;
         if !own.inspects(port) && !ceiling.as_ref().is_some_and(|view| view.inspects(port)) {
             return Ok(RequestDecision { decision, push: None });

@@ -19,6 +19,9 @@ pub struct Summary {
     pub ask: Vec<String>,
     /// They beat both.
     pub deny: Vec<String>,
+    /// If it is present, nothing outside these names and ranges passes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub only: Option<Vec<String>>,
     /// The operator's ceiling may refuse more. Its rules are not shown.
     pub ceiling: bool,
     /// Some list is longer than is shown.
@@ -56,6 +59,10 @@ impl Judge<'_> {
             allow,
             ask,
             deny,
+            only: policy
+                .only
+                .as_ref()
+                .map(|it| it.entries().iter().map(Target::to_string).collect()),
             ceiling: self.ceiling.is_some(),
             truncated,
         }

@@ -17,7 +17,7 @@ pub(super) struct Shape {
 pub(super) const POLICY: Shape = Shape {
     place: "at the top level",
     example: "allow: [example.com]",
-    keys: &["version", "mode", "allow", "ask", "deny", "ingress", "limits", "tests"],
+    keys: &["version", "mode", "allow", "ask", "deny", "only", "ingress", "limits", "tests"],
 };
 
 pub(super) const RULE: Shape = Shape {

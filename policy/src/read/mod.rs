@@ -8,6 +8,7 @@ mod rule;
 mod test;
 mod values;
 
+use self::entry::ShortRule;
 pub use self::fields::SCHEMA;
 use self::fields::{INGRESS, LIMITS, MapEntries, POLICY, PRESET, RULE};
 pub use self::preset::PresetSummary;
@@ -17,6 +18,7 @@ pub(crate) use self::values::VERSION;
 use crate::errors::{Errors, Flaw, Reporter};
 use crate::ingress::{Ingress, Peer};
 use crate::limits::Limits;
+use crate::only::{self, Only};
 use crate::peer;
 use crate::rule::{Effect, Rule};
 use crate::verdict::Mode;
@@ -29,6 +31,7 @@ pub(crate) struct Parsed {
     pub(crate) allow: Vec<Rule>,
     pub(crate) ask: Vec<Rule>,
     pub(crate) deny: Vec<Rule>,
+    pub(crate) only: Option<Only>,
     pub(crate) ingress: Vec<Ingress>,
     pub(crate) limits: Limits,
     /// They speak of their own file, so they do not add up.
@@ -43,6 +46,8 @@ impl Parsed {
         self.allow.extend(other.allow);
         self.ask.extend(other.ask);
         self.deny.extend(other.deny);
+        self.only =
+            self.only.take().into_iter().chain(other.only).reduce(|a, b| a.intersection(&b));
         self.ingress.extend(other.ingress);
         self.limits = self.limits.min(other.limits);
     }
@@ -70,6 +75,7 @@ pub(crate) fn file(name: &str, text: &str, find: Find) -> Result<Parsed, Errors>
             allow: rules("allow", Effect::Allow),
             ask: rules("ask", Effect::Allow),
             deny: rules("deny", Effect::Deny),
+            only: only(&fields, report),
             mode: fields
                 .value("mode", report, |text| values::word("mode", Mode::ALL, Mode::as_str, text)),
             ingress: fields.list("ingress").flat_map(|node| ingress(node, report)).collect(),
@@ -120,6 +126,23 @@ fn flag<'a>(report: &mut Reporter<'a>) -> Option<Node<'a>> {
         Node { value: Value::Text(text.into()), span: 0..text.len(), line: 1 }
     };
     Some(node).filter(|node| !matches!(node.value, Value::Null))
+}
+
+fn only(fields: &MapEntries, report: &mut Reporter) -> Option<Only> {
+    fields.pair("only")?;
+    let read = |(place, node): (usize, &Node)| {
+        if place == only::MAX_ENTRIES {
+            return Err(Flaw::new(format!("`only` has more than {place} entries")));
+        }
+        let text = node.as_text().ok_or(Flaw::new("expected a name or a range"))?;
+        match ShortRule::parse(text, Effect::Allow)? {
+            ShortRule { target, ports: None, protocol: None } => Only::entries_of(target),
+            _ => Err(Flaw::new("`only` takes no ports or scheme").help("the rules choose those")),
+        }
+    };
+    let nodes = fields.rules("only", report).enumerate();
+    let entries = nodes.filter_map(|entry| report.check(&entry.1.span, read(entry)));
+    Some(Only::new(entries.flatten().collect()))
 }
 
 fn ingress(node: &Node, report: &mut Reporter) -> Vec<Ingress> {

@@ -8,6 +8,7 @@ mod guard;
 mod judge;
 mod lints;
 mod names;
+mod only;
 mod peers;
 mod presets;
 mod properties;

@@ -40,7 +40,9 @@ pub(crate) struct JudgedRequest {
 /// Whether request rules close this port of the host to all but TLS and HTTP. Not all rules do: a
 /// `deny` of some path applies to every port, and still leaves SSH open.
 pub(crate) fn forbids_opaque(judge: &Judge, name: &Hostname, port: u16) -> bool {
-    let forbids = |denial: Decision| matches!(denial.reason, Reason::Restricted | Reason::Ceiling);
+    let forbids = |denial: Decision| {
+        matches!(denial.reason, Reason::Restricted | Reason::Ceiling | Reason::Only)
+    };
     judge.inspects(name, port) && judge.name(name, port, Protocol::Tcp).is_err_and(forbids)
 }
 

@@ -38,7 +38,7 @@ fn reported(changes: &[Change], port: u16, second: i64) -> bool {
             access.from.is_none_or(|from| from <= at(second))
                 && access.ports.values().any(|ports| ports.split(',').any(holds))
         }
-        Change::Mode => true,
+        Change::Mode | Change::Only { .. } => true,
         Change::Ingress { .. } | Change::Limit { .. } => false,
     })
 }
