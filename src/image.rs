@@ -45,7 +45,7 @@ enum Command {
 }
 
 /// How to fetch an image.
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 pub(crate) struct PullArgs {
     /// Trust the authorities in this PEM file too, for the registry
     #[arg(long, value_name = "FILE", requires = "image")]

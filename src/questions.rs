@@ -3,7 +3,6 @@
 use jiff::Timestamp;
 use outgate_api::actor::Actor;
 use outgate_api::approval::{Cause, Question, Status};
-use outgate_api::record::{Action, Entry};
 use outgate_common::text::{self, escaped};
 
 /// All that a person needs to decide, on several lines. The rule is last, beside the answer.
@@ -53,18 +52,6 @@ pub(crate) fn outcome(question: &Question) -> String {
         (Status::Withdrawn, None) => format!("{id}: it was withdrawn"),
         (Status::Withdrawn, Some(why)) => format!("{id}: it was withdrawn: {why}"),
     })
-}
-
-/// The line for an `approval` record on the stderr of the command that caused it.
-pub(crate) fn notice(entry: &Entry) -> Option<String> {
-    let (id, rule) = (entry.question.as_ref()?, entry.rule.as_ref()?);
-    Some(escaped(&match entry.action? {
-        Action::Ask | Action::Wait => {
-            format!("{rule} waits for outgate approve {id}, or outgate reject {id}")
-        }
-        Action::Approve => format!("{rule} is approved until {:.0}", entry.expires?),
-        _ => return None,
-    }))
 }
 
 pub(crate) fn destination(Question { host, port, .. }: &Question) -> String {

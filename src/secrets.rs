@@ -5,10 +5,7 @@ use std::ffi::{CString, OsString};
 use std::os::unix::ffi::OsStrExt;
 
 use anyhow::{Context, ensure};
-use outgate_api::denial::Denial;
-use outgate_api::record::{Action, Entry};
 use outgate_api::secret::{Secret, Value};
-use outgate_common::text::escaped;
 use outgate_runner::{Exec, SandboxSpec};
 
 use crate::output::warn;
@@ -77,18 +74,9 @@ pub(crate) fn add(mut secrets: Vec<Secret>, spec: &mut SandboxSpec, exec: &Exec)
     spec.attachment.secrets = secrets;
 }
 
-/// The line for a `secret` record that explains why some work fails. An echo needs none.
-pub(crate) fn notice(entry: &Entry) -> Option<String> {
-    let is_news = matches!(entry.action, Some(Action::Unfilled | Action::Withhold));
-    let detail = entry.detail.as_deref().filter(|_| is_news)?;
-    Some(format!("{}: {}", Denial(entry).target(), escaped(detail)))
-}
-
-/// It is as long as the value where it can be, so that it replaces any echo without padding.
 fn placeholder(name: &str, secrets: &[Secret]) -> Option<String> {
     let value = secrets.iter().filter(|it| it.name == name).find_map(|it| it.value.as_ref());
-    let width = value?.expose().len();
-    Some(format!("{:0<width$}", Secret::usual_placeholder(name)))
+    Some(Secret::padded_placeholder(name, value?))
 }
 
 fn read(text: &str, exclusive: Option<bool>) -> anyhow::Result<Secret> {

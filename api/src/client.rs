@@ -22,6 +22,7 @@ use crate::control::{
 };
 use crate::inbound::{self, InboundReply, InboundRequest};
 use crate::kubernetes::Offer;
+use crate::narrowing::NewNarrowing;
 use crate::record::{Labels, Record};
 use crate::{channel, http};
 
@@ -126,6 +127,11 @@ impl Client {
     /// Replaces a sandbox's policy.
     pub async fn set_policy(&self, name: &str, policy: Vec<Layer>) -> Result<Sandbox, Error> {
         self.call(Method::PUT, &path(name, "/policy"), Some(&NewPolicy { policy })).await
+    }
+
+    /// Replaces what a sandbox's user has chosen of its network.
+    pub async fn narrow(&self, name: &str, narrowing: &NewNarrowing) -> Result<Sandbox, Error> {
+        self.call(Method::PUT, &path(name, "/narrowing"), Some(narrowing)).await
     }
 
     /// Allows a rule for a while.

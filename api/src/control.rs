@@ -12,6 +12,7 @@ use utoipa::ToSchema;
 
 use crate::actor::Actor;
 use crate::kubernetes::Pod;
+use crate::narrowing::Narrowing;
 use crate::record::{Action, Entry, Labels};
 use crate::roles::{NAME_LABEL, OWNER_LABEL, Role};
 use crate::secret::{Secret, Status};
@@ -132,6 +133,8 @@ pub enum Layer {
     /// `enforce` or `audit`.
     #[schema(value_type = String)]
     Mode(Mode),
+    /// What the sandbox's user has taken away from the others. It stays when they are replaced.
+    Narrow(Narrowing),
 }
 
 /// A sandbox's new policy. Its grants stay.

@@ -19,6 +19,8 @@ pub mod https;
 pub mod inbound;
 pub mod journal;
 pub mod kubernetes;
+pub mod narrowing;
+pub mod notices;
 pub mod on_demand;
 pub mod record;
 pub mod recorder;

@@ -83,6 +83,9 @@ pub const OWNER_LABEL: &str = "outgate.owner";
 /// On the same sandboxes, the name. A quarantine by name then also covers the next of that name.
 pub const NAME_LABEL: &str = "outgate.name";
 
+/// On a sandbox of `outgate serve`, the name of the key that made it.
+pub const KEY_LABEL: &str = "e2b.key";
+
 /// The person whose sandbox has these labels, if it was made without sudo.
 pub fn owner_of(labels: &Labels) -> Option<u32> {
     labels.get(OWNER_LABEL)?.parse().ok()

@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use hyper::header::HeaderName;
 use outgate_policy::Hostname;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
@@ -43,6 +44,22 @@ pub struct Secret {
     /// config turns it off, and always if the config says `true`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub exclusive: Option<bool>,
+    /// Have the gateway set this header on every HTTPS request to the host, whatever the sandbox sends.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub header: Option<Header>,
+}
+
+/// A header that carries a secret's value.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[schema(as = SecretHeader)]
+#[serde(deny_unknown_fields)]
+pub struct Header {
+    /// Its name.
+    #[schema(example = "Authorization")]
+    pub name: String,
+    /// A word that stands before the value, such as `Bearer`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub scheme: Option<String>,
 }
 
 /// What the API shows of a sandbox's secret.
@@ -80,6 +97,8 @@ pub struct SecretConfig {
     pub value: Option<Value>,
     /// The value before, which may still be good, and so is still kept out of responses.
     pub retired: Option<Value>,
+    /// The header that is set on every request.
+    pub header: Option<Header>,
 }
 
 /// Text that fits in a header. It has no `Display`, and its `Debug` shows nothing.
@@ -107,12 +126,55 @@ impl Secret {
         format!("outgate-{name}-placeholder")
     }
 
+    /// The same, as long as `value` where it can be, so that it replaces any echo without padding.
+    pub fn padded_placeholder(name: &str, value: &Value) -> String {
+        format!("{:0<width$}", Self::usual_placeholder(name), width = value.expose().len())
+    }
+
     /// Whether `name` is spelled like an environment variable.
     pub fn is_name(name: &str) -> bool {
         name.len() <= MAX_NAME_BYTES
             && name.starts_with(|c: char| !c.is_ascii_digit())
             && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
     }
+}
+
+impl Header {
+    /// Refuses one that would make a request mean something else than what was judged.
+    pub fn check(&self) -> Result<HeaderName, String> {
+        let name =
+            HeaderName::try_from(&self.name).map_err(|_| "the header's name is not valid")?;
+        // Some servers read `_` as `-`.
+        let plain = name.as_str().replace('_', "-");
+        if FIXED_HEADERS.contains(&&*plain) || METHOD_OVERRIDES.contains(&&*plain) {
+            return Err(format!("the header {name} cannot be set"));
+        }
+        let is_word =
+            |text: &str| text.len() <= 32 && text.chars().all(|c| c.is_ascii_alphanumeric());
+        self.scheme
+            .as_deref()
+            .is_none_or(is_word)
+            .then_some(name)
+            .ok_or("`scheme` is not a word".into())
+    }
+}
+
+impl SecretConfig {
+    /// Whether its echoes are masked. A short value of an ordinary header, such as `X-Stage: test`, is
+    /// no secret, and would be found all over the responses.
+    pub fn is_masked(&self) -> bool {
+        let is_short = |value: &Value| value.expose().len() < MIN_MASKED_BYTES;
+        let is_ordinary = |header: &Header| header.check().is_ok_and(|name| !is_credential(&name));
+        !(self.header.as_ref().is_some_and(is_ordinary)
+            && self.value.as_ref().is_some_and(is_short))
+    }
+}
+
+/// Whether a header of this name carries a credential.
+pub fn is_credential(name: &HeaderName) -> bool {
+    // Some servers read `_` in a header's name as `-`.
+    let name = name.as_str().replace('_', "-");
+    CREDENTIAL_ENDINGS.iter().any(|ending| name.ends_with(ending))
 }
 
 impl Value {
@@ -152,6 +214,39 @@ impl<'de> Deserialize<'de> for Value {
     }
 }
 
+/// The headers by which a request takes another method. Rules read them.
+pub const METHOD_OVERRIDES: [&str; 3] =
+    ["x-http-method-override", "x-http-method", "x-method-override"];
+const CREDENTIAL_ENDINGS: [&str; 10] = [
+    "authorization",
+    "api-key",
+    "apikey",
+    "api-token",
+    "auth-key",
+    "auth-token",
+    "access-token",
+    "private-token",
+    "job-token",
+    "security-token",
+];
+/// Those that say where a request goes, where it ends, and how it or its response is read.
+const FIXED_HEADERS: [&str; 14] = [
+    "accept-encoding",
+    "connection",
+    "content-encoding",
+    "content-length",
+    "content-type",
+    "expect",
+    "host",
+    "keep-alive",
+    "proxy-connection",
+    "sec-websocket-extensions",
+    "te",
+    "trailer",
+    "transfer-encoding",
+    "upgrade",
+];
+const MIN_MASKED_BYTES: usize = 16;
 const MAX_NAME_BYTES: usize = 128;
 
 #[cfg(test)]

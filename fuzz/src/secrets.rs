@@ -70,6 +70,7 @@ fn secret() -> SecretConfig {
         exclusive: true,
         value: Value::new(VALUE.as_bytes()).ok(),
         retired: None,
+        header: None,
     }
 }
 

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
 
 /// The text of both files.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -54,6 +55,14 @@ impl Accounts {
         let groups = rows(&self.group).filter(is_member).filter_map(|it| it[2].parse().ok());
         let login = row.map(|row| (row[0].to_owned(), row[5].to_owned()));
         Some(Account { uid, gid, groups: groups.collect(), login })
+    }
+}
+
+impl Account {
+    /// Starts a relative path, or one under `~`, at the user's home.
+    pub(crate) fn expand(&self, path: &Path) -> PathBuf {
+        let home = self.login.as_ref().map_or("", |(_, home)| home);
+        Path::new("/").join(home).join(path.strip_prefix("~").unwrap_or(path))
     }
 }
 

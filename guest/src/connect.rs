@@ -1,11 +1,14 @@
 //! `/dev/init connect PORT`: the sandbox's end of a connection to a published port.
 //!
 //! It relays between its stdio and the server. If it is killed, the server is reset.
+//! `/dev/init call NAME` does the same for an abstract Unix socket.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, Ipv6Addr, Shutdown, TcpStream, UdpSocket};
 use std::os::fd::AsFd;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixStream};
 use std::thread;
 use std::time::Duration;
 
@@ -34,9 +37,20 @@ pub(crate) fn relay(port: u16) -> io::Result<()> {
     Ok(set_socket_linger(&server, None)?)
 }
 
+/// Ends when either side does.
+pub(crate) fn call(name: &[u8]) -> io::Result<()> {
+    let server = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name)?)?;
+    let requests = server.try_clone()?;
+    thread::Builder::new().spawn(move || {
+        let _ = copy(&mut io::stdin().lock(), &mut &requests);
+        let _ = requests.shutdown(Shutdown::Both);
+    })?;
+    copy(&mut &server, &mut File::from(io::stdout().as_fd().try_clone_to_owned()?)).map(drop)
+}
+
 /// Hiding the types keeps `io::copy` from `splice`, which would lock the pipe while it waits for the
 /// socket, and so hold up init at the pipe's other end.
-fn copy(from: &mut dyn Read, to: &mut dyn Write) -> io::Result<u64> {
+pub(crate) fn copy(from: &mut dyn Read, to: &mut dyn Write) -> io::Result<u64> {
     io::copy(from, to)
 }
 

@@ -73,6 +73,7 @@ impl Job {
                 return to.conclude(channel, report).map(|()| None);
             }
         };
+        to.send(channel, Kind::Started, 0, &pid.to_le_bytes())?;
         to.send(channel, Kind::Credit, STDIN, &number(WINDOW))?;
         let input = Input { file: Some(stdin), ..Input::default() };
         let outputs = [(STDOUT, Some(stdout)), (STDERR, stderr)];

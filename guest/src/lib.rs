@@ -12,9 +12,11 @@ mod boot;
 mod connect;
 mod descendants;
 mod files;
+mod fs;
 mod job;
 pub mod plan;
 pub mod protocol;
+pub mod records;
 mod serve;
 mod start;
 #[allow(unsafe_code)]

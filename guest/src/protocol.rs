@@ -60,6 +60,8 @@ pub enum Kind {
     /// Eight bytes and a [`Launch`]. The command gets the bytes as its limit on file locks, by which
     /// the gateway knows the step of all that it starts.
     LaunchStep,
+    /// The command runs, and has this [`number`] as its pid.
+    Started,
 }
 
 /// What precedes each body.
@@ -88,8 +90,19 @@ impl Header {
     /// Returns `None` if the bytes are not one of these.
     pub fn decode([a, b, c, d, kind, stdio, e, f, g, h]: [u8; Self::SIZE]) -> Option<Self> {
         use Kind::*;
-        let kinds =
-            [Ready, Confine, Launch, Data, Credit, End, Order, Report, Capabilities, LaunchStep];
+        let kinds = [
+            Ready,
+            Confine,
+            Launch,
+            Data,
+            Credit,
+            End,
+            Order,
+            Report,
+            Capabilities,
+            LaunchStep,
+            Started,
+        ];
         Some(Self {
             channel: u32::from_le_bytes([a, b, c, d]),
             kind: kinds.into_iter().find(|known| *known as u8 == kind)?,
@@ -111,7 +124,7 @@ pub struct Launch {
     pub command: Vec<OsString>,
     /// Of two variables with one name, the later counts.
     pub env: Vec<(OsString, OsString)>,
-    /// Where it starts.
+    /// Where it starts. A relative path starts at its user's home.
     pub workdir: OsString,
     /// Who it runs as: `USER[:GROUP]`. `HOME` and `USER` are that user's, unless `env` has them.
     pub user: OsString,

@@ -108,7 +108,9 @@ impl Server {
             (Kind::Order, Some(job)) => job.obey(understood(Order::decode(body))?),
             // The command ended while this was on its way.
             (Kind::Data | Kind::Credit | Kind::End | Kind::Order, None) => {}
-            (Kind::Ready | Kind::Launch | Kind::LaunchStep | Kind::Report, _) => understood(None)?,
+            (Kind::Ready | Kind::Launch | Kind::LaunchStep | Kind::Report | Kind::Started, _) => {
+                understood(None)?
+            }
         }
         Ok(())
     }

@@ -40,13 +40,12 @@ pub(crate) fn start(launch: &Launch, step_limit: Option<u64>) -> Result<Started,
         command.env("USER", name).envs(Some(("HOME", home)).filter(|_| home.starts_with('/')));
     }
     command.envs(launch.env.iter().cloned()).stdin(stdin).stdout(stdout).stderr(stderr);
-    sys::start_afresh(
-        &mut command,
-        account,
-        ours.terminal.is_some(),
-        launch.workdir.clone(),
-        step_limit,
-    );
+    let mut workdir = account.expand(launch.workdir.as_ref());
+    if launch.workdir.is_empty() && !workdir.is_dir() {
+        // The account of a service has no home.
+        workdir = "/".into();
+    }
+    sys::start_afresh(&mut command, account, ours.terminal.is_some(), workdir.into(), step_limit);
 
     let error = match command.spawn() {
         Ok(child) => return Ok(Started { pid: child.id().cast_signed(), ..ours }),

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use crate::accounts::Accounts;
 use crate::plan::DISK;
-use crate::{connect, files, sys};
+use crate::{connect, files, fs, sys};
 
 /// Does the job that the command line asks for, if any, and gives the exit status.
 pub(crate) fn main() -> Option<i32> {
@@ -14,6 +14,14 @@ pub(crate) fn main() -> Option<i32> {
         [verb, path] if verb == "pack" => files::pack(path.as_ref()),
         [verb, path] if verb == "unpack" => files::unpack(path.as_ref()),
         [verb, port] if verb == "connect" => connect::relay(port.to_str()?.parse().ok()?),
+        [verb, name] if verb == "call" => connect::call(name.as_encoded_bytes()),
+        [tool, verb, user, path, argument] if tool == "fs" => {
+            let [verb, user, path, argument] =
+                [verb, user, path, argument].map(|it| it.to_string_lossy());
+            let Err(error) = fs::run(&verb, &user, &path, &argument) else { return Some(0) };
+            eprintln!("{error}");
+            return Some(error.raw_os_error().unwrap_or(libc::EINVAL));
+        }
         [verb] if verb == "freeze" => freeze(),
         _ => return None,
     };

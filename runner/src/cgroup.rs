@@ -16,6 +16,7 @@ const CONTROLLERS: [&str; 3] = ["memory", "cpu", "pids"];
 /// The hierarchies by which systemd tells a process's unit, beside the controllers of version 1.
 const TRACKING: [&str; 2] = ["systemd", "unified"];
 const FREEZER: &str = "freezer";
+const ACCOUNTING: &str = "cpuacct";
 /// A process stops at once, unless it is waiting for a disk.
 const FREEZE_DEADLINE: Duration = Duration::from_secs(30);
 /// Killed processes leave within milliseconds, unless they hang in the kernel; a later run retries.
@@ -100,7 +101,9 @@ impl Cgroup {
             hierarchies.truncate(1);
         } else {
             // systemd would move a process that it tracks elsewhere out of the limits.
-            hierarchies.extend(TRACKING.iter().chain(&[FREEZER]).filter(|name| is_mounted(name)));
+            hierarchies.extend(
+                TRACKING.iter().chain(&[FREEZER, ACCOUNTING]).filter(|name| is_mounted(name)),
+            );
         }
         let open = |hierarchy| {
             fs::create_dir_all(self.folder(hierarchy))?;
@@ -126,8 +129,31 @@ impl Cgroup {
     /// How many processes the kernel has killed for want of memory.
     pub(crate) fn memory_kills(&self) -> u64 {
         let file = if is_unified() { "memory.events" } else { "memory.oom_control" };
-        let events = fs::read_to_string(self.folder("memory").join(file)).unwrap_or_default();
-        events.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
+        self.counter("memory", file, "oom_kill ")
+    }
+
+    /// The processor time that it has used.
+    pub(crate) fn cpu_time(&self) -> Duration {
+        match is_unified() {
+            true => Duration::from_micros(self.counter("cpu", "cpu.stat", "usage_usec ")),
+            false => Duration::from_nanos(self.counter(ACCOUNTING, "cpuacct.usage", "")),
+        }
+    }
+
+    /// The bytes of memory that it holds, and those of them that cache files.
+    pub(crate) fn memory(&self) -> (u64, u64) {
+        let (file, cache) = if is_unified() {
+            ("memory.current", "file ")
+        } else {
+            ("memory.usage_in_bytes", "total_cache ")
+        };
+        (self.counter("memory", file, ""), self.counter("memory", "memory.stat", cache))
+    }
+
+    /// The number after `key` on some line of a file.
+    fn counter(&self, hierarchy: &str, file: &str, key: &str) -> u64 {
+        let text = fs::read_to_string(self.folder(hierarchy).join(file)).unwrap_or_default();
+        text.lines().find_map(|line| line.strip_prefix(key)?.parse().ok()).unwrap_or(0)
     }
 
     /// Stops every process in it, or lets them go on. It returns once they have stopped.

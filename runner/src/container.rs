@@ -166,6 +166,11 @@ impl Driver for Container {
         self.slot.cgroup()
     }
 
+    fn disk_used(&self) -> Option<u64> {
+        let found = rustix::fs::fstatvfs(self.bundle.disk.as_ref()?).ok()?;
+        Some(found.f_blocks.saturating_sub(found.f_bfree).saturating_mul(found.f_frsize))
+    }
+
     fn keep_disk(&self) -> Option<File> {
         self.bundle.disk.as_ref()?.try_clone().ok()
     }

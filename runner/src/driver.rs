@@ -46,6 +46,9 @@ pub(crate) trait Driver: Send + Sync {
     /// The cgroup that holds the runtime and all that runs on it.
     fn cgroup(&self) -> &Cgroup;
 
+    /// The bytes that its writable disk holds.
+    fn disk_used(&self) -> Option<u64>;
+
     /// A file that keeps the writable disk mounted on the host for as long as it is open.
     fn keep_disk(&self) -> Option<File> {
         None

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use jiff::Timestamp;
 use outgate_guest::accounts::Accounts;
@@ -119,6 +120,12 @@ impl Instance {
     /// How many processes the host has killed for want of memory. A guest counts its own.
     pub(crate) fn memory_kills(&self) -> u64 {
         self.driver.cgroup().memory_kills()
+    }
+
+    /// The processor time, the memory with its cache, and the disk that it has used.
+    pub(crate) fn usage(&self) -> (Duration, (u64, u64), u64) {
+        let cgroup = self.driver.cgroup();
+        (cgroup.cpu_time(), cgroup.memory(), self.driver.disk_used().unwrap_or(0))
     }
 
     /// See [`Driver::after_command`].

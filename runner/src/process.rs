@@ -100,12 +100,21 @@ pub(crate) struct Control {
 impl Control {
     /// How the command ended, or nothing if the init is gone or talks nonsense.
     pub(crate) async fn wait(&mut self) -> Option<Report> {
-        self.messages.recv().await.and_then(report)
+        loop {
+            if let Err(report) = self.next().await {
+                return report;
+            }
+        }
     }
 
-    /// The same, outside the async runtime.
+    /// The pid in the sandbox of a command that has started, or else what [`Self::wait`] gives.
+    pub(crate) async fn next(&mut self) -> Result<u32, Option<Report>> {
+        read(self.messages.recv().await)
+    }
+
+    /// [`Self::wait`], outside the async runtime.
     pub(crate) fn blocking_wait(&mut self) -> Option<Report> {
-        self.messages.blocking_recv().and_then(report)
+        std::iter::repeat_with(|| read(self.messages.blocking_recv())).find_map(Result::err)?
     }
 
     /// A function that gives the command an order, and never waits.
@@ -147,8 +156,12 @@ impl Drop for Control {
     }
 }
 
-fn report((kind, body): (Kind, Vec<u8>)) -> Option<Report> {
-    Report::decode(&body).filter(|_| kind == Kind::Report)
+fn read(message: Option<(Kind, Vec<u8>)>) -> Result<u32, Option<Report>> {
+    match message {
+        Some((Kind::Started, pid)) => pid.try_into().map(u32::from_le_bytes).map_err(|_| None),
+        Some((Kind::Report, body)) => Err(Report::decode(&body)),
+        Some(_) | None => Err(None),
+    }
 }
 
 /// When `limit`, counted from now, is over.

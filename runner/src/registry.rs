@@ -5,6 +5,7 @@
 
 use std::fs;
 use std::io::{self, ErrorKind, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::symlink;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -17,7 +18,7 @@ use outgate_api::control::SOCKET;
 use outgate_api::on_demand;
 use outgate_api::roles::Access;
 use outgate_api::shim::{
-    self, FOLDER, Introduction, SECRETS_VERB, SOCKET as SHIM_SOCKET, TAKES_INTRODUCTIONS,
+    self, FOLDER, Introduction, Permit, SECRETS_VERB, SOCKET as SHIM_SOCKET, TAKES_INTRODUCTIONS,
 };
 use outgate_common::file::if_present;
 use outgate_common::lock::LockedFolder;
@@ -35,6 +36,8 @@ pub struct Registry {
     pub(crate) runtime_dir: PathBuf,
     /// Why this process makes its changes.
     reason: Option<String>,
+    /// The person that it acts for, and its own name, unless that is whoever started it.
+    client: Option<(String, &'static str)>,
 }
 
 /// What a client wants of a shim: the first byte that it sends. Shims outlive upgrades, so none may change.
@@ -62,13 +65,27 @@ pub(crate) struct Registration(LockedFolder);
 impl Registry {
     /// The registry in `runtime_dir`, which need not exist yet.
     pub fn new(runtime_dir: &Path) -> Self {
-        Self { runtime_dir: runtime_dir.into(), reason: None }
+        Self { runtime_dir: runtime_dir.into(), reason: None, client: None }
     }
 
     /// Has the records of what is done through its shims give this reason.
     #[must_use]
     pub fn because(self, reason: Option<String>) -> Self {
         Self { reason, ..self }
+    }
+
+    /// Has those records name `user`, whose requests the system `via` passes on. Only root is believed.
+    #[must_use]
+    pub fn acting_for(self, user: String, via: &'static str) -> Self {
+        Self { client: Some((user, via)), ..self }
+    }
+
+    /// Connects to the shim of `name`, for one [`Call`](crate::Call) by the process that is the sandbox's
+    /// [delegate](crate::SandboxSpec::delegate). It blocks.
+    pub fn connect_for(&self, name: &str, delegate: u32) -> Result<OwnedFd, Error> {
+        let access = Access::Use;
+        self.connect(name, Verb::Request, access, Some(Permit { uid: delegate, access }))
+            .map(Into::into)
     }
 
     /// Whether this process reaches shims itself. Any other goes through the daemon.
@@ -139,9 +156,19 @@ impl Registry {
 
     /// Connects to the shim of `name`, for something that needs `access`. It blocks.
     pub(crate) fn call(&self, name: &str, verb: Verb, access: Access) -> Result<UnixStream, Error> {
+        self.connect(name, verb, access, None)
+    }
+
+    fn connect(
+        &self,
+        name: &str,
+        verb: Verb,
+        access: Access,
+        permit: Option<Permit>,
+    ) -> Result<UnixStream, Error> {
         let (folder, reason) = (self.folder(name)?, self.reason.clone());
         let stream = match Self::is_privileged() {
-            true => shim::connect(&folder, &Introduction { claim: self.claim(), permit: None }),
+            true => shim::connect(&folder, &Introduction { claim: self.claim(), permit }),
             false => Ok(self.ask_broker(&Request::Shim { name: name.into(), access, reason })?),
         };
         match stream.and_then(|mut stream| stream.write_all(&[verb as u8]).map(|()| stream)) {
@@ -159,7 +186,13 @@ impl Registry {
 
     /// Who this process acts for, and why.
     pub(crate) fn claim(&self) -> Claim {
-        Claim::of_this_process(self.reason.clone())
+        let reason = self.reason.clone();
+        match self.client.clone() {
+            Some((user, via)) => {
+                Claim { login_uid: None, user: Some(user), via: Some(via.into()), reason }
+            }
+            None => Claim::of_this_process(reason),
+        }
     }
 
     fn ask_broker(&self, request: &Request) -> Result<UnixStream, Error> {

@@ -171,6 +171,9 @@ impl Snapshots {
 }
 
 impl Snapshot {
+    /// What stands before its tag where an image is expected.
+    pub const PREFIX: &str = "snapshot:";
+
     /// The room that its layers take, in bytes. Other snapshots may share some of it.
     pub fn size(&self) -> u64 {
         self.paths().filter_map(|path| path.metadata().ok()).map(|it| it.blocks() * 512).sum()

@@ -15,13 +15,13 @@ use serde::{Deserialize, Serialize};
 use crate::ca::Trust;
 use crate::disk::MIN_DISK;
 use crate::error::{During, Error};
-use crate::image::Image;
-use crate::snapshot::Snapshot;
+use crate::image::{Cache, Image};
+use crate::snapshot::{Snapshot, Snapshots};
 use crate::tree::Tree;
 use crate::user::User;
 use crate::{accounts, raw_path};
 
-/// The home of a user that the root does not list.
+/// The usual [`SandboxSpec::new_home`], and the home under `--read-only`.
 pub(crate) const HOME: &str = "/home/sandbox";
 
 /// What a command on a terminal is told that it is on.
@@ -64,6 +64,12 @@ pub struct SandboxSpec {
     /// That user's home.
     #[serde(with = "raw_path")]
     pub(crate) home: PathBuf,
+    /// What that user is called, if the root does not list them.
+    pub(crate) account: String,
+    /// The uid of a process that root lets [use it](crate::Registry::connect_for).
+    pub delegate: Option<u32>,
+    /// Text that its shim keeps for whoever may use it, such as a server that restarts.
+    pub note: String,
     /// Whose files the sandbox sees as its own in `mounts`, and who owns those it creates.
     pub owner: User,
     /// The owner's ids, if it is made without sudo. Every path and port is then opened with those.
@@ -170,6 +176,9 @@ impl Publish {
 pub struct Given {
     /// `--user`.
     pub user: Option<String>,
+    /// In its place, [`SandboxSpec::choose_plain_user`] decides.
+    #[serde(default)]
+    pub plain_user: bool,
     /// `--workdir`.
     #[serde(with = "raw_path::optional")]
     pub workdir: Option<PathBuf>,
@@ -200,6 +209,9 @@ impl SandboxSpec {
             workdir: HOME.into(),
             user: DEFAULT_USER,
             home: HOME.into(),
+            account: "sandbox".into(),
+            delegate: None,
+            note: String::new(),
             owner: User::invoking(),
             unprivileged: None,
             given: Given::default(),
@@ -222,10 +234,25 @@ impl SandboxSpec {
         (self.rootfs, self.image) = (Some(image.root()), Some(image.clone()));
     }
 
-    /// Lays `snapshot` over the root. If it names an image, that must be in use already.
-    pub fn use_snapshot(&mut self, snapshot: Snapshot) {
+    /// Makes the snapshot `tag` of the state folder the root, with the image that lies below it.
+    pub fn use_snapshot(&mut self, tag: &str) -> Result<(), Error> {
+        if !rustix::process::geteuid().is_root() {
+            return Err(Error::OnlyForRoot("a snapshot"));
+        }
+        let snapshot = Snapshots::new(&self.state_dir).find(tag)?;
+        if let Some(id) = &snapshot.manifest.image {
+            let found = Cache::open(&self.state_dir).and_then(|cache| cache.by_id(id));
+            let missing = || {
+                Error::Invalid(format!("the snapshot {tag} needs the image {id}; pull it again"))
+            };
+            self.use_image(
+                &found.map_err(|error| Error::Reported(error.to_string()))?.ok_or_else(missing)?,
+            );
+        }
+        self.image_name = Some(format!("{}{tag}", Snapshot::PREFIX));
         self.rootfs = self.rootfs.take().or_else(|| snapshot.manifest.rootfs.clone());
         self.snapshot = Some(snapshot);
+        Ok(())
     }
 
     /// Sets the user from `USER[:GROUP]`, or else from the snapshot or the image. It sets the working
@@ -245,7 +272,7 @@ impl SandboxSpec {
         self.user = User { uid: account.uid, gid: account.gid };
         let home = account.login.map(|(_, home)| Path::new("/").join(home));
         let home = home.or_else(|| (account.uid == 0).then(|| "/root".into()));
-        self.home = home.filter(|_| !self.read_only).unwrap_or(HOME.into());
+        self.home = home.filter(|_| !self.read_only).unwrap_or_else(|| self.new_home());
         if self.read_only && wanted.is_none() {
             // Root could change nothing, and some programs refuse to run as root.
             let unless_root = |id| if id == 0 { DEFAULT_USER.uid } else { id };
@@ -255,6 +282,29 @@ impl SandboxSpec {
         let own = own.or_else(|| self.image.as_ref()?.workdir());
         self.workdir = Path::new("/").join(own.unwrap_or(&self.home));
         Ok(())
+    }
+
+    /// Like [`Self::choose_user`] without a wish, but in place of root or `sandbox` it chooses the account
+    /// `user`, and adds that to a root which lacks it.
+    pub fn choose_plain_user(&mut self) -> Result<(), Error> {
+        self.choose_user(None)?;
+        if self.read_only || !(self.user.uid == 0 || self.home == Path::new(HOME)) {
+            return Ok(());
+        }
+        let accounts = self.accounts(None);
+        if accounts.find(PLAIN_USER).is_some() {
+            return self.choose_user(Some(PLAIN_USER));
+        }
+        let is_free = |id: &String| accounts.find(id).is_some_and(|it| it.login.is_none());
+        self.account = PLAIN_USER.into();
+        self.choose_user(
+            (FIRST_PERSON..DEFAULT_USER.uid).map(|id| id.to_string()).find(is_free).as_deref(),
+        )
+    }
+
+    /// The home of a user that the root does not list.
+    pub(crate) fn new_home(&self) -> PathBuf {
+        Path::new("/home").join(&self.account)
     }
 
     /// The users and groups of its root. In the default root, no user has the id `free`.
@@ -312,7 +362,8 @@ impl SandboxSpec {
         if let Runtime::Gvisor(network) = self.runtime { Some(network) } else { None }
     }
 
-    pub(crate) fn validate(&self) -> Result<(), Error> {
+    /// Refuses what no sandbox could be.
+    pub fn validate(&self) -> Result<(), Error> {
         require(
             self.runtime.is_vm() || (self.kernel.is_none() && self.boot_timeout.is_none()),
             "--kernel and --boot-timeout are only for microVMs; add --runtime qemu",
@@ -390,6 +441,9 @@ fn require(holds: bool, complaint: impl ToString) -> Result<(), Error> {
 
 /// Distributions give this id to no one.
 const DEFAULT_USER: User = User { uid: 65532, gid: 65532 };
+const PLAIN_USER: &str = "user";
+/// The first id that distributions give to people.
+const FIRST_PERSON: u32 = 1000;
 /// runc refuses ids that do not fit a signed 32-bit number.
 const MAX_ID: u32 = i32::MAX.cast_unsigned();
 /// runc's own start-up is charged to the sandbox.

@@ -1,12 +1,11 @@
 //! One line on stderr for each distinct denial, each distinct notice about a secret, and each question.
 
-use std::collections::HashSet;
 use std::sync::mpsc::{self, Sender};
 use std::time::{Duration, Instant};
 
 use outgate_api::client::{self, Client, Events};
-use outgate_api::denial::Denial;
-use outgate_api::record::{Action, Entry, Event, Remedy, Verdict};
+use outgate_api::notices::Notices;
+use outgate_api::record::{Action, Entry, Event};
 use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::{sleep, timeout};
 
@@ -57,7 +56,7 @@ impl Denials {
         let (lines, queue) = mpsc::channel();
         let writer = spawn_blocking(move || queue.into_iter().for_each(take));
         Self(tokio::spawn(async move {
-            Printer { seen: HashSet::new(), lines, step, prompter }
+            Printer { notices: Notices::of(step), lines, step, prompter }
                 .follow(&client, &name, events)
                 .await;
             let _ = writer.await;
@@ -71,7 +70,7 @@ impl Denials {
 }
 
 struct Printer {
-    seen: HashSet<String>,
+    notices: Notices,
     lines: Sender<Notice>,
     step: Option<u64>,
     prompter: Option<Prompter>,
@@ -91,21 +90,12 @@ impl Printer {
                 && let Some(record) = events.next().await
             {
                 if record.entry.event == Event::Approval {
-                    self.follow_question(&record.entry);
-                    continue;
-                }
-                if self.is_anothers(&record.entry) {
-                    continue;
-                }
-                if let Some(line) = crate::secrets::notice(&record.entry) {
-                    self.say(line, record.entry.clone());
-                }
-                let Entry { action, step, .. } = record.entry;
-                let is_over = action == Some(Action::Exit) && step.is_some() && step == self.step;
-                if is_over || action == Some(Action::Detach) {
+                    self.follow_question(record.entry);
+                } else if self.notices.is_last(&record.entry) {
                     return;
+                } else if !self.notices.is_anothers(&record.entry) {
+                    self.say(record.entry);
                 }
-                self.print(record.entry);
             }
             if stream.is_err() || since.elapsed() < RETRY {
                 sleep(RETRY).await;
@@ -114,41 +104,22 @@ impl Printer {
         }
     }
 
-    fn is_anothers(&self, entry: &Entry) -> bool {
-        (entry.step.is_some() || entry.process.is_some()) && entry.step != self.step
-    }
-
-    fn follow_question(&mut self, entry: &Entry) {
-        let is_anothers = self.is_anothers(entry);
+    fn follow_question(&mut self, entry: Entry) {
+        let is_anothers = self.notices.is_anothers(&entry);
         let (Some(prompter), Some(id)) = (&mut self.prompter, &entry.question) else { return };
         let is_news = match entry.action {
             Some(Action::Ask | Action::Wait) => !is_anothers && prompter.ask(id),
             Some(Action::Update) => false,
             Some(_) | None => prompter.close(id),
         };
-        if let Some(line) = crate::questions::notice(entry).filter(|_| is_news) {
-            self.say(line, entry.clone());
+        if is_news {
+            self.say(entry);
         }
     }
 
-    fn print(&mut self, mut entry: Entry) {
-        let is_denial = matches!(entry.verdict, Some(Verdict::Deny | Verdict::WouldDeny));
-        if !is_denial
-            || matches!(entry.event, Event::Sandbox | Event::Gap)
-            || self.seen.len() > MAX_LINES
-        {
-            return;
-        }
-        // What only audit mode let pass comes with no word on how its sandbox is given a rule.
-        entry.remedy.get_or_insert(Remedy::of(self.step.is_none()));
-        self.say(Denial(&entry).to_string(), entry);
-    }
-
-    fn say(&mut self, line: String, entry: Entry) {
-        if self.seen.len() <= MAX_LINES && self.seen.insert(line.clone()) {
-            let enough = || "further denials are not shown; `outgate log --denied` has them".into();
-            let _ =
-                self.lines.send((if self.seen.len() > MAX_LINES { enough() } else { line }, entry));
+    fn say(&mut self, mut entry: Entry) {
+        if let Some(line) = self.notices.line(&mut entry) {
+            let _ = self.lines.send((line, entry));
         }
     }
 }
@@ -162,7 +133,5 @@ async fn subscribe(
     if step.is_some() { client.events(name).await } else { client.denials(name).await }
 }
 
-/// A sandbox can make up names without end, and nobody reads more than this.
-const MAX_LINES: usize = 200;
 const RETRY: Duration = Duration::from_millis(100);
 const LAST_CALL: Duration = Duration::from_secs(2);

@@ -11,9 +11,9 @@ use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser}
 use outgate_api::control::Network;
 use outgate_common::duration::parse_duration;
 use outgate_daemon::Config;
-use outgate_runner::image::{Cache, Reference};
+use outgate_runner::image::Reference;
 use outgate_runner::{
-    Error, Exec, Given, GvisorNetwork, Mount, Publish, Registry, Runtime, SandboxSpec, Snapshots,
+    Exec, Given, GvisorNetwork, Mount, Publish, Registry, Runtime, SandboxSpec, Snapshot,
 };
 
 use crate::image::PullArgs;
@@ -22,12 +22,8 @@ use crate::image::PullArgs;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Sandbox")]
 pub(crate) struct SandboxArgs {
-    /// How to isolate the command
-    #[arg(long, default_value = "container", value_parser = one_of(RUNTIMES))]
-    runtime: Runtime,
-    /// Whose TCP/IP code serves gVisor: `sandbox`, its own, or the weaker `host` [default: sandbox]
-    #[arg(long, value_name = "STACK", value_parser = one_of(STACKS))]
-    gvisor_network: Option<GvisorNetwork>,
+    #[command(flatten)]
+    runtime: RuntimeArgs,
     /// Run this image: [HOST/]NAME[:TAG][@DIGEST], oci:PATH[:TAG], docker-archive:PATH[:NAME] or snapshot:TAG
     #[arg(long, value_name = "REF", conflicts_with = "rootfs", value_parser = parse_image)]
     image: Option<ImageArg>,
@@ -96,6 +92,16 @@ pub(crate) struct SandboxArgs {
     command: Vec<OsString>,
 }
 
+#[derive(clap::Args)]
+pub(crate) struct RuntimeArgs {
+    /// How to isolate the sandbox
+    #[arg(long, default_value = "container", value_parser = one_of(RUNTIMES))]
+    runtime: Runtime,
+    /// Whose TCP/IP code serves gVisor: `sandbox`, its own, or the weaker `host` [default: sandbox]
+    #[arg(long, value_name = "STACK", value_parser = one_of(STACKS))]
+    gvisor_network: Option<GvisorNetwork>,
+}
+
 /// Flags that ask for what is so anyway.
 #[derive(clap::Args)]
 pub(super) struct DockerHabits {
@@ -105,9 +111,38 @@ pub(super) struct DockerHabits {
 }
 
 #[derive(Clone)]
-enum ImageArg {
+pub(crate) enum ImageArg {
     Image(Reference),
     Snapshot(String),
+}
+
+impl RuntimeArgs {
+    pub(crate) fn choose(&self) -> anyhow::Result<Runtime> {
+        Ok(match (self.runtime, self.gvisor_network) {
+            (runtime, None) => runtime,
+            (Runtime::Gvisor(_), Some(stack)) => Runtime::Gvisor(stack),
+            (_, Some(_)) => bail!("--gvisor-network needs --runtime gvisor"),
+        })
+    }
+}
+
+impl ImageArg {
+    /// Makes it the root. An image is pulled if it is not cached.
+    pub(crate) fn apply(
+        self,
+        spec: &mut SandboxSpec,
+        pull: PullArgs,
+        gateway: &Config,
+    ) -> anyhow::Result<()> {
+        match self {
+            Self::Image(reference) => {
+                spec.image_name = Some(reference.to_string());
+                spec.use_image(&pull.obtain(&reference, gateway)?);
+            }
+            Self::Snapshot(tag) => spec.use_snapshot(&tag)?,
+        }
+        Ok(())
+    }
 }
 
 impl SandboxArgs {
@@ -125,11 +160,7 @@ impl SandboxArgs {
         let mut spec = SandboxSpec::new(name);
         let mut exec =
             Exec { command: self.command, timeout: self.timeout, tty: self.tty, ..Exec::default() };
-        spec.runtime = match (self.runtime, self.gvisor_network) {
-            (runtime, None) => runtime,
-            (Runtime::Gvisor(_), Some(stack)) => Runtime::Gvisor(stack),
-            (_, Some(_)) => bail!("--gvisor-network needs --runtime gvisor"),
-        };
+        spec.runtime = self.runtime.choose()?;
         spec.rootfs = self.rootfs;
         spec.mounts = [self.mount, self.volume].concat();
         (spec.read_only, spec.publish) = (self.read_only, self.publish);
@@ -142,40 +173,20 @@ impl SandboxArgs {
         spec.disk = self.disk;
         spec.kernel = self.kernel;
         spec.boot_timeout = self.boot_timeout;
-        let image = match self.image {
-            None => None,
-            Some(ImageArg::Image(reference)) => {
-                spec.image_name = Some(reference.to_string());
-                Some(self.pull.obtain(&reference, gateway)?)
-            }
-            Some(ImageArg::Snapshot(tag)) => {
-                ensure!(Registry::is_privileged(), Error::OnlyForRoot("a snapshot"));
-                let snapshot = Snapshots::new(&gateway.state_dir).find(&tag)?;
-                let below = snapshot.manifest.image.as_ref().map(|id| {
-                    let image = Cache::open(&gateway.state_dir)?.by_id(id)?;
-                    image.with_context(|| {
-                        format!("the snapshot {tag} needs the image {id}; pull it again")
-                    })
-                });
-                spec.image_name = Some(format!("{SNAPSHOT}{tag}"));
-                spec.use_snapshot(snapshot);
-                below.transpose()?
-            }
-        };
-        match &image {
-            Some(image) => {
-                spec.use_image(image);
-                exec.command = image.command(self.entrypoint, exec.command);
-            }
+        if let Some(image) = self.image {
+            image.apply(&mut spec, self.pull, gateway)?;
+        }
+        match &spec.image {
+            Some(image) => exec.command = image.command(self.entrypoint, exec.command),
             None => drop(exec.command.splice(..0, self.entrypoint.filter(|it| !it.is_empty()))),
         }
         // An image's accounts are in a cache that only root can read.
-        if image.is_none() || Registry::is_privileged() {
+        if spec.image.is_none() || Registry::is_privileged() {
             spec.choose_user(self.user.as_deref())?;
         }
         spec.workdir = self.workdir.clone().unwrap_or(spec.workdir);
         let Self { user, workdir, memory, cpus, pids, .. } = self;
-        spec.given = Given { user, workdir, memory, cpus, pids };
+        spec.given = Given { user, workdir, memory, cpus, pids, plain_user: false };
         Ok((spec, exec))
     }
 }
@@ -190,9 +201,6 @@ where
         choice.map(|&(_, value)| value).ok_or("it is none of the choices")
     })
 }
-
-/// What `--image` starts with to name a snapshot.
-const SNAPSHOT: &str = "snapshot:";
 
 const RUNTIMES: &[(&str, Runtime)] = &[
     ("container", Runtime::Container),
@@ -218,8 +226,8 @@ fn parse_mount(text: &OsStr, is_writable: bool) -> anyhow::Result<Mount> {
     Ok(Mount { source: source.into(), destination: destination.into(), writable })
 }
 
-fn parse_image(text: &str) -> anyhow::Result<ImageArg> {
-    Ok(match text.strip_prefix(SNAPSHOT) {
+pub(crate) fn parse_image(text: &str) -> anyhow::Result<ImageArg> {
+    Ok(match text.strip_prefix(Snapshot::PREFIX) {
         Some(tag) => ImageArg::Snapshot(tag.into()),
         None => ImageArg::Image(text.parse()?),
     })

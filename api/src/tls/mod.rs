@@ -1,9 +1,10 @@
-//! TLS as a client: which servers to believe, and what to say when a handshake fails. The proxy,
-//! the exporters and image pulls all use this.
+//! Which TLS servers to believe, what to say when a handshake fails, and who we are as a server. The
+//! proxy, the exporters, image pulls and our listeners all use this.
 
 mod certificate;
 mod explain;
 mod fingerprint;
+mod identity;
 mod verifier;
 
 use std::sync::{Arc, LazyLock};
@@ -12,6 +13,7 @@ use rustls::crypto::CryptoProvider;
 
 pub use self::explain::{Flaw, Rejection, cause, describe, explain};
 pub use self::fingerprint::{Fingerprint, InvalidFingerprint};
+pub use self::identity::{certificates, server_config};
 pub use self::verifier::Verifier;
 
 /// The cryptography of every handshake.

@@ -29,9 +29,12 @@ pub fn confine(role: Role, uid: u32) -> Result<OwnedFd, Error> {
     raise_descriptor_limit()?;
     let groups = match role {
         Role::Exporter(_) => vec![Gid::from_raw(fs::metadata(".").step("find the journal")?.gid())],
-        Role::Worker | Role::Recorder | Role::Reader => Vec::new(),
+        Role::Worker | Role::Recorder | Role::Reader | Role::Server => Vec::new(),
     };
-    become_user(uid, &groups).step(format!("become uid {uid}"))?;
+    // Someone with the role `user` can start a server, which then keeps their ids.
+    if role != Role::Server || rustix::process::geteuid().is_root() {
+        become_user(uid, &groups).step(format!("become uid {uid}"))?;
+    }
     restrict_files(role).map_err(io::Error::other).step("apply Landlock")?;
     syscalls::restrict(role).map_err(io::Error::other).step("apply the seccomp filter")?;
     Ok(control)
@@ -65,7 +68,7 @@ fn restrict_files(role: Role) -> Result<(), Box<dyn std::error::Error + Send + S
     let read = make_bitflags!(AccessFs::{ReadFile | ReadDir});
     let write = read | make_bitflags!(AccessFs::{WriteFile | MakeReg | RemoveFile | Truncate});
     match role {
-        Role::Worker => {}
+        Role::Worker | Role::Server => {}
         Role::Recorder => ruleset = ruleset.add_rule(PathBeneath::new(PathFd::new(".")?, write))?,
         Role::Reader => ruleset = ruleset.add_rule(PathBeneath::new(PathFd::new(".")?, read))?,
         Role::Exporter(name) => {

@@ -25,6 +25,8 @@ pub enum Role<'a> {
     Exporter(&'a str),
     /// Reads the journal for someone who may not open it.
     Reader,
+    /// Speaks HTTP for `outgate serve`, which starts it.
+    Server,
 }
 
 impl Role<'_> {
@@ -34,6 +36,7 @@ impl Role<'_> {
             Self::Recorder => "recorder",
             Self::Exporter(_) => "exporter",
             Self::Reader => "reader",
+            Self::Server => "server",
         }
     }
 }

@@ -28,7 +28,7 @@ impl Process {
     pub(crate) fn spawn(role: Role, folder: &Path, config: &Config) -> io::Result<(Self, OwnedFd)> {
         let (ours, theirs) = UnixStream::pair()?;
         let (uid, stdout) = match role {
-            Role::Worker => (config.worker_uid, Stdio::null()),
+            Role::Worker | Role::Server => (config.worker_uid, Stdio::null()),
             Role::Recorder | Role::Reader => (config.recorder_uid, Stdio::null()),
             Role::Exporter(_) => (config.exporter_uid, Stdio::inherit()),
         };

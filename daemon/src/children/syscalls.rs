@@ -18,6 +18,7 @@ pub(super) fn restrict(role: Role) -> seccompiler::Result<()> {
         Role::Recorder => RECORDER,
         Role::Exporter(_) => EXPORTER,
         Role::Reader => READER,
+        Role::Server => SERVER,
     };
     let mut rules: BTreeMap<_, _> =
         [COMMON, own].concat().into_iter().map(|call| (call, Vec::new())).collect();
@@ -26,6 +27,7 @@ pub(super) fn restrict(role: Role) -> seccompiler::Result<()> {
         Role::Recorder => [common(), recorder()].concat(),
         Role::Exporter(_) => [common(), sockets()].concat(),
         Role::Reader => [common(), vec![open_to_read()]].concat(),
+        Role::Server => common(),
     };
     for (call, arguments) in narrowed {
         let conditions = arguments.into_iter().map(|Argument { index, mask, value }| {
@@ -161,6 +163,9 @@ const RECORDER: &[c_long] = &[
     SYS_getdents64, SYS_unlinkat, SYS_ftruncate, SYS_flock, SYS_fsync, SYS_fdatasync,
     #[cfg(target_arch = "x86_64")] SYS_unlink,
 ];
+
+/// It accepts clients, and can dial nothing.
+const SERVER: &[c_long] = &[SYS_accept4];
 
 const READER: &[c_long] = &[SYS_getdents64, SYS_flock];
 

@@ -50,6 +50,7 @@ impl Item {
             name,
             host: Some(host),
             value: None,
+            header: None,
             file: file.map(path::absolute).transpose().context("cannot use a secret's `file`")?,
             command,
             lifetime: lifetime.map(|span| span.0.as_secs_f64()),

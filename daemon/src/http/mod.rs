@@ -50,6 +50,7 @@ type SupervisorState = axum::extract::State<Arc<Supervisor>>;
         sandboxes::attach,
         sandboxes::detach,
         sandboxes::set_policy,
+        sandboxes::narrow,
         sandboxes::grant,
         sandboxes::revoke,
         approvals::list,
@@ -90,6 +91,7 @@ fn api(supervisor: Arc<Supervisor>) -> Router {
             get(sandboxes::show).put(sandboxes::attach).delete(sandboxes::detach),
         )
         .route("/v1/sandboxes/{name}/policy", put(sandboxes::set_policy))
+        .route("/v1/sandboxes/{name}/narrowing", put(sandboxes::narrow))
         .route("/v1/sandboxes/{name}/grants", post(sandboxes::grant).delete(sandboxes::revoke))
         .route("/v1/sandboxes/{name}/quarantine", put(quarantine::begin).delete(quarantine::end))
         .route("/v1/sandboxes/{name}/commands", post(reports::record_command))

@@ -7,6 +7,7 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use outgate_api::control::{Attachment, NewGrant, NewPolicy, Problem, Reloaded, Sandbox};
+use outgate_api::narrowing::NewNarrowing;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
@@ -130,6 +131,22 @@ pub(super) async fn set_policy(
 ) -> Reply<Sandbox> {
     let NewPolicy { policy } = body.parse()?;
     Ok(Json(supervisor.change(move |state| state.set_policy(&name, policy, &actor)).await?))
+}
+
+/// Replace what a sandbox's user has chosen of its network
+///
+/// Its other layers and secrets stay, so this can open nothing that they close. An entry of `only` that
+/// they do not allow is refused.
+#[utoipa::path(put, path = "/v1/sandboxes/{name}/narrowing", params(("name" = String, Path)), request_body = NewNarrowing,
+    responses((status = 200, body = Sandbox), (status = "4XX", body = Problem)))]
+pub(super) async fn narrow(
+    State(supervisor): SupervisorState,
+    Requester(actor): Requester,
+    Name(name): Name,
+    body: Body,
+) -> Reply<Sandbox> {
+    let narrowing: NewNarrowing = body.parse()?;
+    Ok(Json(supervisor.change(move |state| state.narrow(&name, narrowing, &actor)).await?))
 }
 
 /// Allow a rule for a while

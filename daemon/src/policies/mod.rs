@@ -146,9 +146,12 @@ impl PolicyLoader {
         match layer {
             Layer::Name(name) => Some(named_policy(&self.folder, name)),
             Layer::File(path) => Some(path.clone()),
-            Layer::Text(_) | Layer::Allow(_) | Layer::Ask(_) | Layer::Deny(_) | Layer::Mode(_) => {
-                None
-            }
+            Layer::Text(_)
+            | Layer::Allow(_)
+            | Layer::Ask(_)
+            | Layer::Deny(_)
+            | Layer::Mode(_)
+            | Layer::Narrow(_) => None,
         }
     }
 
@@ -174,6 +177,7 @@ impl PolicyLoader {
             Layer::Ask(rule) => Ok(Source::ask(rule)),
             Layer::Deny(rule) => Ok(Source::deny(rule)),
             Layer::Mode(mode) => Ok(Source::mode(*mode)),
+            Layer::Narrow(narrowing) => narrowing.source().map_err(|errors| errors.to_string()),
         }
     }
 }
@@ -201,6 +205,7 @@ pub(crate) fn describe(layer: &Layer) -> String {
         Layer::Ask(rule) => format!("--ask {rule}"),
         Layer::Deny(rule) => format!("--deny {rule}"),
         Layer::Mode(mode) => format!("--mode {mode}"),
+        Layer::Narrow(_) => "(narrowed)".into(),
     }
 }
 

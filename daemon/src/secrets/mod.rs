@@ -10,7 +10,7 @@ mod source;
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
-use outgate_api::secret::{Secret, SecretConfig, Status};
+use outgate_api::secret::{Header, Secret, SecretConfig, Status};
 use outgate_policy::Hostname;
 
 use self::feed::Feed;
@@ -41,6 +41,7 @@ struct Declared {
     placeholder: Arc<str>,
     /// As it was given. Without a word either way, the secret is exclusive.
     exclusive: Option<bool>,
+    header: Option<Header>,
     source: Source,
 }
 
@@ -131,7 +132,7 @@ impl Vault {
         if secret.host.is_some() {
             return Ok(vec![Declared::new(secret, None)?]);
         }
-        if Source::of(secret, None)? != Source::Lost {
+        if Source::of(secret, None)? != Source::Lost || secret.header.is_some() {
             return Err("`host` is missing".into());
         }
         let named = self.configured.iter().filter(|it| *it.name == secret.name);
@@ -216,10 +217,12 @@ impl Keyring {
         !self.keys.iter().map(|(key, _)| key).eq(old.keys.iter().map(|(key, _)| key))
     }
 
-    /// The names of those that are given a value here, and had another or none in `old`.
+    /// The names of those that are given a value here, and had another or none in `old`. A header of a
+    /// new name is not among them, since it comes from the shim.
     pub(crate) fn given_since<'a>(&'a self, old: &'a Self) -> impl Iterator<Item = String> {
         let is_new = |key: &Declared| {
             old.keys.iter().all(|(it, _)| (&it.name, &it.source) != (&key.name, &key.source))
+                && (key.header.is_none() || old.keys.iter().any(|(it, _)| it.name == key.name))
         };
         let given = self.keys.iter().filter(|(key, _)| matches!(key.source, Source::Given(_)));
         given.filter(move |(key, _)| is_new(key)).map(|(key, _)| key.name.to_string())
@@ -233,7 +236,7 @@ impl Keyring {
     /// Takes up the values of this moment, and says whether the worker must be told.
     pub(crate) fn refresh(&mut self) -> bool {
         let current = |(key, feed): &(Declared, Arc<Feed>)| {
-            let Declared { name, host, placeholder, .. } = key.clone();
+            let Declared { name, host, placeholder, header, .. } = key.clone();
             let old = self.config.iter().find(|old| old.name == name && old.host == host);
             let value = match feed.is_settled() {
                 true => feed.value().ok(),
@@ -242,7 +245,8 @@ impl Keyring {
             let retired = old.and_then(|old| {
                 old.value.clone().filter(|_| old.value != value).or_else(|| old.retired.clone())
             });
-            SecretConfig { name, host, placeholder, exclusive: key.is_exclusive(), value, retired }
+            let exclusive = key.is_exclusive();
+            SecretConfig { name, host, placeholder, exclusive, value, retired, header }
         };
         let config: Vec<_> = self.keys.iter().map(current).collect();
         std::mem::replace(&mut self.config, config) != self.config
@@ -284,7 +288,9 @@ impl Declared {
         if secret.value.as_ref().is_some_and(|value| value.expose() == placeholder.as_bytes()) {
             return Err("the placeholder is the value".into());
         }
+        secret.header.iter().try_for_each(|header| header.check().map(drop))?;
         Ok(Self {
+            header: secret.header.clone(),
             name: secret.name.as_str().into(),
             host: secret.host.clone().ok_or("`host` is missing")?,
             placeholder: check_placeholder(&placeholder)?,
@@ -295,8 +301,15 @@ impl Declared {
 
     /// Its host stays inspected, so that the placeholder is refused and does not leave.
     fn withdrawn(earlier: &SecretConfig) -> Self {
-        let SecretConfig { name, host, placeholder, exclusive, .. } = earlier.clone();
-        Self { name, host, placeholder, exclusive: Some(exclusive), source: Source::Withdrawn }
+        let SecretConfig { name, host, placeholder, exclusive, header, .. } = earlier.clone();
+        Self {
+            name,
+            host,
+            placeholder,
+            header,
+            exclusive: Some(exclusive),
+            source: Source::Withdrawn,
+        }
     }
 
     fn is_exclusive(&self) -> bool {

@@ -49,6 +49,7 @@ impl Vault {
             exclusive,
             value: None,
             retired: None,
+            header: None,
         };
         let keyring = self.reopen(asked, hosts.iter().cloned().map(without_value).collect());
         match asked.iter().find(|it| keyring.config.iter().all(|key| *key.name != it.name)) {

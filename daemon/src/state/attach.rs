@@ -214,6 +214,7 @@ impl State {
         actor: &Actor,
     ) -> Result<Attaching, Refusal> {
         let base = self.load(&attachment.policy, actor)?;
+        self.check_narrowing(&attachment.policy, &base)?;
         self.follow_quarantines(None)?;
         self.check_owner(&attachment.labels)?;
         let mut addresses = attachment.addresses.clone();

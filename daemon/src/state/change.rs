@@ -20,8 +20,11 @@ impl State {
         policy: Vec<Layer>,
         actor: &Actor,
     ) -> Result<control::Sandbox, Refusal> {
-        let attachment =
-            Attachment { policy, ..self.desired.sandbox(name)?.state.attachment.clone() };
+        let mut attachment = self.desired.sandbox(name)?.state.attachment.clone();
+        attachment
+            .policy
+            .retain(|layer| matches!(layer, Layer::Narrow(_)) && !policy.contains(layer));
+        attachment.policy.splice(..0, policy);
         self.update(name, attachment, actor)?;
         Ok(self.desired.sandbox(name)?.describe(None))
     }

@@ -10,6 +10,7 @@ mod config;
 mod events;
 mod grants;
 mod kernel;
+mod narrowing;
 mod pods;
 mod quarantine;
 mod questions;

@@ -47,7 +47,7 @@ pub(crate) struct Supervisor {
     /// The task that looks for the records of other gateways that die.
     recovery: AbortHandle,
     /// By uid.
-    user_shares: std::sync::Mutex<HashMap<u32, Journal>>,
+    user_shares: std::sync::Mutex<HashMap<shares::Payer, Journal>>,
 }
 
 impl Supervisor {

@@ -11,6 +11,7 @@ use hyper::{Request, Response};
 use outgate_api::denial::Denial;
 use outgate_api::journal::PendingRecord;
 use outgate_api::record::{Entry, Event};
+use outgate_api::secret::METHOD_OVERRIDES;
 use outgate_policy::{Attempt, Decision, Hostname, Judge, Protocol, Reason, Refs, is_push};
 use tokio::net::TcpStream;
 
@@ -380,10 +381,8 @@ fn opens_tunnel(headers: &HeaderMap) -> bool {
 fn overrides(headers: &HeaderMap) -> Vec<String> {
     let is_override = |name: &str| {
         let dashed = || name.bytes().map(|byte| if byte == b'_' { b'-' } else { byte });
-        OVERRIDES.iter().any(|known| known.len() == name.len() && known.bytes().eq(dashed()))
+        METHOD_OVERRIDES.iter().any(|known| known.len() == name.len() && known.bytes().eq(dashed()))
     };
     let values = headers.iter().filter(|(name, _)| is_override(name.as_str()));
     values.map(|(_, value)| String::from_utf8_lossy(value.as_bytes()).into_owned()).collect()
 }
-
-const OVERRIDES: [&str; 3] = ["x-http-method-override", "x-http-method", "x-method-override"];

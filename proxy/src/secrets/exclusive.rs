@@ -2,6 +2,7 @@
 
 use hyper::header::{COOKIE, HeaderMap, HeaderName, HeaderValue};
 use hyper::{Method, Request};
+use outgate_api::secret::is_credential;
 
 use super::coding::content_type;
 use super::fill::basic_credentials;
@@ -47,12 +48,6 @@ pub(super) fn own_cookies(credentials: &OwnCredentials, headers: &HeaderMap) -> 
 pub(super) fn cookies(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
     let cookies = headers.get_all(COOKIE).iter().flat_map(|it| it.as_bytes().split(|&b| b == b';'));
     cookies.map(<[u8]>::trim_ascii).filter(|cookie| !cookie.is_empty())
-}
-
-pub(super) fn is_credential(name: &HeaderName) -> bool {
-    // Some servers read `_` in a header's name as `-`.
-    let name = name.as_str().replace('_', "-");
-    CREDENTIAL_ENDINGS.iter().any(|ending| name.ends_with(ending))
 }
 
 pub(super) fn split(text: &[u8], at: u8) -> Option<(&[u8], &[u8])> {
@@ -102,18 +97,6 @@ fn is_word(text: &[u8]) -> bool {
     text.iter().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(byte))
 }
 
-const CREDENTIAL_ENDINGS: [&str; 10] = [
-    "authorization",
-    "api-key",
-    "apikey",
-    "api-token",
-    "auth-key",
-    "auth-token",
-    "access-token",
-    "private-token",
-    "job-token",
-    "security-token",
-];
 /// The cookies of CDNs and load balancers begin so. They name no account, and scripts set some.
 const CDN_COOKIES: [&str; 13] = [
     "__cf",

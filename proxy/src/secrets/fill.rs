@@ -29,6 +29,21 @@ pub(super) struct Filled {
 /// What the sandbox sends, what the host gets for it, and the secret's name.
 type Swap<'a> = (&'a [u8], Option<&'a [u8]>, Option<&'a Arc<str>>);
 
+/// Gives each secret that has a header of its own that header, with its placeholder.
+pub(super) fn set_headers(
+    credentials: &OwnCredentials,
+    headers: &mut HeaderMap,
+) -> Result<(), Reason> {
+    for SecretConfig { header, placeholder, .. } in &credentials.secrets {
+        let Some(header) = header else { continue };
+        let scheme = header.scheme.as_ref().map(|scheme| format!("{scheme} ")).unwrap_or_default();
+        let value = HeaderValue::try_from(scheme + placeholder).ok();
+        let (name, value) = header.check().ok().zip(value).ok_or(Reason::SecretUnavailable)?;
+        headers.try_insert(name, value).map_err(|_| Reason::MalformedRequest)?;
+    }
+    Ok(())
+}
+
 /// Fills the placeholders. The caller must send the request only over TLS verified for the host.
 pub(super) fn fill(
     credentials: &OwnCredentials,

@@ -19,9 +19,10 @@ use hyper::header::{
 use hyper::http::response::Parts;
 use hyper::{Method, Request, StatusCode, Uri};
 use memchr::memmem;
+use outgate_api::secret::is_credential;
 
 use super::coding::content_type;
-use super::exclusive::{Owner, cookies, is_credential, split};
+use super::exclusive::{Owner, cookies, split};
 use super::fields::{self, FieldKind, FormField};
 use super::issued::{OwnCredentials, TokenKind};
 use super::mask::Patterns;

@@ -72,6 +72,9 @@ impl AppliedSecrets {
         else {
             return Ok(Self { notices, ..Self::default() });
         };
+        if verified_tls {
+            fill::set_headers(&credentials, request.headers_mut())?;
+        }
         let mut owner = exclusive::owner(&credentials, request);
         let own_cookies = exclusive::own_cookies(&credentials, request.headers());
         match (credentials.secrets.iter().any(|secret| secret.exclusive), own_cookies) {
@@ -113,7 +116,8 @@ impl AppliedSecrets {
         self.notices.into_iter().for_each(|notice| report.note(notice));
         let login = self.login?;
         let (mut patterns, mut lowered) = (self.filled.patterns, Vec::new());
-        for SecretConfig { name, placeholder, value, retired, .. } in &login.credentials().secrets {
+        let masked = login.credentials().secrets.iter().filter(|secret| secret.is_masked());
+        for SecretConfig { name, placeholder, value, retired, .. } in masked {
             for value in value.iter().chain(retired) {
                 let forms = SecretPattern::all_for(value.expose(), placeholder.as_bytes());
                 patterns.extend(forms.into_iter().map(|form| (Arc::clone(name), form)));

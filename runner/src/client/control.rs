@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 use std::net::TcpListener;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use outgate_api::channel::{self, Receiver, Sender};
@@ -105,10 +105,7 @@ impl Shim<'_> {
             access => access.unwrap_or(Access::Use),
         };
         let stream = self.registry.call(self.name, Verb::Request, access)?;
-        let (mut requests, replies) = channel::open(stream.into(), MAX_MESSAGE_BYTES)
-            .during(format_args!("reach {}", self.name))?;
-        requests.send(request, sockets).await.map_err(|_| hung_up(self.name))?;
-        Ok(Call { name: self.name.into(), _requests: requests, replies })
+        Call::send(self.name, stream.into(), request, sockets).await
     }
 
     async fn ask(self, request: &Request) -> Result<Reply, Error> {
@@ -124,16 +121,34 @@ impl Shim<'_> {
 }
 
 impl Call {
+    /// Sends `request` to the shim of `name`, on a connection from [`Registry::connect_for`].
+    pub async fn send(
+        name: &str,
+        shim: OwnedFd,
+        request: &Request,
+        sockets: &[BorrowedFd<'_>],
+    ) -> Result<Self, Error> {
+        let (mut requests, replies) =
+            channel::open(shim, MAX_MESSAGE_BYTES).during(format_args!("reach {name}"))?;
+        requests.send(request, sockets).await.map_err(|_| hung_up(name))?;
+        Ok(Self { name: name.into(), _requests: requests, replies })
+    }
+
+    /// The next reply and its socket, or `None` once the shim has hung up. Cancel-safe.
+    pub async fn next(&mut self) -> Option<(Reply, Option<OwnedFd>)> {
+        self.replies.recv().await.ok().flatten().map(|(reply, mut sockets)| (reply, sockets.pop()))
+    }
+
     /// Waits until the shim hangs up, as it does when the sandbox ends.
     pub async fn ended(mut self) {
         while self.reply().await.is_ok() {}
     }
 
     async fn reply(&mut self) -> Result<Reply, Error> {
-        match self.replies.recv().await {
-            Ok(Some((Reply::Refused(cause), _))) => Err(Error::Reported(cause)),
-            Ok(Some((reply, _))) => Ok(reply),
-            Ok(None) | Err(_) => Err(hung_up(&self.name)),
+        match self.next().await {
+            Some((Reply::Refused(cause), _)) => Err(Error::Reported(cause)),
+            Some((reply, _)) => Ok(reply),
+            None => Err(hung_up(&self.name)),
         }
     }
 }

@@ -83,6 +83,11 @@ fn spare(free: u64) -> u64 {
     free - SPARE.min(free / 2)
 }
 
+/// The size of a disk in `state_dir` for which none is given.
+pub fn default_disk_size(state_dir: &Path) -> io::Result<u64> {
+    room(state_dir.ancestors().find(|it| it.exists()).unwrap_or(state_dir)).map(default_size)
+}
+
 /// Powers of two keep the sizes few.
 pub(crate) fn default_size(room: u64) -> u64 {
     1 << room.clamp(MIN_DISK, DEFAULT_SIZE).ilog2()

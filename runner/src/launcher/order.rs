@@ -43,6 +43,8 @@ pub(crate) struct Order {
     idle: Option<Duration>,
     timeout: Option<Duration>,
     given: Given,
+    #[serde(default)]
+    note: String,
 }
 
 impl Order {
@@ -74,6 +76,7 @@ impl Order {
             idle: spec.idle,
             timeout: spec.timeout,
             given: spec.given.clone(),
+            note: spec.note.clone(),
         })
     }
 
@@ -111,8 +114,11 @@ impl Order {
             let missing = || Error::Invalid(format!("the image {name:?} is not in your cache"));
             spec.use_image(&image.ok_or_else(missing)?);
         }
-        spec.image_name = self.image;
-        spec.choose_user(self.given.user.as_deref())?;
+        (spec.image_name, spec.note) = (self.image, self.note);
+        match self.given.plain_user {
+            true => spec.choose_plain_user()?,
+            false => spec.choose_user(self.given.user.as_deref())?,
+        }
         set_limits(&mut spec, &self.given, self.disk, limits)?;
         spec.workdir = self.given.workdir.unwrap_or(spec.workdir);
         spec.validate().map(|()| spec)
@@ -168,9 +174,9 @@ fn check_label(key: &str) -> Result<(), Error> {
 
 /// A secret whose value the person has.
 fn own_secret(secret: Secret) -> Result<Secret, Error> {
-    let Secret { name, host, value, placeholder, exclusive, .. } = secret;
+    let Secret { name, host, value, placeholder, exclusive, header, .. } = secret;
     needs_no_root(host.is_some() && value.is_some(), "a secret of the config")?;
-    Ok(Secret { name, host, value, placeholder, exclusive, ..Secret::default() })
+    Ok(Secret { name, host, value, placeholder, exclusive, header, ..Secret::default() })
 }
 
 fn needs_no_root(holds: bool, what: &'static str) -> Result<(), Error> {

@@ -29,6 +29,7 @@ pub(super) fn check(layers: &[Layer], admission: &Admission) -> Result<(), Error
             Layer::Ask(rule) => vec![Source::ask(rule)],
             Layer::Deny(rule) => vec![Source::deny(rule)],
             Layer::Mode(_) => Vec::new(),
+            Layer::Narrow(narrowing) => Vec::from_iter(narrowing.source()),
             Layer::Name(name) if !name.contains('/') => {
                 let files =
                     EXTENSIONS.map(|end| admission.policy_dir.join(format!("{name}.{end}")));

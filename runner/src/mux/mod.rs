@@ -168,6 +168,7 @@ impl Inbox {
             | Kind::LaunchStep
             | Kind::Order
             | Kind::Report
+            | Kind::Started
             | Kind::Capabilities) => {
                 // Only a flood of signals fills the queue, and the kernel merges those too.
                 let _ = state.messages.as_ref()?.try_send((kind, body));

@@ -30,11 +30,14 @@ pub(super) fn plant(
     layers: &Layers,
     has_packages: bool,
     reader: &Credentials,
+    account: &str,
 ) -> Result<(Tree, Vec<OwnedFd>), Error> {
     fs::create_dir(SKELETON).during("make the root")?;
-    let (filled, mounts) =
-        in_parallel(|| fill_skeleton(has_packages, reader), || show_all(layers, has_packages))
-            .during("start a thread")?;
+    let (filled, mounts) = in_parallel(
+        || fill_skeleton(has_packages, reader, account),
+        || show_all(layers, has_packages),
+    )
+    .during("start a thread")?;
     let mounts = filled.and(mounts)?;
     let root = layers.overlay(SKELETON, ROOT).and_then(|it| Tree::plant(it, ROOT));
     let root = root.during("make the root")?;
@@ -43,10 +46,10 @@ pub(super) fn plant(
     Ok((root, mounts))
 }
 
-fn fill_skeleton(has_packages: bool, reader: &Credentials) -> Result<(), Error> {
+fn fill_skeleton(has_packages: bool, reader: &Credentials, account: &str) -> Result<(), Error> {
     etc::borrow_from_host(SKELETON.as_ref(), has_packages, reader)?;
     if has_packages {
-        packages::prepare(SKELETON.as_ref()).during("make the root's folders")?;
+        packages::prepare(SKELETON.as_ref(), account).during("make the root's folders")?;
     }
     Ok(())
 }

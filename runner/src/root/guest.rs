@@ -21,8 +21,9 @@ pub(crate) fn show(
         leave_host_mounts().during("make a mount namespace")?;
         let rootfs = rootfs.map(|it| open_rootfs(it, None)).transpose()?;
         enter_bundle(at).during(format_args!("lay the root out in {}", at.display()))?;
-        let (root, _) =
-            plant_root(&Layers::default(), rootfs, true, &crate::unprivileged::reader(None))?;
+        // Guests share this root, whichever of the two they add.
+        let (reader, accounts) = (crate::unprivileged::reader(None), "sandbox, user");
+        let (root, _) = plant_root(&Layers::default(), rootfs, true, &reader, accounts)?;
         // What is private in /etc was never copied.
         for path in omitted.iter().filter(|path| !path.starts_with("/etc")) {
             empty(&root, path).during(format_args!("leave {} out of the root", path.display()))?;

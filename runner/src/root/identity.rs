@@ -1,19 +1,18 @@
 //! The files of `/etc` that tell a sandbox who and where it is.
 
-use std::path::Path;
-
 use outgate_ebpf::SandboxNetwork;
 use outgate_guest::accounts::{Accounts, rows};
 
-use crate::spec::{HOME, SandboxSpec};
+use crate::spec::SandboxSpec;
 use crate::user::User;
 
-/// Each with its text. A user or a group that the root does not list is added as `sandbox`.
+/// Each with its text. A user or a group that the root does not list is added.
 pub(crate) fn identity(spec: &SandboxSpec) -> [(&'static str, String); 5] {
     let (name, User { uid, gid }) = (spec.hostname(), spec.user);
-    let Accounts { passwd, group } = spec.accounts((spec.home == Path::new(HOME)).then_some(uid));
+    let (account, home) = (&spec.account, spec.new_home());
+    let Accounts { passwd, group } = spec.accounts((spec.home == home).then_some(uid));
     let passwd = enrol(&passwd, 0, "root:x:0:0:root:/root:/bin/sh");
-    let user = format!("sandbox:x:{uid}:{gid}:sandbox:{HOME}:/bin/sh");
+    let user = format!("{account}:x:{uid}:{gid}:{account}:{}:/bin/sh", home.display());
     [
         (
             "/etc/hosts",
@@ -22,7 +21,7 @@ pub(crate) fn identity(spec: &SandboxSpec) -> [(&'static str, String); 5] {
         ("/etc/hostname", format!("{name}\n")),
         ("/etc/resolv.conf", format!("nameserver {}\noptions edns0\n", SandboxNetwork::RESOLVER)),
         ("/etc/passwd", enrol(&passwd, uid, &user)),
-        ("/etc/group", enrol(&enrol(&group, 0, "root:x:0:"), gid, &format!("sandbox:x:{gid}:"))),
+        ("/etc/group", enrol(&enrol(&group, 0, "root:x:0:"), gid, &format!("{account}:x:{gid}:"))),
     ]
 }
 

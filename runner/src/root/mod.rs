@@ -106,6 +106,7 @@ impl Bundle {
                 rootfs,
                 has_packages,
                 &unprivileged::reader(spec.unprivileged.as_ref()),
+                &spec.account,
             )
             .map(|(root, mounts)| (disk, root, mounts))
         };
@@ -203,9 +204,10 @@ fn plant_root(
     rootfs: Option<Rootfs>,
     has_packages: bool,
     reader: &Credentials,
+    account: &str,
 ) -> Result<(Tree, Vec<OwnedFd>), Error> {
     let Some(Rootfs { path, folder, is_live }) = rootfs else {
-        return default::plant(layers, has_packages, reader);
+        return default::plant(layers, has_packages, reader, account);
     };
     let plant = || {
         let own = layers.adopt(&folder, ROOT, is_live)?;

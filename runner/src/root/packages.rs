@@ -19,11 +19,11 @@ pub(super) const SETTINGS: &[&str] = &[
     "dpkg/dpkg.cfg", "login.defs",
 ];
 
-/// Adds folders and settings to the default root in `top`.
-pub(super) fn prepare(top: &Path) -> io::Result<()> {
+/// Adds folders and settings to the default root in `top`. `account` may use sudo.
+pub(super) fn prepare(top: &Path, account: &str) -> io::Result<()> {
     FOLDERS.iter().try_for_each(|folder| fs::create_dir_all(top.join(folder)))?;
     for (path, text) in FILES {
-        fs::write(top.join(path), text)?;
+        fs::write(top.join(path), text.replace("ACCOUNT", account))?;
     }
     for (path, mode) in MODES {
         fs::set_permissions(top.join(path), Permissions::from_mode(mode))?;
@@ -62,7 +62,7 @@ const FILES: [(&str, &str); 2] = [
     (
         "etc/sudoers",
         "Defaults !env_reset, always_set_home, !fqdn, !secure_path\n\
-         root, sandbox ALL=(ALL:ALL) NOPASSWD: ALL\n\
+         root, ACCOUNT ALL=(ALL:ALL) NOPASSWD: ALL\n\
          @includedir /etc/sudoers.d\n",
     ),
     // Nobody has a password.

@@ -16,7 +16,7 @@ use tokio::net::UnixStream;
 use tokio::time::timeout;
 
 use super::control::Caller;
-use super::requests::{ExecOptions, MAX_MESSAGE_BYTES, Reply, Request};
+use super::requests::{ExecOptions, MAX_MESSAGE_BYTES, MAX_REQUEST_BYTES, Reply, Request};
 use crate::registry::Verb;
 
 /// A call that its caller may make.
@@ -90,7 +90,7 @@ pub(super) async fn hear(
     let mut stream = adopt(channel::into_socket(sender, receiver).ok()?)?;
     let call = async {
         let verb = stream.read_u8().await.ok()?;
-        hear_call(stream, verb, permit.map(|it| it.uid)).await
+        hear_call(stream, verb, permit).await
     };
     let Some(permit) = permit else {
         return Some(Heard { claim, call: call.await?, is_limited: false });
@@ -108,9 +108,9 @@ pub(super) async fn hear(
     may.then_some(Heard { claim, call, is_limited })
 }
 
-/// `person` is the caller, unless that is root.
-async fn hear_call(stream: UnixStream, verb: u8, person: Option<u32>) -> Option<Call> {
-    let is_root = person.is_none();
+/// Root has no `permit`.
+async fn hear_call(stream: UnixStream, verb: u8, permit: Option<Permit>) -> Option<Call> {
+    let (is_root, person) = (permit.is_none(), permit.map(|it| it.uid));
     match Verb::decode(verb)? {
         verb @ (Verb::Run | Verb::Exec | Verb::Copy) => {
             Some(Call::Command(verb, ExecOptions::default(), stream))
@@ -118,7 +118,11 @@ async fn hear_call(stream: UnixStream, verb: u8, person: Option<u32>) -> Option<
         Verb::Secrets => Some(Call::Secrets(stream)),
         Verb::Remove => Some(Call::Remove(stream)),
         Verb::Request => {
-            let limit = if is_root { MAX_MESSAGE_BYTES } else { MAX_SHORT_BYTES };
+            let limit = match permit.map(|it| it.access) {
+                None => MAX_MESSAGE_BYTES,
+                Some(Access::Use) => MAX_REQUEST_BYTES,
+                Some(Access::Look | Access::Manage) => MAX_SHORT_BYTES,
+            };
             let (replies, mut presence) =
                 channel::open(stream.into_std().ok()?.into(), limit).ok()?;
             let (request, mut sockets) = presence.recv().await.ok()??;

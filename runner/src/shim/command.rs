@@ -14,6 +14,8 @@ use tokio::net::UnixStream;
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 
+use super::job_log::JobLog;
+use super::jobs::{Entry, MAX_JOBS};
 use super::late_records::LateRecords;
 use super::requests::ExecOptions;
 use super::session::Session;
@@ -54,17 +56,11 @@ impl Commands<'_> {
         verb: Verb,
         options: ExecOptions,
     ) -> Option<Connection> {
-        let (name, step) =
-            (&self.instance.spec.name, (verb != Verb::Run).then(|| self.session.next_step()));
+        let step = (verb != Verb::Run).then(|| self.session.next_step());
         let accept = async {
             stream.write_u64(step.unwrap_or_default()).await.ok()?;
-            // A grant may have had a host inspected since the last command.
-            if step.is_some()
-                && !self.instance.is_inspected()
-                && !self.instance.is_paused()
-                && matches!(self.gateway.ca_for(name).await, Ok(Some(_)))
-            {
-                self.instance.expect_inspection(self.init).await;
+            if step.is_some() {
+                self.prepare_command().await;
             }
             self.accept(stream, options.user.as_deref()).await
         };
@@ -73,37 +69,89 @@ impl Commands<'_> {
         let program = request.launch.command.first().and_then(|word| word.to_str());
         let command = if verb == Verb::Copy { "cp" } else { program.unwrap_or("?") }.to_owned();
         let detail = options.user.as_ref().map(|user| format!("as {user}"));
-        let mut record = Command { command, step, detail, ..Command::default() };
+        let record = Command { command, step, detail, ..Command::default() };
 
         // What cannot be recorded does not run. A copy out changes nothing, and may save a day's work.
         let is_copy_out =
             verb == Verb::Copy && request.launch.command.get(1).is_some_and(|it| it == PACK);
-        let report = match self.record_start(&record, is_copy_out).await {
-            Err(error) => request.refuse(&format!("cannot record the command: {error}")),
-            Ok(()) => {
-                let (started, job) = (Instant::now(), step.filter(|_| options.detach));
-                let kills = self.instance.memory_kills();
-                let report = self.run(&mut request, step, job, options.timeout).await;
-                let report = self.explain(report, kills, job);
-                // A sandbox that is ending does the same for all its commands.
-                if step.is_some() && self.ending.borrow().is_none() {
-                    self.instance.after_command(options.user.is_some()).await;
-                }
-                let exit = Exit::of(report, request.launch.workdir.as_ref())
-                    .unwrap_or(Exit::Code(OWN_FAILURE));
-                record.exit_status = Some(exit.status());
-                record.duration_ms = started.elapsed().as_millis().try_into().ok();
-                record.detail =
-                    exit.limit().map(|limit| format!("--{limit} ended it")).or(record.detail);
-                // Before the client hears, so that its next step is recorded after this one. If the
-                // daemon has gone meanwhile, the client still gets its status.
-                let _ = self.late_records.report(self.gateway, &record).await;
-                job.into_iter().for_each(|id| self.session.jobs.end(id, exit));
-                report
-            }
-        };
+        let (launch, job) = (request.launch.clone(), step.filter(|_| options.detach));
+        let run = self.run(&mut request, step, job, options.timeout);
+        let outcome =
+            self.between_records(record, is_copy_out, options.user.is_some(), &launch, run).await;
+        let report = outcome.unwrap_or_else(|error| request.refuse(&error.to_string()));
+        job.into_iter().for_each(|id| self.session.jobs.end(id, exit_of(report, &launch)));
         request.client.send(Kind::Report, &report.encode());
         Some(request.client.connection)
+    }
+
+    /// A grant may have had a host inspected since the last command.
+    pub(super) async fn prepare_command(self) {
+        if !self.instance.is_inspected()
+            && !self.instance.is_paused()
+            && matches!(self.gateway.ca_for(&self.instance.spec.name).await, Ok(Some(_)))
+        {
+            self.instance.expect_inspection(self.init).await;
+        }
+    }
+
+    /// Has `run` run `launch`, unless its start cannot be recorded. See [`Self::record_start`].
+    pub(super) async fn between_records(
+        self,
+        mut record: Command,
+        may_wait: bool,
+        as_another_user: bool,
+        launch: &Launch,
+        run: impl Future<Output = Report>,
+    ) -> Result<Report, Error> {
+        let unrecorded = |error| Error::Reported(format!("cannot record the command: {error}"));
+        self.record_start(&record, may_wait).await.map_err(unrecorded)?;
+        let (started, kills) = (Instant::now(), self.instance.memory_kills());
+        let report = self.explain(run.await, kills, record.step);
+        // A sandbox that is ending does the same for all its commands.
+        if record.step.is_some() && self.ending.borrow().is_none() {
+            self.instance.after_command(as_another_user).await;
+        }
+        let exit = exit_of(report, launch);
+        record.exit_status = Some(exit.status());
+        record.duration_ms = started.elapsed().as_millis().try_into().ok();
+        record.detail = exit.limit().map(|limit| format!("--{limit} ended it")).or(record.detail);
+        // Before the client hears, so that its next step is recorded after this one. If the daemon has
+        // gone meanwhile, the client still gets its status.
+        let _ = self.late_records.report(self.gateway, &record).await;
+        Ok(report)
+    }
+
+    pub(super) fn spawn(self, launch: &Launch, step: Option<u64>) -> Process {
+        match step {
+            Some(step) if self.instance.spec.runtime == Runtime::Container => {
+                self.init.spawn_step(launch, step)
+            }
+            _ => self.init.spawn(launch),
+        }
+    }
+
+    pub(super) async fn kill_job(self, job: &Entry, signal: Option<u8>) -> Result<(), Error> {
+        let with = signal.map(|it| format!(" with signal {it}")).unwrap_or_default();
+        self.recorded("kill", Some(format!("job {}{with}", job.id)), true, job.kill(signal)).await
+    }
+
+    /// Does `work` between two `command` records. Unless they `may_wait` in a file for a daemon that
+    /// is down, it is not done without one.
+    pub(super) async fn recorded(
+        self,
+        command: &str,
+        detail: Option<String>,
+        may_wait: bool,
+        work: impl Future<Output = Result<(), Error>>,
+    ) -> Result<(), Error> {
+        let (mut record, started) =
+            (Command { command: command.into(), detail, ..Command::default() }, Instant::now());
+        self.record_start(&record, may_wait).await?;
+        let outcome = work.await;
+        record.exit_status = Some(if outcome.is_ok() { 0 } else { OWN_FAILURE });
+        record.duration_ms = started.elapsed().as_millis().try_into().ok();
+        let _ = self.late_records.report(self.gateway, &record).await;
+        outcome
     }
 
     /// Records that something starts. If it `may_wait`, a file will do while the daemon is down.
@@ -129,7 +177,7 @@ impl Commands<'_> {
         }
     }
 
-    async fn cancelled(self) {
+    pub(super) async fn cancelled(self) {
         let _ = self.ending.subscribe().wait_for(Option::is_some).await;
     }
 
@@ -157,15 +205,10 @@ impl Commands<'_> {
         if self.instance.is_paused() {
             return request.refuse(&Error::Paused(self.instance.spec.name.clone()).to_string());
         }
-        if let Some(Err(complaint)) = job.map(|_| self.session.jobs.check_room()) {
+        if let Some(Err(complaint)) = job.map(|_| self.session.jobs.check_room(MAX_JOBS)) {
             return request.refuse(&complaint);
         }
-        let Process { mut stdin, stdout, stderr, control } = match step {
-            Some(step) if self.instance.spec.runtime == Runtime::Container => {
-                self.init.spawn_step(&request.launch, step)
-            }
-            _ => self.init.spawn(&request.launch),
-        };
+        let Process { mut stdin, stdout, stderr, control } = self.spawn(&request.launch, step);
         let limit = deadline(self.instance.spec.timeout.into_iter().chain(timeout).min());
         if let Some(id) = job {
             // A job that cannot start is told to its client like any command.
@@ -178,12 +221,12 @@ impl Commands<'_> {
                 return request.refuse("the sandbox did not start the job");
             };
             if has_started {
-                let outputs = [(STDOUT, stdout), (STDERR, stderr)];
-                if let Err(error) =
-                    self.session.jobs.add(id, &request.launch, outputs, control.orders())
+                let log = JobLog::default();
+                if let Err(error) = log.keep(STDOUT, stdout).and_then(|()| log.keep(STDERR, stderr))
                 {
                     return request.refuse(&format!("cannot keep the job's output: {error}"));
                 }
+                self.session.jobs.add(Entry::new(id, &request.launch, log, control.orders()));
                 drop(input);
                 request.close_stdio();
                 request.client.send(Kind::Report, &Report::Exited(0).encode());
@@ -232,6 +275,10 @@ impl Request {
     }
 }
 
+fn exit_of(report: Report, launch: &Launch) -> Exit {
+    Exit::of(report, launch.workdir.as_ref()).unwrap_or(Exit::Code(OWN_FAILURE))
+}
+
 /// Copies on a thread until either end closes, and then closes the other.
 fn copy(mut from: Source, mut to: Sink) -> io::Result<()> {
     let copy = move || {
@@ -246,6 +293,6 @@ fn copy(mut from: Source, mut to: Sink) -> io::Result<()> {
 }
 
 /// An init answers at once, unless it is hostile or its sandbox has just been paused.
-const START_PATIENCE: Duration = Duration::from_secs(60);
+pub(super) const START_PATIENCE: Duration = Duration::from_secs(60);
 /// How often we look whether the reader of a silent stream has left.
 const SILENCE: Duration = Duration::from_millis(250);

@@ -1,18 +1,17 @@
 //! The requests that are about a sandbox as a whole, and about its jobs.
 
 use std::net::TcpListener;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
 
 use outgate_api::channel::{Receiver, Sender};
-use outgate_api::control::Command;
-use tokio::time::Instant;
+use outgate_api::narrowing::NewNarrowing;
 
 use super::command::Commands;
-use super::ports::Listener;
-use super::requests::{Reply, Request, Status};
+use super::ports::{self, Listener};
+use super::requests::{Reply, Request, Status, Usage};
 use super::session::Expiry;
 use crate::error::{During, Error};
-use crate::exit::OWN_FAILURE;
 use crate::unprivileged::check_loopback;
 
 /// A client that has sent a request.
@@ -44,20 +43,36 @@ impl Commands<'_> {
                     self.recorded("resume", None, false, instance.set_paused(false)).await?
                 }
                 Request::Extend(ttl) => {
-                    let expiry =
-                        Expiry::after(ttl).ok_or(Error::Invalid("--ttl is too long".into()))?;
-                    let extend = async {
-                        session.expiry.send_replace(Some(expiry));
-                        Ok(())
-                    };
-                    self.recorded(
-                        "extend",
-                        Some(format!("until {:.0}", expiry.time)),
-                        true,
-                        extend,
-                    )
-                    .await?;
-                    return Ok(Reply::Status(self.status()));
+                    let pauses_for = session.expiry.borrow().and_then(|it| it.pauses_for);
+                    return self.extend(ttl, pauses_for).await;
+                }
+                Request::Expire(ttl, pauses_for) => return self.extend(ttl, pauses_for).await,
+                Request::Usage => {
+                    let (cpu, (memory, cache), disk) = instance.usage();
+                    return Ok(Reply::Usage(Usage {
+                        cpu,
+                        memory: memory.saturating_sub(cache),
+                        cache,
+                        disk,
+                    }));
+                }
+                Request::Note => {
+                    let note = Reply::Note(session.note.borrow().clone());
+                    tokio::select! {
+                        _ = async { (replies.send(&note, &[]).await, presence.recv().await) } => {}
+                        () = self.cancelled() => {}
+                    }
+                }
+                Request::SetNote(note) => drop(session.note.replace(note)),
+                Request::Narrow(narrowing) => {
+                    self.recorded("narrow", None, false, self.narrow(narrowing)).await?
+                }
+                Request::Dial(port) => {
+                    let (ours, theirs) = ports::socket_pair().during("make a connection")?;
+                    let stream = gateway.inbound(name, port, ours.into()).await?;
+                    let _ = replies.send(&Reply::Done, &[theirs.as_fd()]).await;
+                    drop(theirs);
+                    tokio::select! { _ = ports::carry(stream, init, port) => {}, () = self.cancelled() => {} }
                 }
                 Request::Snapshot(tag) => {
                     let detail = Some(format!("as {tag}"));
@@ -74,24 +89,65 @@ impl Commands<'_> {
                     tokio::select! { _ = presence.recv() => {}, () = listener.serve(init, gateway, name) => {} }
                 }
                 Request::Jobs => return Ok(Reply::Jobs(session.jobs.list())),
-                Request::Follow(id) => tokio::select! {
-                    exit = session.jobs.follow(id, &mut replies) => return exit.map(Reply::Ended),
-                    _ = presence.recv() => {}
-                },
-                Request::Kill(..) if instance.is_paused() => {
+                Request::Processes => return Ok(Reply::Processes(session.jobs.processes())),
+                Request::Follow(id) => {
+                    let job = session.jobs.get(id)?;
+                    tokio::select! {
+                        exit = job.log.follow(&mut replies) => return exit.map(Reply::Ended),
+                        _ = presence.recv() => {}
+                    }
+                }
+                Request::Kill(..) | Request::Steer(..) | Request::Start(_) | Request::Tool(_)
+                    if instance.is_paused() =>
+                {
                     return Err(Error::Paused(name.clone()));
                 }
-                Request::Kill(id, signal) => {
-                    let with = signal.map(|it| format!(" with signal {it}")).unwrap_or_default();
-                    let detail = Some(format!("job {id}{with}"));
-                    self.recorded("kill", detail, true, session.jobs.kill(id, signal)).await?;
+                Request::Kill(id, signal) => self.kill_job(&*session.jobs.get(id)?, signal).await?,
+                Request::Start(spec) => {
+                    return self.start_process(spec, &mut replies, &mut presence).await;
+                }
+                Request::Steer(selector, steering) => {
+                    return self.steer((selector, steering), &mut replies, &mut presence).await;
+                }
+                Request::Tool(tool) => {
+                    return self.run_tool(tool, &mut replies, &mut presence).await;
                 }
             }
             Ok(Reply::Done)
         };
-        let refuse = |error: Error| Reply::Refused(outgate_common::text::error_chain(&error));
-        let reply = reply.await.unwrap_or_else(refuse);
-        let _ = replies.send(&reply, &[]).await;
+        let reply = reply.await.unwrap_or_else(|error| Reply::refusal(&error));
+        // A client that has stalled must not hold the sandbox's end up.
+        tokio::select! { biased; _ = replies.send(&reply, &[]) => {}, () = self.cancelled() => {} }
+    }
+
+    /// Waits until the sandbox's time is up, and pauses it on the way if that is asked for.
+    pub(super) async fn expire(self) {
+        while let Some(time) = self.session.expired().await.pauses_for {
+            self.session.expiry.send_replace(Expiry::after(time));
+            let detail = Some("its time was up".into());
+            if self.recorded("pause", detail, true, self.instance.set_paused(true)).await.is_err() {
+                return;
+            }
+        }
+    }
+
+    async fn extend(self, ttl: Duration, pauses_for: Option<Duration>) -> Result<Reply, Error> {
+        let expiry = Expiry::after(ttl).ok_or(Error::Invalid("--ttl is too long".into()))?;
+        let extend = async {
+            self.session.expiry.send_replace(Some(Expiry { pauses_for, ..expiry }));
+            Ok(())
+        };
+        self.recorded("extend", Some(format!("until {:.0}", expiry.time)), true, extend).await?;
+        Ok(Reply::Status(self.status()))
+    }
+
+    /// The gateway refuses any secret but a header with its value, although we ask as root.
+    async fn narrow(self, narrowing: NewNarrowing) -> Result<(), Error> {
+        self.gateway.narrow(&self.instance.spec.name, &narrowing).await?;
+        let mut kept = self.session.secrets.borrow_mut();
+        kept.retain(|secret| secret.header.is_none());
+        kept.extend(narrowing.secrets);
+        Ok(())
     }
 
     fn status(self) -> Status {
@@ -103,24 +159,5 @@ impl Commands<'_> {
             paused: self.instance.is_paused(),
             published: self.session.listeners.iter().map(|listener| listener.route).collect(),
         }
-    }
-
-    /// Does `work` between two `command` records. Unless they `may_wait` in a file for a daemon that
-    /// is down, it is not done without one.
-    async fn recorded(
-        self,
-        command: &str,
-        detail: Option<String>,
-        may_wait: bool,
-        work: impl Future<Output = Result<(), Error>>,
-    ) -> Result<(), Error> {
-        let (mut record, started) =
-            (Command { command: command.into(), detail, ..Command::default() }, Instant::now());
-        self.record_start(&record, may_wait).await?;
-        let outcome = work.await;
-        record.exit_status = Some(if outcome.is_ok() { 0 } else { OWN_FAILURE });
-        record.duration_ms = started.elapsed().as_millis().try_into().ok();
-        let _ = self.late_records.report(self.gateway, &record).await;
-        outcome
     }
 }

@@ -7,7 +7,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -46,19 +46,7 @@ impl GatewayHandle {
         let GatewayChoice::OnDemand { key, config, env } = choice else {
             return Ok(Self { client: registry.daemon(), lease: None });
         };
-        let join = async {
-            let mut number = 0;
-            loop {
-                let folder = registry.runtime_dir.join(FOLDER).join(format!("{key}-{number}"));
-                match request_lease(&folder, &config, &env).await.during("start a gateway")? {
-                    (Lease::Granted, lease) => break Ok((folder, lease)),
-                    (Lease::Busy, _) => sleep(BUSY_PAUSE).await,
-                    (Lease::Full, _) => number += 1,
-                    (Lease::Failed(why), _) => break Err(Error::Reported(why)),
-                }
-            }
-        };
-        let (folder, lease) = timeout(JOIN_DEADLINE, join).await.during("start a gateway")??;
+        let (folder, lease) = lease(registry, &key, &config, &env).await?;
         registration.link_gateway(&folder).during("register the sandbox's gateway")?;
         Ok(Self { client: Client::on_demand(folder), lease: Some(lease) })
     }
@@ -77,7 +65,7 @@ impl GatewayHandle {
     ) -> Result<Sandbox, Error> {
         let sandbox = self.client.attach(&spec.name, &attachment).await?;
         let mut agree = true;
-        for secret in &mut attachment.secrets {
+        for secret in attachment.secrets.iter_mut().filter(|it| it.header.is_none()) {
             let usual = Secret::usual_placeholder(&secret.name);
             let mut all = sandbox
                 .secrets
@@ -89,7 +77,11 @@ impl GatewayHandle {
             spec.env.push((secret.name.as_str().into(), chosen.into()));
             secret.placeholder = Some(chosen.clone());
         }
-        spec.env.extend(git::variables(spec, &sandbox.secrets));
+        let mut held = sandbox.secrets.clone();
+        held.retain(|it| {
+            attachment.secrets.iter().any(|own| own.name == it.name && own.header.is_none())
+        });
+        spec.env.extend(git::variables(spec, &held));
         // Items of the config that share a name share one variable, and so need one placeholder.
         Ok(if agree { sandbox } else { self.client.attach(&spec.name, &attachment).await? })
     }
@@ -134,6 +126,56 @@ impl GatewayHandle {
             let _ = timeout(JOIN_DEADLINE, answers.recv()).await;
         }
     }
+}
+
+/// Keeps an on-demand gateway running while it has no sandbox, so that the next one starts sooner.
+pub struct GatewayLease {
+    key: String,
+    _lease: LeaseChannel,
+}
+
+impl GatewayLease {
+    /// Makes `held` a lease on the gateway of `choice`, or none if that is the daemon.
+    pub async fn renew(
+        held: &mut Option<Self>,
+        registry: &Registry,
+        choice: &GatewayChoice,
+    ) -> Result<(), Error> {
+        match choice {
+            GatewayChoice::Daemon { .. } => *held = None,
+            GatewayChoice::OnDemand { key, .. }
+                if held.as_ref().is_some_and(|it| it.key == *key) => {}
+            GatewayChoice::OnDemand { key, config, env } => {
+                *held = Some(Self {
+                    key: key.clone(),
+                    _lease: lease(registry, key, config, env).await?.1,
+                });
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Finds or starts a gateway that has room, and returns its folder too.
+async fn lease(
+    registry: &Registry,
+    key: &str,
+    config: &Value,
+    env: &[(OsString, OsString)],
+) -> Result<(PathBuf, LeaseChannel), Error> {
+    let join = async {
+        let mut number = 0;
+        loop {
+            let folder = registry.runtime_dir.join(FOLDER).join(format!("{key}-{number}"));
+            match request_lease(&folder, config, env).await.during("start a gateway")? {
+                (Lease::Granted, lease) => break Ok((folder, lease)),
+                (Lease::Busy, _) => sleep(BUSY_PAUSE).await,
+                (Lease::Full, _) => number += 1,
+                (Lease::Failed(why), _) => break Err(Error::Reported(why)),
+            }
+        }
+    };
+    timeout(JOIN_DEADLINE, join).await.during("start a gateway")?
 }
 
 /// Asks the gateway that has `folder`, and starts one if there is none.

@@ -6,15 +6,19 @@
 pub(crate) mod calls;
 mod command;
 mod control;
-mod gateway;
+pub(crate) mod gateway;
 mod git;
+mod job_log;
 mod jobs;
 mod late_records;
 pub(crate) mod messages;
+mod notices;
 mod ports;
-pub(crate) mod requests;
+mod processes;
+pub mod requests;
 mod serve;
 mod session;
+mod tools;
 
 use std::fs::File;
 use std::future::pending;
@@ -28,7 +32,6 @@ use outgate_api::actor::Claim;
 use outgate_api::channel::{self, Receiver, Sender};
 use outgate_api::client::Client;
 use outgate_api::control::{Attachment, Attribution, Command, Sandbox};
-use outgate_api::shim::Secrets;
 use outgate_common::runtime::block_on;
 use outgate_common::text::error_chain;
 use outgate_ebpf::SandboxNetwork;
@@ -75,8 +78,8 @@ struct Shim {
     gateway: Option<GatewayHandle>,
     /// The sandbox's name, once it is attached.
     attached: Option<String>,
-    /// The values that were given, for a daemon that restarts.
-    secrets: Option<Secrets>,
+    /// The `sandbox_id` of its records.
+    id: String,
     late_records: Option<LateRecords>,
     session: Session,
     clients: Clients,
@@ -207,7 +210,9 @@ impl Shim {
         let secrets = attachment.secrets.iter().filter(|it| it.value.is_some()).cloned().collect();
         let sandbox = gateway.attach(&mut instance.spec, attachment).await?;
         self.attached = Some(sandbox.name.clone());
-        self.secrets = Some(Secrets { sandbox_id: sandbox.id.clone(), secrets });
+        self.id.clone_from(&sandbox.id);
+        self.session.secrets.replace(secrets);
+        self.session.note.replace(std::mem::take(&mut instance.spec.note));
         self.late_records = Some(LateRecords::new(record_folders, &sandbox));
         record_sockets(&instance.spec, &gateway.client).await?;
         for (socket, Publish { port, .. }) in sockets.into_iter().zip(&instance.spec.publish) {
@@ -233,13 +238,9 @@ impl Shim {
         mut run: Option<&mut Creator>,
         signals: &mut [Signal; 2],
     ) -> Result<(), Error> {
-        let (Some(instance), Some(gateway), Some(secrets), Some(late_records), Some(network)) = (
-            &mut self.instance,
-            &mut self.gateway,
-            &self.secrets,
-            &self.late_records,
-            &self.network,
-        ) else {
+        let (Some(instance), Some(gateway), Some(late_records), Some(network)) =
+            (&mut self.instance, &mut self.gateway, &self.late_records, &self.network)
+        else {
             return Ok(());
         };
         // Whoever stops a service signals a `run` too, which lets its command end in its own way.
@@ -261,7 +262,7 @@ impl Shim {
             let commands =
                 Commands { instance, init: &init, gateway: &client, late_records, session, ending };
             listener =
-                match serve(listener, commands, secrets, &mut self.clients, interrupted).await {
+                match serve(listener, commands, &self.id, &mut self.clients, interrupted).await {
                     Stop::BootAgain(listener) => listener,
                     Stop::Interrupted(Interruption::Aborted) => return Ok(()),
                     Stop::Interrupted(Interruption::Failed(error)) => break Err(error),

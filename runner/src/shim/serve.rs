@@ -49,7 +49,7 @@ pub(super) enum Stop<T> {
 pub(super) async fn serve<T>(
     listener: UnixListener,
     commands: Commands<'_>,
-    secrets: &Secrets,
+    sandbox_id: &str,
     clients: &mut Clients,
     interrupted: impl Future<Output = T>,
 ) -> Stop<T> {
@@ -63,7 +63,7 @@ pub(super) async fn serve<T>(
         session.listeners.iter().map(|it| it.serve(init, gateway, &spec.name)),
     );
     let (mut idle, mut interrupted, mut expired) =
-        (deadline(spec.idle), pin!(interrupted), pin!(session.expired()));
+        (deadline(spec.idle), pin!(interrupted), pin!(commands.expire()));
     let run = async |claim, verb, options, stream| {
         let gateway = &gateway.clone().acting_for(claim);
         (verb, Commands { gateway, ..commands }.serve(stream, verb, options).await)
@@ -72,7 +72,7 @@ pub(super) async fn serve<T>(
         let gateway = &gateway.clone().acting_for(claim);
         Commands { gateway, ..commands }.answer(caller).await;
     };
-    let owner = spec.unprivileged.as_ref().map(|owner| owner.uid);
+    let owner = spec.unprivileged.as_ref().map(|owner| owner.uid).or(spec.delegate);
     let mut last_report = Report::Removed;
     let interruption = loop {
         tokio::select! {
@@ -105,20 +105,26 @@ pub(super) async fn serve<T>(
                     tokio::spawn(call.turn_away());
                 }
                 Some(Heard { claim, call: Call::Command(verb, options @ ExecOptions { detach: true, .. }, stream), .. }) => {
-                    jobs.push(run(claim, verb, options, stream));
+                    jobs.push(run(claim, verb, options, stream).boxed_local());
                     idle = deadline(spec.idle);
                 }
                 Some(Heard { claim, call: Call::Command(verb, options, stream), .. }) => {
                     running.push(run(claim, verb, options, stream).boxed_local());
                 }
                 Some(Heard { claim, call: Call::Other(caller), .. }) => match caller.request {
-                    Request::Pause | Request::Resume | Request::Extend(_) | Request::Snapshot(_) => {
+                    Request::Pause | Request::Resume | Request::Extend(_) | Request::Expire(..)
+                    | Request::Snapshot(_) | Request::Narrow(_) | Request::Tool(_) => {
                         running.push(answer(claim, *caller).map(|()| (Verb::Request, None)).boxed_local());
+                    }
+                    Request::Start(_) => {
+                        jobs.push(answer(claim, *caller).map(|()| (Verb::Request, None)).boxed_local());
+                        idle = deadline(spec.idle);
                     }
                     _ => others.push(answer(claim, *caller)),
                 },
                 Some(Heard { call: Call::Secrets(mut stream), .. }) => {
-                    let answer = serde_json::to_vec(secrets).unwrap_or_default();
+                    let (sandbox_id, secrets) = (sandbox_id.into(), session.secrets.borrow().clone());
+                    let answer = serde_json::to_vec(&Secrets { sandbox_id, secrets }).unwrap_or_default();
                     tokio::spawn(async move { stream.write_all(&answer).await });
                 }
                 Some(Heard { claim, call: Call::Remove(stream), .. }) => {

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::future::pending;
 use std::io::{self, BufRead, BufReader, Read};
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
@@ -87,6 +88,11 @@ impl<L: Launcher> Driver for MicroVm<L> {
 
     fn cgroup(&self) -> &Cgroup {
         self.machine.slot.cgroup()
+    }
+
+    /// The host sees only what the guest has written out, and counts what it has since deleted.
+    fn disk_used(&self) -> Option<u64> {
+        Some(self.machine.guest.scratch().metadata().ok()?.blocks() * 512)
     }
 
     fn save_disk<'a>(&'a self, init: &'a Init, to: File) -> BoxFuture<'a, Result<Accounts, Error>> {

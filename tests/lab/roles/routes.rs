@@ -23,6 +23,7 @@ const TABLE: &[(&str, &str)] = &[
     ("PUT /v1/sandboxes/{name}", ""),
     ("GET /v1/sandboxes/{name}/ca", ""),
     ("PUT /v1/sandboxes/{name}/policy", ""),
+    ("PUT /v1/sandboxes/{name}/narrowing", ""),
     ("POST /v1/sandboxes/{name}/grants", ""),
     ("DELETE /v1/sandboxes/{name}/grants", ""),
     ("POST /v1/sandboxes/{name}/commands", ""),

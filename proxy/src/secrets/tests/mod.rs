@@ -50,6 +50,7 @@ impl SecretFixture {
             exclusive: true,
             value: Value::new(value.as_bytes()).ok(),
             retired: Value::new(b"an-older-value").ok(),
+            header: None,
         };
         Self { secrets: vec![config], issued: Arc::default(), records: Rc::default() }
     }
