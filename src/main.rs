@@ -16,6 +16,7 @@ mod processes;
 mod questions;
 mod sandbox;
 mod secrets;
+mod serve;
 mod top;
 
 use std::process::ExitCode;
@@ -44,6 +45,10 @@ enum Command {
     ///
     /// Exits 1 if it cannot start, and 3 if --take-over finds a daemon that only a restart can replace.
     Daemon(processes::DaemonArgs),
+    /// Serve E2B's API, so that its SDKs run their sandboxes here
+    ///
+    /// It runs until SIGTERM, and its sandboxes outlive it. Exits 1 if it cannot start.
+    Serve(serve::Args),
     /// Check the config file
     #[command(subcommand)]
     Config(config::Command),
@@ -85,7 +90,7 @@ fn main() -> ExitCode {
     let Cli { command, settings } = parse();
     let failure = match &command {
         Command::Sandbox(command) => command.failure(),
-        Command::Daemon(_) => 1,
+        Command::Daemon(_) | Command::Serve(_) => 1,
         _ => 2,
     };
     conclude(dispatch(command, settings), failure)
@@ -99,6 +104,7 @@ fn dispatch(command: Command, settings: Settings) -> anyhow::Result<ExitCode> {
         Command::Sandbox(command) if command.starts_a_sandbox() => command.run(&open()?),
         Command::Sandbox(command) => command.run(&folders()?),
         Command::Daemon(args) => processes::run_daemon(&args, &whole()?),
+        Command::Serve(args) => serve::run(args, &open()?),
         Command::Config(command) => command.run(settings),
         Command::Control(command) => control::run(command, &folders()?),
         Command::Cni(command) => command.run(&whole()?),
@@ -131,7 +137,7 @@ fn finish(mut command: clap::Command) -> clap::Command {
 /// Every command takes the gateway's options, but only those that start one list them all.
 fn tidy_help(command: clap::Command) -> clap::Command {
     let listed: &[_] = match command.get_name() {
-        "run" | "create" | "daemon" => return command,
+        "run" | "create" | "daemon" | "serve" => return command,
         "explain" | "test" => &["ceiling", "preset_dir", "public_range"],
         "hash" => &["ceiling", "policy_dir", "preset_dir"],
         "import" | "presets" => &["preset_dir"],

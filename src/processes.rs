@@ -12,7 +12,7 @@ use outgate_api::server::Server;
 use outgate_audit::ExportTarget;
 use outgate_common::runtime::block_on;
 use outgate_daemon::{DockerOptions, Error, Options, Outcome, Plugins, Role, confine};
-use outgate_integrations::docker;
+use outgate_integrations::{docker, e2b};
 use rustix::process::{Resource, getrlimit};
 use tokio::net::UnixListener;
 use tracing::Level;
@@ -59,6 +59,7 @@ pub(crate) fn run_as_child() -> Option<anyhow::Result<ExitCode>> {
         "__recorder" => child(recorder),
         "__exporter" => child(exporter),
         "__reader" => child(reader),
+        e2b::SERVER => server(),
         _ => return None,
     };
     Some(outcome.map(|()| ExitCode::SUCCESS))
@@ -92,6 +93,16 @@ fn recorder(uid: u32) -> anyhow::Result<()> {
 
 fn reader(uid: u32) -> anyhow::Result<()> {
     Ok(outgate_audit::relay(&confine(Role::Reader, uid)?.into())?)
+}
+
+fn server() -> anyhow::Result<()> {
+    let mut arguments = env::args().skip(2);
+    let uid = arguments.next().and_then(|uid| uid.parse().ok());
+    let uid = uid.context("only `outgate serve` starts this process")?;
+    start_logging(Level::INFO, arguments.next().is_some_and(|json| json == "true"));
+    // Once confined, we could not ask.
+    let threads = std::thread::available_parallelism().map_or(1, usize::from);
+    e2b::run_server(confine(Role::Server, uid)?, threads)
 }
 
 /// The supervisor names the exporter on standard input.

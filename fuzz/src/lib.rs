@@ -7,6 +7,7 @@ mod archives;
 mod asking;
 mod detect;
 mod dns;
+mod e2b;
 mod engine;
 mod frames;
 mod git;
@@ -63,6 +64,8 @@ pub const TARGETS: &[Target] = &[
     journal::READER,
     journal::RECORDER,
     packets::TARGET,
+    e2b::STREAMS,
+    e2b::REQUESTS,
 ];
 
 impl Target {

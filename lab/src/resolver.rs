@@ -68,7 +68,7 @@ enum Entry {
 }
 
 impl Resolver {
-    /// Gives `name` these addresses, in place of whatever it had.
+    /// Gives `name`, which may start with `*.`, these addresses, in place of whatever it had.
     pub fn set(&self, name: &str, addresses: impl IntoIterator<Item = IpAddr>) {
         self.set_records(name, addresses.into_iter().map(RData::from));
     }
@@ -217,7 +217,9 @@ impl State {
         for _ in 0..LONGEST_CHAIN {
             let record = |data: &RData| Record::from_rdata(name.clone(), ttl, data.clone());
             let wanted = |data: &&RData| data.record_type() == kind;
-            match self.zone.get_mut(&key(&name)) {
+            let own = Some(key(&name)).filter(|own| self.zone.contains_key(own));
+            match self.zone.get_mut(&own.unwrap_or_else(|| format!("*.{}", key(&name.base_name()))))
+            {
                 None => return ResponseCode::NXDomain,
                 Some(Entry::Records(all)) => answers.extend(all.iter().filter(wanted).map(record)),
                 Some(Entry::Rotation(all)) => {

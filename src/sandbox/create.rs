@@ -204,7 +204,7 @@ async fn announce(registry: &Registry, sandbox: &Sandbox, publishes: bool) -> Ve
 
 /// Only a daemon that is not there gives way to an on-demand gateway. One that fails or turns us
 /// away is an error, or its ceiling could be escaped by stalling it.
-async fn choose_gateway(options: &Options) -> anyhow::Result<GatewayChoice> {
+pub(crate) async fn choose_gateway(options: &Options) -> anyhow::Result<GatewayChoice> {
     let hash_of = |path: &Path| Ok(Policy::compile(&[layers::read(path)?])?.hash().to_string());
     match options.client().gateway().await {
         Ok(daemon) => options

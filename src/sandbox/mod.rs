@@ -1,10 +1,10 @@
 //! The commands for sandboxes that Outgate starts itself.
 
 mod copy;
-mod create;
+pub(crate) mod create;
 mod denials;
 mod exec;
-mod flags;
+pub(crate) mod flags;
 mod jobs;
 mod lifecycle;
 mod prompt;

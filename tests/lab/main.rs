@@ -27,6 +27,7 @@ mod dns_local;
 mod dns_types;
 mod dns_upstream;
 mod docker;
+mod e2b;
 mod exporters;
 mod fleet;
 mod git;

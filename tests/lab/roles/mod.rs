@@ -17,14 +17,14 @@ use crate::support::*;
 
 /// Each has a group of their own with the same number, and these supplementary ones.
 #[derive(Clone, Copy, Debug, PartialEq)]
-struct Person(u32, &'static [u32]);
+pub(crate) struct Person(u32, &'static [u32]);
 
 const ADMIN: Person = Person(61_001, &[62_001]);
 const APPROVER: Person = Person(61_002, &[62_002]);
-const DEV_1: Person = Person(61_003, &[TEAM, USERS]);
+pub(crate) const DEV_1: Person = Person(61_003, &[TEAM, USERS]);
 const DEV_2: Person = Person(61_004, &[USERS]);
 const AUDITOR: Person = Person(61_005, &[62_004]);
-const STRANGER: Person = Person(61_006, &[TEAM]);
+pub(crate) const STRANGER: Person = Person(61_006, &[TEAM]);
 
 const USERS: u32 = 62_003;
 /// A group without a role.
@@ -32,13 +32,13 @@ const TEAM: u32 = 62_009;
 const ROLES: &str = "roles: {admin: 62001, approver: 62002, user: 62003, auditor: 62004}\n";
 
 /// A lab whose daemon has [`ROLES`]. Dropping it removes the sandboxes that are left.
-struct Host {
+pub(crate) struct Host {
     daemon: Daemon,
-    lab: Lab,
+    pub(crate) lab: Lab,
 }
 
 impl Host {
-    fn new(config: &str) -> Result<Self> {
+    pub(crate) fn new(config: &str) -> Result<Self> {
         Self::of(lab()?, config)
     }
 
@@ -53,7 +53,7 @@ impl Host {
     }
 
     /// `outgate` and the words of `line`, as `person`.
-    fn cli(&self, person: Person, line: &str) -> Command {
+    pub(crate) fn cli(&self, person: Person, line: &str) -> Command {
         // The build may be in a folder that is closed to others.
         let script = format!(r#"exec {} /proc/self/fd/9 "$@" 9<"$0""#, person.switch().join(" "));
         let shell = self.lab.outgate_at("sh".as_ref()).args(["-c", &script, OUTGATE]);
@@ -132,7 +132,7 @@ impl Person {
 
 /// The command fails with this complaint, which is returned whole.
 #[track_caller]
-fn refused(command: Command, complaint: &str) -> String {
+pub(crate) fn refused(command: Command, complaint: &str) -> String {
     let output = command.output().expect("it starts");
     let said = String::from_utf8_lossy(&output.stderr).into_owned();
     assert!(!output.status.success(), "it should have failed with {complaint:?}: {output:?}");
@@ -157,6 +157,6 @@ fn make_file(path: &Path, (uid, gid): (u32, u32), mode: u32, text: &str) -> Resu
     set_mode(path, mode)
 }
 
-fn set_mode(path: &Path, mode: u32) -> Result<()> {
+pub(crate) fn set_mode(path: &Path, mode: u32) -> Result<()> {
     Ok(fs::set_permissions(path, Permissions::from_mode(mode))?)
 }

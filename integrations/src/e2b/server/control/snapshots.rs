@@ -1,0 +1,106 @@
+//! Snapshots, which serve as the templates of their own key.
+
+use axum::Json;
+use axum::http::StatusCode;
+use axum::response::IntoResponse;
+use outgate_common::random;
+use outgate_runner::requests::{Reply, Request};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::list::{Order, page, position};
+use super::{Answer, Call, Others};
+use crate::e2b::messages::KeyTask;
+use crate::e2b::problem::{Kind, Problem};
+use crate::e2b::server::sandbox::{Sandbox, unexpected};
+use crate::e2b::server::state::Claim;
+use crate::e2b::snapshot_name::SnapshotName;
+
+#[derive(Deserialize)]
+struct NewSnapshot {
+    name: Option<String>,
+    memory: Option<bool>,
+    #[serde(flatten)]
+    others: Others,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct Filter {
+    #[serde(rename = "sandboxID")]
+    sandbox: Option<String>,
+    name: Option<String>,
+    limit: Option<usize>,
+    next_token: Option<String>,
+}
+
+pub(super) async fn take(call: &Call<'_>, sandbox: &Sandbox) -> Answer {
+    let NewSnapshot { name, memory, others } = call.json()?;
+    let Call { server, key, .. } = *call;
+    others.refuse()?;
+    if memory == Some(true) {
+        return Err(Problem::unsupported(
+            "`memory: true`",
+            "a snapshot keeps files, and no process",
+        ));
+    }
+    let name = SnapshotName::parse(&name.unwrap_or_else(random::id::<10>))?;
+    if server.templates.iter().any(|it| it == name.stem()) {
+        return Err(Kind::Conflict.because("one of the operator's templates has that name"));
+    }
+    let _turn = sandbox.changing.lock().await;
+    let saved = server.broker.snapshots(key).await?;
+    if saved.iter().filter(|it| it.name != name).count() >= MAX_SNAPSHOTS {
+        return Err(Kind::OverLimit.because(format!("this key has {MAX_SNAPSHOTS} snapshots")));
+    }
+    let Reply::Usage(usage) = sandbox.ask(&Request::Usage).await? else { return Err(unexpected()) };
+    let claim = Claim { owner: key.owner.clone(), disk: usage.disk, ..Claim::default() };
+    let _reservation =
+        server.reserve(&random::id::<8>(), claim, saved.iter().map(|it| it.size).sum())?;
+    server.broker.perform(key, KeyTask::Snapshot(sandbox.id.clone(), name.clone())).await?;
+    Ok((StatusCode::CREATED, Json(describe(&name))).into_response())
+}
+
+pub(super) async fn list(call: &Call<'_>) -> Answer {
+    let Filter { sandbox, name, limit, next_token } = call.query()?;
+    let mut saved = call.server.broker.snapshots(call.key).await?;
+    saved.retain(|it| sandbox.as_ref().is_none_or(|id| *id == it.sandbox));
+    saved.retain(|it| {
+        name.as_deref().is_none_or(|name| [it.name.as_str(), it.name.stem()].contains(&name))
+    });
+    let entries =
+        saved.iter().map(|it| (position(it.created, it.name.as_str()), describe(&it.name)));
+    page(entries.collect(), Order::Desc, limit, next_token)
+}
+
+pub(super) async fn remove(call: &Call<'_>, name: &str) -> Answer {
+    if call.server.templates.iter().any(|it| it == name) {
+        return Err(Kind::Forbidden.because("that template is the operator's"));
+    }
+    let name = SnapshotName::parse(name).map_err(|Problem(_, why)| Kind::NotFound.because(why))?;
+    call.server.broker.perform(call.key, KeyTask::RemoveSnapshot(name)).await?;
+    Ok(StatusCode::NO_CONTENT.into_response())
+}
+
+/// Some frameworks build a template unless this finds one.
+pub(super) async fn find_template(call: &Call<'_>, name: &str) -> Answer {
+    let wanted = SnapshotName::parse(name).ok();
+    let is_saved = call
+        .server
+        .broker
+        .snapshots(call.key)
+        .await?
+        .iter()
+        .any(|it| Some(&it.name) == wanted.as_ref());
+    if !is_saved && !call.server.templates.iter().any(|it| it == name) {
+        return Err(Kind::NotFound.because("there is no such template"));
+    }
+    Ok(Json(json!({ "templateID": name, "public": false })).into_response())
+}
+
+fn describe(name: &SnapshotName) -> Value {
+    json!({ "snapshotID": name, "names": [name] })
+}
+
+/// For each key.
+const MAX_SNAPSHOTS: usize = 256;
