@@ -4,6 +4,7 @@ mod approve;
 mod clients;
 mod connect;
 mod dns;
+mod e2b;
 mod exec;
 mod fleet;
 mod growth;
@@ -49,6 +50,7 @@ pub(crate) const ALL: &[(&str, Measure)] = &[
     ("exec", exec::measure),
     ("resume", resume::measure),
     ("snapshot", snapshot::measure),
+    ("e2b", e2b::measure),
     ("approve", approve::measure),
     ("revoke", revoke::measure),
     ("quarantine", quarantine::measure),

@@ -166,7 +166,7 @@ fn removal_keeps_the_config_and_a_purge_only_the_journal() -> Result<()> {
          install /bin/true /usr/bin/podman
          dpkg --no-triggers --remove outgate"
     ))?;
-    assert_eq!(asked_of_systemd()?, "stop outgate.service\ndaemon-reload\n");
+    assert_eq!(asked_of_systemd()?, "stop outgate-serve.service outgate.service\ndaemon-reload\n");
     assert!(!Path::new("/usr/bin/outgate").exists());
     sh("test -f /etc/outgate/config.yaml; test -f /var/lib/outgate/ca/key.pem")?;
 

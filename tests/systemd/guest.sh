@@ -201,6 +201,26 @@ roles_work_in_the_unit_and_a_users_sandbox_outlasts_it() {
     eventually has_no_launcher
 }
 
+the_servers_sandboxes_outlast_its_unit() {
+    key=e2b_0123456789abcdef0123456789abcdef
+    echo "$key first" >/etc/outgate/e2b.keys
+    mkdir /etc/systemd/system/outgate-serve.service.d
+    printf '[Service]\nEnvironment="OPTIONS=--allow %s"\n' $GOOD \
+        >/etc/systemd/system/outgate-serve.service.d/override.conf
+    systemctl daemon-reload
+    api="curl -fsS --retry 100 --retry-delay 1 --retry-connrefused -H X-API-KEY:$key http://127.0.0.1:8080"
+    says 0 '' systemctl start outgate-serve
+    says 0 sandboxID sh -c "$api/v2/sandboxes -d '{\"timeout\": 3600}'"
+    id=$(grep -o 'e2b[0-9a-f]\{20\}' /tmp/said | head -n 1)
+    says 0 '' systemctl restart outgate-serve
+    says 0 '"state":"running"' sh -c "$api/sandboxes/$id"
+    says 0 '"memUsed":[1-9]' sh -c "$api/sandboxes/$id/metrics"
+    is_guarded "$id"
+    says 0 '' sh -c "$api/sandboxes/$id -X DELETE"
+    says 0 '' systemctl stop outgate-serve
+    eventually has_no_scope
+}
+
 # As in a container that has the host's cgroups.
 limits_outlast_a_systemd_that_outgate_cannot_see() {
     # What happens to a cgroup right at the top.
@@ -326,6 +346,7 @@ else
         a_pause_outlasts_a_reload_and_a_snapshot_keeps_what_root_wrote
         files_in_a_mount_stay_the_callers_and_a_published_port_answers
         roles_work_in_the_unit_and_a_users_sandbox_outlasts_it
+        the_servers_sandboxes_outlast_its_unit
         limits_outlast_a_systemd_that_outgate_cannot_see
         the_unit_allows_other_folders_secrets_and_exporters
         doctor_knows_what_a_unit_breaks

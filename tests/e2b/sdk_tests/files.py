@@ -29,7 +29,9 @@ class Files(Shared):
         self.box.files.write("of-root", "x", user="root")
         self.run_command("echo old > script; chmod 750 script; ln -s script link")
         self.box.files.write("link", "new", user="user")
-        said = self.run_command("sudo stat -c %U:%a /opt/a /opt/a/b /root/of-root script; cat script")
+        said = self.run_command(
+            "sudo stat -c %U:%a /opt/a /opt/a/b /root/of-root script; cat script"
+        )
         self.assertEqual(said.split(), ["user:755", "user:644", "root:644", "user:750", "new"])
 
     def test_entries_are_described_listed_moved_and_removed(self):

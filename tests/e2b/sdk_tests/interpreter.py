@@ -17,7 +17,9 @@ class Interpreter(Shared):
 
     def test_output_of_the_code_and_of_its_programs(self):
         self.box.files.write("data.txt", "grüß\n")
-        code = "import os, sys\nprint('a')\nos.system('cat data.txt')\nprint(end='b', file=sys.stderr)"
+        code = (
+            "import os, sys\nprint('a')\nos.system('cat data.txt')\nprint(end='b', file=sys.stderr)"
+        )
         logs = self.box.run_code(code).logs
         self.assertEqual(("".join(logs.stdout), "".join(logs.stderr)), ("a\ngrüß\n", "b"))
 

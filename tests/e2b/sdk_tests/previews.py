@@ -78,5 +78,7 @@ class Previews(Case):
         traffic = {"E2B-Traffic-Access-Token": box.traffic_access_token}
         for headers in {}, {"X-Access-Token": other._envd_access_token}, traffic:
             for port, path in (49983, "process.Process/List"), (49983, "files"), (49999, "execute"):
-                answer = httpx.post(f"https://{box.get_host(port)}/{path}", json={}, headers=headers)
+                answer = httpx.post(
+                    f"https://{box.get_host(port)}/{path}", json={}, headers=headers
+                )
                 self.assertEqual(answer.status_code, 401)

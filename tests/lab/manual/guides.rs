@@ -7,7 +7,7 @@ use super::page::Page;
 use super::project::{LOGIN, Project};
 use super::references::has_test;
 use super::stage::{follow_guide, machine, read, write};
-use super::{GUIDES, assert_no_faults};
+use super::{GUIDES, REPOSITORY, assert_no_faults};
 use crate::support::engine::Engine;
 use crate::support::*;
 
@@ -63,6 +63,19 @@ fn docker() -> Result<()> {
 }
 
 #[test]
+fn e2b() -> Result<()> {
+    let lab = machine()?;
+    let (api, docs, paste) = (lab.site(API)?, lab.site("docs.example.com")?, lab.site(PASTE)?);
+    let python = format!(r#"exec {REPOSITORY}/target/tools/e2b-newest/bin/python "$@""#);
+    programs::script(&lab, "/run/bin/python3", &python)?;
+
+    let _reader = follow_guide(&lab, "e2b.md")?;
+
+    assert_eq!([api.requests().len(), docs.visits().len(), paste.visits().len()], [1, 0, 0]);
+    Ok(())
+}
+
+#[test]
 fn rollout() -> Result<()> {
     let lab = machine()?;
     let (cdn, splunk) = (lab.site("cdn.example.com")?, splunk(&lab)?);
@@ -108,7 +121,8 @@ fn no_command_of_a_guide_goes_unrun_unless_it_is_marked() -> Result<()> {
             faults.push(format!("{path}: no test `manual::guides::{test}` follows it"));
         }
         for block in blocks {
-            let is_known = matches!(&*block.language, "sh" | "console" | "yaml" | "yaml other");
+            let is_known =
+                matches!(&*block.language, "sh" | "console" | "yaml" | "yaml other" | "python");
             if !is_known && !block.is_not_in_lab() {
                 faults.push(format!("{}: open it with ```sh, or ```sh not-in-lab", block.place));
             }

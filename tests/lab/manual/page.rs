@@ -98,7 +98,11 @@ impl Block {
     /// The file that a first line such as `# agent.yaml` tells the reader to save it as.
     pub(super) fn file(&self) -> Option<&str> {
         let name = self.text.lines().next()?.strip_prefix("# ")?;
-        (self.language == "yaml" && name.ends_with(".yaml") && !name.contains(' ')).then_some(name)
+        let is_file = matches!(
+            (&*self.language, name.rsplit('.').next()?),
+            ("yaml", "yaml") | ("python", "py")
+        );
+        (is_file && !name.contains(' ')).then_some(name)
     }
 
     /// Whether its fence says that the lab cannot run it. Its commands must still parse.

@@ -63,13 +63,13 @@ pub(super) fn shell(lab: &Lab, command: &str) -> Command {
 /// `programs`. The rest would install things, or need what the lab does not have.
 pub(super) fn follow(lab: &Lab, path: &str, programs: &[&str]) -> Result<()> {
     let is_offered = |program: &str| program == "outgate" || programs.contains(&program);
-    Reader { lab, daemon: None }.follow(path, is_offered)
+    Reader { lab, daemon: None, server: None }.follow(path, is_offered)
 }
 
 /// Follows a guide from its top, and runs every command outside the blocks marked `not-in-lab`.
 /// A daemon that the guide started runs until the reader is dropped.
 pub(super) fn follow_guide<'a>(lab: &'a Lab, name: &str) -> Result<Reader<'a>> {
-    let mut reader = Reader { lab, daemon: None };
+    let mut reader = Reader { lab, daemon: None, server: None };
     reader.follow(&format!("{GUIDES}{name}"), |_| true)?;
     Ok(reader)
 }
@@ -82,6 +82,7 @@ pub(super) fn read(file: &str) -> Result<String> {
 pub(super) struct Reader<'a> {
     lab: &'a Lab,
     daemon: Option<Child>,
+    server: Option<Child>,
 }
 
 impl Reader<'_> {
@@ -96,6 +97,7 @@ impl Reader<'_> {
                 let done = match calls.first().map(Vec::as_slice) {
                     _ if !calls.iter().all(|call| is_offered(&call[0])) => continue,
                     Some([_, command, ..]) if command == "daemon" => self.start_daemon(&example),
+                    Some([_, command, ..]) if command == "serve" => self.start_server(&example),
                     _ => self.run(&example),
                 };
                 done.with_context(|| format!("{}: {}", block.place, example.command))?;
@@ -127,16 +129,26 @@ impl Reader<'_> {
 
     fn start_daemon(&mut self, example: &Example) -> Result<()> {
         self.stop_daemon();
-        let log = File::create(self.lab.path("daemon.log"))?;
-        let foreground = example.command.split(" &").next().unwrap_or_default();
-        let command = shell(self.lab, &format!("exec {foreground}"));
-        self.daemon = Some(command.with(|it| it.stderr(log)).spawn()?);
+        self.daemon = Some(self.start(example, "daemon.log")?);
         let answers = || {
             UnixStream::connect("/run/outgate/control.sock").is_ok()
                 && shell(self.lab, "outgate ps").read().is_ok()
         };
         wait_until("the daemon answer", answers)
             .with_context(|| fs::read_to_string(self.lab.path("daemon.log")).unwrap_or_default())
+    }
+
+    fn start_server(&mut self, example: &Example) -> Result<()> {
+        self.server = Some(self.start(example, "serve.log")?);
+        let log = || fs::read_to_string(self.lab.path("serve.log")).unwrap_or_default();
+        wait_until("the server start", || log().contains("ready")).with_context(log)
+    }
+
+    /// Starts a command that a page leaves running.
+    fn start(&self, example: &Example, log: &str) -> Result<Child> {
+        let log = File::create(self.lab.path(log))?;
+        let foreground = example.command.split(" &").next().unwrap_or_default();
+        Ok(shell(self.lab, &format!("exec {foreground}")).with(|it| it.stderr(log)).spawn()?)
     }
 
     fn stop_daemon(&mut self) {
@@ -152,6 +164,10 @@ impl Drop for Reader<'_> {
     fn drop(&mut self) {
         // A page that failed halfway may have left some.
         let _ = shell(self.lab, "ls /run/outgate/lasting | xargs -r outgate rm").output();
+        if let Some(mut server) = self.server.take() {
+            let _ = Process(server.id()).signal(Signal::TERM);
+            let _ = server.wait();
+        }
         self.stop_daemon();
     }
 }
