@@ -1,4 +1,4 @@
-from datetime import datetime, timedelta, timezone
+from datetime import UTC, datetime, timedelta
 
 from e2b import AuthenticationException, NotFoundException, Sandbox, SandboxQuery, SandboxState
 
@@ -13,7 +13,7 @@ def ids(paginator):
 
 
 def seconds_left(box):
-    return (box.get_info().end_at - datetime.now(timezone.utc)).total_seconds()
+    return (box.get_info().end_at - datetime.now(UTC)).total_seconds()
 
 
 class Lifecycle(Case):
@@ -78,7 +78,7 @@ class Lifecycle(Case):
         self.assertEqual((metrics[-1].mem_total, metrics[-1].cpu_count), (1 << 30, 2))
         self.assertGreater(metrics[-1].mem_used, 0)
         self.assertGreater(max(it.cpu_used_pct for it in metrics), 0)
-        self.assertEqual(box.get_metrics(end=datetime(2020, 1, 1, tzinfo=timezone.utc)), [])
+        self.assertEqual(box.get_metrics(end=datetime(2020, 1, 1, tzinfo=UTC)), [])
 
     def test_a_snapshot_is_a_template_of_its_key_alone(self):
         box = self.create()

@@ -90,7 +90,8 @@ fn each_key_has_limits_of_its_own() -> Result<()> {
     let refused = |body, flag| {
         let (status, answer) = create(body)?;
         assert_contains(&answer.to_string(), flag);
-        anyhow::Ok(assert_eq!(status, 429))
+        assert_eq!(status, 429);
+        anyhow::Ok(())
     };
     let made = std::thread::scope(|scope| {
         let calls = [(); 5].map(|()| {

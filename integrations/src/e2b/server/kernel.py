@@ -226,7 +226,8 @@ class Kernel:
         self.count += 1
         self.output.client = client
         threading.Thread(target=self.watch, args=[client], daemon=True).start()
-        for step in lambda: self.run(request["code"]), self.plots.show:
+        steps: list[Callable[[], None]] = [lambda: self.run(request["code"]), self.plots.show]
+        for step in steps:
             try:
                 try:
                     self.running = client

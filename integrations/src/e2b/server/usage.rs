@@ -46,7 +46,7 @@ impl History {
                 "timestamp": format!("{time:.0}"),
                 "timestampUnix": time.as_second(),
                 "cpuCount": of.cpus,
-                "cpuUsedPct": (1e4 * cores / f64::from(of.cpus)).round().min(1e4).max(0.0) / 100.0,
+                "cpuUsedPct": (1e4 * cores / f64::from(of.cpus)).round().clamp(0.0, 1e4) / 100.0,
                 "memUsed": usage.memory,
                 "memCache": usage.cache,
                 "memTotal": of.memory,
