@@ -102,6 +102,8 @@ fn new_socket() -> Result<Socket, Error> {
 }
 
 fn finish(socket: Socket) -> io::Result<OwnedFd> {
+    // An accepted socket has the listener's, which would end a silent connection.
+    socket.set_read_timeout(None)?;
     socket.set_linger(Some(Duration::ZERO))?;
     socket.set_tcp_nodelay(true)?;
     socket.set_out_of_band_inline(true)?;

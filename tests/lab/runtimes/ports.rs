@@ -35,6 +35,9 @@ pub(super) fn ports_lead_to_the_loopback_until_a_quarantine(rig: &Rig) -> Result
 
     let open = connect(v6)?;
     assert_echoes(&open, "ping")?;
+    // It may be silent for longer than the gateway takes to set one up.
+    thread::sleep(std::time::Duration::from_secs(3));
+    assert_echoes(&open, "still there")?;
     sandbox.outgate("quarantine", &[]).read()?;
     assert_is_reset(Ok::<_, anyhow::Error>(open));
     assert_is_reset(connect(v4));
