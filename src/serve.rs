@@ -120,6 +120,13 @@ pub(crate) fn run(args: Args, options: &Options) -> anyhow::Result<ExitCode> {
         key_memory: sizes.key_memory,
         key_disk: sizes.key_disk,
     };
+    for (flag, most, each) in [
+        ("sandboxes", sizes.key_sandboxes, 1),
+        ("memory", sizes.key_memory, memory),
+        ("disk", sizes.key_disk, disk),
+    ] {
+        ensure!(each <= most, "--key-{flag} is less than one sandbox takes");
+    }
     let served = e2b::Options {
         listen,
         key_file: args.key_file,

@@ -26,6 +26,9 @@ use crate::narrowing::NewNarrowing;
 use crate::record::{Labels, Record};
 use crate::{channel, http};
 
+/// How [`Error::NoDaemon`] starts, for those who get only its text.
+pub const NO_DAEMON: &str = "no daemon is listening";
+
 /// Each call makes a connection of its own, so a client outlives a restart of the daemon.
 #[derive(Clone)]
 pub struct Client {
@@ -43,7 +46,7 @@ enum Address {
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// Nothing listens on the socket.
-    #[error("no daemon is listening on {}; start one with `outgate daemon`", .0.display())]
+    #[error("{NO_DAEMON} on {}; start one with `outgate daemon`", .0.display())]
     NoDaemon(PathBuf),
     /// The socket is there, but not for us.
     #[error("cannot connect to {}; it is for root, and for the daemon's `group` and `roles`", .0.display())]

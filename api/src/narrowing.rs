@@ -32,6 +32,15 @@ pub struct NewNarrowing {
     pub secrets: Vec<Secret>,
 }
 
+impl NewNarrowing {
+    /// Whether each secret is a header that brings its value, so that none reads anything of the host's.
+    pub fn has_only_header_secrets(&self) -> bool {
+        self.secrets.iter().all(|it| {
+            it.header.is_some() && it.value.is_some() && it.file.is_none() && it.command.is_none()
+        })
+    }
+}
+
 impl Narrowing {
     /// The same as a policy file.
     pub fn source(&self) -> Result<Source, Errors> {

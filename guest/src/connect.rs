@@ -1,7 +1,7 @@
 //! `/dev/init connect PORT`: the sandbox's end of a connection to a published port.
 //!
 //! It relays between its stdio and the server. If it is killed, the server is reset.
-//! `/dev/init call NAME` does the same for an abstract Unix socket.
+//! `/dev/init call NAME GROUP` does the same for an abstract Unix socket.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -9,10 +9,12 @@ use std::net::{Ipv4Addr, Ipv6Addr, Shutdown, TcpStream, UdpSocket};
 use std::os::fd::AsFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
 
 use rustix::net::sockopt::set_socket_linger;
+use rustix::process::{Pid, Signal, kill_process_group};
 
 use crate::protocol::CLOSED;
 
@@ -37,15 +39,27 @@ pub(crate) fn relay(port: u16) -> io::Result<()> {
     Ok(set_socket_linger(&server, None)?)
 }
 
-/// Ends when either side does.
-pub(crate) fn call(name: &[u8]) -> io::Result<()> {
+/// Ends when either side does. If the client leaves once the server has begun to answer, the server's
+/// process `group` gets SIGINT.
+pub(crate) fn call(name: &[u8], group: Pid) -> io::Result<()> {
+    static HAS_LEFT: AtomicBool = AtomicBool::new(false);
     let server = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name)?)?;
     let requests = server.try_clone()?;
     thread::Builder::new().spawn(move || {
         let _ = copy(&mut io::stdin().lock(), &mut &requests);
+        HAS_LEFT.store(true, Ordering::SeqCst);
         let _ = requests.shutdown(Shutdown::Both);
     })?;
-    copy(&mut &server, &mut File::from(io::stdout().as_fd().try_clone_to_owned()?)).map(drop)
+    let mut output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    let is_abandoned = match copy(&mut &server, &mut output) {
+        Ok(answered) => answered > 0 && HAS_LEFT.load(Ordering::SeqCst),
+        Err(error) => error.kind() == io::ErrorKind::BrokenPipe,
+    };
+    if is_abandoned {
+        let _ = server.shutdown(Shutdown::Both);
+        kill_process_group(group, Signal::INT)?;
+    }
+    Ok(())
 }
 
 /// Hiding the types keeps `io::copy` from `splice`, which would lock the pipe while it waits for the

@@ -14,7 +14,10 @@ pub(crate) fn main() -> Option<i32> {
         [verb, path] if verb == "pack" => files::pack(path.as_ref()),
         [verb, path] if verb == "unpack" => files::unpack(path.as_ref()),
         [verb, port] if verb == "connect" => connect::relay(port.to_str()?.parse().ok()?),
-        [verb, name] if verb == "call" => connect::call(name.as_encoded_bytes()),
+        [verb, name, group] if verb == "call" => {
+            let group = group.to_str()?.parse().ok().filter(|id| *id > 1)?;
+            connect::call(name.as_encoded_bytes(), rustix::process::Pid::from_raw(group)?)
+        }
         [tool, verb, user, path, argument] if tool == "fs" => {
             let [verb, user, path, argument] =
                 [verb, user, path, argument].map(|it| it.to_string_lossy());

@@ -288,7 +288,8 @@ impl SandboxSpec {
     /// `user`, and adds that to a root which lacks it.
     pub fn choose_plain_user(&mut self) -> Result<(), Error> {
         self.choose_user(None)?;
-        if self.read_only || !(self.user.uid == 0 || self.home == Path::new(HOME)) {
+        let is_default = self.user.uid == DEFAULT_USER.uid && self.home == Path::new(HOME);
+        if self.read_only || !(self.user.uid == 0 || is_default) {
             return Ok(());
         }
         let accounts = self.accounts(None);

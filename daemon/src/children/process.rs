@@ -28,9 +28,10 @@ impl Process {
     pub(crate) fn spawn(role: Role, folder: &Path, config: &Config) -> io::Result<(Self, OwnedFd)> {
         let (ours, theirs) = UnixStream::pair()?;
         let (uid, stdout) = match role {
-            Role::Worker | Role::Server => (config.worker_uid, Stdio::null()),
+            Role::Worker => (config.worker_uid, Stdio::null()),
             Role::Recorder | Role::Reader => (config.recorder_uid, Stdio::null()),
             Role::Exporter(_) => (config.exporter_uid, Stdio::inherit()),
+            Role::Server => return Err(io::Error::other("only `outgate serve` starts a server")),
         };
         // By this path, an upgrade on disk cannot pair us with a child of another version.
         let child = Command::new("/proc/self/exe")

@@ -39,7 +39,11 @@ pub(super) async fn record_command(
     }
     let desired = supervisor.snapshot();
     let sandbox = desired.sandbox(&name)?;
-    let journal = supervisor.journal_for(sandbox, &actor);
+    // A pause may be all that keeps a sandbox from its end. Another needs a resume, which is charged.
+    let journal = match (&*command.command, command.step) {
+        ("pause", None) => supervisor.recorder.journal.clone(),
+        _ => supervisor.journal_for(sandbox, &actor),
+    };
     let entry = command.entry(sandbox.entry(Event::Command), &actor);
     if has_ended {
         journal.append(&entry);

@@ -3,7 +3,6 @@
 use outgate_api::actor::Actor;
 use outgate_api::control::{self, Layer};
 use outgate_api::narrowing::NewNarrowing;
-use outgate_api::secret::Secret;
 use outgate_policy::Policy;
 
 use super::State;
@@ -15,16 +14,13 @@ impl State {
     pub(crate) fn narrow(
         &mut self,
         name: &str,
-        NewNarrowing { narrow, secrets }: NewNarrowing,
+        new: NewNarrowing,
         actor: &Actor,
     ) -> Result<control::Sandbox, Refusal> {
-        let has_other_source = |it: &Secret| it.file.is_some() || it.command.is_some();
-        if secrets
-            .iter()
-            .any(|it| it.header.is_none() || it.value.is_none() || has_other_source(it))
-        {
+        if !new.has_only_header_secrets() {
             return Err(Refusal::invalid("secrets", "each needs a `header` and a `value`"));
         }
+        let NewNarrowing { narrow, secrets } = new;
         let sandbox = self.desired.sandbox(name)?;
         let (mut attachment, mut before) =
             (sandbox.state.attachment.clone(), sandbox.keyring.config());
@@ -50,11 +46,11 @@ impl State {
     pub(super) fn check_narrowing(&self, layers: &[Layer], base: &Compiled) -> Result<(), Refusal> {
         let narrowings =
             layers.iter().zip(&base.sources).filter(|it| matches!(it.0, Layer::Narrow(_)));
-        let idle = narrowings.into_iter().find_map(|(_, source)| {
+        let unreachable = narrowings.into_iter().find_map(|(_, source)| {
             let layer = Policy::compile(std::slice::from_ref(source)).ok()?;
-            self.desired.judge(&base.policy).idle_only_entry(&layer)
+            self.desired.judge(&base.policy).unreachable_only_entry(&layer)
         });
-        idle.map_or(Ok(()), |entry| {
+        unreachable.map_or(Ok(()), |entry| {
             Err(Refusal::invalid("policy", format!("the operator does not allow {entry}")))
         })
     }

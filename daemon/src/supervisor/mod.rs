@@ -46,7 +46,6 @@ pub(crate) struct Supervisor {
     sandbox_table: SandboxTable,
     /// The task that looks for the records of other gateways that die.
     recovery: AbortHandle,
-    /// By uid.
     user_shares: std::sync::Mutex<HashMap<shares::Payer, Journal>>,
 }
 

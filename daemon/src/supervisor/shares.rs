@@ -39,7 +39,7 @@ impl Supervisor {
         if journal.is_share_spent() {
             return Err(Refusal::NotPermitted(
                 "your commands have written all that the operator's `journal_share` allows for now; \
-                 `outgate rm` still works"
+                 a sandbox can still be paused or removed"
                     .into(),
             ));
         }

@@ -11,6 +11,7 @@ use std::io::{self, BufWriter, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, lchown};
 use std::path::{Component, Path, PathBuf};
+use std::process::{Command, ExitStatus};
 
 use rustix::io::Errno;
 
@@ -108,7 +109,14 @@ impl Caller {
     fn rename(&self, from: &Path, to: &Path, out: &mut impl Write) -> io::Result<()> {
         fs::symlink_metadata(from)?;
         self.make_parents(to)?;
-        fs::rename(from, to)?;
+        match fs::rename(from, to) {
+            // A folder of the image counts as another file system too.
+            Err(error) if error.kind() == io::ErrorKind::CrossesDevices => {
+                let moved = Command::new("/bin/mv").args(["-T", "--"]).args([from, to]).status();
+                moved.ok().filter(ExitStatus::success).ok_or(error)?;
+            }
+            renamed => renamed?,
+        }
         self.describe(to, out)
     }
 
@@ -131,12 +139,16 @@ impl Caller {
     }
 }
 
-/// A pipe or a device might never end.
 fn open_regular(options: &mut fs::OpenOptions, path: &Path) -> io::Result<File> {
     let file = options.custom_flags(libc::O_NONBLOCK).open(path)?;
-    match file.metadata()? {
-        found if found.is_file() => Ok(file),
-        found if found.is_dir() => Err(Errno::ISDIR.into()),
+    require_regular(&file.metadata()?).map(|()| file)
+}
+
+/// A pipe or a device might never end.
+fn require_regular(found: &fs::Metadata) -> io::Result<()> {
+    match found.file_type() {
+        kind if kind.is_file() => Ok(()),
+        kind if kind.is_dir() => Err(Errno::ISDIR.into()),
         _ => Err(io::Error::new(io::ErrorKind::InvalidInput, "it is not a regular file")),
     }
 }

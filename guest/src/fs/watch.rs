@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
 
-use super::write::PARTIAL;
+use super::write::{NEW, PARTIAL};
 use super::{Caller, OUT_OF_REACH};
 use crate::records::{Change, FileEvent};
 use crate::sys::{self, Poll};
@@ -23,6 +23,8 @@ struct Watcher<'a> {
     is_recursive: bool,
     /// Each watched folder's path from `root`.
     folders: HashMap<i32, PathBuf>,
+    /// For each upload that is being given its name, by the rename's cookie, whether it is a new file.
+    uploads: HashMap<u32, bool>,
 }
 
 /// The folder's own record comes first, once every later change will be seen.
@@ -34,7 +36,8 @@ pub(super) fn watch(
 ) -> io::Result<()> {
     let inotify = &File::from(inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?);
     let stdin = File::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let mut watcher = Watcher { inotify, root, is_recursive, folders: HashMap::new() };
+    let (folders, uploads) = Default::default();
+    let mut watcher = Watcher { inotify, root, is_recursive, folders, uploads };
     watcher.add(Path::new(""), &mut io::sink())?;
     caller.describe(root, out)?;
 
@@ -42,10 +45,7 @@ pub(super) fn watch(
     let mut events = inotify::Reader::new(inotify, &mut buffer);
     loop {
         match events.next() {
-            Ok(event) => {
-                let name = event.file_name().map(|name| OsStr::from_bytes(name.to_bytes()));
-                watcher.report(event.wd(), event.events(), name, out)?;
-            }
+            Ok(event) => watcher.report(&event, out)?,
             Err(Errno::AGAIN) => {
                 out.flush()?;
                 let mut polls = [Poll::read(&stdin), Poll::read(inotify)];
@@ -67,9 +67,8 @@ impl Watcher<'_> {
             WatchFlags::from_bits_retain(CHANGES.iter().fold(0, |all, it| all | it.0.bits()));
         let flags = flags | WatchFlags::ONLYDIR | WatchFlags::EXCL_UNLINK;
         self.folders.insert(inotify::add_watch(self.inotify, &path, flags)?, folder.into());
-        for entry in
-            fs::read_dir(path)?.flatten().take_while(|_| self.is_recursive).collect::<Vec<_>>()
-        {
+        let entries = fs::read_dir(path)?.flatten().take_while(|_| self.is_recursive);
+        for entry in Vec::from_iter(entries.filter(|it| !is_partial(&it.file_name()))) {
             let is_folder = entry.file_type().is_ok_and(|it| it.is_dir());
             self.created(&folder.join(entry.file_name()), is_folder, out)?;
         }
@@ -84,21 +83,26 @@ impl Watcher<'_> {
         }
     }
 
-    fn report(
-        &mut self,
-        watch: i32,
-        flags: ReadFlags,
-        name: Option<&OsStr>,
-        out: &mut dyn Write,
-    ) -> io::Result<()> {
+    fn report(&mut self, event: &inotify::Event, out: &mut dyn Write) -> io::Result<()> {
+        let (watch, flags) = (event.wd(), event.events());
         if flags.contains(ReadFlags::QUEUE_OVERFLOW) {
             return Err(io::Error::other("changes came faster than they were read"));
         } else if flags.contains(ReadFlags::IGNORED) {
             self.folders.remove(&watch);
         }
-        let name = name.filter(|name| !name.as_bytes().starts_with(PARTIAL.as_bytes()));
+        let name = event.file_name().map(|name| OsStr::from_bytes(name.to_bytes()));
         let Some((folder, name)) = self.folders.get(&watch).zip(name) else { return Ok(()) };
         let (path, is_folder) = (folder.join(name), flags.contains(ReadFlags::ISDIR));
+        // An upload is told as if it had been written in place.
+        if is_partial(name) {
+            if flags.contains(ReadFlags::MOVED_FROM) {
+                self.uploads.insert(event.cookie(), name.as_bytes().ends_with(NEW.as_bytes()));
+            }
+            return Ok(());
+        } else if let Some(is_new) = self.uploads.remove(&event.cookie()) {
+            let changes = is_new.then_some(Change::Create).into_iter().chain([Change::Write]);
+            return changes.into_iter().try_for_each(|change| send(change, &path, out));
+        }
         match CHANGES.iter().find(|(listed, _)| flags.intersects(*listed)) {
             Some((_, Change::Create)) => self.created(&path, is_folder, out),
             Some(&(_, change)) => {
@@ -113,6 +117,10 @@ impl Watcher<'_> {
             None => Ok(()),
         }
     }
+}
+
+fn is_partial(name: &OsStr) -> bool {
+    name.as_bytes().starts_with(PARTIAL.as_bytes())
 }
 
 fn send(change: Change, path: &Path, out: &mut dyn Write) -> io::Result<()> {

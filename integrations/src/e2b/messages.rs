@@ -70,13 +70,15 @@ pub(super) enum Task {
     Credentials,
     /// The sandboxes that some server has made.
     Ids,
+    /// Answered with both ends of a TCP connection.
+    SocketPair,
     /// Done for the holder of a key, whom the records name.
     For(Key, KeyTask),
 }
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum KeyTask {
-    Create(Box<Order>),
+    Create(Box<SandboxOrder>),
     /// Answered with a connection to the sandbox's shim.
     Connect(String),
     Remove(String),
@@ -89,7 +91,7 @@ pub(super) enum KeyTask {
 /// All that the server chooses of a sandbox. It has no word on the policy but to narrow it, and can name
 /// no file of the host.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Order {
+pub(super) struct SandboxOrder {
     pub(super) id: String,
     /// One of the operator's, or else a snapshot of the key's.
     pub(super) template: String,

@@ -12,7 +12,7 @@ use crate::verdict::{Mode, Reason};
 
 impl Judge<'_> {
     /// An entry of `layer`'s `only` of which the policy, which includes that layer, lets nothing pass.
-    pub fn idle_only_entry(&self, layer: &Policy) -> Option<String> {
+    pub fn unreachable_only_entry(&self, layer: &Policy) -> Option<String> {
         let entries = layer.only.as_ref()?.entries();
         let (rules, is_audit) =
             (self.policy.with_asks_allowed(), self.policy.mode() == Mode::Audit);

@@ -84,14 +84,14 @@ fn a_diff_shows_what_it_no_longer_keeps_out() {
 
 #[test]
 fn an_entry_that_no_rule_opens_is_found() {
-    let idle = |only: &str| {
+    let unreachable = |only: &str| {
         let rules = "{allow: [a.test, x.b.test, '8.8.8.8:53'], ask: c.test, deny: x.b.test}";
         let case = Case { policy: layers(&[rules, only]), ..Case::default() };
-        case.judge().idle_only_entry(&policy(only))
+        case.judge().unreachable_only_entry(&policy(only))
     };
-    assert_eq!(idle("only: [a.test, '*.test', c.test, 8.0.0.0/8]"), None);
+    assert_eq!(unreachable("only: [a.test, '*.test', c.test, 8.0.0.0/8]"), None);
     for entry in ["d.test", "x.b.test", "*.a.test", "9.9.9.9"] {
-        assert_eq!(idle(&format!("only: [a.test, '{entry}']")).as_deref(), Some(entry));
+        assert_eq!(unreachable(&format!("only: [a.test, '{entry}']")).as_deref(), Some(entry));
     }
 }
 

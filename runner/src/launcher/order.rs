@@ -43,7 +43,8 @@ pub(crate) struct Order {
     idle: Option<Duration>,
     timeout: Option<Duration>,
     given: Given,
-    #[serde(default)]
+    /// The daemon's binary reads this, and may be of a version that has no notes.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
     note: String,
 }
 

@@ -103,9 +103,8 @@ pub(super) async fn hear(
         Call::Other(caller) => caller.request.access()?,
         Call::Secrets(_) => return None,
     };
-    let is_limited = needed == Access::Use;
-    let may = needed <= permit.access && (!is_limited || owner == Some(permit.uid));
-    may.then_some(Heard { claim, call, is_limited })
+    let may = needed <= permit.access && (permit.access < Access::Use || owner == Some(permit.uid));
+    may.then_some(Heard { claim, call, is_limited: needed == Access::Use })
 }
 
 /// Root has no `permit`.

@@ -15,7 +15,7 @@ use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 
 use super::job_log::JobLog;
-use super::jobs::{Entry, MAX_JOBS};
+use super::jobs::Entry;
 use super::late_records::LateRecords;
 use super::requests::ExecOptions;
 use super::session::Session;
@@ -205,7 +205,7 @@ impl Commands<'_> {
         if self.instance.is_paused() {
             return request.refuse(&Error::Paused(self.instance.spec.name.clone()).to_string());
         }
-        if let Some(Err(complaint)) = job.map(|_| self.session.jobs.check_room(MAX_JOBS)) {
+        if let Some(Err(complaint)) = job.map(|_| self.session.jobs.check_room()) {
             return request.refuse(&complaint);
         }
         let Process { mut stdin, stdout, stderr, control } = self.spawn(&request.launch, step);

@@ -1,7 +1,7 @@
 //! The requests that are about a sandbox as a whole, and about its jobs.
 
 use std::net::TcpListener;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use outgate_api::channel::{Receiver, Sender};
@@ -35,13 +35,9 @@ impl Commands<'_> {
                 // A command has its own way.
                 Request::Exec(_) => {}
                 Request::Status => return Ok(Reply::Status(self.status())),
-                // Stopping a sandbox must not depend on the daemon.
-                Request::Pause => {
-                    self.recorded("pause", None, true, instance.set_paused(true)).await?
-                }
-                Request::Resume => {
-                    self.recorded("resume", None, false, instance.set_paused(false)).await?
-                }
+                Request::Pause => self.pause(None).await?,
+                Request::PauseFor(time) => self.pause(Some(time)).await?,
+                Request::Resume => self.recorded("resume", None, false, self.resume()).await?,
                 Request::Extend(ttl) => {
                     let pauses_for = session.expiry.borrow().and_then(|it| it.pauses_for);
                     return self.extend(ttl, pauses_for).await;
@@ -68,10 +64,9 @@ impl Commands<'_> {
                     self.recorded("narrow", None, false, self.narrow(narrowing)).await?
                 }
                 Request::Dial(port) => {
-                    let (ours, theirs) = ports::socket_pair().during("make a connection")?;
-                    let stream = gateway.inbound(name, port, ours.into()).await?;
-                    let _ = replies.send(&Reply::Done, &[theirs.as_fd()]).await;
-                    drop(theirs);
+                    let stream =
+                        gateway.inbound(name, port, local_socket(socket, is_root)?).await?;
+                    let _ = replies.send(&Reply::Done, &[]).await;
                     tokio::select! { _ = ports::carry(stream, init, port) => {}, () = self.cancelled() => {} }
                 }
                 Request::Snapshot(tag) => {
@@ -79,11 +74,7 @@ impl Commands<'_> {
                     self.recorded("snapshot", detail, true, instance.snapshot(init, tag)).await?;
                 }
                 Request::Forward(port) => {
-                    let socket = socket.ok_or(Error::Invalid("no socket was sent".into()))?;
-                    let socket = TcpListener::from(socket);
-                    if !is_root {
-                        check_loopback(socket.local_addr().during("use the socket")?.ip())?;
-                    }
+                    let socket = local_socket(socket, is_root)?.into();
                     let listener = Listener::open(socket, port, gateway, name).await?;
                     let _ = replies.send(&Reply::Done, &[]).await;
                     tokio::select! { _ = presence.recv() => {}, () = listener.serve(init, gateway, name) => {} }
@@ -123,18 +114,48 @@ impl Commands<'_> {
     /// Waits until the sandbox's time is up, and pauses it on the way if that is asked for.
     pub(super) async fn expire(self) {
         while let Some(time) = self.session.expired().await.pauses_for {
-            self.session.expiry.send_replace(Expiry::after(time));
-            let detail = Some("its time was up".into());
-            if self.recorded("pause", detail, true, self.instance.set_paused(true)).await.is_err() {
+            self.session.suspend_expiry(time);
+            let (detail, pause) =
+                (Some("its time was up".into()), || self.instance.set_paused(true));
+            // A record that cannot be written must not cost it its files.
+            if self.recorded("pause", detail, true, pause()).await.is_err()
+                && pause().await.is_err()
+            {
                 return;
             }
         }
     }
 
+    /// With a `time`, that replaces its time limit while it is paused.
+    async fn pause(self, time: Option<Duration>) -> Result<(), Error> {
+        let Self { instance, session, .. } = self;
+        // No share of the journal pays for a pause, so one that changes nothing has no record.
+        if instance.is_paused() && (time.is_some() || session.paused_by_command.get()) {
+            return Ok(());
+        }
+        let pause = async {
+            instance.set_paused(true).await?;
+            match time {
+                Some(time) => session.suspend_expiry(time),
+                None => session.paused_by_command.set(true),
+            }
+            Ok(())
+        };
+        // Stopping a sandbox must not depend on the daemon.
+        self.recorded("pause", None, true, pause).await
+    }
+
+    async fn resume(self) -> Result<(), Error> {
+        self.instance.set_paused(false).await?;
+        self.session.paused_by_command.set(false);
+        self.session.restore_expiry();
+        Ok(())
+    }
+
     async fn extend(self, ttl: Duration, pauses_for: Option<Duration>) -> Result<Reply, Error> {
         let expiry = Expiry::after(ttl).ok_or(Error::Invalid("--ttl is too long".into()))?;
         let extend = async {
-            self.session.expiry.send_replace(Some(Expiry { pauses_for, ..expiry }));
+            self.session.expiry.send_replace(Some(expiry.then_pause_for(pauses_for)));
             Ok(())
         };
         self.recorded("extend", Some(format!("until {:.0}", expiry.time)), true, extend).await?;
@@ -157,7 +178,17 @@ impl Commands<'_> {
             image: spec.image_name.clone(),
             expires: self.session.expiry.borrow().map(|expiry| expiry.time),
             paused: self.instance.is_paused(),
+            paused_by_command: self.session.paused_by_command.get(),
             published: self.session.listeners.iter().map(|listener| listener.route).collect(),
         }
     }
+}
+
+/// The socket that came with a request. Only root's may be beyond loopback.
+fn local_socket(socket: Option<OwnedFd>, is_root: bool) -> Result<OwnedFd, Error> {
+    let socket = TcpListener::from(socket.ok_or(Error::Invalid("no socket was sent".into()))?);
+    if !is_root {
+        check_loopback(socket.local_addr().during("use the socket")?.ip())?;
+    }
+    Ok(socket.into())
 }

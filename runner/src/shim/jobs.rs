@@ -31,12 +31,13 @@ pub(super) struct Entry {
 }
 
 impl Jobs {
-    /// Refuses another job if `most` are running.
-    pub(super) fn check_room(&self, most: usize) -> Result<(), String> {
-        let running = self.0.borrow().values().filter(|it| it.is_running()).count();
+    /// Refuses another job of `--detach` if the most are running.
+    pub(super) fn check_room(&self) -> Result<(), String> {
+        let all = self.0.borrow();
+        let running = all.values().filter(|it| it.is_running() && it.process.is_none()).count();
         let full =
             || format!("{running} jobs are running, which is the most; `outgate kill` ends one");
-        if running < most { Ok(()) } else { Err(full()) }
+        if running < MAX_JOBS { Ok(()) } else { Err(full()) }
     }
 
     pub(super) fn add(&self, entry: Entry) {
@@ -139,7 +140,7 @@ impl Entry {
 }
 
 /// This many of `--detach` may run at once, and as many are remembered after their end.
-pub(super) const MAX_JOBS: usize = 64;
+const MAX_JOBS: usize = 64;
 /// How much of a command is kept for the list.
 const MAX_WORDS: usize = 32;
 const MAX_WORD_CHARS: usize = 256;

@@ -1,7 +1,7 @@
 //! Published ports. The gateway judges, records and relays each connection, and the shim carries it
 //! on to `/dev/init connect`. So it reaches a server on the sandbox's loopback, under every runtime.
 
-use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::net::{TcpListener, TcpStream};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -57,20 +57,6 @@ impl Listener {
                     open.extend(accepted(connection).await.map(|(client, _)| relay(client)));
                 }
             }
-        }
-    }
-}
-
-/// Two ends of a connection over loopback, since the gateway takes only TCP.
-pub(super) fn socket_pair() -> io::Result<(TcpStream, TcpStream)> {
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-    let client = TcpStream::connect_timeout(&listener.local_addr()?, Duration::from_secs(1))?;
-    client.set_nodelay(true)?;
-    loop {
-        // Anyone on the host could have connected first.
-        let (server, peer) = listener.accept()?;
-        if peer == client.local_addr()? {
-            return Ok((server, client));
         }
     }
 }

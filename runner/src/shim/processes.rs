@@ -3,6 +3,7 @@
 
 use std::io::Write;
 use std::pin::pin;
+use std::rc::Rc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use outgate_api::channel::{Receiver, Sender};
@@ -54,8 +55,7 @@ impl Commands<'_> {
         replies: &mut Sender<Reply>,
         presence: &mut Receiver<Request>,
     ) -> Result<Reply, Error> {
-        let is_there =
-            |job: &std::rc::Rc<Entry>| job.is_running() || matches!(steering, Steering::Attach);
+        let is_there = |job: &Rc<Entry>| job.is_running() || matches!(steering, Steering::Attach);
         let Some(job) = self.session.jobs.select(&selector).filter(is_there) else {
             return Ok(Reply::NoProcess);
         };
@@ -98,7 +98,11 @@ impl Commands<'_> {
         log: &JobLog,
         started: oneshot::Sender<()>,
     ) -> Result<Exit, Error> {
-        self.session.jobs.check_room(MAX_PROCESSES).map_err(Error::Invalid)?;
+        if Rc::strong_count(&self.session.processes) > MAX_PROCESSES {
+            let why = format!("{MAX_PROCESSES} commands are running, which is the most");
+            return Err(Error::Invalid(why));
+        }
+        let _counted = Rc::clone(&self.session.processes);
         self.prepare_command().await;
         let launch = spec.launch(self.instance.defaults(self.init))?;
         let command = spec.command.first().cloned().unwrap_or_default();
@@ -129,7 +133,7 @@ impl Commands<'_> {
             }
             let mut entry = Entry::new(step, &launch, log.clone(), control.orders());
             entry.stdin = Some(stdin).filter(|_| spec.stdin || spec.terminal.is_some()).into();
-            entry.process = Some((pid, spec));
+            entry.process = Some((pid, spec.shortened()));
             self.session.jobs.add(entry);
             let _ = started.send(());
             let limit = limit.into_iter().chain(deadline(self.instance.spec.timeout)).min();
@@ -182,6 +186,9 @@ impl ProcessSpec {
         if self.command.is_empty() || texts.chain(&self.workdir).any(|it| it.contains('\0')) {
             return Err(Error::Invalid("the command is empty, or has a NUL character".into()));
         }
+        if self.tag.as_ref().is_some_and(|tag| tag.len() > MAX_TAG_BYTES) {
+            return Err(Error::Invalid(format!("the tag is longer than {MAX_TAG_BYTES} bytes")));
+        }
         launch.command = self.command.iter().map(Into::into).collect();
         if let Some(size) = self.terminal {
             launch.stdio = Stdio::Terminal { size, modes: Vec::new() };
@@ -194,7 +201,29 @@ impl ProcessSpec {
         launch.workdir = self.workdir.as_ref().map_or(launch.workdir, Into::into);
         Ok(launch)
     }
+
+    /// What is kept of it for the list.
+    fn shortened(self) -> Self {
+        let mut room = MAX_KEPT_BYTES;
+        let mut keep = |text: String| {
+            // An empty word takes room too.
+            room = room.checked_sub(8)?;
+            let kept = &text[..text.floor_char_boundary(room)];
+            room -= kept.len();
+            Some(kept.to_owned())
+        };
+        Self {
+            workdir: self.workdir.and_then(&mut keep),
+            user: self.user.and_then(&mut keep),
+            command: self.command.into_iter().map_while(&mut keep).collect(),
+            env: self.env.into_iter().map_while(|(name, it)| keep(name).zip(keep(it))).collect(),
+            ..self
+        }
+    }
 }
 
-/// With those of `--detach`. It leaves a client calls for files and ports.
+/// It leaves a client calls for files and ports.
 const MAX_PROCESSES: usize = 128;
+const MAX_TAG_BYTES: usize = 100;
+/// The list of all fits one message, even if JSON escapes every byte.
+const MAX_KEPT_BYTES: usize = 16 << 10;

@@ -40,6 +40,8 @@ pub enum Request {
     Kill(u64, Option<u8>),
     /// Like `Extend`, but with a second time it is then paused, and ends that much later.
     Expire(Duration, Option<Duration>),
+    /// Like `Pause`, but it then ends this long from now. When it resumes, its time limit starts again.
+    PauseFor(Duration),
     /// Answered with [`Reply::Note`]. The shim hangs up when the sandbox ends.
     Note,
     /// Keeps this as the note.
@@ -56,7 +58,7 @@ pub enum Request {
     Processes,
     /// Answered with [`Reply::Done`] and a socket for stdin and stdout, and last [`Reply::Finished`].
     Tool(Tool),
-    /// Answered with [`Reply::Done`] and a TCP socket that leads to this port through the gateway.
+    /// With one end of a TCP connection, which is to lead to this port through the gateway.
     Dial(u16),
 }
 
@@ -122,7 +124,7 @@ pub enum Tool {
         argument: String,
     },
     /// Talks to the job with this tag, on the abstract Unix socket of that name. What the job is denied
-    /// meanwhile is told as the tool's.
+    /// meanwhile is told as the tool's. If the client leaves in the middle of an answer, the job gets SIGINT.
     Call(String),
 }
 
@@ -131,7 +133,9 @@ impl Request {
     pub(crate) fn access(&self) -> Option<Access> {
         match self {
             Self::Status | Self::Usage => Some(Access::Look),
-            Self::Pause | Self::Resume | Self::Extend(_) | Self::Expire(..) => Some(Access::Manage),
+            Self::Pause | Self::PauseFor(_) | Self::Resume | Self::Extend(_) | Self::Expire(..) => {
+                Some(Access::Manage)
+            }
             Self::Exec(_)
             | Self::Forward(_)
             | Self::Jobs
@@ -191,7 +195,7 @@ pub enum Reply {
     },
     /// Like `Output`, in Base64.
     Data(u8, String),
-    /// The running jobs of [`Request::Start`], each with its pid.
+    /// The running jobs of [`Request::Start`], each with its pid. Long arguments and variables are cut.
     Processes(Vec<(u32, ProcessSpec)>),
     /// There is no such job.
     NoProcess,
@@ -229,6 +233,9 @@ pub struct Status {
     pub expires: Option<Timestamp>,
     /// Its processes stand still.
     pub paused: bool,
+    /// It was `outgate pause` that stopped them.
+    #[serde(default)]
+    pub paused_by_command: bool,
     /// The ports of `--publish`.
     pub published: Vec<Publish>,
 }

@@ -112,8 +112,8 @@ pub(super) async fn serve<T>(
                     running.push(run(claim, verb, options, stream).boxed_local());
                 }
                 Some(Heard { claim, call: Call::Other(caller), .. }) => match caller.request {
-                    Request::Pause | Request::Resume | Request::Extend(_) | Request::Expire(..)
-                    | Request::Snapshot(_) | Request::Narrow(_) | Request::Tool(_) => {
+                    Request::Pause | Request::PauseFor(_) | Request::Resume | Request::Extend(_)
+                    | Request::Expire(..) | Request::Snapshot(_) | Request::Narrow(_) | Request::Tool(_) => {
                         running.push(answer(claim, *caller).map(|()| (Verb::Request, None)).boxed_local());
                     }
                     Request::Start(_) => {

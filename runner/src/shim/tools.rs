@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use outgate_api::channel::{Receiver, Sender};
 use outgate_api::control::Command;
 use outgate_guest::protocol::{Launch, Report};
@@ -29,7 +30,7 @@ impl Commands<'_> {
         presence: &mut Receiver<Request>,
     ) -> Result<Reply, Error> {
         let (step, defaults) = (self.session.next_step(), self.instance.defaults(self.init));
-        let (command, detail, arguments, server) = match tool {
+        let (command, detail, arguments, called_job) = match tool {
             Tool::Files { verb, user, path, argument } => {
                 let detail = format!("{verb} {path} {argument}").trim_end().to_owned();
                 let user = user.unwrap_or_else(|| defaults.user.to_string_lossy().into());
@@ -40,7 +41,8 @@ impl Commands<'_> {
                 let Some(job) = job.filter(|it| it.is_running()) else {
                     return Ok(Reply::NoProcess);
                 };
-                ("call", format!("job {}", job.id), vec!["call".into(), tag], Some(job.id))
+                let pid = job.process.as_ref().map_or(0, |(pid, _)| *pid).to_string();
+                ("call", format!("job {}", job.id), vec!["call".into(), tag, pid], Some(job.id))
             }
         };
         if arguments.iter().any(|it| it.contains('\0') || it.len() > MAX_ARGUMENT_BYTES) {
@@ -68,24 +70,22 @@ impl Commands<'_> {
             }
             drop(theirs);
             let abandoned = async {
-                tokio::select! {
-                    // A tool ends with its stdin, and may have to tidy up.
-                    () = async { sleep((presence.recv().await, TIDYING).1).await } => {}
-                    () = self.cancelled() => {}
-                }
+                // A tool ends with its stdin, and may have to tidy up.
+                let left = presence.recv().then(|_| sleep(TIDYING));
+                tokio::select! { () = left => {}, () = self.cancelled() => {} }
             };
             let report = control.supervise(abandoned, None).await;
             complaint = stderr.next(Duration::ZERO);
             report.unwrap_or(Report::Killed(9))
         };
         let run = self.between_records(record, false, true, &launch, run);
-        let report = match server {
+        let report = match called_job {
             None => run.await?,
             Some(_) => {
                 let records =
                     self.session.records.subscribe(self.gateway, &self.instance.spec.name).await;
                 records
-                    .during((step, server), |line| said += &format!("outgate: {line}\n"), run)
+                    .during((step, called_job), |line| said += &format!("outgate: {line}\n"), run)
                     .await?
             }
         };

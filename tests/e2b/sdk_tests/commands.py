@@ -98,6 +98,18 @@ class Commands(Shared):
         said = [int(result.stdout) for result in asyncio.run(run_all())]
         self.assertEqual(said, list(range(100)))
 
+    def test_a_burst_of_large_commands_stops_at_the_limit_and_can_be_listed(self):
+        box, envs = self.create(), {f"V{it}": "x" * 100_000 for it in range(2)}
+
+        async def start_all():
+            own = await AsyncSandbox.connect(box.sandbox_id)
+            start = lambda: own.commands.run("exec sleep 900", background=True, envs=envs)
+            return await asyncio.gather(*(start() for _ in range(140)), return_exceptions=True)
+
+        refusals = [str(it) for it in asyncio.run(start_all()) if isinstance(it, Exception)]
+        self.assertEqual(["128 commands" in it for it in refusals], [True] * 12)
+        self.assertEqual([it.args[-1] for it in box.commands.list()], ["exec sleep 900"] * 128)
+
     def test_the_end_of_the_sandbox_ends_its_streams(self):
         box = self.create()
         process = box.commands.run("sleep 985", background=True)

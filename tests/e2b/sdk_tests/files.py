@@ -19,9 +19,9 @@ class Files(Shared):
         self.assertEqual((written.name, written.path), ("blob", "/home/user/blob"))
         self.assertTrue(files.read("blob", format="bytes", gzip=True) == blob)
         self.assertTrue(b"".join(files.read("blob", format="stream")) == blob)
-        many = [{"path": f'many/"{it}"', "data": str(it)} for it in range(20)]
+        many = [{"path": f'many/"{it}"\\a', "data": str(it)} for it in range(20)]
         self.assertEqual(len(files.write_files(many)), 20)
-        self.assertEqual(files.read('many/"19"'), "19")
+        self.assertEqual(files.read('many/"19"\\a'), "19")
         self.assertIn("Name:", files.read("/proc/self/status"))
 
     def test_new_files_belong_to_their_user_and_old_ones_keep_their_mode(self):
@@ -33,6 +33,18 @@ class Files(Shared):
             "sudo stat -c %U:%a /opt/a /opt/a/b /root/of-root script; cat script"
         )
         self.assertEqual(said.split(), ["user:755", "user:644", "root:644", "user:750", "new"])
+
+    def test_a_write_goes_through_links(self):
+        self.run_command("mkdir ln; cd ln; echo long > a; ln a hard; ln -s /tmp/target dangling")
+        self.box.files.write("ln/a", "1")
+        self.box.files.write("ln/dangling", "2")
+        said = self.run_command("cat ln/hard /tmp/target; stat -c %U /tmp/target; ls -A ln")
+        self.assertEqual(said.split(), ["12user", "a", "dangling", "hard"])
+
+    def test_a_folder_moves_to_another_file_system(self):
+        self.box.files.write("/dev/shm/folder/a", "x")
+        self.box.files.rename("/dev/shm/folder", "moved")
+        self.assertEqual(self.run_command("cat moved/a; ls /dev/shm"), "x")
 
     def test_entries_are_described_listed_moved_and_removed(self):
         files = self.box.files
@@ -76,15 +88,17 @@ class Files(Shared):
     def test_an_upload_that_breaks_off_changes_nothing(self):
         def broken():
             yield b"x" * 1_000_000
+            self.box.files.write("retried", "whole")
             raise OSError("the source has failed")
 
         self.box.files.write("precious", "kept")
-        for path in "precious", "partial":
+        for path in "precious", "partial", "retried":
             with self.assertRaises((OSError, httpx.HTTPError)):
                 httpx.post(self.box.upload_url(path), content=broken())
         self.wait_until(lambda: "\0write\0" not in self.run_command("cat /proc/*/cmdline; true"))
         self.assertEqual(self.box.files.read("precious"), "kept")
-        self.assertFalse(self.box.files.exists("partial"))
+        self.assertEqual(self.box.files.read("retried"), "whole")
+        self.assertNotRegex(self.run_command("ls -A"), "partial|upload")
 
     def test_a_signed_url_opens_one_file_in_one_way_for_a_while(self):
         box, other = self.box, self.create()
@@ -110,6 +124,7 @@ class Files(Shared):
         files.write("watched/old", "x")
         watcher = files.watch_dir("watched", recursive=True)
         files.write("watched/old", "y")
+        files.write("watched/fresh", "y")
         self.run_command("cd watched; mkdir -p a/b; touch a/b/c; mv old new; rm new")
 
         def has_all():
@@ -118,6 +133,7 @@ class Files(Shared):
             return set(wanted) <= set(seen)
 
         self.wait_until(has_all)
+        self.assertEqual(seen[:3], [("write", "old"), ("create", "fresh"), ("write", "fresh")])
         self.assertFalse([name for _, name in seen if "outgate" in name])
         watcher.stop()
         if IS_NEWEST:

@@ -58,9 +58,36 @@ class Interpreter(Shared):
 
     def test_a_timeout_interrupts_the_code_and_keeps_the_state(self):
         self.box.run_code("import time; kept = 7")
-        with self.assertRaises(TimeoutException):
-            self.box.run_code("time.sleep(900)", timeout=1)
-        self.assertEqual(self.box.run_code("kept").text, "7")
+        holds_the_gil = "import re; re.match('(a+)+$', 'a' * 90 + 'b')"
+        for code in "time.sleep(900)", holds_the_gil, "import os; os.system('sleep 900')":
+            with self.assertRaises(TimeoutException):
+                self.box.run_code(code, timeout=1)
+            self.assertEqual(self.box.run_code("kept").text, "7")
+
+    def test_code_that_times_out_in_the_queue_neither_runs_nor_interrupts(self):
+        first = "import os, time\nprint('in')\nwhile not os.path.exists('go'): time.sleep(.05)\n1"
+
+        def queue(_):
+            with self.assertRaises(TimeoutException):
+                self.box.run_code("has_run = True", timeout=1)
+            self.wait_until(lambda: self.run_command("ps -eo args").count("/dev/init call") == 1)
+            self.box.files.write("go", "")
+
+        self.assertEqual(self.box.run_code(first, on_stdout=queue).text, "1")
+        self.assertEqual(self.box.run_code("has_run").error.name, "NameError")
+
+    def test_a_forked_child_ends_with_its_cell(self):
+        code = (
+            "import os, sys\nif not (child := os.fork()): sys.exit(3)\nos.waitpid(child, 0)[1] >> 8"
+        )
+        self.assertEqual(self.box.run_code(code).text, "3")
+
+    def test_modules_of_the_folder_are_found_but_hide_no_standard_one(self):
+        for name in "token", "json", "mine":
+            self.box.files.write(f"/tmp/own/{name}.py", "value = 5")
+        context = self.box.create_code_context(cwd="/tmp/own")
+        self.addCleanup(self.box.remove_code_context, context)
+        self.assertEqual(self.box.run_code("import mine; mine.value", context=context).text, "5")
 
     def test_an_interpreter_that_dies_says_so_and_comes_back(self):
         self.assertEqual(self.box.run_code("import os; os._exit(1)").error.name, "KernelDied")

@@ -33,6 +33,8 @@ class Network(Case):
         self.assertIn("hello", self.fetch(box, "good.example"))
         box.update_network({"deny_out": ["203.0.113.0/24"]})
         self.assertIn("denied", self.fetch(box, "unlisted.example"))
+        box.update_network({"allow_out": []})
+        self.assertIn("narrowed", self.fetch(box, "unlisted.example"))
         closed = self.create(allow_internet_access=False)
         self.assertIn("narrowed", self.fetch(closed, "unlisted.example"))
 

@@ -80,6 +80,57 @@ fn a_callers_update_undoes_nothing_of_the_operators_and_outlives_the_daemon() ->
 }
 
 #[test]
+fn only_the_operator_ends_their_pause_and_a_resume_brings_the_timeout_back() -> Result<()> {
+    let lab = lab()?;
+    let server = Server::start(&lab, "")?;
+    let id =
+        server.python("box = Sandbox.create(timeout=900); box.pause(); print(box.sandbox_id)")?;
+    let outgate = |verb: &str| lab.outgate().args([verb, &id]).read();
+    let post = |route, body| server.call("POST", &format!("/sandboxes/{id}/{route}"), body);
+
+    outgate("resume")?;
+    let info = server.call("GET", &format!("/sandboxes/{id}"), "")?.1;
+    let end: jiff::Timestamp = serde_json::from_value(info["endAt"].clone())?;
+    assert!(end.duration_since(jiff::Timestamp::now()).as_secs() <= 900, "{info}");
+    assert_contains(&post("pause", r#"{"timeout": 5}"#)?.1.to_string(), "`timeout`");
+
+    outgate("pause")?;
+    let (status, answer) = post("connect", "{}")?;
+    assert_contains(&answer.to_string(), "the operator has paused");
+    assert_eq!(status, 409);
+    outgate("resume")?;
+    assert_eq!(post("connect", "{}")?.0, 200);
+    Ok(())
+}
+
+#[test]
+fn a_spent_share_of_the_journal_costs_no_sandbox_its_files() -> Result<()> {
+    let lab = lab()?;
+    let daemon = lab.daemon_with(|it| it.env("OUTGATE_JOURNAL_SHARE", "64 KiB"))?;
+    let server = Server::start_as(&lab, lab.outgate(), "")?;
+    let ids = server.python(
+        "idle, busy = Sandbox.create(lifecycle={'on_timeout': 'pause'}), Sandbox.create()
+try:
+    [busy.files.exists('x' * 200) for _ in range(500)]
+except Exception as error:
+    assert 'journal_share' in str(error), error
+    busy.pause()
+    print(idle.sandbox_id, busy.sandbox_id)",
+    )?;
+    let (idle, busy) = ids.split_once(' ').context("the share was not spent")?;
+    lab.outgate().args(["extend", idle, "--ttl", "1ms"]).read()?;
+    for id in [idle, busy] {
+        lab.journal().wait_for(&json!({"sandbox": id, "command": "pause", "exit_status": 0}))?;
+        assert_eq!(server.call("GET", &format!("/sandboxes/{id}"), "")?.1["state"], "paused");
+    }
+
+    // A daemon that is down is not the caller's fault.
+    drop(daemon);
+    assert_eq!(server.call("POST", &format!("/sandboxes/{idle}/connect"), "{}")?.0, 503);
+    Ok(())
+}
+
+#[test]
 fn a_key_that_leaves_the_file_takes_its_tokens_with_it() -> Result<()> {
     let lab = lab()?;
     let server = Server::start(&lab, "")?;

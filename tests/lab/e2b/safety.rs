@@ -21,6 +21,7 @@ fn it_does_not_start_unless_it_is_safe() -> Result<()> {
         ("--listen 127.0.0.1:0 --key-file keys --policy bad.yaml", "is not a port"),
         ("--listen 127.0.0.1:0 --key-file keys --template a=snapshot:b", "no snapshot named b"),
         ("--listen 127.0.0.1:0 --key-file keys --memory 1m", "at least 8 MiB"),
+        ("--listen 127.0.0.1:0 --key-file keys --key-memory 512m", "less than one sandbox takes"),
     ] {
         let serve = lab.outgate().arg("serve").args(flags.split(' '));
         assert_fails(serve.with(|it| it.current_dir(lab.path(""))).read(), complaint);
@@ -124,11 +125,18 @@ try:
     box.files.write('full', os.urandom(80_000_000))
 except Exception as error:
     print(type(error).__name__, box.files.exists('full'))
+box.files.write('old', 'kept')
+try:
+    box.files.write('old', os.urandom(80_000_000))
+except Exception:
+    print(box.files.read('old'))
+box.files.write('old', os.urandom(40_000_000))
+box.files.remove('old')
 box.files.write('some', os.urandom(20_000_000))
 box.create_snapshot()",
         id(&made[1])?
     ))?;
-    assert_eq!(said, "NotEnoughSpaceException False");
+    assert_eq!(said, "NotEnoughSpaceException False\nkept");
     refused("{}", "--key-disk")
 }
 
@@ -143,7 +151,9 @@ fn a_bad_request_is_told_its_fault_and_makes_nothing() -> Result<()> {
     let lab = lab()?;
     let server = Server::start(&lab, "")?;
     let large = format!(r#"{{"envVars": {{"A": "{}"}}}}"#, "x".repeat(1 << 20));
+    let long = format!(r#"{{"envVars": {{"A": "{}"}}}}"#, "x".repeat(200_000));
     for (body, status, complaint) in [
+        (&*long, 400, "128 KiB"),
         ("{", 400, "EOF"),
         (r#"{"timeout": -1}"#, 400, "timeout"),
         (r#"{"timeout": 99999999999}"#, 400, "`timeout` is above"),

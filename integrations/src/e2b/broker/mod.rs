@@ -16,7 +16,10 @@ use futures_util::stream::{FuturesUnordered, StreamExt};
 use outgate_api::channel;
 use outgate_api::control::Layer;
 use outgate_api::roles::Role;
-use outgate_runner::{GatewayChoice, Registry, SandboxSpec};
+use outgate_runner::{
+    GatewayChoice, Registry, Runtime, SandboxSpec, find_firecracker, find_qemu, find_runc,
+    find_runsc,
+};
 use rustix::net::sockopt;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::process::{Child, Command};
@@ -75,6 +78,14 @@ pub async fn serve(
     let mut trial = options.base.clone();
     (trial.memory, trial.cpus, trial.disk) = (usual.memory, usual.cpus.into(), Some(usual.disk));
     trial.validate()?;
+    if Registry::is_privileged() {
+        match trial.runtime {
+            Runtime::Container => find_runc(),
+            Runtime::Gvisor(_) => find_runsc(),
+            Runtime::Qemu => find_qemu(),
+            Runtime::Firecracker => find_firecracker(),
+        }?;
+    }
     complete_templates(&mut options);
     let listener =
         listen(options.listen).with_context(|| format!("cannot listen on {}", options.listen))?;

@@ -1,13 +1,17 @@
 //! The server's tasks. The server may have been subverted, so each is checked here.
 
+use std::io;
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use outgate_api::channel;
 use outgate_api::control::Layer;
 use outgate_api::roles::KEY_LABEL;
-use outgate_api::secret::Secret;
-use outgate_runner::{GatewayChoice, GatewayLease, Given, Registry, Shim, Snapshot, Snapshots};
+use outgate_runner::requests::Request;
+use outgate_runner::{
+    Call, GatewayChoice, GatewayLease, Given, Registry, Shim, Snapshot, Snapshots,
+};
 use tokio::sync::{Mutex, Semaphore};
 use tokio::task::spawn_blocking;
 use tracing::warn;
@@ -15,7 +19,9 @@ use tracing::warn;
 use super::Options;
 use super::files::Files;
 use crate::e2b::keys::Key;
-use crate::e2b::messages::{Answer, Done, KeyTask, MAX_MESSAGE_BYTES, Order, Saved, Task, is_id};
+use crate::e2b::messages::{
+    Answer, Done, KeyTask, MAX_MESSAGE_BYTES, SandboxOrder, Saved, Task, is_id,
+};
 use crate::e2b::problem::{Kind, Problem};
 use crate::e2b::snapshot_name::SnapshotName;
 
@@ -61,13 +67,17 @@ impl<F: AsyncFn() -> anyhow::Result<GatewayChoice>> Broker<F> {
     pub(super) async fn answer(&self, socket: OwnedFd) -> Option<()> {
         let (mut answers, mut tasks) =
             channel::open::<Answer, _>(socket, MAX_MESSAGE_BYTES).ok()?;
-        let mut shim = None;
+        let mut sockets = Vec::new();
         let answer = match tasks.recv().await.ok()??.0 {
             Task::Credentials => Ok(Done::Credentials(self.files.read_again())),
             Task::Ids => self.ids().await.map(Done::Ids),
-            Task::For(key, task) => self.perform(key, task, &mut shim).await,
+            Task::SocketPair => socket_pair().map_err(Problem::from).map(|pair| {
+                sockets.extend(pair.map(OwnedFd::from));
+                Done::Nothing
+            }),
+            Task::For(key, task) => self.perform(key, task, &mut sockets).await,
         };
-        answers.send(&answer, shim.as_ref().map(AsFd::as_fd).as_slice()).await.ok()
+        answers.send(&answer, &Vec::from_iter(sockets.iter().map(AsFd::as_fd))).await.ok()
     }
 
     async fn ids(&self) -> Result<Vec<String>, Problem> {
@@ -80,21 +90,17 @@ impl<F: AsyncFn() -> anyhow::Result<GatewayChoice>> Broker<F> {
         Ok(names.into_iter().filter(|name| is_id(name)).collect())
     }
 
-    async fn perform(&self, key: Key, task: KeyTask, shim: &mut Option<OwnedFd>) -> Answer {
+    async fn perform(&self, key: Key, task: KeyTask, sockets: &mut Vec<OwnedFd>) -> Answer {
         let registry = self.registry.clone().acting_for(key.name.clone(), "e2b");
         match task {
-            KeyTask::Connect(id) | KeyTask::Remove(id) | KeyTask::Snapshot(id, _)
-                if !is_id(&id) =>
-            {
-                return Err(Problem::gone());
-            }
             KeyTask::Create(order) => self.create(&registry, key, *order).await?,
-            KeyTask::Connect(id) => {
-                let (uid, _turn) = (self.options.server_uid, self.connects.acquire().await);
-                *shim = Some(blocking(move || registry.connect_for(&id, uid)).await?);
+            KeyTask::Connect(id) => sockets.push(self.connect(&registry, &id).await?),
+            KeyTask::Remove(id) => {
+                self.require_own(&registry, &id).await?;
+                blocking(move || outgate_runner::remove(&registry, &id)).await?;
             }
-            KeyTask::Remove(id) => blocking(move || outgate_runner::remove(&registry, &id)).await?,
             KeyTask::Snapshot(id, name) => {
+                self.require_own(&registry, &id).await?;
                 let (before, tag) = (self.snapshots(&key).await?, name.new_tag(&key.owner));
                 Shim { registry: &registry, name: &id }.snapshot(&tag).await?;
                 self.remove_snapshots(before, &name).await?;
@@ -119,16 +125,34 @@ impl<F: AsyncFn() -> anyhow::Result<GatewayChoice>> Broker<F> {
         Ok(Done::Nothing)
     }
 
-    async fn create(&self, registry: &Registry, key: Key, order: Order) -> Result<(), Problem> {
-        let Order { id, template, resources, seconds, env, network, note } = order;
+    /// A connection to a shim, which answers only if the sandbox was made for the server's uid.
+    async fn connect(&self, registry: &Registry, id: &str) -> Result<OwnedFd, Problem> {
+        if !is_id(id) {
+            return Err(Problem::gone());
+        }
+        let (registry, id, uid) = (registry.clone(), id.to_owned(), self.options.server_uid);
+        let _turn = self.connects.acquire().await;
+        blocking(move || registry.connect_for(&id, uid)).await
+    }
+
+    /// Fails unless the server could reach the sandbox itself.
+    async fn require_own(&self, registry: &Registry, id: &str) -> Result<(), Problem> {
+        let call = Call::send(id, self.connect(registry, id).await?, &Request::Status, &[]).await;
+        call.map_err(|_| Problem::gone())?.next().await.map(drop).ok_or_else(Problem::gone)
+    }
+
+    async fn create(
+        &self,
+        registry: &Registry,
+        key: Key,
+        order: SandboxOrder,
+    ) -> Result<(), Problem> {
+        let SandboxOrder { id, template, resources, seconds, env, network, note } = order;
         let most = self.options.limits.most;
-        let is_header = |it: &Secret| {
-            it.header.is_some() && it.value.is_some() && it.file.is_none() && it.command.is_none()
-        };
         if !is_id(&id)
             || resources.memory > most.memory
             || resources.cpus > most.cpus
-            || !network.secrets.iter().all(is_header)
+            || !network.has_only_header_secrets()
         {
             return Err(Kind::Forbidden.because("the operator does not allow such a sandbox"));
         }
@@ -210,10 +234,24 @@ impl<F: AsyncFn() -> anyhow::Result<GatewayChoice>> Broker<F> {
     }
 }
 
+/// Two ends of a connection over loopback, since the gateway takes only TCP.
+fn socket_pair() -> io::Result<[TcpStream; 2]> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+    let client = TcpStream::connect_timeout(&listener.local_addr()?, Duration::from_secs(1))?;
+    client.set_nodelay(true)?;
+    loop {
+        // Anyone on the host could have connected first.
+        let (server, peer) = listener.accept()?;
+        if peer == client.local_addr()? {
+            return Ok([server, client]);
+        }
+    }
+}
+
 async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, outgate_runner::Error> + Send + 'static,
 ) -> Result<T, Problem> {
-    Ok(spawn_blocking(work).await.map_err(std::io::Error::from)??)
+    Ok(spawn_blocking(work).await.map_err(io::Error::from)??)
 }
 
 const TEMPLATE_LABEL: &str = "e2b.template";

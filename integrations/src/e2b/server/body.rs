@@ -19,15 +19,48 @@ use crate::e2b::problem::{Kind, Problem};
 pub(super) struct Reader {
     body: Body,
     unread: BytesMut,
-    /// The key's share of our memory.
+    /// For the latest message.
+    share: Share,
+}
+
+/// A part of one key's budget of our memory.
+pub(super) struct Share {
     budget: Arc<Semaphore>,
-    /// What the latest message has taken of it.
-    taken: Vec<OwnedSemaphorePermit>,
+    taken: Option<OwnedSemaphorePermit>,
+}
+
+impl Share {
+    pub(super) fn of(budget: Arc<Semaphore>) -> Self {
+        Self { budget, taken: None }
+    }
+
+    pub(super) fn grow(&mut self, bytes: usize) -> Result<(), Problem> {
+        let full = |_| Kind::Busy.because("this key has too many large requests under way");
+        let count = u32::try_from(bytes).unwrap_or(u32::MAX);
+        let mut more = Arc::clone(&self.budget).try_acquire_many_owned(count).map_err(full)?;
+        self.taken.take().into_iter().for_each(|before| more.merge(before));
+        self.taken = Some(more);
+        Ok(())
+    }
+
+    /// It is given back once the bytes have been sent.
+    pub(super) fn cover(self, bytes: Vec<u8>) -> Bytes {
+        struct Covered {
+            bytes: Vec<u8>,
+            _share: Share,
+        }
+        impl AsRef<[u8]> for Covered {
+            fn as_ref(&self) -> &[u8] {
+                &self.bytes
+            }
+        }
+        Bytes::from_owner(Covered { bytes, _share: self })
+    }
 }
 
 impl Reader {
     pub(super) fn new(body: Body, budget: Arc<Semaphore>) -> Self {
-        Self { body, unread: BytesMut::new(), budget, taken: Vec::new() }
+        Self { body, unread: BytesMut::new(), share: Share::of(budget) }
     }
 
     /// The whole body. An empty one reads as `{}`.
@@ -47,7 +80,7 @@ impl Reader {
         &mut self,
         limit: usize,
     ) -> Result<Option<T>, Problem> {
-        self.taken.clear();
+        self.share.taken = None;
         let cut = || Kind::Invalid.because("the stream ends in the middle of a message");
         self.fill(5).await?;
         let (flags, length) = match self.unread.first_chunk() {
@@ -70,13 +103,7 @@ impl Reader {
     async fn fill(&mut self, wanted: usize) -> Result<bool, Problem> {
         while self.unread.len() < wanted {
             let Some(chunk) = next_chunk(&mut self.body).await? else { return Ok(false) };
-            let count = u32::try_from(chunk.len()).unwrap_or(u32::MAX);
-            let full = |_| Kind::Busy.because("this key has too many large requests under way");
-            let share = Arc::clone(&self.budget).try_acquire_many_owned(count).map_err(full)?;
-            match self.taken.last_mut() {
-                Some(taken) => taken.merge(share),
-                None => self.taken.push(share),
-            }
+            self.share.grow(chunk.len())?;
             self.unread.extend_from_slice(&chunk);
         }
         Ok(true)

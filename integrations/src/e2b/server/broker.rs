@@ -1,7 +1,7 @@
 //! The server's end of its talk with the broker.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
@@ -15,22 +15,22 @@ use crate::e2b::messages::{Answer, Done, KeyTask, MAX_MESSAGE_BYTES, Saved, Task
 use crate::e2b::problem::Problem;
 
 #[derive(Clone)]
-pub(super) struct Broker(Arc<Mutex<Sender<()>>>);
+pub(super) struct BrokerClient(Arc<Mutex<Sender<()>>>);
 
-impl Broker {
+impl BrokerClient {
     pub(super) fn new(sender: Sender<()>) -> Self {
         Self(Arc::new(sender.into()))
     }
 
-    pub(super) async fn ask(&self, task: &Task) -> Result<(Done, Option<OwnedFd>), Problem> {
+    pub(super) async fn ask(&self, task: &Task) -> Result<(Done, Vec<OwnedFd>), Problem> {
         let (ours, theirs) = UnixStream::pair()?;
         self.0.lock().await.send(&(), &[theirs.as_fd()]).await.map_err(io::Error::other)?;
         drop(theirs);
         let (mut tasks, mut answers) = channel::open::<_, Answer>(ours.into(), MAX_MESSAGE_BYTES)?;
         tasks.send(task, &[]).await.map_err(io::Error::other)?;
         let answer = answers.recv().await.map_err(io::Error::other)?;
-        let (answer, mut sockets) = answer.ok_or(io::Error::other("the broker did not answer"))?;
-        Ok((answer?, sockets.pop()))
+        let (answer, sockets) = answer.ok_or(io::Error::other("the broker did not answer"))?;
+        Ok((answer?, sockets))
     }
 
     pub(super) async fn perform(&self, key: &Key, task: KeyTask) -> Result<Done, Problem> {
@@ -50,9 +50,11 @@ impl Broker {
         key: &Key,
         id: &str,
         request: &Request,
+        sockets: &[BorrowedFd<'_>],
     ) -> Result<Call, Problem> {
         let connect = KeyTask::Connect(id.into());
-        let shim = self.ask(&Task::For(key.clone(), connect)).await?.1.ok_or_else(Problem::gone)?;
-        Call::send(id, shim, request, &[]).await.map_err(|_| Problem::gone())
+        let shim =
+            self.ask(&Task::For(key.clone(), connect)).await?.1.pop().ok_or_else(Problem::gone)?;
+        Call::send(id, shim, request, sockets).await.map_err(|_| Problem::gone())
     }
 }

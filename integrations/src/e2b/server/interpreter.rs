@@ -75,7 +75,7 @@ pub(super) async fn respond(
     Ok(Json(answer).into_response())
 }
 
-/// The kernel writes the response. If our client leaves, the kernel interrupts the code.
+/// The kernel writes the response. If our client leaves, the tool interrupts the code.
 async fn execute(sandbox: &Sandbox, execution: Execution) -> Result<Response, Problem> {
     let Execution { code, context_id, language, env_vars } = execution;
     check_language(language.as_deref())?;

@@ -4,7 +4,10 @@ Each connection to the abstract socket that its argument names sends one line of
 E2B's form. If the sandbox has IPython, that runs the code, and brings magics and `!` commands.
 """
 
-from __future__ import annotations
+import sys
+
+# The working folder comes after the standard library, so that a `token.py` there breaks nothing.
+sys.path[:] = filter(None, sys.path)
 
 import ast
 import base64
@@ -20,7 +23,6 @@ import select
 import signal
 import socket
 import struct
-import sys
 import threading
 import time
 import traceback
@@ -41,6 +43,7 @@ FORMATS = {
     "application/javascript": ("javascript", "_repr_javascript_"),
 }
 PLOTS = "outgate_plots"
+PID = os.getpid()
 
 
 class Output:
@@ -59,13 +62,15 @@ class Output:
         sys.stdout = open(1, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
         threading.Thread(target=self.pump, daemon=True).start()
 
-    def emit(self, kind: str, **fields: object) -> None:
+    def emit(self, kind: str, is_last: bool = False, **fields: object) -> None:
         for stream in sys.stdout, sys.stderr:
             with contextlib.suppress(Exception):
                 stream.flush()
         with self.lock:
             self.drain()
             self.send({"type": kind, **fields})
+            if is_last:
+                self.client = None
 
     def show(self, bundle: dict[str, Any], is_main: bool = False) -> None:
         """Sends one result, which `bundle` has in several types of content."""
@@ -80,6 +85,7 @@ class Output:
         self.emit("result", is_main_result=is_main, **fields)
 
     def fail(self, error: BaseException, trace: list[str]) -> None:
+        end_if_forked(error)
         self.emit("error", name=type(error).__name__, value=str(error), traceback="".join(trace))
 
     def pump(self) -> None:
@@ -140,6 +146,7 @@ def ipython(output: Output) -> Callable[[str], None]:
     shells = importlib.import_module("IPython.core.interactiveshell")
     shell = shells.InteractiveShell.instance(config=config)
     shell.system = shell.system_raw
+    shell.ask_exit = sys.exit
     shell.enable_gui = lambda gui=None: None
     shell.display_formatter.active_types = shell.display_formatter.format_types
     shell.displayhook.write_output_prompt = lambda: None
@@ -225,8 +232,15 @@ class Kernel:
             request = json.loads(lines.readline())
         self.count += 1
         self.output.client = client
-        threading.Thread(target=self.watch, args=[client], daemon=True).start()
-        steps: list[Callable[[], None]] = [lambda: self.run(request["code"]), self.plots.show]
+        # From this first line on, we get SIGINT if the client leaves.
+        self.output.emit("number_of_executions", execution_count=self.count)
+
+        def run() -> None:
+            # It may have left while it waited for its turn.
+            if not has_left(client):
+                self.run(request["code"])
+
+        steps: list[Callable[[], None]] = [run, self.plots.show]
         for step in steps:
             try:
                 try:
@@ -238,21 +252,31 @@ class Kernel:
             except BaseException as error:  # noqa: BLE001
                 trace = traceback.format_exception(type(error), error, error.__traceback__)
                 self.output.fail(error, [it for it in trace if 'File "<string>"' not in it])
-        self.output.emit("number_of_executions", execution_count=self.count)
-        with self.output.lock:
-            self.output.send({"type": "end_of_execution"})
-            self.output.client = None
-
-    def watch(self, client: socket.socket) -> None:
-        """Interrupts the code of a client that has left."""
-        with contextlib.suppress(OSError):
-            client.recv(1)
-        if self.running is client:
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+            end_if_forked(SystemExit(0))
+        self.output.emit("end_of_execution", is_last=True)
 
     def interrupt(self, *_: object) -> None:
-        if self.running:
+        # The signal may have been meant for code that has ended since.
+        if self.running and has_left(self.running):
             raise KeyboardInterrupt
+
+
+def end_if_forked(cause: BaseException) -> None:
+    """A child of the code must not go on as a second interpreter."""
+    if os.getpid() == PID:
+        return
+    status = (cause.code or 0) if isinstance(cause, SystemExit) else cause
+    with contextlib.suppress(Exception):
+        sys.stdout.flush()
+        if not isinstance(status, int):
+            print(repr(status), file=sys.stderr, flush=True)
+    os._exit(status if isinstance(status, int) else 1)
+
+
+def has_left(client: socket.socket) -> bool:
+    hang_up = select.poll()
+    hang_up.register(client, select.POLLIN)
+    return bool(hang_up.poll(0))
 
 
 def main() -> None:
@@ -263,6 +287,9 @@ def main() -> None:
     # Its globals must outlive its place in `sys.modules`.
     _this = sys.modules["__main__"]
     kernel = Kernel()
+    if "" not in sys.path:
+        is_packages = [it.endswith("-packages") for it in sys.path] + [True]
+        sys.path.insert(is_packages.index(True), "")
     while True:
         client, _ = listener.accept()
         with client:

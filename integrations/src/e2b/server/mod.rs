@@ -33,7 +33,7 @@ use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
 use self::body::Drained;
-use self::broker::Broker;
+use self::broker::BrokerClient;
 use self::state::Server;
 use super::messages::{Done, MAX_MESSAGE_BYTES, Setup, Task};
 
@@ -46,7 +46,7 @@ pub fn run_server(control: OwnedFd, threads: usize) -> anyhow::Result<()> {
         let Some((setup, mut sockets)) = from_broker.recv().await? else { return Ok(()) };
         let listener =
             TcpListener::from_std(sockets.pop().context("there is no listener")?.into())?;
-        let server = Server::new(setup, Broker::new(tasks));
+        let server = Server::new(setup, BrokerClient::new(tasks));
         let serve = async {
             server.adopt_sandboxes().await.map_err(|problem| anyhow::anyhow!(problem.1))?;
             tokio::join!(accept(listener, &server), follow_credentials(&server));

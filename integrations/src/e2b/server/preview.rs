@@ -11,13 +11,12 @@ use axum::response::Response;
 use hyper::client::conn::http1;
 use hyper::upgrade;
 use hyper_util::rt::TokioIo;
-use outgate_runner::requests::Request as ShimRequest;
 use tokio::io::copy_bidirectional;
 use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
-use super::sandbox::{MAX_PREVIEWS, Sandbox, hear, is_same, unexpected};
+use super::sandbox::{MAX_PREVIEWS, Sandbox, is_same};
 use crate::e2b::problem::{Kind, Problem};
 
 pub(super) const ACCESS_TOKEN: &str = "x-access-token";
@@ -37,9 +36,7 @@ pub(super) async fn relay(
     };
     let place = timeout(QUEUE_PATIENCE, Arc::clone(&sandbox.previews).acquire_owned()).await;
     let place = place.ok().and_then(Result::ok).ok_or_else(full)?;
-    let mut call = sandbox.call(&ShimRequest::Dial(port)).await?;
-    let refused = |Problem(_, why)| Kind::Unreachable.because(why);
-    let socket = hear(&mut call).await.map_err(refused)?.1.ok_or_else(unexpected)?;
+    let socket = sandbox.dial(port).await?;
     rustix::io::ioctl_fionbio(&socket, true).map_err(std::io::Error::from)?;
     let stream = TokioIo::new(TcpStream::from_std(socket.into())?);
 

@@ -136,5 +136,9 @@ async fn counted(
     let full =
         |_| Kind::OverLimit.because(format!("this key has {MAX_REQUESTS} requests under way"));
     let place = Arc::clone(&account.requests).try_acquire_owned().map_err(full)?;
-    Ok(work.await?.map(|body| Body::new(body.map_err(move |error| (&place, error).1))))
+    let keep_place = move |error| {
+        let _place = &place;
+        error
+    };
+    Ok(work.await?.map(|body| Body::new(body.map_err(keep_place))))
 }

@@ -1,24 +1,27 @@
 //! One sandbox, and what is asked of its shim.
 
 use std::collections::HashMap;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use futures_util::stream::{BoxStream, Peekable};
 use jiff::Timestamp;
+use outgate_api::client::NO_DAEMON;
 use outgate_runner::requests::{MAX_REQUEST_BYTES, Reply, Request};
 use outgate_runner::{Call, Status};
 use subtle::ConstantTimeEq;
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::Semaphore;
 
-use super::broker::Broker;
+use super::broker::BrokerClient;
 use super::note::Note;
 use super::usage::History;
+use crate::e2b::messages::Task;
 use crate::e2b::problem::{Kind, Problem};
 
 pub(super) struct Sandbox {
     pub(super) id: String,
-    broker: Broker,
+    broker: BrokerClient,
     note: Mutex<Arc<Note>>,
     /// Held while it is paused, resumed or otherwise changed.
     pub(super) changing: tokio::sync::Mutex<()>,
@@ -26,15 +29,17 @@ pub(super) struct Sandbox {
     pub(super) interpreter: tokio::sync::Mutex<()>,
     pub(super) history: Mutex<History>,
     /// The changes that wait for a client which polls, by the id of its watcher.
-    pub(super) watchers: Mutex<HashMap<String, mpsc::Receiver<Result<serde_json::Value, Problem>>>>,
+    pub(super) watchers: Mutex<HashMap<String, Watcher>>,
     /// Anyone may open a public port, and must leave the shim calls for commands.
     pub(super) previews: Arc<Semaphore>,
     /// Every request asks for the status first, so a burst of them waits here and not in the shim.
     turns: Semaphore,
 }
 
+type Watcher = Peekable<BoxStream<'static, Result<serde_json::Value, Problem>>>;
+
 impl Sandbox {
-    pub(super) fn new(id: String, note: Note, broker: Broker) -> Self {
+    pub(super) fn new(id: String, note: Note, broker: BrokerClient) -> Self {
         Self {
             id,
             broker,
@@ -64,7 +69,16 @@ impl Sandbox {
                 Kind::TooLarge.because("the request is larger than the 2 MiB that a sandbox takes")
             );
         }
-        self.broker.call(&self.note().key, &self.id, request).await
+        self.broker.call(&self.note().key, &self.id, request, &[]).await
+    }
+
+    /// A TCP connection to one of its ports, through the gateway.
+    pub(super) async fn dial(&self, port: u16) -> Result<OwnedFd, Problem> {
+        let pair = self.broker.ask(&Task::SocketPair).await?.1;
+        let [theirs, ours] = <[_; 2]>::try_from(pair).map_err(|_| unexpected())?;
+        let (key, dial) = (&self.note().key, &Request::Dial(port));
+        let mut call = self.broker.call(key, &self.id, dial, &[theirs.as_fd()]).await?;
+        hear(&mut call).await.map(|_| ours).map_err(|it| Kind::Unreachable.because(it.1))
     }
 
     pub(super) async fn ask(&self, request: &Request) -> Result<Reply, Problem> {
@@ -94,8 +108,11 @@ impl Sandbox {
     /// Has it run for at least this many seconds from now, and tells whether it was paused.
     pub(super) async fn resume(&self, seconds: u64) -> Result<bool, Problem> {
         let _turn = self.changing.lock().await;
-        let Status { paused, expires, .. } = self.status().await?;
-        if paused {
+        let Status { paused, paused_by_command, expires, .. } = self.status().await?;
+        if paused_by_command {
+            let why = "the operator has paused the sandbox, and only `outgate resume` ends that";
+            return Err(Kind::Conflict.because(why));
+        } else if paused {
             self.ask(&Request::Resume).await?;
         }
         let left = expires.map(|it| it.duration_since(Timestamp::now()).unsigned_abs());
@@ -128,6 +145,7 @@ impl Sandbox {
 /// The next reply, with its socket.
 pub(super) async fn hear(call: &mut Call) -> Result<(Reply, Option<OwnedFd>), Problem> {
     match call.next().await.ok_or_else(Problem::gone)? {
+        (Reply::Refused(why), _) if why.contains(NO_DAEMON) => Err(Kind::Busy.because(why)),
         (Reply::Refused(why), _) => Err(Kind::Invalid.because(why)),
         (Reply::NoProcess, _) => Err(Kind::NotFound.because("there is no such process")),
         reply => Ok(reply),

@@ -4,15 +4,16 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use futures_util::StreamExt;
+use futures_util::{FutureExt, StreamExt};
 use outgate_api::tls::{certificates, server_config};
 use outgate_common::text::size;
 use outgate_runner::requests::{Reply, Request};
 use tokio::sync::Semaphore;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
+use tracing::warn;
 
-use super::broker::Broker;
+use super::broker::BrokerClient;
 use super::note::Note;
 use super::sandbox::{Sandbox, hear, lock};
 use super::usage::History;
@@ -21,7 +22,7 @@ use crate::e2b::messages::{Credentials, Domain, Done, Limits, Setup, Task};
 use crate::e2b::problem::{Kind, Problem};
 
 pub(super) struct Server {
-    pub(super) broker: Broker,
+    pub(super) broker: BrokerClient,
     pub(super) domain: Option<Domain>,
     pub(super) port: u16,
     pub(super) templates: Vec<String>,
@@ -48,12 +49,12 @@ pub(super) struct Account {
 struct Holdings {
     sandboxes: HashMap<String, Arc<Sandbox>>,
     /// What is being made, by its id.
-    reserved: HashMap<String, Claim>,
+    reserved: HashMap<String, Allocation>,
 }
 
 /// What a new sandbox or snapshot counts against its key.
 #[derive(Default)]
-pub(super) struct Claim {
+pub(super) struct Allocation {
     pub(super) owner: String,
     pub(super) sandboxes: u64,
     pub(super) memory: u64,
@@ -61,13 +62,13 @@ pub(super) struct Claim {
     pub(super) idempotency_key: Option<String>,
 }
 
-/// A claim stands until this is dropped.
+/// An allocation stands until this is dropped.
 pub(super) struct Reservation(Arc<Server>, String);
 
 impl Server {
     pub(super) fn new(
         Setup { domain, port, templates, limits, credentials }: Setup,
-        broker: Broker,
+        broker: BrokerClient,
     ) -> Arc<Self> {
         let (accounts, tls, holdings) = Default::default();
         let server = Self { broker, domain, port, templates, limits, accounts, tls, holdings };
@@ -104,6 +105,12 @@ impl Server {
         lock(&self.accounts).get(owner).cloned()
     }
 
+    /// Leaves out the tag of one of the operator's templates, which have only the default one.
+    pub(super) fn template<'a>(&self, name: &'a str) -> &'a str {
+        let untagged = name.strip_suffix(":default");
+        untagged.filter(|name| self.templates.iter().any(|it| it == name)).unwrap_or(name)
+    }
+
     pub(super) fn sandbox(&self, id: &str) -> Option<Arc<Sandbox>> {
         lock(&self.holdings).sandboxes.get(id).cloned()
     }
@@ -116,18 +123,33 @@ impl Server {
     /// Takes up the sandboxes of an earlier server.
     pub(super) async fn adopt_sandboxes(self: &Arc<Self>) -> Result<(), Problem> {
         let (Done::Ids(ids), _) = self.broker.ask(&Task::Ids).await? else { return Ok(()) };
-        let nobody = &Key { owner: String::new(), name: "outgate serve".into() };
-        let adopt = |id: String| async move {
-            let ask =
-                async { hear(&mut self.broker.call(nobody, &id, &Request::Note).await?).await };
-            if let Ok(Ok((Reply::Note(text), _))) = tokio::time::timeout(SHIM_PATIENCE, ask).await
-                && let Some(note) = Note::read(&text)
-            {
-                self.add(id, note);
-            }
-        };
+        // One that is slow to answer is taken up while we serve.
+        let adopt = |id| timeout(SHIM_PATIENCE, tokio::spawn(Arc::clone(self).adopt(id))).map(drop);
         futures_util::stream::iter(ids).for_each_concurrent(32, adopt).await;
         Ok(())
+    }
+
+    async fn adopt(self: Arc<Self>, id: String) {
+        let nobody = &Key { owner: String::new(), name: "outgate serve".into() };
+        let ask =
+            async || hear(&mut self.broker.call(nobody, &id, &Request::Note, &[]).await?).await;
+        let text = loop {
+            match ask().await {
+                Ok((Reply::Note(text), _)) => break text,
+                // It has ended, or is not ours.
+                Err(problem) if problem == Problem::gone() => return,
+                other => {
+                    warn!(id, error = other.err().map(|it| it.1), "cannot take up a sandbox yet")
+                }
+            }
+            sleep(SHIM_PATIENCE).await;
+        };
+        match Note::read(&text) {
+            Some(note) => drop(self.add(id, note)),
+            None => {
+                warn!(id, "this version of the server did not make a sandbox, and leaves it alone")
+            }
+        }
     }
 
     /// Lists a sandbox until it has ended.
@@ -148,25 +170,25 @@ impl Server {
         lock(&self.holdings).sandboxes.remove(id);
     }
 
-    /// Refuses a claim that would take its key past a limit. The key's snapshots take `saved` bytes.
+    /// Refuses an allocation that would take its key past a limit. The key's snapshots take `saved` bytes.
     pub(super) fn reserve(
         self: &Arc<Self>,
         id: &str,
-        claim: Claim,
+        allocation: Allocation,
         saved: u64,
     ) -> Result<Reservation, Problem> {
         let (mut holdings, limits) = (lock(&self.holdings), self.limits);
-        let made = Vec::from_iter(holdings.sandboxes.values().map(|it| Claim::of(&it.note())));
+        let made = Vec::from_iter(holdings.sandboxes.values().map(|it| Allocation::of(&it.note())));
         let own = Vec::from_iter(
-            made.iter().chain(holdings.reserved.values()).filter(|it| it.owner == claim.owner),
+            made.iter().chain(holdings.reserved.values()).filter(|it| it.owner == allocation.owner),
         );
-        if claim.idempotency_key.is_some()
-            && own.iter().any(|it| it.idempotency_key == claim.idempotency_key)
+        if allocation.idempotency_key.is_some()
+            && own.iter().any(|it| it.idempotency_key == allocation.idempotency_key)
         {
             return Err(Kind::Busy.because("a sandbox with this Idempotency-Key is starting"));
         }
-        let sum = |part: fn(&Claim) -> u64| {
-            own.iter().fold(part(&claim), |sum, it| sum.saturating_add(part(it)))
+        let sum = |part: fn(&Allocation) -> u64| {
+            own.iter().fold(part(&allocation), |sum, it| sum.saturating_add(part(it)))
         };
         for (total, most, flag, spell) in [
             (
@@ -180,17 +202,18 @@ impl Server {
         ] {
             if total > most {
                 return Err(Kind::OverLimit.because(format!(
-                    "this key would be past the operator's --key-{flag} of {}; paused sandboxes count too",
+                    "this key would be past the operator's --key-{flag} of {}; paused sandboxes count too, \
+                     and so do snapshots on the disk",
                     spell(most)
                 )));
             }
         }
-        holdings.reserved.insert(id.into(), claim);
+        holdings.reserved.insert(id.into(), allocation);
         Ok(Reservation(Arc::clone(self), id.into()))
     }
 }
 
-impl Claim {
+impl Allocation {
     pub(super) fn of(Note { key, resources, idempotency_key, .. }: &Note) -> Self {
         let (owner, idempotency_key) = (key.owner.clone(), idempotency_key.clone());
         Self {

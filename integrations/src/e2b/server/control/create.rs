@@ -11,11 +11,11 @@ use serde::Deserialize;
 
 use super::lifecycle::{check_memory_is_kept, check_retention, check_timeout};
 use super::network::Egress;
-use super::{Answer, Call, Others, show};
-use crate::e2b::messages::{KeyTask, Limits, Order, Resources, new_id};
+use super::{ApiCall, Others, Outcome, show};
+use crate::e2b::messages::{KeyTask, Limits, Resources, SandboxOrder, new_id};
 use crate::e2b::problem::{Kind, Problem};
 use crate::e2b::server::note::Note;
-use crate::e2b::server::state::Claim;
+use crate::e2b::server::state::Allocation;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -58,7 +58,7 @@ struct AutoResume {
     enabled: bool,
 }
 
-pub(super) async fn create(call: &Call<'_>) -> Answer {
+pub(super) async fn create(call: &ApiCall<'_>) -> Outcome {
     let (server, key) = (call.server, call.key);
     let (order, note) = call.json::<NewSandbox>()?.check(call)?;
     let is_same =
@@ -70,7 +70,7 @@ pub(super) async fn create(call: &Call<'_>) -> Answer {
 
     let saved = server.broker.snapshots(key).await?.iter().map(|it| it.size).sum();
     let (id, _reservation) =
-        (order.id.clone(), server.reserve(&order.id, Claim::of(&note), saved)?);
+        (order.id.clone(), server.reserve(&order.id, Allocation::of(&note), saved)?);
     server.broker.perform(key, KeyTask::Create(order.into())).await?;
     let sandbox = server.add(id, note.clone());
     if note.auto_pause {
@@ -80,7 +80,7 @@ pub(super) async fn create(call: &Call<'_>) -> Answer {
 }
 
 impl NewSandbox {
-    fn check(self, call: &Call) -> Result<(Order, Note), Problem> {
+    fn check(self, call: &ApiCall) -> Result<(SandboxOrder, Note), Problem> {
         self.others.refuse()?;
         check_memory_is_kept("autoPauseMemory", self.auto_pause_memory)?;
         let Network { allow_public_traffic, expose_localhost_ports, mask_request_host, mut egress } =
@@ -113,6 +113,10 @@ impl NewSandbox {
                 "`envVars` has an empty name, a name with `=`, or a NUL character",
             ),
             (
+                env.iter().all(|(name, value)| name.len() + value.len() + 2 <= MAX_VARIABLE_BYTES),
+                "`envVars` has a variable above the 128 KiB that Linux takes",
+            ),
+            (
                 kept.map(|text| text.len() + 8).sum::<usize>() <= MAX_METADATA_BYTES,
                 "`metadata` is larger than 64 KiB",
             ),
@@ -127,7 +131,7 @@ impl NewSandbox {
         let note = Note {
             version: Note::VERSION,
             key: call.key.clone(),
-            template: self.template.unwrap_or_else(|| "base".into()),
+            template: call.server.template(self.template.as_deref().unwrap_or("base")).into(),
             started: Timestamp::now(),
             resources: resources(self.cpu_count, self.memory, call.server.limits)?,
             metadata,
@@ -143,7 +147,7 @@ impl NewSandbox {
             network: egress.show(),
             allow_internet_access: egress.allow_internet_access,
         };
-        let order = Order {
+        let order = SandboxOrder {
             id: new_id(),
             template: note.template.clone(),
             resources: note.resources,
@@ -176,4 +180,5 @@ fn resources(
 }
 
 const MIN_MEMORY: u64 = 64 << 20;
+const MAX_VARIABLE_BYTES: usize = 128 << 10;
 const MAX_METADATA_BYTES: usize = 64 << 10;

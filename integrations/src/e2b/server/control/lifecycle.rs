@@ -4,29 +4,14 @@ use axum::Json;
 use axum::http::StatusCode;
 use axum::response::IntoResponse;
 use outgate_runner::requests::Request;
-use serde::Deserialize;
 
-use super::{Answer, Call, Others, show};
+use super::{ApiCall, Others, Outcome, show};
 use crate::e2b::messages::KeyTask;
 use crate::e2b::problem::{Kind, Problem};
 use crate::e2b::server::note::{MAX_RETENTION, Note};
 use crate::e2b::server::sandbox::{Sandbox, USUAL_TIMEOUT};
 
-/// The body of any of these requests.
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Change {
-    timeout: Option<u64>,
-    memory: Option<bool>,
-    paused_retention_seconds: Option<u64>,
-    /// No daemon runs in the sandbox, so none can be unwell.
-    #[serde(rename = "requireHealthyGuest")]
-    _require_healthy_guest: Option<bool>,
-    #[serde(flatten)]
-    others: Others,
-}
-
-pub(super) async fn kill(call: &Call<'_>, sandbox: &Sandbox) -> Answer {
+pub(super) async fn kill(call: &ApiCall<'_>, sandbox: &Sandbox) -> Outcome {
     let removed = call.server.broker.perform(call.key, KeyTask::Remove(sandbox.id.clone())).await;
     if removed.is_err() && sandbox.status().await.is_ok() {
         removed?;
@@ -35,36 +20,36 @@ pub(super) async fn kill(call: &Call<'_>, sandbox: &Sandbox) -> Answer {
     Ok(StatusCode::NO_CONTENT.into_response())
 }
 
-pub(super) async fn connect(call: &Call<'_>, sandbox: &Sandbox) -> Answer {
-    let timeout = check_timeout(read(call)?.timeout.filter(|it| *it > 0))?;
+pub(super) async fn connect(call: &ApiCall<'_>, sandbox: &Sandbox) -> Outcome {
+    let timeout = check_timeout(read(call, Some("timeout"))?.filter(|it| *it > 0))?;
     let status = if sandbox.resume(timeout).await? { StatusCode::CREATED } else { StatusCode::OK };
     Ok((status, Json(show::handle(call, sandbox))).into_response())
 }
 
-pub(super) async fn set_timeout(call: &Call<'_>, sandbox: &Sandbox) -> Answer {
-    let timeout =
-        read(call)?.timeout.ok_or_else(|| Kind::Invalid.because("`timeout` is missing"))?;
+pub(super) async fn set_timeout(call: &ApiCall<'_>, sandbox: &Sandbox) -> Outcome {
+    let timeout = read(call, Some("timeout"))?
+        .ok_or_else(|| Kind::Invalid.because("`timeout` is missing"))?;
     let _turn = sandbox.changing.lock().await;
     require_running(sandbox).await?;
     sandbox.set_timeout(check_timeout(Some(timeout))?).await?;
     Ok(StatusCode::NO_CONTENT.into_response())
 }
 
-pub(super) async fn pause(call: &Call<'_>, sandbox: &Sandbox) -> Answer {
-    read(call)?;
+pub(super) async fn pause(call: &ApiCall<'_>, sandbox: &Sandbox) -> Outcome {
+    read(call, None)?;
     let _turn = sandbox.changing.lock().await;
     require_running(sandbox).await?;
-    sandbox.ask(&Request::Pause).await?;
-    sandbox.retain().await?;
+    sandbox.ask(&Request::PauseFor(sandbox.note().paused_lifetime())).await?;
     Ok(StatusCode::NO_CONTENT.into_response())
 }
 
-pub(super) async fn set_retention(call: &Call<'_>, sandbox: &Sandbox) -> Answer {
-    let retention = check_retention(read(call)?.paused_retention_seconds)?;
+pub(super) async fn set_retention(call: &ApiCall<'_>, sandbox: &Sandbox) -> Outcome {
+    let retention = check_retention(read(call, Some("pausedRetentionSeconds"))?)?;
     let _turn = sandbox.changing.lock().await;
     sandbox.set_note(Note { retention, ..Note::clone(&sandbox.note()) }).await?;
     let status = sandbox.status().await?;
     match status.expires.filter(|_| !status.paused) {
+        None if status.paused_by_command => {}
         Some(end) => {
             sandbox
                 .set_timeout(
@@ -101,10 +86,14 @@ pub(super) fn check_memory_is_kept(key: &str, is_kept: Option<bool>) -> Result<(
     }
 }
 
-fn read(call: &Call<'_>) -> Result<Change, Problem> {
-    let change: Change = call.json()?;
-    change.others.refuse()?;
-    check_memory_is_kept("memory", change.memory).map(|()| change)
+/// The number that the body has as `key`. Whatever else it asks for is refused.
+fn read(call: &ApiCall<'_>, key: Option<&str>) -> Result<Option<u64>, Problem> {
+    let mut body: Others = call.json()?;
+    check_memory_is_kept("memory", body.take("memory")?)?;
+    // No daemon runs in the sandbox, so none can be unwell.
+    body.take::<bool>("requireHealthyGuest")?;
+    let number = key.map_or(Ok(None), |key| body.take(key))?;
+    body.refuse().map(|()| number)
 }
 
 async fn require_running(sandbox: &Sandbox) -> Result<(), Problem> {

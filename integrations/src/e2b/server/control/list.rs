@@ -8,7 +8,7 @@ use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Answer, Call, show};
+use super::{ApiCall, Outcome, show};
 use crate::e2b::problem::{Kind, Problem};
 use crate::e2b::server::note::Note;
 
@@ -19,20 +19,20 @@ struct Filter {
     state: Option<String>,
     template: Option<String>,
     started_after: Option<Timestamp>,
-    order: Option<Order>,
+    order: Option<SandboxOrder>,
     limit: Option<usize>,
     next_token: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub(super) enum Order {
+pub(super) enum SandboxOrder {
     Asc,
     Desc,
 }
 
 /// The first generation lists only what runs, and has no pages.
-pub(super) async fn list(call: &Call<'_>, is_v2: bool) -> Answer {
+pub(super) async fn list(call: &ApiCall<'_>, is_v2: bool) -> Outcome {
     let Filter { metadata, state, template, started_after, order, limit, next_token } =
         call.query()?;
     let states = Vec::from_iter(
@@ -69,7 +69,7 @@ pub(super) async fn list(call: &Call<'_>, is_v2: bool) -> Answer {
     }
     page(
         entries,
-        order.unwrap_or(Order::Desc),
+        order.unwrap_or(SandboxOrder::Desc),
         limit.or((!is_v2).then_some(usize::MAX)),
         next_token,
     )
@@ -83,7 +83,7 @@ pub(super) fn position(time: Timestamp, id: &str) -> String {
 /// The entries that follow the position `after`. So one that comes or goes moves no other.
 pub(super) fn page(
     mut entries: Vec<(String, Value)>,
-    order: Order,
+    order: SandboxOrder,
     limit: Option<usize>,
     after: Option<String>,
 ) -> Result<Response, Problem> {
@@ -93,7 +93,8 @@ pub(super) fn page(
     {
         return Err(Kind::Invalid.because("`limit` is 0, or `nextToken` is not one of ours"));
     }
-    let compare = |a: &String, b: &String| if order == Order::Asc { a.cmp(b) } else { b.cmp(a) };
+    let compare =
+        |a: &String, b: &String| if order == SandboxOrder::Asc { a.cmp(b) } else { b.cmp(a) };
     entries.retain(|(own, _)| after.as_ref().is_none_or(|after| compare(own, after).is_gt()));
     entries.sort_by(|a, b| compare(&a.0, &b.0));
     let next = entries

@@ -26,7 +26,7 @@ use crate::e2b::keys::Key;
 use crate::e2b::problem::{Kind, Problem};
 
 /// One request, from the holder of `key`.
-struct Call<'a> {
+struct ApiCall<'a> {
     server: &'a Arc<Server>,
     key: &'a Key,
     head: &'a Parts,
@@ -37,13 +37,17 @@ struct Call<'a> {
 #[derive(Default, Deserialize)]
 struct Others(BTreeMap<String, Value>);
 
-type Answer = Result<Response, Problem>;
+type Outcome = Result<Response, Problem>;
 
-pub(super) async fn respond(server: &Arc<Server>, account: &Account, request: Request) -> Answer {
+pub(super) async fn respond(server: &Arc<Server>, account: &Account, request: Request) -> Outcome {
     let (head, body) = request.into_parts();
     let mut body = Reader::new(body, account.bytes.clone());
-    let call =
-        &Call { server, key: &account.key, head: &head, body: body.whole(MAX_BODY_BYTES).await? };
+    let call = &ApiCall {
+        server,
+        key: &account.key,
+        head: &head,
+        body: body.whole(MAX_BODY_BYTES).await?,
+    };
     let (is_v2, path) =
         head.uri.path().strip_prefix("/v2").map_or((false, head.uri.path()), |rest| (true, rest));
     let decode = |part| percent_encoding::percent_decode_str(part).decode_utf8_lossy();
@@ -63,7 +67,12 @@ pub(super) async fn respond(server: &Arc<Server>, account: &Account, request: Re
     answer.map_err(|problem| if problem == Problem::gone() { not_found() } else { problem })
 }
 
-async fn about_sandbox(call: &Call<'_>, sandbox: &Sandbox, method: &str, rest: &[&str]) -> Answer {
+async fn about_sandbox(
+    call: &ApiCall<'_>,
+    sandbox: &Sandbox,
+    method: &str,
+    rest: &[&str],
+) -> Outcome {
     match (method, rest) {
         ("GET", []) => show::info(call, sandbox).await,
         ("GET", ["metrics"]) => show::metrics(call, sandbox).await,
@@ -78,7 +87,7 @@ async fn about_sandbox(call: &Call<'_>, sandbox: &Sandbox, method: &str, rest: &
     }
 }
 
-impl Call<'_> {
+impl ApiCall<'_> {
     fn json<T: DeserializeOwned>(&self) -> Result<T, Problem> {
         body::parse(self.body)
     }
@@ -99,6 +108,11 @@ impl Call<'_> {
 }
 
 impl Others {
+    fn take<T: DeserializeOwned>(&mut self, key: &str) -> Result<Option<T>, Problem> {
+        serde_json::from_value(self.0.remove(key).unwrap_or_default())
+            .map_err(|error| Kind::Invalid.because(format!("{key}: {error}")))
+    }
+
     /// Refuses the first that asks for anything.
     fn refuse(&self) -> Result<(), Problem> {
         let is_empty = |value: &Value| match value {

@@ -17,7 +17,7 @@ use outgate_runner::requests::Request;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Answer, Call, Others};
+use super::{ApiCall, Others, Outcome};
 use crate::e2b::problem::{Kind, Problem};
 use crate::e2b::server::note::Note;
 use crate::e2b::server::sandbox::Sandbox;
@@ -48,7 +48,7 @@ struct Transform {
 }
 
 /// It replaces all that was chosen before, and holds for open connections too.
-pub(super) async fn update(call: &Call<'_>, sandbox: &Sandbox) -> Answer {
+pub(super) async fn update(call: &ApiCall<'_>, sandbox: &Sandbox) -> Outcome {
     let egress: Egress = call.json()?;
     let _turn = sandbox.changing.lock().await;
     sandbox.ask(&Request::Narrow(egress.narrowing()?)).await?;
@@ -91,7 +91,8 @@ impl Egress {
         let entries = entries.collect::<Result<Vec<_>, _>>()?;
 
         // Whoever gives a name, or a list and nothing to deny, means it as an allowlist.
-        let is_list = holes.len() < allowed.len() || (denied.is_empty() && !allowed.is_empty());
+        let is_list =
+            holes.len() < allowed.len() || (denied.is_empty() && self.allow_out.is_some());
         let is_closed = is_list
             || self.allow_internet_access == Some(false)
             || denied.iter().any(is_everything);
@@ -225,9 +226,10 @@ mod tests {
         let (all, nothing) = ("0.0.0.0/0", json!({ "only": [], "deny": [] }));
         for (options, expected) in [
             (
-                json!({ "allow_internet_access": true, "allowOut": [], "dnsServers": [] }),
+                json!({ "allow_internet_access": true, "denyOut": [], "dnsServers": [] }),
                 json!(null),
             ),
+            (json!({ "allowOut": [] }), nothing.clone()),
             (json!({ "denyOut": [all], "allowOut": [all] }), json!(null)),
             (json!({ "denyOut": [all] }), nothing.clone()),
             (json!({ "denyOut": ["0.0.0.0/1", "128.0.0.0/1"] }), nothing.clone()),

@@ -7,7 +7,7 @@ use outgate_runner::Status;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Answer, Call};
+use super::{ApiCall, Outcome};
 use crate::e2b::server::envd;
 use crate::e2b::server::sandbox::{Sandbox, lock};
 
@@ -18,7 +18,7 @@ struct Span {
     end: Option<i64>,
 }
 
-pub(super) async fn info(call: &Call<'_>, sandbox: &Sandbox) -> Answer {
+pub(super) async fn info(call: &ApiCall<'_>, sandbox: &Sandbox) -> Outcome {
     let (note, status) = (sandbox.note(), sandbox.status().await?);
     let mut network = note.network.clone();
     merge(&mut network, json!({ "allowPublicTraffic": note.is_public }));
@@ -34,7 +34,7 @@ pub(super) async fn info(call: &Call<'_>, sandbox: &Sandbox) -> Answer {
     Ok(Json(info).into_response())
 }
 
-pub(super) async fn metrics(call: &Call<'_>, sandbox: &Sandbox) -> Answer {
+pub(super) async fn metrics(call: &ApiCall<'_>, sandbox: &Sandbox) -> Outcome {
     let Span { start, end } = call.query()?;
     sandbox.sample().await?;
     let span = start.unwrap_or(i64::MIN)..=end.unwrap_or(i64::MAX);
@@ -42,7 +42,7 @@ pub(super) async fn metrics(call: &Call<'_>, sandbox: &Sandbox) -> Answer {
 }
 
 /// What a client needs to use it.
-pub(super) fn handle(call: &Call, sandbox: &Sandbox) -> Value {
+pub(super) fn handle(call: &ApiCall, sandbox: &Sandbox) -> Value {
     let (note, mut handle) = (sandbox.note(), identity(sandbox));
     let tokens =
         json!({ "envdAccessToken": note.access_token, "trafficAccessToken": note.traffic_token });
@@ -79,7 +79,7 @@ fn identity(sandbox: &Sandbox) -> Value {
 }
 
 /// What follows `PORT-ID.` in the names of sandboxes. Names below `localhost` need no DNS.
-fn domain(Call { server, head, .. }: &Call) -> String {
+fn domain(ApiCall { server, head, .. }: &ApiCall) -> String {
     let name = server.domain.as_ref().map_or("localhost", |domain| domain.name.as_str());
     // Behind a proxy or a tunnel, the client's port is not ours.
     let host = head

@@ -8,12 +8,12 @@ use outgate_runner::requests::{Reply, Request};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::list::{Order, page, position};
-use super::{Answer, Call, Others};
+use super::list::{SandboxOrder, page, position};
+use super::{ApiCall, Others, Outcome};
 use crate::e2b::messages::KeyTask;
 use crate::e2b::problem::{Kind, Problem};
 use crate::e2b::server::sandbox::{Sandbox, unexpected};
-use crate::e2b::server::state::Claim;
+use crate::e2b::server::state::Allocation;
 use crate::e2b::snapshot_name::SnapshotName;
 
 #[derive(Deserialize)]
@@ -34,9 +34,9 @@ struct Filter {
     next_token: Option<String>,
 }
 
-pub(super) async fn take(call: &Call<'_>, sandbox: &Sandbox) -> Answer {
+pub(super) async fn take(call: &ApiCall<'_>, sandbox: &Sandbox) -> Outcome {
     let NewSnapshot { name, memory, others } = call.json()?;
-    let Call { server, key, .. } = *call;
+    let ApiCall { server, key, .. } = *call;
     others.refuse()?;
     if memory == Some(true) {
         return Err(Problem::unsupported(
@@ -54,14 +54,15 @@ pub(super) async fn take(call: &Call<'_>, sandbox: &Sandbox) -> Answer {
         return Err(Kind::OverLimit.because(format!("this key has {MAX_SNAPSHOTS} snapshots")));
     }
     let Reply::Usage(usage) = sandbox.ask(&Request::Usage).await? else { return Err(unexpected()) };
-    let claim = Claim { owner: key.owner.clone(), disk: usage.disk, ..Claim::default() };
+    let allocation =
+        Allocation { owner: key.owner.clone(), disk: usage.disk, ..Allocation::default() };
     let _reservation =
-        server.reserve(&random::id::<8>(), claim, saved.iter().map(|it| it.size).sum())?;
+        server.reserve(&random::id::<8>(), allocation, saved.iter().map(|it| it.size).sum())?;
     server.broker.perform(key, KeyTask::Snapshot(sandbox.id.clone(), name.clone())).await?;
     Ok((StatusCode::CREATED, Json(describe(&name))).into_response())
 }
 
-pub(super) async fn list(call: &Call<'_>) -> Answer {
+pub(super) async fn list(call: &ApiCall<'_>) -> Outcome {
     let Filter { sandbox, name, limit, next_token } = call.query()?;
     let mut saved = call.server.broker.snapshots(call.key).await?;
     saved.retain(|it| sandbox.as_ref().is_none_or(|id| *id == it.sandbox));
@@ -70,10 +71,10 @@ pub(super) async fn list(call: &Call<'_>) -> Answer {
     });
     let entries =
         saved.iter().map(|it| (position(it.created, it.name.as_str()), describe(&it.name)));
-    page(entries.collect(), Order::Desc, limit, next_token)
+    page(entries.collect(), SandboxOrder::Desc, limit, next_token)
 }
 
-pub(super) async fn remove(call: &Call<'_>, name: &str) -> Answer {
+pub(super) async fn remove(call: &ApiCall<'_>, name: &str) -> Outcome {
     if call.server.templates.iter().any(|it| it == name) {
         return Err(Kind::Forbidden.because("that template is the operator's"));
     }
@@ -83,7 +84,7 @@ pub(super) async fn remove(call: &Call<'_>, name: &str) -> Answer {
 }
 
 /// Some frameworks build a template unless this finds one.
-pub(super) async fn find_template(call: &Call<'_>, name: &str) -> Answer {
+pub(super) async fn find_template(call: &ApiCall<'_>, name: &str) -> Outcome {
     let wanted = SnapshotName::parse(name).ok();
     let is_saved = call
         .server
@@ -92,7 +93,7 @@ pub(super) async fn find_template(call: &Call<'_>, name: &str) -> Answer {
         .await?
         .iter()
         .any(|it| Some(&it.name) == wanted.as_ref());
-    if !is_saved && !call.server.templates.iter().any(|it| it == name) {
+    if !is_saved && !call.server.templates.iter().any(|it| it == call.server.template(name)) {
         return Err(Kind::NotFound.because("there is no such template"));
     }
     Ok(Json(json!({ "templateID": name, "public": false })).into_response())

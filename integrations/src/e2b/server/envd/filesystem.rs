@@ -1,6 +1,10 @@
 //! Looking at files, moving and removing them, and watching folders. The init's tool does each in the
 //! sandbox, so no path ever means anything on the host.
 
+use std::iter;
+use std::pin::Pin;
+
+use futures_util::FutureExt;
 use futures_util::stream::{self, Stream, StreamExt, unfold};
 use jiff::Timestamp;
 use outgate_common::random;
@@ -8,11 +12,11 @@ use outgate_guest::records::{Change, FileEvent, FileInfo};
 use rustix::fs::FileType;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokio::sync::mpsc::{self, error::TryRecvError};
 
 use super::stream::{Messages, kept_alive};
-use super::{Rpc, unknown};
+use super::{Rpc, encode, unknown};
 use crate::e2b::problem::{Kind, Problem};
+use crate::e2b::server::body::Share;
 use crate::e2b::server::sandbox::lock;
 use crate::e2b::server::tool::Running;
 
@@ -49,36 +53,28 @@ pub(super) async fn answer(rpc: &mut Rpc<'_>, method: &str) -> Result<Value, Pro
         }
         "Remove" if path.is_empty() => Err(Kind::Invalid.because("the path is empty")),
         "Remove" => run(["remove", path, ""]).await?.finish().await.map(|_| json!({})),
-        "ListDir" => list(run(["list", path, &about.depth.to_string()]).await?).await,
         "CreateWatcher" => {
             let (changes, id) = (changes(rpc, &about).await?, random::id::<8>());
-            let (sender, receiver) = mpsc::channel(MAX_WAITING_CHANGES);
             let mut watchers = lock(&sandbox.watchers);
             if watchers.len() >= MAX_WATCHERS {
                 return Err(
                     Kind::OverLimit.because(format!("the sandbox has {MAX_WATCHERS} watchers"))
                 );
             }
-            watchers.insert(id.clone(), receiver);
-            tokio::spawn(async move {
-                let keep = changes.for_each(async |change| drop(sender.send(change).await));
-                tokio::select! { () = keep => {}, () = sender.closed() => {} }
-            });
+            // Changes wait in the sandbox, whose kernel tells when it has to drop some.
+            watchers.insert(id.clone(), changes.boxed().peekable());
             Ok(json!({ "watcherId": id }))
         }
         "GetWatcherEvents" => {
             let mut watchers = lock(&sandbox.watchers);
-            let watcher = watchers.get_mut(&about.watcher_id).ok_or_else(no_watcher)?;
-            let mut events = Vec::new();
-            while events.len() < MAX_WAITING_CHANGES {
-                match watcher.try_recv() {
-                    Ok(change) => events.push(change?),
-                    Err(TryRecvError::Disconnected) if events.is_empty() => {
-                        return Err(no_watcher());
-                    }
-                    Err(_) => break,
-                }
-            }
+            let mut watcher = Pin::new(watchers.get_mut(&about.watcher_id).ok_or_else(no_watcher)?);
+            let mut events = match watcher.next().now_or_never() {
+                Some(first) => vec![first.ok_or_else(no_watcher)??],
+                None => Vec::new(),
+            };
+            // An error waits for the next poll, so that the changes before it are not lost.
+            let more = || watcher.as_mut().next_if(Result::is_ok).now_or_never()??.ok();
+            events.extend(iter::from_fn(more).take(MAX_POLLED_CHANGES));
             Ok(json!({ "events": events }))
         }
         "RemoveWatcher" => lock(&sandbox.watchers)
@@ -125,18 +121,23 @@ async fn changes(
     }))
 }
 
-async fn list(mut tool: Running) -> Result<Value, Problem> {
-    let (mut entries, mut bytes) = (Vec::new(), 0);
+/// The answer, in JSON.
+pub(super) async fn list(rpc: &mut Rpc<'_>, share: &mut Share) -> Result<Vec<u8>, Problem> {
+    let About { path, depth, .. } = rpc.body.json(MAX_REQUEST_BYTES).await?;
+    let words = ["list", &path, &depth.to_string()];
+    let mut tool = Running::on_file(rpc.sandbox, rpc.user()?.as_deref(), words).await?;
+    let (mut text, mut count) = (br#"{"entries":["#.to_vec(), 0);
     while let Some(info) = tool.record(FileInfo::decode).await? {
-        bytes += ENTRY_BYTES + 2 * info.encode().len();
-        if bytes > MAX_LIST_BYTES {
-            let why =
-                format!("the list has more than {} entries; ask for less depth", entries.len());
+        if text.len() > MAX_LIST_BYTES {
+            let why = format!("the list has more than {count} entries; ask for less depth");
             return Err(Kind::TooLarge.because(why));
         }
-        entries.push(describe(info));
+        text.extend((count > 0).then_some(b','));
+        text.extend(encode(&describe(info), share)?);
+        count += 1;
     }
-    Ok(json!({ "entries": entries }))
+    text.extend(b"]}");
+    Ok(text)
 }
 
 pub(super) fn name_of(path: &str) -> &str {
@@ -172,13 +173,11 @@ pub(in crate::e2b::server) fn describe(info: FileInfo) -> Value {
 }
 
 const MAX_REQUEST_BYTES: usize = 1 << 20;
-/// Of a list in our memory: about 100,000 entries.
-const MAX_LIST_BYTES: usize = 128 << 20;
-/// What an entry takes there beside its text.
-const ENTRY_BYTES: usize = 1 << 10;
+/// About 200,000 entries.
+const MAX_LIST_BYTES: usize = 64 << 20;
 /// Of those that a client polls, for each sandbox.
 const MAX_WATCHERS: usize = 32;
-/// More wait in the sandbox, whose kernel tells when it has to drop some.
-const MAX_WAITING_CHANGES: usize = 1024;
+/// More wait for the next poll.
+const MAX_POLLED_CHANGES: usize = 1024;
 /// In the year 9999, where clients' times end.
 const MAX_NANOSECONDS: i128 = 253_400_000_000 * 1_000_000_000;

@@ -8,7 +8,6 @@ mod upload;
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::Request;
 use axum::http::header::{AUTHORIZATION, CONTENT_TYPE};
 use axum::http::{HeaderMap, Method, StatusCode};
@@ -21,7 +20,7 @@ pub(super) use self::process::{KERNEL_TAG, processes};
 pub(super) use self::transfer::{FileQuery, preflight};
 #[cfg(feature = "fuzz")]
 pub(super) use self::upload::{Inflater, Multipart};
-use super::body::Reader;
+use super::body::{Reader, Share};
 use super::sandbox::Sandbox;
 use super::state::Account;
 use crate::e2b::problem::{Kind, Problem};
@@ -54,6 +53,7 @@ pub(super) async fn respond(
     let kind = head.headers.get(CONTENT_TYPE).and_then(|it| it.to_str().ok()?.split(';').next());
     let mut rpc =
         Rpc { sandbox, headers: &head.headers, body: Reader::new(body, account.bytes.clone()) };
+    let mut share = Share::of(account.bytes.clone());
     let answer = match (kind, service) {
         (Some(stream::CONTENT_TYPE), _) => {
             let messages = match (service, method) {
@@ -65,15 +65,28 @@ pub(super) async fn respond(
             };
             return Ok(stream::respond(messages));
         }
-        (Some("application/json"), PROCESS) => process::answer(&mut rpc, method).await,
-        (Some("application/json"), FILESYSTEM) => filesystem::answer(&mut rpc, method).await,
+        (Some(JSON), PROCESS) => {
+            process::answer(&mut rpc, method).await.and_then(|it| encode(&it, &mut share))
+        }
+        (Some(JSON), FILESYSTEM) if method == "ListDir" => {
+            filesystem::list(&mut rpc, &mut share).await
+        }
+        (Some(JSON), FILESYSTEM) => {
+            filesystem::answer(&mut rpc, method).await.and_then(|it| encode(&it, &mut share))
+        }
         (_, PROCESS | FILESYSTEM) => Err(Problem::unsupported("that type of content", "send JSON")),
         _ => Err(unknown(head.uri.path())),
     };
     match answer {
         Err(problem) if problem.0 == Kind::Unreachable => Err(problem),
-        answer => Ok(answer.map_or_else(Problem::into_rpc_response, |it| Json(it).into_response())),
+        Err(problem) => Ok(problem.into_rpc_response()),
+        Ok(bytes) => Ok(([(CONTENT_TYPE, JSON)], share.cover(bytes)).into_response()),
     }
+}
+
+fn encode(value: &serde_json::Value, share: &mut Share) -> Result<Vec<u8>, Problem> {
+    let bytes = value.to_string().into_bytes();
+    share.grow(bytes.len()).map(|()| bytes)
 }
 
 impl Rpc<'_> {
@@ -108,5 +121,6 @@ fn unknown(what: &str) -> Problem {
     Kind::Unsupported.because(format!("Outgate does not support {what}"))
 }
 
+const JSON: &str = "application/json";
 const PROCESS: &str = "/process.Process";
 const FILESYSTEM: &str = "/filesystem.Filesystem";

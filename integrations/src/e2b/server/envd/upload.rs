@@ -144,11 +144,11 @@ impl Multipart {
             self.part = self.parser.next_field().await.map_err(not_a_form)?;
             match &self.part {
                 Some(part) if part.name() != Some("file") => {}
-                // Forms spell a quote so.
+                // Forms spell a quote and a backslash so.
                 part => {
-                    return Ok(part
-                        .as_ref()
-                        .map(|it| it.file_name().unwrap_or_default().replace("%22", "\"")));
+                    return Ok(part.as_ref().map(|it| {
+                        it.file_name().unwrap_or_default().replace("%22", "\"").replace(r"\\", r"\")
+                    }));
                 }
             }
         }
