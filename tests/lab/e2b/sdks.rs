@@ -121,7 +121,12 @@ fn gvisor_and_a_microvm_serve_too() -> Result<()> {
         share_vm_cache(&lab)?;
         let said = Server::start(&lab, &format!("--runtime {runtime} --memory 512m"))?.python(
             "box = Sandbox.create(request_timeout=900)
+box.files.write('a', 'older')
 box.files.write('a', 'text')
+try:
+    box.run_code('import time; time.sleep(900)', timeout=1)
+except Exception as error:
+    assert type(error).__name__ == 'TimeoutException'
 print(box.commands.run('cat a; echo; id -un').stdout, box.run_code('6 * 7').text)
 print(box.get_metrics()[-1].mem_used > 0, box.commands.run('curl -s a.test; true').stderr)",
         )?;
