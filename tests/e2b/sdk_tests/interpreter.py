@@ -76,6 +76,13 @@ class Interpreter(Shared):
         self.assertEqual(self.box.run_code(first, on_stdout=queue).text, "1")
         self.assertEqual(self.box.run_code("has_run").error.name, "NameError")
 
+    def test_a_timeout_while_the_interpreter_starts_harms_no_later_call(self):
+        box = self.create(envs={"PYTHONPATH": "/tmp/slow"})
+        box.files.write("/tmp/slow/sitecustomize.py", "import time; time.sleep(3)")
+        with self.assertRaises(TimeoutException):
+            box.run_code("import time; time.sleep(900)", timeout=1)
+        self.assertEqual(box.run_code("1").text, "1")
+
     def test_a_forked_child_ends_with_its_cell(self):
         code = (
             "import os, sys\nif not (child := os.fork()): sys.exit(3)\nos.waitpid(child, 0)[1] >> 8"

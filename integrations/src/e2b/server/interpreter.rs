@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
+use std::sync::Arc;
 
 use axum::Json;
 use axum::body::{Body, Bytes};
@@ -45,7 +46,7 @@ struct NewContext {
 }
 
 pub(super) async fn respond(
-    sandbox: &Sandbox,
+    sandbox: &Arc<Sandbox>,
     account: &Account,
     request: Request,
 ) -> Result<Response, Problem> {
@@ -76,7 +77,7 @@ pub(super) async fn respond(
 }
 
 /// The kernel writes the response. If our client leaves, the tool interrupts the code.
-async fn execute(sandbox: &Sandbox, execution: Execution) -> Result<Response, Problem> {
+async fn execute(sandbox: &Arc<Sandbox>, execution: Execution) -> Result<Response, Problem> {
     let Execution { code, context_id, language, env_vars } = execution;
     check_language(language.as_deref())?;
     let id = context_id.as_deref().unwrap_or(DEFAULT);
@@ -110,12 +111,18 @@ fn last_lines(said: Result<String, Problem>, tail: &[u8]) -> Bytes {
     said.into_iter().chain((tail != END).then_some(error)).flat_map(|it| line(&it)).collect()
 }
 
-async fn start_default(sandbox: &Sandbox) -> Result<(), Problem> {
-    let _turn = sandbox.interpreter.lock().await;
-    match contexts(sandbox).await?.contains_key(DEFAULT) {
-        true => Ok(()),
-        false => start(sandbox, DEFAULT, "~").await.map(drop),
-    }
+/// It goes on if our client leaves, or the next would find a kernel that does not listen yet.
+async fn start_default(sandbox: &Arc<Sandbox>) -> Result<(), Problem> {
+    let (turn, sandbox) =
+        (Arc::clone(&sandbox.interpreter).lock_owned().await, Arc::clone(sandbox));
+    let start = async move {
+        let _turn = turn;
+        match contexts(&sandbox).await?.contains_key(DEFAULT) {
+            true => Ok(()),
+            false => start(&sandbox, DEFAULT, "~").await.map(drop),
+        }
+    };
+    tokio::spawn(start).await.map_err(std::io::Error::from)?
 }
 
 /// Returns once the kernel listens.

@@ -26,7 +26,7 @@ pub(super) struct Sandbox {
     /// Held while it is paused, resumed or otherwise changed.
     pub(super) changing: tokio::sync::Mutex<()>,
     /// Held while the interpreter's default context is started.
-    pub(super) interpreter: tokio::sync::Mutex<()>,
+    pub(super) interpreter: Arc<tokio::sync::Mutex<()>>,
     pub(super) history: Mutex<History>,
     /// The changes that wait for a client which polls, by the id of its watcher.
     pub(super) watchers: Mutex<HashMap<String, Watcher>>,
