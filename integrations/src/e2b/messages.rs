@@ -61,9 +61,11 @@ pub struct Limits {
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(super) struct Credentials {
     pub(super) keys: Vec<Key>,
-    /// The PEM of the certificates, and that of their key.
-    pub(super) tls: Option<(Vec<u8>, Vec<u8>)>,
+    pub(super) tls: Option<Pems>,
 }
+
+/// The PEM of the certificates, and that of their key.
+pub(super) type Pems = (Vec<u8>, Vec<u8>);
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Task {

@@ -38,7 +38,7 @@ pub(super) struct Session {
 /// When a sandbox ends, on the clock that counts and on the one that people read.
 #[derive(Clone, Copy)]
 pub(super) struct Expiry {
-    pub(super) instant: Instant,
+    instant: Instant,
     pub(super) time: Timestamp,
     /// How far off it was when it was set.
     ttl: Duration,

@@ -11,7 +11,7 @@ use outgate_common::text::decode;
 use tracing::{info, warn};
 
 use crate::e2b::keys::{self, Key};
-use crate::e2b::messages::Credentials;
+use crate::e2b::messages::{Credentials, Pems};
 
 pub(super) struct Files {
     key_file: PathBuf,
@@ -34,7 +34,8 @@ impl Files {
         if mode & 0o004 != 0 {
             warn!(%path, "anyone on this host can read the key file");
         }
-        let current = Credentials { keys, tls: tls.as_ref().map(read_tls).transpose()? }.into();
+        let pems = tls.as_ref().map(|paths| read_tls(paths, None)).transpose()?;
+        let current = Credentials { keys, tls: pems }.into();
         Ok(Self { key_file, tls, current, complaints: RefCell::default() })
     }
 
@@ -52,7 +53,7 @@ impl Files {
         let tls = self
             .tls
             .as_ref()
-            .map(read_tls)
+            .map(|paths| read_tls(paths, before.tls.as_ref()))
             .transpose()
             .map_err(&mut complain)
             .unwrap_or(before.tls);
@@ -74,9 +75,13 @@ fn read_keys(path: &Path) -> anyhow::Result<Vec<Key>> {
     read().with_context(|| format!("cannot use the key file {}", path.display()))
 }
 
-fn read_tls((cert, key): &(PathBuf, PathBuf)) -> anyhow::Result<(Vec<u8>, Vec<u8>)> {
+/// What is the same as `checked` is not parsed again.
+fn read_tls((cert, key): &(PathBuf, PathBuf), checked: Option<&Pems>) -> anyhow::Result<Pems> {
     let about = |path: &Path| format!("cannot use {}", path.display());
     let pems = (read(cert).with_context(|| about(cert))?, read(key).with_context(|| about(key))?);
+    if checked == Some(&pems) {
+        return Ok(pems);
+    }
     let chain = certificates(&pems.0).map_err(|why| anyhow!(why).context(about(cert)))?;
     server_config(chain, &pems.1).map_err(|why| anyhow!(why).context(about(key)))?;
     Ok(pems)

@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures_util::stream::{BoxStream, Peekable};
 use jiff::Timestamp;
 use outgate_api::client::NO_DAEMON;
-use outgate_runner::requests::{MAX_REQUEST_BYTES, Reply, Request};
+use outgate_runner::requests::{MAX_REQUEST_BYTES, Reply, Request, Usage};
 use outgate_runner::{Call, Status};
 use subtle::ConstantTimeEq;
 use tokio::sync::Semaphore;
@@ -133,10 +133,15 @@ impl Sandbox {
         }
     }
 
+    pub(super) async fn usage(&self) -> Result<Usage, Problem> {
+        match self.ask(&Request::Usage).await? {
+            Reply::Usage(usage) => Ok(usage),
+            _ => Err(unexpected()),
+        }
+    }
+
     pub(super) async fn sample(&self) -> Result<(), Problem> {
-        let Reply::Usage(usage) = self.ask(&Request::Usage).await? else {
-            return Err(unexpected());
-        };
+        let usage = self.usage().await?;
         lock(&self.history).add(usage, Timestamp::now(), self.note().started);
         Ok(())
     }

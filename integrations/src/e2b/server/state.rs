@@ -18,22 +18,20 @@ use super::note::Note;
 use super::sandbox::{Sandbox, hear, lock};
 use super::usage::History;
 use crate::e2b::keys::Key;
-use crate::e2b::messages::{Credentials, Domain, Done, Limits, Setup, Task};
+use crate::e2b::messages::{Credentials, Domain, Done, Limits, Pems, Setup, Task};
 use crate::e2b::problem::{Kind, Problem};
 
 pub(super) struct Server {
     pub(super) broker: BrokerClient,
     pub(super) domain: Option<Domain>,
     pub(super) port: u16,
-    pub(super) templates: Vec<String>,
+    templates: Vec<String>,
     pub(super) limits: Limits,
     /// By owner.
     accounts: Mutex<HashMap<String, Account>>,
     tls: Mutex<Option<(Pems, TlsAcceptor)>>,
     holdings: Mutex<Holdings>,
 }
-
-type Pems = (Vec<u8>, Vec<u8>);
 
 /// A key that is in force, and its share of this process.
 #[derive(Clone)]
@@ -105,10 +103,14 @@ impl Server {
         lock(&self.accounts).get(owner).cloned()
     }
 
+    /// Whether it is one of the operator's.
+    pub(super) fn has_template(&self, name: &str) -> bool {
+        self.templates.iter().any(|it| it == name)
+    }
+
     /// Leaves out the tag of one of the operator's templates, which have only the default one.
     pub(super) fn template<'a>(&self, name: &'a str) -> &'a str {
-        let untagged = name.strip_suffix(":default");
-        untagged.filter(|name| self.templates.iter().any(|it| it == name)).unwrap_or(name)
+        name.strip_suffix(":default").filter(|name| self.has_template(name)).unwrap_or(name)
     }
 
     pub(super) fn sandbox(&self, id: &str) -> Option<Arc<Sandbox>> {

@@ -19,14 +19,14 @@ struct Filter {
     state: Option<String>,
     template: Option<String>,
     started_after: Option<Timestamp>,
-    order: Option<SandboxOrder>,
+    order: Option<SortOrder>,
     limit: Option<usize>,
     next_token: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub(super) enum SandboxOrder {
+pub(super) enum SortOrder {
     Asc,
     Desc,
 }
@@ -69,7 +69,7 @@ pub(super) async fn list(call: &ApiCall<'_>, is_v2: bool) -> Outcome {
     }
     page(
         entries,
-        order.unwrap_or(SandboxOrder::Desc),
+        order.unwrap_or(SortOrder::Desc),
         limit.or((!is_v2).then_some(usize::MAX)),
         next_token,
     )
@@ -83,7 +83,7 @@ pub(super) fn position(time: Timestamp, id: &str) -> String {
 /// The entries that follow the position `after`. So one that comes or goes moves no other.
 pub(super) fn page(
     mut entries: Vec<(String, Value)>,
-    order: SandboxOrder,
+    order: SortOrder,
     limit: Option<usize>,
     after: Option<String>,
 ) -> Result<Response, Problem> {
@@ -94,7 +94,7 @@ pub(super) fn page(
         return Err(Kind::Invalid.because("`limit` is 0, or `nextToken` is not one of ours"));
     }
     let compare =
-        |a: &String, b: &String| if order == SandboxOrder::Asc { a.cmp(b) } else { b.cmp(a) };
+        |a: &String, b: &String| if order == SortOrder::Asc { a.cmp(b) } else { b.cmp(a) };
     entries.retain(|(own, _)| after.as_ref().is_none_or(|after| compare(own, after).is_gt()));
     entries.sort_by(|a, b| compare(&a.0, &b.0));
     let next = entries

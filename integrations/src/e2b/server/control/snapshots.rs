@@ -4,15 +4,14 @@ use axum::Json;
 use axum::http::StatusCode;
 use axum::response::IntoResponse;
 use outgate_common::random;
-use outgate_runner::requests::{Reply, Request};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::list::{SandboxOrder, page, position};
+use super::list::{SortOrder, page, position};
 use super::{ApiCall, Others, Outcome};
 use crate::e2b::messages::KeyTask;
 use crate::e2b::problem::{Kind, Problem};
-use crate::e2b::server::sandbox::{Sandbox, unexpected};
+use crate::e2b::server::sandbox::Sandbox;
 use crate::e2b::server::state::Allocation;
 use crate::e2b::snapshot_name::SnapshotName;
 
@@ -45,7 +44,7 @@ pub(super) async fn take(call: &ApiCall<'_>, sandbox: &Sandbox) -> Outcome {
         ));
     }
     let name = SnapshotName::parse(&name.unwrap_or_else(random::id::<10>))?;
-    if server.templates.iter().any(|it| it == name.stem()) {
+    if server.has_template(name.stem()) {
         return Err(Kind::Conflict.because("one of the operator's templates has that name"));
     }
     let _turn = sandbox.changing.lock().await;
@@ -53,7 +52,7 @@ pub(super) async fn take(call: &ApiCall<'_>, sandbox: &Sandbox) -> Outcome {
     if saved.iter().filter(|it| it.name != name).count() >= MAX_SNAPSHOTS {
         return Err(Kind::OverLimit.because(format!("this key has {MAX_SNAPSHOTS} snapshots")));
     }
-    let Reply::Usage(usage) = sandbox.ask(&Request::Usage).await? else { return Err(unexpected()) };
+    let usage = sandbox.usage().await?;
     let allocation =
         Allocation { owner: key.owner.clone(), disk: usage.disk, ..Allocation::default() };
     let _reservation =
@@ -71,11 +70,11 @@ pub(super) async fn list(call: &ApiCall<'_>) -> Outcome {
     });
     let entries =
         saved.iter().map(|it| (position(it.created, it.name.as_str()), describe(&it.name)));
-    page(entries.collect(), SandboxOrder::Desc, limit, next_token)
+    page(entries.collect(), SortOrder::Desc, limit, next_token)
 }
 
 pub(super) async fn remove(call: &ApiCall<'_>, name: &str) -> Outcome {
-    if call.server.templates.iter().any(|it| it == name) {
+    if call.server.has_template(name) {
         return Err(Kind::Forbidden.because("that template is the operator's"));
     }
     let name = SnapshotName::parse(name).map_err(|Problem(_, why)| Kind::NotFound.because(why))?;
@@ -93,7 +92,7 @@ pub(super) async fn find_template(call: &ApiCall<'_>, name: &str) -> Outcome {
         .await?
         .iter()
         .any(|it| Some(&it.name) == wanted.as_ref());
-    if !is_saved && !call.server.templates.iter().any(|it| it == call.server.template(name)) {
+    if !is_saved && !call.server.has_template(call.server.template(name)) {
         return Err(Kind::NotFound.because("there is no such template"));
     }
     Ok(Json(json!({ "templateID": name, "public": false })).into_response())
