@@ -4,7 +4,7 @@ use std::fs;
 
 use rustix::process::Signal;
 
-use super::{KEY, OTHER_KEY, Server, daemon, echo};
+use super::{KEY, OTHER_KEY, PORT, Server, daemon, echo};
 use crate::support::*;
 
 #[test]
@@ -127,6 +127,27 @@ except Exception as error:
     // A daemon that is down is not the caller's fault.
     drop(daemon);
     assert_eq!(server.call("POST", &format!("/sandboxes/{idle}/connect"), "{}")?.0, 503);
+    Ok(())
+}
+
+#[test]
+fn a_renewed_certificate_is_taken_up_and_a_broken_one_is_not() -> Result<()> {
+    let lab = lab()?;
+    let server = Server::by_name(&lab, "")?;
+    let is_renewed = || {
+        let curl = lab.host().command("curl").args(["-sf", "--noproxy", "*", "--cacert"]);
+        let curl = curl.arg(lab.shared().join("ca.pem")).arg("--resolve");
+        curl.arg(format!("renewed.test:{PORT}:127.0.0.1"))
+            .arg(format!("https://renewed.test:{PORT}/health"))
+            .read()
+            .is_ok()
+    };
+    assert!(!is_renewed());
+    live::write_policy(&lab, lab.path("tls.pem"), lab.authority().identity("renewed.test")?)?;
+    wait_until("the new certificate be shown", is_renewed)?;
+    live::write_policy(&lab, lab.path("tls.pem"), "half a file")?;
+    wait_until("the mistake be logged", || server.log().contains("no valid PEM certificate"))?;
+    assert!(is_renewed());
     Ok(())
 }
 
