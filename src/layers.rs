@@ -72,6 +72,14 @@ impl SandboxLayers {
         Ok(vec![Layer::Text(self.compile(options)?.1.to_yaml(Mode::Audit))])
     }
 
+    /// Allows every request to `host` by a request rule, so that each is read and recorded.
+    pub(crate) fn inspect(&mut self, host: &str) {
+        self.rules.allow.push(format!(
+            "{{host: {}, http: [{{path: /**}}]}}",
+            outgate_policy::yaml_string(host)
+        ));
+    }
+
     /// Also returns a layer for each `--policy`.
     fn compile(&self, options: &Options) -> anyhow::Result<(Vec<Layer>, Policy)> {
         let mut folder = PathBuf::new();

@@ -4,7 +4,7 @@ use std::env;
 use std::ffi::{CString, OsString};
 use std::os::unix::ffi::OsStrExt;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use outgate_api::secret::{Secret, Value};
 use outgate_runner::{Exec, SandboxSpec};
 
@@ -13,8 +13,9 @@ use crate::output::warn;
 #[derive(clap::Args)]
 pub(crate) struct SecretArgs {
     /// Keep VAR of this environment from the sandbox, and put it in its requests to HOST where they
-    /// carry its placeholder; a name alone is a secret of the config
-    #[arg(long, value_name = "VAR@HOST")]
+    /// carry its placeholder; a name alone is a secret of the config. The options are in=query, in=query:NAME,
+    /// in=path and, for AWS keys, in=signature, service=CODE, region=CODE and credential_calls
+    #[arg(long, value_name = "VAR@HOST[,OPTION]...")]
     secret: Vec<String>,
     /// Refuse requests to a secret's host that carry some other credential [default: true]
     #[arg(long, value_name = "BOOL", requires = "secret")]
@@ -81,6 +82,7 @@ fn placeholder(name: &str, secrets: &[Secret]) -> Option<String> {
 
 fn read(text: &str, exclusive: Option<bool>) -> anyhow::Result<Secret> {
     let (name, host) = text.split_once('@').map_or((text, None), |(name, host)| (name, Some(host)));
+    ensure!(!name.contains(','), "--secret takes options only after VAR@HOST");
     let is_a_value = env::var_os(name).is_none() && env::vars_os().any(|(_, value)| value == name);
     ensure!(
         Secret::is_name(name) && !is_a_value,
@@ -88,14 +90,32 @@ fn read(text: &str, exclusive: Option<bool>) -> anyhow::Result<Secret> {
     );
     let secret = Secret { name: name.into(), exclusive, ..Secret::default() };
     let Some(host) = host else { return Ok(secret) };
-    let host = host.parse().with_context(|| {
-        format!("--secret {name}: HOST is one exact name, with no scheme, port or wildcard")
-    })?;
+    let mut options = host.split(',');
+    let host =
+        options.next().unwrap_or_default().parse().with_context(|| {
+            format!("--secret {name}: HOST is one name, with no scheme or port")
+        })?;
+    let secret =
+        options.try_fold(secret, with_option).with_context(|| format!("--secret {name}"))?;
     let value = env::var_os(name).with_context(|| {
         format!("--secret {name}: it is not set here (sudo drops most variables)")
     })?;
     let value = Value::new(value.as_bytes()).with_context(|| format!("--secret {name}"))?;
     Ok(Secret { host: Some(host), value: Some(value), ..secret })
+}
+
+fn with_option(mut secret: Secret, option: &str) -> anyhow::Result<Secret> {
+    match option.split_once('=').unwrap_or((option, "true")) {
+        ("in", place) => secret.places.push(place.parse().map_err(anyhow::Error::msg)?),
+        ("service", code) if option.contains('=') => secret.services.push(code.into()),
+        ("region", code) if option.contains('=') => secret.regions.push(code.into()),
+        ("credential_calls", on @ ("true" | "false")) => secret.credential_calls = on == "true",
+        _ => bail!(
+            "an option is in=…, service=…, region=… or credential_calls; repeat one for a list"
+        ),
+    }
+    secret.usage().check().map_err(anyhow::Error::msg)?;
+    Ok(secret)
 }
 
 /// To unset a variable would leave its text where `/proc/PID/environ` and `ps e` find it.

@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::SocketAddr;
 
 use outgate_common::text::escaped;
-use outgate_policy::{Attempt, Hostname, Judge, Protocol, Request, escape, one_line_rule};
+use outgate_policy::{Attempt, Body, Hostname, Judge, Protocol, Request, escape, one_line_rule};
 
 use crate::record::{Direction, Entry, Event, Reason, Remedy, Verdict};
 
@@ -39,11 +39,24 @@ pub fn is_for_want_of_a_rule(reason: Reason) -> bool {
         Reason::NoRule
             | Reason::WrongProtocol
             | Reason::UnlistedRequest
+            | Reason::UnlistedCall
             | Reason::Restricted
             | Reason::PrivateAddress
             | Reason::MissingName
             | Reason::GitRef
             | Reason::Udp
+    )
+}
+
+/// Whether a denial with this reason says little without its `detail`.
+fn has_cause(reason: Reason) -> bool {
+    matches!(
+        reason,
+        Reason::UnreadableBody
+            | Reason::BodySize
+            | Reason::BadSignature
+            | Reason::SecretScope
+            | Reason::CredentialCall
     )
 }
 
@@ -71,7 +84,14 @@ impl fmt::Display for Denial<'_> {
             (reason @ Reason::Rejected, _) if let Some(why) = &entry.justification => {
                 write!(f, "{}: {}", reason.message(), escaped(why))?
             }
+            (Reason::UnlistedValue, _) if let Some(pointer) = &entry.pointer => {
+                let pointer = escape(pointer.as_bytes());
+                write!(f, "the value at {pointer} is missing, or is not one that the rule allows")?
+            }
             (reason, _) => f.write_str(reason.message())?,
+        }
+        if let Some(cause) = entry.detail.as_ref().filter(|_| entry.reason.is_some_and(has_cause)) {
+            write!(f, ": {}", escaped(cause))?;
         }
         f.write_str(&self.advice())
     }
@@ -94,8 +114,23 @@ impl Denial<'_> {
         };
         let shown = |text: &str| String::from_iter(text.chars().take(MAX_SHOWN).map(printable));
         match (entry.reason, &entry.method, entry.sent_path()) {
+            (_, _, Some(path)) if let Some(calls @ [_, ..]) = entry.calls.as_deref() => {
+                let named = calls.iter().take(MAX_CALLS).map(|call| shown(&call.to_string()));
+                let more = if calls.len() > MAX_CALLS { " and more" } else { "" };
+                return format!(
+                    "{}{more} at {place}{}",
+                    Vec::from_iter(named).join(", "),
+                    shown(path)
+                );
+            }
             (
-                Some(Reason::UnlistedRequest | Reason::Unanswered | Reason::Rejected),
+                Some(
+                    Reason::UnlistedRequest
+                    | Reason::UnlistedValue
+                    | Reason::UnreadableBody
+                    | Reason::Unanswered
+                    | Reason::Rejected,
+                ),
                 Some(method),
                 Some(path),
             ) => {
@@ -156,7 +191,9 @@ impl Denial<'_> {
         let is_named = self.0.host.is_some();
         self.with_attempt(false, |attempt| match self.0.reason? {
             _ if self.0.peer.is_some() => None,
-            Reason::UnlistedRequest | Reason::GitRef => attempt.request_rule(),
+            Reason::UnlistedRequest | Reason::UnlistedCall | Reason::GitRef => {
+                attempt.request_rule()
+            }
             Reason::PrivateAddress if is_named => attempt.private_rule(&attempt.name?.in_rule()),
             Reason::NoRule | Reason::MissingName | Reason::PrivateAddress | Reason::Udp => {
                 attempt.destination_rule()
@@ -185,6 +222,7 @@ impl Denial<'_> {
             "dns" => None,
             spoken => Some((entry.port?, *Protocol::ALL.iter().find(|it| it.as_str() == spoken)?)),
         };
+        let body = entry.calls.as_ref().map(|calls| Body::supposed(calls, true));
         let request = entry.method.as_deref().zip(entry.sent_path()).map(|(method, path)| {
             // A record has no query, but git's follows from the reason.
             let query =
@@ -192,7 +230,7 @@ impl Denial<'_> {
                     Some(Reason::GitRef) => "service=git-receive-pack",
                     _ => "service=git-upload-pack",
                 });
-            Request { method, path, query, overrides: &[] }
+            Request { method, path, query, overrides: &[], body: body.as_ref() }
         });
         let (name, request) = (name.as_ref(), request.as_ref());
         let refs = entry.refs.as_deref().unwrap_or_default();
@@ -212,6 +250,7 @@ const GIT_REFS: &str = "/info/refs";
 const GRANT_FOR: &str = "1h";
 /// Of a method, a path or a ref, enough to know it by.
 const MAX_SHOWN: usize = 200;
+const MAX_CALLS: usize = 4;
 /// Of a name's private addresses, those that its rule lists. One is enough to reach it.
 const MAX_ADDRESSES: usize = 8;
 

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use jiff::Timestamp;
-pub use outgate_policy::{Reason, Verdict};
+pub use outgate_policy::{Call, Reason, Verdict};
 use serde::{Deserialize, Serialize};
 
 /// The value of `v` in the records that this release writes.
@@ -128,12 +128,16 @@ entry! {
     path: String,
     /// The path as it was sent, if that differs.
     raw_path: String,
-    /// The method, the path or the raw path was too long, and a part of it is left out.
+    /// The method, the path, the raw path or `calls` was too long, and a part of it is left out.
     truncated: bool,
     /// The refs for which a push was refused.
     refs: Vec<String>,
     /// What a push that was let through asked for.
     ref_updates: Vec<RefUpdate>,
+    /// What an MCP or GraphQL request calls. A denial has only those that were refused.
+    calls: Vec<Call>,
+    /// The JSON pointer, as the rule has it, at which a value was refused.
+    pointer: String,
     /// The HTTP status that the sandbox received.
     status: u16,
     /// The names of the secrets that the request carried, between commas; or the one
@@ -184,6 +188,13 @@ entry! {
 }
 
 impl Entry {
+    /// Names the `calls` of its request, if there are any.
+    pub fn set_calls<'a>(&mut self, calls: impl IntoIterator<Item = &'a Call>) {
+        let (calls, is_cut) = Call::for_record(calls);
+        self.calls = Some(calls).filter(|calls| !calls.is_empty());
+        self.truncated = self.truncated.or(is_cut.then_some(true));
+    }
+
     /// The path as the sandbox sent it, which is what request rules judge.
     pub fn sent_path(&self) -> Option<&str> {
         self.raw_path.as_deref().or(self.path.as_deref())

@@ -86,7 +86,7 @@ impl DraftRule {
     }
 
     fn yaml(&self) -> String {
-        let rule = format!("  - {}", flow(&self.rule));
+        let rule = format!("  - {}", block(&self.rule).unwrap_or_else(|| flow(&self.rule)));
         match &*self.comments {
             [only] if rule.len().max(COLUMN) + only.len() < WIDTH => {
                 format!("{rule:COLUMN$}  {}\n", comment(only))
@@ -108,6 +108,17 @@ fn comment(text: &str) -> String {
     format!("# {}", escaped(text)).trim_end().to_owned()
 }
 
+/// A rule that lists calls, with each of its entries on a line.
+fn block(rule: &Value) -> Option<String> {
+    rule.get("mcp").or(rule.get("graphql"))?;
+    let mut text = format!("host: {}", flow(rule.get("host")?));
+    for (key, entries) in rule.as_object()?.iter().filter(|(key, _)| *key != "host") {
+        text += &format!("\n    {key}:");
+        text.extend(entries.as_array()?.iter().map(|entry| format!("\n      - {}", flow(entry))));
+    }
+    Some(text)
+}
+
 /// A value on one line.
 fn flow(value: &Value) -> String {
     match value {
@@ -117,7 +128,8 @@ fn flow(value: &Value) -> String {
         }
         Value::Object(fields) => {
             let mut fields: Vec<_> = fields.iter().collect();
-            fields.sort_by_key(|(key, _)| !matches!(key.as_str(), "host" | "cidr" | "peer"));
+            fields
+                .sort_by_key(|(key, _)| !matches!(key.as_str(), "host" | "cidr" | "peer" | "path"));
             let field = |(key, value): (&String, _)| format!("{}: {}", scalar(key), flow(value));
             format!("{{{}}}", fields.into_iter().map(field).collect::<Vec<_>>().join(", "))
         }

@@ -166,6 +166,18 @@ impl PastPolicies {
         self.judge(record).is_some_and(|judge| judge.reads_requests(name, port))
     }
 
+    /// Whether the policy of the time made the same of any values as `new` does.
+    pub(super) fn has_same_conditions(
+        &mut self,
+        record: &Record,
+        new: Judge,
+        name: &Hostname,
+        port: u16,
+    ) -> bool {
+        self.judge(record)
+            .is_some_and(|old| old.conditions(name, port) == new.conditions(name, port))
+    }
+
     fn judge(&mut self, record: &Record) -> Option<Judge<'_>> {
         let hash = record.entry.policy.as_ref().filter(|hash| hash.len() < MAX_NAME_CHARS)?;
         if !self.policies.contains_key(hash) {

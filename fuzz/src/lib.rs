@@ -5,6 +5,7 @@
 
 mod archives;
 mod asking;
+mod bodies;
 mod detect;
 mod dns;
 mod e2b;
@@ -51,6 +52,8 @@ pub const TARGETS: &[Target] = &[
     dns::TARGET,
     frames::TARGET,
     git::TARGET,
+    bodies::JSON,
+    bodies::GRAPHQL,
     secrets::TARGET,
     names::TARGET,
     paths::TARGET,

@@ -21,7 +21,7 @@ fn check(input: &[u8]) -> Option<()> {
 
     let pattern = decoded(pattern.trim().as_bytes());
     for path in paths.lines() {
-        let request = Request { method: "GET", path, query: None, overrides: &[] };
+        let request = Request { method: "GET", path, query: None, overrides: &[], body: None };
         let [is_listed, is_spared] = [LISTED, FILTERED].map(|host| {
             let host = host.parse().expect("it is a name");
             judge.request(&host, 443, Protocol::Tls, &request).is_ok()

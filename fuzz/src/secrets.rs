@@ -7,7 +7,7 @@ use flate2::read::MultiGzDecoder;
 use flate2::write::DeflateEncoder;
 use hyper::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
 use hyper::{HeaderMap, Request, Response, StatusCode};
-use outgate_api::secret::{SecretConfig, Value};
+use outgate_api::secret::{SecretConfig, SecretPlace, Usage, Value};
 use outgate_proxy::fuzz::exchange;
 use percent_encoding::percent_decode;
 
@@ -71,6 +71,10 @@ fn secret() -> SecretConfig {
         value: Value::new(VALUE.as_bytes()).ok(),
         retired: None,
         header: None,
+        usage: Usage {
+            places: vec![SecretPlace::Query(None), SecretPlace::Path],
+            ..Usage::default()
+        },
     }
 }
 

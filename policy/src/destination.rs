@@ -4,6 +4,7 @@ use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 
+use crate::body::Call;
 use crate::name::{Hostname, InvalidHostname};
 use crate::peer;
 use crate::verdict::{Protocol, scheme_defaults};
@@ -23,6 +24,17 @@ pub struct Destination {
     pub method: Option<String>,
     /// The ref that git pushes to the repository at `path`.
     pub push: Option<String>,
+    /// What the request sends.
+    pub content: Option<Content>,
+}
+
+/// What a request is supposed to send.
+#[derive(Clone, Debug)]
+pub enum Content {
+    /// This body.
+    Body(Vec<u8>),
+    /// One call, with these arguments in JSON, or with none if they are empty.
+    Call(Call, Vec<u8>),
 }
 
 /// What a client asks for.
@@ -50,11 +62,20 @@ pub enum InvalidDestination {
 impl Destination {
     /// The method and the path, if it names a request.
     pub fn request_line(&self) -> Option<(String, String)> {
-        self.path.as_ref().or(self.method.as_ref()).or(self.push.as_ref())?;
+        let usual = self.content.as_ref().map(|_| "POST");
+        self.path
+            .as_ref()
+            .or(self.method.as_ref())
+            .or(self.push.as_ref())
+            .map(String::as_str)
+            .or(usual)?;
         let path = self.path.as_ref().and_then(|path| path.split('?').next()).unwrap_or("/");
         Some(match self.push {
             Some(_) => ("POST".into(), format!("{}/git-receive-pack", path.trim_end_matches('/'))),
-            None => (self.method.as_deref().unwrap_or("GET").to_ascii_uppercase(), path.into()),
+            None => (
+                self.method.as_deref().or(usual).unwrap_or("GET").to_ascii_uppercase(),
+                path.into(),
+            ),
         })
     }
 }
@@ -69,7 +90,15 @@ impl FromStr for Destination {
                 rest.split_once(':').ok_or(Form("write a peer as peer:NAME:PORT"))?;
             let port = port.parse().ok().filter(|&port| port > 0);
             let (place, port) = (Place::Peer(name.parse()?), port.ok_or(Form(BAD_PORT))?);
-            return Ok(Self { place, port, protocol: None, path: None, method: None, push: None });
+            return Ok(Self {
+                place,
+                port,
+                protocol: None,
+                path: None,
+                method: None,
+                push: None,
+                content: None,
+            });
         }
         let (rest, protocol, usual_port) = match text.trim().split_once("://") {
             Some((scheme, rest)) => {
@@ -99,7 +128,7 @@ impl FromStr for Destination {
             Some(ip) => Place::Address(ip),
             None => Place::Name(host.parse()?),
         };
-        Ok(Self { place, port, protocol, path, method: None, push: None })
+        Ok(Self { place, port, protocol, path, method: None, push: None, content: None })
     }
 }
 

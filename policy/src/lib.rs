@@ -6,6 +6,7 @@
 //! Nothing here does I/O or reads a clock: callers bring the bytes and the time.
 
 mod advice;
+mod body;
 mod decision;
 mod destination;
 mod diff;
@@ -33,15 +34,16 @@ mod verdict;
 mod write;
 mod yaml;
 
-pub use decision::Decision;
-pub use destination::{Destination, InvalidDestination, Place};
+pub use body::{Body, Call, CallKind, Format, McpEnvelope, Message, Unreadable, needs_no_rule};
+pub use decision::{Decision, Objection};
+pub use destination::{Content, Destination, InvalidDestination, Place};
 pub use diff::{Access, Change, Diff, Example, Route};
 pub use errors::{Errors, Problem};
 pub use guard::Guard;
 pub use ingress::{Ingress, Peer};
 pub use judge::{
-    Ask, AskedRule, Attempt, Judge, Lookup, NameDecision, NotAsked, Permit, Question, Refs,
-    RequestDecision, Summary,
+    Ask, AskedRule, Attempt, Formats, Judge, Lookup, NameDecision, NotAsked, Permit, Question,
+    Refs, RequestDecision, Summary,
 };
 pub use limits::{InvalidSize, Limits, parse_size};
 pub use lint::{Miss, Risk, Warning, Warnings, risk};

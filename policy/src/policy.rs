@@ -39,6 +39,7 @@ pub struct Policy {
     pub(crate) ingress: Vec<Ingress>,
     mode: Mode,
     inspects: bool,
+    reads_bodies: bool,
     limits: Limits,
     /// Sorted.
     expiries: Vec<Timestamp>,
@@ -135,6 +136,11 @@ impl Policy {
         self.inspects
     }
 
+    /// Whether an allow or an entry of `ask` has `json`, `mcp` or `graphql`.
+    pub(crate) fn reads_bodies(&self) -> bool {
+        self.reads_bodies
+    }
+
     /// Where the rule of a decision was written, if this very policy has it. This is a scan, and
     /// origins do not survive serialising.
     pub fn origin(&self, decision: &Decision) -> Option<&Origin> {
@@ -179,6 +185,7 @@ impl Policy {
         let opening = allow.all().iter().chain(ask.all());
         let mut policy = Self {
             port_index: PortIndex::new(opening.clone(), &filters),
+            reads_bodies: opening.clone().flat_map(|it| &it.requests).any(|it| it.judges_bodies()),
             inspects: opening.chain(&filters).any(|rule| rule.requests.is_some()),
             allow,
             ask,

@@ -88,14 +88,18 @@ macro_rules! files {
 /// The rules of a released version never change: a new list is a new file.
 const BUILT_IN: &[(&str, &str)] = files![
     "anthropic@1",
+    "anthropic-no-fetch@1",
     "docker-hub@1",
     "doh@1",
     "gemini@1",
+    "gemini-no-fetch@1",
     "ghcr@1",
     "github@1",
+    "github-read@1",
     "gitlab@1",
     "gitlab-registry@1",
     "huggingface@1",
     "openai@1",
+    "openai-no-fetch@1",
     "quay@1",
 ];

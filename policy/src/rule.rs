@@ -13,7 +13,7 @@ use crate::name::unmistakable;
 use crate::pattern::{Pattern, Reach};
 use crate::peer::{self, PeerPattern};
 use crate::ports::Ports;
-use crate::requests::{GitEntry, HttpEntry, Requests};
+use crate::requests::{CallEntry, GitEntry, HttpEntry, Listing, Requests};
 use crate::verdict::Protocol;
 
 /// How a rule is read. An entry of `ask` is read as an allow.
@@ -124,7 +124,21 @@ impl Rule {
         self.requests.as_ref().map_or(&[], |requests| &requests.git)
     }
 
-    /// Whether an allow with `http` or `git` takes its requests in this protocol. Away from the web
+    pub(crate) fn calls(&self) -> &[CallEntry] {
+        self.requests.as_ref().map_or(&[], |requests| &requests.calls)
+    }
+
+    /// The entries of its `http`, `mcp` and `graphql`.
+    pub(crate) fn listings(&self) -> impl Iterator<Item = Listing<'_>> {
+        self.http().iter().map(Listing::of_http).chain(self.calls().iter().map(Listing::of_calls))
+    }
+
+    /// The methods and paths of those.
+    pub(crate) fn heads(&self) -> impl Iterator<Item = &HttpEntry> {
+        self.listings().map(|listing| listing.head)
+    }
+
+    /// Whether an allow with request rules takes its requests in this protocol. Away from the web
     /// ports it takes both TLS and plain HTTP, unless it names one.
     pub(crate) fn can_read(&self, port: u16, spoken: Protocol) -> bool {
         matches!(spoken, Protocol::Tls | Protocol::Http)

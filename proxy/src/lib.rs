@@ -16,6 +16,7 @@
 #![warn(clippy::indexing_slicing)]
 
 mod agent_api;
+mod body;
 mod certificates;
 mod connection;
 mod control;
@@ -33,6 +34,7 @@ mod http;
 mod initiator;
 mod listeners;
 mod lookup;
+mod mcp;
 mod message;
 mod metrics;
 mod peers;

@@ -87,6 +87,8 @@ impl Fields {
             self.text("rcode").filter(|rcode| !rcode.eq_ignore_ascii_case("NOERROR")),
             labelled("withheld", "withheld"),
             self.words(["method", "path", "status"]).filter(|_| self.0["event"] != "push"),
+            self.text("calls"),
+            labelled("at", "pointer"),
             is_unanswered.then(|| "no answer yet".into()),
             (self.0["truncated"] == true).then(|| "cut short".into()),
             self.ref_updates(),

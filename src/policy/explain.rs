@@ -5,12 +5,12 @@ use std::net::IpAddr;
 use std::process::ExitCode;
 
 use anstyle::{AnsiColor, Style};
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use jiff::Timestamp;
 use outgate_api::denial::is_for_want_of_a_rule;
 use outgate_common::text::escaped;
 use outgate_daemon::Options;
-use outgate_policy::{Decision, Destination, Miss, Outcome, Place, Source};
+use outgate_policy::{Call, Content, Decision, Destination, Miss, Outcome, Place, Source};
 use outgate_policy::{Errors, Guard, Hostname, Judge, Origin, Policy, Protocol, Reason};
 use serde::Serialize;
 
@@ -25,12 +25,21 @@ pub(super) struct Args {
     /// What the client speaks [default: the URL's scheme, or what the rule expects over TCP]
     #[arg(long, value_parser = one_of(Protocol::ALL, Protocol::as_str, Protocol::message))]
     protocol: Option<Protocol>,
-    /// The method of the request, for a host that has `http` rules [default: GET]
+    /// The method of the request, for a host that has `http` rules [default: GET, or POST with a body]
     #[arg(long, value_parser = method)]
     method: Option<String>,
     /// Suppose that git pushes this ref to the repository at the URL
     #[arg(long, value_name = "REF", conflicts_with = "method", value_parser = reference)]
     push: Option<String>,
+    /// Suppose this MCP or GraphQL call, such as tool:search, query:viewer or mutation:addComment
+    #[arg(long, value_name = "KIND:NAME", conflicts_with = "push")]
+    call: Option<Call>,
+    /// The arguments of that call
+    #[arg(long, value_name = "JSON", requires = "call")]
+    arguments: Option<String>,
+    /// Suppose this body, or with @FILE the one in that file
+    #[arg(long, value_name = "JSON", conflicts_with_all = ["push", "call"])]
+    body: Option<String>,
     /// Suppose that the name resolves to this address
     #[arg(long, value_name = "ADDR")]
     resolves_to: Option<IpAddr>,
@@ -60,10 +69,16 @@ struct Explanation<'a> {
     peer: bool,
     /// What the verdict depends on, where the target is or may be a sandbox.
     note: Option<String>,
-    /// Whether `http` or `git` rules judge each request.
+    /// Whether request rules judge each request.
     inspected: bool,
     method: Option<String>,
     path: Option<String>,
+    /// The calls that are refused.
+    calls: Vec<Call>,
+    /// The rule's pointer at which a value is refused.
+    pointer: Option<String>,
+    /// Why the body cannot be read.
+    detail: Option<String>,
     /// The rule with which it would pass.
     allow_with: Option<String>,
     /// If a person is asked, the rule that approval adds. There is none until a request is named, where
@@ -96,6 +111,7 @@ pub(super) fn run(args: &Args, options: &Options) -> anyhow::Result<ExitCode> {
         protocol: args.protocol.or(args.target.protocol),
         method: args.method.clone(),
         push: args.push.clone(),
+        content: content(args)?,
         ..args.target.clone()
     };
     let (asked, note) = neighbours.place(judge, &asked, args.resolves_to);
@@ -112,6 +128,7 @@ pub(super) fn run(args: &Args, options: &Options) -> anyhow::Result<ExitCode> {
     let is_curable = is_for_want_of_a_rule(decision.reason) && ask.is_none();
     let remedy = if is_curable { remedy(judge, &asked, protocol, address) } else { Err(None) };
     let opened = address.filter(|_| !is_name && verdict != Outcome::Deny);
+    let objection = decision.objection.as_deref().cloned().unwrap_or_default();
     let explanation = Explanation {
         verdict,
         reason: decision.reason,
@@ -129,6 +146,9 @@ pub(super) fn run(args: &Args, options: &Options) -> anyhow::Result<ExitCode> {
         inspected: asked.is_inspected(judge),
         method,
         path,
+        calls: Call::for_record(&objection.calls).0,
+        pointer: objection.pointer,
+        detail: objection.unreadable.map(|why| why.to_string()),
         is_capped: remedy == Err(Some(Reason::Ceiling)),
         allow_with: remedy.ok(),
         approval_adds: ask.and_then(|ask| ask.rule),
@@ -139,6 +159,18 @@ pub(super) fn run(args: &Args, options: &Options) -> anyhow::Result<ExitCode> {
         explanation.print(&asked)?;
     }
     Ok(if verdict.passes() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn content(args: &Args) -> anyhow::Result<Option<Content>> {
+    let arguments = args.arguments.clone().unwrap_or_default().into_bytes();
+    Ok(match (&args.call, args.body.as_deref()) {
+        (Some(call), _) => Some(Content::Call(call.clone(), arguments)),
+        (None, Some(body)) => Some(Content::Body(match body.strip_prefix('@') {
+            Some(file) => std::fs::read(file).with_context(|| format!("cannot read {file}"))?,
+            None => body.into(),
+        })),
+        (None, None) => None,
+    })
 }
 
 fn method(text: &str) -> Result<String, &'static str> {
@@ -210,6 +242,11 @@ impl Explanation<'_> {
         } else if self.inspected && *verdict != Outcome::Deny {
             writeln!(out, "  note: each request is judged too; ask about a URL with a path")?;
         }
+        self.calls.iter().try_for_each(|call| writeln!(out, "  call: {call}"))?;
+        self.pointer
+            .iter()
+            .try_for_each(|pointer| writeln!(out, "  at:   {}", escaped(pointer)))?;
+        self.detail.iter().try_for_each(|detail| writeln!(out, "  body: {detail}"))?;
         if let Some(rule) = self.rule {
             writeln!(out, "  rule: {rule}")?;
         }

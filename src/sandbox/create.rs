@@ -33,6 +33,9 @@ pub(crate) struct Run {
     /// Run in audit mode, and write the narrowest policy that covers what was used to a new FILE
     #[arg(long, value_name = "FILE", conflicts_with = "mode")]
     learn: Option<PathBuf>,
+    /// Read the requests to this host while learning, so that its MCP and GraphQL calls become rules
+    #[arg(long, value_name = "HOST", requires = "learn")]
+    inspect: Vec<String>,
     /// Changes nothing, since the sandbox is always removed
     #[arg(long = "rm")]
     _remove: bool,
@@ -87,7 +90,8 @@ impl Run {
         registry: &Registry,
         options: &Options,
     ) -> anyhow::Result<ExitCode> {
-        let Self { learn, shared, .. } = self;
+        let Self { learn, inspect, mut shared, .. } = self;
+        inspect.iter().for_each(|host| shared.layers.inspect(host));
         let policy = if learn.is_some() {
             shared.layers.audited(options)?
         } else {

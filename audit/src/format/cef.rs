@@ -175,5 +175,5 @@ const CUSTOM_STRINGS: [(&str, &str, &str); 5] = [
 ];
 
 /// The fields that a sandbox can make long, and that may be left with a key of our own.
-const OWN_TEXTS: [&str; 7] =
-    ["method", "path", "raw_path", "refs", "ref_updates", "process", "justification"];
+const OWN_TEXTS: [&str; 8] =
+    ["method", "path", "raw_path", "calls", "refs", "ref_updates", "process", "justification"];

@@ -1,6 +1,7 @@
 //! The narrowest policy that covers what the journal says was used.
 
 mod approvals;
+mod requests;
 mod tally;
 
 use std::collections::BTreeSet;
@@ -11,7 +12,7 @@ use outgate_audit::query::Filter;
 use outgate_common::text::counted;
 use outgate_policy::{Guard, Hostname, Place, Protocol, Question, peer_rule, risk};
 use serde::Serialize;
-use serde_json::json;
+use serde_json::{Map, Value, json};
 
 pub use self::approvals::from_approvals;
 use self::tally::{AddressCheck, MAX_KEYS, Observations, Use};
@@ -41,6 +42,9 @@ struct Learned {
     risk: Option<&'static str>,
     /// The name led to a private address, which the rule does not open.
     private: bool,
+    /// Its `mcp`, `graphql` and `http`, if calls were made there.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    requests: Option<Map<String, Value>>,
 }
 
 #[derive(Serialize)]
@@ -86,6 +90,12 @@ impl LearnedPolicy {
                 format!(
                     "no rule covers {} past the first {MAX_KEYS} names",
                     counted(tally.queried.overflow, "lookup")
+                )
+            }),
+            Some(tally.requests.unlisted()).filter(|&count| count > 0).map(|count| {
+                format!(
+                    "{} to hosts with request rules cannot be listed in full",
+                    counted(count, "request")
                 )
             }),
             (unreadable > 0).then(|| {
@@ -146,9 +156,19 @@ impl Learned {
                 None => counted(self.connections, "connection"),
             }),
             self.risk.map(|risk| format!("RISKY: it {risk}")),
+            self.requests
+                .as_ref()
+                .map(|_| "any arguments pass, since records hold no values".into()),
             self.private.then(|| "it led to a private address, which only `private` opens".into()),
         ];
-        remarks.into_iter().flatten().fold(DraftRule::new(&*self.rule), DraftRule::comment)
+        let rule = match self.requests.clone() {
+            Some(mut keys) => {
+                keys.insert("host".into(), self.rule.as_str().into());
+                Value::from(keys)
+            }
+            None => self.rule.as_str().into(),
+        };
+        remarks.into_iter().flatten().fold(DraftRule::new(rule), DraftRule::comment)
     }
 }
 
@@ -195,12 +215,20 @@ fn rule_for(used: &Use, connections: u64, tally: &Observations) -> Learned {
         lookups: None,
         risk: name.and_then(risk).map(|risk| risk.message()),
         private: name.is_some_and(|name| tally.private.contains(name)),
+        requests: name.and_then(|name| tally.requests.lists(name, *port, *protocol)),
     }
 }
 
 fn lookup_rule(name: &Hostname, lookups: u64) -> Learned {
     let rule = format!("{}:{}", name.in_rule(), Question::PORT);
-    Learned { rule, connections: 0, lookups: Some(lookups), risk: None, private: false }
+    Learned {
+        rule,
+        connections: 0,
+        lookups: Some(lookups),
+        risk: None,
+        private: false,
+        requests: None,
+    }
 }
 
 /// The most frequent first, and the rest as one.

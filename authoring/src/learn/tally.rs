@@ -9,6 +9,7 @@ use outgate_policy::{
     Guard, Hostname, Judge, Mode, Place, Policy, Protocol, Reason, Source, Verdict,
 };
 
+use super::requests::SeenRequests;
 use crate::history::{PastFlow, PastPolicies, RecordTarget, is_for_the_gateway, past_peer};
 
 #[derive(Default)]
@@ -23,6 +24,7 @@ pub(super) struct Observations {
     pub(super) left_out: Bounded<String>,
     /// The names in `used` that led to a private address.
     pub(super) private: BTreeSet<Hostname>,
+    pub(super) requests: SeenRequests,
     /// Whether the records start with a sandbox's first.
     pub(super) saw_attach: bool,
     /// The gaps that may hide something that was used.
@@ -77,6 +79,7 @@ impl Observations {
                     self.left_out.add(format!("{}: {why}", RecordTarget(entry)), count);
                 }
             }
+            (Event::Request, Some(_)) => self.requests.add(entry),
             _ => {}
         }
     }

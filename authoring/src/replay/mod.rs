@@ -79,11 +79,16 @@ impl Report {
         // Plain HTTP that was refused for its name stands under that name, whatever its path.
         let is_by_name = was == Outcome::Deny
             && protocol == "http"
-            && entry.reason != Some(Reason::UnlistedRequest);
+            && !matches!(
+                entry.reason,
+                Some(Reason::UnlistedRequest | Reason::UnlistedCall | Reason::UnlistedValue)
+            );
         if let Some((method, path)) =
             entry.method.as_ref().zip(entry.sent_path()).filter(|_| !is_by_name)
         {
             destination = format!("{} {destination}{}", escaped(method), escaped(path));
+            let calls = entry.calls.iter().flatten();
+            destination.extend(calls.map(|call| format!(" {}", escaped(&call.to_string()))));
         }
         let change = VerdictChange { was, now, destination, protocol, reason, rule };
         add(&mut self.changed);

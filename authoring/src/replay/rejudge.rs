@@ -2,8 +2,8 @@
 
 use outgate_api::record::{Direction, Entry, Event, Record, RefUpdate};
 use outgate_policy::{
-    Attempt, Decision, Guard, Hostname, Judge, Lookup, Outcome, Protocol, Question, Reason, Refs,
-    Request, Verdict,
+    Attempt, Body, Decision, Format, Guard, Hostname, Judge, Lookup, Outcome, Protocol, Question,
+    Reason, Refs, Request, Verdict,
 };
 
 use crate::history::{PastFlow, PastPolicies, is_for_the_gateway, past_peer};
@@ -144,7 +144,7 @@ fn connection(
     }
     match name.as_ref().filter(|name| !is_denied && judge.reads_requests(name, port)) {
         Some(name) if entry.event == Event::Request => {
-            request(entry, judge, &tried, name, port, protocol)
+            request(entry, judge, &tried, past.has_same_conditions(record, judge, name, port))
         }
         Some(name)
             if protocol == Protocol::Tls
@@ -163,23 +163,25 @@ fn or_asked(judge: Judge, attempt: &Attempt, decision: Decision) -> Decision {
     ask.flatten().map_or(decision, |ask| ask.decision)
 }
 
-/// Whether `http` or `git` rules objected to the request, or would now judge it.
+/// Whether request rules objected to the request, or would now judge it.
 fn is_ruled(entry: &Entry, judge: Judge) -> bool {
     let inspects =
         |it: PastFlow| it.name.is_some_and(|name| judge.reads_requests(&name, it.address.port()));
+    let is_unlisted = matches!(
+        entry.reason,
+        Some(Reason::UnlistedRequest | Reason::UnlistedCall | Reason::UnlistedValue)
+    );
     let is_listed_push = entry.reason == Some(Reason::GitRef) && entry.ref_updates.is_some();
-    entry.verdict == Some(Verdict::WouldDeny)
-        && (entry.reason == Some(Reason::UnlistedRequest) || is_listed_push)
+    entry.verdict == Some(Verdict::WouldDeny) && (is_unlisted || is_listed_push)
         || PastFlow::of(entry).is_some_and(inspects)
 }
 
+/// A record holds no values. They fare as they did if the policies `are_alike` in their conditions.
 fn request(
     entry: &Entry,
     judge: Judge,
     connection: &Attempt,
-    name: &Hostname,
-    port: u16,
-    spoken: Protocol,
+    are_alike: bool,
 ) -> Result<Decision, &'static str> {
     let (method, path) = entry.method.as_ref().zip(entry.sent_path()).ok_or(INCOMPLETE)?;
     if entry.truncated == Some(true) || path.len() > OLD_PATH_BYTES && path.ends_with("...") {
@@ -187,8 +189,35 @@ fn request(
     }
     // Records hold no query. A push asks for this path too, but then has a record of its own.
     let query = path.ends_with("/info/refs").then_some("service=git-upload-pack");
-    let request = Request { method, path, query, overrides: &[] };
-    let decision = match judge.request(name, port, spoken, &request) {
+    let head = Request { method, path, query, ..Request::default() };
+    let (name, (port, _)) = connection.name.zip(connection.connection).ok_or(INCOMPLETE)?;
+    let formats = judge.formats(name, port, &head);
+    let has_calls = formats.iter().any(|&format| format != Format::Json);
+    let may_have_calls = method == "POST" || formats.contains(&Format::Graphql);
+    let suppose = |meets_conditions| {
+        let body = Body::supposed(entry.calls.as_deref().unwrap_or_default(), meets_conditions);
+        with_body(entry, judge, connection, &Request { body: Some(&body), ..head })
+    };
+    let [best, worst] = [suppose(true)?, suppose(false)?];
+    if has_calls && may_have_calls && entry.calls.is_none() {
+        Err("the record does not name the calls of the request")
+    } else if Outcome::from(&best) == Outcome::from(&worst) {
+        Ok(best)
+    } else if are_alike && entry.reason != Some(Reason::UnlistedRequest) {
+        Ok(if entry.pointer.is_some() { worst } else { best })
+    } else {
+        Err("the new policy judges values of the body, and records hold none")
+    }
+}
+
+fn with_body(
+    entry: &Entry,
+    judge: Judge,
+    connection: &Attempt,
+    request: &Request,
+) -> Result<Decision, &'static str> {
+    let (name, (port, spoken)) = connection.name.zip(connection.connection).ok_or(INCOMPLETE)?;
+    let decision = match judge.request(name, port, spoken, request) {
         Ok(allowed) => match &allowed.push {
             Some(refs) => objection_to_push(entry, refs)?.unwrap_or(allowed.decision),
             None => allowed.decision,
@@ -197,7 +226,7 @@ fn request(
     };
     let updated = entry.ref_updates.iter().flatten().map(|update| &update.name);
     let refs = Vec::from_iter(updated.chain(entry.refs.iter().flatten()).cloned());
-    Ok(or_asked(judge, &Attempt { request: Some(&request), refs: &refs, ..*connection }, decision))
+    Ok(or_asked(judge, &Attempt { request: Some(request), refs: &refs, ..*connection }, decision))
 }
 
 /// The worst that `refs` makes of any ref of the push. Where refs are judged, none may be deleted.
@@ -216,12 +245,14 @@ fn objection_to_push(entry: &Entry, refs: &Refs) -> Result<Option<Decision>, &'s
 }
 
 /// The reasons that another policy's rules could overturn.
-const BY_RULES: [Reason; 14] = [
+const BY_RULES: [Reason; 16] = [
     Reason::Only,
     Reason::Rule,
     Reason::NoRule,
     Reason::WrongProtocol,
     Reason::UnlistedRequest,
+    Reason::UnlistedCall,
+    Reason::UnlistedValue,
     Reason::Restricted,
     Reason::Ceiling,
     Reason::PrivateAddress,

@@ -10,8 +10,7 @@ mod source;
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
-use outgate_api::secret::{Header, Secret, SecretConfig, Status};
-use outgate_policy::Hostname;
+use outgate_api::secret::{AwsRole, Header, Secret, SecretConfig, SecretHost, Status, Usage};
 
 use self::feed::Feed;
 pub(crate) use self::saved::SavedHost;
@@ -37,11 +36,12 @@ pub(crate) struct Keyring {
 #[derive(Clone, PartialEq)]
 struct Declared {
     name: Arc<str>,
-    host: Hostname,
+    host: SecretHost,
     placeholder: Arc<str>,
     /// As it was given. Without a word either way, the secret is exclusive.
     exclusive: Option<bool>,
     header: Option<Header>,
+    usage: Usage,
     source: Source,
 }
 
@@ -135,6 +135,9 @@ impl Vault {
         if Source::of(secret, None)? != Source::Lost || secret.header.is_some() {
             return Err("`host` is missing".into());
         }
+        if secret.usage() != Usage::default() {
+            return Err("only the config can say where a secret of the config is used".into());
+        }
         let named = self.configured.iter().filter(|it| *it.name == secret.name);
         let placeholder = secret.placeholder.as_deref().map(check_placeholder).transpose()?;
         let adapt = |it: &Declared| Declared {
@@ -168,12 +171,32 @@ impl Keyring {
         }
     }
 
-    /// Refuses a secret that has no value now.
+    /// Refuses a secret that has no value now, or that can never be used.
     pub(crate) fn check(&self) -> Result<(), Refusal> {
         let problem = |it: Status| Some(format!("{} has no value: {}", it.name, it.error?));
-        match self.describe().into_iter().find_map(problem) {
+        let misuse = || self.config.iter().find_map(|it| self.misuse(it));
+        match self.describe().into_iter().find_map(problem).or_else(misuse) {
             Some(problem) => Err(Refusal::invalid("secrets", problem)),
             None => Ok(()),
+        }
+    }
+
+    fn misuse(
+        &self,
+        secret @ SecretConfig { name, host, usage, .. }: &SecretConfig,
+    ) -> Option<String> {
+        match secret.aws_role(&self.config) {
+            None if host.exact().is_none() => Some(format!(
+                "{name} is for {host}, but only AWS keys may have a wildcard: variables whose names \
+                 end in ACCESS_KEY_ID, SECRET_ACCESS_KEY and SESSION_TOKEN"
+            )),
+            Some(AwsRole::KeyId | AwsRole::Token) if usage.credential_calls => Some(format!(
+                "`credential_calls` belongs on the secret access key, and not on {name}"
+            )),
+            Some(AwsRole::Key) if usage.is_in_url() || secret.header.is_some() => {
+                Some(format!("{name} is a signing key, which is never sent"))
+            }
+            _ => None,
         }
     }
 
@@ -236,7 +259,7 @@ impl Keyring {
     /// Takes up the values of this moment, and says whether the worker must be told.
     pub(crate) fn refresh(&mut self) -> bool {
         let current = |(key, feed): &(Declared, Arc<Feed>)| {
-            let Declared { name, host, placeholder, header, .. } = key.clone();
+            let Declared { name, host, placeholder, header, usage, .. } = key.clone();
             let old = self.config.iter().find(|old| old.name == name && old.host == host);
             let value = match feed.is_settled() {
                 true => feed.value().ok(),
@@ -246,7 +269,7 @@ impl Keyring {
                 old.value.clone().filter(|_| old.value != value).or_else(|| old.retired.clone())
             });
             let exclusive = key.is_exclusive();
-            SecretConfig { name, host, placeholder, exclusive, value, retired, header }
+            SecretConfig { name, host, placeholder, exclusive, value, retired, header, usage }
         };
         let config: Vec<_> = self.keys.iter().map(current).collect();
         std::mem::replace(&mut self.config, config) != self.config
@@ -289,7 +312,14 @@ impl Declared {
             return Err("the placeholder is the value".into());
         }
         secret.header.iter().try_for_each(|header| header.check().map(drop))?;
+        let usage = secret.usage();
+        usage.check()?;
+        let is_wildcard = secret.host.as_ref().is_some_and(|host| host.exact().is_none());
+        if is_wildcard && (secret.header.is_some() || usage.is_in_url()) {
+            return Err("only AWS keys may have a wildcard for their host".into());
+        }
         Ok(Self {
+            usage,
             header: secret.header.clone(),
             name: secret.name.as_str().into(),
             host: secret.host.clone().ok_or("`host` is missing")?,
@@ -301,12 +331,14 @@ impl Declared {
 
     /// Its host stays inspected, so that the placeholder is refused and does not leave.
     fn withdrawn(earlier: &SecretConfig) -> Self {
-        let SecretConfig { name, host, placeholder, exclusive, header, .. } = earlier.clone();
+        let SecretConfig { name, host, placeholder, exclusive, header, usage, .. } =
+            earlier.clone();
         Self {
             name,
             host,
             placeholder,
             header,
+            usage,
             exclusive: Some(exclusive),
             source: Source::Withdrawn,
         }

@@ -3,8 +3,7 @@
 
 use std::sync::Arc;
 
-use outgate_api::secret::{Secret, SecretConfig};
-use outgate_policy::Hostname;
+use outgate_api::secret::{Secret, SecretConfig, SecretHost, Usage};
 use serde::{Deserialize, Serialize};
 
 use super::{Keyring, Vault};
@@ -14,7 +13,7 @@ use crate::error::Refusal;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct SavedHost {
     name: Arc<str>,
-    host: Hostname,
+    host: SecretHost,
     placeholder: Arc<str>,
     exclusive: bool,
 }
@@ -50,6 +49,7 @@ impl Vault {
             value: None,
             retired: None,
             header: None,
+            usage: Usage::default(),
         };
         let keyring = self.reopen(asked, hosts.iter().cloned().map(without_value).collect());
         match asked.iter().find(|it| keyring.config.iter().all(|key| *key.name != it.name)) {

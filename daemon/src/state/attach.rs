@@ -296,8 +296,10 @@ impl State {
         let (judge, mut shown) =
             (self.desired.judge(&sandbox.effective.policy), sandbox.describe(None));
         for secret in &mut shown.secrets {
-            let denial =
-                judge.lookup(&secret.host).err().filter(|_| !judge.asks_about(&secret.host));
+            let denial = secret
+                .host
+                .exact()
+                .and_then(|host| judge.lookup(host).err().filter(|_| !judge.asks_about(host)));
             secret.host_denied = denial.map(|it| match it.rule {
                 Some(rule) if it.reason == Reason::Rule => format!("the rule {rule} denies it"),
                 Some(_) | None => it.reason.message().into(),

@@ -192,7 +192,7 @@ fn withdrawn(question: &Question, why: String) -> Question {
 
 fn secrets_in_reach(sandbox: &AttachedSandbox, asked: &AskedRule) -> Vec<String> {
     let Place::Name(host) = &asked.place else { return Vec::new() };
-    let secrets = sandbox.keyring.config().into_iter().filter(|secret| secret.host == *host);
+    let secrets = sandbox.keyring.config().into_iter().filter(|secret| secret.host.matches(host));
     secrets.map(|secret| secret.name.to_string()).collect()
 }
 

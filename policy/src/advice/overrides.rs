@@ -3,13 +3,14 @@
 use std::collections::HashSet;
 use std::net::SocketAddr;
 
+use crate::body::{Body, Call};
 use crate::decision::Decision;
 use crate::judge::{Attempt, Judge, RuleView};
 use crate::lint::sample;
 use crate::name::Hostname;
 use crate::peer::peer_rule;
 use crate::policy::Policy;
-use crate::requests::Request;
+use crate::requests::{CallPattern, Request};
 use crate::rule::{Rule, Target};
 use crate::source::Source;
 use crate::verdict::{Protocol, Reason};
@@ -78,8 +79,9 @@ impl Judge<'_> {
         let ceiling = self.ceiling.map(|ceiling| RuleView::of_name(ceiling, name, self.now));
         let mut found = Vec::new();
         if rule.requests.is_some() {
-            for (method, path, refs) in requests(rule) {
-                let request = Request { method: &method, path: &path, query: None, overrides: &[] };
+            for (method, path, refs, calls) in requests(rule) {
+                let body = Some(&Body::supposed(&calls, true));
+                let request = Request { method: &method, path: &path, body, ..Request::default() };
                 let decision = Attempt { request: Some(&request), refs: &refs, ..connection };
                 let decision = decision.put_to(self).err();
                 found.extend(decision.map(|it| refusal(&format!("{method} {target}{path}"), it)));
@@ -95,7 +97,7 @@ impl Judge<'_> {
 
         // A rule with `private` is there for its addresses.
         if rule.private.is_empty() && own.restrictions(port).next().is_some() {
-            let sentence = "has http or git rules, so only the requests that they list pass; grant a rule that lists more";
+            let sentence = "has request rules, so only the requests that they list pass; grant a rule that lists more";
             found.push((Reason::Restricted.into(), format!("{target} {sentence}")));
         }
         for deny in own.filters_on(port) {
@@ -125,22 +127,35 @@ fn readable(rule: &Rule, spoken: Protocol) -> Protocol {
     }
 }
 
-/// The method, the path and the refs of a request for each thing that `rule` lists.
-fn requests(rule: &Rule) -> Vec<(String, String, Vec<String>)> {
+/// The method, the path, the refs and the calls of a request for each thing that `rule` lists.
+fn requests(rule: &Rule) -> Vec<(String, String, Vec<String>, Vec<Call>)> {
     let mut requests = Vec::new();
     for entry in rule.http() {
         let any = entry.methods.is_empty().then(|| ["GET".into(), "POST".into()]);
         for method in entry.methods.iter().cloned().chain(any.into_iter().flatten()) {
-            let path = entry.path.globs().iter().take(1).map(|glob| glob.sample()).collect();
-            requests.push((method, path, Vec::new()));
+            requests.push((method, entry.path.sample(), Vec::new(), Vec::new()));
         }
+    }
+    for entry in rule.calls() {
+        let calls = entry.calls.iter().map(CallPattern::sample).collect();
+        requests.push(("POST".into(), entry.head.path.sample(), Vec::new(), calls));
     }
     for entry in rule.git() {
         let repo = entry.repo.sample();
-        requests.push(("POST".into(), format!("/{repo}.git/git-upload-pack"), Vec::new()));
+        requests.push((
+            "POST".into(),
+            format!("/{repo}.git/git-upload-pack"),
+            Vec::new(),
+            Vec::new(),
+        ));
         if !entry.push.is_empty() {
             let refs = entry.push.iter().map(|glob| glob.sample()).collect();
-            requests.push(("POST".into(), format!("/{repo}.git/git-receive-pack"), refs));
+            requests.push((
+                "POST".into(),
+                format!("/{repo}.git/git-receive-pack"),
+                refs,
+                Vec::new(),
+            ));
         }
     }
     requests

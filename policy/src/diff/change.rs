@@ -65,7 +65,8 @@ pub struct Access {
     pub from: Option<Timestamp>,
     /// One such connection. `None` means undecided: there may be one, but none was found.
     pub example: Option<Example>,
-    /// For [`Route::Request`], the example's method and path, and any ref that it pushes.
+    /// For [`Route::Request`], the example's method and path, and any ref that it pushes, call that it
+    /// makes, or JSON that it sends.
     pub request: Option<String>,
 }
 
@@ -83,7 +84,7 @@ pub enum Route {
     Resolved,
     /// By an allowed address, while sending a name which one policy denies.
     Claimed,
-    /// By name, with requests that the `http` and `git` rules of one policy refuse.
+    /// By name, with requests that the request rules of one policy refuse.
     Request,
     /// By the name of a sandbox on the same network.
     Peer,

@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 use ipnet::IpNet;
 use jiff::Timestamp;
 
-use super::requests::Probe;
+use super::probe::Probe;
 use super::sides::{ASK_TO_ALLOW, DENY_TO_ALLOW, DENY_TO_ASK, Search, Side, Step};
 use super::{Access, Change, Example, Route};
 use crate::decision::Decision;
@@ -147,8 +147,8 @@ impl<'a> Gains<'a> {
         let &Gain { rule, effect, route, place, protocol, time, .. } = finding;
         let Witness::Name(name) = place else { return };
         let (name, port) = (Hostname::from_wire(name.as_bytes()).ok(), *finding.ports.start());
-        let leniency = |judge: Judge, Probe { method, path, push }: &Probe| {
-            let request = Request { method, path, query: None, overrides: &[] };
+        let leniency = |judge: Judge, probe @ Probe { method, path, push, .. }: &Probe| {
+            let request = Request { method, path, body: Some(&probe.body()), ..Request::default() };
             let request_decision =
                 Judge { now: time, ..judge }.request(name.as_ref()?, port, protocol, &request);
             let decision = request_decision.ok()?.for_ref(push.as_deref().unwrap_or(UNLISTED_REF));
@@ -171,9 +171,8 @@ impl<'a> Gains<'a> {
             let group = self.groups.entry(key).or_default();
             group.ports.entry(protocol).or_default().push(finding.ports.clone());
             let improves = group.example.as_ref().is_none_or(|old| old.port != 443 && port == 443);
-            if let Some(Probe { method, path, push }) = gained.filter(|_| improves) {
-                let push = push.as_ref().map(|name| format!(" to {name}")).unwrap_or_default();
-                group.request = Some(format!("{method} {path}{push}"));
+            if let Some(probe) = gained.filter(|_| improves) {
+                group.request = Some(probe.to_string());
                 group.example = Some(Example { name: name.clone(), address: None, port, protocol });
             }
         }

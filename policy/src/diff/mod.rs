@@ -5,12 +5,14 @@
 //! the classes are too many to visit, the changed rules are reported as undecided.
 
 mod addresses;
+mod bodies;
 mod change;
 mod findings;
 mod labels;
 mod names;
 mod outbound;
 mod peers;
+mod probe;
 mod requests;
 mod settings;
 mod sides;

@@ -1,28 +1,14 @@
-//! Compares the `http` and `git` rules that two policies have for one name and port.
+//! Compares the request rules that two policies have for one name and port.
 //!
 //! A request is gained only if one of its readings is, so it is enough to compare the patterns.
 //! Each gap between them is put to the judge, and is undecided if the judge does not confirm it.
 
-use super::{Exhausted, StepBudget};
+use super::probe::{ANY_METHOD, Gap, Probe};
+use super::{Exhausted, StepBudget, bodies};
 use crate::judge::RuleView;
 use crate::requests::{Escape, GitEntry, Glob, HttpEntry};
 use crate::rule::{Effect, Rule};
 use crate::verdict::Protocol;
-
-/// A rule that may let more requests pass, and some to try.
-pub(super) struct Gap<'a> {
-    pub(super) rule: &'a Rule,
-    /// `Deny` for a rule of the stricter policy that held them back.
-    pub(super) effect: Effect,
-    pub(super) probes: Vec<Probe>,
-}
-
-/// A request to try.
-pub(super) struct Probe {
-    pub(super) method: String,
-    pub(super) path: String,
-    pub(super) push: Option<String>,
-}
 
 /// The denies with `http` that the looser policy does not keep whole.
 pub(super) fn lifted<'a>(
@@ -55,9 +41,9 @@ pub(super) fn listed<'a>(
         let probes = ANY_METHOD.map(|method| Probe::new(method, "/x".into())).into();
         return Ok(vec![Gap { rule: first, effect: Effect::Deny, probes }]);
     }
-    let http: Vec<_> = had.iter().flat_map(|rule| rule.http()).collect();
+    let http: Vec<_> = had.iter().flat_map(|rule| rule.heads()).collect();
     let git: Vec<_> = had.iter().flat_map(|rule| rule.git()).collect();
-    let mut gaps = Vec::new();
+    let mut gaps = bodies::gaps(&had, &has, budget)?;
     for &rule in &has {
         let found = [beyond_http(rule, &http, budget)?, beyond_git(rule, &git, budget)?];
         let found = found.into_iter().flatten();
@@ -67,9 +53,9 @@ pub(super) fn listed<'a>(
     let with_git =
         |view: &RuleView<'a>| view.restrictions(port).find(|rule| !rule.git().is_empty());
     if let (Some(rule), None) = (with_git(strict), with_git(loose)) {
-        let posts = has.iter().flat_map(|rule| rule.http()).filter(|it| it.has_method("POST"));
+        let posts = has.iter().flat_map(|rule| rule.heads()).filter(|it| it.has_method("POST"));
         let push = |entry: &HttpEntry| {
-            let path = entry.path.globs()[0].sample();
+            let path = entry.path.sample();
             Probe::new(
                 "POST",
                 format!("{}/git-receive-pack", path.trim_end_matches("/git-receive-pack")),
@@ -81,22 +67,28 @@ pub(super) fn listed<'a>(
     Ok(gaps)
 }
 
-/// `None` if `others` take in every `http` entry of the rule.
+/// `None` if `others` take in every method and path of the rule.
 fn beyond_http(
     rule: &Rule,
     others: &[&HttpEntry],
     budget: &mut StepBudget,
 ) -> Result<Option<Vec<Probe>>, Exhausted> {
-    budget.spend(rule.http().len() * others.len())?;
+    budget.spend(rule.heads().count() * others.len())?;
     let mut probes: Option<Vec<_>> = None;
-    for entry in rule.http().iter().filter(|entry| !others.contains(entry)) {
+    for listing in rule.listings().filter(|it| !others.contains(&it.head)) {
+        let (entry, body) = (listing.head, bodies::sample(listing));
         let any = ANY_METHOD.into_iter().filter(|_| entry.methods.is_empty());
-        for method in entry.methods.iter().map(String::as_str).chain(any) {
+        let mut methods = Vec::from_iter(entry.methods.iter().map(String::as_str).chain(any));
+        // A call reads best as a POST.
+        methods.sort_by_key(|&method| listing.has_calls() && method != "POST");
+        for method in methods {
             let rivals = others.iter().filter(|other| other.has_method(method));
             let rivals: Vec<_> = rivals.flat_map(|other| other.path.globs()).collect();
             for glob in entry.path.globs() {
                 if let Some(path) = escape(glob, &rivals, budget)? {
-                    probes.get_or_insert_default().push(Probe::new(method, path));
+                    probes
+                        .get_or_insert_default()
+                        .push(Probe { body: body.clone(), ..Probe::new(method, path) });
                 }
             }
         }
@@ -150,12 +142,3 @@ fn escape(
         Escape::Unknown => Some(glob.sample()),
     })
 }
-
-impl Probe {
-    fn new(method: &str, path: String) -> Self {
-        Self { method: method.into(), path, push: None }
-    }
-}
-
-/// These stand for every method. No entry can name the last, so only one for all methods has it.
-const ANY_METHOD: [&str; 4] = ["DELETE", "POST", "GET", "OTHER"];

@@ -7,7 +7,8 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::{Attempt, Judge, RuleView, coverage};
+use super::{Attempt, BodyRules, Judge, RuleView, ask_body, coverage};
+use crate::body::Call;
 use crate::decision::Decision;
 use crate::index::PeerRules;
 use crate::name::Hostname;
@@ -15,7 +16,7 @@ use crate::peer::peer_rule;
 use crate::policy::Policy;
 use crate::ports::Ports;
 use crate::read::Parsed;
-use crate::requests::{self, GitEntry, GitService, HttpEntry, Readings, Requests};
+use crate::requests::{self, GitEntry, GitService, HttpEntry, Readings, Request, Requests};
 use crate::rule::{Rule, Target};
 use crate::source::Source;
 use crate::verdict::{Reason, Verdict};
@@ -34,10 +35,9 @@ impl<'a> Judge<'a> {
     /// Whether a person is asked about `attempt`, and what.
     pub fn ask(&self, attempt: &Attempt) -> Option<Ask> {
         let mut entries = self.entries_about(attempt);
+        entries.first()?;
         // Audit mode holds nothing that it lets pass.
-        if entries.is_empty() || attempt.put_to(self).err()?.verdict != Verdict::Deny {
-            return None;
-        }
+        let denial = attempt.put_to(self).err().filter(|it| it.verdict == Verdict::Deny)?;
         let (allow, deny) = self.rules_about(attempt);
         let passes_with = |more: Vec<Rule>| {
             let (allow, deny) = (allow.iter().cloned().chain(more).collect(), deny.clone());
@@ -51,7 +51,7 @@ impl<'a> Judge<'a> {
         let Some((port, spoken)) = attempt.connection else {
             return Some(Ask::of(entries.first()?, None));
         };
-        // An entry with `http` or `git` is a restriction, which a broader entry does not void.
+        // An entry that lists requests is a restriction, which a broader entry does not void.
         entries.retain(|entry| entry.covers(port, spoken));
         if entries.iter().any(|entry| entry.requests.is_some()) {
             entries.retain(|entry| entry.requests.is_some());
@@ -73,8 +73,11 @@ impl<'a> Judge<'a> {
             Attempt { refs: std::slice::from_ref(name), ..*attempt }.put_to(self).is_err()
         };
         let refs = Vec::from_iter(attempt.refs.iter().filter(is_refused).cloned());
+        let attempt = &Attempt { refs: &refs, ..*attempt };
+        let refused = denial.objection.as_ref().map_or(&[][..], |it| &it.calls);
+        let by_body = own_body(&BodyRules(entries.as_slice().into()), attempt, refused);
         entries.iter().find_map(|entry| {
-            let rule = narrowed(entry, &Attempt { refs: &refs, ..*attempt }).find(is_fit)?;
+            let rule = narrowed(entry, attempt, &by_body).find(is_fit)?;
             Some(Ask::of(entry, Some(rule.spelling())))
         })
     }
@@ -129,8 +132,13 @@ impl Ask {
 }
 
 /// `entry` for the attempt's destination and port alone. If it lists requests, the first rule has just
-/// the attempt's, and the second has patterns, for a request that no rule can spell.
-fn narrowed(entry: &Rule, attempt: &Attempt) -> impl Iterator<Item = Rule> + use<> {
+/// the attempt's, and the second has patterns, for a request that no rule can spell. The lists
+/// `by_body` take the place of both.
+fn narrowed(
+    entry: &Rule,
+    attempt: &Attempt,
+    by_body: &[Arc<Requests>],
+) -> impl Iterator<Item = Rule> + use<> {
     let place = || {
         let target = match attempt.name {
             Some(name) => Target::Host(name.as_str().parse().ok()?),
@@ -142,6 +150,7 @@ fn narrowed(entry: &Rule, attempt: &Attempt) -> impl Iterator<Item = Rule> + use
         Some(Rule { private: entry.private.clone(), ..rule })
     };
     let lists = match &entry.requests {
+        Some(_) if !by_body.is_empty() => by_body.iter().cloned().map(Some).collect(),
         Some(listed) => {
             let both = [own_request(listed, attempt), own_patterns(listed, attempt)];
             both.into_iter().flatten().map(Some).collect()
@@ -152,12 +161,23 @@ fn narrowed(entry: &Rule, attempt: &Attempt) -> impl Iterator<Item = Rule> + use
     lists.into_iter().filter_map(move |requests| Some(Rule { requests, ..rule.clone()? }))
 }
 
+/// The lists for a request whose body `entries` judge: with its own path, and then with theirs.
+fn own_body(entries: &BodyRules, attempt: &Attempt, refused: &[Call]) -> Vec<Arc<Requests>> {
+    let spelled =
+        attempt.request.and_then(|it| it.body.and(own_request(&Requests::default(), attempt)));
+    let path = spelled.as_ref().and_then(|it| it.http.first()).map(|it| &it.path);
+    let lists = |path| ask_body::narrowed(entries, attempt, refused, path).map(Arc::new);
+    path.map(Some).into_iter().chain([None]).filter_map(lists).collect()
+}
+
 /// The lists that hold just the attempt's request, or for git just its repository and its refs.
 fn own_request(listed: &Requests, attempt: &Attempt) -> Option<Arc<Requests>> {
     let spell = |attempt: &Attempt| {
         Source::allow(&attempt.request_rule()?).read().ok()?.allow.pop()?.requests
     };
-    let request = attempt.request?;
+    // Its calls are not what the entry asks about.
+    let request = &Request { body: None, ..*attempt.request? };
+    let attempt = &Attempt { request: Some(request), ..*attempt };
     let git = GitService::of(request.method, request.path.as_bytes(), request.query);
     let Some((repo, service)) =
         git.filter(|&(_, service)| service != GitService::Fetch && attempt.refs.is_empty())
@@ -191,5 +211,5 @@ fn own_patterns(listed: &Requests, attempt: &Attempt) -> Option<Arc<Requests>> {
     let http = BTreeSet::from_iter(listed.http.iter().filter_map(for_own_methods));
     let git = Vec::from_iter(listed.git.iter().filter(is_needed).cloned());
     (!http.is_empty() || !git.is_empty())
-        .then(|| Arc::new(Requests { http: Vec::from_iter(http), git }))
+        .then(|| Arc::new(Requests { http: Vec::from_iter(http), git, calls: Vec::new() }))
 }

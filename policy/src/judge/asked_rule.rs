@@ -121,12 +121,12 @@ impl<'a> Judge<'a> {
         let takes_every_request = whole.is_none() && listing.is_empty();
         let mut asked = whole.filter(|_| rule.requests.is_none());
         for item in Listed::all_of(rule) {
+            let is_allowed = || takes_every_request || item.entry_with_pattern(&listing).is_some();
             let found = match item.entry_with_pattern(&entries) {
                 // The ceiling or a deny may take a part out of it, as they would out of an allow.
-                Some(entry) => {
-                    let is_allowed =
-                        takes_every_request || item.entry_with_pattern(&listing).is_some();
-                    Some(entry).filter(|_| !is_allowed)
+                Some(entry) => Some(entry).filter(|_| !is_allowed()),
+                None if item.judging_bodies().is_some() && !is_allowed() => {
+                    return Err(NotAsked::TooBroad(coverage::NOT_COVERED));
                 }
                 None => item.try_samples(connection, outcome)?.into_iter().flatten().next(),
             };

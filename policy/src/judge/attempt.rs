@@ -5,9 +5,10 @@ use std::net::{IpAddr, SocketAddr};
 use ipnet::IpNet;
 
 use super::Judge;
+use crate::body::{Body, needs_no_rule};
 use crate::decision::Decision;
 use crate::name::Hostname;
-use crate::requests::{GitService, Request};
+use crate::requests::{self, CallEntry, CallPattern, GitService, PathPattern, Request};
 use crate::verdict::{Protocol, Reason};
 
 /// A lookup, a connection or a request.
@@ -44,17 +45,21 @@ impl Attempt<'_> {
         })
     }
 
-    /// The rule that lists its one request or, if that is git's, its repository and its refs.
+    /// The rule that lists its one request or, if that is git's, its repository and its refs. If
+    /// its body makes calls, the rule lists those.
     pub fn request_rule(&self) -> Option<String> {
         let host = match self.connection? {
             (443, Protocol::Tls) => self.name?.in_rule(),
             _ => self.name.and(self.protocol_rule()).map(|it| format!("\"{it}\""))?,
         };
-        let Request { method, path, query, .. } = *self.request?;
+        let Request { method, path, query, body, .. } = *self.request?;
         let list = match GitService::of(method, path.as_bytes(), query) {
             Some((repo, service)) => {
                 let repo = quoted(str::from_utf8(repo).ok()?)?;
                 format!("git: [{{repo: {repo}{}}}]", self.push(service)?)
+            }
+            None if let Some(body) = body.filter(|it| it.calls().next().is_some()) => {
+                calls(&self.request?.path_in_rule()?, body)?
             }
             None if method.bytes().all(|byte| byte.is_ascii_uppercase()) => {
                 format!("http: [{{methods: [{method}], path: {}}}]", quoted(&encoded(path))?)
@@ -124,6 +129,25 @@ impl Attempt<'_> {
         };
         (!refs.is_empty()).then(|| format!(", push: [{}]", refs.join(", ")))
     }
+}
+
+impl Request<'_> {
+    /// Its path as a pattern for that path alone, if an entry of `http` can list the request.
+    pub fn path_in_rule(&self) -> Option<String> {
+        let path = encoded(self.path);
+        let is_listable = requests::method(self.method).is_ok_and(|method| method == self.method)
+            && PathPattern::try_from(path.clone()).is_ok();
+        quoted(&path).filter(|_| is_listable).map(|_| path)
+    }
+}
+
+/// The `mcp` or `graphql` key that lists the calls of `body` on this path.
+fn calls(path: &str, body: &Body) -> Option<String> {
+    let (path, format) = (path.to_owned().try_into().ok()?, body.calls().next()?.kind.format());
+    let calls = body.calls().filter(|it| it.kind.format() == format && !needs_no_rule(it));
+    let entry =
+        CallEntry::new(format, path, calls.map(CallPattern::exactly).collect::<Option<_>>()?);
+    Some(format!("{}: [{}]", format.key(), entry.spelling()))
 }
 
 fn quoted(text: &str) -> Option<String> {

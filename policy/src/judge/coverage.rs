@@ -5,14 +5,15 @@
 use super::{Attempt, Judge};
 use crate::policy::Policy;
 use crate::read::Parsed;
-use crate::requests::{GitEntry, Glob, HttpEntry, Request, is_push};
+use crate::requests::{CallEntry, GitEntry, Glob, HttpEntry, Listing, Request, is_push};
 use crate::rule::Rule;
 
-/// One item of a rule's `http` or `git`.
+/// One item of a rule's `http`, `git`, `mcp` or `graphql`.
 #[derive(Clone, Copy)]
 pub(super) enum Listed<'r> {
     Http(&'r HttpEntry),
     Git(&'r GitEntry),
+    Calls(&'r CallEntry),
 }
 
 /// `entries` are those for the place and the port of `connection`. An error says what to write instead.
@@ -43,6 +44,11 @@ pub(super) fn check(
     {
         return Err("it could carry a push; ask for that with `git`");
     }
+    if rule.listings().any(|item| escapes_a_guard(item, rule, entries)) {
+        return Err(
+            "it could carry what `ask` lists under `json`, `mcp` or `graphql`; ask with that",
+        );
+    }
 
     let allow = entries.iter().copied().cloned().collect();
     let policy = Policy::new(Parsed { allow, ..Parsed::default() });
@@ -55,25 +61,38 @@ pub(super) fn check(
     if passes(&connection).is_ok() && Listed::all_of(rule).all(is_covered) {
         return Ok(());
     }
-    Err("`ask` does not cover all of it; name each request in full, or as an entry of `ask` has it")
+    Err(NOT_COVERED)
 }
+
+pub(super) const NOT_COVERED: &str =
+    "`ask` does not cover all of it; name each request in full, or as an entry of `ask` has it";
 
 impl<'r> Listed<'r> {
     pub(super) fn all_of(rule: &'r Rule) -> impl Iterator<Item = Self> {
-        rule.http().iter().map(Self::Http).chain(rule.git().iter().map(Self::Git))
+        let (http, git) = (rule.http().iter().map(Self::Http), rule.git().iter().map(Self::Git));
+        http.chain(git).chain(rule.calls().iter().map(Self::Calls))
     }
 
-    /// For an item with a wildcard: the rule among these that has its very patterns.
+    /// For an item with a wildcard: the rule among these that has its very patterns. For one
+    /// that judges bodies: the first of those that, together, let as much by on its path.
     pub(super) fn entry_with_pattern<'a>(self, rules: &[&'a Rule]) -> Option<&'a Rule> {
+        if let Some(item) = self.judging_bodies() {
+            let is_on_path = |it: &Listing| it.format == item.format && it.includes_head(item);
+            let on_path = |rule: &'a Rule| rule.listings().filter(is_on_path);
+            let all = Vec::from_iter(rules.iter().copied().flat_map(on_path));
+            let mut rules = rules.iter().copied().filter(|_| item.is_within(&all));
+            return rules.find(|&rule| on_path(rule).next().is_some());
+        }
         let has_it = |rule: &&Rule| match self {
-            Self::Http(item) => rule.http().iter().any(|own| {
+            Self::Calls(_) => false,
+            Self::Http(item) => rule.http().iter().filter(|own| own.json.is_empty()).any(|own| {
                 let has_methods =
                     !item.methods.is_empty() && item.methods.iter().all(|it| own.has_method(it));
                 own.path == item.path && (has_methods || own.methods.is_empty())
             }),
             Self::Git(item) => rule.git().iter().any(|own| {
                 let has = |own: &Glob, it: &Glob| {
-                    own == it || (is_literal(it) && own.matches(it.sample().as_bytes()))
+                    own == it || (it.is_literal() && own.matches(it.sample().as_bytes()))
                 };
                 has(&own.repo, &item.repo)
                     && item.push.iter().all(|it| own.push.iter().any(|own| has(own, it)))
@@ -82,19 +101,22 @@ impl<'r> Listed<'r> {
         rules.iter().copied().filter(|_| !self.is_literal()).find(has_it)
     }
 
-    /// Puts to `look` a request on `connection` for each thing that it lists.
+    /// Puts to `look` a request on `connection` for each thing that it lists. No sample can stand for
+    /// all bodies, so an item that judges them has none.
     pub(super) fn try_samples<T, E>(
         self,
         connection: Attempt,
         look: impl Fn(&Attempt) -> Result<T, E>,
     ) -> Result<Vec<T>, E> {
         let sample = |method: &str, path: &str, query, refs: &[String]| {
-            let request = Request { method, path, query, overrides: &[] };
+            let request = Request { method, path, query, ..Request::default() };
             look(&Attempt { request: Some(&request), refs, ..connection })
         };
         match self {
+            Self::Calls(_) => Ok(Vec::new()),
+            Self::Http(item) if !item.json.is_empty() => Ok(Vec::new()),
             Self::Http(item) => {
-                let path = String::from_iter(item.path.globs().iter().take(1).map(Glob::sample));
+                let path = item.path.sample();
                 let any = item.methods.is_empty().then_some("GET");
                 let methods = item.methods.iter().map(String::as_str).chain(any);
                 methods.map(|method| sample(method, &path, None, &[])).collect()
@@ -113,11 +135,30 @@ impl<'r> Listed<'r> {
     fn is_literal(self) -> bool {
         match self {
             Self::Http(item) => {
-                !item.methods.is_empty() && item.path.globs().iter().all(is_literal)
+                !item.methods.is_empty() && item.path.is_literal() && item.json.is_empty()
             }
-            Self::Git(item) => is_literal(&item.repo) && item.push.iter().all(is_literal),
+            Self::Git(item) => item.repo.is_literal() && item.push.iter().all(Glob::is_literal),
+            Self::Calls(_) => false,
         }
     }
+
+    pub(super) fn judging_bodies(self) -> Option<Listing<'r>> {
+        match self {
+            Self::Http(item) => Some(Listing::of_http(item)).filter(|it| it.format.is_some()),
+            Self::Calls(item) => Some(Listing::of_calls(item)),
+            Self::Git(_) => None,
+        }
+    }
+}
+
+/// Whether `item`, of `rule`, could list a request on which one of `entries` judges the body in a way
+/// that `rule` does not. A literal request is tried instead.
+fn escapes_a_guard(item: Listing, rule: &Rule, entries: &[&Rule]) -> bool {
+    let is_kept =
+        |format| rule.listings().any(|it| it.format == format && it.head.path == item.head.path);
+    let mut guards = entries.iter().flat_map(|it| it.listings()).filter(|it| it.format.is_some());
+    (item.format.is_some() || !Listed::Http(item.head).is_literal())
+        && guards.any(|guard| !is_kept(guard.format) && guard.may_overlap(item))
 }
 
 fn may_push(item: &HttpEntry) -> bool {
@@ -127,8 +168,4 @@ fn may_push(item: &HttpEntry) -> bool {
         last.contains('*') || is_push("POST", text.as_bytes())
     };
     item.has_method("POST") && item.path.globs().iter().any(may_match)
-}
-
-fn is_literal(glob: &Glob) -> bool {
-    !glob.to_string().contains('*')
 }

@@ -3,8 +3,9 @@
 use std::net::{IpAddr, SocketAddr};
 
 use super::{Ask, Attempt, Judge, Lookup, Question};
+use crate::body::{Body, Format, Message};
 use crate::decision::Decision;
-use crate::destination::{Destination, Place};
+use crate::destination::{Content, Destination, Place};
 use crate::name::Hostname;
 use crate::outcome::Outcome;
 use crate::requests::Request;
@@ -37,8 +38,9 @@ impl Destination {
             };
             let outcome = outcome.and_then(|decision| match (&self.place, self.request(judge)) {
                 (Place::Name(name), Some((method, path))) => {
-                    let query = self.path.as_ref().and_then(|path| Some(path.split_once('?')?.1));
-                    let request = Request { method: &method, path: &path, query, overrides: &[] };
+                    let (query, body) = (self.query(), Some(&self.body(&method)));
+                    let request =
+                        Request { method: &method, path: &path, query, overrides: &[], body };
                     let request_decision = judge.request(name, port, spoken, &request)?;
                     Ok(self.push.as_ref().map_or(request_decision.decision.clone(), |it| {
                         request_decision.for_ref(it)
@@ -91,9 +93,14 @@ impl Destination {
             Place::Address(ip) => (None, Some(*ip)),
         };
         let line = self.request_line();
-        let query = self.path.as_ref().and_then(|path| Some(path.split_once('?')?.1));
-        let request =
-            line.as_ref().map(|(method, path)| Request { method, path, query, overrides: &[] });
+        let (query, body) = (self.query(), line.as_ref().map(|(method, _)| self.body(method)));
+        let request = line.as_ref().map(|(method, path)| Request {
+            method,
+            path,
+            query,
+            overrides: &[],
+            body: body.as_ref(),
+        });
         visit(&Attempt {
             name,
             addresses: address.as_slice(),
@@ -113,6 +120,23 @@ impl Destination {
             }
             Place::Name(_) | Place::Address(_) | Place::Peer(_) => self.clone(),
         }
+    }
+
+    fn query(&self) -> Option<&str> {
+        Some(self.path.as_ref()?.split_once('?')?.1)
+    }
+
+    /// What it sends, as JSON.
+    fn body(&self, method: &str) -> Body {
+        let bytes = match &self.content {
+            Some(Content::Call(call, arguments)) => {
+                return Body::with_arguments(std::slice::from_ref(call), arguments);
+            }
+            Some(Content::Body(bytes)) => bytes.as_slice(),
+            None => &[],
+        };
+        let headers = &[("content-type".into(), "application/json".into())];
+        Body::read(&Message { method, query: self.query(), headers, bytes }, &Format::ALL)
     }
 
     /// On port 53, the name of a service or of an address stands for its lookup.

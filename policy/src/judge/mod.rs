@@ -1,8 +1,10 @@
 //! Decisions: the guard beats `deny`, `deny` beats `allow`, `allow` beats `ask`, and the ceiling must consent.
 
 mod ask;
+mod ask_body;
 mod asked_rule;
 mod attempt;
+mod body;
 mod ceiling;
 mod coverage;
 mod destination;
@@ -22,6 +24,8 @@ use jiff::Timestamp;
 pub use self::ask::Ask;
 pub use self::asked_rule::{AskedRule, NotAsked};
 pub use self::attempt::Attempt;
+pub(crate) use self::body::BodyRules;
+pub use self::body::Formats;
 pub use self::permit::{NameDecision, Permit};
 pub use self::query::{Lookup, Question};
 pub use self::request::{Refs, RequestDecision};

@@ -1,7 +1,8 @@
-//! Decisions on single requests, for the hosts that have `http` or `git` rules.
+//! Decisions on single requests, for the hosts that have request rules.
 
 use std::sync::Arc;
 
+use super::body::prefer_grant;
 use super::{Judge, RuleView};
 use crate::decision::Decision;
 use crate::name::Hostname;
@@ -63,7 +64,7 @@ impl Refs {
 }
 
 impl Judge<'_> {
-    /// Whether an `http` or `git` rule, of the policy or the ceiling, speaks of this name and port.
+    /// Whether a request rule, of the policy or the ceiling, speaks of this name and port.
     pub fn inspects(&self, name: &Hostname, port: u16) -> bool {
         let speaks = |policy: &Policy| {
             policy.inspects_anything() && RuleView::of_name(policy, name, self.now).inspects(port)
@@ -98,13 +99,24 @@ impl Judge<'_> {
             if self.policy.mode() == Mode::Audit {
                 unlisted.verdict = Verdict::WouldDeny;
             }
+            let mut listing = None;
             match own.listing(port, spoken, &readings) {
                 Some((rule, refs)) => {
-                    decision = Decision::allow(rule);
+                    listing = Some(rule);
                     lists.extend(refs.into_iter().map(|globs| (globs, unlisted.clone())));
                 }
                 None if unlisted.verdict == Verdict::Deny => return Err(unlisted),
                 None => decision = unlisted,
+            }
+            match own.body_rules(port).check(&readings, request.body) {
+                Ok(rule) if listing.is_some() => {
+                    decision = prefer_grant(rule, listing).map_or(decision, Decision::allow);
+                }
+                Ok(_) => {}
+                Err(refusal) if self.policy.mode() == Mode::Audit => {
+                    decision = Decision { verdict: Verdict::WouldDeny, ..refusal };
+                }
+                Err(refusal) => return Err(refusal),
             }
         }
         if let Some(ceiling) = ceiling {
@@ -113,6 +125,8 @@ impl Judge<'_> {
                 let refusal = || Decision::deny(Reason::Ceiling, Some(first));
                 let (_, refs) = ceiling.listing(port, spoken, &readings).ok_or_else(refusal)?;
                 lists.extend(refs.into_iter().map(|globs| (globs, refusal())));
+                let body = ceiling.body_rules(port).check(&readings, request.body);
+                body.map_err(|refusal| Decision { reason: Reason::Ceiling, ..refusal })?;
             }
         }
         Ok(RequestDecision { decision, push: (!lists.is_empty()).then_some(Refs { lists }) })
@@ -157,7 +171,7 @@ impl<'a> RuleView<'a> {
             let is_held = has_git && is_push(method, path);
             let lists = |rule: &&'a Rule| {
                 offers(rule).next().is_some()
-                    || !is_held && rule.http().iter().any(|it| it.lists(method, path))
+                    || !is_held && rule.heads().any(|it| it.lists(method, path))
             };
             let rule = rules().find(lists)?;
             first.get_or_insert(rule);

@@ -117,6 +117,7 @@ impl Overlaps<'_> {
             (Some(_), Some(_)) => {
                 entry.http().iter().all(|it| listed().any(|rule| rule.http().contains(it)))
                     && entry.git().iter().all(|it| listed().any(|rule| rule.git().contains(it)))
+                    && entry.calls().iter().all(|it| listed().any(|rule| rule.calls().contains(it)))
             }
         };
         has_addresses && has_requests

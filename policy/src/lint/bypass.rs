@@ -1,8 +1,10 @@
-//! Allows that lead round a host's `http` or `git` rules.
+//! Allows that lead round a host's request rules.
 
 use super::overlap::Overlaps;
 use super::{Lint, LintHit};
+use crate::body::Format;
 use crate::ports::Ports;
+use crate::requests::Listing;
 use crate::rule::{Effect, Rule};
 use crate::verdict::Protocol;
 
@@ -48,4 +50,33 @@ impl Overlaps<'_> {
         let message = format!("once this expires, {by} allows every request to `{target}`");
         Some(Lint::Bypass.risk(message, "let both expire"))
     }
+
+    /// Two entries with `json` for one path, of which one lifts a condition of the other.
+    pub(super) fn rival_json(&self, rule: &Rule) -> Option<LintHit> {
+        let with_json = |it: &Listing| it.format == Some(Format::Json);
+        let lifts = |loose: Listing, strict: Listing| {
+            let mut pointers = strict.head.json.0.iter().map(|it| it.pointer.clone());
+            pointers.find(|pointer| loose.head.json.0.iter().all(|it| it.pointer != *pointer))
+        };
+        let own = Vec::from_iter(rule.listings().filter(with_json).take(MAX_ENTRIES));
+        own.first()?;
+        self.near(&self.allow, rule).into_iter().find_map(|other| {
+            let theirs = other.listings().filter(with_json).take(MAX_ENTRIES);
+            let mut pairs = theirs.flat_map(|strict| own.iter().map(move |&loose| (loose, strict)));
+            let (loose, pointer) = pairs.find_map(|(loose, strict)| {
+                let shares_path = loose.may_overlap(strict)
+                    && (loose.head.path.includes(&strict.head.path)
+                        || strict.head.path.includes(&loose.head.path));
+                Some((loose, lifts(loose, strict).filter(|_| shares_path)?))
+            })?;
+            let (path, by) = (&loose.head.path, self.cite(other, Effect::Allow));
+            let message = format!(
+                "a request that meets this `json` for {path} need not meet {pointer} of {by}"
+            );
+            Some(Lint::Bypass.risk(message, "entries add up, so put all the conditions in one"))
+        })
+    }
 }
+
+/// The entries of one rule that are compared, each with each.
+const MAX_ENTRIES: usize = 16;

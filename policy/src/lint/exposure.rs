@@ -9,10 +9,11 @@ use super::hosts::{DOH_ADDRESSES, SHARED_DOMAINS};
 use super::overlap::Overlaps;
 use super::risk::{Risk, look_alike};
 use super::{Lint, LintHit};
+use crate::body::CallKind;
 use crate::name::Hostname;
 use crate::pattern::{Pattern, Reach, labels_before};
 use crate::ports::Ports;
-use crate::requests::{GitEntry, HttpEntry, PathPattern};
+use crate::requests::{CallPattern, GitEntry, HttpEntry, PathPattern};
 use crate::rule::{Rule, Target};
 use crate::verdict::Protocol;
 
@@ -82,7 +83,7 @@ impl<'a> Exposure<'a> {
     }
 }
 
-/// Whether the rule's `http` and `git` keep a known host from strangers' accounts: they name paths,
+/// Whether the rule's lists of requests keep a known host from strangers' accounts: they name paths,
 /// or, against uploads, only read.
 fn is_fenced(rule: &Rule, risk: Risk) -> bool {
     let is_open = |entry: &HttpEntry| {
@@ -91,9 +92,11 @@ fn is_fenced(rule: &Rule, risk: Risk) -> bool {
     };
     let pushes_anywhere =
         |entry: &GitEntry| !entry.push.is_empty() && entry.repo.to_string().starts_with('*');
+    let changes_anything = |it: &CallPattern| it.kind == CallKind::Mutation && it.name.is_any();
     rule.requests.is_some()
         && !rule.http().iter().any(is_open)
         && !rule.git().iter().any(pushes_anywhere)
+        && !rule.calls().iter().flat_map(|it| &it.calls).any(changes_anything)
 }
 
 /// A wildcard whose names do not all have one owner.

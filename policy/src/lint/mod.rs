@@ -4,6 +4,7 @@ mod ask;
 mod bypass;
 mod cover;
 mod exposure;
+mod forge;
 mod hosts;
 mod miss;
 mod overlap;
@@ -70,11 +71,13 @@ impl Policy {
                 let opens = effect == Effect::Allow && rule.is_live(now) && !overlaps.denied(rule);
                 let risks = if opens { exposure.check(rule) } else { Vec::new() };
                 let bypass = overlaps.bypass(rule, effect).filter(|_| idle.is_none());
+                let api = opens.then(|| overlaps.open_forge_api(rule)).flatten();
+                let either = opens.then(|| overlaps.rival_json(rule)).flatten();
                 let missed = (effect == Effect::Deny).then(|| overlaps.misses_peer(rule)).flatten();
                 let open = idle
                     .into_iter()
                     .chain(risks)
-                    .chain(bypass)
+                    .chain(bypass.or(api).or(either))
                     .chain(missed)
                     .filter(|(lint, _)| !lint.accepted(rule));
                 found.extend(open.map(|(lint, flaw)| (rule.span, lint, flaw)));

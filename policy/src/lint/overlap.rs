@@ -26,7 +26,7 @@ pub(super) struct Overlaps<'a> {
     /// Whether the policy sets `wildcard_names`.
     counts_names: bool,
     file: &'a str,
-    now: Timestamp,
+    pub(super) now: Timestamp,
 }
 
 impl<'a> Overlaps<'a> {

@@ -25,20 +25,44 @@ pub(super) const RULE: Shape = Shape {
     example: "{host: example.com, ports: [22]}",
     keys: &[
         "host", "cidr", "peer", "ports", "protocol", "private", "depth", "expires", "id", "reason",
-        "http", "git",
+        "http", "git", "mcp", "graphql",
     ],
 };
 
 pub(super) const HTTP: Shape = Shape {
     place: "inside an entry of `http`",
     example: "http: [{methods: [GET], path: /docs/**}]",
-    keys: &["methods", "path"],
+    keys: &["methods", "path", "json"],
 };
 
 pub(super) const GIT: Shape = Shape {
     place: "inside an entry of `git`",
     example: "git: [{repo: acme/app, push: [refs/heads/agent/*]}]",
     keys: &["repo", "push"],
+};
+
+pub(super) const MCP: Shape = Shape {
+    place: "inside an entry of `mcp`",
+    example: "mcp: [{path: /mcp, tools: [search]}]",
+    keys: &["path", "tools", "resources", "prompts", "methods"],
+};
+
+pub(super) const GRAPHQL: Shape = Shape {
+    place: "inside an entry of `graphql`",
+    example: "graphql: [{path: /graphql, query: [viewer]}]",
+    keys: &["path", "query", "mutation", "subscription", "persisted"],
+};
+
+pub(super) const CALL: Shape = Shape {
+    place: "inside an item of `tools` or `prompts`",
+    example: "tools: [{name: create_issue, arguments: {/repo: acme/app}}]",
+    keys: &["name", "arguments"],
+};
+
+pub(super) const CONDITION: Shape = Shape {
+    place: "under a JSON pointer",
+    example: "/tools/*/type: {not: [web_*]}",
+    keys: &["not", "only"],
 };
 
 pub(super) const PRESET: Shape = Shape {
@@ -56,7 +80,19 @@ pub(super) const PRESET_FILE: Shape = Shape {
 pub(super) const TEST: Shape = Shape {
     place: "inside an entry of `tests`",
     example: "- deny: example.com:443",
-    keys: &["allow", "ask", "deny", "protocol", "method", "push", "resolves_to", "reason"],
+    keys: &[
+        "allow",
+        "ask",
+        "deny",
+        "protocol",
+        "method",
+        "push",
+        "call",
+        "arguments",
+        "body",
+        "resolves_to",
+        "reason",
+    ],
 };
 
 pub(super) const INGRESS: Shape = Shape {
@@ -181,10 +217,15 @@ impl Shape {
         if self.keys == RULE.keys && key.starts_with("pres") {
             return Err(Flaw::unknown("key", key, PRESET.keys));
         }
+        if self.keys == CONDITION.keys {
+            return Err(Flaw::new(format!("expected `not` or `only`, but this is `{key}`"))
+                .help("to judge a key within an object, add it to the pointer"));
+        }
         if [(HTTP.keys, "method"), (TEST.keys, "methods")].contains(&(self.keys, key)) {
             return Err(Flaw::unknown("key", key, self.keys));
         }
-        let homes = [POLICY, RULE, PRESET, INGRESS, LIMITS, HTTP, GIT, TEST];
+        let homes =
+            [POLICY, RULE, PRESET, INGRESS, LIMITS, HTTP, GIT, MCP, GRAPHQL, CALL, CONDITION, TEST];
         Err(match homes.iter().find(|home| home.keys.contains(&key)) {
             Some(home) => Flaw::new(format!("`{key}` belongs {}", home.place))
                 .help(format!("check its indentation, or write as in `{}`", home.example)),
@@ -217,6 +258,10 @@ mod tests {
             (part("rule"), RULE),
             (part("http"), HTTP),
             (part("git"), GIT),
+            (part("mcp"), MCP),
+            (part("graphql"), GRAPHQL),
+            (part("call"), CALL),
+            (part("condition"), CONDITION),
             (part("preset"), PRESET),
             (part("ingress"), INGRESS),
             (part("limits"), LIMITS),

@@ -1,7 +1,10 @@
 //! From text to rules, going on after an error so that all are reported at once.
 
+mod calls;
+mod conditions;
 mod entry;
 mod fields;
+mod json;
 pub(crate) mod preset;
 mod requests;
 mod rule;
@@ -123,7 +126,7 @@ fn flag<'a>(report: &mut Reporter<'a>) -> Option<Node<'a>> {
     let node = if is_yaml && !is_port {
         yaml::parse(report)
     } else {
-        Node { value: Value::Text(text.into()), span: 0..text.len(), line: 1 }
+        Node { value: Value::Text(text.into()), span: 0..text.len(), line: 1, is_plain: false }
     };
     Some(node).filter(|node| !matches!(node.value, Value::Null))
 }

@@ -109,6 +109,10 @@ fn conflicts(
     }
     let by_address = matches!(entry.target, Target::Cidr(_));
     let starred = matches!(&entry.target, Target::Host(host) if host.reach == Reach::Below);
+    let is_json = |(key, _): &(Node, Node)| key.as_text() == Some("json");
+    let has_json = fields
+        .list("http")
+        .any(|it| matches!(&it.value, Value::Map(pairs) if pairs.iter().any(is_json)));
     let other_scheme = entry.protocol.is_some_and(|scheme| Some(scheme) != protocol);
     let opaque = matches!(protocol.or(entry.protocol), Some(Protocol::Tcp | Protocol::Udp));
     [
@@ -122,8 +126,15 @@ fn conflicts(
         (by_address, "private", "`private` is for names; a private `cidr` opens itself"),
         (by_address, "http", "`http` needs a `host`: a range has no name to inspect"),
         (by_address, "git", "`git` needs a `host`: a range has no name to inspect"),
+        (by_address, "mcp", "`mcp` needs a `host`: a range has no name to inspect"),
+        (by_address, "graphql", "`graphql` needs a `host`: a range has no name to inspect"),
         (opaque, "http", "`http` needs the protocol `tls` or `http`"),
         (opaque, "git", "`git` needs the protocol `tls` or `http`"),
+        (opaque, "mcp", "`mcp` needs the protocol `tls` or `http`"),
+        (opaque, "graphql", "`graphql` needs the protocol `tls` or `http`"),
+        (deny, "mcp", "`mcp` belongs in `allow`, where it lists the only calls that pass"),
+        (deny, "graphql", "`graphql` belongs in `allow`, where it lists the only fields that pass"),
+        (deny && has_json, "http", "`json` belongs in `allow`; refuse values there with `not`"),
         (deny, "git", "`git` belongs in `allow`; deny a repository's path with `http`"),
     ]
     .into_iter()
@@ -150,6 +161,8 @@ fn peer_conflicts(
         (true, "depth", "`depth` needs a `host`: in a peer's name, `*` matches anything"),
         (true, "http", "`http` needs a `host`: connections to a peer are not inspected"),
         (true, "git", "`git` needs a `host`: connections to a peer are not inspected"),
+        (true, "mcp", "`mcp` needs a `host`: connections to a peer are not inspected"),
+        (true, "graphql", "`graphql` needs a `host`: connections to a peer are not inspected"),
         (deny, "expires", DENY_CANNOT_EXPIRE),
     ]
     .into_iter()

@@ -4,8 +4,9 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::fields::{MapEntries, TEST};
-use super::values;
-use crate::destination::{Destination, Place};
+use super::{json, values};
+use crate::body::Call;
+use crate::destination::{Content, Destination, Place};
 use crate::errors::{Flaw, Reporter};
 use crate::outcome::Outcome;
 use crate::requests::{self, GitEntry};
@@ -52,6 +53,7 @@ pub(super) fn read(node: &Node, report: &mut Reporter) -> Option<Test> {
         Some(_) => Err(Flaw::new("a test has `method` or `push`, not both")),
         None => GitEntry::reference(text).map(|_| text.to_owned()),
     });
+    let content = content(&fields, report);
     let reason = fields.value("reason", report, values::reason);
     let keys = EXPECTATIONS.iter().filter(|(key, _)| fields.pair(key).is_some());
     if keys.count() != 1 && !fields.flawed {
@@ -59,9 +61,28 @@ pub(super) fn read(node: &Node, report: &mut Reporter) -> Option<Test> {
         report.add(node.span.clone(), flaw.help("start each test with a dash"));
     }
     let (expected, destination) = expectation?;
-    let destination =
-        Destination { protocol: protocol.or(destination.protocol), method, push, ..destination };
+    let destination = Destination {
+        protocol: protocol.or(destination.protocol),
+        method,
+        push,
+        content,
+        ..destination
+    };
     Some(Test { line: node.line, expected, destination, resolves_to, reason })
+}
+
+fn content(fields: &MapEntries, report: &mut Reporter) -> Option<Content> {
+    let call = fields.value("call", report, |text| text.parse::<Call>().map_err(Flaw::new));
+    let mut sent = ["push", "call", "body"].iter().filter_map(|key| fields.pair(key));
+    if let Some((key, _)) = sent.nth(1) {
+        report.add(key.span.clone(), Flaw::new("a test has one of `push`, `call` and `body`"));
+    }
+    if let (Some((key, _)), None) = (fields.pair("arguments"), fields.pair("call")) {
+        report.add(key.span.clone(), Flaw::new("`arguments` needs a `call` beside it"));
+    }
+    let json = |key| fields.pair(key).map(|(_, node)| json::text(node).into_bytes());
+    let call = call.map(|call| Content::Call(call, json("arguments").unwrap_or_default()));
+    call.or_else(|| json("body").map(Content::Body))
 }
 
 const EXPECTATIONS: [(&str, Outcome); 3] =

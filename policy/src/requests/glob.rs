@@ -34,6 +34,18 @@ impl Glob {
         self.run(text, |a, b| a.eq_ignore_ascii_case(&b))
     }
 
+    /// Whether `text` lies below a path that it matches in any case. The root is nothing's parent.
+    pub(crate) fn matches_parent_of(&self, text: &[u8]) -> bool {
+        let slashes = text.iter().enumerate().filter(|&(at, &byte)| at > 0 && byte == b'/');
+        // The sandbox chooses how many segments there are.
+        let mut ends = slashes.map(|(at, _)| at).take(self.0.len());
+        ends.any(|at| self.matches_any_case(&text[..at]) || self.matches_any_case(&text[..=at]))
+    }
+
+    pub(crate) fn is_literal(&self) -> bool {
+        !self.0.contains(&b'*')
+    }
+
     /// The same pattern with its text rewritten, which must not lengthen it or add a star.
     pub(super) fn map(&self, rewrite: impl FnOnce(&[u8]) -> Vec<u8>) -> Self {
         Self(rewrite(&self.0).into())

@@ -1,21 +1,32 @@
-//! The `http` and `git` lists of a rule, and the requests that they are held against.
+//! The `http`, `git`, `mcp` and `graphql` lists of a rule, and the requests that they are held against.
 
+mod calls;
+mod conditions;
 mod git;
 mod glob;
 mod http;
+mod listing;
 mod readings;
+mod wildcard;
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::calls::{CallEntry, CallPattern};
+pub(crate) use self::conditions::{
+    Condition, Conditions, Demand, Pointer, ValuePattern, ValueSource,
+};
 pub use self::git::is_push;
 pub(crate) use self::git::{GitEntry, GitService};
 pub(crate) use self::glob::{Escape, Glob};
 pub(crate) use self::http::{HttpEntry, PathPattern, method};
+pub(crate) use self::listing::Listing;
 pub(crate) use self::readings::Readings;
 pub use self::readings::{lenient_path, normal_path};
+pub(crate) use self::wildcard::Wildcard;
+use crate::body::{Body, Format};
 
-/// The head of one HTTP request, as far as rules read it.
-#[derive(Clone, Copy, Debug)]
+/// One HTTP request, as far as rules read it.
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Request<'a> {
     /// The method.
     pub method: &'a str,
@@ -25,14 +36,19 @@ pub struct Request<'a> {
     pub query: Option<&'a str>,
     /// The values of its method-override headers.
     pub overrides: &'a [&'a str],
+    /// Its body. Without it, a rule that judges bodies refuses the request.
+    pub body: Option<&'a Body>,
 }
 
-/// The requests that one rule speaks of. Both lists are sorted, and one has entries.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+/// The requests that one rule speaks of. The lists are sorted, and some have entries.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Requests {
     pub(crate) http: Vec<HttpEntry>,
     pub(crate) git: Vec<GitEntry>,
+    /// The entries of `mcp` and of `graphql`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) calls: Vec<CallEntry>,
 }
 
 impl Requests {
@@ -41,7 +57,16 @@ impl Requests {
         let key = |name: &str, entries: Vec<String>| {
             (!entries.is_empty()).then(|| format!("{name}: [{}]", entries.join(", ")))
         };
+        let calls = |format: Format| {
+            let own = self.calls.iter().filter(|entry| entry.format == format);
+            key(format.key(), own.map(CallEntry::spelling).collect())
+        };
         let http = key("http", self.http.iter().map(HttpEntry::spelling).collect());
-        http.into_iter().chain(key("git", self.git.iter().map(GitEntry::spelling).collect()))
+        let git = key("git", self.git.iter().map(GitEntry::spelling).collect());
+        [http, git, calls(Format::Mcp), calls(Format::Graphql)].into_iter().flatten()
+    }
+
+    pub(crate) fn judges_bodies(&self) -> bool {
+        !self.calls.is_empty() || self.http.iter().any(|entry| !entry.json.is_empty())
     }
 }

@@ -17,6 +17,8 @@ pub(crate) struct Node<'a> {
     pub(crate) value: Value<'a>,
     pub(crate) span: Range<usize>,
     pub(crate) line: usize,
+    /// It is a scalar without quotes.
+    pub(crate) is_plain: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -126,6 +128,13 @@ impl<'a> Builder<'a, '_> {
             self.report.add(syntax::word_at(self.report.text, start), flaw);
         }
         let (anchor, weight_before) = (event.anchor_id(), self.weight);
+        let is_plain = match &event {
+            Event::Scalar { style, .. } => matches!(style, ScalarStyle::Plain { .. }),
+            Event::Alias { anchor_id, .. } => {
+                self.anchors.get(anchor_id).is_some_and(|(node, _)| node.is_plain)
+            }
+            _ => false,
+        };
         let value = match event {
             Event::Scalar { value, style, .. } => self.scalar(value, style, &span),
             Event::SequenceStart { .. } => Value::List(self.children(depth)?.into()),
@@ -153,7 +162,7 @@ impl<'a> Builder<'a, '_> {
             }
             _ => span,
         };
-        let node = Node { value, span, line: at.start.line() };
+        let node = Node { value, span, line: at.start.line(), is_plain };
         if let Some(anchor) = anchor {
             self.anchors.insert(anchor, (node.clone(), self.weight - weight_before));
         }
@@ -234,7 +243,7 @@ fn bytes(span: Span) -> Range<usize> {
     span.byte_range().unwrap_or_default()
 }
 
-const NOTHING: Node<'static> = Node { value: Value::Null, span: 0..0, line: 1 };
+const NOTHING: Node<'static> = Node { value: Value::Null, span: 0..0, line: 1, is_plain: false };
 
 /// Enough for every rule of the largest file to share a list of ports.
 const MAX_ALIASES: usize = 500_000;

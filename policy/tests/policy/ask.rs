@@ -14,7 +14,7 @@ fn with_attempt<T>(text: &str, look: impl FnOnce(&Attempt) -> T) -> T {
     let (name, address) = (words[1].parse::<Hostname>().ok(), words[1].parse().ok());
     let request = words.get(4).map(|target| {
         let (path, query) = target.split_once('?').map_or((*target, None), |(a, b)| (a, Some(b)));
-        Request { method: words[3], path, query, overrides: &[] }
+        Request { method: words[3], path, query, overrides: &[], body: None }
     });
     let refs = Vec::from_iter(words.get(5).map(|it| it.to_string()));
     look(&Attempt {

@@ -186,3 +186,49 @@ fn peer_rules_that_do_nothing_and_denies_that_miss_a_peer_are_reported() {
         ("['peer:*:80']\ndeny: [db, 'peer:db', a.test, '*.b.test']", ""),
     ]);
 }
+
+#[test]
+fn a_forges_open_api_beside_a_git_rule_is_reported() {
+    let git = |host: &str| format!("{{host: {host}, git: {{repo: a/b, push: refs/heads/c}}}}");
+    let github =
+        |api: &str| format!("[{}, {{host: api.github.com, reason: Ours{api}}}]", git("github.com"));
+    let own = |http: &str| format!("[{}, {{host: git.test, http: {http}}}]", git("git.test"));
+    assert_lints(&[
+        (&github(""), "bypass"),
+        (&github(", http: {methods: POST, path: /graphql}"), "bypass"),
+        (&github(", http: {path: /repos/a/**}"), "bypass"),
+        (&github(", graphql: {path: /graphql, mutation: create*}"), "bypass"),
+        (
+            &github(
+                ", graphql: {path: /graphql, query: '*', mutation: addComment}, http: {methods: GET}",
+            ),
+            "",
+        ),
+        (&github(", http: {methods: POST, path: /repos/a/b/pulls}"), ""),
+        (&format!("[{}, preset:github]", git("github.com")), "bypass"),
+        (&format!("[{}, preset:github-read]", git("github.com")), ""),
+        (&own("{path: /api/v4/**}"), "bypass"),
+        (&own("{methods: GET}"), ""),
+        (&format!("[{}, api.git.test]", git("git.test")), "bypass"),
+        (&format!("[{}, api.other.test]", git("git.test")), ""),
+    ]);
+    let warning = warnings(&format!("allow: {}", github(""))).listed.remove(0).problem.message;
+    assert!(
+        warning.contains("POST api.github.com/graphql (mutation:createCommitOnBranch)"),
+        "{warning}"
+    );
+}
+
+#[test]
+fn a_json_entry_that_lifts_another_is_reported() {
+    let model =
+        "{host: api.anthropic.com, http: {methods: POST, path: /v1/messages, json: {/model: a}}}";
+    assert_lints(&[
+        (&format!("[{model}, preset:anthropic-no-fetch]"), "bypass"),
+        (&format!("[{model}, {}]", model.replace(": a}", ": b}")), ""),
+        (
+            &format!("[{model}, {}]", model.replace("messages, json: {/model", "other, json: {/x")),
+            "",
+        ),
+    ]);
+}

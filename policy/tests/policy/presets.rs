@@ -1,5 +1,6 @@
-use outgate_policy::{Policy, Preset, PresetStore, Protocol, Source, one_line_rule};
+use outgate_policy::{Mode, Policy, Preset, PresetStore, Protocol, Source, one_line_rule};
 
+use crate::bodies::sent;
 use crate::{Case, compile, host, policy};
 
 struct Own<'a>(&'a [(&'a str, &'a str)]);
@@ -110,4 +111,123 @@ fn a_preset_that_cannot_be_used_is_refused_where_it_is_named() {
     }
     let errors = compile("deny: {preset: doh, expires: 2027-03-31}").unwrap_err();
     assert!(errors.to_string().contains("a deny cannot expire"), "{errors}");
+}
+
+#[test]
+fn the_narrow_presets_pass_ordinary_work_and_nothing_that_writes_or_fetches() {
+    let (anthropic, openai) = ("api.anthropic.com", "api.openai.com");
+    let gemini = "generativelanguage.googleapis.com";
+    let generate = "POST /v1beta/models/m:streamGenerateContent?alt=sse";
+    let image = |source: &str| {
+        format!(
+            r#"{{"messages": [{{"content": [{{"content": [{{"source": {{"type": "{source}"}}}}]}}]}}]}}"#
+        )
+    };
+    for (preset, name, line, passing, refused) in [
+        (
+            "github-read",
+            "api.github.com",
+            "POST /graphql",
+            r#"{"query": "{a}"}"#,
+            r#"{"query": "mutation{a}"}"#,
+        ),
+        (
+            "github-read",
+            "github.com",
+            "POST /a/b.git/info/lfs/objects/batch",
+            r#"{"operation": "download"}"#,
+            r#"{"operation": "upload"}"#,
+        ),
+        (
+            "anthropic-no-fetch",
+            anthropic,
+            "POST /v1/messages",
+            r#"{"tools": [{"name": "a"}, {"type": "bash_1"}]}"#,
+            r#"{"tools": [{"type": "web_fetch_1"}]}"#,
+        ),
+        (
+            "anthropic-no-fetch",
+            anthropic,
+            "POST /v1/messages",
+            r#"{"mcp_servers": []}"#,
+            r#"{"mcp_servers": [{}]}"#,
+        ),
+        (
+            "anthropic-no-fetch",
+            anthropic,
+            "POST /v1/messages/count_tokens",
+            &image("base64"),
+            &image("url"),
+        ),
+        (
+            "openai-no-fetch",
+            openai,
+            "POST /v1/responses",
+            r#"{"tools": [{"type": "function"}]}"#,
+            r#"{"tools": [{"type": "mcp"}]}"#,
+        ),
+        (
+            "openai-no-fetch",
+            openai,
+            "POST /v1/responses",
+            r#"{"input": "hello"}"#,
+            r#"{"input": [{"tools": [{"type": "web_search"}]}]}"#,
+        ),
+        (
+            "openai-no-fetch",
+            openai,
+            "POST /v1/responses/compact",
+            r#"{"input": [{"image_url": "data:,"}]}"#,
+            r#"{"input": [{"content": [{"file_url": "https://a.test"}]}]}"#,
+        ),
+        (
+            "openai-no-fetch",
+            openai,
+            "POST /v1/chat/completions",
+            r#"{"model": "m"}"#,
+            r#"{"model": "m-search-preview"}"#,
+        ),
+        (
+            "gemini-no-fetch",
+            gemini,
+            generate,
+            r#"{"tools": [{"functionDeclarations": []}]}"#,
+            r#"{"tools": {"url_context": {}}}"#,
+        ),
+        (
+            "gemini-no-fetch",
+            gemini,
+            generate,
+            r#"{"contents": [{"parts": [{"text": "a"}]}]}"#,
+            r#"{"contents": [{"parts": [{"file_data": {"file_uri": "a"}}]}]}"#,
+        ),
+    ] {
+        let case = renamed(preset, name);
+        assert!(case.decide(sent(line, passing)).is_ok(), "{preset}: {passing}");
+        assert!(case.decide(sent(line, refused)).is_err(), "{preset}: {refused}");
+    }
+    for (preset, name, passing, refused) in [
+        ("github-read", "api.github.com", "GET /repos/a/b", "POST /repos/a/b/issues"),
+        (
+            "github-read",
+            "github.com",
+            "POST /a/b.git/git-upload-pack",
+            "POST /a/b.git/git-receive-pack",
+        ),
+        ("anthropic-no-fetch", anthropic, "GET /v1/models", "POST /v1/messages/batches"),
+        ("openai-no-fetch", openai, "GET /v1/responses/resp_1", "GET /v1/responses/"),
+        ("gemini-no-fetch", gemini, "GET /v1beta/models", "POST /v1beta/cachedContents"),
+    ] {
+        let case = renamed(preset, name);
+        assert!(
+            case.decide(sent(passing, "")).is_ok() && case.decide(sent(refused, "{}")).is_err(),
+            "{preset}"
+        );
+    }
+}
+
+/// A preset, with one of its hosts as `a.test`.
+fn renamed(preset: &str, name: &str) -> Case {
+    let yaml = policy(&format!("allow: preset:{preset}")).to_yaml(Mode::Enforce);
+    Case::new(&yaml.replace(&format!("\"{name}:"), "\"a.test:"))
 }

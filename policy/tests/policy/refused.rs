@@ -190,3 +190,38 @@ const PIECES: &[&str] = &[
     "'", "\"", "*", "&a ", "!", "#", "|", "?", "@", "/", ".", "a.test", "10.0.0.0", "::",
     "https://", "é", "\u{1b}", "\u{9b}", "\u{a0}", "\\e", "---", "```",
 ];
+
+#[test]
+fn a_bad_rule_on_bodies_is_refused_with_its_repair() {
+    for (lists, words) in [
+        ("mcp: {tools: a}", "needs `path`"),
+        ("mcp: {path: /m, tool: a}", "did you mean `tools`"),
+        ("mcp: {path: /m, tools: 'a, b'}", "write [a, b]"),
+        ("mcp: {path: /m, tools: {arguments: {/a: b}}}", "needs a `name`"),
+        ("mcp: {path: /m, methods: POST}", "those of JSON-RPC"),
+        ("mcp: {path: /m, methods: tools/call}", "under `tools`"),
+        ("mcp: []", "lists nothing"),
+        ("graphql: {path: /g}", "needs `query` or `mutation`"),
+        ("graphql: {path: /g, mutations: a}", "did you mean `mutation`"),
+        ("graphql: {path: /g, query: viewer.login}", "top-level fields"),
+        ("graphql: {path: /g, persisted: '*'}", "takes no `*`"),
+        ("json: {/model: a}", "inside an entry of `http`"),
+        ("http: {json: {}}", "needs JSON pointers"),
+        ("http: {json: {'$.tools[*].type': a}}", "as in /tools/*/type"),
+        ("http: {json: {/tools/: a}}", "empty step"),
+        ("http: {json: {/a~b: a}}", "~0"),
+        ("http: {json: {/a/**: {not: a}}}", "a key must follow"),
+        ("http: {json: {/**/a: b}}", "use `only` or `not`"),
+        ("http: {json: {/a: }}", "expected a value"),
+        ("http: {json: {/a: {not: []}}}", "expected a value"),
+        ("http: {json: {/a: {type: b}}}", "add it to the pointer"),
+        ("http: {json: {/a: {not: b, only: c}}}", "one of `not` and `only`"),
+    ] {
+        let errors = compile(format!("allow: {{host: a.test, {lists}}}")).unwrap_err();
+        assert!(errors.to_string().contains(words), "{lists}: {errors}");
+    }
+    for lists in ["mcp: {path: /m}", "graphql: {path: /g, query: a}", "http: {json: {/a: b}}"] {
+        let errors = compile(format!("deny: {{host: a.test, {lists}}}")).unwrap_err();
+        assert!(errors.to_string().contains("belongs in `allow`"), "{errors}");
+    }
+}

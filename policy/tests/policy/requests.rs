@@ -10,7 +10,8 @@ impl Case {
         let (methods, target) = line.split_once(' ').unwrap();
         let methods: Vec<_> = methods.split('>').collect();
         let (path, query) = target.split_once('?').map_or((target, None), |(p, q)| (p, Some(q)));
-        let request = Request { method: methods[0], path, query, overrides: &methods[1..] };
+        let request =
+            Request { method: methods[0], path, query, overrides: &methods[1..], body: None };
         self.judge().request(&host("a.test"), 443, Protocol::Tls, &request)
     }
 
@@ -51,7 +52,7 @@ fn only_listed_requests_pass_whatever_else_allows_the_host() {
     assert!(!case.judge().inspects(&host("example.com"), 443));
 
     let case = Case::new("allow: [preset: github, {host: github.com, git: {repo: a/b}}]");
-    let request = Request { method: "GET", path: "/c/d", query: None, overrides: &[] };
+    let request = Request { method: "GET", path: "/c/d", query: None, overrides: &[], body: None };
     let judged = |name| case.judge().request(&host(name), 443, Protocol::Tls, &request).is_ok();
     assert_eq!((judged("github.com"), judged("api.github.com")), (false, true));
 }

@@ -14,14 +14,14 @@ pub(crate) struct ActiveRequest {
 }
 
 impl ActiveRequest {
-    /// Judges a request and registers it. The decision is `None` if the host has no HTTP or git
-    /// rules.
+    /// Judges a request and registers it. The decision is `None` if the host has no request rules.
     pub(crate) fn admit(
         flow: &Flow,
         mut request: JudgedRequest,
     ) -> Result<(Self, Option<RequestDecision>), Decision> {
         let mut inspection = flow.handle.inspection();
         let decision = flow.judge(|judge| request.decide(judge))?;
+        request.shrink();
         request.refs = decision.as_ref().and_then(|it| it.push.as_ref()).map(|_| Vec::new());
         Ok((Self { handle: Arc::clone(&flow.handle), serial: inspection.add(request) }, decision))
     }

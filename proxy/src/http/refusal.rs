@@ -1,4 +1,4 @@
-//! The responses that the proxy gives in the origin's place. Each closes the connection.
+//! The responses that the proxy gives in the origin's place. Those in plain text close the connection.
 
 use http_body_util::Full;
 use hyper::body::Bytes;
@@ -8,9 +8,24 @@ use outgate_api::denial::Denial;
 use outgate_api::record::{Entry, Remedy};
 use outgate_policy::{Hostname, Reason};
 
+use crate::body::refusal::Caller;
+
 /// Says what was denied, why, and what would allow it.
 pub(super) fn denied(entry: &Entry) -> Response<Full<Bytes>> {
     respond(status(entry), text(entry))
+}
+
+/// The same in the protocol of a `caller` whose request has been read to its end.
+pub(super) fn denied_call(entry: &Entry, caller: &Caller) -> (StatusCode, String) {
+    let (status, body) = caller.refusal(entry, status(entry), text(entry).trim_end());
+    (status, body.to_string())
+}
+
+pub(super) fn json(status: StatusCode, body: String) -> Response<Full<Bytes>> {
+    let mut response = respond(status, body);
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    response.headers_mut().remove(CONNECTION);
+    response
 }
 
 pub(super) fn bad_gateway(cause: &str) -> Response<Full<Bytes>> {
@@ -27,9 +42,11 @@ pub(crate) fn refusal_bytes(entry: &Entry) -> Vec<u8> {
 
 fn status(entry: &Entry) -> StatusCode {
     match entry.reason {
-        Some(Reason::MalformedRequest) => StatusCode::BAD_REQUEST,
+        Some(Reason::MalformedRequest | Reason::UnreadableBody) => StatusCode::BAD_REQUEST,
+        Some(Reason::BodySize) => StatusCode::PAYLOAD_TOO_LARGE,
         Some(
             Reason::JournalUnavailable
+            | Reason::BodyMemory
             | Reason::QueryLimit
             | Reason::PortLimit
             | Reason::SecretUnavailable,

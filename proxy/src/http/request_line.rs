@@ -61,7 +61,7 @@ impl RequestLine {
             method: Some(self.method),
             path: Some(self.path),
             raw_path: self.raw_path,
-            truncated: self.truncated.then_some(true),
+            truncated: self.truncated.then_some(true).or(entry.truncated),
             ..entry
         }
     }

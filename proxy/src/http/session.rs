@@ -185,6 +185,11 @@ impl<'a, T: HttpTransport> HttpSession<'a, T> {
         flow.sandbox.journal.keep_pace().await;
         let mut exchange = Exchange::new(flow, self.client, line);
         let host = request::validate(&mut request, scheme, flow.destination.port());
+        if let Some(unread) = exchange.unread_body(&host, spoken, &request)
+            && let Err(refusal) = Box::pin(exchange.read_body(unread, &mut request)).await
+        {
+            return Ok(exchange.deny_for(self.denial_event(), refusal));
+        }
         let mut route = self.transport.route(&host);
         // Under TLS, a request can only be for the host of the hello.
         if flow.sandbox.may_ask()

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use futures_util::task::AtomicWaker;
 use http_body_util::BodyExt;
-use hyper::body::{self, Bytes, Incoming, SizeHint};
+use hyper::body::{self, Bytes, Frame, Incoming, SizeHint};
 use hyper::header::{EXPECT, HeaderMap};
 use hyper::rt::Executor;
 use hyper::{Request, StatusCode, Version};
@@ -22,11 +22,14 @@ use tokio::time::timeout;
 use super::tasks::Spawner;
 use crate::lock;
 use crate::message::PollFrame;
+use crate::message::whole::{BodyMemory, HoldError};
 
 /// The body of a client's request.
 pub(super) struct Upload {
-    /// This is taken only when the upload is dropped.
+    /// This is taken when it has been read ahead, or when the upload is dropped.
     body: Option<Incoming>,
+    /// All of it, once it has been read ahead, and until it is sent.
+    whole: Option<Bytes>,
     /// The body is not read until this resolves.
     continued: Option<Pin<Box<dyn Future<Output = ()>>>>,
     /// The origin's interim responses go here, if the client can take them.
@@ -42,16 +45,32 @@ impl Upload {
         interim: Option<Arc<InterimQueue>>,
         half_close: Option<HalfClose>,
     ) -> Self {
-        Self { body: Some(body), continued: None, interim, half_close, spawner: None }
+        Self { body: Some(body), whole: None, continued: None, interim, half_close, spawner: None }
     }
 
     pub(super) fn of_http2(body: Incoming, spawner: Spawner<'static>) -> Self {
         let spawner = Some(spawner);
-        Self { body: Some(body), continued: None, interim: None, half_close: None, spawner }
+        Self {
+            body: Some(body),
+            whole: None,
+            continued: None,
+            interim: None,
+            half_close: None,
+            spawner,
+        }
     }
 
     pub(super) fn half_close(&self) -> Option<HalfClose> {
         self.half_close.clone()
+    }
+
+    /// Reads the body to its end, unless that has been done. It is still sent as it came.
+    pub(super) async fn read_whole(&mut self, memory: &BodyMemory) -> Result<Bytes, HoldError> {
+        if let Some(body) = &mut self.body {
+            self.whole = Some(memory.read(body).await?).filter(|whole| !whole.is_empty());
+            self.body = None;
+        }
+        Ok(self.whole.clone().unwrap_or_default())
     }
 
     /// Passes the origin's interim responses on to an HTTP/1.1 client. They keep their headers only
@@ -61,6 +80,9 @@ impl Upload {
     /// that read waits until the origin has said so, and an origin that refuses the upload never
     /// gets it.
     pub(super) fn relay_interim(request: &mut Request<Self>, keeps_headers: impl FnOnce() -> bool) {
+        if request.body().body.is_none() {
+            request.headers_mut().remove(EXPECT);
+        }
         let expects = request.version() < Version::HTTP_2 && request.headers().contains_key(EXPECT);
         let (upload, said) = (request.body_mut(), expects.then(|| Arc::new(Notify::new())));
         upload.continued = said.clone().map(|said| {
@@ -93,15 +115,21 @@ impl body::Body for Upload {
             ready!(continued.as_mut().poll(cx));
             self.continued = None;
         }
+        if let Some(whole) = self.whole.take() {
+            return Poll::Ready(Some(Ok(Frame::data(whole))));
+        }
         self.body.as_mut().map_or(Poll::Ready(None), |body| Pin::new(body).poll_frame(cx))
     }
 
     fn is_end_stream(&self) -> bool {
-        self.body.as_ref().is_none_or(Incoming::is_end_stream)
+        self.whole.is_none() && self.body.as_ref().is_none_or(Incoming::is_end_stream)
     }
 
     /// An exact size of zero would have hyper add a `Content-Length` that the client did not send.
     fn size_hint(&self) -> SizeHint {
+        if let Some(whole) = &self.whole {
+            return SizeHint::with_exact(whole.len() as u64);
+        }
         self.body
             .as_ref()
             .filter(|body| !body.is_end_stream())

@@ -113,7 +113,8 @@ impl DenialClass {
                 && (&other.host, &other.protocol) == (&entry.host, &entry.protocol)
                 && (other.direction, &other.peer) == (entry.direction, &entry.peer)
                 && (&other.query_type, &other.policy) == (&entry.query_type, &entry.policy)
-                && other.step == entry.step
+                && (other.step, &other.pointer) == (entry.step, &entry.pointer)
+                && other.calls == entry.calls
         };
         if let Some(other) = self.folded.iter_mut().find(alike) {
             other.count = Some(other.count.unwrap_or(1) + 1);

@@ -3,12 +3,15 @@
 //! This state is kept on the flow's handle and is judged under the handle's lock, so that a change
 //! of policy finds everything that the old policy let through.
 
+use std::sync::Arc;
+
 use outgate_policy::{
-    Ask, Attempt, Decision, Hostname, Judge, Protocol, Reason, Request, RequestDecision,
+    Ask, Attempt, Body, Decision, Hostname, Judge, Protocol, Reason, Request, RequestDecision,
 };
 
 use super::SandboxState;
 use crate::message::target;
+use crate::message::whole::Reservation;
 use crate::route::{Destination, Route};
 
 #[derive(Default)]
@@ -35,6 +38,14 @@ pub(crate) struct JudgedRequest {
     pub(crate) opens_tunnel: bool,
     /// For a push whose refs are checked, these are the refs that have passed.
     pub(crate) refs: Option<Vec<String>>,
+    /// Its body, if that has been read.
+    pub(crate) body: Option<Arc<JudgedBody>>,
+}
+
+/// What the rules see of a body. It counts against its sandbox's memory.
+pub(crate) struct JudgedBody {
+    body: Body,
+    reservation: Reservation,
 }
 
 /// Whether request rules close this port of the host to all but TLS and HTTP. Not all rules do: a
@@ -103,8 +114,36 @@ impl InspectionState {
     }
 }
 
+impl JudgedBody {
+    pub(crate) fn new(body: Body, mut reservation: Reservation) -> Self {
+        reservation.shrink_to(body.size());
+        Self { body, reservation }
+    }
+
+    pub(crate) fn body(&self) -> &Body {
+        &self.body
+    }
+}
+
 impl JudgedRequest {
-    /// Returns `None` if the host has no HTTP or git rules.
+    /// Shows `look` the request as the rules see it.
+    pub(crate) fn read<T>(&self, look: impl FnOnce(&Request) -> T) -> Result<T, Reason> {
+        let body = self.body.as_ref().map(|it| &it.body);
+        read_request(&self.method, &self.target, &self.overrides, body, look)
+    }
+
+    /// Frees most of a large body that has passed, since its response may take minutes.
+    pub(crate) fn shrink(&mut self) {
+        let judged = self.body.as_mut().and_then(Arc::get_mut);
+        if let Some(JudgedBody { body, reservation }) =
+            judged.filter(|it| it.body.size() > KEPT_BYTES)
+        {
+            body.forget_long_strings();
+            reservation.shrink_to(body.size());
+        }
+    }
+
+    /// Returns `None` if the host has no request rules.
     pub(crate) fn decide(&self, judge: &Judge) -> Result<Option<RequestDecision>, Decision> {
         if !judge.inspects(&self.name, self.port) {
             return Ok(None);
@@ -113,7 +152,7 @@ impl JudgedRequest {
             return Err(Reason::Restricted.into());
         }
         let decide = |request: &Request| judge.request(&self.name, self.port, self.spoken, request);
-        read_request(&self.method, &self.target, &self.overrides, decide)?.map(Some)
+        self.read(decide)?.map(Some)
     }
 
     /// What a person is asked, if it is a push of these `refs`.
@@ -122,7 +161,7 @@ impl JudgedRequest {
         let ask = |request: &Request| {
             judge.ask(&Attempt { name, addresses: &[], connection, request: Some(request), refs })
         };
-        read_request(&self.method, &self.target, &self.overrides, ask).ok()?
+        self.read(ask).ok()?
     }
 
     pub(crate) fn check(&self, judge: &Judge) -> Result<(), Decision> {
@@ -141,11 +180,15 @@ pub(crate) fn read_request<T>(
     method: &hyper::Method,
     target: &hyper::Uri,
     overrides: &[String],
+    body: Option<&Body>,
     look: impl FnOnce(&Request) -> T,
 ) -> Result<T, Reason> {
     let overrides: Vec<_> = overrides.iter().map(String::as_str).collect();
     let target = target::for_rules(target).ok_or(Reason::MalformedRequest)?;
     let (path, query) = target.split_once('?').unzip();
     let (method, path) = (method.as_str(), path.unwrap_or(&target));
-    Ok(look(&Request { method, path, query, overrides: &overrides }))
+    Ok(look(&Request { method, path, query, overrides: &overrides, body }))
 }
+
+/// A body that holds no more than this is kept whole.
+const KEPT_BYTES: usize = 256 << 10;

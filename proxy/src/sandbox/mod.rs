@@ -2,12 +2,14 @@
 //! that no other sandbox touches.
 
 mod advice;
+mod background;
 mod budget;
 mod counters;
 mod denials;
 mod flows;
 mod inspection;
 mod inward;
+mod mcp_sessions;
 mod neighbours;
 mod pins;
 mod questions;
@@ -37,8 +39,10 @@ use self::counters::SharedCounters;
 use self::denials::DenialLog;
 use self::flows::FlowRegistry;
 pub(crate) use self::flows::{FlowHandle, Termination};
-pub(crate) use self::inspection::{JudgedRequest, forbids_opaque, read_request};
+pub(crate) use self::inspection::{JudgedBody, JudgedRequest, forbids_opaque, read_request};
 pub(crate) use self::inward::InwardRoute;
+pub(crate) use self::mcp_sessions::McpSession;
+use self::mcp_sessions::McpSessions;
 use self::pins::Pins;
 use self::questions::Asking;
 use self::recent::RecentDenials;
@@ -47,6 +51,7 @@ use self::state_file::StateFile;
 use crate::certificates::LeafCache;
 use crate::host::{HostState, Member};
 use crate::lock;
+use crate::message::whole::BodyMemory;
 use crate::peers::{Fact, Peers};
 use crate::rate::TokenBucket;
 use crate::secrets::IssuedTokens;
@@ -70,6 +75,9 @@ pub(crate) struct SandboxState {
     pub(crate) agent_connections: Quota,
     /// Pushes whose list of refs is being read.
     pub(crate) pushes: Quota,
+    /// The bodies that are held whole, to be judged or signed.
+    pub(crate) bodies: BodyMemory,
+    pub(crate) mcp_sessions: McpSessions,
     /// Queries that await the upstream resolver.
     pub(crate) lookups: Quota,
     /// Tells those queries to give up.
@@ -78,6 +86,8 @@ pub(crate) struct SandboxState {
     pub(crate) pipes: Quota,
     /// This worker has dialled the sandbox, so the datapath has had cause to learn its MAC.
     pub(crate) was_dialled: AtomicBool,
+    /// Held while a thread works for it in the background.
+    background: Arc<tokio::sync::Mutex<()>>,
     tcp_queries: Mutex<TokenBucket>,
     agent_requests: Mutex<TokenBucket>,
     asking: Asking,
@@ -134,6 +144,9 @@ impl SandboxState {
             issued: Arc::new(issued),
             unnamed: Quota::new(MAX_UNNAMED),
             pushes: Quota::new(MAX_PUSHES),
+            bodies: BodyMemory::default(),
+            background: Arc::default(),
+            mcp_sessions: McpSessions::default(),
             lookups: Quota::new(MAX_LOOKUPS),
             cancel_lookups: Notify::new(),
             pipes: Quota::new(MAX_PIPES),
@@ -186,7 +199,7 @@ impl SandboxState {
     /// Whether the sandbox has a secret for `name`. TLS to such a host is inspected, but a secret
     /// allows nothing by itself.
     pub(crate) fn has_secret_for(&self, name: &Hostname) -> bool {
-        self.config.load().secrets.iter().any(|secret| secret.host == *name)
+        self.config.load().secrets.iter().any(|secret| secret.host.matches(name))
     }
 
     /// Whether the sandbox was given `address` for `name`.
@@ -213,14 +226,20 @@ impl SandboxState {
     /// Builds a record of a decision on this sandbox.
     pub(crate) fn entry(&self, event: Event, decision: &Decision) -> Entry {
         let config = self.config.load();
-        Entry {
+        let mut entry = Entry {
             verdict: Some(decision.verdict),
             reason: Some(decision.reason),
             rule: decision.rule.clone(),
             grant: decision.grant.clone(),
             policy: Some(Arc::clone(config.policy.hash())),
             ..config.identity.entry(event)
+        };
+        if let Some(objection) = &decision.objection {
+            entry.set_calls(&objection.calls);
+            entry.pointer.clone_from(&objection.pointer);
+            entry.detail = objection.unreadable.as_ref().map(ToString::to_string);
         }
+        entry
     }
 
     /// Remembers that the sandbox was given `address` for `name`.

@@ -31,6 +31,7 @@ impl RecentDenials {
         let is_equal = |it: &Entry| {
             (it.reason, it.port, it.address) == (reason, entry.port, entry.address)
                 && (it.host.as_ref(), &it.method, &it.path) == (host, &entry.method, &entry.path)
+                && (&it.calls, &it.pointer) == (&entry.calls, &entry.pointer)
         };
         let mut recent = lock(&self.0);
         let earlier = recent.iter().position(|it| is_equal(it)).and_then(|at| recent.remove(at));

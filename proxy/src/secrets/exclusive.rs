@@ -1,12 +1,13 @@
 //! Keeps a stranger's credentials from a host, so that nothing is uploaded to a stranger's account.
 
-use hyper::header::{COOKIE, HeaderMap, HeaderName, HeaderValue};
+use hyper::header::{AUTHORIZATION, COOKIE, HeaderMap, HeaderName, HeaderValue};
 use hyper::{Method, Request};
 use outgate_api::secret::is_credential;
 
 use super::coding::content_type;
 use super::fill::basic_credentials;
 use super::issued::{OwnCredentials, TokenKind};
+use super::url;
 
 /// Whose credentials a request holds. If it has several, the latest variant here counts.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -16,13 +17,22 @@ pub(super) enum Owner {
     Stranger,
 }
 
-pub(super) fn owner<B>(credentials: &OwnCredentials, request: &Request<B>) -> Owner {
+/// `is_signed` says that the `Authorization` header has a placeholder's signature.
+pub(super) fn owner<B>(
+    credentials: &OwnCredentials,
+    request: &Request<B>,
+    is_signed: bool,
+) -> Owner {
+    if url::has_foreign_credential(credentials, request.uri()) {
+        return Owner::Stranger;
+    }
     // In a token request the user is an OAuth client's id, which may be long and is no credential.
     let is_token_request = request.method() == Method::POST
         && request.uri().path().ends_with("/token")
         && content_type(request.headers()) == "application/x-www-form-urlencoded";
     let owner = |(name, value): (&HeaderName, &HeaderValue)| match value.as_bytes() {
         _ if !is_credential(name) || value.is_empty() => Owner::Nobody,
+        _ if is_signed && name == AUTHORIZATION => Owner::Sandbox,
         value
             if is_own(value, credentials) || is_own_basic(value, credentials, is_token_request) =>
         {

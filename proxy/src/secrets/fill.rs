@@ -6,20 +6,20 @@ use std::sync::Arc;
 use base64::Engine;
 use base64::alphabet::STANDARD;
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
-use hyper::Request;
 use hyper::header::{AUTHORIZATION, HOST, HeaderMap, HeaderValue};
+use hyper::http::request::Parts;
 use memchr::memmem;
 use outgate_api::secret::{SecretConfig, Value};
 use outgate_policy::{Hostname, Reason};
 
-use super::issued::OwnCredentials;
+use super::issued::{OwnCredentials, is_sent};
 use super::pattern::SecretPattern;
 use super::report::Notice;
 
 /// What was put into one request.
 #[derive(Default)]
 pub(super) struct Filled {
-    /// The names of the secrets, sorted and each once.
+    /// The names of the secrets.
     pub(super) names: Vec<Arc<str>>,
     /// Patterns for the Basic credentials as sent, so that an echo becomes what the client wrote.
     pub(super) patterns: Vec<(Arc<str>, SecretPattern)>,
@@ -50,7 +50,7 @@ pub(super) fn fill(
     headers: &mut HeaderMap,
 ) -> Result<Filled, Reason> {
     let tokens = credentials.masked_tokens();
-    let secrets = credentials.secrets.iter();
+    let secrets = credentials.sent_secrets();
     let swaps: Vec<Swap> = secrets
         .map(|it| (it.placeholder.as_bytes(), it.value.as_ref().map(Value::expose), Some(&it.name)))
         .chain(tokens.iter().map(|it| (&*it.masked, Some(&*it.original), None)))
@@ -66,38 +66,42 @@ pub(super) fn fill(
             value.set_sensitive(true);
         }
     }
-    filled.names.sort();
-    filled.names.dedup();
     Ok(filled)
 }
 
-/// Returns a notice for each secret whose placeholder stays in this request to `host`.
-pub(super) fn unfilled<B>(
+/// Returns a notice for each secret whose placeholder has stayed in this request to `host`.
+pub(super) fn unfilled(
     secrets: &[SecretConfig],
     host: Option<&Hostname>,
     is_tls: bool,
-    request: &Request<B>,
+    head: &Parts,
 ) -> Vec<Notice> {
-    let target = request.uri().path_and_query().map_or("", |target| target.as_str());
-    let pairs = request.headers().get_all(AUTHORIZATION).iter();
+    let target = head.uri.path_and_query().map_or("", |target| target.as_str());
+    let pairs = head.headers.get_all(AUTHORIZATION).iter();
     let pairs: Vec<_> = pairs.filter_map(|it| basic_credentials(it.as_bytes())).collect();
     let mut notices: Vec<Notice> = Vec::new();
     for SecretConfig { name, host: its_host, placeholder, .. } in secrets {
-        let is_for_host =
-            |it: &SecretConfig| Some(&it.host) == host && it.placeholder == *placeholder;
-        let is_for_host = secrets.iter().any(is_for_host);
-        let headers = request.headers().values().map(HeaderValue::as_bytes);
+        let is_for_host = |it: &&SecretConfig| {
+            host.is_some_and(|host| it.host.matches(host)) && it.placeholder == *placeholder
+        };
+        let own = secrets.iter().find(is_for_host);
+        let is_filled = is_tls && own.is_some_and(|it| is_sent(it, secrets));
+        let headers = head.headers.values().map(HeaderValue::as_bytes);
         let mut texts = headers.chain(pairs.iter().map(Vec::as_slice));
-        let is_sent = target.contains(&**placeholder)
-            || (!(is_for_host && is_tls)
+        let has_stayed = target.contains(&**placeholder)
+            || (!is_filled
                 && texts.any(|text| memmem::find(text, placeholder.as_bytes()).is_some()));
-        if !is_sent || notices.iter().any(|it| it.secret.as_ref() == Some(name)) {
+        if !has_stayed || notices.iter().any(|it| it.secret.as_ref() == Some(name)) {
             continue;
         }
-        let why = match (is_for_host, is_tls) {
-            (false, _) => format!("that secret is for {its_host}"),
-            (true, false) => "a value goes only over HTTPS".into(),
-            (true, true) => "a value goes only into headers, not the path or the query".into(),
+        let why = match own {
+            None => format!("that secret is for {its_host}"),
+            Some(_) if !is_tls => "a value goes only over HTTPS".into(),
+            Some(_) if !is_filled => "that secret is only for AWS signatures".into(),
+            Some(own) if own.usage.is_in_url() => {
+                "a value goes into a URL only where its `in` says, and once".into()
+            }
+            Some(_) => "a value goes only into headers, unless it has in=query or in=path".into(),
         };
         notices.push(Notice::unfilled(name, &why));
     }

@@ -13,7 +13,7 @@ use outgate_api::record::{Entry, Event};
 use outgate_api::secret::SecretConfig;
 use tokio::io::AsyncReadExt;
 
-use super::{AppliedSecrets, MaskedReader};
+use super::{AppliedSecrets, MaskedReader, UncheckedSignature};
 use crate::message::Body;
 
 /// Returns what the sandbox gets of `response`, whose body comes in chunks of this size. Returns
@@ -24,11 +24,15 @@ pub async fn exchange(
     response: Response<&[u8]>,
     chunk: usize,
 ) -> Option<Response<Vec<u8>>> {
-    let (secrets, host) = (slice::from_ref(secret), Some(&secret.host));
+    let (secrets, host) = (slice::from_ref(secret), secret.host.exact());
     let (head, upload) = request.into_parts();
+    let unchecked = UncheckedSignature::of(secrets, host?, &head).ok()?;
+    let check = |it: UncheckedSignature| it.check(&head, upload, jiff::Timestamp::MAX);
+    let signature = unchecked.map(check).transpose().ok()?.flatten();
     let upload = body_of(&head.headers, upload, chunk);
-    let mut request = Request::from_parts(head, upload);
-    let applied = AppliedSecrets::new(secrets, &Arc::default(), host, true, &mut request).ok()?;
+    let request = Request::from_parts(head, upload);
+    let (applied, request) =
+        AppliedSecrets::new(secrets, &Arc::default(), host, true, signature, request).ok()?;
     request.into_body().collect().await.ok()?;
     let masker = applied.record_sent(&Entry::new(Event::Request), |_| ())?;
 

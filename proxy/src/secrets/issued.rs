@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use outgate_api::secret::SecretConfig;
+use outgate_api::secret::{AwsRole, SecretConfig};
 use outgate_policy::Hostname;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -54,6 +54,8 @@ pub(crate) struct MaskedToken {
 pub(super) struct OwnCredentials {
     pub(super) host: Hostname,
     pub(super) secrets: Vec<SecretConfig>,
+    /// For each of them, whether its value goes wherever a header has its placeholder.
+    is_sent: Vec<bool>,
     issued: Arc<IssuedTokens>,
 }
 
@@ -103,12 +105,19 @@ impl OwnCredentials {
         secrets: &[SecretConfig],
         issued: &Arc<IssuedTokens>,
     ) -> Option<Self> {
-        let secrets: Vec<_> = secrets.iter().filter(|it| it.host == *host).cloned().collect();
+        let own = secrets.iter().filter(|it| it.host.matches(host));
+        let is_sent = own.clone().map(|it| is_sent(it, secrets)).collect();
+        let secrets = Vec::from_iter(own.cloned());
         (!secrets.is_empty()).then(|| Self {
             host: host.clone(),
             secrets,
+            is_sent,
             issued: Arc::clone(issued),
         })
+    }
+
+    pub(super) fn sent_secrets(&self) -> impl Iterator<Item = &SecretConfig> {
+        self.secrets.iter().zip(&self.is_sent).filter(|(_, is_sent)| **is_sent).map(|(it, _)| it)
     }
 
     /// Whether `text` is a placeholder or an issued token.
@@ -134,7 +143,9 @@ impl OwnCredentials {
     pub(super) fn learn_masked(&self, masked: &[u8], original: &[u8]) {
         let is_placeholder = self.secrets.iter().any(|it| it.placeholder.as_bytes() == masked);
         let fits = [masked, original].iter().all(|it| MASKED_BYTES.contains(&it.len()));
-        if masked != original && fits && !is_placeholder {
+        // It would be a way to have a value sent that otherwise is not.
+        let may_restore = self.is_sent.iter().all(|&is_sent| is_sent);
+        if masked != original && fits && !is_placeholder && may_restore {
             let (host, masked, original) = (self.host.clone(), masked.into(), original.into());
             self.issued.issue(IssuedToken::Masked(Arc::new(MaskedToken {
                 host,
@@ -161,6 +172,11 @@ impl OwnCredentials {
     fn lists(&self) -> MutexGuard<'_, Lists> {
         crate::lock(&self.issued.lists)
     }
+}
+
+/// A signing key is never sent, and what has a wildcard is sent only with a signature.
+pub(super) fn is_sent(secret: &SecretConfig, all: &[SecretConfig]) -> bool {
+    secret.host.exact().is_some() && secret.aws_role(all) != Some(AwsRole::Key)
 }
 
 impl Lists {

@@ -1,9 +1,11 @@
 //! Secrets on the wire: a placeholder becomes its value on the way out, and an echo of the value
 //! becomes the placeholder on the way back.
 //!
-//! `exclusive` refuses a stranger's credentials, and `fill` puts the values into a request.
+//! `exclusive` refuses a stranger's credentials, `fill` and `url` put the values into a request, and
+//! `aws` signs it again.
 //! `response` masks what comes back, and `login` notes the tokens and cookies that the host issues.
 
+mod aws;
 mod body;
 mod coding;
 mod echoes;
@@ -22,6 +24,7 @@ mod pattern;
 mod report;
 mod response;
 mod tunnel;
+mod url;
 mod websocket;
 
 use std::rc::Rc;
@@ -33,6 +36,7 @@ use outgate_api::record::{Action, Entry};
 use outgate_api::secret::SecretConfig;
 use outgate_policy::{Hostname, Reason};
 
+pub(crate) use self::aws::{Signature, UncheckedSignature};
 use self::echoes::Echoes;
 use self::exclusive::Owner;
 use self::fill::Filled;
@@ -41,7 +45,6 @@ pub(crate) use self::issued::{IssuedToken, IssuedTokens};
 use self::login::LoginObserver;
 use self::mask::Patterns;
 use self::pattern::SecretPattern;
-pub(crate) use self::report::Withheld;
 use self::report::{Notice, SecretRecorder};
 pub(crate) use self::response::Masker;
 pub(crate) use self::tunnel::MaskedReader;
@@ -58,24 +61,47 @@ pub(crate) struct AppliedSecrets {
 }
 
 impl AppliedSecrets {
-    /// Puts the secrets of the host `name` into the headers of a request that policy has allowed.
+    /// Puts the secrets of the host `name` into a request that policy has allowed, and renews its `signature`.
     /// The placeholders stay unless the request will travel over `verified_tls` to that name.
     pub(crate) fn new(
         secrets: &[SecretConfig],
         issued: &Arc<IssuedTokens>,
         name: Option<&Hostname>,
         verified_tls: bool,
+        signature: Option<Signature>,
+        mut request: Request<Body>,
+    ) -> Result<(Self, Request<Body>), Reason> {
+        let mut applied = Self::default();
+        if let Some(credentials) = name.and_then(|name| OwnCredentials::of(name, secrets, issued)) {
+            applied = Self::admit(credentials, verified_tls, signature.is_some(), &mut request)?;
+        }
+        let (mut head, body) = request.into_parts();
+        if let Some(login) = applied.login.as_ref().filter(|_| verified_tls) {
+            let credentials = login.credentials();
+            applied.filled = fill::fill(credentials, &mut head.headers)?;
+            applied.filled.names.extend(url::fill(&credentials.secrets, &mut head.uri)?);
+            if let Some(signature) = signature {
+                signature.renew(&mut head, &mut applied.filled)?;
+            }
+            applied.filled.names.sort();
+            applied.filled.names.dedup();
+        }
+        applied.notices.extend(fill::unfilled(secrets, name, verified_tls, &head));
+        Ok((applied, Request::from_parts(head, body)))
+    }
+
+    /// Refuses a stranger's credentials, and readies the request for the search of its response.
+    fn admit(
+        credentials: OwnCredentials,
+        verified_tls: bool,
+        is_signed: bool,
         request: &mut Request<Body>,
     ) -> Result<Self, Reason> {
-        let mut notices = fill::unfilled(secrets, name, verified_tls, request);
-        let Some(credentials) = name.and_then(|name| OwnCredentials::of(name, secrets, issued))
-        else {
-            return Ok(Self { notices, ..Self::default() });
-        };
+        let mut notices = Vec::new();
         if verified_tls {
             fill::set_headers(&credentials, request.headers_mut())?;
         }
-        let mut owner = exclusive::owner(&credentials, request);
+        let mut owner = exclusive::owner(&credentials, request, is_signed);
         let own_cookies = exclusive::own_cookies(&credentials, request.headers());
         match (credentials.secrets.iter().any(|secret| secret.exclusive), own_cookies) {
             (true, _) if owner == Owner::Stranger => return Err(Reason::ForeignCredential),
@@ -94,11 +120,7 @@ impl AppliedSecrets {
         coding::narrow_offers(request.headers_mut());
         websocket::narrow_offers(request.headers_mut());
         let login = LoginObserver::watch(credentials, owner, request);
-        let filled = match verified_tls {
-            true => fill::fill(login.credentials(), request.headers_mut())?,
-            false => Filled::default(),
-        };
-        Ok(Self { filled, notices, login: Some(login) })
+        Ok(Self { filled: Filled::default(), notices, login: Some(login) })
     }
 
     /// Returns the names of the secrets that the request carries, joined by commas for its record.

@@ -175,9 +175,8 @@ fn check_label(key: &str) -> Result<(), Error> {
 
 /// A secret whose value the person has.
 fn own_secret(secret: Secret) -> Result<Secret, Error> {
-    let Secret { name, host, value, placeholder, exclusive, header, .. } = secret;
-    needs_no_root(host.is_some() && value.is_some(), "a secret of the config")?;
-    Ok(Secret { name, host, value, placeholder, exclusive, header, ..Secret::default() })
+    needs_no_root(secret.host.is_some() && secret.value.is_some(), "a secret of the config")?;
+    Ok(Secret { file: None, command: None, lifetime: None, ..secret })
 }
 
 fn needs_no_root(holds: bool, what: &'static str) -> Result<(), Error> {

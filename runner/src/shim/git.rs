@@ -8,7 +8,8 @@ use crate::spec::SandboxSpec;
 
 /// The variables that add those settings to the ones in the sandbox's environment.
 pub(super) fn variables(spec: &SandboxSpec, secrets: &[Status]) -> Vec<(OsString, OsString)> {
-    let mut settings = Vec::from_iter(secrets.iter().map(credential_helper));
+    let exact = secrets.iter().filter(|secret| secret.host.exact().is_some());
+    let mut settings = Vec::from_iter(exact.map(credential_helper));
     if !spec.mounts.is_empty() {
         // A repository there may show another owner, as a group's shared folder does.
         settings.push(("safe.directory".into(), "*".into()));

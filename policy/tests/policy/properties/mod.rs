@@ -1,5 +1,6 @@
 //! Random policies over a world small enough that rules meet often.
 
+mod bodies;
 mod diff;
 mod requests;
 

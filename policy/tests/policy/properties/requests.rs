@@ -75,7 +75,7 @@ fn passes(case: &Case, second: i64) -> Vec<(String, bool)> {
             for (method, path) in
                 ["GET", "POST", "PUT"].into_iter().flat_map(|it| PATHS.map(|path| (it, path)))
             {
-                let request = Request { method, path, query: None, overrides: &[] };
+                let request = Request { method, path, query: None, overrides: &[], body: None };
                 let request_decision = judge.request(&name, port, spoken, &request).ok();
                 assert!(connects || request_decision.is_none());
                 for pushed in ["refs/a", "refs/c"] {

@@ -159,9 +159,9 @@ async fn a_login_is_read_once_its_declared_length_has_left() {
 
     let (fixture, host) = (SecretFixture::new(), HOST.parse().unwrap());
     let body: Body = Box::pin(Unended(whole("{}")));
-    let mut request = Request::post("/token").header("x-api-key", PLACEHOLDER).body(body).unwrap();
-    let applied =
-        AppliedSecrets::new(&fixture.secrets, &fixture.issued, Some(&host), true, &mut request)
+    let request = Request::post("/token").header("x-api-key", PLACEHOLDER).body(body).unwrap();
+    let (applied, request) =
+        AppliedSecrets::new(&fixture.secrets, &fixture.issued, Some(&host), true, None, request)
             .unwrap();
     request.into_body().frame().await.unwrap().unwrap();
     let masker = applied.record_sent(&Entry::new(Event::Request), |_| ()).unwrap();

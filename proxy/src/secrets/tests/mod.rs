@@ -17,7 +17,9 @@ use hyper::Response;
 use hyper::body::Frame;
 use hyper::header::{HeaderMap, HeaderName};
 use outgate_api::record::Event;
-use outgate_api::secret::Value;
+use outgate_api::secret::{Usage, Value};
+
+use super::report::Withheld;
 
 use super::coding::Coding;
 use super::*;
@@ -51,6 +53,7 @@ impl SecretFixture {
             value: Value::new(value.as_bytes()).ok(),
             retired: Value::new(b"an-older-value").ok(),
             header: None,
+            usage: Usage::default(),
         };
         Self { secrets: vec![config], issued: Arc::default(), records: Rc::default() }
     }
@@ -67,8 +70,8 @@ impl SecretFixture {
         let mut request = Request::builder().method(method).uri(target).body(whole(body)).unwrap();
         *request.headers_mut() = headers(pairs);
         let host = host.parse().unwrap();
-        let applied =
-            AppliedSecrets::new(&self.secrets, &self.issued, Some(&host), is_tls, &mut request)?;
+        let (applied, request) =
+            AppliedSecrets::new(&self.secrets, &self.issued, Some(&host), is_tls, None, request)?;
         let (head, body) = request.into_parts();
         body.collect().now_or_never().unwrap().unwrap();
         let records = Rc::clone(&self.records);

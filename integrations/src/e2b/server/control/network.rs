@@ -162,7 +162,7 @@ fn header_secret(host: &Hostname, name: String, text: &str) -> Result<Secret, St
     Ok(Secret {
         placeholder: Some(Secret::padded_placeholder(&name, &value)),
         name,
-        host: Some(host.clone()),
+        host: Some(host.clone().into()),
         value: Some(value),
         exclusive: Some(is_credential),
         header: Some(header),

@@ -1,32 +1,36 @@
-//! Takes one request, plain or inspected, through the rules, the check of a push's refs and the
+//! Takes one request, plain or inspected, through the rules, the checks of its body and the
 //! secrets, and writes its record.
 
+mod content;
+mod credentials;
+mod push;
+
 use std::cell::Cell;
+use std::fmt::Display;
 use std::rc::Rc;
 
 use http_body_util::BodyExt;
 use hyper::body::{Bytes, Incoming};
-use hyper::header::{EXPECT, HeaderMap, UPGRADE};
+use hyper::header::{HeaderMap, UPGRADE};
 use hyper::{Request, Response};
-use outgate_api::denial::Denial;
 use outgate_api::journal::PendingRecord;
 use outgate_api::record::{Entry, Event};
 use outgate_api::secret::METHOD_OVERRIDES;
-use outgate_policy::{Attempt, Decision, Hostname, Judge, Protocol, Reason, Refs, is_push};
+use outgate_policy::{Attempt, Decision, Hostname, Judge, Protocol, Reason, is_push};
 use tokio::net::TcpStream;
 
-use super::abandoned::UnlessAbandoned;
+use self::content::Content;
 use super::push_record::PushRecord;
 use super::refusal;
 use super::request_line::RequestLine;
 use super::upload::Upload;
 use crate::detect::RequestedHost;
 use crate::flow::{ActiveRequest, Flow};
-use crate::git::{self, PushSummary, UnjudgedPush};
 use crate::hold::{self, Hold};
-use crate::message::{self, Body, BoxError};
-use crate::sandbox::{JudgedRequest, QuotaGuard, read_request};
-use crate::secrets::{AppliedSecrets, Masker, WebSocketMasker, Withheld};
+use crate::mcp::ListFilter;
+use crate::message::{self, Body, BoxError, Refusal};
+use crate::sandbox::{JudgedRequest, read_request};
+use crate::secrets::{AppliedSecrets, Masker, WebSocketMasker};
 
 /// One request, from its head to the head of its response. It records the outcome when it is
 /// dropped, so that an interrupted request has one too.
@@ -36,6 +40,8 @@ pub(super) struct Exchange<'a> {
     line: RequestLine,
     /// What the request asks for if it is a git push.
     push: Option<Box<PushRecord>>,
+    /// What its body holds, if that has been read for the rules.
+    content: Option<Box<Content>>,
     /// The request's record, once the request is on its way upstream.
     record: Option<Box<RequestRecord>>,
     /// Both bodies share the registration, since either may outlast the other.
@@ -66,8 +72,21 @@ pub(super) struct Upgrade {
 
 impl<'a> Exchange<'a> {
     pub(super) fn new(flow: &'a Flow, client: &'a TcpStream, line: RequestLine) -> Self {
-        let (push, record, active, decision, applied, masker, was_held) = Default::default();
-        Self { flow, client, line, push, record, active, decision, applied, masker, was_held }
+        let (push, content, record, active, decision, applied, masker, was_held) =
+            Default::default();
+        Self {
+            flow,
+            client,
+            line,
+            push,
+            content,
+            record,
+            active,
+            decision,
+            applied,
+            masker,
+            was_held,
+        }
     }
 
     /// Waits while a person is asked about the request, or about its host. A denial is an `event`.
@@ -87,7 +106,11 @@ impl<'a> Exchange<'a> {
             };
             // No rule that lists requests lets these pass, but one for the whole host does.
             let read = (!opens_tunnel(request.headers())).then(|| {
-                read_request(request.method(), request.uri(), &overrides, |it| attempt(Some(it)))
+                let body =
+                    self.content.as_ref().and_then(|it| Some(it.request.body.as_ref()?.body()));
+                read_request(request.method(), request.uri(), &overrides, body, |it| {
+                    attempt(Some(it))
+                })
             });
             read.and_then(Result::ok).unwrap_or_else(|| attempt(None))
         };
@@ -103,27 +126,18 @@ impl<'a> Exchange<'a> {
         &mut self,
         name: Option<&Hostname>,
         spoken: Protocol,
-        request: Request<Upload>,
+        mut request: Request<Upload>,
     ) -> Result<Request<Body>, Box<Response<Body>>> {
         let flow = self.flow;
         let Some(name) = name else {
             let request = self.prepare_body(request, None, || true).await?;
-            return self.apply_secrets(None, spoken, request);
+            return self.apply_secrets(None, spoken, None, request);
         };
-        let opens_tunnel = opens_tunnel(request.headers());
-        if opens_tunnel && flow.inspects(name) {
+        let body = self.content.as_mut().and_then(|it| it.request.body.take());
+        let judged = JudgedRequest { body, ..self.as_judged(name, spoken, &request) };
+        if judged.opens_tunnel && flow.inspects(name) {
             return Err(self.refuse(&Reason::Tunnel.into()));
         }
-        let judged = JudgedRequest {
-            name: name.clone(),
-            port: flow.destination.port(),
-            spoken,
-            method: request.method().clone(),
-            target: request.uri().clone(),
-            overrides: overrides(request.headers()),
-            opens_tunnel,
-            refs: None,
-        };
         let (active, request_decision) =
             ActiveRequest::admit(flow, judged).map_err(|it| self.refuse(&it))?;
         let active = Rc::clone(self.active.insert(Rc::new(active)));
@@ -132,6 +146,14 @@ impl<'a> Exchange<'a> {
             .unzip();
         self.decision = decision;
 
+        let mut signature = None;
+        if flow.sandbox.has_secret_for(name) {
+            let checked = Box::pin(self.check_signature(name, spoken, request)).await;
+            (request, signature) = checked.map_err(|it| self.deny_for(Event::Request, it))?;
+        }
+        if self.content.as_ref().is_some_and(|it| it.lists.is_some()) {
+            ListFilter::narrow_offers(request.headers_mut());
+        }
         let request = match push.flatten() {
             Some(refs) => Box::pin(self.check_push(request, refs, active)).await?,
             None => {
@@ -140,13 +162,24 @@ impl<'a> Exchange<'a> {
                 self.prepare_body(request, Some(active), keeps_headers).await?
             }
         };
-        self.apply_secrets(Some(name), spoken, request)
+        self.apply_secrets(Some(name), spoken, signature, request)
     }
 
     /// Records a denial, and returns the response that explains it.
     pub(super) fn deny(&self, event: Event, decision: &Decision) -> Response<Body> {
-        let entry = self.flow.advise(self.describe(event, decision));
-        let response = refusal::denied(&entry);
+        self.record_denial(self.describe(event, decision))
+    }
+
+    /// The same for a denial that no rule is behind.
+    pub(super) fn deny_for(&self, event: Event, refusal: Refusal) -> Response<Body> {
+        let entry = self.describe(event, &refusal.reason.into());
+        self.record_denial(Entry { detail: refusal.cause.map(Into::into), ..entry })
+    }
+
+    fn record_denial(&self, entry: Entry) -> Response<Body> {
+        let entry = self.flow.advise(entry);
+        let own = self.content.as_ref().and_then(|it| it.refusal(self.flow, &entry));
+        let response = own.unwrap_or_else(|| refusal::denied(&entry));
         let entry = Entry { status: Some(response.status().as_u16()), ..entry };
         self.flow.record_denial(entry);
         response.map(|body| boxed(body, None))
@@ -175,13 +208,24 @@ impl<'a> Exchange<'a> {
 
     /// Passes the origin's response on.
     pub(super) async fn respond(&mut self, response: Response<Incoming>) -> Response<Body> {
-        let active = self.active.take();
-        let Some(masker) = self.masker.take() else {
+        let (active, masker) = (self.active.take(), self.masker.take());
+        let lists = self.content.as_mut().and_then(|it| it.lists.take());
+        if masker.is_none() && lists.is_none() {
             return self.note_status(response.map(|body| boxed(body, active)), None);
-        };
+        }
         // The record gets the status now, in case the client leaves while a short body is awaited.
         self.record.iter_mut().for_each(|it| it.entry.status = Some(response.status().as_u16()));
-        match Box::pin(masker.response(response.map(|body| boxed(body, None)))).await {
+        let edited = Box::pin(async {
+            let mut response = response.map(|body| boxed(body, None));
+            if let Some(masker) = masker {
+                response = masker.response(response).await.map_err(|why| why.to_string())?;
+            }
+            match lists {
+                Some(lists) => lists.response(response).await,
+                None => Ok(response),
+            }
+        });
+        match edited.await {
             Ok(response) => self.note_status(response.map(|body| boxed(body, active)), None),
             Err(why) => self.withhold(&why),
         }
@@ -210,26 +254,8 @@ impl<'a> Exchange<'a> {
         self.note_status(refusal::bad_gateway(cause).map(|body| boxed(body, None)), Some(cause))
     }
 
-    fn withhold(&mut self, why: &Withheld) -> Response<Body> {
+    fn withhold(&mut self, why: &dyn Display) -> Response<Body> {
         self.fail(&format!("its response was withheld: {why}"))
-    }
-
-    fn apply_secrets(
-        &mut self,
-        name: Option<&Hostname>,
-        spoken: Protocol,
-        mut request: Request<Body>,
-    ) -> Result<Request<Body>, Box<Response<Body>>> {
-        if self.was_held.get() {
-            request = request.map(|body| UnlessAbandoned::wrap(body, self.client));
-        }
-        let (sandbox, is_tls) = (&self.flow.sandbox, spoken == Protocol::Tls);
-        let secrets = &sandbox.config.load().secrets;
-        if !secrets.is_empty() {
-            let applied = AppliedSecrets::new(secrets, &sandbox.issued, name, is_tls, &mut request);
-            self.applied = Some(Box::new(applied.map_err(|reason| self.refuse(&reason.into()))?));
-        }
-        Ok(request)
     }
 
     fn note_status(&mut self, response: Response<Body>, detail: Option<&str>) -> Response<Body> {
@@ -255,99 +281,34 @@ impl<'a> Exchange<'a> {
         Ok(request.map(|body| boxed(body, active)))
     }
 
-    /// Reads a push's refs, only for its record.
-    async fn read_push(
-        &mut self,
-        mut request: Request<Upload>,
-        active: Option<Rc<ActiveRequest>>,
-    ) -> Result<Request<Body>, Box<Response<Body>>> {
-        let _slot = self.begin_push(&mut request)?;
-        let request = git::read_push(request).await;
-        let mut request = request.ok_or_else(|| self.refuse(&Reason::MalformedRequest.into()))?;
-        self.record_refs(request.body_mut().take_summary()).await?;
-        Ok(request.map(|body| boxed(body, active)))
-    }
-
-    async fn record_refs(&mut self, summary: PushSummary) -> Result<(), Box<Response<Body>>> {
-        let request = self.describe(Event::Request, &Reason::GitRef.into());
-        let push = PushRecord::begin(&self.flow.sandbox.journal, request, summary).await;
-        self.push = Some(push.map_err(|reason| self.refuse(&reason.into()))?.into());
-        Ok(())
-    }
-
-    fn begin_push(
-        &self,
-        request: &mut Request<Upload>,
-    ) -> Result<QuotaGuard<'a>, Box<Response<Body>>> {
-        // hyper sends "100 Continue" by itself when the list of refs is read.
-        request.headers_mut().remove(EXPECT);
-        self.flow.sandbox.pushes.take().ok_or_else(|| self.refuse(&Reason::ConnectionLimit.into()))
-    }
-
-    async fn check_push(
-        &mut self,
-        mut request: Request<Upload>,
-        mut refs: Refs,
-        active: Rc<ActiveRequest>,
-    ) -> Result<Request<Body>, Box<Response<Body>>> {
-        let _slot = self.begin_push(&mut request)?;
-        let push = UnjudgedPush::read(request).await;
-        let (named, mut unapproved) = (push.refs().unwrap_or_default(), None);
-        if self.flow.sandbox.may_ask() && !named.iter().all(|name| refs.allows(name)) {
-            match self.hold_push(&active, &named).await {
-                Ok(now) => refs = now.unwrap_or(refs),
-                Err(denial) => unapproved = Some(denial),
-            }
-        }
-        match push.check(|name| refs.allows(name)) {
-            Ok(mut request) => {
-                if let Some(would_deny) = named.iter().find_map(|name| refs.objection(name)) {
-                    self.decision = Some(would_deny.clone());
-                } else if let Some(decision) = &mut self.decision {
-                    let grant = named.iter().find_map(|name| refs.grant_for(name));
-                    decision.grant = grant.or(decision.grant.take());
-                }
-                active.set_refs(self.flow, named).map_err(|it| self.refuse(&it))?;
-                self.record_refs(request.body_mut().take_summary()).await?;
-                Ok(request.map(|body| boxed(body, Some(active))))
-            }
-            Err(refused) => {
-                let is_asked = unapproved.is_some();
-                let entry =
-                    self.describe(Event::Request, &unapproved.unwrap_or(refused.reason.into()));
-                let entry = self.flow.advise(refused.describe(entry));
-                let advice = match is_asked {
-                    true => format!("; {}", Denial(&entry)),
-                    false => Denial(&entry).advice(),
-                };
-                self.flow.record_denial(entry);
-                Err(Box::new(refused.respond(&advice).await.map(|body| boxed(body, None))))
-            }
-        }
-    }
-
-    /// Waits while a person is asked about a push of `refs`, and returns the refs that may then be pushed.
-    async fn hold_push(
-        &self,
-        active: &ActiveRequest,
-        refs: &[String],
-    ) -> Result<Option<Refs>, Decision> {
-        let Some(request) = active.request() else { return Ok(None) };
-        let describe = &|decision: &Decision| self.describe(Event::Request, decision);
-        let hold = Hold { flow: self.flow, client: Some(self.client), describe };
-        if hold.wait(|judge| request.ask_for_refs(judge, refs)).await? {
-            self.was_held.set(true);
-        }
-        Ok(self.flow.judge(|judge| request.decide(judge))?.and_then(|decision| decision.push))
-    }
-
     fn refuse(&self, decision: &Decision) -> Box<Response<Body>> {
         Box::new(self.deny(Event::Request, decision))
     }
 
     fn describe(&self, event: Event, decision: &Decision) -> Entry {
         let request_id = self.push.as_ref().and_then(|push| push.request_id.clone());
-        self.line.clone().describe(Entry { request_id, ..self.flow.entry(event, decision) })
+        let mut entry = Entry { request_id, ..self.flow.entry(event, decision) };
+        self.content.iter().for_each(|content| content.describe(&mut entry));
+        self.line.clone().describe(entry)
+    }
+
+    fn as_judged(
+        &self,
+        name: &Hostname,
+        spoken: Protocol,
+        request: &Request<Upload>,
+    ) -> JudgedRequest {
+        JudgedRequest {
+            name: name.clone(),
+            port: self.flow.destination.port(),
+            spoken,
+            method: request.method().clone(),
+            target: request.uri().clone(),
+            overrides: overrides(request.headers()),
+            opens_tunnel: opens_tunnel(request.headers()),
+            refs: None,
+            body: None,
+        }
     }
 }
 

@@ -1,14 +1,19 @@
 //! Secrets: credentials that the gateway puts into a sandbox's requests, so that it never holds them.
 
+mod host;
+mod usage;
+
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use hyper::header::HeaderName;
-use outgate_policy::Hostname;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
 use utoipa::ToSchema;
+
+pub use self::host::{InvalidSecretHost, SecretHost};
+pub use self::usage::{AwsRole, SecretPlace, Usage};
 
 /// A secret for one sandbox and one host. A `name` without a `host` takes the secrets of that name
 /// in the daemon's config; with a `host`, give one of `value`, `file` and `command`.
@@ -18,10 +23,10 @@ pub struct Secret {
     /// Its name in records, spelled like an environment variable.
     #[schema(example = "MODEL_KEY")]
     pub name: String,
-    /// The only host that receives it.
+    /// The only host that receives it. AWS keys may have a wildcard, such as `*.example.com`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<String>, example = "api.example.com")]
-    pub host: Option<Hostname>,
+    pub host: Option<SecretHost>,
     /// The value itself. It is never shown or saved, so a restarted daemon needs it again. One that
     /// takes over is given it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -47,6 +52,20 @@ pub struct Secret {
     /// Have the gateway set this header on every HTTPS request to the host, whatever the sandbox sends.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub header: Option<Header>,
+    /// Where else the value goes: `query`, `query:NAME` or `path`. With `signature`, it is an AWS secret
+    /// access key, which signs and is never sent.
+    #[serde(default, rename = "in", skip_serializing_if = "Vec::is_empty")]
+    #[schema(value_type = Vec<String>)]
+    pub places: Vec<SecretPlace>,
+    /// The only AWS services that requests to its host are signed for.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub services: Vec<String>,
+    /// The only AWS regions that they are signed for.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub regions: Vec<String>,
+    /// On a secret access key: also sign the calls that return real credentials.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub credential_calls: bool,
 }
 
 /// A header that carries a secret's value.
@@ -70,7 +89,7 @@ pub struct Status {
     pub name: String,
     /// The only host that receives it.
     #[schema(value_type = String)]
-    pub host: Hostname,
+    pub host: SecretHost,
     /// What the sandbox sends in its place.
     pub placeholder: String,
     /// Requests to the host that carry some other credential are refused.
@@ -88,7 +107,7 @@ pub struct SecretConfig {
     /// Its name in records.
     pub name: Arc<str>,
     /// The only host that receives it.
-    pub host: Hostname,
+    pub host: SecretHost,
     /// What the sandbox sends in its place.
     pub placeholder: Arc<str>,
     /// Requests to the host that carry some other credential are refused.
@@ -99,6 +118,8 @@ pub struct SecretConfig {
     pub retired: Option<Value>,
     /// The header that is set on every request.
     pub header: Option<Header>,
+    /// How else it may be used.
+    pub usage: Usage,
 }
 
 /// Text that fits in a header. It has no `Display`, and its `Debug` shows nothing.
@@ -129,6 +150,13 @@ impl Secret {
     /// The same, as long as `value` where it can be, so that it replaces any echo without padding.
     pub fn padded_placeholder(name: &str, value: &Value) -> String {
         format!("{:0<width$}", Self::usual_placeholder(name), width = value.expose().len())
+    }
+
+    /// Its options for URLs and signatures.
+    pub fn usage(&self) -> Usage {
+        let (places, services, regions) =
+            (self.places.clone(), self.services.clone(), self.regions.clone());
+        Usage { places, services, regions, credential_calls: self.credential_calls }
     }
 
     /// Whether `name` is spelled like an environment variable.

@@ -1,0 +1,347 @@
+//! The one JSON reader behind `json`, `mcp` and `graphql` rules. It refuses what two servers could
+//! read differently, and none of its errors quotes the text.
+
+use std::collections::{HashMap, HashSet};
+use std::fmt;
+use std::hash::{BuildHasher, Hash, RandomState};
+use std::sync::{Mutex, PoisonError};
+
+use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
+use serde_json::Number;
+
+use super::Unreadable;
+
+/// A document as a flat list of its values. The default is the absence of one.
+#[derive(Debug, Default)]
+pub(crate) struct Json {
+    nodes: Vec<Node>,
+    /// All keys and strings, end to end.
+    text: String,
+    /// For a large document: which value has met which condition, by the hash of both.
+    outcomes: Option<(RandomState, Mutex<HashMap<u64, bool>>)>,
+}
+
+/// One value of a [`Json`].
+#[derive(Clone, Copy)]
+pub(crate) struct JsonRef<'a> {
+    json: &'a Json,
+    pub(super) index: usize,
+}
+
+/// What a value is.
+#[derive(Clone, Copy)]
+pub(crate) enum Kind<'a> {
+    Null,
+    Bool(bool),
+    Number(&'a Number),
+    Text(&'a str),
+    Array,
+    Object,
+    /// It is not known, and is supposed to meet every condition, or none.
+    Unknown(bool),
+}
+
+/// A container is followed by its contents, and holds the index after them. A key precedes its value.
+#[derive(Clone, Debug)]
+enum Node {
+    Null,
+    Bool(bool),
+    Number(Number),
+    Text(usize, usize),
+    Array(usize),
+    Object(usize),
+    Unknown(bool),
+}
+
+impl Json {
+    /// Reads an object or an array, or nothing at all.
+    pub(crate) fn read(bytes: &[u8]) -> Result<Self, Unreadable> {
+        if bytes.is_empty() {
+            return Ok(Self::default());
+        }
+        let text = str::from_utf8(bytes).map_err(|_| "it is not UTF-8")?;
+        let mut parser = serde_json::Deserializer::from_str(text.trim_start_matches('\u{feff}'));
+        let json = Self {
+            nodes: Vec::with_capacity((text.len() / 16).min(1024)),
+            text: String::with_capacity(text.len()),
+            outcomes: (text.len() > super::Body::QUICK_BYTES).then(Default::default),
+        };
+        let mut reader = Reader { json, keys: Vec::new() };
+        let read = (&mut reader).deserialize(&mut parser).and_then(|()| parser.end());
+        read.map_err(|error| match error.is_data() {
+            true => error.to_string(),
+            false => format!("it is not JSON: {error}"),
+        })?;
+        match reader.json.nodes.first() {
+            Some(Node::Array(_) | Node::Object(_)) => Ok(reader.json),
+            // Some servers would parse a string a second time.
+            _ => Err("it is neither a JSON object nor an array".into()),
+        }
+    }
+
+    pub(crate) fn unknown(meets_conditions: bool) -> Self {
+        Self { nodes: vec![Node::Unknown(meets_conditions)], ..Self::default() }
+    }
+
+    pub(crate) fn root(&self) -> Option<JsonRef<'_>> {
+        self.at(0)
+    }
+
+    pub(super) fn at(&self, index: usize) -> Option<JsonRef<'_>> {
+        (index < self.nodes.len()).then_some(JsonRef { json: self, index })
+    }
+
+    /// The memory that it holds.
+    pub(super) fn size(&self) -> usize {
+        self.text.capacity() + self.nodes.capacity() * size_of::<Node>()
+    }
+
+    /// The most memory that reading so many bytes can take.
+    pub(super) fn most_size(bytes: usize) -> usize {
+        bytes + bytes.min(MAX_VALUES) * size_of::<Node>()
+    }
+
+    /// Frees the long strings, such as images, which from now on meet every new condition.
+    pub(super) fn forget_long_strings(&mut self) {
+        let all = std::mem::take(&mut self.text);
+        for node in &mut self.nodes {
+            let Node::Text(start, end) = *node else { continue };
+            *node = match all.get(start..end).filter(|text| text.len() <= MAX_KEPT_BYTES) {
+                Some(text) => append(&mut self.text, text),
+                None => Node::Unknown(true),
+            };
+        }
+    }
+}
+
+impl<'a> JsonRef<'a> {
+    pub(crate) fn kind(self) -> Kind<'a> {
+        match self.json.nodes.get(self.index) {
+            Some(Node::Null) | None => Kind::Null,
+            Some(&Node::Bool(value)) => Kind::Bool(value),
+            Some(Node::Number(number)) => Kind::Number(number),
+            Some(&Node::Text(start, end)) => {
+                Kind::Text(self.json.text.get(start..end).unwrap_or_default())
+            }
+            Some(Node::Array(_)) => Kind::Array,
+            Some(Node::Object(_)) => Kind::Object,
+            Some(&Node::Unknown(meets)) => Kind::Unknown(meets),
+        }
+    }
+
+    pub(crate) fn as_str(self) -> Option<&'a str> {
+        if let Kind::Text(text) = self.kind() { Some(text) } else { None }
+    }
+
+    /// Whether it meets `condition`. A large document is searched only the first time, so that this can
+    /// be done on a thread that nobody else waits for.
+    pub(crate) fn remember(self, condition: impl Hash, meets: impl FnOnce() -> bool) -> bool {
+        let Some((hasher, outcomes)) = &self.json.outcomes else { return meets() };
+        let mut outcomes = outcomes.lock().unwrap_or_else(PoisonError::into_inner);
+        *outcomes.entry(hasher.hash_one((self.index, condition))).or_insert_with(meets)
+    }
+
+    /// The items of an array, or the values of an object.
+    pub(crate) fn items(self) -> impl Iterator<Item = Self> {
+        let keys = usize::from(matches!(self.kind(), Kind::Object));
+        self.contents().skip(keys).step_by(1 + keys)
+    }
+
+    /// The keys of an object, with their values.
+    pub(crate) fn members(self) -> impl Iterator<Item = (&'a str, Self)> {
+        let is_object = matches!(self.kind(), Kind::Object);
+        let mut contents = self.contents().take_while(move |_| is_object);
+        std::iter::from_fn(move || {
+            Some((contents.next()?.as_str().unwrap_or_default(), contents.next()?))
+        })
+    }
+
+    /// The value of one of a protocol's own keys, unless it is absent or null.
+    pub(super) fn field(self, name: &str) -> Result<Option<Self>, Unreadable> {
+        let mut found = None;
+        for (key, value) in self.members().filter(|(key, _)| passes_for(key, name)) {
+            if key != name {
+                return Err(format!("it has another spelling of the key `{name}`").into());
+            }
+            found = Some(value).filter(|value| !matches!(value.kind(), Kind::Null));
+        }
+        Ok(found)
+    }
+
+    /// The same, for a value that must be a string.
+    pub(super) fn text_field(self, name: &str) -> Result<Option<&'a str>, Unreadable> {
+        let text = |value: Self| value.as_str().ok_or_else(|| format!("its `{name}` is no string"));
+        Ok(self.field(name)?.map(text).transpose()?)
+    }
+
+    /// The objects of a batch, or this one alone.
+    pub(super) fn batch(self) -> Result<Vec<Self>, Unreadable> {
+        let members = match self.kind() {
+            Kind::Array => Vec::from_iter(self.items().take(MAX_BATCH + 1)),
+            _ => vec![self],
+        };
+        if members.len() > MAX_BATCH {
+            return Err(format!("its batch has more than {MAX_BATCH} members").into());
+        }
+        let are_objects = members.iter().all(|member| matches!(member.kind(), Kind::Object));
+        match are_objects && !members.is_empty() {
+            true => Ok(members),
+            false => Err("its batch is not a list of objects".into()),
+        }
+    }
+
+    fn contents(self) -> impl Iterator<Item = Self> {
+        let (end, first) = (self.end(), Self { index: self.index + 1, ..self });
+        std::iter::successors(Some(first), |it| Some(Self { index: it.end(), ..*it }))
+            .take_while(move |it| it.index < end)
+    }
+
+    fn end(self) -> usize {
+        match self.json.nodes.get(self.index) {
+            Some(&(Node::Array(end) | Node::Object(end))) => end,
+            _ => self.index + 1,
+        }
+    }
+}
+
+/// Whether some server takes `key` for `name`. Go ignores case, and protobuf reads `top_k` as `topK`.
+pub(crate) fn passes_for(key: &str, name: &str) -> bool {
+    fn letters(text: &str) -> impl Iterator<Item = u8> {
+        text.bytes().filter(|byte| !b"_-".contains(byte)).map(|byte| byte.to_ascii_lowercase())
+    }
+    // No server's rule makes a key much longer, and the sandbox must not choose the work.
+    if key.len() > 8 * name.len() + 8 {
+        return false;
+    }
+    match key.is_ascii() && name.is_ascii() {
+        true => letters(key).eq(letters(name)),
+        false => letters(&fold_case(key)).eq(letters(&fold_case(name))),
+    }
+}
+
+/// This also folds what Go and Java take for ASCII letters: the long s, the Kelvin sign, a dotted I.
+fn fold_case(key: &str) -> String {
+    let folded = key.chars().flat_map(char::to_uppercase).flat_map(char::to_lowercase);
+    folded.filter(|&c| c != '\u{307}').collect()
+}
+
+fn append(all: &mut String, text: &str) -> Node {
+    all.push_str(text);
+    Node::Text(all.len() - text.len(), all.len())
+}
+
+struct Reader {
+    json: Json,
+    /// The indexes of the keys of the objects that are still open.
+    keys: Vec<usize>,
+}
+
+impl Reader {
+    fn push<E: de::Error>(&mut self, node: Node) -> Result<(), E> {
+        if self.json.nodes.len() == MAX_VALUES {
+            return Err(E::custom(format_args!("it has more than {MAX_VALUES} keys and values")));
+        }
+        self.json.nodes.push(node);
+        Ok(())
+    }
+
+    fn close(&mut self, index: usize, container: fn(usize) -> Node) {
+        let end = self.json.nodes.len();
+        self.json.nodes.get_mut(index).into_iter().for_each(|node| *node = container(end));
+    }
+
+    /// Checks the keys of the object that has just ended, which begin at `first`.
+    fn check_keys(&self, first: usize) -> Result<(), &'static str> {
+        let indexes = self.keys.get(first..).unwrap_or_default();
+        let keys = || indexes.iter().filter_map(|&index| self.json.at(index)?.as_str());
+        let is_plain = |key: &str| key.bytes().all(|byte| (1..0x80).contains(&byte));
+        let is_repeated = if indexes.len() <= FEW_KEYS && keys().all(is_plain) {
+            let repeats = |(at, key): (usize, &str)| {
+                keys().take(at).any(|earlier| earlier.eq_ignore_ascii_case(key))
+            };
+            keys().enumerate().any(repeats)
+        } else if keys().any(|key| key.contains('\0')) {
+            // Parsers in C end a key there.
+            return Err("it has a key with a NUL");
+        } else {
+            HashSet::<String>::from_iter(keys().map(fold_case)).len() < indexes.len()
+        };
+        match is_repeated {
+            true => Err(
+                "it repeats a key, or has two that differ only in case, in the object that ends",
+            ),
+            false => Ok(()),
+        }
+    }
+}
+
+impl<'de> DeserializeSeed<'de> for &mut Reader {
+    type Value = ();
+
+    fn deserialize<D: de::Deserializer<'de>>(self, parser: D) -> Result<(), D::Error> {
+        parser.deserialize_any(self)
+    }
+}
+
+impl<'de> Visitor<'de> for &mut Reader {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("JSON")
+    }
+
+    fn visit_unit<E: de::Error>(self) -> Result<(), E> {
+        self.push(Node::Null)
+    }
+
+    fn visit_bool<E: de::Error>(self, value: bool) -> Result<(), E> {
+        self.push(Node::Bool(value))
+    }
+
+    fn visit_u64<E: de::Error>(self, value: u64) -> Result<(), E> {
+        self.push(Node::Number(value.into()))
+    }
+
+    fn visit_i64<E: de::Error>(self, value: i64) -> Result<(), E> {
+        self.push(Node::Number(value.into()))
+    }
+
+    fn visit_f64<E: de::Error>(self, value: f64) -> Result<(), E> {
+        self.push(Number::from_f64(value).map_or(Node::Unknown(false), Node::Number))
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<(), E> {
+        let node = append(&mut self.json.text, text);
+        self.push(node)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
+        let index = self.json.nodes.len();
+        self.push(Node::Null)?;
+        while items.next_element_seed(&mut *self)?.is_some() {}
+        self.close(index, Node::Array);
+        Ok(())
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut members: A) -> Result<(), A::Error> {
+        let (index, first_key) = (self.json.nodes.len(), self.keys.len());
+        self.push(Node::Null)?;
+        while members.next_key_seed(&mut *self)?.is_some() {
+            self.keys.push(self.json.nodes.len() - 1);
+            members.next_value_seed(&mut *self)?;
+        }
+        self.check_keys(first_key).map_err(de::Error::custom)?;
+        self.keys.truncate(first_key);
+        self.close(index, Node::Object);
+        Ok(())
+    }
+}
+
+/// A full context of a million tokens, sent as numbers, fits. serde_json limits the depth to 128.
+const MAX_VALUES: usize = 1 << 20;
+/// Servers that take batches set their own limit at 10 to 100.
+const MAX_BATCH: usize = 256;
+/// Up to so many keys, comparing each pair is quicker than hashing.
+const FEW_KEYS: usize = 12;
+/// Longer than a name, a path or a command.
+const MAX_KEPT_BYTES: usize = 1024;

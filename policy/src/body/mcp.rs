@@ -1,0 +1,201 @@
+//! The calls in an MCP request, on every revision of the protocol. Only the body is believed, since
+//! older servers ignore the headers that repeat it.
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use serde_json::Value;
+
+use super::{Call, CallKind, CallSite, Json, JsonRef, Kind, Message, Unreadable, passes_for};
+
+/// The ids that a JSON-RPC response must carry.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct McpEnvelope {
+    /// One for each request. Notifications and a client's own responses have none.
+    pub ids: Vec<Value>,
+    /// Whether the response is an array.
+    pub is_batch: bool,
+}
+
+impl McpEnvelope {
+    pub(super) fn of(root: Option<JsonRef>) -> Self {
+        let id = |member: JsonRef| {
+            member.field("method").ok()??;
+            match member.field("id").ok()??.kind() {
+                Kind::Number(number) => Some(number.clone().into()),
+                Kind::Text(text) if text.len() <= MAX_NAME_BYTES => Some(text.into()),
+                _ => None,
+            }
+        };
+        let members = root.and_then(|root| root.batch().ok()).unwrap_or_default();
+        Self {
+            ids: members.into_iter().filter_map(id).collect(),
+            is_batch: root.is_some_and(|root| matches!(root.kind(), Kind::Array)),
+        }
+    }
+}
+
+pub(super) fn calls(message: &Message, json: &Json) -> Result<Vec<CallSite>, Unreadable> {
+    let Some(root) = json.root() else {
+        let names_call = message.headers.iter().any(|(name, _)| passes_for(name, "mcp-method"));
+        return match message.method == "POST" || names_call {
+            true => Err("it is empty".into()),
+            false => Ok(Vec::new()),
+        };
+    };
+    let mut calls = Vec::new();
+    for member in root.batch()? {
+        if member.text_field("jsonrpc")? != Some("2.0") {
+            return Err("it is not JSON-RPC 2.0".into());
+        }
+        let (method, params) = (member.text_field("method")?, member.field("params")?);
+        let is_response = || member.members().any(|(key, _)| key == "result" || key == "error");
+        let first = calls.len();
+        match method {
+            _ if params.is_some_and(|it| !matches!(it.kind(), Kind::Object)) => {
+                return Err("its `params` is no object".into());
+            }
+            Some(method) => read_request(method, params, &mut calls)?,
+            None if is_response() => {}
+            None => return Err("it has no `method`".into()),
+        }
+        check_headers(message, method, params, calls.get(first), json)?;
+    }
+    if calls.len() > MAX_CALLS || calls.iter().any(|(call, _)| call.name.len() > MAX_NAME_BYTES) {
+        return Err("it has too many calls, or too long a name".into());
+    }
+    Ok(calls)
+}
+
+/// Whether it only sets up, lists or follows what rules allow elsewhere.
+pub fn needs_no_rule(call: &Call) -> bool {
+    let is_notification = call.name.strip_prefix("notifications/").is_some_and(|rest| {
+        rest.bytes().all(|byte| byte.is_ascii_alphabetic() || b"/_".contains(&byte))
+    });
+    call.kind == CallKind::Method && (is_notification || OPEN_METHODS.contains(&&*call.name))
+}
+
+/// The key that judges a method, if that is not `methods`.
+pub(crate) fn has_own_key(method: &str) -> Option<CallKind> {
+    NAMING_METHODS.iter().find(|(name, _)| passes_for(method.trim(), name)).map(|&(_, kind)| kind)
+}
+
+fn read_request(
+    method: &str,
+    params: Option<JsonRef>,
+    calls: &mut Vec<CallSite>,
+) -> Result<(), Unreadable> {
+    let named = |kind, holder: Option<JsonRef>| {
+        let key = if kind == CallKind::Resource { "uri" } else { "name" };
+        let name = holder.map(|it| it.text_field(key)).transpose()?.flatten();
+        Ok::<_, Unreadable>(Call::new(kind, name.ok_or_else(|| format!("it has no `{key}`"))?))
+    };
+    match (method, has_own_key(method)) {
+        ("completion/complete", _) => {
+            let target = field(params, "ref")?;
+            let kind = match field(target, "type")?.and_then(JsonRef::as_str) {
+                Some("ref/prompt") => CallKind::Prompt,
+                Some("ref/resource") => CallKind::Resource,
+                _ => return Err("it completes neither a prompt nor a resource".into()),
+            };
+            calls.push((named(kind, target)?, None));
+        }
+        ("subscriptions/listen", _) => {
+            calls.push((Call::new(CallKind::Method, method), None));
+            let uris = field(field(params, "notifications")?, "resourceSubscriptions")?;
+            if uris.is_some_and(|it| !matches!(it.kind(), Kind::Array)) {
+                return Err("its `resourceSubscriptions` is no list".into());
+            }
+            for uri in uris.into_iter().flat_map(JsonRef::items).take(MAX_CALLS) {
+                let uri = uri.as_str().ok_or("it subscribes to something that is no URI")?;
+                calls.push((Call::new(CallKind::Resource, uri), None));
+            }
+        }
+        (_, Some(kind)) if NAMING_METHODS.contains(&(method, kind)) => {
+            let arguments = field(params, "arguments")?;
+            if arguments.is_some_and(|it| !matches!(it.kind(), Kind::Object)) {
+                return Err("its `arguments` is no object".into());
+            }
+            calls.push((named(kind, params)?, arguments.map(|it| it.index)));
+        }
+        (_, Some(_)) => return Err("it has another spelling of one of MCP's methods".into()),
+        (_, None) => calls.push((Call::new(CallKind::Method, method), None)),
+    }
+    Ok(())
+}
+
+/// A router may act on the headers alone, so they must not say anything else than the body.
+fn check_headers(
+    message: &Message,
+    method: Option<&str>,
+    params: Option<JsonRef>,
+    call: Option<&CallSite>,
+    json: &Json,
+) -> Result<(), Unreadable> {
+    for (header, value) in message.headers {
+        let is = |text: Option<&str>| text.is_some_and(|text| unwrapped(value) == text.as_bytes());
+        let parameter = header.get(..PARAMETER.len()).filter(|it| passes_for(it, PARAMETER));
+        let agrees = if passes_for(header, "mcp-method") {
+            is(method)
+        } else if passes_for(header, "mcp-name") {
+            match call.filter(|(call, _)| call.kind != CallKind::Method) {
+                Some((call, _)) => is(Some(&call.name)),
+                // A task is routed by its id.
+                None => params.into_iter().flat_map(JsonRef::items).any(|it| is(it.as_str())),
+            }
+        } else if let Some(name) = parameter.and(header.get(PARAMETER.len()..)) {
+            // Only the tool's schema says which argument it repeats, but it is usually the namesake.
+            let arguments = call.and_then(|(_, index)| json.at((*index)?));
+            let mut members = arguments.into_iter().flat_map(JsonRef::members).take(MAX_CALLS);
+            members.all(|(key, it)| {
+                !passes_for(key, name) || it.as_str().is_none_or(|it| is(Some(it)))
+            })
+        } else {
+            true
+        };
+        if !agrees {
+            return Err("its `Mcp-` headers do not repeat its body".into());
+        }
+    }
+    Ok(())
+}
+
+/// A header's value, out of its `=?base64?…?=`.
+fn unwrapped(value: &[u8]) -> Vec<u8> {
+    let encoded = value.strip_prefix(b"=?base64?").and_then(|rest| rest.strip_suffix(b"?="));
+    encoded.and_then(|it| BASE64_STANDARD.decode(it).ok()).unwrap_or_else(|| value.to_vec())
+}
+
+fn field<'a>(object: Option<JsonRef<'a>>, name: &str) -> Result<Option<JsonRef<'a>>, Unreadable> {
+    object.map_or(Ok(None), |object| object.field(name))
+}
+
+/// The methods that name a tool, a resource or a prompt.
+const NAMING_METHODS: [(&str, CallKind); 7] = [
+    ("tools/call", CallKind::Tool),
+    ("resources/read", CallKind::Resource),
+    ("resources/subscribe", CallKind::Resource),
+    ("resources/unsubscribe", CallKind::Resource),
+    ("prompts/get", CallKind::Prompt),
+    ("completion/complete", CallKind::Prompt),
+    ("subscriptions/listen", CallKind::Resource),
+];
+/// A task is the result of a call that was judged.
+const OPEN_METHODS: [&str; 13] = [
+    "initialize",
+    "server/discover",
+    "ping",
+    "logging/setLevel",
+    "subscriptions/listen",
+    "tools/list",
+    "resources/list",
+    "resources/templates/list",
+    "prompts/list",
+    "tasks/get",
+    "tasks/result",
+    "tasks/update",
+    "tasks/cancel",
+];
+const PARAMETER: &str = "mcp-param-";
+const MAX_CALLS: usize = 1024;
+/// Of a name, a URI or an id.
+const MAX_NAME_BYTES: usize = 8 << 10;

@@ -1,0 +1,97 @@
+//! The steps of an exchange whose body rules judge: it is read first, and refused in its own protocol.
+
+use std::sync::Arc;
+
+use http_body_util::Full;
+use hyper::body::Bytes;
+use hyper::{Request, Response, StatusCode};
+use outgate_api::record::{Call, Entry, Verdict};
+use outgate_policy::{Format, Mode, Protocol};
+
+use super::{Exchange, Refusal};
+use crate::body::refusal::Caller;
+use crate::body::{self, Purpose};
+use crate::detect::RequestedHost;
+use crate::flow::Flow;
+use crate::http::refusal;
+use crate::http::upload::Upload;
+use crate::mcp::ListFilter;
+use crate::sandbox::JudgedRequest;
+
+/// What an exchange keeps of a body that has been read.
+pub(super) struct Content {
+    /// It holds the body until the request is admitted.
+    pub(super) request: JudgedRequest,
+    /// As a record names them, and whether that is not all.
+    calls: (Vec<Call>, bool),
+    caller: Option<Caller>,
+    pub(super) lists: Option<ListFilter>,
+}
+
+/// A request whose body must be read, and why.
+pub(in crate::http) struct UnreadBody(JudgedRequest, Purpose);
+
+impl Exchange<'_> {
+    /// Returns `None` if the body can stream.
+    pub(in crate::http) fn unread_body(
+        &self,
+        host: &RequestedHost,
+        spoken: Protocol,
+        request: &Request<Upload>,
+    ) -> Option<Box<UnreadBody>> {
+        let RequestedHost::Name(name) = host else { return None };
+        let unread = self.flow.judge(|judge| {
+            let may_read = judge.reads_bodies() || judge.policy.mode() == Mode::Audit;
+            let judged = may_read.then(|| self.as_judged(name, spoken, request));
+            let purpose = judged.as_ref().and_then(|it| Purpose::of(judge, it, request.headers()));
+            Ok(judged.zip(purpose).map(|(judged, purpose)| UnreadBody(judged, purpose).into()))
+        });
+        unread.ok()?
+    }
+
+    pub(in crate::http) async fn read_body(
+        &mut self,
+        unread: Box<UnreadBody>,
+        request: &mut Request<Upload>,
+    ) -> Result<(), Refusal> {
+        let UnreadBody(mut judged, purpose) = *unread;
+        let is = |format| matches!(&purpose, Purpose::Judge(formats) if formats.contains(&format));
+        let (is_mcp, is_graphql) = (is(Format::Mcp), is(Format::Graphql));
+        let bytes = request.body_mut().read_whole(&self.flow.sandbox.bodies).await?;
+        let read = body::read(self.flow, &judged, purpose, request.headers(), bytes).await?;
+        let Some(read) = read else { return Ok(()) };
+        let calls = Call::for_record(read.body().calls());
+        let caller = match read.body().mcp_envelope() {
+            Some(envelope) if is_mcp => Some(Caller::Mcp(envelope)),
+            _ => is_graphql.then_some(Caller::Graphql),
+        };
+        judged.body = Some(Arc::new(read));
+        let lists = is_mcp.then(|| ListFilter::of(self.flow, &judged)).flatten();
+        self.content = Some(Content { request: judged, calls, caller, lists }.into());
+        Ok(())
+    }
+}
+
+impl Content {
+    /// Names its calls, unless the record is a denial that names the refused ones.
+    pub(super) fn describe(&self, entry: &mut Entry) {
+        let (calls, is_cut) = &self.calls;
+        if !calls.is_empty() && (entry.calls.is_none() || entry.verdict != Some(Verdict::Deny)) {
+            entry.calls = Some(calls.clone());
+            entry.truncated = entry.truncated.or(is_cut.then_some(true));
+        }
+    }
+
+    /// The response to a denial, if the caller speaks MCP or GraphQL.
+    pub(super) fn refusal(&self, flow: &Flow, entry: &Entry) -> Option<Response<Full<Bytes>>> {
+        let (caller, JudgedRequest { name, target, .. }) = (self.caller.as_ref()?, &self.request);
+        let (status, body) = refusal::denied_call(entry, caller);
+        let is_sent_down_stream = matches!(caller, Caller::Mcp(it) if !it.is_batch)
+            && status == StatusCode::OK
+            && flow.sandbox.mcp_sessions.send(name, &target.to_string(), body.clone());
+        Some(match is_sent_down_stream {
+            true => refusal::json(StatusCode::ACCEPTED, String::new()),
+            false => refusal::json(status, body),
+        })
+    }
+}
