@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::net::{IpAddr, SocketAddr};
+use std::path::Path;
 
 use anyhow::{Result, ensure};
 use outgate_lab::{Command, Lab, Namespace};
@@ -37,12 +38,13 @@ pub(crate) fn front(lab: &Lab, origin: SocketAddr, location: &str) -> Result<Ser
 }
 
 /// Makes requests over kept connections, and requires a whole page for each. On port 443
-/// `protocol` is asked for by ALPN.
+/// `protocol` is asked for by ALPN. With a file of JSON as their `body`, they are POSTs.
 pub(crate) fn load(
     guest: &Namespace,
     to: SocketAddr,
     protocol: &str,
     requests: usize,
+    body: Option<&Path>,
 ) -> Result<()> {
     let (scheme, choice) = match to.port() {
         443 => ("https", format!("--npn-list={protocol}")),
@@ -52,6 +54,9 @@ pub(crate) fn load(
         .command("h2load")
         .args([format!("--requests={requests}"), format!("--clients={CONNECTIONS}"), choice])
         .args([format!("--connect-to={to}"), "--connection-inactivity-timeout=30".into()])
+        .args(body.iter().flat_map(|it| {
+            [format!("--data={}", it.display()), "-Hcontent-type: application/json".into()]
+        }))
         .arg(format!("{scheme}://{}/page", Origin::NAME))
         .read()?;
     let proofs = [

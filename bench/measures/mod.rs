@@ -1,6 +1,7 @@
 //! The measures. Each makes its own labs, checks that its work was done, and returns its rows.
 
 mod approve;
+mod bodies;
 mod clients;
 mod connect;
 mod dns;
@@ -41,6 +42,7 @@ pub(crate) const ALL: &[(&str, Measure)] = &[
     ("clients", clients::measure),
     ("http", requests::plain),
     ("inspect", requests::inspected),
+    ("bodies", bodies::measure),
     ("dns", dns::measure),
     ("idle", idle::measure),
     ("policy", policy::measure),

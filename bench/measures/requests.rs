@@ -61,7 +61,7 @@ fn race(
         rows.extend(work.compare(setup.rounds, &[OUTGATE, "nginx"], |index| {
             let (processes, to) = lanes[index];
             let to = SocketAddr::new(to, port);
-            Turn::take(processes, || nginx::load(&guests[index], to, protocol, REQUESTS))
+            Turn::take(processes, || nginx::load(&guests[index], to, protocol, REQUESTS, None))
         })?);
     }
 

@@ -173,6 +173,8 @@ fn seeds() -> Vec<Vec<u8>> {
         ),
         get("401", "www-authenticate: Bearer realm=\"https://api.example.test/token\"", b""),
         login.into(),
+        b"GET /stand-in?k=stand-in\0authorization: AWS4-HMAC-SHA256 Credential=a/20270102/r/s3/aws4_request, \
+          SignedHeaders=host;x-amz-date, Signature=0\nx-amz-date: 20270102T000000Z\0\x00200\0\0".into(),
     ]
 }
 

@@ -2,6 +2,7 @@
 
 mod addresses;
 mod advice;
+mod agents;
 mod api;
 mod approval_history;
 mod asking;

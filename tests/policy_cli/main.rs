@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used, reason = "helpers of tests")]
 
 mod ask;
+mod bodies;
 mod check;
 mod diff;
 mod examples;

@@ -3,7 +3,6 @@
 //! A small body is parsed in place. A large or a compressed one is parsed in the background.
 
 mod inflate;
-pub(crate) mod refusal;
 
 use std::sync::Arc;
 

@@ -7,6 +7,7 @@
 //! `exchange`, which judges and records it, and sends it to the `origin`.
 
 mod abandoned;
+mod caller;
 mod exchange;
 pub(crate) mod filter;
 mod h1;

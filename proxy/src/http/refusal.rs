@@ -1,4 +1,4 @@
-//! The responses that the proxy gives in the origin's place. Those in plain text close the connection.
+//! The responses that the proxy gives in the origin's place. Most close the connection.
 
 use http_body_util::Full;
 use hyper::body::Bytes;
@@ -8,23 +8,29 @@ use outgate_api::denial::Denial;
 use outgate_api::record::{Entry, Remedy};
 use outgate_policy::{Hostname, Reason};
 
-use crate::body::refusal::Caller;
+use super::caller::Caller;
 
 /// Says what was denied, why, and what would allow it.
 pub(super) fn denied(entry: &Entry) -> Response<Full<Bytes>> {
     respond(status(entry), text(entry))
 }
 
-/// The same in the protocol of a `caller` whose request has been read to its end.
+/// The same in the protocol of a `caller`, as a status and a body.
 pub(super) fn denied_call(entry: &Entry, caller: &Caller) -> (StatusCode, String) {
-    let (status, body) = caller.refusal(entry, status(entry), text(entry).trim_end());
-    (status, body.to_string())
+    caller.refusal(entry, status(entry), text(entry).trim_end())
 }
 
-pub(super) fn json(status: StatusCode, body: String) -> Response<Full<Bytes>> {
+/// The connection stays open if the request `was_read` to its end.
+pub(super) fn to_caller(
+    caller: &Caller,
+    (status, body): (StatusCode, String),
+    was_read: bool,
+) -> Response<Full<Bytes>> {
     let mut response = respond(status, body);
-    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-    response.headers_mut().remove(CONNECTION);
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(caller.content_type()));
+    if was_read {
+        response.headers_mut().remove(CONNECTION);
+    }
     response
 }
 

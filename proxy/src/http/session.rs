@@ -183,7 +183,7 @@ impl<'a, T: HttpTransport> HttpSession<'a, T> {
         let (scheme, spoken) =
             if T::IS_TLS { ("https", Protocol::Tls) } else { ("http", Protocol::Http) };
         flow.sandbox.journal.keep_pace().await;
-        let mut exchange = Exchange::new(flow, self.client, line);
+        let mut exchange = Exchange::new(flow, self.client, line, request.headers());
         let host = request::validate(&mut request, scheme, flow.destination.port());
         if let Some(unread) = exchange.unread_body(&host, spoken, &request)
             && let Err(refusal) = Box::pin(exchange.read_body(unread, &mut request)).await

@@ -101,7 +101,7 @@ pub(super) fn unfilled(
             Some(own) if own.usage.is_in_url() => {
                 "a value goes into a URL only where its `in` says, and once".into()
             }
-            Some(_) => "a value goes only into headers, unless it has in=query or in=path".into(),
+            Some(_) => "a value goes only into headers, not the path or the query, without in=path or in=query".into(),
         };
         notices.push(Notice::unfilled(name, &why));
     }

@@ -84,3 +84,36 @@ fn a_question_names_the_secret_that_would_come_into_reach() -> Result<()> {
     assert!(lab.journal().lines().iter().all(|line| !line.contains(VALUE)));
     Ok(())
 }
+
+#[test]
+fn a_tool_under_ask_waits_for_a_person_and_its_arguments_stay_out_of_the_question() -> Result<()> {
+    let lab = lab()?;
+    let origin = lab.site(GOOD)?;
+    let rule = |tools: &str| format!("{{host: {GOOD}, mcp: {{path: /mcp, tools: {tools}}}}}");
+    let call = |tool: &str| {
+        let params = json!({"name": tool, "arguments": {"text": "canary"}});
+        let body = json!({"jsonrpc": "2.0", "id": 7, "method": "tools/call", "params": params});
+        format!("curl -sS https://{GOOD}/mcp -d '{body}'")
+    };
+    let script = ["search", "delete_a", "delete_a", "delete_b", "other"].map(call).join("; ");
+    let run = start(&lab, &["--allow", &rule("search"), "--ask", &rule("delete_*")], &script)?;
+
+    let first = question(&lab)?;
+    assert_eq!(
+        first["rule"],
+        format!(r#"{{host: "{GOOD}:443", mcp: [{{path: "/mcp", tools: ["delete_a"]}}]}}"#)
+    );
+    assert_eq!(origin.requests().len(), 1);
+    outgate(&lab, &["approve", &id(&first)])?;
+    outgate(&lab, &["reject", &id(&question(&lab)?), "--reason", "not that one"])?;
+
+    let [said, _] = finish(run)?;
+    assert_contains(
+        &said,
+        &format!("denied tool:delete_b at {GOOD}:443/mcp: a person was asked, and said no"),
+    );
+    assert_eq!((said.matches(r#""id":7"#).count(), origin.requests().len()), (2, 3), "{said}");
+    assert_eq!(lab.journal().count(&json!({"calls": ["tool:delete_a"], "grant": id(&first)})), 2);
+    assert!(lab.journal().lines().iter().all(|line| !line.contains("canary")));
+    Ok(())
+}

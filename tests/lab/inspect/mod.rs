@@ -1,5 +1,6 @@
 //! Hosts whose TLS the gateway terminates.
 
+mod bodies;
 mod bypass;
 mod changes;
 mod http2;

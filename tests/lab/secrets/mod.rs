@@ -4,6 +4,7 @@ mod echoes;
 mod exclusive;
 mod lasting;
 mod placeholders;
+mod urls;
 
 use std::fs;
 use std::path::Path;

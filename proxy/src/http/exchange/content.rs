@@ -6,13 +6,12 @@ use http_body_util::Full;
 use hyper::body::Bytes;
 use hyper::{Request, Response, StatusCode};
 use outgate_api::record::{Call, Entry, Verdict};
-use outgate_policy::{Format, Mode, Protocol};
+use outgate_policy::{Format, McpEnvelope, Mode, Protocol};
 
 use super::{Exchange, Refusal};
-use crate::body::refusal::Caller;
 use crate::body::{self, Purpose};
 use crate::detect::RequestedHost;
-use crate::flow::Flow;
+use crate::http::caller::Caller;
 use crate::http::refusal;
 use crate::http::upload::Upload;
 use crate::mcp::ListFilter;
@@ -24,7 +23,6 @@ pub(super) struct Content {
     pub(super) request: JudgedRequest,
     /// As a record names them, and whether that is not all.
     calls: (Vec<Call>, bool),
-    caller: Option<Caller>,
     pub(super) lists: Option<ListFilter>,
 }
 
@@ -56,19 +54,41 @@ impl Exchange<'_> {
     ) -> Result<(), Refusal> {
         let UnreadBody(mut judged, purpose) = *unread;
         let is = |format| matches!(&purpose, Purpose::Judge(formats) if formats.contains(&format));
-        let (is_mcp, is_graphql) = (is(Format::Mcp), is(Format::Graphql));
+        let is_mcp = is(Format::Mcp);
+        self.caller = match self.caller.take() {
+            _ if is_mcp => Some(Caller::Mcp(McpEnvelope::default())),
+            _ if is(Format::Graphql) => Some(Caller::Graphql),
+            known => known.or(is(Format::Json).then_some(Caller::Json)),
+        };
         let bytes = request.body_mut().read_whole(&self.flow.sandbox.bodies).await?;
         let read = body::read(self.flow, &judged, purpose, request.headers(), bytes).await?;
         let Some(read) = read else { return Ok(()) };
         let calls = Call::for_record(read.body().calls());
-        let caller = match read.body().mcp_envelope() {
-            Some(envelope) if is_mcp => Some(Caller::Mcp(envelope)),
-            _ => is_graphql.then_some(Caller::Graphql),
-        };
+        if let Some(envelope) = read.body().mcp_envelope().filter(|_| is_mcp) {
+            self.caller = Some(Caller::Mcp(envelope));
+        }
         judged.body = Some(Arc::new(read));
         let lists = is_mcp.then(|| ListFilter::of(self.flow, &judged)).flatten();
-        self.content = Some(Content { request: judged, calls, caller, lists }.into());
+        self.content = Some(Content { request: judged, calls, lists }.into());
         Ok(())
+    }
+
+    /// The response to the denial `entry`.
+    pub(super) fn refusal(&self, entry: &Entry) -> Response<Full<Bytes>> {
+        let Some(caller) = &self.caller else { return refusal::denied(entry) };
+        let (status, body) = refusal::denied_call(entry, caller);
+        let sessions = &self.flow.sandbox.mcp_sessions;
+        let is_sent_down_stream = matches!(caller, Caller::Mcp(it) if !it.is_batch)
+            && status == StatusCode::OK
+            && self.content.as_ref().is_some_and(|it| {
+                sessions.send(&it.request.name, &it.request.target.to_string(), body.clone())
+            });
+        let answer = if is_sent_down_stream {
+            (StatusCode::ACCEPTED, String::new())
+        } else {
+            (status, body)
+        };
+        refusal::to_caller(caller, answer, self.content.is_some())
     }
 }
 
@@ -80,18 +100,5 @@ impl Content {
             entry.calls = Some(calls.clone());
             entry.truncated = entry.truncated.or(is_cut.then_some(true));
         }
-    }
-
-    /// The response to a denial, if the caller speaks MCP or GraphQL.
-    pub(super) fn refusal(&self, flow: &Flow, entry: &Entry) -> Option<Response<Full<Bytes>>> {
-        let (caller, JudgedRequest { name, target, .. }) = (self.caller.as_ref()?, &self.request);
-        let (status, body) = refusal::denied_call(entry, caller);
-        let is_sent_down_stream = matches!(caller, Caller::Mcp(it) if !it.is_batch)
-            && status == StatusCode::OK
-            && flow.sandbox.mcp_sessions.send(name, &target.to_string(), body.clone());
-        Some(match is_sent_down_stream {
-            true => refusal::json(StatusCode::ACCEPTED, String::new()),
-            false => refusal::json(status, body),
-        })
     }
 }

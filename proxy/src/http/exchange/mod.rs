@@ -20,6 +20,7 @@ use outgate_policy::{Attempt, Decision, Hostname, Judge, Protocol, Reason, is_pu
 use tokio::net::TcpStream;
 
 use self::content::Content;
+use super::caller::Caller;
 use super::push_record::PushRecord;
 use super::refusal;
 use super::request_line::RequestLine;
@@ -38,6 +39,8 @@ pub(super) struct Exchange<'a> {
     flow: &'a Flow,
     client: &'a TcpStream,
     line: RequestLine,
+    /// The protocol in which it is refused, if that is not plain text.
+    caller: Option<Caller>,
     /// What the request asks for if it is a git push.
     push: Option<Box<PushRecord>>,
     /// What its body holds, if that has been read for the rules.
@@ -71,13 +74,20 @@ pub(super) struct Upgrade {
 }
 
 impl<'a> Exchange<'a> {
-    pub(super) fn new(flow: &'a Flow, client: &'a TcpStream, line: RequestLine) -> Self {
+    pub(super) fn new(
+        flow: &'a Flow,
+        client: &'a TcpStream,
+        line: RequestLine,
+        headers: &HeaderMap,
+    ) -> Self {
+        let caller = Caller::of_aws(headers);
         let (push, content, record, active, decision, applied, masker, was_held) =
             Default::default();
         Self {
             flow,
             client,
             line,
+            caller,
             push,
             content,
             record,
@@ -178,8 +188,7 @@ impl<'a> Exchange<'a> {
 
     fn record_denial(&self, entry: Entry) -> Response<Body> {
         let entry = self.flow.advise(entry);
-        let own = self.content.as_ref().and_then(|it| it.refusal(self.flow, &entry));
-        let response = own.unwrap_or_else(|| refusal::denied(&entry));
+        let response = self.refusal(&entry);
         let entry = Entry { status: Some(response.status().as_u16()), ..entry };
         self.flow.record_denial(entry);
         response.map(|body| boxed(body, None))

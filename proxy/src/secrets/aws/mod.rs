@@ -231,3 +231,6 @@ const PRESIGNED: [&str; 2] = ["X-Amz-Credential=", "AWSAccessKeyId="];
 const HOP_BY_HOP: [&str; 4] = ["connection", "keep-alive", "te", "transfer-encoding"];
 /// AWS takes no more. A signature for a later time is of use only to someone who keeps it.
 const MAX_SKEW: SignedDuration = SignedDuration::from_mins(15);
+
+#[cfg(test)]
+mod tests;
