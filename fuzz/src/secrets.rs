@@ -32,7 +32,8 @@ fn check(input: &[u8]) -> Option<()> {
     let mut response = Response::builder().status(status).body(body.as_slice()).ok()?;
     *response.headers_mut() = headers(response_headers, &body)?;
 
-    let received = block_on(exchange(&secret(), request, response, piece_size(input)))?;
+    let secret = secret(request_headers.starts_with(b"authorization: AWS"));
+    let received = block_on(exchange(&secret, request, response, piece_size(input)))?;
     let (head, body) = received.into_parts();
     head.headers.values().for_each(|value| assert_masked(value.as_bytes()));
     let is_grpc = head.headers.get(CONTENT_TYPE).is_some_and(|it| it == "application/grpc");
@@ -62,12 +63,13 @@ fn assert_masked(text: &[u8]) {
     }
 }
 
-fn secret() -> SecretConfig {
+/// No input will guess a signature, so one that has a stranger's is let through.
+fn secret(is_signed: bool) -> SecretConfig {
     SecretConfig {
         name: "KEY".into(),
         host: "api.example.test".parse().expect("it is a name"),
         placeholder: "stand-in".into(),
-        exclusive: true,
+        exclusive: !is_signed,
         value: Value::new(VALUE.as_bytes()).ok(),
         retired: None,
         header: None,

@@ -131,7 +131,7 @@ impl Policy {
         }
     }
 
-    /// Whether any rule has `http` or `git`.
+    /// Whether any rule has request rules.
     pub fn inspects_anything(&self) -> bool {
         self.inspects
     }

@@ -124,7 +124,7 @@ deny: [up.cdn.example.test, 10.1.0.0/16, {{host: {API}, http: [{{path: /admin/**
     assert_eq!(grant(GOOD)?, "");
     assert_eq!(grant("10.2.0.0/16:22")?, "");
     for (rule, warning) in [
-        (API, "api.example.test:443 has http or git rules"),
+        (API, "api.example.test:443 has request rules"),
         ("up.cdn.example.test", "the deny rule up.cdn.example.test still refuses"),
         ("*.cdn.example.test", "still refuses up.cdn.example.test:443"),
         ("10.0.0.0/8:22", "the deny rule 10.1.0.0/16 still refuses 10.1.0.0:22"),

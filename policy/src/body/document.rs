@@ -2,10 +2,12 @@
 //!
 //! Every operation counts, whichever `operationName` chooses, and so does a field that a directive skips.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 
-use apollo_parser::cst::{CstNode, Definition, Name, Selection, SelectionSet};
-use apollo_parser::{Lexer, Parser, SyntaxKind, SyntaxNode, TokenKind};
+use bluejay_core::executable::OperationDefinition;
+use bluejay_core::{AsIter, OperationType};
+use bluejay_parser::ast::executable::{ExecutableDocument, Selection};
+use bluejay_parser::ast::{Parse, ParseOptions};
 
 use super::{Call, CallKind, Unreadable};
 
@@ -13,55 +15,30 @@ use super::{Call, CallKind, Unreadable};
 #[derive(Default)]
 pub(super) struct Documents {
     pub(super) calls: BTreeSet<Call>,
-    tokens: usize,
+    bytes: usize,
 }
 
 impl Documents {
+    /// About the most memory that parsing a body of this size takes. The parser keeps each error.
+    pub(super) fn most_size(bytes: usize) -> usize {
+        160 * bytes.min(MAX_BYTES)
+    }
+
     pub(super) fn add(&mut self, text: &str) -> Result<(), Unreadable> {
-        self.check_tokens(text)?;
-        let tree = Parser::new(text).recursion_limit(MAX_DEPTH).parse();
-        if let Some(error) = tree.errors().next() {
-            return Err(match error.is_limit() {
-                true => format!("its query is nested more than {MAX_DEPTH} deep").into(),
-                false => invalid_at(error.index()),
-            });
+        self.bytes += text.len();
+        if self.bytes > MAX_BYTES {
+            let most = MAX_BYTES >> 10;
+            return Err(
+                format!("its query has more than {most} KiB; send data as variables").into()
+            );
         }
-        // The parser lets a name without a value pass.
-        let is_pair =
-            |it: &SyntaxNode| matches!(it.kind(), SyntaxKind::ARGUMENT | SyntaxKind::OBJECT_FIELD);
-        if tree
-            .document()
-            .syntax()
-            .descendants()
-            .filter(is_pair)
-            .any(|it| it.children().count() != 2)
-        {
-            return Err(INCOMPLETE.into());
-        }
-        let (mut fragments, mut open) = (HashMap::new(), Vec::new());
-        for definition in tree.document().definitions() {
-            match definition {
-                Definition::OperationDefinition(operation) => {
-                    let kind = match operation.operation_type() {
-                        Some(it) if it.mutation_token().is_some() => CallKind::Mutation,
-                        Some(it) if it.subscription_token().is_some() => CallKind::Subscription,
-                        Some(_) | None => CallKind::Query,
-                    };
-                    open.push((kind, operation.selection_set()));
-                }
-                Definition::FragmentDefinition(fragment) => {
-                    let name = spelled(fragment.fragment_name().and_then(|it| it.name()))?;
-                    if fragments.insert(name, fragment.selection_set()).is_some() {
-                        return Err("its query defines a fragment twice".into());
-                    }
-                }
-                _ => return Err("its query has a definition that is not executable".into()),
-            }
-        }
-        if open.is_empty() {
-            return Err("it has no GraphQL operation".into());
-        }
-        self.collect(open, &fragments)
+        check_token_ends(text)?;
+        let options = ParseOptions { max_depth: MAX_DEPTH, ..ParseOptions::default() };
+        let parsed = ExecutableDocument::parse_with_options(text, options).result;
+        // The parser's own messages quote the text.
+        self.collect(
+            &parsed.map_err(|_| "its query is not valid GraphQL, or is nested too deeply")?,
+        )
     }
 
     pub(super) fn insert(&mut self, call: Call) -> Result<(), Unreadable> {
@@ -73,76 +50,61 @@ impl Documents {
     }
 
     /// Each fragment is entered once for each kind of operation, so that cycles end.
-    fn collect(
-        &mut self,
-        mut open: Vec<(CallKind, Option<SelectionSet>)>,
-        fragments: &HashMap<String, Option<SelectionSet>>,
-    ) -> Result<(), Unreadable> {
+    fn collect(&mut self, document: &ExecutableDocument) -> Result<(), Unreadable> {
+        let defined = document.fragment_definitions();
+        let fragments = BTreeMap::from_iter(defined.iter().map(|it| (it.name().as_str(), it)));
+        if fragments.len() < defined.len() {
+            return Err("its query defines a fragment twice".into());
+        }
+        let operations = document.operation_definitions().iter().map(OperationDefinition::as_ref);
+        let mut open =
+            Vec::from_iter(operations.map(|it| (kind_of(it.operation_type()), it.selection_set())));
+        if open.is_empty() {
+            return Err("it has no GraphQL operation".into());
+        }
         let mut entered = BTreeSet::new();
         while let Some((kind, selections)) = open.pop() {
-            for selection in selections.ok_or(INCOMPLETE)?.selections() {
+            for selection in selections.iter() {
                 match selection {
                     Selection::Field(field) => {
-                        self.insert(Call::new(kind, spelled(field.name())?))?
+                        self.insert(Call::new(kind, field.name().as_str()))?
                     }
                     Selection::InlineFragment(it) => open.push((kind, it.selection_set())),
                     Selection::FragmentSpread(spread) => {
-                        let name = spelled(spread.fragment_name().and_then(|it| it.name()))?;
-                        let fragment = fragments.get(&name).ok_or("its query lacks a fragment")?;
-                        open.extend(entered.insert((kind, name)).then(|| (kind, fragment.clone())));
+                        let name = spread.name().as_str();
+                        let fragment = fragments.get(name).ok_or("its query lacks a fragment")?;
+                        open.extend(
+                            entered.insert((kind, name)).then(|| (kind, fragment.selection_set())),
+                        );
                     }
                 }
             }
         }
         Ok(())
     }
+}
 
-    /// Bounds the work, and refuses the comments and strings whose end lexers disagree about.
-    fn check_tokens(&mut self, text: &str) -> Result<(), Unreadable> {
-        for token in Lexer::new(text) {
-            let token = token.map_err(|error| invalid_at(error.index()))?;
-            self.tokens += 1;
-            if self.tokens > MAX_TOKENS {
-                return Err(format!("its query has more than {MAX_TOKENS} tokens").into());
-            }
-            let is_break = |c: char| c.is_control() && c != '\t' || "\u{2028}\u{2029}".contains(c);
-            let rest = text.get(token.index() + token.data().len()..).unwrap_or_default();
-            let is_ambiguous = match token.kind() {
-                TokenKind::Comment => {
-                    token.data().contains(is_break)
-                        || (rest.starts_with('\r') && !rest.starts_with("\r\n"))
-                }
-                TokenKind::StringValue if token.data().starts_with(BLOCK_QUOTE) => {
-                    token.data().contains(r#"\\""""#) || rest.starts_with('"')
-                }
-                TokenKind::StringValue => token.data().contains(['\n', '\r']),
-                _ => false,
-            };
-            if is_ambiguous {
-                let at = token.index();
-                return Err(
-                    format!("servers disagree on where its query's token at {at} ends").into()
-                );
-            }
-        }
-        Ok(())
+fn kind_of(operation: OperationType) -> CallKind {
+    match operation {
+        OperationType::Query => CallKind::Query,
+        OperationType::Mutation => CallKind::Mutation,
+        OperationType::Subscription => CallKind::Subscription,
     }
 }
 
-fn spelled(name: Option<Name>) -> Result<String, Unreadable> {
-    let token = name.and_then(|name| name.syntax().first_token());
-    Ok(token.ok_or(INCOMPLETE)?.text().to_owned())
+/// Refuses what some lexers take for the end of a comment or of a block string, and others do not.
+fn check_token_ends(text: &str) -> Result<(), Unreadable> {
+    let is_break = |c: char| c.is_control() && c != '\t' || "\u{2028}\u{2029}".contains(c);
+    let mut comments = text.lines().filter_map(|line| Some(line.split_once('#')?.1));
+    if comments.any(|comment| comment.contains(is_break)) || text.contains(r#"\\""""#) {
+        return Err("servers disagree on where a comment or a string of its query ends".into());
+    }
+    Ok(())
 }
 
-fn invalid_at(index: usize) -> Unreadable {
-    format!("its query is not valid GraphQL at byte {index}").into()
-}
-
-const INCOMPLETE: &str = "its query is not valid GraphQL";
-const BLOCK_QUOTE: &str = r#"""""#;
-/// White space counts. Apollo's router takes 15,000.
-const MAX_TOKENS: usize = 200_000;
-/// Servers limit a query's depth to 10 or 20, and its values nest less.
-const MAX_DEPTH: usize = 100;
+/// Of all the documents in one request. The largest that clients generate have a tenth of this.
+const MAX_BYTES: usize = 512 << 10;
+/// The parser takes three steps for each level of a query, which servers limit to 10 or 20.
+const MAX_DEPTH: usize = 200;
 const MAX_FIELDS: usize = 1024;
 const MAX_NAME_BYTES: usize = 1024;

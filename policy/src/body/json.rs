@@ -210,8 +210,8 @@ pub(crate) fn passes_for(key: &str, name: &str) -> bool {
         text.bytes().filter(|byte| !b"_-".contains(byte)).map(|byte| byte.to_ascii_lowercase())
     }
     // No server's rule makes a key much longer, and the sandbox must not choose the work.
-    if key.len() > 8 * name.len() + 8 {
-        return false;
+    if key == name || key.len() > 8 * name.len() + 8 {
+        return key == name;
     }
     match key.is_ascii() && name.is_ascii() {
         true => letters(key).eq(letters(name)),

@@ -14,6 +14,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 pub use self::call::{Call, CallKind};
+use self::document::Documents;
 pub(crate) use self::json::{Json, JsonRef, Kind, passes_for};
 pub(crate) use self::mcp::has_own_key;
 pub use self::mcp::{McpEnvelope, needs_no_rule};
@@ -62,12 +63,15 @@ pub struct Unreadable(Cow<'static, str>);
 impl Message<'_> {
     /// Whether a header of this name bears on what the body means.
     pub fn reads_header(name: &str) -> bool {
-        name.starts_with("mcp") || passes_for(name, "content-type")
+        name.starts_with("mcp") || is_content_type(name)
     }
 
     /// Refuses a content type under which a server could find something else in the same bytes.
     fn check_type(&self) -> Result<(), Unreadable> {
+        // curl sends JSON as a form, and some servers take a body without a type for one.
+        let mut is_form = None;
         for kind in self.content_types() {
+            *is_form.get_or_insert(false) |= kind.contains("urlencoded");
             let is_utf8 = |rest: &str| {
                 let name = rest.trim_start_matches([' ', '=', '"']).split([';', '"', ' ']).next();
                 matches!(name, Some("utf-8" | "utf8" | "us-ascii" | "iso-8859-1"))
@@ -79,21 +83,25 @@ impl Message<'_> {
                 return Err("it is multipart".into());
             }
         }
-        // curl sends JSON as a form, and some servers take a body without a type for one.
-        let is_form = self.content_types().next().is_none()
-            || self.content_types().any(|kind| kind.contains("urlencoded"));
         let fields = || self.bytes.split(|byte| b"&;".contains(byte)).skip(1);
         let is_name = |byte: &u8| byte.is_ascii_alphanumeric() || b"_-.[]%+ ".contains(byte);
-        if is_form && fields().any(|field| field.iter().find(|it| !is_name(it)) == Some(&b'=')) {
+        if is_form.unwrap_or(true)
+            && fields().any(|field| field.iter().find(|it| !is_name(it)) == Some(&b'='))
+        {
             return Err("it could be read as a form too; send it as application/json".into());
         }
         Ok(())
     }
 
     fn content_types(&self) -> impl Iterator<Item = String> {
-        let types = self.headers.iter().filter(|(name, _)| passes_for(name, "content-type"));
+        let types = self.headers.iter().filter(|(name, _)| is_content_type(name));
         types.map(|(_, value)| String::from_utf8_lossy(value).to_ascii_lowercase())
     }
+}
+
+/// CGI and its successors read `_` in a header's name as `-`.
+fn is_content_type(name: &str) -> bool {
+    matches!(name, "content-type" | "content_type")
 }
 
 impl Body {
@@ -159,9 +167,10 @@ impl Body {
         self.json.as_ref().map_or(0, Json::size) + names.sum::<usize>()
     }
 
-    /// About the most memory that reading so many bytes takes.
-    pub fn most_size(bytes: usize) -> usize {
-        Json::most_size(bytes)
+    /// About the most memory that reading so many bytes in these formats takes.
+    pub fn most_size(bytes: usize, formats: &[Format]) -> usize {
+        let documents = formats.contains(&Format::Graphql).then(|| Documents::most_size(bytes));
+        Json::most_size(bytes) + documents.unwrap_or(0)
     }
 
     /// Frees the long strings of a body that has been sent. They meet any later condition.

@@ -192,7 +192,7 @@ impl<'a> Comparison<'a> {
         Ok(())
     }
 
-    /// Compares what `http` and `git` rules do on ports that neither policy denies.
+    /// Compares what request rules do on ports that neither policy denies.
     fn compare_requests(
         &mut self,
         place: Witness,
@@ -248,7 +248,7 @@ fn entries<'a>(strict: &'a Policy, loose: &'a Policy, now: Timestamp) -> Vec<Liv
         (&r.target, r.depth, &r.private, r.expires, r.protocol, &r.ports, &r.requests)
     };
     // Without a rule for opaque TCP, taking an allow away cannot open anything, unless it
-    // has `http` or `git`.
+    // has request rules.
     let opaque = loose.allow.all().iter().any(|rule| !rule.ports_with(Protocol::Tcp).is_empty());
     let lists = [
         (Effect::Allow, true, &loose.allow, &strict.allow, true),

@@ -29,10 +29,12 @@ pub(super) fn check(
     }
     match (rule.requests.is_some(), entries.iter().any(|entry| entry.requests.is_some())) {
         (true, false) => {
-            return Err("no entry of `ask` lists requests there; leave `http` and `git` out");
+            return Err("no entry of `ask` lists requests there; name the host alone");
         }
         (false, true) => {
-            return Err("its requests are asked about one by one; list one with `http` or `git`");
+            return Err(
+                "its requests are asked about one by one; list one with `http`, `git`, `mcp` or `graphql`",
+            );
         }
         (true, true) | (false, false) => {}
     }

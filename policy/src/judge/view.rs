@@ -47,7 +47,7 @@ impl<'a> RuleView<'a> {
         }
     }
 
-    /// The allows with `http` or `git` on this port.
+    /// The allows with request rules on this port.
     pub(crate) fn restrictions(&self, port: u16) -> impl Iterator<Item = &'a Rule> {
         let allows = self.allows.iter().copied();
         allows.filter(move |rule| rule.requests.is_some() && rule.ports.contains(port))
@@ -62,7 +62,7 @@ impl<'a> RuleView<'a> {
         self.restrictions(port).chain(self.filters_on(port)).next().is_some()
     }
 
-    /// The allow with `http` or `git` that keeps other allows off this port: one of its own, or 80.
+    /// The allow with request rules that keeps other allows off this port: one of its own, or 80.
     /// A grant for another port leaves 80 as it was.
     pub(crate) fn holder(&self, port: u16) -> Option<&'a Rule> {
         let any = || {

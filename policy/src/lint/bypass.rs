@@ -9,7 +9,7 @@ use crate::rule::{Effect, Rule};
 use crate::verdict::Protocol;
 
 impl Overlaps<'_> {
-    /// How the host of a live rule with `http` or `git` can be reached without them.
+    /// How the host of a live rule with request rules can be reached without them.
     pub(super) fn bypass(&self, rule: &Rule, effect: Effect) -> Option<LintHit> {
         rule.requests.as_ref()?;
         let (restricted, plain): (Vec<_>, Vec<_>) =

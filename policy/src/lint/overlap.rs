@@ -20,7 +20,7 @@ pub(super) struct Overlaps<'a> {
     pub(super) ask: RuleSet,
     pub(super) deny: RuleSet,
     pub(super) filters: RuleSet,
-    /// Whether an allow has `http` or `git`.
+    /// Whether an allow has request rules.
     pub(super) restricts_requests: bool,
     policy: &'a Policy,
     /// Whether the policy sets `wildcard_names`.

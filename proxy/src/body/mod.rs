@@ -9,10 +9,10 @@ use std::sync::Arc;
 use hyper::body::Bytes;
 use hyper::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, EXPECT, UPGRADE};
 use hyper::{HeaderMap, Method};
-use outgate_policy::{Attempt, Body, Formats, Judge, Message, Mode, Reason, Request};
+use outgate_policy::{Attempt, Body, Format, Formats, Judge, Message, Mode, Reason, Request};
 
 use crate::flow::Flow;
-use crate::message::whole::{BodyMemory, HoldError, Reservation};
+use crate::message::whole::{BodyMemory, HoldError};
 use crate::message::{self, target};
 use crate::sandbox::{JudgedBody, JudgedRequest, read_request};
 
@@ -24,14 +24,11 @@ pub(crate) enum Purpose {
     Recognize,
 }
 
-/// What the reader needs of a request, in a form that can go to another thread.
-struct Unread {
-    request: JudgedRequest,
-    purpose: Purpose,
+/// A body, with what its request's headers say about it.
+struct Sent {
     headers: Vec<(String, Vec<u8>)>,
     codings: Vec<String>,
     bytes: Bytes,
-    memory: BodyMemory,
 }
 
 impl Purpose {
@@ -57,75 +54,76 @@ pub(crate) async fn read(
     headers: &HeaderMap,
     bytes: Bytes,
 ) -> Result<Option<JudgedBody>, HoldError> {
-    let memory = flow.sandbox.bodies.clone();
+    let memory = &flow.sandbox.bodies;
     if headers.contains_key(UPGRADE) {
         let body = Body::unreadable("the messages after an upgrade are not judged".into());
         return Ok(Some(JudgedBody::new(body, memory.reservation())));
     }
     let chosen = headers.iter().filter(|(name, _)| Message::reads_header(name.as_str()));
-    let codings = message::tokens(headers, CONTENT_ENCODING);
-    let unread = Unread {
-        request: request.clone(),
-        purpose,
+    let is_coding = |name: &String| !bytes.is_empty() && !matches!(&**name, "" | "identity");
+    let sent = Sent {
         headers: chosen.map(|(name, it)| (name.as_str().into(), it.as_bytes().into())).collect(),
-        codings: codings
-            .filter(|it| !bytes.is_empty() && !matches!(&**it, "" | "identity"))
-            .collect(),
+        codings: message::tokens(headers, CONTENT_ENCODING).filter(is_coding).collect(),
         bytes,
-        memory,
     };
-    if unread.codings.is_empty() && unread.bytes.len() <= Body::QUICK_BYTES {
-        return unread.read();
+    if sent.codings.is_empty() && sent.bytes.len() <= Body::QUICK_BYTES {
+        return sent.parse(request, &purpose, memory);
     }
 
     let (sandbox, shared) = (Arc::clone(&flow.sandbox), Arc::clone(&flow.thread.shared));
+    let request = request.clone();
     let work = move || {
-        let read = unread.read();
-        if let Ok(Some(body)) = &read {
-            let _ = sandbox.judge(&shared, |judge| Ok(unread.try_rules(judge, body.body())?));
+        let parsed = sent.parse(&request, &purpose, &sandbox.bodies)?;
+        if let Some(body) = &parsed {
+            let _ = sandbox.judge(&shared, |judge| Ok(try_rules(judge, &request, body.body())?));
         }
-        read
+        Ok(parsed)
     };
-    flow.sandbox.in_background(work).await?
+    Box::pin(flow.sandbox.in_background(work)).await?
 }
 
-impl Unread {
-    fn read(&self) -> Result<Option<JudgedBody>, HoldError> {
-        let mut reservation = self.memory.reservation();
-        let body = match inflate::undo(&self.codings, &self.bytes, &self.memory)? {
-            Ok(bytes) => self.parse(&bytes, &mut reservation)?,
-            Err(why) => Some(Body::unreadable(why)),
+impl Sent {
+    fn parse(
+        &self,
+        request: &JudgedRequest,
+        purpose: &Purpose,
+        memory: &BodyMemory,
+    ) -> Result<Option<JudgedBody>, HoldError> {
+        let mut reservation = memory.reservation();
+        let bytes = &match inflate::undo(&self.codings, &self.bytes, memory)? {
+            Ok(bytes) => bytes,
+            Err(why) => return Ok(Some(JudgedBody::new(Body::unreadable(why), reservation))),
+        };
+        let target = request.target.query().and_then(|_| target::for_rules(&request.target));
+        let query = target.as_ref().and_then(|it| Some(it.split_once('?')?.1));
+        let message =
+            Message { method: request.method.as_str(), query, headers: &self.headers, bytes };
+        let length = bytes.len() + query.map_or(0, str::len);
+        let body = match purpose {
+            Purpose::Judge(formats) => {
+                reservation.grow(Body::most_size(length, formats))?;
+                Some(Body::read(&message, formats))
+            }
+            // No request is refused for the sake of its record.
+            Purpose::Recognize => {
+                let has_room =
+                    reservation.grow(Body::most_size(length, &[Format::Graphql])).is_ok();
+                has_room.then(|| Body::recognize(&message)).flatten()
+            }
         };
         Ok(body.map(|body| JudgedBody::new(body, reservation)))
     }
+}
 
-    fn parse(
-        &self,
-        bytes: &[u8],
-        reservation: &mut Reservation,
-    ) -> Result<Option<Body>, HoldError> {
-        reservation.grow(Body::most_size(bytes.len()))?;
-        let target = self.request.target.query().and(target::for_rules(&self.request.target));
-        let query = target.as_ref().and_then(|it| Some(it.split_once('?')?.1));
-        let (method, headers) = (self.request.method.as_str(), &self.headers);
-        let message = Message { method, query, headers, bytes };
-        Ok(match &self.purpose {
-            Purpose::Judge(formats) => Some(Body::read(&message, formats)),
-            Purpose::Recognize => Body::recognize(&message),
-        })
-    }
-
-    /// A large body remembers which conditions it meets, so the verdict that counts is then quick.
-    fn try_rules(&self, judge: &Judge, body: &Body) -> Result<(), Reason> {
-        let JudgedRequest { name, port, spoken, method, target, overrides, .. } = &self.request;
-        read_request(method, target, overrides, Some(body), |request| {
+/// A large body remembers which conditions it meets, so the verdict that counts is then quick.
+fn try_rules(judge: &Judge, request: &JudgedRequest, body: &Body) -> Result<(), Reason> {
+    let JudgedRequest { name, port, spoken, method, target, overrides, .. } = request;
+    read_request(method, target, overrides, Some(body), |request| {
+        if judge.request(name, *port, *spoken, request).is_err() {
             let (request, connection) = (Some(request), Some((*port, *spoken)));
-            let attempt = Attempt { name: Some(name), connection, request, ..Attempt::default() };
-            if request.is_some_and(|it| judge.request(name, *port, *spoken, it).is_err()) {
-                judge.ask(&attempt);
-            }
-        })
-    }
+            judge.ask(&Attempt { name: Some(name), connection, request, ..Attempt::default() });
+        }
+    })
 }
 
 /// Whether it could be MCP or GraphQL, and holding its body back cannot change how it behaves.

@@ -185,8 +185,8 @@ impl<'a, T: HttpTransport> HttpSession<'a, T> {
         flow.sandbox.journal.keep_pace().await;
         let mut exchange = Exchange::new(flow, self.client, line, request.headers());
         let host = request::validate(&mut request, scheme, flow.destination.port());
-        if let Some(unread) = exchange.unread_body(&host, spoken, &request)
-            && let Err(refusal) = Box::pin(exchange.read_body(unread, &mut request)).await
+        if let Some(unread) = exchange.unread_body(&host, spoken, &request).map(Box::new)
+            && let Err(refusal) = Box::pin(exchange.read_body(*unread, &mut request)).await
         {
             return Ok(exchange.deny_for(self.denial_event(), refusal));
         }

@@ -48,6 +48,11 @@ fn the_policy_language() -> Result<()> {
 }
 
 #[test]
+fn rules_on_bodies() -> Result<()> {
+    follow(&machine()?, "docs/bodies.md", &[])
+}
+
+#[test]
 fn moving_from_other_tools() -> Result<()> {
     let lab = machine()?;
     let squid = "acl agents src 10.0.0.0/8\nacl api dstdomain api.example.com\n\

@@ -166,7 +166,7 @@ fn bad_secrets_are_refused_without_being_quoted() -> Result<()> {
         (format!("--secret UNSET@{GOOD}"), "not set here"),
         (format!("--secret {VALUE}@{GOOD}"), "never its value"),
         (format!("--secret KEY={VALUE}@{GOOD}"), "never its value"),
-        ("--secret KEY@*.example.test".into(), "one exact name"),
+        ("--secret KEY@*.example.test".into(), "only AWS keys may have a wildcard"),
         (format!("--secret KEY@{GOOD} --env KEY"), "both name KEY"),
         ("--secret KEY".into(), "no secret of that name"),
     ] {

@@ -51,7 +51,7 @@ fn an_unfilled_placeholder_and_a_denied_host_each_get_one_line() -> Result<()> {
     );
     let unfilled = [
         (format!("{GOOD}:80"), "a value goes only over HTTPS".into()),
-        (format!("{GOOD}:443"), "a value goes only into headers, not the path or the query".into()),
+        (format!("{GOOD}:443"), "a value goes only into headers, not the path or the query, without in=path or in=query".into()),
         (format!("{GOOD}:443"), "a value goes only into headers, not the body".into()),
         (format!("{OTHER}:80"), format!("that secret is for {GOOD}")),
     ];

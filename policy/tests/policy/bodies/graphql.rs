@@ -43,7 +43,7 @@ fn a_field_is_found_through_aliases_fragments_and_other_operations() {
         (&("{a".repeat(5000) + &"}".repeat(5000)), UNREADABLE),
         (&format!("{{a(b: {}1{})}}", "[".repeat(5000), "]".repeat(5000)), UNREADABLE),
         (&format!("query($a: {}I{}) {{a}}", "[".repeat(5000), "]".repeat(5000)), UNREADABLE),
-        (&format!("{{{}}}", "a ".repeat(100_001)), UNREADABLE),
+        (&format!("{{{}}}", "a ".repeat(300_000)), UNREADABLE),
     ] {
         let body = json!({"query": query, "operationName": "Chosen", "variables": {"a": 1}});
         case.assert_bodies("/graphql", &[(&body.to_string(), expected)]);

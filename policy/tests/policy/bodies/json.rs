@@ -144,7 +144,7 @@ fn a_large_body_is_judged_to_its_end_and_as_before_once_its_strings_are_forgotte
             case.judge().request(&host("a.test"), 443, Protocol::Tls, &request).is_ok()
         };
         assert_eq!(judge(&body), passes);
-        assert!(body.size() <= Body::most_size(bytes.len()));
+        assert!(body.size() <= Body::most_size(bytes.len(), &[]));
         body.forget_long_strings();
         assert_eq!((judge(&body), body.size() < 64 << 10), (passes, true));
     }

@@ -36,23 +36,22 @@ impl Exchange<'_> {
         host: &RequestedHost,
         spoken: Protocol,
         request: &Request<Upload>,
-    ) -> Option<Box<UnreadBody>> {
+    ) -> Option<UnreadBody> {
         let RequestedHost::Name(name) = host else { return None };
         let unread = self.flow.judge(|judge| {
             let may_read = judge.reads_bodies() || judge.policy.mode() == Mode::Audit;
             let judged = may_read.then(|| self.as_judged(name, spoken, request));
             let purpose = judged.as_ref().and_then(|it| Purpose::of(judge, it, request.headers()));
-            Ok(judged.zip(purpose).map(|(judged, purpose)| UnreadBody(judged, purpose).into()))
+            Ok(judged.zip(purpose).map(|(judged, purpose)| UnreadBody(judged, purpose)))
         });
         unread.ok()?
     }
 
     pub(in crate::http) async fn read_body(
         &mut self,
-        unread: Box<UnreadBody>,
+        UnreadBody(mut judged, purpose): UnreadBody,
         request: &mut Request<Upload>,
     ) -> Result<(), Refusal> {
-        let UnreadBody(mut judged, purpose) = *unread;
         let is = |format| matches!(&purpose, Purpose::Judge(formats) if formats.contains(&format));
         let is_mcp = is(Format::Mcp);
         self.caller = match self.caller.take() {
