@@ -174,8 +174,9 @@ impl PastPolicies {
         name: &Hostname,
         port: u16,
     ) -> bool {
-        self.judge(record)
-            .is_some_and(|old| old.conditions(name, port) == new.conditions(name, port))
+        let calls = record.entry.calls.as_deref().unwrap_or_default();
+        let conditions = |judge: Judge| judge.conditions(name, port, calls);
+        self.judge(record).is_some_and(|old| conditions(old) == conditions(new))
     }
 
     fn judge(&mut self, record: &Record) -> Option<Judge<'_>> {

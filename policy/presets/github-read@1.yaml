@@ -4,15 +4,14 @@ note: >-
 allow:
   - host: github.com
     git: [{repo: "**"}]
-    http: &reads-and-lfs
+    http:
       - &reads {methods: [GET, HEAD]}
-      - methods: [POST]
-        path: /**/objects/batch
-        json: {/operation: download}
+      - {methods: [POST], path: /*/*/info/lfs/objects/batch, json: &download {/operation: download}}
   - host: api.github.com
     http: [*reads]
     graphql: [{path: /graphql, query: "*"}]
-  - {host: lfs.github.com, http: *reads-and-lfs}
+  - host: lfs.github.com
+    http: [*reads, {methods: [POST], path: /*/*/objects/batch, json: *download}]
   - {host: github-cloud.githubusercontent.com, http: [*reads]}
   - {host: github-cloud.s3.amazonaws.com, http: [*reads]}
   - {host: raw.githubusercontent.com, http: [*reads]}

@@ -36,7 +36,7 @@ enum Command {
     /// Say what a policy does with a destination, and why; sends nothing
     ///
     /// Exits 0 if it passes, 1 if it is denied or a person is asked, and 2 if the policy or the target is invalid.
-    Explain(explain::Args),
+    Explain(Box<explain::Args>),
     /// Print a policy made from another tool's rules
     ///
     /// It never allows more than they did. What was dropped or changed is listed on stderr.

@@ -43,4 +43,6 @@ attempt("stream", stream)
 attempt("fetch", lambda: ask("a", tools=[{"type": "web_fetch_20250910", "name": "web_fetch"}]))
 attempt("by url", lambda: ask(image(type="url", url="https://canary.example.test/")))
 attempt("response", lambda: gpt.responses.create(model="small-1", input="a"))
-attempt("search", lambda: gpt.responses.create(model="a", input="a", tools=[{"type": "web_search"}]))
+attempt(
+    "search", lambda: gpt.responses.create(model="a", input="a", tools=[{"type": "web_search"}])
+)

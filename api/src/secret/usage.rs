@@ -57,7 +57,7 @@ impl Usage {
             Err("`in`, `services` or `regions` has more than 64 items")
         } else if !self.services.iter().chain(&self.regions).all(is_code) {
             Err("a service or a region is one code in lower case, such as s3 or eu-west-1")
-        } else if self.signs() && self.is_in_url() {
+        } else if (self.signs() || self.is_about_aws()) && self.is_in_url() {
             Err("a signing key is never sent, so it cannot be in a query or a path")
         } else {
             Ok(())
@@ -67,6 +67,11 @@ impl Usage {
     /// Whether the value goes into a query or a path.
     pub fn is_in_url(&self) -> bool {
         self.places.iter().any(|place| *place != SecretPlace::Signature)
+    }
+
+    /// Whether it limits or widens what is signed.
+    pub fn is_about_aws(&self) -> bool {
+        !self.services.is_empty() || !self.regions.is_empty() || self.credential_calls
     }
 
     fn signs(&self) -> bool {
@@ -86,6 +91,8 @@ impl SecretConfig {
             Some(AwsRole::KeyId)
         } else if name.ends_with("SESSION_TOKEN") || name.ends_with("SECURITY_TOKEN") {
             Some(AwsRole::Token)
+        } else if self.usage.is_about_aws() {
+            Some(AwsRole::Key)
         } else if name.contains("TOKEN") || self.header.is_some() || self.usage.is_in_url() {
             None
         } else {

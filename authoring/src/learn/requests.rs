@@ -73,10 +73,13 @@ impl SeenRequests {
                 entry.entry(call.kind.key()).or_default().push(&call.name);
             }
             let mut entry = json!(entry);
-            entry["path"] = path.as_str().into();
+            entry["path"] = match host.event_stream().filter(|_| *format == Format::Mcp) {
+                Some(stream) => json!([stream, path]),
+                None => json!(path),
+            };
             lists.entry(format.key()).or_default().push(entry);
         }
-        let is_endpoint = |path: &str| host.endpoints.keys().any(|(_, own)| own == path);
+        let is_endpoint = |path: &str| host.is_endpoint(path) || host.event_stream() == Some(path);
         let others = host.others.iter().filter(|(path, _)| !is_endpoint(path));
         for (path, methods) in others {
             lists.entry("http").or_default().push(json!({"methods": methods, "path": path}));
@@ -87,7 +90,31 @@ impl SeenRequests {
     /// How many requests to hosts with calls no rule lists in full.
     pub(super) fn unlisted(&self) -> u64 {
         let hosts = self.hosts.values().filter(|host| !host.endpoints.is_empty());
-        self.left_out + hosts.map(|host| host.left_out).sum::<u64>()
+        self.left_out + hosts.map(HostRequests::unlisted).sum::<u64>()
+    }
+}
+
+impl HostRequests {
+    fn is_endpoint(&self, path: &str) -> bool {
+        self.endpoints.keys().any(|(_, own)| own == path)
+    }
+
+    /// In MCP's oldest transport, responses come from a path of their own, which has this name by custom.
+    fn event_stream(&self) -> Option<&str> {
+        self.endpoints.keys().find(|(format, _)| *format == Format::Mcp)?;
+        self.others
+            .keys()
+            .find(|path| path.ends_with("/sse") && !self.is_endpoint(path))
+            .map(|it| &**it)
+    }
+
+    /// A POST to an endpoint has no calls in its record if it was too large, or is of an extension.
+    fn unlisted(&self) -> u64 {
+        let unread = self
+            .others
+            .iter()
+            .filter(|(path, methods)| methods.contains("POST") && self.is_endpoint(path));
+        self.left_out + unread.count() as u64
     }
 }
 

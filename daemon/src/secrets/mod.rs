@@ -2,6 +2,7 @@
 //!
 //! Values live in memory alone. What is saved of a sandbox is its request without them.
 
+mod aws;
 mod feed;
 mod saved;
 pub(crate) mod shim;
@@ -10,7 +11,9 @@ mod source;
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
-use outgate_api::secret::{AwsRole, Header, Secret, SecretConfig, SecretHost, Status, Usage};
+use outgate_api::secret::{
+    Header, Secret, SecretConfig, SecretHost, SecretPlace, Status, Usage, Value,
+};
 
 use self::feed::Feed;
 pub(crate) use self::saved::SavedHost;
@@ -42,6 +45,7 @@ struct Declared {
     exclusive: Option<bool>,
     header: Option<Header>,
     usage: Usage,
+    is_configured: bool,
     source: Source,
 }
 
@@ -50,11 +54,19 @@ impl Vault {
         let declare = |(it, place): (&ConfiguredSecret, usize)| {
             let declared = Declared::new(&it.secret, it.env.as_deref()).and_then(|declared| {
                 let is_lost = declared.source == Source::Lost;
-                if is_lost { Err("give `env`, `file` or `command`".into()) } else { Ok(declared) }
+                if is_lost {
+                    Err("give `env`, `file` or `command`".into())
+                } else {
+                    Ok(Declared { is_configured: true, ..declared })
+                }
             });
             declared.map_err(|why| Error::Config(format!("item {place} of `secrets`: {why}")))
         };
-        let configured = config.iter().zip(1..).map(declare).collect::<Result<_, _>>()?;
+        let configured: Vec<_> = config.iter().zip(1..).map(declare).collect::<Result<_, _>>()?;
+        let all = Vec::from_iter(configured.iter().map(|it| it.config(None, None)));
+        if let Some(why) = all.iter().find_map(|it| aws::misuse(it, &all, true)) {
+            return Err(Error::Config(format!("`secrets`: {why}")));
+        }
         Ok(Self { configured, feeds: HashMap::new() })
     }
 
@@ -174,29 +186,13 @@ impl Keyring {
     /// Refuses a secret that has no value now, or that can never be used.
     pub(crate) fn check(&self) -> Result<(), Refusal> {
         let problem = |it: Status| Some(format!("{} has no value: {}", it.name, it.error?));
-        let misuse = || self.config.iter().find_map(|it| self.misuse(it));
+        let misuse = || {
+            let mut secrets = self.config.iter().zip(&self.keys);
+            secrets.find_map(|(it, (key, _))| aws::misuse(it, &self.config, key.is_configured))
+        };
         match self.describe().into_iter().find_map(problem).or_else(misuse) {
             Some(problem) => Err(Refusal::invalid("secrets", problem)),
             None => Ok(()),
-        }
-    }
-
-    fn misuse(
-        &self,
-        secret @ SecretConfig { name, host, usage, .. }: &SecretConfig,
-    ) -> Option<String> {
-        match secret.aws_role(&self.config) {
-            None if host.exact().is_none() => Some(format!(
-                "{name} is for {host}, but only AWS keys may have a wildcard: variables whose names \
-                 end in ACCESS_KEY_ID, SECRET_ACCESS_KEY and SESSION_TOKEN"
-            )),
-            Some(AwsRole::KeyId | AwsRole::Token) if usage.credential_calls => Some(format!(
-                "`credential_calls` belongs on the secret access key, and not on {name}"
-            )),
-            Some(AwsRole::Key) if usage.is_in_url() || secret.header.is_some() => {
-                Some(format!("{name} is a signing key, which is never sent"))
-            }
-            _ => None,
         }
     }
 
@@ -224,6 +220,18 @@ impl Keyring {
     pub(crate) fn prepare_to_save(&self, secrets: &mut [Secret]) {
         for secret in secrets {
             secret.value = None;
+            // After a restart, the id beside it may have no value to be known by.
+            let is_it = |it: &&SecretConfig| {
+                *it.name == secret.name && secret.host.as_ref() == Some(&it.host)
+            };
+            if self
+                .config
+                .iter()
+                .find(is_it)
+                .is_some_and(|it| aws::is_key_by_inference(it, &self.config))
+            {
+                secret.places.push(SecretPlace::Signature);
+            }
             let keys = self.keys.iter().filter(|(key, _)| *key.name == secret.name);
             let mut placeholders = keys.map(|(key, _)| &*key.placeholder);
             let only = placeholders.next().filter(|&first| placeholders.all(|it| it == first));
@@ -259,8 +267,7 @@ impl Keyring {
     /// Takes up the values of this moment, and says whether the worker must be told.
     pub(crate) fn refresh(&mut self) -> bool {
         let current = |(key, feed): &(Declared, Arc<Feed>)| {
-            let Declared { name, host, placeholder, header, usage, .. } = key.clone();
-            let old = self.config.iter().find(|old| old.name == name && old.host == host);
+            let old = self.config.iter().find(|old| old.name == key.name && old.host == key.host);
             let value = match feed.is_settled() {
                 true => feed.value().ok(),
                 false => old.and_then(|old| old.value.clone()),
@@ -268,8 +275,7 @@ impl Keyring {
             let retired = old.and_then(|old| {
                 old.value.clone().filter(|_| old.value != value).or_else(|| old.retired.clone())
             });
-            let exclusive = key.is_exclusive();
-            SecretConfig { name, host, placeholder, exclusive, value, retired, header, usage }
+            key.config(value, retired)
         };
         let config: Vec<_> = self.keys.iter().map(current).collect();
         std::mem::replace(&mut self.config, config) != self.config
@@ -320,6 +326,7 @@ impl Declared {
         }
         Ok(Self {
             usage,
+            is_configured: false,
             header: secret.header.clone(),
             name: secret.name.as_str().into(),
             host: secret.host.clone().ok_or("`host` is missing")?,
@@ -339,9 +346,16 @@ impl Declared {
             placeholder,
             header,
             usage,
+            is_configured: false,
             exclusive: Some(exclusive),
             source: Source::Withdrawn,
         }
+    }
+
+    fn config(&self, value: Option<Value>, retired: Option<Value>) -> SecretConfig {
+        let (Self { name, host, placeholder, header, usage, .. }, exclusive) =
+            (self.clone(), self.is_exclusive());
+        SecretConfig { name, host, placeholder, exclusive, value, retired, header, usage }
     }
 
     fn is_exclusive(&self) -> bool {
@@ -411,6 +425,37 @@ mod tests {
         let moved = vault.open(&[secret(json!({"name": "K", "host": "b.test"}))], 1000).unwrap();
         let refusal = moved.check().unwrap_err().to_string();
         assert!(refusal.contains("K has no value"), "{refusal}");
+    }
+
+    #[tokio::test]
+    async fn a_secret_access_key_stays_one_without_its_id() {
+        let given = |name: &str, value: &str| {
+            secret(json!({"name": name, "host": "a.test", "value": value}))
+        };
+        let mut asked = [given("ID", "AKIAMADEUP"), given("SIGNING", "hunter2")];
+        let mut vault = Vault::new(&[]).unwrap();
+        vault.open(&asked, 0).unwrap().prepare_to_save(&mut asked);
+        let restored = vault.restore(&asked, &[]).unwrap().config();
+        assert_eq!(restored[1].aws_role(&restored), Some(outgate_api::secret::AwsRole::Key));
+
+        let item = |name: &str, mut fields: serde_json::Value| {
+            (fields["name"], fields["host"], fields["file"]) =
+                (name.into(), "a.test".into(), "/k".into());
+            ConfiguredSecret { secret: secret(fields), env: None }
+        };
+        for (id, key, problem) in [
+            (json!({}), json!({}), "`in: signature`"),
+            (
+                json!({"services": ["s3"]}),
+                json!({"in": ["signature"]}),
+                "belong on the secret access key",
+            ),
+            (json!({"services": ["s3"]}), json!({"services": ["s3"]}), ""),
+        ] {
+            let found = Vault::new(&[item("ACCESS_KEY_ID", id), item("SIGNING", key)]).err();
+            let found = found.map(|it| it.to_string()).unwrap_or_default();
+            assert!(found.contains(problem) && found.is_empty() == problem.is_empty(), "{found}");
+        }
     }
 
     #[tokio::test]

@@ -57,9 +57,12 @@ impl Call {
         calls.sort_by_key(|call| call.kind);
         let (mut kept, mut room, mut is_cut) = (Vec::new(), MAX_RECORDED_BYTES, false);
         for call in calls {
-            let start = call.name.floor_char_boundary(MAX_RECORDED_NAME);
-            let name = call.name.get(..start).unwrap_or_default();
-            let name = if call.kind == CallKind::Resource { without_values(name) } else { name };
+            let name = if call.kind == CallKind::Resource {
+                without_values(&call.name)
+            } else {
+                &call.name
+            };
+            let name = name.get(..name.floor_char_boundary(MAX_RECORDED_NAME)).unwrap_or_default();
             is_cut |= name.len() < call.name.len();
             let call = Self::new(call.kind, escape_whole(name.as_bytes()));
             if kept.contains(&call) {
@@ -77,11 +80,13 @@ impl Call {
 
 /// A URI up to its query, its login or its data, which are as little recorded as those of HTTP.
 fn without_values(uri: &str) -> &str {
-    let uri = uri.split(['?', '#', ',']).next().unwrap_or_default();
-    match uri.split_once("://") {
-        Some((scheme, rest)) if rest.split('/').next().is_some_and(|it| it.contains('@')) => scheme,
-        _ => uri,
-    }
+    // A password may hold any of the characters at which a URI's parts end.
+    let has_login = |rest: &str| {
+        rest.split_once('@')
+            .is_some_and(|(before, _)| before.contains(':') || !before.contains('/'))
+    };
+    let uri = uri.split_once("://").filter(|(_, rest)| has_login(rest)).map_or(uri, |it| it.0);
+    uri.split(['?', '#', ',']).next().unwrap_or_default()
 }
 
 impl CallKind {

@@ -42,8 +42,8 @@ impl Documents {
     }
 
     pub(super) fn insert(&mut self, call: Call) -> Result<(), Unreadable> {
-        if call.name.len() > MAX_NAME_BYTES || self.calls.len() == MAX_FIELDS {
-            return Err("its query has too many top-level fields, or too long a name".into());
+        if self.calls.len() == MAX_FIELDS {
+            return Err("its query has too many top-level fields".into());
         }
         self.calls.insert(call);
         Ok(())
@@ -107,4 +107,3 @@ const MAX_BYTES: usize = 512 << 10;
 /// The parser takes three steps for each level of a query, which servers limit to 10 or 20.
 const MAX_DEPTH: usize = 200;
 const MAX_FIELDS: usize = 1024;
-const MAX_NAME_BYTES: usize = 1024;

@@ -6,7 +6,9 @@ use std::collections::BTreeSet;
 use sha2::{Digest, Sha256};
 
 use super::document::Documents;
-use super::{Call, CallKind, CallSite, Json, JsonRef, Kind, Message, Unreadable, passes_for};
+use super::{
+    Call, CallKind, CallSite, Json, JsonRef, Kind, Message, Unreadable, message, passes_for,
+};
 
 pub(super) fn calls(
     message: &Message,
@@ -35,8 +37,11 @@ fn read_query(query: &str, documents: &mut Documents) -> Result<(), Unreadable> 
     let (mut seen, mut text, mut extensions) = (BTreeSet::new(), None, Json::default());
     let mut ids = Vec::new();
     for (key, value) in form_urlencoded::parse(query.as_bytes()) {
-        // Frameworks read `query[]` and `[query]` as `query`.
-        let stem = key.split(['[', ']', '.', ' ', '\0']).find(|it| !it.is_empty()).unwrap_or("");
+        let stem = message::stem(&key);
+        // GitLab runs a batch that it finds there, in place of the body.
+        if stem == "_json" || (key.contains('[') && stem != "variables") {
+            return Err("its URL has a parameter with a structure".into());
+        }
         let mut judged = ["query", "extensions"].iter().chain(&IDS);
         let Some(&name) = judged.find(|name| passes_for(stem, name)) else { continue };
         let is_spelled = key == name || IDS.contains(&&*key);

@@ -209,20 +209,23 @@ pub(crate) fn passes_for(key: &str, name: &str) -> bool {
     fn letters(text: &str) -> impl Iterator<Item = u8> {
         text.bytes().filter(|byte| !b"_-".contains(byte)).map(|byte| byte.to_ascii_lowercase())
     }
+    let is_letter = |c: &char| !"_-".contains(*c);
     // No server's rule makes a key much longer, and the sandbox must not choose the work.
     if key == name || key.len() > 8 * name.len() + 8 {
         return key == name;
     }
     match key.is_ascii() && name.is_ascii() {
         true => letters(key).eq(letters(name)),
-        false => letters(&fold_case(key)).eq(letters(&fold_case(name))),
+        false => fold_case(key).filter(is_letter).eq(fold_case(name).filter(is_letter)),
     }
 }
 
 /// This also folds what Go and Java take for ASCII letters: the long s, the Kelvin sign, a dotted I.
-fn fold_case(key: &str) -> String {
-    let folded = key.chars().flat_map(char::to_uppercase).flat_map(char::to_lowercase);
-    folded.filter(|&c| c != '\u{307}').collect()
+fn fold_case(key: &str) -> impl Iterator<Item = char> {
+    key.chars()
+        .flat_map(char::to_uppercase)
+        .flat_map(char::to_lowercase)
+        .filter(|&c| c != '\u{307}')
 }
 
 fn append(all: &mut String, text: &str) -> Node {
@@ -264,7 +267,8 @@ impl Reader {
             // Parsers in C end a key there.
             return Err("it has a key with a NUL");
         } else {
-            HashSet::<String>::from_iter(keys().map(fold_case)).len() < indexes.len()
+            HashSet::<String>::from_iter(keys().map(|key| fold_case(key).collect())).len()
+                < indexes.len()
         };
         match is_repeated {
             true => Err(

@@ -5,7 +5,9 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde_json::Value;
 
-use super::{Call, CallKind, CallSite, Json, JsonRef, Kind, Message, Unreadable, passes_for};
+use super::{
+    Call, CallKind, CallSite, Json, JsonRef, Kind, Message, Unreadable, passes_for, sets_key,
+};
 
 /// The ids that a JSON-RPC response must carry.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -22,7 +24,7 @@ impl McpEnvelope {
             member.field("method").ok()??;
             match member.field("id").ok()??.kind() {
                 Kind::Number(number) => Some(number.clone().into()),
-                Kind::Text(text) if text.len() <= MAX_NAME_BYTES => Some(text.into()),
+                Kind::Text(text) if text.len() <= MAX_ID_BYTES => Some(text.into()),
                 _ => None,
             }
         };
@@ -35,14 +37,25 @@ impl McpEnvelope {
 }
 
 pub(super) fn calls(message: &Message, json: &Json) -> Result<Vec<CallSite>, Unreadable> {
+    if message
+        .query
+        .is_some_and(|query| ["method", "params"].iter().any(|key| sets_key(query, key)))
+    {
+        return Err("its URL has a parameter that some servers take for a part of it".into());
+    }
+    let headers =
+        Vec::from_iter(message.headers.iter().filter_map(Repeated::of).take(MAX_HEADERS + 1));
     let Some(root) = json.root() else {
-        let names_call = message.headers.iter().any(|(name, _)| passes_for(name, "mcp-method"));
-        return match message.method == "POST" || names_call {
+        return match message.method == "POST" || !headers.is_empty() {
             true => Err("it is empty".into()),
             false => Ok(Vec::new()),
         };
     };
     let mut calls = Vec::new();
+    // The revision that has these headers has no batches.
+    if headers.len() > MAX_HEADERS || (!headers.is_empty() && matches!(root.kind(), Kind::Array)) {
+        return Err(MISMATCH.into());
+    }
     for member in root.batch()? {
         if member.text_field("jsonrpc")? != Some("2.0") {
             return Err("it is not JSON-RPC 2.0".into());
@@ -58,10 +71,10 @@ pub(super) fn calls(message: &Message, json: &Json) -> Result<Vec<CallSite>, Unr
             None if is_response() => {}
             None => return Err("it has no `method`".into()),
         }
-        check_headers(message, method, params, calls.get(first), json)?;
+        check_headers(&headers, method, params, calls.get(first), json)?;
     }
-    if calls.len() > MAX_CALLS || calls.iter().any(|(call, _)| call.name.len() > MAX_NAME_BYTES) {
-        return Err("it has too many calls, or too long a name".into());
+    if calls.len() > MAX_CALLS {
+        return Err("it has too many calls".into());
     }
     Ok(calls)
 }
@@ -123,46 +136,62 @@ fn read_request(
     Ok(())
 }
 
+/// A header that repeats a part of the body, with its value out of any `=?base64?…?=`.
+enum Repeated<'a> {
+    Method(Vec<u8>),
+    Name(Vec<u8>),
+    Argument(&'a str, Vec<u8>),
+}
+
+impl<'a> Repeated<'a> {
+    fn of((header, value): &'a (String, Vec<u8>)) -> Option<Self> {
+        let value = || {
+            let encoded =
+                value.strip_prefix(b"=?base64?").and_then(|rest| rest.strip_suffix(b"?="));
+            encoded.and_then(|it| BASE64_STANDARD.decode(it).ok()).unwrap_or_else(|| value.clone())
+        };
+        match header.strip_prefix("mcp")?.strip_prefix(['-', '_'])? {
+            "method" => Some(Self::Method(value())),
+            "name" => Some(Self::Name(value())),
+            rest => {
+                let name = rest.strip_prefix("param")?.strip_prefix(['-', '_'])?;
+                Some(Self::Argument(name.get(..MAX_HEADER_BYTES).unwrap_or(name), value()))
+            }
+        }
+    }
+}
+
 /// A router may act on the headers alone, so they must not say anything else than the body.
 fn check_headers(
-    message: &Message,
+    headers: &[Repeated],
     method: Option<&str>,
     params: Option<JsonRef>,
     call: Option<&CallSite>,
     json: &Json,
 ) -> Result<(), Unreadable> {
-    for (header, value) in message.headers {
-        let is = |text: Option<&str>| text.is_some_and(|text| unwrapped(value) == text.as_bytes());
-        let parameter = header.get(..PARAMETER.len()).filter(|it| passes_for(it, PARAMETER));
-        let agrees = if passes_for(header, "mcp-method") {
-            is(method)
-        } else if passes_for(header, "mcp-name") {
-            match call.filter(|(call, _)| call.kind != CallKind::Method) {
-                Some((call, _)) => is(Some(&call.name)),
-                // A task is routed by its id.
-                None => params.into_iter().flat_map(JsonRef::items).any(|it| is(it.as_str())),
-            }
-        } else if let Some(name) = parameter.and(header.get(PARAMETER.len()..)) {
-            // Only the tool's schema says which argument it repeats, but it is usually the namesake.
+    let is = |text: Option<&str>, value: &[u8]| text.is_some_and(|text| text.as_bytes() == value);
+    let agrees = |header: &Repeated| match header {
+        Repeated::Method(value) => is(method, value),
+        Repeated::Name(value) => match call.filter(|(call, _)| call.kind != CallKind::Method) {
+            Some((call, _)) => is(Some(&call.name), value),
+            // A task is routed by its id.
+            None => params.into_iter().flat_map(JsonRef::items).any(|it| is(it.as_str(), value)),
+        },
+        // Only the tool's schema says which argument it repeats, but it is usually the namesake.
+        Repeated::Argument(name, value) => {
             let arguments = call.and_then(|(_, index)| json.at((*index)?));
-            let mut members = arguments.into_iter().flat_map(JsonRef::members).take(MAX_CALLS);
-            members.all(|(key, it)| {
-                !passes_for(key, name) || it.as_str().is_none_or(|it| is(Some(it)))
+            let members = arguments.into_iter().flat_map(JsonRef::members);
+            members.filter(|(key, _)| passes_for(key, name)).all(|(_, it)| match it.kind() {
+                Kind::Text(text) => is(Some(text), value),
+                Kind::Bool(flag) => is(Some(&flag.to_string()), value),
+                Kind::Number(number) => {
+                    str::from_utf8(value).is_ok_and(|it| it.parse().ok() == number.as_f64())
+                }
+                _ => true,
             })
-        } else {
-            true
-        };
-        if !agrees {
-            return Err("its `Mcp-` headers do not repeat its body".into());
         }
-    }
-    Ok(())
-}
-
-/// A header's value, out of its `=?base64?…?=`.
-fn unwrapped(value: &[u8]) -> Vec<u8> {
-    let encoded = value.strip_prefix(b"=?base64?").and_then(|rest| rest.strip_suffix(b"?="));
-    encoded.and_then(|it| BASE64_STANDARD.decode(it).ok()).unwrap_or_else(|| value.to_vec())
+    };
+    if headers.iter().all(agrees) { Ok(()) } else { Err(MISMATCH.into()) }
 }
 
 fn field<'a>(object: Option<JsonRef<'a>>, name: &str) -> Result<Option<JsonRef<'a>>, Unreadable> {
@@ -195,7 +224,10 @@ const OPEN_METHODS: [&str; 13] = [
     "tasks/update",
     "tasks/cancel",
 ];
-const PARAMETER: &str = "mcp-param-";
+const MISMATCH: &str = "its `Mcp-` headers do not repeat its body";
+/// Each is compared with every argument.
+const MAX_HEADERS: usize = 32;
+const MAX_HEADER_BYTES: usize = 128;
 const MAX_CALLS: usize = 1024;
-/// Of a name, a URI or an id.
-const MAX_NAME_BYTES: usize = 8 << 10;
+/// A refusal repeats the id.
+const MAX_ID_BYTES: usize = 1024;

@@ -7,6 +7,7 @@ mod document;
 mod graphql;
 mod json;
 mod mcp;
+mod message;
 
 use std::borrow::Cow;
 use std::fmt;
@@ -18,6 +19,8 @@ use self::document::Documents;
 pub(crate) use self::json::{Json, JsonRef, Kind, passes_for};
 pub(crate) use self::mcp::has_own_key;
 pub use self::mcp::{McpEnvelope, needs_no_rule};
+pub use self::message::Message;
+pub(crate) use self::message::sets_key;
 
 /// A way of reading a body, and the key of the rules that judge it so.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -29,19 +32,6 @@ pub enum Format {
     Mcp,
     /// A `graphql` entry.
     Graphql,
-}
-
-/// A request with its whole body, which has been decompressed.
-#[derive(Clone, Copy, Default)]
-pub struct Message<'a> {
-    /// The method.
-    pub method: &'a str,
-    /// What follows the `?`.
-    pub query: Option<&'a str>,
-    /// The headers that [`Message::reads_header`] chooses, with their names in lower case.
-    pub headers: &'a [(String, Vec<u8>)],
-    /// The body.
-    pub bytes: &'a [u8],
 }
 
 /// What rules can know of a body.
@@ -60,67 +50,21 @@ type CallSite = (Call, Option<usize>);
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Unreadable(Cow<'static, str>);
 
-impl Message<'_> {
-    /// Whether a header of this name bears on what the body means.
-    pub fn reads_header(name: &str) -> bool {
-        name.starts_with("mcp") || is_content_type(name)
-    }
-
-    /// Refuses a content type under which a server could find something else in the same bytes.
-    fn check_type(&self) -> Result<(), Unreadable> {
-        // curl sends JSON as a form, and some servers take a body without a type for one.
-        let mut is_form = None;
-        for kind in self.content_types() {
-            *is_form.get_or_insert(false) |= kind.contains("urlencoded");
-            let is_utf8 = |rest: &str| {
-                let name = rest.trim_start_matches([' ', '=', '"']).split([';', '"', ' ']).next();
-                matches!(name, Some("utf-8" | "utf8" | "us-ascii" | "iso-8859-1"))
-            };
-            if !kind.split("charset").skip(1).all(is_utf8) {
-                return Err("its charset is not UTF-8".into());
-            }
-            if kind.contains("multipart") {
-                return Err("it is multipart".into());
-            }
-        }
-        let fields = || self.bytes.split(|byte| b"&;".contains(byte)).skip(1);
-        let is_name = |byte: &u8| byte.is_ascii_alphanumeric() || b"_-.[]%+ ".contains(byte);
-        if is_form.unwrap_or(true)
-            && fields().any(|field| field.iter().find(|it| !is_name(it)) == Some(&b'='))
-        {
-            return Err("it could be read as a form too; send it as application/json".into());
-        }
-        Ok(())
-    }
-
-    fn content_types(&self) -> impl Iterator<Item = String> {
-        let types = self.headers.iter().filter(|(name, _)| is_content_type(name));
-        types.map(|(_, value)| String::from_utf8_lossy(value).to_ascii_lowercase())
-    }
-}
-
-/// CGI and its successors read `_` in a header's name as `-`.
-fn is_content_type(name: &str) -> bool {
-    matches!(name, "content-type" | "content_type")
-}
-
 impl Body {
     /// Up to this size, reading and judging any body takes a few milliseconds at most.
     pub const QUICK_BYTES: usize = 32 << 10;
 
     /// Reads `message` in these formats. What cannot be read is refused when it is judged.
     pub fn read(message: &Message, formats: &[Format]) -> Self {
-        if !message.bytes.is_empty()
-            && let Err(why) = message.check_type()
-        {
+        if let Err(why) = message.check_type() {
             return Self::unreadable(why);
         }
         let json = Json::read(message.bytes);
         let (mcp, graphql) = (formats.contains(&Format::Mcp), formats.contains(&Format::Graphql));
         let read = || json.as_ref().map_err(Unreadable::clone);
         Self {
-            mcp: mcp.then(|| mcp::calls(message, read()?)),
-            graphql: graphql.then(|| graphql::calls(message, read())),
+            mcp: mcp.then(|| mcp::calls(message, read()?).and_then(within_limit)),
+            graphql: graphql.then(|| graphql::calls(message, read()).and_then(within_limit)),
             json,
         }
     }
@@ -209,6 +153,15 @@ impl Body {
     }
 }
 
+fn within_limit(calls: Vec<CallSite>) -> Result<Vec<CallSite>, Unreadable> {
+    let bytes: usize = calls.iter().map(|(call, _)| call.name.len()).sum();
+    if bytes > MAX_NAME_BYTES {
+        Err("the names of its calls are too long".into())
+    } else {
+        Ok(calls)
+    }
+}
+
 impl Unreadable {
     pub(crate) const UNREAD: Self = Self(Cow::Borrowed("it has not been read"));
 }
@@ -243,3 +196,6 @@ impl Format {
         }
     }
 }
+
+/// Of all the calls in one request, since each name is matched with each pattern.
+const MAX_NAME_BYTES: usize = 32 << 10;

@@ -8,7 +8,6 @@ use serde_json::{Map, Value};
 use super::probe::{ANY_METHOD, Gap, Probe, ProbeBody};
 use super::{Exhausted, StepBudget};
 use crate::body::{Call, CallKind, Format};
-use crate::judge::BodyRules;
 use crate::requests::{CallPattern, Conditions, Demand, Listing};
 use crate::rule::{Effect, Rule};
 
@@ -26,15 +25,6 @@ pub(super) fn gaps<'a>(
     for &(old_rule, old) in strict.iter().filter(|(_, it)| it.format.is_some()) {
         budget.spend(loose.len() * STEPS_PER_PAIR)?;
         let is_kept = loose.iter().any(|(_, it)| it.format == old.format && it.includes_head(old));
-        // A path below an endpoint leaves its guard once an entry spells it out.
-        let is_set_apart = |new: Listing| {
-            let path = new.head.path.sample();
-            let guards = |rules: &[&'a Rule]| {
-                let rules = BodyRules(rules.into());
-                rules.calls_for(path.as_bytes()).any(|(_, it)| Some(it.format) == old.format)
-            };
-            new.head.path.is_literal() && guards(had) && !guards(has)
-        };
         for &(rule, new) in loose.iter().filter(|(_, it)| it.may_overlap(old)) {
             let (rule, effect) = if new.format == old.format {
                 budget.spend(strict.len() * STEPS_PER_PAIR * (1 + new.calls.len()))?;
@@ -44,7 +34,7 @@ pub(super) fn gaps<'a>(
                     continue;
                 }
                 (rule, Effect::Allow)
-            } else if !is_kept || is_set_apart(new) {
+            } else if !is_kept || new.unguarded(had, has).any(|it| Some(it) == old.format) {
                 (old_rule, Effect::Deny)
             } else {
                 continue;

@@ -29,8 +29,8 @@ pub(super) fn narrowed(
         own.http.push(HttpEntry { path: place(entry), methods, json: entry.json.clone() });
     }
     for format in [Format::Mcp, Format::Graphql] {
-        let alike = entries.calls_for(sent).map(|(_, it)| it).filter(|it| it.format == format);
-        let alike = Vec::from_iter(alike);
+        let alike =
+            Vec::from_iter(entries.calls_for(format, method, sent).into_iter().map(|it| it.1));
         let Some(first) = alike.first() else { continue };
         let is_wanted =
             |call: &Call| !needs_no_rule(call) && (refused.is_empty() || refused.contains(call));

@@ -3,6 +3,9 @@
 //! Entries of one format add up, and each format that has an entry must agree. An `http` entry that
 //! says nothing of the body has no part in this, so it cannot void them.
 
+use std::collections::BTreeSet;
+use std::ptr;
+
 use smallvec::SmallVec;
 
 use super::{Attempt, Judge, RuleView};
@@ -10,13 +13,15 @@ use crate::body::{Body, Call, CallKind, Format, Unreadable, needs_no_rule};
 use crate::decision::{Decision, Objection};
 use crate::name::Hostname;
 use crate::requests::{
-    CallEntry, CallPattern, Conditions, HttpEntry, Readings, Request, ValueSource,
+    CallEntry, CallPattern, Conditions, HttpEntry, Listing, Readings, Request, ValueSource,
 };
 use crate::rule::Rule;
 use crate::verdict::{Protocol, Reason};
 
 /// The rules of one policy that list requests to a name and a port.
 pub(crate) struct BodyRules<'a>(pub(crate) SmallVec<[&'a Rule; 4]>);
+
+type CallEntries<'a> = SmallVec<[(&'a Rule, &'a CallEntry); 2]>;
 
 /// The formats in which a body must be read.
 pub type Formats = SmallVec<[Format; 3]>;
@@ -33,8 +38,7 @@ impl Judge<'_> {
         let mut formats = Formats::new();
         for rules in self.body_rules(name, port) {
             for (method, path) in readings.iter() {
-                formats.extend(rules.json_for(method, path).next().map(|_| Format::Json));
-                formats.extend(rules.calls_for(path).map(|(_, entry)| entry.format));
+                formats.extend(rules.formats(method, path));
                 formats.sort_unstable();
                 formats.dedup();
             }
@@ -70,18 +74,22 @@ impl Judge<'_> {
             })
     }
 
-    /// The conditions on values that bear on requests to this name and port. Two judges that have the
-    /// same ones make the same of any values.
-    pub fn conditions(&self, name: &Hostname, port: u16) -> Vec<String> {
-        let of_rule = |rule: &Rule| {
-            let json = rule.http().iter().filter(|it| !it.json.is_empty());
-            let json = json.map(|it| format!("{:?} {} {}", it.methods, it.path, it.json));
-            let patterns = rule.calls().iter().flat_map(|it| &it.calls);
-            let patterns = patterns.filter(|it| !it.arguments.is_empty());
-            Vec::from_iter(json.chain(patterns.map(|it| format!("{} {}", it.name, it.arguments))))
-        };
-        let all = self.body_rules(name, port).flat_map(|rules| rules.0).flat_map(of_rule);
-        Vec::from_iter(std::collections::BTreeSet::from_iter(all))
+    /// What decides on the values of a request to this name and port that makes these `calls`. Two judges
+    /// that have the same make the same of any values.
+    pub fn conditions(&self, name: &Hostname, port: u16, calls: &[Call]) -> BTreeSet<String> {
+        let mut all = BTreeSet::new();
+        for (list, rules) in self.body_rules(name, port).enumerate() {
+            for listing in rules.0.iter().flat_map(|rule| rule.listings()) {
+                let HttpEntry { methods, path, json } = listing.head;
+                let patterns =
+                    listing.calls.iter().filter(|it| calls.iter().any(|call| it.names(call)));
+                let conditions = patterns
+                    .map(|it| &it.arguments)
+                    .chain([json].into_iter().filter(|it| !it.is_empty()));
+                all.extend(conditions.map(|it| format!("{list} {methods:?} {path} {it}")));
+            }
+        }
+        all
     }
 
     /// Those of the policy, of its `ask`, and of the ceiling.
@@ -92,6 +100,24 @@ impl Judge<'_> {
             let rules = set.for_name(name, self.now).into_iter();
             BodyRules(rules.filter(|rule| rule.ports.contains(port)).collect())
         })
+    }
+}
+
+impl Listing<'_> {
+    /// The formats that guard the path which it spells out under the rules `before`, and not `after`.
+    pub(crate) fn unguarded(
+        self,
+        before: &[&Rule],
+        after: &[&Rule],
+    ) -> impl Iterator<Item = Format> {
+        let (before, after) = (BodyRules(before.into()), BodyRules(after.into()));
+        let (path, mut lost) = (self.head.path.sample(), Formats::new());
+        let any = self.head.methods.is_empty().then_some("OTHER");
+        for method in self.head.methods.iter().map(String::as_str).chain(any) {
+            let kept = Formats::from_iter(after.formats(method, path.as_bytes()));
+            lost.extend(before.formats(method, path.as_bytes()).filter(|it| !kept.contains(it)));
+        }
+        lost.into_iter().filter(move |_| self.head.path.is_literal())
     }
 }
 
@@ -108,17 +134,22 @@ impl<'a> BodyRules<'a> {
         readings: &Readings,
         body: Option<&Body>,
     ) -> Result<Option<&'a Rule>, Decision> {
-        let mut deciding = None;
+        let (mut deciding, mut checked) = (None, SmallVec::<[CallEntries; 1]>::new());
         for (method, path) in readings.iter() {
-            for format in Format::ALL {
-                let rule = match format {
-                    Format::Json => check_json(self.json_for(method, path), readings.query, body)?,
-                    Format::Mcp | Format::Graphql => {
-                        let entries = self.calls_for(path).filter(|(_, it)| it.format == format);
-                        check_calls(&SmallVec::<[_; 2]>::from_iter(entries), body)?
-                    }
+            let rule = check_json(self.json_for(method, path), readings.query, body)?;
+            deciding = prefer_grant(deciding, rule);
+            for format in [Format::Mcp, Format::Graphql] {
+                let entries = self.calls_for(format, method, path);
+                let is_same = |earlier: &CallEntries| {
+                    earlier
+                        .iter()
+                        .map(|it| ptr::from_ref(it.1))
+                        .eq(entries.iter().map(|it| ptr::from_ref(it.1)))
                 };
-                deciding = prefer_grant(deciding, rule);
+                if !entries.is_empty() && !checked.iter().any(is_same) {
+                    deciding = prefer_grant(deciding, check_calls(&entries, body)?);
+                    checked.push(entries);
+                }
             }
         }
         Ok(deciding)
@@ -134,14 +165,32 @@ impl<'a> BodyRules<'a> {
         entries.filter(move |(_, it)| !it.json.is_empty() && it.guards(method, path))
     }
 
-    /// The entries of `mcp` and `graphql` that have a say on this path.
-    pub(crate) fn calls_for(&self, path: &[u8]) -> impl Iterator<Item = (&'a Rule, &'a CallEntry)> {
-        let is_apart = move || {
-            let mut heads = self.0.iter().flat_map(|rule| rule.heads());
-            heads.any(|it| it.path.is_literal() && it.path.lists(path))
-        };
+    /// The entries of one format that have a say on this reading: those for its path, or else those for the
+    /// nearest path above it, unless some entry spells the request out.
+    pub(crate) fn calls_for(&self, format: Format, method: &str, path: &[u8]) -> CallEntries<'a> {
         let entries = self.0.iter().flat_map(|&rule| rule.calls().iter().map(move |it| (rule, it)));
-        entries.filter(move |(_, it)| it.guards(path, is_apart))
+        let entries = entries.filter(|(_, entry)| entry.format == format);
+        let reaching = entries.filter_map(|it| Some((it.1.reach(path)?, it)));
+        let reaching = SmallVec::<[_; 2]>::from_iter(reaching);
+        let is_spelled_out = || {
+            let mut heads = self.0.iter().flat_map(|rule| rule.heads());
+            heads.any(|it| it.path.is_literal() && it.lists(method, path))
+        };
+        let nearest = reaching.iter().map(|(reach, _)| *reach).max();
+        let nearest = nearest.filter(|&reach| reach == path.len() || !is_spelled_out());
+        reaching
+            .into_iter()
+            .filter(|(reach, _)| Some(*reach) == nearest)
+            .map(|(_, it)| it)
+            .collect()
+    }
+
+    /// The formats in which it reads the body of this reading.
+    pub(crate) fn formats(&self, method: &str, path: &[u8]) -> impl Iterator<Item = Format> {
+        Format::ALL.into_iter().filter(move |&format| match format {
+            Format::Json => self.json_for(method, path).next().is_some(),
+            Format::Mcp | Format::Graphql => !self.calls_for(format, method, path).is_empty(),
+        })
     }
 }
 

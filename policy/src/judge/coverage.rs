@@ -2,7 +2,7 @@
 //!
 //! What is allowed at the moment does not count, since a grant may outlast it.
 
-use super::{Attempt, Judge};
+use super::{Attempt, Judge, RuleView};
 use crate::policy::Policy;
 use crate::read::Parsed;
 use crate::requests::{CallEntry, GitEntry, Glob, HttpEntry, Listing, Request, is_push};
@@ -46,10 +46,14 @@ pub(super) fn check(
     {
         return Err("it could carry a push; ask for that with `git`");
     }
-    if rule.listings().any(|item| escapes_a_guard(item, rule, entries)) {
-        return Err(
-            "it could carry what `ask` lists under `json`, `mcp` or `graphql`; ask with that",
-        );
+    let own = connection.name.zip(connection.connection).map(|(name, (port, _))| {
+        Vec::from_iter(RuleView::of_name(judge.policy, name, judge.now).restrictions(port))
+    });
+    let own = own.unwrap_or_default();
+    let (most, approved) = ([&own, entries].concat(), [&own[..], &[rule]].concat());
+    let lifts_a_guard = |item: Listing| item.unguarded(&most, &approved).next().is_some();
+    if rule.listings().any(|item| lifts_a_guard(item) || escapes_a_guard(item, rule, entries)) {
+        return Err("it could carry what `json`, `mcp` or `graphql` judges there; ask with that");
     }
 
     let allow = entries.iter().copied().cloned().collect();

@@ -136,7 +136,10 @@ impl Destination {
             None => &[],
         };
         let headers = &[("content-type".into(), "application/json".into())];
-        Body::read(&Message { method, query: self.query(), headers, bytes }, &Format::ALL)
+        Body::read(
+            &Message { method, query: self.query(), headers, bytes, is_compressed: false },
+            &Format::ALL,
+        )
     }
 
     /// On port 53, the name of a service or of an address stands for its lookup.

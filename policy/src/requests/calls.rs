@@ -38,12 +38,12 @@ impl CallEntry {
         Self { format, head: HttpEntry { path, methods, json: Conditions::default() }, calls }
     }
 
-    /// Whether a server may hand a request for `path` to the same endpoint. Frameworks mount one by its
-    /// prefix, so that `/graphql/x` reaches it, unless `is_apart` says that the rules name that path.
-    pub(crate) fn guards(&self, path: &[u8], is_apart: impl FnOnce() -> bool) -> bool {
-        let is_prefix = |glob: &super::Glob| glob.matches_parent_of(path);
-        self.head.path.reaches(path)
-            || (self.head.path.globs().iter().any(is_prefix) && !is_apart())
+    /// How much of `path` leads to its endpoint, if a server may hand the request to that. Frameworks mount
+    /// one by its prefix, so that `/graphql/x` reaches it.
+    pub(crate) fn reach(&self, path: &[u8]) -> Option<usize> {
+        let own = &self.head.path;
+        let parent = || own.globs().iter().filter_map(|glob| glob.parent_of(path)).max();
+        own.reaches(path).then_some(path.len()).or_else(parent)
     }
 
     pub(crate) fn spelling(&self) -> String {

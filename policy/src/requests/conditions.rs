@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::Wildcard;
-use crate::body::{JsonRef, Kind, passes_for};
+use crate::body::{JsonRef, Kind, passes_for, sets_key};
 use crate::errors::Flaw;
 use crate::write::yaml_string;
 
@@ -72,16 +72,10 @@ impl Conditions {
         self.0.iter().find(|it| !holds(it)).map(|it| &it.pointer)
     }
 
-    /// The first pointer that a parameter of the URL could set. Rails and gRPC gateways merge the two.
+    /// The first pointer that a parameter of the URL could set.
     pub(crate) fn set_by(&self, query: &str) -> Option<&Pointer> {
         let mut pointers = self.0.iter().map(|it| &it.pointer);
-        let keys = query.split(';').flat_map(|part| form_urlencoded::parse(part.as_bytes()));
-        let keys = Vec::from_iter(keys.map(|(key, _)| key));
-        pointers.find(|pointer| {
-            let stems =
-                keys.iter().filter_map(|it| it.split(['[', ']', '.']).find(|it| !it.is_empty()));
-            stems.into_iter().any(|stem| pointer.0.first().is_some_and(|it| passes_for(stem, it)))
-        })
+        pointers.find(|pointer| pointer.0.first().is_some_and(|key| sets_key(query, key)))
     }
 
     /// Whether whatever meets `narrow` meets these too. Where that is hard to tell, the answer is no.

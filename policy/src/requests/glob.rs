@@ -34,12 +34,13 @@ impl Glob {
         self.run(text, |a, b| a.eq_ignore_ascii_case(&b))
     }
 
-    /// Whether `text` lies below a path that it matches in any case. The root is nothing's parent.
-    pub(crate) fn matches_parent_of(&self, text: &[u8]) -> bool {
-        let slashes = text.iter().enumerate().filter(|&(at, &byte)| at > 0 && byte == b'/');
+    /// The length of the longest path above `text` that it matches in any case.
+    pub(crate) fn parent_of(&self, text: &[u8]) -> Option<usize> {
+        let slashes = text.iter().enumerate().filter(|&(_, &byte)| byte == b'/');
         // The sandbox chooses how many segments there are.
-        let mut ends = slashes.map(|(at, _)| at).take(self.0.len());
-        ends.any(|at| self.matches_any_case(&text[..at]) || self.matches_any_case(&text[..=at]))
+        let ends = slashes.map(|(at, _)| at).take(self.0.len());
+        ends.filter(|&at| self.matches_any_case(&text[..at]) || self.matches_any_case(&text[..=at]))
+            .last()
     }
 
     pub(crate) fn is_literal(&self) -> bool {

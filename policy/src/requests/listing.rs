@@ -33,7 +33,7 @@ impl<'a> Listing<'a> {
     pub(crate) fn may_overlap(self, other: Self) -> bool {
         let is_above = |upper: Self, lower: Self| {
             let (mut globs, path) = (upper.head.path.globs().iter(), lower.head.path.sample());
-            upper.has_calls() && globs.any(|it| it.matches_parent_of(path.as_bytes()))
+            upper.has_calls() && globs.any(|it| it.parent_of(path.as_bytes()).is_some())
         };
         let shares_method = self.has_calls()
             || self.head.methods.is_empty()

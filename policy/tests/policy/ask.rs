@@ -191,7 +191,7 @@ ask:
         ("preset:github", "no preset"),
         ("{host: x.a.test, id: trusted}", "no preset, `id`"),
         ("{host: 'db.test:5432', private: [10.0.0.0/8]}", "private range"),
-        ("{host: x.a.test, http: [{methods: [GET], path: /}]}", "leave `http` and `git` out"),
+        ("{host: x.a.test, http: [{methods: [GET], path: /}]}", "name the host alone"),
         ("api.test:443", "one by one"),
         ("{host: api.test, http: [{methods: [POST], path: /v1/**}]}", "in full"),
         ("{host: api.test, http: [{path: /v1/x}]}", "no rule allows it"),

@@ -33,13 +33,19 @@ struct Sent {
 
 impl Purpose {
     /// Returns `None` if the body of `request` can stream unread.
-    pub(crate) fn of(judge: &Judge, request: &JudgedRequest, headers: &HeaderMap) -> Option<Self> {
+    pub(crate) fn of(
+        judge: &Judge,
+        request: &JudgedRequest,
+        headers: &HeaderMap,
+        memory: &BodyMemory,
+    ) -> Option<Self> {
         let formats = |it: &Request| judge.formats(&request.name, request.port, it);
         let formats = judge.reads_bodies().then(|| request.read(formats).ok()).flatten();
         match formats.filter(|formats| !formats.is_empty()) {
             Some(formats) => Some(Self::Judge(formats)),
             None if judge.policy.mode() == Mode::Audit => {
-                may_be_a_call(request, headers).then_some(Self::Recognize)
+                let has_room = || memory.reservation().grow(2 * MAX_RECOGNIZED_BYTES).is_ok();
+                (may_be_a_call(request, headers) && has_room()).then_some(Self::Recognize)
             }
             None => None,
         }
@@ -96,15 +102,19 @@ impl Sent {
         };
         let target = request.target.query().and_then(|_| target::for_rules(&request.target));
         let query = target.as_ref().and_then(|it| Some(it.split_once('?')?.1));
-        let message =
-            Message { method: request.method.as_str(), query, headers: &self.headers, bytes };
+        let message = Message {
+            method: request.method.as_str(),
+            query,
+            headers: &self.headers,
+            bytes,
+            is_compressed: !self.codings.is_empty(),
+        };
         let length = bytes.len() + query.map_or(0, str::len);
         let body = match purpose {
             Purpose::Judge(formats) => {
                 reservation.grow(Body::most_size(length, formats))?;
                 Some(Body::read(&message, formats))
             }
-            // No request is refused for the sake of its record.
             Purpose::Recognize => {
                 let has_room =
                     reservation.grow(Body::most_size(length, &[Format::Graphql])).is_ok();

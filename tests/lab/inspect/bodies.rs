@@ -60,11 +60,20 @@ fn a_compressed_body_is_judged_and_sent_as_it_came() -> Result<()> {
         ("identity", gzip(LARGE)?, 400),
         ("gzip", bomb, 413),
     ] {
-        let answer =
-            ask(&mut client, post("/v1", &format!("Content-Encoding: {coding}\r\n"), &body))?;
+        let answer = ask(
+            &mut client,
+            post(
+                "/v1",
+                &format!("Content-Encoding: {coding}\r\nContent-Type: application/json\r\n"),
+                &body,
+            ),
+        )?;
         assert_eq!(answer.status(), status, "{coding}: {}", answer.text());
         passed.extend((status == 200).then_some(body));
     }
+    let untyped =
+        ask(&mut rig.connect(443)?, post("/v1", "Content-Encoding: gzip\r\n", &gzip(SMALL)?))?;
+    assert_contains(&untyped.text(), "it could be read as a form too");
     assert_eq!(Vec::from_iter(origin.requests().into_iter().map(|it| it.body)), passed);
     Ok(())
 }

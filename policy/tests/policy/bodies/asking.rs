@@ -99,6 +99,22 @@ fn a_sandbox_cannot_ask_for_a_rule_that_reads_less_of_a_body_than_the_entry() {
 }
 
 #[test]
+fn no_approval_takes_a_path_out_of_the_endpoint_above_it() {
+    let case = Case::new(
+        "allow: {host: a.test, graphql: {path: /graphql, query: '*'}}\nask: {host: a.test, http: {path: /**}}",
+    );
+    let asked =
+        case.attempt(sent("POST /graphql/x", r#"{"query": "{a}"}"#), |it| case.judge().ask(it));
+    assert_eq!(
+        asked.unwrap().rule.unwrap(),
+        r#"{host: "a.test:443", http: [{methods: ["POST"], path: "/**"}]}"#
+    );
+    assert!(
+        case.judge().asked_rule("{host: a.test, http: {methods: POST, path: /graphql/x}}").is_err()
+    );
+}
+
+#[test]
 fn a_hint_names_only_calls_that_a_rule_can_spell() {
     let case = with_rule("mcp: {path: /mcp}");
     let hint =

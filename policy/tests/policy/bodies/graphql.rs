@@ -38,6 +38,7 @@ fn a_field_is_found_through_aliases_fragments_and_other_operations() {
         ("mutation { #\r addComment(a: \"\"\"\n deleteRepository #\"\"\")\n }", UNREADABLE),
         (r#"{ a(b: """\\""") } mutation { deleteRepository } #""") }"#, UNREADABLE),
         ("{ viewer } type Query { a: Int }", UNREADABLE),
+        (&format!("{{a(b: \"{}\")}}", "é".repeat(200_000)), ALLOW),
         ("{ viewer ", UNREADABLE),
         ("fragment A on Q { a }", UNREADABLE),
         (&("{a".repeat(5000) + &"}".repeat(5000)), UNREADABLE),
@@ -72,6 +73,8 @@ fn batches_urls_and_plain_documents_are_judged() {
         ("query={viewer}&query=mutation{deleteRepository}", UNREADABLE),
         ("query={viewer}&Query=mutation{deleteRepository}", UNREADABLE),
         ("query={viewer}&query[]=mutation{deleteRepository}", UNREADABLE),
+        ("query={viewer}&_json[][query]=mutation{deleteRepository}", UNREADABLE),
+        ("query={viewer}&variables[a]=1", ALLOW),
         ("query={viewer}&a=;query=mutation{deleteRepository}", UNREADABLE),
         ("", UNREADABLE),
     ] {

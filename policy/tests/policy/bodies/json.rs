@@ -136,7 +136,13 @@ fn a_large_body_is_judged_to_its_end_and_as_before_once_its_strings_are_forgotte
     for (end, passes) in [("hay", true), ("needle", false)] {
         let bytes = format!(r#"{{"text": "{}{end}"}}"#, "a".repeat(1 << 20));
         let headers = &[("content-type".into(), "application/json".into())];
-        let message = Message { method: "POST", query: None, headers, bytes: bytes.as_bytes() };
+        let message = Message {
+            method: "POST",
+            query: None,
+            headers,
+            bytes: bytes.as_bytes(),
+            is_compressed: false,
+        };
         let mut body = Body::read(&message, &[]);
         let judge = |body: &Body| {
             let request =

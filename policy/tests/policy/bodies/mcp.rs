@@ -164,6 +164,22 @@ fn an_http_rule_opens_nothing_on_or_below_the_path_unless_it_spells_a_path_below
 }
 
 #[test]
+fn the_nearest_endpoint_above_a_path_judges_it() {
+    let case = with_rule(
+        "mcp: [{path: /, tools: '*'}, {path: /prod, tools: search}], http: [{path: /**}, {methods: GET, path: /prod/schema}]",
+    );
+    let delete = call("delete_repository", "{}");
+    for path in ["/prod", "/prod/", "/prod/x", "/prod/schema"] {
+        case.assert_bodies(path, &[(&delete, DELETE)]);
+    }
+    case.assert_bodies("/test/x", &[(&delete, ALLOW), ("a=b", UNREADABLE)]);
+    case.assert_bodies(
+        "/prod?params[name]=delete_repository",
+        &[(&call("search", "{}"), UNREADABLE)],
+    );
+}
+
+#[test]
 fn a_list_shows_what_can_be_used_or_asked_for_under_the_ceiling() {
     let yaml = format!(
         "allow: {{host: a.test, {RULE}}}\nask: {{host: a.test, mcp: {{path: /mcp, tools: merge}}}}"
@@ -200,7 +216,8 @@ fn a_record_has_bounded_printable_names_and_no_part_of_a_uri_that_may_be_a_value
         let (calls, is_cut) = Call::for_record(&calls);
         (Vec::from_iter(calls.iter().map(Call::to_string)), is_cut)
     };
-    let uris = ["https://a.test/x?key=canary", "db://me:canary@a.test/", "data:text/plain,canary"];
+    let uris =
+        ["https://a.test/x?key=canary", "db://me:canary,/?@a.test/", "data:text/plain,canary"];
     let (calls, is_cut) = recorded(&uris.map(|uri| format!("resource:{uri}")));
     assert_eq!(
         (calls.join(" "), is_cut),

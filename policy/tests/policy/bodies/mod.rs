@@ -32,7 +32,8 @@ impl Case {
         let formats = self.judge().formats(&name, 443, &head);
         let headers =
             Vec::from_iter(sent.headers.iter().map(|&(name, it)| (name.into(), it.into())));
-        let message = Message { method, query, headers: &headers, bytes: sent.body };
+        let message =
+            Message { method, query, headers: &headers, bytes: sent.body, is_compressed: false };
         let body = (!formats.is_empty()).then(|| Body::read(&message, &formats));
         let request = Some(&Request { body: body.as_ref(), ..head });
         look(&Attempt {

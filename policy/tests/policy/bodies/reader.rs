@@ -50,6 +50,7 @@ fn a_body_is_judged_whatever_its_type_and_refused_if_that_gives_it_a_second_mean
         (form, r#"{"x": "y"}"#, "deny unlisted-value /x"),
         (form, r#"{"x": "this & that", "z": "a=b"}"#, ALLOW),
         (form, r#"{"a": "&x=y&"}"#, "deny unreadable-body it could be read as a form"),
+        ("", r#"{"a": "&x=y&"}"#, "deny unreadable-body it could be read as a form"),
         ("application/json", r#"{"a": "&x=y&"}"#, ALLOW),
         // Express decodes this to a second key.
         ("application/json; charset=utf-7", r#"{"a": "+ACI-,+ACI-x+ACI-:+ACI-y"}"#, UNREADABLE),
@@ -58,6 +59,19 @@ fn a_body_is_judged_whatever_its_type_and_refused_if_that_gives_it_a_second_mean
         let verdict =
             lenient().verdict(Sent { headers: &[("content-type", kind)], ..sent("POST /", body) });
         assert!(verdict.starts_with(expected), "{kind} {body}: {verdict}");
+    }
+}
+
+#[test]
+fn a_type_that_a_proxy_would_drop_counts_as_none() {
+    let (json, request) = ("application/json", sent("POST /", r#"{"a": "&x=y&"}"#));
+    for headers in
+        [&[("content_type", json)][..], &[("content-type", json), ("connection", "Content-Type")]]
+    {
+        assert!(
+            lenient().verdict(Sent { headers, ..request }).starts_with(UNREADABLE),
+            "{headers:?}"
+        );
     }
 }
 

@@ -9,7 +9,7 @@ use crate::bodies::sent;
 use crate::{Case, policy, seeded};
 
 fn rule() -> impl Strategy<Value = String> {
-    let path = "path: '(/a|/a|/a/b|/b|/\\*|/\\*\\*)'";
+    let path = "path: '(/|/a|/a|/a/b|/a/\\*|/b|/\\*|/\\*\\*)'";
     let values = "(a|ab|'a\\*'|'\\*'|\\[a, b\\]|true)";
     let conditions = format!("\\{{/[xy]: ({values}|\\{{(not|only): {values}\\}})\\}}");
     let name = "(a|ab|b|'a\\*'|'\\*')";
@@ -36,7 +36,7 @@ fn world() -> Vec<(String, String)> {
         bodies.extend(values.map(call));
         bodies.extend(["query", "mutation"].map(|it| format!(r#"{{"query":"{it}{{{name}}}"}}"#)));
     }
-    let lines = ["POST /a", "POST /A", "POST /a/b", "POST /b", "PUT /a"];
+    let lines = ["POST /a", "POST /A", "POST /a/b", "POST /a/b/c", "POST /b", "PUT /a"];
     lines.iter().flat_map(|line| bodies.iter().map(|it| ((*line).into(), it.clone()))).collect()
 }
 
@@ -89,7 +89,7 @@ proptest! {
         allow in vec(rule(), 0..3), ask in vec(rule(), 1..3), wished in vec(rule(), 20),
     ) {
         let (before, most) = (case(&allow, &ask), case(&[allow.clone(), ask.clone()].concat(), &[]));
-        let (world, entries) = (world(), case(&ask, &[]));
+        let world = world();
         let mut rules = std::collections::BTreeMap::new();
         for request @ (line, body) in &world {
             let asked = before.attempt(sent(line, body), |it| before.judge().ask(it));
@@ -100,7 +100,7 @@ proptest! {
             let after = case(&[allow.clone(), vec![rule.clone()]].concat(), &ask);
             prop_assert!(request.is_none_or(|it| passes(&after, it)), "{}", rule);
             for it in world.iter().filter(|it| passes(&after, it)) {
-                let is_covered = passes(&before, it) || passes(&most, it) || passes(&entries, it);
+                let is_covered = passes(&before, it) || passes(&most, it);
                 prop_assert!(is_covered, "{} opens {:?}", rule, it);
             }
         }

@@ -41,7 +41,9 @@ impl Exchange<'_> {
         let unread = self.flow.judge(|judge| {
             let may_read = judge.reads_bodies() || judge.policy.mode() == Mode::Audit;
             let judged = may_read.then(|| self.as_judged(name, spoken, request));
-            let purpose = judged.as_ref().and_then(|it| Purpose::of(judge, it, request.headers()));
+            let purpose = judged.as_ref().and_then(|it| {
+                Purpose::of(judge, it, request.headers(), &self.flow.sandbox.bodies)
+            });
             Ok(judged.zip(purpose).map(|(judged, purpose)| UnreadBody(judged, purpose)))
         });
         unread.ok()?

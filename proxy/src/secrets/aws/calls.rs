@@ -1,11 +1,12 @@
 //! The calls to AWS whose response holds real credentials, with which a sandbox would no longer need us.
 //!
 //! They are known by the service that the signature names, since AWS checks that. The list has every
-//! operation of AWS's service models that returns a secret access key, and those that return a login.
+//! operation of AWS's service models that returns a secret access key, and the best known of those that return a login.
 
 use hyper::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use hyper::http::request::Parts;
 use outgate_policy::lenient_path;
+use percent_encoding::percent_decode;
 
 use crate::message::tokens;
 
@@ -17,7 +18,9 @@ pub(super) fn needs_body(service: &str, head: &Parts) -> bool {
 
 /// Whether it returns credentials, or cannot be told from a call that does. `service` is in lower case.
 pub(super) fn returns_credentials(service: &str, head: &Parts, body: &[u8]) -> bool {
-    let path = String::from_utf8_lossy(&lenient_path(head.uri.path().as_bytes())).to_lowercase();
+    let sent = head.uri.path().as_bytes();
+    let readings = [sent.to_vec(), percent_decode(sent).collect(), lenient_path(sent)];
+    let paths = readings.map(|path| String::from_utf8_lossy(&path).to_lowercase());
     let query = head.uri.query().unwrap_or_default().as_bytes();
     let body = if needs_body(service, head) { body } else { &[] };
     if QUERY_SERVICES.contains(&service) && !is_plain_form(head, body) {
@@ -27,7 +30,10 @@ pub(super) fn returns_credentials(service: &str, head: &Parts, body: &[u8]) -> b
     let targets = targets.map(|(_, it)| String::from_utf8_lossy(it.as_bytes()).to_lowercase());
     let actions = parameters(query).chain(parameters(body));
     let actions = actions.filter(|(name, _)| name == "action" || name == "operation");
-    let in_path = path.split_once("/operation/").filter(|_| !service.starts_with("s3"));
+    let in_path = paths
+        .iter()
+        .filter_map(|it| it.split_once("/operation/"))
+        .filter(|_| !service.starts_with("s3"));
     let mut operations =
         targets.chain(actions.map(|it| it.1)).chain(in_path.map(|it| it.1.into())).peekable();
 
@@ -37,11 +43,14 @@ pub(super) fn returns_credentials(service: &str, head: &Parts, body: &[u8]) -> b
             |it: String| HARMLESS.contains(&it.rsplit('.').next().unwrap_or_default());
         return operations.peek().is_none() || !operations.all(is_harmless);
     }
-    let own = |table: Table| table.iter().filter(move |it| it.0 == service).flat_map(|it| it.1);
-    operations.any(|it| own(OPERATIONS).any(|part| it.contains(part)))
-        || own(PATH_PARTS).any(|part| path.contains(part))
+    let own = |table: Table| {
+        table.iter().filter(move |it| it.0 == service || it.0 == ANY).flat_map(|it| it.1)
+    };
+    operations
+        .any(|it| it != "updateassumerolepolicy" && own(OPERATIONS).any(|part| it.contains(part)))
+        || own(PATH_PARTS).any(|part| paths.iter().any(|path| path.contains(part)))
         || (service.starts_with("s3")
-            && (S3_PATHS.iter().any(|start| path.starts_with(start))
+            && (S3_PATHS.iter().any(|start| paths.iter().any(|path| path.starts_with(start)))
                 || parameters(query).any(|(name, _)| name == "session")))
 }
 
@@ -60,14 +69,18 @@ fn is_plain_form(head: &Parts, body: &[u8]) -> bool {
 
 type Table = &'static [(&'static str, &'static [&'static str])];
 
-const TARGET: &str = "x-amz-target";
+pub(super) const TARGET: &str = "x-amz-target";
+const ANY: &str = "*";
 /// These take their operation from a form.
 const QUERY_SERVICES: [&str; 3] = ["sts", "iam", "redshift"];
 const HARMLESS: [&str; 3] = ["getcalleridentity", "getaccesskeyinfo", "decodeauthorizationmessage"];
 /// A part of the name of each operation.
 #[rustfmt::skip]
 const OPERATIONS: Table = &[
+    // Other makers' stores have STS and IAM on their one endpoint, and may not check the service.
+    (ANY, &["assumerole", "getsessiontoken", "getfederationtoken", "createaccesskey", "getsessionendpoint"]),
     ("acm", &["credentials"]),
+    ("airflow-serverless", &["createairflowuiurl"]),
     ("cloudwatch", &["getspacecredentials", "getspacedataaccess"]),
     ("codepipeline", &["jobdetails", "pollforjobs"]),
     ("cognito-identity", &["getcredentials", "getopenidtoken"]),
@@ -80,19 +93,19 @@ const OPERATIONS: Table = &[
         "createaccesskey", "createservicespecific", "resetservicespecific", "createloginprofile",
         "updateloginprofile", "uploadsshpublickey",
     ]),
+    ("kinesisanalytics", &["presigned"]),
+    ("license-manager", &["createtoken", "getaccesstoken"]),
     ("lightsail", &["bucketaccesskey", "registrylogin", "getinstanceaccessdetails"]),
     ("redshift", &["getclustercredentials", "authtoken"]),
     ("redshift-serverless", &["getcredentials", "authtoken"]),
-    // Other makers' stores have STS on the same endpoint.
-    ("s3", &["assumerole", "getsessiontoken", "createaccesskey"]),
     ("sagemaker", &["presigned"]),
-    ("ssm", &["getaccesstoken"]),
+    ("ssm", &["getaccesstoken", "createactivation"]),
 ];
 /// A part of the path of each operation. `/` is all of a service.
 const PATH_PARTS: Table = &[
     ("account-access", &["/credentials"]),
     ("airflow", &["/clitoken", "/webtoken"]),
-    ("athena", &["/presigned-notebook-url"]),
+    ("athena", &["/presigned-notebook-url", "/endpoint"]),
     ("awsssoportal", &["/credentials"]),
     ("backup-external", &["/activation-credentials"]),
     (
@@ -103,11 +116,14 @@ const PATH_PARTS: Table = &[
     ("codeartifact", &["/authorization-token"]),
     ("connect", &["/user/federate"]),
     ("credentialbroker", &["/token"]),
-    ("datazone", &["/credentials", "/connections/"]),
+    ("datazone", &["/credentials", "/connections"]),
     ("deadline", &["-roles"]),
     ("eks-auth", &["/"]),
     ("emr-containers", &["/credentials"]),
+    ("emr-serverless", &["/endpoint"]),
+    ("iot", &["/keys-and-certificate", "/provisioning-claim"]),
     ("lakeformation", &["/assumedecoratedrole", "/gettemporary"]),
+    ("lambda", &["/auth-token", "/shell-auth-token"]),
     ("signin", &["/"]),
     ("sso-oauth", &["/"]),
 ];

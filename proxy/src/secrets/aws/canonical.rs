@@ -51,10 +51,15 @@ impl Authorization {
         let is_whole = fields.len() == 3
             && matches!(Vec::from_iter(scope.split('/'))[..], [_, _, _, "aws4_request"])
             && scope.split('/').all(is_code)
-            // A name that is repeated would multiply the work.
+            // A name that is repeated would multiply the work, and so would one in several cases.
+            && !signed_headers.iter().any(|it| it.contains(char::is_uppercase))
             && signed_headers.is_sorted_by(|a, b| a < b);
         let (key_id, scope, signature) = (key_id.into(), scope.into(), field("Signature=")?.into());
         is_whole.then_some(Self { key_id, scope, signed_headers, signature })
+    }
+
+    pub(super) fn covers(&self, header: &str) -> bool {
+        self.signed_headers.iter().any(|name| name == header)
     }
 
     pub(super) fn region(&self) -> &str {

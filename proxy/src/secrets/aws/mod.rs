@@ -6,6 +6,7 @@
 mod calls;
 mod canonical;
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
 use hyper::header::{AUTHORIZATION, DATE, HeaderMap, HeaderValue};
@@ -49,7 +50,11 @@ impl UncheckedSignature {
         let own = || all.iter().filter(|secret| secret.host.matches(host));
         let header = single(&head.headers, AUTHORIZATION.as_str()).unwrap_or_default();
         if let Some(authorization) = Authorization::parse(header) {
-            let secrets = Vec::from_iter(own().map(|it| (it.clone(), it.aws_role(all))));
+            let mut secrets = Vec::from_iter(own().map(|it| (it.clone(), it.aws_role(all))));
+            // Of those with one placeholder, the one for the narrowest host is used.
+            secrets.sort_by_cached_key(|(it, _)| {
+                (it.host.exact().is_none(), Reverse(it.host.to_string().len()))
+            });
             return Ok((!secrets.is_empty()).then_some(Self { authorization, secrets }));
         }
         let is_own = |text: &str| own().any(|secret| text.contains(&*secret.placeholder));
@@ -84,9 +89,10 @@ impl UncheckedSignature {
         let date = single(&head.headers, "x-amz-date").or(single(&head.headers, DATE.as_str()));
         let time = date.and_then(time_of);
         let date = time.map(|it| it.strftime(DATE_FORMAT).to_string()).unwrap_or_default();
+        let hash = hex::encode(Sha256::digest(body));
         let payloads = match single(&head.headers, PAYLOAD) {
             Some(declared) => vec![declared.to_owned()],
-            None => vec![hex::encode(Sha256::digest(body)), UNSIGNED.to_owned()],
+            None => vec![hash.clone(), UNSIGNED.to_owned()],
         };
         let found =
             payloads.into_iter().find_map(|it| Some((self.find_key(head, &date, &it)?, it)));
@@ -94,15 +100,19 @@ impl UncheckedSignature {
             let is_own = |(it, _): &(SecretConfig, _)| *it.placeholder == self.authorization.key_id;
             return if self.secrets.iter().any(is_own) { bad(NOT_OURS) } else { Ok(None) };
         };
-        let signs_host =
-            self.authorization.signed_headers.iter().any(|it| it == "host" || it == ":authority");
+        let covers = |header| self.authorization.covers(header);
+        let is_about_body =
+            calls::needs_body(&self.service(), head) && !self.service().starts_with("s3");
         if payload.starts_with("STREAMING-AWS4") {
             return bad(
                 "each chunk of its body is signed; have the client send an unsigned payload",
             );
-        } else if !signs_host {
-            // Whoever receives it could send it on to another host.
-            return bad("it does not cover the Host header");
+        } else if !(covers("host") || covers(":authority"))
+            || (head.headers.contains_key(calls::TARGET) && !covers(calls::TARGET))
+            || (is_about_body && payload != hash)
+        {
+            // Whoever receives it could use it for another host, or for another call.
+            return bad("it does not cover the host, or what names the operation");
         } else if time.is_none_or(|time| time.duration_since(now) > MAX_SKEW) {
             return bad("it has no date, or the sandbox's clock is more than 15 minutes ahead");
         }
@@ -195,8 +205,8 @@ impl Signature {
         new.signature = sign(&new.signing_key(secret.expose()), &text);
         head.headers.insert(AUTHORIZATION, sensitive(new.header().as_bytes())?);
         // An error may quote the signature, which would be good for a while without us.
-        let pattern = SecretPattern::literal(new.signature.as_bytes(), old.signature.as_bytes());
-        filled.patterns.push((Arc::clone(&key.name), pattern));
+        let patterns = SecretPattern::all_for(new.signature.as_bytes(), old.signature.as_bytes());
+        filled.patterns.extend(patterns.into_iter().map(|it| (Arc::clone(&key.name), it)));
         filled.names.push(key.name);
         Ok(())
     }

@@ -95,6 +95,26 @@ fn only_a_signature_that_a_placeholder_made_over_this_request_is_renewed() {
 }
 
 #[test]
+fn a_signature_covers_the_operation_that_was_judged() {
+    let other = hex::encode(Sha256::digest("Action=GetSessionToken"));
+    for declared in [&*other, UNSIGNED] {
+        let (body, headers) = ("Action=GetCallerIdentity", [(PAYLOAD, declared)]);
+        let outcome = renewed("a.example.test", signed("sts POST /", &headers, body, OURS), body);
+        assert_eq!(outcome.err(), Some(Reason::BadSignature));
+    }
+    let mut head = signed("ecr POST /", &[], "", OURS);
+    head.headers.insert(calls::TARGET, "ECR_V1.DescribeImages".parse().unwrap());
+    assert_eq!(renewed("a.example.test", head, "").err(), Some(Reason::BadSignature));
+    let header = |names| {
+        format!("{ALGORITHM} Credential=a/b/c/d/aws4_request,SignedHeaders={names},Signature=0")
+    };
+    assert_eq!(
+        ["a;b", "a;a", "A;a"].map(|it| Authorization::parse(&header(it)).is_some()),
+        [true, false, false]
+    );
+}
+
+#[test]
 fn the_key_is_never_sent_in_the_place_of_another_secret() {
     for host in ["a.example.test", "*.example.test"] {
         let swapped = signed("s3 GET /", &[], "", [OURS[1], OURS[0]]);
@@ -117,7 +137,9 @@ fn a_call_for_credentials_is_refused_however_it_is_named() {
         ("sts POST /?Action=GetCallerIdentity", &form, "a=b;action=GetFederationToken", false),
         ("sts POST /?Action=GetCallerIdentity", &target("STS.AssumeRole"), "", false),
         ("sts POST /?Action=GetCallerIdentity", &[("content-encoding", "gzip")], "x", false),
-        ("sts POST /?Action=GetCallerIdentity", &[(PAYLOAD, UNSIGNED)], "Action=AssumeRole", false),
+        ("x POST /", &form, "Action=GetFederationToken", false),
+        ("iam POST /", &form, "Action=UpdateAssumeRolePolicy", true),
+        ("gamelift POST /%00/service/GameLift/operation/GetComputeAccess", &[], "", false),
         ("iam POST /", &form, "Action=ListUsers", true),
         ("iam POST /", &form, "Action=Create%41ccessKey", false),
         ("ecr POST /", &target("ECR_V1.DescribeImages"), "{}", true),

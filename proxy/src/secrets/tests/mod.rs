@@ -17,7 +17,7 @@ use hyper::Response;
 use hyper::body::Frame;
 use hyper::header::{HeaderMap, HeaderName};
 use outgate_api::record::Event;
-use outgate_api::secret::{Usage, Value};
+use outgate_api::secret::{SecretPlace, Usage, Value};
 
 use super::report::Withheld;
 

@@ -103,3 +103,20 @@ fn only_what_we_can_read_is_offered() {
         SecretFixture::new().send(&[("range", "bytes=9-"), ("accept-encoding", "gzip")]).unwrap();
     assert_eq!(range.get("accept-encoding").unwrap(), "identity");
 }
+
+#[test]
+fn a_value_in_a_url_completes_no_escape_and_is_not_searched_for_other_placeholders() {
+    let places = vec![SecretPlace::Path, SecretPlace::Query(None)];
+    let usage = Usage { places, ..Usage::default() };
+    let own = SecretConfig { usage, ..SecretFixture::with_value("Abcdefgh-1").secrets.remove(0) };
+    let guess =
+        SecretConfig { name: "GUESS".into(), placeholder: "Abcdefgh".into(), ..own.clone() };
+    for (sent, expected) in [
+        ("/%2Fstand-in?k=a%20stand-in", "/%2FAbcdefgh-1?k=a%20Abcdefgh-1"),
+        ("/%stand-in?k=%4stand-in&j=%254stand-in", "/%stand-in?k=%4stand-in&j=%254stand-in"),
+    ] {
+        let mut uri = sent.parse().unwrap();
+        let names = url::fill(&[own.clone(), guess.clone()], &mut uri).unwrap();
+        assert_eq!((&*uri.to_string(), names.iter().any(|it| &**it == "GUESS")), (expected, false));
+    }
+}
