@@ -59,5 +59,4 @@ pub use requests::{Request, is_push, lenient_path, normal_path};
 pub use rule::Origin;
 pub use source::{Source, one_line_rule};
 pub use verdict::{Mode, Protocol, Reason, Verdict, scheme_defaults};
-pub use write::yaml_string;
-pub use yaml::{MAX_FILE_BYTES, from_yaml};
+pub use yaml::{MAX_FILE_BYTES, from_yaml, yaml_string};

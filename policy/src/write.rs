@@ -9,6 +9,7 @@ use crate::ports::Ports;
 use crate::read::VERSION;
 use crate::rule::{Effect, Rule};
 use crate::verdict::Mode;
+use crate::yaml::yaml_string;
 
 impl Policy {
     /// One file that says all that this policy does, in `mode`. With the policy's own mode it
@@ -69,15 +70,4 @@ fn write_rule(out: &mut String, rule: &Rule, effect: Effect) -> fmt::Result {
         return writeln!(out, "  - \"{short}\"");
     }
     write!(out, "  - {}\n{extras}", rule.keyed(&short))
-}
-
-/// A YAML string in printable ASCII, since YAML gives a meaning to some characters that JSON leaves
-/// bare.
-pub fn yaml_string(text: &str) -> String {
-    let escape = |character| match character {
-        '"' | '\\' => format!("\\{character}"),
-        ' '..='~' => character.to_string(),
-        _ => format!("\\U{:08x}", u32::from(character)),
-    };
-    format!("\"{}\"", text.chars().map(escape).collect::<String>())
 }

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::conditions::ValueSource;
 use super::{Conditions, HttpEntry, PathPattern, Pointer, Wildcard};
 use crate::body::{Call, CallKind, Format, JsonRef};
-use crate::write::yaml_string;
+use crate::yaml::yaml_string;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -4,10 +4,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::Wildcard;
+use super::{Pointer, ValuePattern};
 use crate::body::{JsonRef, Kind, passes_for, sets_key};
-use crate::errors::Flaw;
-use crate::write::yaml_string;
+use crate::yaml::yaml_string;
 
 /// All must hold. They are sorted.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -23,11 +22,6 @@ pub(crate) struct Condition {
     pub(crate) values: Vec<ValuePattern>,
 }
 
-/// A JSON pointer, as its unescaped tokens. The token `*` stands for every item, and `**` for any depth.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
-pub(crate) struct Pointer(pub(crate) Vec<String>);
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Demand {
@@ -37,15 +31,6 @@ pub(crate) enum Demand {
     Only,
     /// No value there may match.
     Not,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum ValuePattern {
-    Bool(bool),
-    /// As it was written.
-    Number(String),
-    Text(Wildcard),
 }
 
 /// Where the values come from.
@@ -183,112 +168,6 @@ impl Walk<'_> {
     fn step(&mut self) -> bool {
         self.steps = self.steps.saturating_sub(1);
         self.steps > 0
-    }
-}
-
-impl ValuePattern {
-    /// `is_plain` says that it was written without quotes.
-    pub(crate) fn new(text: &str, is_plain: bool) -> Self {
-        match text {
-            "true" | "True" | "TRUE" if is_plain => Self::Bool(true),
-            "false" | "False" | "FALSE" if is_plain => Self::Bool(false),
-            _ if is_plain && text.parse::<serde_json::Number>().is_ok() => {
-                Self::Number(text.into())
-            }
-            _ => Self::Text(Wildcard::new(text)),
-        }
-    }
-
-    /// Whether it matches exactly. The string `"false"` is true to many servers.
-    fn lists(&self, value: Kind) -> bool {
-        match (self, value) {
-            (Self::Bool(own), Kind::Bool(value)) => *own == value,
-            (Self::Number(own), Kind::Text(value)) => own == value,
-            (Self::Number(own), Kind::Number(value)) => match (own.parse(), value.as_i128()) {
-                (Ok::<i128, _>(own), Some(value)) => own == value,
-                _ => own.parse().ok() == value.as_f64(),
-            },
-            (Self::Text(own), Kind::Text(value)) => own.lists(value),
-            (Self::Text(own), _) => own.is_any(),
-            (Self::Bool(_) | Self::Number(_), _) => false,
-        }
-    }
-
-    /// Whether it matches for a server that converts between types.
-    fn catches(&self, value: Kind) -> bool {
-        match (self, value) {
-            (Self::Bool(own), value) => !matches!(value, Kind::Bool(other) if other != *own),
-            (Self::Number(own), Kind::Number(value)) => own.parse().ok() == value.as_f64(),
-            (Self::Number(own), Kind::Text(value)) => own.parse::<f64>() == value.trim().parse(),
-            (Self::Number(_), _) => false,
-            (Self::Text(own), Kind::Text(value)) => own.catches(value),
-            (Self::Text(own), Kind::Number(value)) => own.catches(&value.to_string()),
-            (Self::Text(own), Kind::Bool(value)) => own.catches(&value.to_string()),
-            (Self::Text(own), _) => own.is_any(),
-        }
-    }
-
-    fn includes(&self, other: &Self) -> bool {
-        match (self, other) {
-            (Self::Text(own), Self::Text(other)) => own.includes(other),
-            (Self::Text(own), _) => own.is_any(),
-            _ => self == other,
-        }
-    }
-
-    /// One value that it matches.
-    pub(crate) fn sample(&self) -> serde_json::Value {
-        match self {
-            Self::Bool(value) => (*value).into(),
-            Self::Number(text) => text.parse().unwrap_or_default(),
-            Self::Text(pattern) => pattern.sample().into(),
-        }
-    }
-}
-
-impl TryFrom<String> for Pointer {
-    type Error = Flaw;
-
-    fn try_from(text: String) -> Result<Self, Flaw> {
-        let Some(tokens) = text.strip_prefix('/') else {
-            let guess = text.trim_start_matches(['$', '.']).replace("[*]", "/*").replace('.', "/");
-            return Err(Flaw::new(format!("`{text}` is not a JSON pointer"))
-                .help(format!("start it with a slash, as in /{guess}")));
-        };
-        let unescape = |token: &str| {
-            // In a `not`, a pointer that leads nowhere would refuse nothing.
-            if token.is_empty()
-                || (!["*", "**"].contains(&token) && token.contains(['*', '[', ']']))
-            {
-                return Err(Flaw::new(format!(
-                    "`{text}` has an empty step, a `[` or part of a `*`"
-                ))
-                .help("each step is one key, or * for every item, as in /tools/*/type"));
-            }
-            if !token.split('~').skip(1).all(|rest| rest.starts_with(['0', '1'])) {
-                return Err(Flaw::new("in a JSON pointer, `~` is written ~0, and `/` is ~1"));
-            }
-            Ok(token.replace("~1", "/").replace("~0", "~"))
-        };
-        let tokens: Vec<_> = tokens.split('/').map(unescape).collect::<Result<_, _>>()?;
-        let mut deep = tokens.iter().skip_while(|token| *token != "**").skip(1).peekable();
-        let is_key = |token: &&String| !token.contains('*') && token.parse::<usize>().is_err();
-        if text.contains("**") && (!deep.peek().is_some_and(is_key) || deep.any(|it| it == "**")) {
-            return Err(Flaw::new("a pointer can have one `**`, and a key must follow it"));
-        }
-        Ok(Self(tokens))
-    }
-}
-
-impl From<Pointer> for String {
-    fn from(pointer: Pointer) -> Self {
-        pointer.to_string()
-    }
-}
-
-impl fmt::Display for Pointer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.iter().try_for_each(|it| write!(f, "/{}", it.replace('~', "~0").replace('/', "~1")))
     }
 }
 

@@ -6,22 +6,24 @@ mod git;
 mod glob;
 mod http;
 mod listing;
+mod pointer;
 mod readings;
+mod value;
 mod wildcard;
 
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::calls::{CallEntry, CallPattern};
-pub(crate) use self::conditions::{
-    Condition, Conditions, Demand, Pointer, ValuePattern, ValueSource,
-};
+pub(crate) use self::conditions::{Condition, Conditions, Demand, ValueSource};
 pub use self::git::is_push;
 pub(crate) use self::git::{GitEntry, GitService};
 pub(crate) use self::glob::{Escape, Glob};
 pub(crate) use self::http::{HttpEntry, PathPattern, method};
 pub(crate) use self::listing::Listing;
+pub(crate) use self::pointer::Pointer;
 pub(crate) use self::readings::Readings;
 pub use self::readings::{lenient_path, normal_path};
+pub(crate) use self::value::ValuePattern;
 pub(crate) use self::wildcard::Wildcard;
 use crate::body::{Body, Format};
 

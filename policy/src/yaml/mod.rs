@@ -1,5 +1,6 @@
 //! YAML as people save it. No other module knows which parser reads it.
 
+mod quote;
 mod recover;
 mod settings;
 mod syntax;
@@ -7,6 +8,7 @@ mod tree;
 
 use std::borrow::Cow;
 
+pub use self::quote::yaml_string;
 pub use self::settings::from_yaml;
 use self::tree::ParseError;
 pub(crate) use self::tree::{Node, Value, parse};

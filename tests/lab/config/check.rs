@@ -16,7 +16,10 @@ fn whatever_stops_the_daemon_is_found_by_the_check_and_by_doctor() -> Result<()>
         ("upstream_ca: absent.pem", "absent.pem"),
         ("{ca_cert: absent.pem, ca_key: absent.key}", "absent"),
         ("{upstream_proxy: 'http://192.0.2.1:3128', upstream_proxy_credentials: absent}", "absent"),
-        ("secrets: [{name: KEY, host: '*.test', file: key}]", "cannot contain `*`"),
+        (
+            "secrets: [{name: KEY, host: '*.a.test', file: key}]",
+            "only AWS keys may have a wildcard",
+        ),
         ("group: no-such-group", "no-such-group"),
         ("metrics: '127.0.0.1:9464'", "Address already in use"),
     ] {

@@ -77,7 +77,7 @@ fn the_config_says_where_its_secret_goes_and_a_caller_cannot() -> Result<()> {
     fs::write(lab.path("key"), VALUE)?;
     live::write_config(
         &lab,
-        &format!("secrets: [{{name: KEY, host: {GOOD}, file: key, in: query}}]"),
+        format!("secrets: [{{name: KEY, host: {GOOD}, file: key, in: query}}]"),
     )?;
     let daemon = lab.daemon(&["--upstream-ca", &lab.path("shared/ca.pem").to_string_lossy()])?;
     let script = format!("curl -sS https://{GOOD}/?key=$KEY");

@@ -9,8 +9,18 @@ fn only_its_host_gets_the_value_and_a_placeholder_that_stays_is_recorded() {
     let filled = format!("Bearer {VALUE}");
     for (to, line, sent, why) in [
         ((HOST, true), "GET /", filled.as_str(), None),
-        ((HOST, true), "GET /?key=stand-in", &filled, Some("not the path or the query")),
-        ((HOST, true), "GET /botstand-in/send", &filled, Some("not the path or the query")),
+        (
+            (HOST, true),
+            "GET /?key=stand-in",
+            &filled,
+            Some("not the path or the query, without in=path or in=query"),
+        ),
+        (
+            (HOST, true),
+            "GET /botstand-in/send",
+            &filled,
+            Some("not the path or the query, without in=path or in=query"),
+        ),
         ((HOST, false), "GET /", "Bearer stand-in", Some("only over HTTPS")),
         (("a.api.example.test", true), "GET /", "Bearer stand-in", Some(HOST)),
     ] {
