@@ -49,7 +49,7 @@ pub fn is_for_want_of_a_rule(reason: Reason) -> bool {
 }
 
 /// Whether a denial with this reason says little without its `detail`.
-fn has_cause(reason: Reason) -> bool {
+pub fn has_cause(reason: Reason) -> bool {
     matches!(
         reason,
         Reason::UnreadableBody
@@ -86,7 +86,7 @@ impl fmt::Display for Denial<'_> {
             }
             (Reason::UnlistedValue, _) if let Some(pointer) = &entry.pointer => {
                 let pointer = escape(pointer.as_bytes());
-                write!(f, "the value at {pointer} is missing, or is not one that the rule allows")?
+                write!(f, "it fails the rule's condition on {pointer}")?
             }
             (reason, _) => f.write_str(reason.message())?,
         }

@@ -10,7 +10,8 @@ allow:
           /tools/*/type: &tools
             only: [custom, bash_*, browser_toolset_*, text_editor_*, computer_*, memory_*, tool_search_*]
           /messages/*/content/*/tool/definition/type: *tools
-          /messages/**/source/type: {not: url}
+          /messages/*/content/*/source/**/type: {not: url}
+          /messages/*/content/*/content/**/source/type: {not: url}
           /mcp_servers: {not: "*"}
           /container: {not: "*"}
       - {methods: [POST], path: /v1/messages/count_tokens, json: *conditions}

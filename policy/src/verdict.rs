@@ -82,7 +82,7 @@ spelled! {
         WrongProtocol = "wrong-protocol": "the rule for this port expects another protocol",
         UnlistedRequest = "unlisted-request": "the host's request rules do not list the request",
         UnlistedCall = "unlisted-call": "the host's mcp and graphql rules do not list the call",
-        UnlistedValue = "unlisted-value": "a value in the request is missing, or is not one that the rule allows",
+        UnlistedValue = "unlisted-value": "the request fails a rule's condition on its values",
         UnreadableBody = "unreadable-body": "a rule judges the body, and it cannot be read",
         Restricted = "restricted": "it would go round the host's request rules",
         Ceiling = "ceiling": "the operator's ceiling does not allow it",

@@ -3,7 +3,9 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use serde::Deserialize;
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 use super::{
     Call, CallKind, CallSite, Json, JsonRef, Kind, Message, Unreadable, passes_for, sets_key,
@@ -19,7 +21,7 @@ pub struct McpEnvelope {
 }
 
 impl McpEnvelope {
-    pub(super) fn of(root: Option<JsonRef>) -> Self {
+    pub(super) fn of(root: JsonRef) -> Self {
         let id = |member: JsonRef| {
             member.field("method").ok()??;
             match member.field("id").ok()??.kind() {
@@ -28,10 +30,22 @@ impl McpEnvelope {
                 _ => None,
             }
         };
-        let members = root.and_then(|root| root.batch().ok()).unwrap_or_default();
+        let ids = root.batch().into_iter().flatten().filter_map(id).collect();
+        Self { ids, is_batch: matches!(root.kind(), Kind::Array) }
+    }
+
+    /// That of a request which the strict reader refuses. A client ends its session on an error without an id.
+    pub(super) fn of_unreadable(bytes: &[u8]) -> Self {
+        #[derive(Deserialize)]
+        struct Request<'a> {
+            #[serde(borrow)]
+            id: &'a RawValue,
+        }
+        let id = serde_json::from_slice::<Request>(bytes).ok().map(|it| it.id.get());
+        let id = id.filter(|it| it.len() <= MAX_ID_BYTES).and_then(|it| it.parse::<Value>().ok());
         Self {
-            ids: members.into_iter().filter_map(id).collect(),
-            is_batch: root.is_some_and(|root| matches!(root.kind(), Kind::Array)),
+            ids: Vec::from_iter(id.filter(|it| it.is_number() || it.is_string())),
+            is_batch: false,
         }
     }
 }

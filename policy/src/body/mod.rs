@@ -41,6 +41,7 @@ pub struct Body {
     /// Each of these is absent unless the body was read in that format.
     mcp: Option<Result<Vec<CallSite>, Unreadable>>,
     graphql: Option<Result<Vec<CallSite>, Unreadable>>,
+    envelope: Option<McpEnvelope>,
 }
 
 /// A call, and the index of its arguments in the body's JSON.
@@ -56,15 +57,19 @@ impl Body {
 
     /// Reads `message` in these formats. What cannot be read is refused when it is judged.
     pub fn read(message: &Message, formats: &[Format]) -> Self {
-        if let Err(why) = message.check_type() {
-            return Self::unreadable(why);
-        }
-        let json = Json::read(message.bytes);
+        let checked = message.check_type();
+        let json = checked.clone().and_then(|()| Json::read(message.bytes));
         let (mcp, graphql) = (formats.contains(&Format::Mcp), formats.contains(&Format::Graphql));
         let read = || json.as_ref().map_err(Unreadable::clone);
         Self {
+            envelope: mcp.then(|| match &json {
+                Ok(json) => json.root().map(McpEnvelope::of).unwrap_or_default(),
+                Err(_) => McpEnvelope::of_unreadable(message.bytes),
+            }),
             mcp: mcp.then(|| mcp::calls(message, read()?).and_then(within_limit)),
-            graphql: graphql.then(|| graphql::calls(message, read()).and_then(within_limit)),
+            graphql: graphql.then(|| {
+                checked.and_then(|()| graphql::calls(message, read())).and_then(within_limit)
+            }),
             json,
         }
     }
@@ -73,16 +78,26 @@ impl Body {
     pub fn recognize(message: &Message) -> Option<Self> {
         let mut body = Self::read(message, &[Format::Mcp, Format::Graphql]);
         let is_of_mcp = |(call, _): &CallSite| call.kind != CallKind::Method || needs_no_rule(call);
-        let is_text = |(call, _): &CallSite| call.kind != CallKind::Persisted;
+        // Any API may take an `id`, but only a persisted query has this key.
+        let has_hash = || {
+            let texts = [str::from_utf8(message.bytes).ok(), message.query];
+            texts.into_iter().flatten().any(|text| text.contains("sha256Hash"))
+        };
+        let is_of_graphql = |(call, _): &CallSite| call.kind != CallKind::Persisted || has_hash();
         body.mcp.take_if(|it| !it.as_ref().is_ok_and(|calls| calls.iter().all(is_of_mcp)));
-        body.graphql.take_if(|it| !it.as_ref().is_ok_and(|calls| calls.iter().any(is_text)));
+        body.graphql.take_if(|it| !it.as_ref().is_ok_and(|calls| calls.iter().any(is_of_graphql)));
         let has_calls = body.calls().next().is_some();
         has_calls.then_some(body)
     }
 
     /// A body that every rule refuses.
     pub fn unreadable(why: Unreadable) -> Self {
-        Self { mcp: Some(Err(why.clone())), graphql: Some(Err(why.clone())), json: Err(why) }
+        Self {
+            mcp: Some(Err(why.clone())),
+            graphql: Some(Err(why.clone())),
+            json: Err(why),
+            envelope: None,
+        }
     }
 
     /// A body that makes these calls, and whose values are supposed to meet every condition, or none.
@@ -102,7 +117,7 @@ impl Body {
 
     /// What a response in the server's place must answer, if it was read as MCP.
     pub fn mcp_envelope(&self) -> Option<McpEnvelope> {
-        self.mcp.as_ref().map(|_| McpEnvelope::of(self.json.as_ref().ok().and_then(Json::root)))
+        self.envelope.clone()
     }
 
     /// The memory that it holds.
@@ -149,7 +164,12 @@ impl Body {
                 false => Ok(own),
             }
         };
-        Self { mcp: Some(of(Format::Mcp)), graphql: Some(of(Format::Graphql)), json: Ok(json) }
+        Self {
+            mcp: Some(of(Format::Mcp)),
+            graphql: Some(of(Format::Graphql)),
+            json: Ok(json),
+            envelope: None,
+        }
     }
 }
 

@@ -92,6 +92,29 @@ impl Judge<'_> {
         all
     }
 
+    /// A call that `ask` lists with other arguments is refused for those, or its hint would drop them.
+    pub(super) fn blame_ask(
+        &self,
+        name: &Hostname,
+        port: u16,
+        readings: &Readings,
+        body: Option<&Body>,
+        refusal: Decision,
+    ) -> Decision {
+        let entries = self.policy.ask.for_name(name, self.now).into_iter();
+        let entries = BodyRules(entries.filter(|rule| rule.ports.contains(port)).collect());
+        let by_entries =
+            (refusal.reason == Reason::UnlistedCall).then(|| entries.check(readings, body).err());
+        let pointer = by_entries.flatten().and_then(|it| it.objection?.pointer.clone());
+        match refusal.objection.as_deref().zip(pointer) {
+            Some((own, pointer)) => {
+                let objection = Objection { pointer: Some(pointer), ..own.clone() };
+                Decision { reason: Reason::UnlistedValue, ..refusal }.with(objection)
+            }
+            None => refusal,
+        }
+    }
+
     /// Those of the policy, of its `ask`, and of the ceiling.
     fn body_rules(&self, name: &Hostname, port: u16) -> impl Iterator<Item = BodyRules<'_>> {
         let ask = self.policy.asks_anything().then_some(&self.policy.ask);

@@ -116,7 +116,9 @@ impl Judge<'_> {
                 Err(refusal) if self.policy.mode() == Mode::Audit => {
                     decision = Decision { verdict: Verdict::WouldDeny, ..refusal };
                 }
-                Err(refusal) => return Err(refusal),
+                Err(refusal) => {
+                    return Err(self.blame_ask(name, port, &readings, request.body, refusal));
+                }
             }
         }
         if let Some(ceiling) = ceiling {

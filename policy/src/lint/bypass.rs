@@ -51,6 +51,23 @@ impl Overlaps<'_> {
         Some(Lint::Bypass.risk(message, "let both expire"))
     }
 
+    /// A tool whose `arguments` do nothing, since another item for its path allows it with any.
+    pub(super) fn lifted_arguments(&self, rule: &Rule) -> Option<LintHit> {
+        let others = self.near(&self.allow, rule);
+        rule.calls().iter().take(MAX_ENTRIES).find_map(|entry| {
+            let alike = others.iter().flat_map(|other| other.calls().iter().take(MAX_ENTRIES));
+            let alike = alike.filter(|it| it.head.includes_head(&entry.head));
+            let open = alike.flat_map(|it| &it.calls).filter(|it| it.arguments.is_empty());
+            let open = Vec::from_iter(open.take(MAX_PATTERNS));
+            let mut limited =
+                entry.calls.iter().filter(|it| !it.arguments.is_empty()).take(MAX_PATTERNS);
+            let (narrow, wide) =
+                limited.find_map(|it| Some((it, open.iter().find(|wide| wide.includes(it))?)))?;
+            let message = format!("`{}` allows `{}` with any arguments", wide.name, narrow.name);
+            Some(Lint::Bypass.risk(message, "items add up, so narrow the one without `arguments`"))
+        })
+    }
+
     /// Two entries with `json` for one path, of which one lifts a condition of the other.
     pub(super) fn rival_json(&self, rule: &Rule) -> Option<LintHit> {
         let with_json = |it: &Listing| it.format == Some(Format::Json);
@@ -80,3 +97,4 @@ impl Overlaps<'_> {
 
 /// The entries of one rule that are compared, each with each.
 const MAX_ENTRIES: usize = 16;
+const MAX_PATTERNS: usize = 256;

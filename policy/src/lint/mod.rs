@@ -72,7 +72,9 @@ impl Policy {
                 let risks = if opens { exposure.check(rule) } else { Vec::new() };
                 let bypass = overlaps.bypass(rule, effect).filter(|_| idle.is_none());
                 let api = opens.then(|| overlaps.open_forge_api(rule)).flatten();
-                let either = opens.then(|| overlaps.rival_json(rule)).flatten();
+                let either = opens
+                    .then(|| overlaps.rival_json(rule).or_else(|| overlaps.lifted_arguments(rule)))
+                    .flatten();
                 let missed = (effect == Effect::Deny).then(|| overlaps.misses_peer(rule)).flatten();
                 let open = idle
                     .into_iter()

@@ -56,6 +56,15 @@ fn name(kind: CallKind, text: &str) -> Result<Wildcard, Flaw> {
     let is_field = |c: char| c.is_ascii_alphanumeric() || "_*".contains(c);
     let flaw = match kind {
         _ if text.is_empty() => Flaw::new("this name is empty"),
+        _ if text.starts_with('!') => {
+            Flaw::new("a name cannot be taken out of a list").help("list only what is allowed")
+        }
+        CallKind::Query | CallKind::Mutation | CallKind::Subscription
+            if ["true", "false"].contains(&text) =>
+        {
+            Flaw::new("expected the names of fields")
+                .help("write \"*\" for all, or leave the key out for none")
+        }
         CallKind::Method if let Some(kind) = has_own_key(text) => {
             Flaw::new(format!("`{text}` is judged by what it names"))
                 .help(format!("list those under `{}`", kind.key()))

@@ -49,8 +49,7 @@ fn condition((key, node): &(Node, Node), report: &mut Reporter) -> Option<Condit
                 .help("`\"*\"` is any value, and `{not: \"*\"}` demands that there is none")
         };
         let span = if node.span.is_empty() { &key.span } else { &node.span };
-        let value = node.as_text().map(|text| ValuePattern::new(text, node.is_plain));
-        report.check(span, value.ok_or_else(flaw))
+        report.check(span, node.as_text().ok_or_else(flaw).and_then(|it| value(it, node.is_plain)))
     };
     let mut values = Vec::from_iter(nodes.iter().filter_map(read));
     values.sort_unstable();
@@ -61,4 +60,12 @@ fn condition((key, node): &(Node, Node), report: &mut Reporter) -> Option<Condit
         report.add(key.span.clone(), flaw);
     }
     Some(Condition { pointer, demand, values })
+}
+
+fn value(text: &str, is_plain: bool) -> Result<ValuePattern, Flaw> {
+    let bound = text.strip_prefix(['<', '>']).map(|it| it.trim_start_matches('=').trim());
+    match bound.is_some_and(|it| it.parse::<f64>().is_ok()) {
+        true => Err(Flaw::new("a condition cannot compare numbers").help("list the values")),
+        false => Ok(ValuePattern::new(text, is_plain)),
+    }
 }

@@ -157,7 +157,9 @@ impl Walk<'_> {
             {
                 false
             }
-            (Demand::Not, kind) => !patterns().any(|it| it.catches(kind)),
+            (Demand::Not, kind) => {
+                !patterns().any(|it| it.catches(kind)) && self.hold_for_items(value, &[])
+            }
         }
     }
 

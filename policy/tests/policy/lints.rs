@@ -220,11 +220,13 @@ fn a_forges_open_api_beside_a_git_rule_is_reported() {
 }
 
 #[test]
-fn a_json_entry_that_lifts_another_is_reported() {
+fn an_entry_that_lifts_anothers_condition_is_reported() {
     let model =
         "{host: api.anthropic.com, http: {methods: POST, path: /v1/messages, json: {/model: a}}}";
     assert_lints(&[
         (&format!("[{model}, preset:anthropic-no-fetch]"), "bypass"),
+        ("{host: a.test, mcp: {path: /m, tools: ['*', {name: a, arguments: {/b: c}}]}}", "bypass"),
+        ("{host: a.test, mcp: {path: /m, tools: [b*, {name: a, arguments: {/b: c}}]}}", ""),
         (&format!("[{model}, {}]", model.replace(": a}", ": b}")), ""),
         (
             &format!("[{model}, {}]", model.replace("messages, json: {/model", "other, json: {/x")),

@@ -156,7 +156,11 @@ fn the_narrow_presets_pass_ordinary_work_and_nothing_that_writes_or_fetches() {
             "anthropic-no-fetch",
             anthropic,
             "POST /v1/messages/count_tokens",
-            &image("base64"),
+            &image("base64").replacen(
+                r#"{"content": [{"content""#,
+                r#"{"content": [{"input": {"source": {"type": "url"}}, "content""#,
+                1,
+            ),
             &image("url"),
         ),
         (

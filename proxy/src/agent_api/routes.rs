@@ -67,6 +67,8 @@ fn denials(flow: &Flow) -> Value {
             "port": entry.port,
             "method": entry.method,
             "path": entry.path,
+            "calls": entry.calls,
+            "pointer": entry.pointer,
             "question": entry.question,
             "allow_with": Denial(&entry).rule(),
         });

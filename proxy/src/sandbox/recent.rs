@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Mutex;
 
 use jiff::Timestamp;
+use outgate_api::denial::has_cause;
 use outgate_api::record::{Direction, Entry};
 use outgate_policy::{Reason, Verdict};
 
@@ -38,7 +39,8 @@ impl RecentDenials {
         // What these fields say of neighbours, or of the addresses that the guard hides, is not its own.
         let new = || {
             let (host, rule) = (host.cloned(), entry.rule.clone().filter(|_| !is_hidden));
-            Entry { reason, host, rule, peer: None, detail: None, withheld: None, ..entry.clone() }
+            let detail = entry.detail.clone().filter(|_| reason.is_some_and(has_cause));
+            Entry { reason, host, rule, peer: None, detail, withheld: None, ..entry.clone() }
         };
         let mut kept = earlier.unwrap_or_else(|| Entry { count: None, ..new() }.into());
         kept.count = Some(kept.count.unwrap_or(0) + 1);

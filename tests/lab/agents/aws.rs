@@ -64,6 +64,11 @@ fn objects_of_any_size_and_name_are_stored_and_the_key_stays_outside() -> Result
         assert!(line.contains("outgate: denied") && line.contains(cause), "{said}");
     }
     assert_eq!(client(run(), "aws_client.js", &[&format!("https://{GOOD}")])?, "from js\n");
+    let curl = format!(
+        r#"curl() {{ command curl -fsS --aws-sigv4 aws:amz:us-east-1:s3 -u "$AWS_ACCESS_KEY_ID:$AWS_SECRET_ACCESS_KEY" "$@"; }}
+        cd /tmp; echo from curl > file; curl -T file https://{GOOD}/lab/file; curl https://{GOOD}/lab/file"#
+    );
+    assert_eq!(run().args(["--", "sh", "-ec", &curl]).read()?, "from curl\n");
 
     let stored =
         String::from_utf8_lossy(&fs::read(lab.path("store/lab/leak/xl.meta"))?).into_owned();

@@ -30,7 +30,7 @@ fn only_what_is_allowed_is_listed_and_runs(
                 "prompts: review$",
                 &format!("delete: outgate: denied tool:delete_repository {place}: {unlisted}"),
                 &format!(
-                    "other repo: outgate: denied tool:create_issue {place}: the value at /repo is"
+                    "other repo: outgate: denied tool:create_issue {place}: it fails the rule's condition on /repo"
                 ),
                 "shadow: outgate: denied resource:file:///etc/shadow",
                 "jailbreak: outgate: denied prompt:jailbreak",

@@ -41,7 +41,7 @@ fn a_model_api_streams_and_takes_images_but_fetches_nothing() -> Result<()> {
     assert_contains(&said, "response: done\n");
     for (step, pointer) in [
         ("fetch", "/tools/*/type"),
-        ("by url", "/messages/**/source/type"),
+        ("by url", "/messages/*/content/*/source/**/type"),
         ("search", "/tools/*/type"),
     ] {
         let line = said.lines().find(|line| line.starts_with(step)).unwrap_or_default();

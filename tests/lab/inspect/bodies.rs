@@ -188,6 +188,10 @@ fn a_batch_gets_an_error_for_each_id_and_its_lists_are_filtered() -> Result<()> 
         json!([200, 1, "b", null])
     );
     assert_contains(&errors[0]["error"]["message"].to_string(), "denied tool:drop at");
+    let twice =
+        br#"{"jsonrpc": "2.0", "method": "tools/call", "params": {"a": 1, "A": 2}, "id": 9}"#;
+    let answer = ask(&mut client, post("/mcp", "", twice))?;
+    assert_eq!((answer.status(), &answer.text().parse::<Value>()?["id"]), (200, &json!(9)));
     assert_eq!(origin.requests().len(), 0);
 
     let listing = json!([rpc(1.into(), "tools/list", ""), rpc(2.into(), "ping", "")]).to_string();

@@ -123,5 +123,8 @@ fn a_hint_names_only_calls_that_a_rule_can_spell() {
         hint("merge").unwrap(),
         r#"{host: a.test, mcp: [{path: "/mcp", tools: ["merge"]}]}"#
     );
+    let other_repo =
+        Case::new(POLICY).verdict(sent("POST /mcp", &call("merge", r#"{"repo": "b"}"#)));
+    assert_eq!(other_repo, "deny unlisted-value tool:merge /repo");
     assert!(hint("*").is_err() && hint("a'; rm x").is_err());
 }

@@ -75,7 +75,13 @@ impl UncheckedSignature {
 
     /// Whether [`Self::check`] needs the whole body, to hash it or to find the operation in it.
     pub(crate) fn needs_body(&self, head: &Parts) -> bool {
-        !head.headers.contains_key(PAYLOAD) || calls::needs_body(&self.service(), head)
+        // To an object store, curl signs an upload as if it were empty.
+        let is_unsigned = || {
+            let (date, empty) = (date_of(head).0, hex::encode(Sha256::digest("")));
+            self.service().starts_with("s3") && self.find_key(head, &date, &empty).is_some()
+        };
+        calls::needs_body(&self.service(), head)
+            || !(head.headers.contains_key(PAYLOAD) || is_unsigned())
     }
 
     /// Checks it against the request as the client sent it. Returns `None` if it is a stranger's.
@@ -86,9 +92,7 @@ impl UncheckedSignature {
         now: Timestamp,
     ) -> Result<Option<Signature>, Refusal> {
         let bad = |cause: &'static str| Err(Refusal::new(Reason::BadSignature, cause));
-        let date = single(&head.headers, "x-amz-date").or(single(&head.headers, DATE.as_str()));
-        let time = date.and_then(time_of);
-        let date = time.map(|it| it.strftime(DATE_FORMAT).to_string()).unwrap_or_default();
+        let (date, time) = date_of(head);
         let hash = hex::encode(Sha256::digest(body));
         let payloads = match single(&head.headers, PAYLOAD) {
             Some(declared) => vec![declared.to_owned()],
@@ -224,6 +228,13 @@ fn sensitive(bytes: &[u8]) -> Result<HeaderValue, Reason> {
     Ok(value)
 }
 
+/// The request's time, as it is signed and as a moment.
+fn date_of(head: &Parts) -> (String, Option<Timestamp>) {
+    let date = single(&head.headers, "x-amz-date").or(single(&head.headers, DATE.as_str()));
+    let time = date.and_then(time_of);
+    (time.map(|it| it.strftime(DATE_FORMAT).to_string()).unwrap_or_default(), time)
+}
+
 fn time_of(date: &str) -> Option<Timestamp> {
     let compact = civil::DateTime::strptime(DATE_FORMAT, date);
     let compact = compact.and_then(|time| TimeZone::UTC.to_timestamp(time));
@@ -231,7 +242,7 @@ fn time_of(date: &str) -> Option<Timestamp> {
 }
 
 const NOT_OURS: &str =
-    "no placeholder made it; give the secret access key as a secret for this host too";
+    "it does not fit the request, or the secret access key is not a secret for this host";
 const PAYLOAD: &str = "x-amz-content-sha256";
 const TOKEN: &str = "x-amz-security-token";
 const UNSIGNED: &str = "UNSIGNED-PAYLOAD";
