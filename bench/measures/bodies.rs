@@ -17,7 +17,8 @@ use crate::table::Row;
 pub(super) fn measure(setup: &Setup) -> Result<Vec<Row>> {
     let lab = setup.lab()?;
     let (_origin, address) = nginx::origin(&lab, 443)?;
-    fs::write(lab.path("config.yaml"), "upstream_ca: cert.pem")?;
+    // Many rounds would spend the default share.
+    fs::write(lab.path("config.yaml"), "{upstream_ca: cert.pem, journal_share: 2 GB}")?;
     let gateway = Gateway::start(&lab)?;
     let attach = |name: &str, subnet, lists: &str| {
         let guest = setup.guest(&lab, name, subnet)?;

@@ -85,6 +85,14 @@ fn stored_forms_do_not_change() {
 }
 
 #[test]
+fn the_stored_form_of_body_rules_does_not_change() {
+    let compiled = policy(include_str!("../fixtures/bodies.yaml"));
+    let stored: Value = serde_json::from_str(include_str!("../fixtures/bodies.json")).unwrap();
+    assert_eq!(serde_json::to_value(&compiled).unwrap(), stored);
+    assert_eq!(serde_json::from_value::<Policy>(stored).unwrap().hash(), compiled.hash());
+}
+
+#[test]
 fn a_truncated_file_is_blank_but_an_empty_list_is_not() {
     let is_blank = |text: &str| Source::file("a", text.as_bytes()).unwrap().is_blank();
     assert!(["", "\u{feff}", "# owner: us\n\n---\n"].into_iter().all(is_blank));
