@@ -106,3 +106,38 @@ fn a_learned_policy_allows_the_same_run_and_replays_it() -> Result<()> {
     assert_no_value_is_recorded(&lab);
     Ok(())
 }
+
+#[test]
+fn a_policy_learned_on_the_transport_of_2024_filters_its_stream() -> Result<()> {
+    let lab = lab()?;
+    let server = Server::of_script(&lab, "mcp_server.py", &["sse"])?;
+    let (file, url) = (lab.path("learned.yaml"), format!("https://{GOOD}/sse"));
+    let learn = lab.run_inspected().args(["--inspect", GOOD, "--learn"]).arg(&file);
+    client(learn, "mcp_client.js", &[&url, "legacy"])?;
+    assert_contains(&server.take_calls().join(" "), "delete_repository");
+
+    fs::write(&file, fs::read_to_string(&file)?.replace("delete_repository, ", ""))?;
+    let said =
+        client(lab.run_inspected().arg("--policy").arg(&file), "mcp_client.js", &[&url, "legacy"])?;
+    assert_contains(&said, "tools: search_code create_issue\n");
+    assert!(!server.take_calls().join(" ").contains("delete_repository"));
+    Ok(())
+}
+
+#[test]
+fn replay_decides_a_call_unless_its_own_conditions_changed() -> Result<()> {
+    let lab = lab()?;
+    let _server = Server::of_script(&lab, "mcp_server.py", &["json"])?;
+    let url = format!("https://{GOOD}/mcp");
+    client(lab.run_inspected().args(["--allow", RULE]), "mcp_client.js", &[&url, "legacy"])?;
+    for (from, to, is_undecided) in [
+        ("search_*,", "search_*, {name: another, arguments: {/a: b}},", false),
+        ("acme/app", "acme/site", true),
+    ] {
+        let file = lab.path("new.yaml");
+        live::write_policy(&lab, &file, &format!("allow: {}", RULE.replace(from, to)))?;
+        let said = live::outgate(&lab, &["policy", "replay", &file.to_string_lossy()])?;
+        assert_eq!(said.contains("judges values of the body"), is_undecided, "{said}");
+    }
+    Ok(())
+}

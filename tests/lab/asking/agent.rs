@@ -140,3 +140,23 @@ fn what_cannot_be_asked_is_refused_with_its_cause_and_all_is_bounded() -> Result
         .wait_for(&json!({"host": "outgate.internal", "reason": "connection-limit"}))?;
     Ok(())
 }
+
+#[test]
+fn a_denial_names_the_call_and_the_pointer_but_no_value() -> Result<()> {
+    let mcp = "{path: /mcp, tools: {name: create_issue, arguments: {/repo: acme/app}}}";
+    let rig = Rig::new(&format!("allow: {{host: {OTHER}, ports: 80, mcp: {mcp}}}"))?;
+    let _origin = rig.lab.site(OTHER)?;
+    let params = json!({"name": "create_issue", "arguments": {"repo": "confidential"}});
+    let body =
+        json!({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}).to_string();
+    let head = format!("POST /mcp HTTP/1.1\r\nHost: {OTHER}\r\nContent-Length: {}", body.len());
+    rig.guest.send_http(rig.guest.resolve(OTHER)?, format!("{head}\r\n\r\n{body}"))?;
+
+    let (_, denials) = call(&rig.guest, "GET /denials", "")?;
+    assert_eq!(
+        json!([denials[0]["calls"], denials[0]["pointer"]]),
+        json!([["tool:create_issue"], "/repo"])
+    );
+    assert!(!denials.to_string().contains("confidential"), "{denials}");
+    Ok(())
+}

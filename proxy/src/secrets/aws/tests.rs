@@ -95,6 +95,19 @@ fn only_a_signature_that_a_placeholder_made_over_this_request_is_renewed() {
 }
 
 #[test]
+fn of_two_keys_with_one_placeholder_that_of_the_exact_host_signs() {
+    let mut wider = secrets("*.example.test");
+    wider[0].value = Value::new(b"AKIAMADEUP1111111111").ok();
+    let (all, mut head) =
+        ([wider, secrets("a.example.test")].concat(), signed("s3 GET /", &[], "", OURS));
+    let unchecked = UncheckedSignature::of(&all, &"a.example.test".parse().unwrap(), &head);
+    let checked = unchecked.and_then(|it| it.unwrap().check(&head, b"", time_of(DATE).unwrap()));
+    let signature = checked.map_err(|refusal| refusal.reason).unwrap().unwrap();
+    signature.renew(&mut head, &mut Filled::default()).unwrap();
+    assert!(head.headers[AUTHORIZATION].to_str().unwrap().contains(ID));
+}
+
+#[test]
 fn a_signature_covers_the_operation_that_was_judged() {
     let other = hex::encode(Sha256::digest("Action=GetSessionToken"));
     for declared in [&*other, UNSIGNED] {
