@@ -135,7 +135,7 @@ fn replay_decides_a_call_unless_its_own_conditions_changed() -> Result<()> {
         ("acme/app", "acme/site", true),
     ] {
         let file = lab.path("new.yaml");
-        live::write_policy(&lab, &file, &format!("allow: {}", RULE.replace(from, to)))?;
+        live::write_policy(&lab, &file, format!("allow: {}", RULE.replace(from, to)))?;
         let said = live::outgate(&lab, &["policy", "replay", &file.to_string_lossy()])?;
         assert_eq!(said.contains("judges values of the body"), is_undecided, "{said}");
     }
