@@ -188,9 +188,8 @@ entry! {
 }
 
 impl Entry {
-    /// Names the `calls` of its request, if there are any.
-    pub fn set_calls<'a>(&mut self, calls: impl IntoIterator<Item = &'a Call>) {
-        let (calls, is_cut) = Call::for_record(calls);
+    /// Names the calls of its request, if there are any. They come from [`Call::for_record`].
+    pub fn set_calls(&mut self, (calls, is_cut): (Vec<Call>, bool)) {
         self.calls = Some(calls).filter(|calls| !calls.is_empty());
         self.truncated = self.truncated.or(is_cut.then_some(true));
     }

@@ -9,4 +9,5 @@ pub mod random;
 pub mod resolv_conf;
 pub mod runtime;
 pub mod socket;
+pub mod sync;
 pub mod text;

@@ -53,7 +53,7 @@ mod tls;
 mod udp;
 mod upstream;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use outgate_common::sync::lock;
 
 pub use control::{Error, serve};
 pub use host::PortRange;
@@ -62,9 +62,4 @@ impl From<listeners::SpawnError> for Error {
     fn from(error: listeners::SpawnError) -> Self {
         Self::Start("start a thread", error.0)
     }
-}
-
-/// Locks `mutex` even if it is poisoned. No critical section here can leave its data half-changed.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

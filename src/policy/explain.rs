@@ -15,6 +15,7 @@ use outgate_policy::{Errors, Guard, Hostname, Judge, Origin, Policy, Protocol, R
 use serde::Serialize;
 
 use super::neighbours::{self, Neighbours};
+use super::objection::Objection;
 use crate::flags::one_of;
 use crate::layers::Layers;
 
@@ -73,12 +74,8 @@ struct Explanation<'a> {
     inspected: bool,
     method: Option<String>,
     path: Option<String>,
-    /// The calls that are refused.
-    calls: Vec<Call>,
-    /// The rule's pointer at which a value is refused.
-    pointer: Option<String>,
-    /// Why the body cannot be read.
-    detail: Option<String>,
+    #[serde(flatten)]
+    objection: Objection,
     /// The rule with which it would pass.
     allow_with: Option<String>,
     /// If a person is asked, the rule that approval adds. There is none until a request is named, where
@@ -128,7 +125,6 @@ pub(super) fn run(args: &Args, options: &Options) -> anyhow::Result<ExitCode> {
     let is_curable = is_for_want_of_a_rule(decision.reason) && ask.is_none();
     let remedy = if is_curable { remedy(judge, &asked, protocol, address) } else { Err(None) };
     let opened = address.filter(|_| !is_name && verdict != Outcome::Deny);
-    let objection = decision.objection.as_deref().cloned().unwrap_or_default();
     let explanation = Explanation {
         verdict,
         reason: decision.reason,
@@ -146,9 +142,7 @@ pub(super) fn run(args: &Args, options: &Options) -> anyhow::Result<ExitCode> {
         inspected: asked.is_inspected(judge),
         method,
         path,
-        calls: Call::for_record(&objection.calls).0,
-        pointer: objection.pointer,
-        detail: objection.unreadable.map(|why| why.to_string()),
+        objection: Objection::of(&decision),
         is_capped: remedy == Err(Some(Reason::Ceiling)),
         allow_with: remedy.ok(),
         approval_adds: ask.and_then(|ask| ask.rule),
@@ -242,11 +236,7 @@ impl Explanation<'_> {
         } else if self.inspected && *verdict != Outcome::Deny {
             writeln!(out, "  note: each request is judged too; ask about a URL with a path")?;
         }
-        self.calls.iter().try_for_each(|call| writeln!(out, "  call: {call}"))?;
-        self.pointer
-            .iter()
-            .try_for_each(|pointer| writeln!(out, "  at:   {}", escaped(pointer)))?;
-        self.detail.iter().try_for_each(|detail| writeln!(out, "  body: {detail}"))?;
+        self.objection.print(&mut out)?;
         if let Some(rule) = self.rule {
             writeln!(out, "  rule: {rule}")?;
         }

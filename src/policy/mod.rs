@@ -6,6 +6,7 @@ mod check;
 mod diff;
 mod explain;
 mod neighbours;
+mod objection;
 mod presets;
 mod show;
 mod test;

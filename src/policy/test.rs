@@ -7,9 +7,11 @@ use std::process::ExitCode;
 use jiff::Timestamp;
 use outgate_common::text::escaped;
 use outgate_daemon::Options;
-use outgate_policy::{Call, Errors, Guard, Judge, Origin, Outcome, Policy, Protocol, Reason, Test};
+use outgate_policy::{Errors, Guard, Judge, Origin, Outcome, Policy, Protocol, Reason, Test};
 use serde::Serialize;
 use serde_json::json;
+
+use super::objection::Objection;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -32,11 +34,8 @@ struct TestResult {
     verdict: Outcome,
     reason: Reason,
     rule: Option<String>,
-    /// The calls that are refused, and the rule's pointer at which a value is.
-    calls: Vec<Call>,
-    pointer: Option<String>,
-    /// Why the body cannot be read.
-    detail: Option<String>,
+    #[serde(flatten)]
+    objection: Objection,
     origin: Option<Origin>,
     /// The test's own `reason`.
     note: Option<String>,
@@ -105,7 +104,6 @@ impl TestResult {
         let verdict = Outcome::from(&decision);
         let author =
             if decision.reason == Reason::Ceiling { judge.ceiling } else { Some(judge.policy) };
-        let objection = decision.objection.as_deref().cloned().unwrap_or_default();
         Self {
             line: test.line,
             target: match destination.request(judge) {
@@ -120,9 +118,7 @@ impl TestResult {
             verdict,
             reason: decision.reason,
             rule: decision.rule.as_deref().map(Into::into),
-            calls: Call::for_record(&objection.calls).0,
-            pointer: objection.pointer,
-            detail: objection.unreadable.map(|why| why.to_string()),
+            objection: Objection::of(&decision),
             origin: author.and_then(|author| author.origin(&decision)).cloned(),
             note: test.reason.as_deref().map(Into::into),
         }
@@ -138,11 +134,7 @@ fn print(file: &str, tests: &[TestResult], failed: usize) -> io::Result<()> {
             out,
             "{file}:{line}: expected {expected}, got {verdict} for {target} ({protocol}): {why} [{reason}]"
         )?;
-        test.calls.iter().try_for_each(|call| writeln!(out, "  call: {call}"))?;
-        test.pointer
-            .iter()
-            .try_for_each(|pointer| writeln!(out, "  at:   {}", escaped(pointer)))?;
-        test.detail.iter().try_for_each(|detail| writeln!(out, "  body: {detail}"))?;
+        test.objection.print(&mut out)?;
         if let Some((rule, origin)) = test.rule.as_ref().zip(test.origin.as_ref()) {
             writeln!(out, "  rule: {rule}\n  from: {origin}")?;
         }

@@ -31,12 +31,7 @@ fn explain_judges_a_call_or_a_body() {
         (r#"a.test/v1 --body {"model":1,"Model":2}"#, 1, "body: it repeats a key"),
         ("a.test/v1 --body {} --json", 1, r#""pointer":"/model""#),
     ] {
-        let output = folder.policy(&format!("explain --policy p.yaml {args}"));
-        assert!(
-            output.status == status && output.stdout.contains(words),
-            "{args}: {}",
-            output.stdout
-        );
+        folder.assert_explains(args, status, words);
     }
 }
 

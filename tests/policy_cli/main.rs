@@ -50,6 +50,16 @@ impl Folder {
         fs::write(path, contents).unwrap();
     }
 
+    /// `explain` with these arguments, on `p.yaml`, must end with `status` and say `words`.
+    fn assert_explains(&self, args: &str, status: i32, words: &str) {
+        let output = self.policy(&format!("explain --policy p.yaml {args}"));
+        assert!(
+            output.status == status && output.stdout.contains(words),
+            "{args}: {}",
+            output.stdout
+        );
+    }
+
     /// `outgate policy` with no gateway, no other variable and these arguments, split at spaces.
     fn command(&self, args: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_outgate"));

@@ -29,12 +29,7 @@ fn explain_judges_the_request_in_a_url() {
         ("--push refs/heads/agent/a https://a.test/acme/app.git", 0, "git-receive-pack"),
         ("--push refs/heads/main https://a.test/acme/app.git", 1, "[git-ref]"),
     ] {
-        let output = folder.policy(&format!("explain --policy p.yaml {args}"));
-        assert!(
-            output.status == status && output.stdout.contains(words),
-            "{args}: {}",
-            output.stdout
-        );
+        folder.assert_explains(args, status, words);
     }
 }
 

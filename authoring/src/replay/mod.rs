@@ -77,12 +77,8 @@ impl Report {
             entry.protocol.as_deref().filter(|_| entry.event != Event::Dns).unwrap_or("dns");
         let (mut destination, protocol) = (RecordTarget(entry).to_string(), protocol.to_owned());
         // Plain HTTP that was refused for its name stands under that name, whatever its path.
-        let is_by_name = was == Outcome::Deny
-            && protocol == "http"
-            && !matches!(
-                entry.reason,
-                Some(Reason::UnlistedRequest | Reason::UnlistedCall | Reason::UnlistedValue)
-            );
+        let is_by_name =
+            was == Outcome::Deny && protocol == "http" && !rejudge::was_unlisted(entry);
         if let Some((method, path)) =
             entry.method.as_ref().zip(entry.sent_path()).filter(|_| !is_by_name)
         {

@@ -144,7 +144,7 @@ fn connection(
     }
     match name.as_ref().filter(|name| !is_denied && judge.reads_requests(name, port)) {
         Some(name) if entry.event == Event::Request => {
-            request(entry, judge, &tried, past.has_same_conditions(record, judge, name, port))
+            request(entry, judge, &tried, || past.has_same_conditions(record, judge, name, port))
         }
         Some(name)
             if protocol == Protocol::Tls
@@ -163,16 +163,20 @@ fn or_asked(judge: Judge, attempt: &Attempt, decision: Decision) -> Decision {
     ask.flatten().map_or(decision, |ask| ask.decision)
 }
 
+/// Whether no request rule listed the request, its calls or its values.
+pub(super) fn was_unlisted(entry: &Entry) -> bool {
+    matches!(
+        entry.reason,
+        Some(Reason::UnlistedRequest | Reason::UnlistedCall | Reason::UnlistedValue)
+    )
+}
+
 /// Whether request rules objected to the request, or would now judge it.
 fn is_ruled(entry: &Entry, judge: Judge) -> bool {
     let inspects =
         |it: PastFlow| it.name.is_some_and(|name| judge.reads_requests(&name, it.address.port()));
-    let is_unlisted = matches!(
-        entry.reason,
-        Some(Reason::UnlistedRequest | Reason::UnlistedCall | Reason::UnlistedValue)
-    );
     let is_listed_push = entry.reason == Some(Reason::GitRef) && entry.ref_updates.is_some();
-    entry.verdict == Some(Verdict::WouldDeny) && (is_unlisted || is_listed_push)
+    entry.verdict == Some(Verdict::WouldDeny) && (was_unlisted(entry) || is_listed_push)
         || PastFlow::of(entry).is_some_and(inspects)
 }
 
@@ -181,7 +185,7 @@ fn request(
     entry: &Entry,
     judge: Judge,
     connection: &Attempt,
-    are_alike: bool,
+    are_alike: impl FnOnce() -> bool,
 ) -> Result<Decision, &'static str> {
     let (method, path) = entry.method.as_ref().zip(entry.sent_path()).ok_or(INCOMPLETE)?;
     if entry.truncated == Some(true) || path.len() > OLD_PATH_BYTES && path.ends_with("...") {
@@ -203,7 +207,7 @@ fn request(
         Err("the record does not name the calls of the request")
     } else if Outcome::from(&best) == Outcome::from(&worst) {
         Ok(best)
-    } else if are_alike && entry.reason != Some(Reason::UnlistedRequest) {
+    } else if entry.reason != Some(Reason::UnlistedRequest) && are_alike() {
         Ok(if entry.pointer.is_some() { worst } else { best })
     } else {
         Err("the new policy judges values of the body, and records hold none")

@@ -3,8 +3,6 @@
 use crate::judge::{Attempt, Judge, RuleView};
 use crate::name::Hostname;
 use crate::peer::peer_rule;
-use crate::policy::Policy;
-use crate::read::Parsed;
 use crate::rule::{Effect, Rule, Target};
 use crate::source::Source;
 use crate::verdict::Reason;
@@ -17,10 +15,7 @@ impl Judge<'_> {
     pub fn remedy(&self, attempt: &Attempt) -> Result<String, Option<Reason>> {
         let (allow, deny) = self.rules_about(attempt);
         let with = |more: Vec<Rule>| {
-            let allow = allow.iter().cloned().chain(more).collect();
-            let (deny, only) = (deny.clone(), self.policy.only.clone());
-            let policy = Policy::new(Parsed { allow, deny, only, ..Parsed::default() });
-            attempt.put_to(&Judge { policy: &policy, ..*self }).map_err(|decision| decision.reason)
+            self.try_with(attempt, allow.iter().cloned().chain(more).collect(), &deny)
         };
         if with(Vec::new()).is_ok() {
             return Err(None);

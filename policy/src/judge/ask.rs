@@ -40,10 +40,7 @@ impl<'a> Judge<'a> {
         let denial = attempt.put_to(self).err().filter(|it| it.verdict == Verdict::Deny)?;
         let (allow, deny) = self.rules_about(attempt);
         let passes_with = |more: Vec<Rule>| {
-            let (allow, deny) = (allow.iter().cloned().chain(more).collect(), deny.clone());
-            let only = self.policy.only.clone();
-            let policy = Policy::new(Parsed { allow, deny, only, ..Parsed::default() });
-            attempt.put_to(&Judge { policy: &policy, ..*self }).is_ok()
+            self.try_with(attempt, allow.iter().cloned().chain(more).collect(), &deny).is_ok()
         };
         if !passes_with(entries.iter().copied().cloned().collect()) {
             return None;
@@ -122,6 +119,18 @@ impl<'a> Judge<'a> {
             deny.extend(denies.into_iter().chain(filters).cloned());
         }
         (allow, deny)
+    }
+
+    /// Judges `attempt` by these rules, in place of the policy's own. Its `only` and the ceiling still hold.
+    pub(crate) fn try_with(
+        &self,
+        attempt: &Attempt,
+        allow: Vec<Rule>,
+        deny: &[Rule],
+    ) -> Result<(), Reason> {
+        let (deny, only) = (deny.to_vec(), self.policy.only.clone());
+        let policy = Policy::new(Parsed { allow, deny, only, ..Parsed::default() });
+        attempt.put_to(&Judge { policy: &policy, ..*self }).map_err(|decision| decision.reason)
     }
 }
 

@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 use super::{Attempt, Judge, RuleView};
 use crate::body::{Body, Call, CallKind, Format, Unreadable, needs_no_rule};
 use crate::decision::{Decision, Objection};
+use crate::index::RuleSet;
 use crate::name::Hostname;
 use crate::requests::{
     CallEntry, CallPattern, Conditions, HttpEntry, Listing, Readings, Request, ValueSource,
@@ -101,8 +102,7 @@ impl Judge<'_> {
         body: Option<&Body>,
         refusal: Decision,
     ) -> Decision {
-        let entries = self.policy.ask.for_name(name, self.now).into_iter();
-        let entries = BodyRules(entries.filter(|rule| rule.ports.contains(port)).collect());
+        let entries = self.rules_in(&self.policy.ask, name, port);
         let by_entries =
             (refusal.reason == Reason::UnlistedCall).then(|| entries.check(readings, body).err());
         let pointer = by_entries.flatten().and_then(|it| it.objection?.pointer.clone());
@@ -119,10 +119,12 @@ impl Judge<'_> {
     fn body_rules(&self, name: &Hostname, port: u16) -> impl Iterator<Item = BodyRules<'_>> {
         let ask = self.policy.asks_anything().then_some(&self.policy.ask);
         let sets = [Some(&self.policy.allow), ask, self.ceiling.map(|it| &it.allow)];
-        sets.into_iter().flatten().map(move |set| {
-            let rules = set.for_name(name, self.now).into_iter();
-            BodyRules(rules.filter(|rule| rule.ports.contains(port)).collect())
-        })
+        sets.into_iter().flatten().map(move |set| self.rules_in(set, name, port))
+    }
+
+    fn rules_in<'a>(&self, set: &'a RuleSet, name: &Hostname, port: u16) -> BodyRules<'a> {
+        let rules = set.for_name(name, self.now).into_iter();
+        BodyRules(rules.filter(|rule| rule.ports.contains(port)).collect())
     }
 }
 

@@ -27,7 +27,7 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 use jiff::Timestamp;
 use outgate_api::journal::Journal;
-use outgate_api::record::{Entry, Event, Identity};
+use outgate_api::record::{Call, Entry, Event, Identity};
 use outgate_api::worker::{Alias, Usage};
 use outgate_policy::{Decision, Hostname, Judge, Limits, NameDecision, Policy, Reason, Verdict};
 use tokio::sync::Notify;
@@ -235,7 +235,7 @@ impl SandboxState {
             ..config.identity.entry(event)
         };
         if let Some(objection) = &decision.objection {
-            entry.set_calls(&objection.calls);
+            entry.set_calls(Call::for_record(&objection.calls));
             entry.pointer.clone_from(&objection.pointer);
             entry.detail = objection.unreadable.as_ref().map(ToString::to_string);
         }

@@ -15,10 +15,11 @@ use std::collections::{HashMap, VecDeque};
 use std::io::{self, IoSlice, Read, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Condvar, Mutex, Weak};
 use std::thread;
 use std::time::Duration;
 
+use outgate_common::sync::lock;
 use outgate_guest::protocol::{Header, Kind, OVERDRAFT, WINDOW, frame, take_number};
 use tokio::sync::{mpsc, watch};
 
@@ -219,10 +220,6 @@ impl Channel {
     fn queue(&self, kind: Kind, stdio: u8, body: &[u8]) {
         let _ = self.connection.queue.send(frame(self.id, kind, stdio, body));
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// A channel has one launch, one report, and signals.

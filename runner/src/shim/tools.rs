@@ -11,7 +11,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use outgate_api::channel::{Receiver, Sender};
 use outgate_api::control::Command;
-use outgate_guest::protocol::{Launch, Report};
+use outgate_guest::protocol::{CHUNK, Launch, Report};
 use tokio::time::sleep;
 
 use super::command::Commands;
@@ -111,7 +111,6 @@ fn relay(socket: UnixStream, mut stdin: Sink, mut stdout: Source) -> io::Result<
     Ok(())
 }
 
-const CHUNK: usize = outgate_guest::protocol::CHUNK;
 /// The longest path.
 const MAX_ARGUMENT_BYTES: usize = 4096;
 const TIDYING: Duration = Duration::from_secs(2);

@@ -2,12 +2,13 @@
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::stream::{BoxStream, Peekable};
 use jiff::Timestamp;
 use outgate_api::client::NO_DAEMON;
+use outgate_common::sync::lock;
 use outgate_runner::requests::{MAX_REQUEST_BYTES, Reply, Request, Usage};
 use outgate_runner::{Call, Status};
 use subtle::ConstantTimeEq;
@@ -164,10 +165,6 @@ pub(super) fn unexpected() -> Problem {
 /// Takes the same time wherever the two differ.
 pub(super) fn is_same(given: &[u8], secret: &str) -> bool {
     given.ct_eq(secret.as_bytes()).into()
-}
-
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// In seconds.

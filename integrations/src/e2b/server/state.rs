@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use futures_util::{FutureExt, StreamExt};
 use outgate_api::tls::{certificates, server_config};
+use outgate_common::sync::lock;
 use outgate_common::text::size;
 use outgate_runner::requests::{Reply, Request};
 use tokio::sync::Semaphore;
@@ -15,7 +16,7 @@ use tracing::warn;
 
 use super::broker::BrokerClient;
 use super::note::Note;
-use super::sandbox::{Sandbox, hear, lock};
+use super::sandbox::{Sandbox, hear};
 use super::usage::History;
 use crate::e2b::keys::Key;
 use crate::e2b::messages::{Credentials, Domain, Done, Limits, Pems, Setup, Task};

@@ -1,12 +1,12 @@
 //! Random `json`, `mcp` and `graphql` rules, asked about every request of a small world.
 
-use outgate_policy::{Change, Diff, Mode};
+use outgate_policy::{Change, Diff};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-use super::at;
+use super::{at, check_copies};
 use crate::bodies::sent;
-use crate::{Case, policy, seeded};
+use crate::{Case, seeded};
 
 fn rule() -> impl Strategy<Value = String> {
     let path = "path: '(/|/a|/a|/a/b|/a/\\*|/b|/\\*|/\\*\\*)'";
@@ -49,13 +49,7 @@ proptest! {
 
     #[test]
     fn writing_and_serialising_keep_the_meaning(rules in vec(rule(), 1..5)) {
-        let case = case(&rules, &[]);
-        let stored = serde_json::from_value(serde_json::to_value(&case.policy)?)?;
-        for copy in [policy(&case.policy.to_yaml(Mode::Enforce)), stored] {
-            prop_assert_eq!(copy.hash(), case.policy.hash());
-            let Diff { wider, narrower } = Diff::between(&case.policy, &copy, &case.guard, at(0));
-            prop_assert!(wider.is_empty() && narrower.is_empty());
-        }
+        check_copies(&case(&rules, &[]))?;
     }
 
     #[test]

@@ -8,7 +8,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 use jiff::Timestamp;
-use outgate_policy::{Decision, Mode, Policy, Protocol, Source, one_line_rule};
+use outgate_policy::{Decision, Diff, Mode, Policy, Protocol, Source, one_line_rule};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -152,6 +152,17 @@ fn reach(
     let by_name = judge.name(&host(name), port, spoken).and_then(|c| judge.permit(&c, ip));
     let by_address = judge.address(SocketAddr::new(ip, port), spoken, None);
     [by_name, by_address].map(|permit| permit.map(|permit| permit.decision().clone()))
+}
+
+/// The policy means the same once it has been written as YAML, or stored.
+fn check_copies(case: &Case) -> Result<(), TestCaseError> {
+    let stored = serde_json::from_value(serde_json::to_value(&case.policy)?)?;
+    for copy in [crate::policy(&case.policy.to_yaml(Mode::Enforce)), stored] {
+        prop_assert_eq!(copy.hash(), case.policy.hash());
+        let Diff { wider, narrower } = Diff::between(&case.policy, &copy, &case.guard, at(0));
+        prop_assert!(wider.is_empty() && narrower.is_empty());
+    }
+    Ok(())
 }
 
 proptest! {

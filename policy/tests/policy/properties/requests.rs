@@ -7,8 +7,8 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use super::at;
-use crate::{Case, host, policy, seeded};
+use super::{at, check_copies};
+use crate::{Case, host, seeded};
 
 /// Whether it is a deny, and its text.
 type Rule = (bool, String);
@@ -116,13 +116,7 @@ proptest! {
 
     #[test]
     fn writing_and_serialising_keep_the_meaning(rules in vec(rule(), 0..5)) {
-        let case = case(&rules, Mode::Enforce);
-        let stored = serde_json::from_value(serde_json::to_value(&case.policy)?)?;
-        for copy in [policy(&case.policy.to_yaml(Mode::Enforce)), stored] {
-            prop_assert_eq!(copy.hash(), case.policy.hash());
-            let Diff { wider, narrower } = Diff::between(&case.policy, &copy, &case.guard, at(0));
-            prop_assert!(wider.is_empty() && narrower.is_empty());
-        }
+        check_copies(&case(&rules, Mode::Enforce))?;
     }
 
     #[test]

@@ -96,10 +96,9 @@ impl Exchange<'_> {
 impl Content {
     /// Names its calls, unless the record is a denial that names the refused ones.
     pub(super) fn describe(&self, entry: &mut Entry) {
-        let (calls, is_cut) = &self.calls;
-        if !calls.is_empty() && (entry.calls.is_none() || entry.verdict != Some(Verdict::Deny)) {
-            entry.calls = Some(calls.clone());
-            entry.truncated = entry.truncated.or(is_cut.then_some(true));
+        let has_refused = entry.calls.is_some() && entry.verdict == Some(Verdict::Deny);
+        if !self.calls.0.is_empty() && !has_refused {
+            entry.set_calls(self.calls.clone());
         }
     }
 }

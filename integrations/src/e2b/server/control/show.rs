@@ -3,13 +3,14 @@
 use axum::Json;
 use axum::http::header::HOST;
 use axum::response::IntoResponse;
+use outgate_common::sync::lock;
 use outgate_runner::Status;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{ApiCall, Outcome};
 use crate::e2b::server::envd;
-use crate::e2b::server::sandbox::{Sandbox, lock};
+use crate::e2b::server::sandbox::Sandbox;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -8,6 +8,7 @@ use futures_util::FutureExt;
 use futures_util::stream::{self, Stream, StreamExt, unfold};
 use jiff::Timestamp;
 use outgate_common::random;
+use outgate_common::sync::lock;
 use outgate_guest::records::{Change, FileEvent, FileInfo};
 use rustix::fs::FileType;
 use serde::Deserialize;
@@ -17,7 +18,6 @@ use super::stream::{Messages, kept_alive};
 use super::{Rpc, encode, unknown};
 use crate::e2b::problem::{Kind, Problem};
 use crate::e2b::server::body::Share;
-use crate::e2b::server::sandbox::lock;
 use crate::e2b::server::tool::Running;
 
 /// Any request of the service.
