@@ -102,3 +102,19 @@ fn temporary_keys_work_under_a_wildcard_within_the_operators_limits() -> Result<
     assert_eq!(lab.journal().count(&json!({"reason": "secret-scope"})), 2);
     Ok(())
 }
+
+#[test]
+fn a_refused_call_never_reaches_the_server() -> Result<()> {
+    let lab = lab()?;
+    let origin = lab.site(GOOD)?;
+    let run = with_keys(&lab, &[ID, KEY], GOOD, ",region=us-east-1");
+    let said = boto(run, "presigned assume stranger elsewhere")?;
+    for reason in ["bad-signature", "credential-call", "foreign-credential", "secret-scope"] {
+        assert_eq!(lab.journal().count(&json!({"reason": reason})), 1, "{reason}: {said}");
+    }
+    assert_eq!(origin.requests().len(), 0);
+
+    boto(with_keys(&lab, &[ID, KEY], GOOD, ",region=us-east-1"), "store_key")?;
+    assert_eq!(origin.requests().len(), 1);
+    Ok(())
+}

@@ -145,7 +145,7 @@ fn what_cannot_be_asked_is_refused_with_its_cause_and_all_is_bounded() -> Result
 fn a_denial_names_the_call_and_the_pointer_but_no_value() -> Result<()> {
     let mcp = "{path: /mcp, tools: {name: create_issue, arguments: {/repo: acme/app}}}";
     let rig = Rig::new(&format!("allow: {{host: {OTHER}, ports: 80, mcp: {mcp}}}"))?;
-    let _origin = rig.lab.site(OTHER)?;
+    let origin = rig.lab.site(OTHER)?;
     let params = json!({"name": "create_issue", "arguments": {"repo": "confidential"}});
     let body =
         json!({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}).to_string();
@@ -158,5 +158,6 @@ fn a_denial_names_the_call_and_the_pointer_but_no_value() -> Result<()> {
         json!([["tool:create_issue"], "/repo"])
     );
     assert!(!denials.to_string().contains("confidential"), "{denials}");
+    assert_eq!(origin.requests().len(), 0);
     Ok(())
 }
