@@ -5,10 +5,15 @@ import os
 import time
 import unittest
 
+import httpx
 from e2b import Sandbox
 
 IS_NEWEST = importlib.metadata.version("e2b") != "2.31.0"
 OTHER_KEY = os.environ["OTHER_KEY"]
+# In seconds. Only a failure takes this long, so it suits a crowded machine.
+PATIENCE = 60
+
+web = httpx.Client(timeout=PATIENCE, limits=httpx.Limits(max_keepalive_connections=0))
 
 
 class Case(unittest.TestCase):

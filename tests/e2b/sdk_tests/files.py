@@ -5,7 +5,7 @@ import os
 import httpx
 from e2b import AsyncSandbox, FileType, InvalidArgumentException, NotFoundException
 
-from . import IS_NEWEST, Shared
+from . import IS_NEWEST, Shared, web
 
 
 class Files(Shared):
@@ -94,7 +94,7 @@ class Files(Shared):
         self.box.files.write("precious", "kept")
         for path in "precious", "partial", "retried":
             with self.assertRaises((OSError, httpx.HTTPError)):
-                httpx.post(self.box.upload_url(path), content=broken())
+                web.post(self.box.upload_url(path), content=broken())
         self.wait_until(lambda: "\0write\0" not in self.run_command("cat /proc/*/cmdline; true"))
         self.assertEqual(self.box.files.read("precious"), "kept")
         self.assertEqual(self.box.files.read("retried"), "whole")
@@ -103,19 +103,19 @@ class Files(Shared):
     def test_a_signed_url_opens_one_file_in_one_way_for_a_while(self):
         box, other = self.box, self.create()
         upload, download = box.upload_url("signed"), box.download_url("signed", None, 600)
-        self.assertEqual(httpx.post(upload, files={"file": ("elsewhere", "up")}).status_code, 200)
-        self.assertEqual(httpx.get(download).text, "up")
-        self.assertEqual(httpx.get(other.download_url("signed")).status_code, 404)
+        self.assertEqual(web.post(upload, files={"file": ("elsewhere", "up")}).status_code, 200)
+        self.assertEqual(web.get(download).text, "up")
+        self.assertEqual(web.get(other.download_url("signed")).status_code, 404)
         two = [("file", ("a", "x")), ("file", ("b", "x"))]
-        self.assertEqual(httpx.post(upload, files=two).status_code, 400)
+        self.assertEqual(web.post(upload, files=two).status_code, 400)
         self.assertFalse(box.files.exists("b"))
         for refused in (
-            httpx.get(upload),
-            httpx.post(download, content="x"),
-            httpx.get(download.replace("=signed", "=other")),
-            httpx.get(download + "&username=root"),
-            httpx.get(download.replace("expiration=", "expiration=9")),
-            httpx.get(box.download_url("signed", None, -600)),
+            web.get(upload),
+            web.post(download, content="x"),
+            web.get(download.replace("=signed", "=other")),
+            web.get(download + "&username=root"),
+            web.get(download.replace("expiration=", "expiration=9")),
+            web.get(box.download_url("signed", None, -600)),
         ):
             self.assertEqual(refused.status_code, 401)
 

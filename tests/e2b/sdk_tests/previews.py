@@ -1,11 +1,10 @@
 """They need routing by name."""
 
-import ssl
+import asyncio
 
-import httpx
-from websockets.sync.client import connect
+from websockets.asyncio.client import connect
 
-from . import Case
+from . import PATIENCE, Case, web
 
 SERVER = r"""
 import base64, hashlib, http.server
@@ -43,6 +42,16 @@ server.serve_forever()
 """
 
 
+# The library's threaded client reads and writes one TLS socket at once, and now and then hangs.
+async def exchange(url, words):
+    replies = []
+    async with asyncio.timeout(PATIENCE), connect(url, open_timeout=None) as socket:
+        for word in words:
+            await socket.send(word)
+            replies.append(await socket.recv())
+    return replies
+
+
 class Previews(Case):
     def serving(self, **options):
         box = self.create(**options)
@@ -53,14 +62,12 @@ class Previews(Case):
 
     def test_pages_and_websockets_reach_a_server_on_loopback(self):
         box, url = self.serving()
-        page = httpx.post(f"{url}/a?b=c", content="x" * 3_000_000).text
+        page = web.post(f"{url}/a?b=c", content="x" * 3_000_000).text
         self.assertTrue(page.startswith("/a?b=c\n") and page.endswith("x" * 3_000_000))
         self.assertIn(f"host: {box.get_host(3000)}\n", page)
-        with connect(url.replace("https", "wss"), ssl=ssl.create_default_context()) as socket:
-            for word in "one", "two":
-                socket.send(word)
-                self.assertEqual(socket.recv(60), word.upper())
-        closed = httpx.get(f"https://{box.get_host(3001)}")
+        replies = asyncio.run(exchange(url.replace("https", "wss"), ["one", "two"]))
+        self.assertEqual(replies, ["ONE", "TWO"])
+        closed = web.get(f"https://{box.get_host(3001)}")
         self.assertEqual((closed.status_code, "port is not open" in closed.text), (502, True))
 
     def test_a_private_port_needs_its_own_token_which_the_sandbox_never_sees(self):
@@ -68,8 +75,8 @@ class Previews(Case):
         box, url = self.serving(network=network)
         header, token = "E2B-Traffic-Access-Token", box.traffic_access_token
         for wrong in {}, {header: self.create().traffic_access_token}:
-            self.assertEqual(httpx.get(url, headers=wrong).status_code, 403)
-        page = httpx.get(url, headers={header: token}).text
+            self.assertEqual(web.get(url, headers=wrong).status_code, 403)
+        page = web.get(url, headers={header: token}).text
         self.assertIn("host: localhost:3000\n", page)
         self.assertNotIn(token, page)
 
@@ -78,7 +85,5 @@ class Previews(Case):
         traffic = {"E2B-Traffic-Access-Token": box.traffic_access_token}
         for headers in {}, {"X-Access-Token": other._envd_access_token}, traffic:
             for port, path in (49983, "process.Process/List"), (49983, "files"), (49999, "execute"):
-                answer = httpx.post(
-                    f"https://{box.get_host(port)}/{path}", json={}, headers=headers
-                )
+                answer = web.post(f"https://{box.get_host(port)}/{path}", json={}, headers=headers)
                 self.assertEqual(answer.status_code, 401)
