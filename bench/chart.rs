@@ -52,5 +52,5 @@ fn panel(svg: &mut String, rows: &[Row]) -> std::fmt::Result {
 
 const COLUMNS: usize = 3;
 const PANEL_WIDTH: usize = 300;
-const PANEL_HEIGHT: usize = 148;
+const PANEL_HEIGHT: usize = 166;
 const BAR: f64 = 145.0;

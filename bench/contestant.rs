@@ -21,6 +21,7 @@ pub(crate) const ALL: &[(&str, Start)] = &[
     (OUTGATE, outgate),
     ("HAProxy", peers::haproxy),
     ("nginx", peers::nginx),
+    ("Envoy", peers::envoy),
     ("Squid", peers::squid),
 ];
 pub(crate) const UNFILTERED: &str = "unfiltered";

@@ -1,7 +1,7 @@
 //! What people would otherwise use, each by the configuration beside this file.
 //!
 //! None pays for NAT, connection tracking or a firewall rule. A route makes the guests' traffic local
-//! for HAProxy and Squid; nginx cannot answer from a foreign address, so guests dial it directly.
+//! for HAProxy, Envoy and Squid; nginx cannot answer from a foreign address, so guests dial it directly.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -11,6 +11,7 @@ use outgate_lab::Lab;
 
 use crate::contestant::{Contestant, Log};
 use crate::nginx;
+use crate::origin::Origin;
 use crate::server::{Server, TOOLS, write_certificate};
 use crate::usage::cores;
 
@@ -26,6 +27,18 @@ pub(crate) fn nginx(lab: &Lab, _: &[String]) -> Result<Contestant> {
     let command = nginx::command(lab, lab.host(), "front", &fill(lab, include_str!("nginx.conf")))?;
     let server = Server::start(lab, "front", command, cores(), (443, cores()))?;
     Ok(Contestant::peer(server, Log::Lines("access.log", ":443 200 ")).at(Lab::HOST.into()))
+}
+
+pub(crate) fn envoy(lab: &Lab, links: &[String]) -> Result<Contestant> {
+    intercept(lab, links)?;
+    fs::write(lab.path("envoy.yaml"), fill(lab, include_str!("envoy.yaml")))?;
+    let envoy = lab.host().command(format!("{TOOLS}/envoy/bin/envoy"));
+    let envoy = envoy
+        .args(["--disable-hot-restart", "--log-level", "error"])
+        .args(["--concurrency", &cores().to_string(), "--config-path"])
+        .arg(lab.path("envoy.yaml"));
+    let server = Server::start(lab, "envoy", envoy, 0, (443, cores()))?;
+    Ok(Contestant::peer(server, Log::Lines("access.log", Origin::NAME)))
 }
 
 pub(crate) fn squid(lab: &Lab, links: &[String]) -> Result<Contestant> {
@@ -56,7 +69,7 @@ pub(crate) fn dnsmasq(lab: &Lab) -> Result<Server> {
         .args(["--keep-in-foreground", "--conf-file=/dev/null", "--pid-file=", "--user=root"])
         .args(["--no-resolv", "--no-hosts", "--log-queries", "--log-facility=-"])
         .args(["--bind-interfaces", &format!("--listen-address={}", Lab::HOST)])
-        .arg(format!("--server=/{}/{}", crate::origin::Origin::NAME, Lab::RESOLVER));
+        .arg(format!("--server=/{}/{}", Origin::NAME, Lab::RESOLVER));
     Server::start(lab, "dnsmasq", dnsmasq, 0, (53, 1))
 }
 
