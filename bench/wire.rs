@@ -12,6 +12,7 @@ use outgate_lab::Lab;
 use rustls::ClientConnection;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
+use tokio::task::yield_now;
 
 /// What one connection carries.
 #[derive(Clone, Copy)]
@@ -63,6 +64,10 @@ pub(crate) async fn send(stream: &mut TcpStream, bytes: u32) -> Result<()> {
     let (mut sent, bytes) = (0, bytes as usize);
     while sent < bytes {
         sent += stream.write(&PATTERN[sent % PERIOD..][..CHUNK.min(bytes - sent)]).await?;
+        // A write that never blocks would keep the origin from its other connections for milliseconds.
+        if sent < bytes {
+            yield_now().await;
+        }
     }
     Ok(())
 }
