@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use outgate_api::tls::{Flaw, PROVIDER, Rejection, Verifier, cause, describe};
 use outgate_policy::Hostname;
 use rustls::client::{ResolvesClientCert, Resumption};
+use rustls::crypto::CryptoProvider;
 use rustls::server::{ClientHello, NoServerSessionStorage};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{AlertDescription, ClientConfig, ServerConfig, SignatureScheme};
@@ -78,10 +79,11 @@ pub(super) fn for_origin(
 }
 
 pub(super) fn for_client(
+    hello: &ClientHello,
     key: Arc<CertifiedKey>,
     prefers_h2: bool,
 ) -> io::Result<Arc<ServerConfig>> {
-    let mut config = ServerConfig::builder_with_provider(Arc::clone(&PROVIDER))
+    let mut config = ServerConfig::builder_with_provider(with_preferred_group(hello))
         .with_safe_default_protocol_versions()
         .map_err(io::Error::other)?
         .with_no_client_auth()
@@ -91,6 +93,16 @@ pub(super) fn for_client(
     let protocols = if prefers_h2 { [H2, HTTP_11, HTTP_10] } else { [HTTP_11, HTTP_10, H2] };
     config.alpn_protocols = protocols.map(Vec::from).into();
     Ok(Arc::new(config))
+}
+
+/// Leaves only the key exchange that the client prefers, and so has most likely sent a share for.
+/// rustls would choose by a ranking of its own, and spend a round trip on asking for another share.
+fn with_preferred_group(hello: &ClientHello) -> Arc<CryptoProvider> {
+    let ours = |name| PROVIDER.kx_groups.iter().find(|group| group.name() == name);
+    match hello.named_groups().into_iter().flatten().copied().find_map(ours) {
+        Some(&group) => Arc::new(CryptoProvider { kx_groups: vec![group], ..(**PROVIDER).clone() }),
+        None => Arc::clone(&PROVIDER),
+    }
 }
 
 /// Whether the origin speaks none of the versions that it was offered.

@@ -143,7 +143,9 @@ impl<'a> InspectedTls<'a> {
         let handshake = async {
             let authority = flow.shared().authority().map_err(io::Error::other)?;
             let key = flow.sandbox.leaves.get(&authority, self.sent, Timestamp::now()).await;
-            start.into_stream(config::for_client(key.map_err(io::Error::other)?, prefers_h2)?).await
+            let key = key.map_err(io::Error::other)?;
+            let config = config::for_client(&start.client_hello(), key, prefers_h2)?;
+            start.into_stream(config).await
         };
         match within_deadline(handshake).await {
             Ok(stream) => Ok(Some((stream, origin))),

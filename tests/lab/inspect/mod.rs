@@ -3,6 +3,7 @@
 mod bodies;
 mod bypass;
 mod changes;
+mod handshakes;
 mod http2;
 mod refusals;
 mod requests;
@@ -84,6 +85,10 @@ impl Rig {
     fn connect_offering(&self, port: u16, protocols: &[&[u8]]) -> Result<Tls> {
         let mut config = self.client_config()?;
         config.alpn_protocols = protocols.iter().map(|it| it.to_vec()).collect();
+        self.connect_with(port, config)
+    }
+
+    fn connect_with(&self, port: u16, config: ClientConfig) -> Result<Tls> {
         let session = ClientConnection::new(config.into(), GOOD.try_into()?)?;
         let socket = self.guest.connect((self.guest.resolve(GOOD)?, port))?;
         socket.set_read_timeout(Some(outgate_lab::PATIENCE))?;
