@@ -5,16 +5,16 @@ use std::panic::resume_unwind;
 use std::path::PathBuf;
 use std::thread;
 
+use aya::Ebpf;
 use aya::maps::{HashMap, MapData, ProgramArray, RingBuf, SockMap};
 use aya::programs::{Program, ProgramFd, SchedClassifier, SkLookup};
-use aya::{Ebpf, EbpfLoader};
 
 use crate::entry::{self, Target};
 use crate::error::{Error, Step};
 use crate::event::{self, EventHandler};
 use crate::flow_maps::FlowMaps;
 use crate::layout;
-use crate::object::{map_fd, mount_bpffs, program, take};
+use crate::object::{loader, map_fd, mount_bpffs, program, take};
 use crate::process::ProcessMaps;
 use crate::sandbox_table::SandboxTable;
 use crate::socket_hook::{OWNERS, SocketHook};
@@ -49,9 +49,8 @@ impl Datapath {
     pub(crate) fn verify(capacity: u32, inherited: Vec<(String, OwnedFd)>) -> Result<Self, Error> {
         let object = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/datapath.o"));
         let ring = capacity.saturating_mul(RING_BYTES_EACH).clamp(MIN_RING_BYTES, MAX_RING_BYTES);
-        let mut loader = EbpfLoader::new();
+        let mut loader = loader()?;
         loader
-            .btf(None)
             .map_max_entries("sandboxes", capacity)
             .map_max_entries("states", capacity)
             .map_max_entries("flows", capacity.saturating_mul(FLOWS_EACH).min(MAX_FLOWS))

@@ -26,7 +26,7 @@ pub(crate) struct SocketHook {
 
 impl SocketHook {
     /// The hook writes to the datapath's map `owners`. `loader` is the datapath's, since making
-    /// another takes longer than all of this.
+    /// another may take longer than all of this.
     ///
     /// It may leave the calling thread in another cgroup namespace.
     pub(crate) fn attach(loader: EbpfLoader, owners: OwnedFd) -> Result<Self, Error> {
