@@ -36,6 +36,16 @@ impl PendingCgroup {
     }
 }
 
+/// Shortens the wait of a child, `pid`, that is about to move a process to a cgroup.
+///
+/// The first move after a pause waits for every core to pass a quiet point, and those right after it
+/// do not. So this moves the child to the cgroup that it is in, on a thread of its own.
+pub fn prepare_cgroup_move(pid: u32) {
+    let stay = move || write(&mount_own()?, "cgroup.procs", &pid.to_string());
+    // If any of this fails, only time is lost.
+    let _ = thread::Builder::new().spawn(stay);
+}
+
 /// Dropping it removes the cgroup if that is empty. Otherwise the next one sweeps it up.
 pub(crate) struct WorkerCgroup {
     parent: OwnedFd,

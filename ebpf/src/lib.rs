@@ -44,7 +44,7 @@ mod tests;
 mod veth_pair;
 
 pub use attachment_check::InterfaceFault;
-pub use cgroup::PendingCgroup;
+pub use cgroup::{PendingCgroup, prepare_cgroup_move};
 pub use connect_filter::{ConnectFilter, FilterRules, FilterState};
 pub use container::{ContainerNetwork, ExitInterface, HostEnd};
 pub use error::Error;

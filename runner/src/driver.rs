@@ -15,7 +15,7 @@ use crate::process::Init;
 /// The network that a sandbox joins.
 #[derive(Clone, Debug)]
 pub(crate) struct Network {
-    /// A network namespace that is configured and guarded, such as `/proc/PID/fd/N`.
+    /// A network namespace whose only way out is the gateway, such as `/proc/PID/fd/N`.
     pub(crate) namespace: PathBuf,
 }
 

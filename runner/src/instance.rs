@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs::File;
+use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -30,6 +31,8 @@ use crate::vm::{Firecracker, Qemu};
 pub(crate) struct Instance {
     pub(crate) spec: SandboxSpec,
     driver: Box<dyn Driver>,
+    /// The stream of a runtime that has been started ahead of [`Self::boot`].
+    early_stream: Option<UnixStream>,
     /// Kept from the start, so that a boot that fails or is cancelled can be hung up on.
     connection: Option<Connection>,
     /// The environment of new commands, once the gateway inspects some host.
@@ -67,6 +70,7 @@ impl Instance {
         Ok(Self {
             spec,
             driver,
+            early_stream: None,
             connection: None,
             inspected_env: OnceCell::new(),
             is_paused: AtomicBool::new(false),
@@ -76,12 +80,25 @@ impl Instance {
         })
     }
 
+    /// Starts runc on a network that is still to be attached, and so leads nowhere. The init runs
+    /// nothing before [`Self::boot`]. Other runtimes wait, since they take the network's link over.
+    pub(crate) async fn start_early(&mut self, network: &Network) -> Result<(), Error> {
+        if matches!(self.spec.runtime, Runtime::Container) {
+            self.early_stream = Some(self.driver.start(network).await?);
+        }
+        Ok(())
+    }
+
     /// Starts the runtime, and waits until the init can take commands.
     pub(crate) async fn boot(&mut self, network: &Network) -> Result<Init, Error> {
+        let early_stream = self.early_stream.take();
         self.kills_at_boot = self.memory_kills();
         let (limit, Self { driver, connection, spec, .. }) = (self.driver.start_deadline(), self);
         let start = async {
-            let stream = driver.start(network).await?;
+            let stream = match early_stream {
+                Some(stream) => stream,
+                None => driver.start(network).await?,
+            };
             let (first, mut messages) =
                 Connection::open(stream, CHUNK).during("listen to the init")?;
             let connection = connection.insert(first.connection.clone());
@@ -233,6 +250,7 @@ impl Instance {
     /// Ends the sandbox, and tells whether SIGKILL had done so before.
     pub(crate) async fn stop(&mut self) -> bool {
         self.thaw().await;
+        self.early_stream = None;
         self.connection.iter().for_each(Connection::hang_up);
         self.driver.stop().await
     }
@@ -251,6 +269,7 @@ impl Instance {
 
 impl Drop for Instance {
     fn drop(&mut self) {
+        self.early_stream = None;
         self.connection.iter().for_each(Connection::hang_up);
     }
 }

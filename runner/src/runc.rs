@@ -7,6 +7,7 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
+use outgate_ebpf::prepare_cgroup_move;
 use outgate_guest::protocol::STREAM_FD;
 use tokio::process::{Child, Command};
 
@@ -55,7 +56,10 @@ pub(crate) fn spawn(
         &[stream],
         STREAM_FD,
     )?;
-    command.spawn()
+    let child = command.spawn()?;
+    // runsc moves itself.
+    child.id().filter(|_| spec.gvisor().is_none()).into_iter().for_each(prepare_cgroup_move);
+    Ok(child)
 }
 
 /// An error that says `what` happened to the container, with runc's last word on it.

@@ -160,7 +160,7 @@ pub(crate) async fn own(
 }
 
 impl Shim {
-    /// No runtime starts before its network is guarded.
+    /// No command starts before its network is guarded.
     async fn start(&mut self, create: Create) -> Result<(Sandbox, Init, UnixListener), Error> {
         let Create { mut spec, gateway, runtime_dir, claim } = create;
         let registry = Registry::new(&runtime_dir);
@@ -194,6 +194,8 @@ impl Shim {
         let (instance, network, gateway) =
             (self.instance.insert(instance), self.network.insert(network), gateway?);
 
+        let inside = Network { namespace: network.inside() };
+        instance.start_early(&inside).await?;
         let (interface, netns) = (SandboxNetwork::INTERFACE.into(), Some(network.outside()));
         // Nothing outside a guest shows its addresses.
         let own = [SandboxNetwork::V4.0.into(), SandboxNetwork::V6.0.into()];
@@ -220,9 +222,8 @@ impl Shim {
                 .listeners
                 .push(Listener::open(socket, *port, &gateway.client, &sandbox.name).await?);
         }
-        let network = Network { namespace: network.inside() };
         let is_inspected = async { Ok(gateway.client.ca_for(&sandbox.name).await?.is_some()) };
-        let (init, is_inspected) = tokio::try_join!(instance.boot(&network), is_inspected)?;
+        let (init, is_inspected) = tokio::try_join!(instance.boot(&inside), is_inspected)?;
         if is_inspected {
             instance.expect_inspection(&init).await;
         }
