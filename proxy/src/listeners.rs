@@ -6,7 +6,9 @@ use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use tokio::net::{TcpListener, UnixListener};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::net::UnixListener;
 use tokio::runtime::LocalOptions;
 use tokio::sync::oneshot;
 use tokio::task::spawn_local;
@@ -44,7 +46,7 @@ fn listen(shared: Arc<SharedState>, descriptors: Vec<OwnedFd>) -> io::Result<()>
     spawn_until_retired(&thread.shared, connection::published::listen(Rc::clone(&thread), inbound));
     while let (Some(tcp), Some(dns), Some(udp), Some(raw)) = (next(), next(), next(), next()) {
         let raw = Rc::new(raw);
-        let tcp = connection::listen(Rc::clone(&thread), TcpListener::from_std(tcp.into())?);
+        let tcp = connection::listen(Rc::clone(&thread), register(tcp)?);
         let dns = dns::listen(Rc::clone(&thread), DatagramSocket::new(dns, Rc::clone(&raw))?);
         let udp = udp::listen(Rc::clone(&thread), DatagramSocket::new(udp, raw)?);
         spawn_until_retired(&thread.shared, tcp);
@@ -52,6 +54,12 @@ fn listen(shared: Arc<SharedState>, descriptors: Vec<OwnedFd>) -> io::Result<()>
         spawn_until_retired(&thread.shared, udp);
     }
     Ok(())
+}
+
+#[allow(unsafe_code)]
+fn register(listener: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: an `OwnedFd` stays open, and the same, for as long as its owner has it.
+    Ok(unsafe { AsyncFd::register_with_interest(listener, Interest::READABLE) }?)
 }
 
 fn spawn_until_retired(shared: &SharedState, listen: impl Future<Output = ()> + 'static) {

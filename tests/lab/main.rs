@@ -47,6 +47,7 @@ mod journal;
 mod learn;
 mod limits;
 mod manual;
+mod mass_revocation;
 mod names;
 mod on_demand;
 mod operating;

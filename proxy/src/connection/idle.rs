@@ -29,6 +29,10 @@ pub(super) async fn await_first_bytes(
     client: &TcpStream,
     sniffer: &mut Sniffer,
 ) -> FirstRead {
+    // A hello follows the handshake at once, so it is usually there by now.
+    if sniffer.try_read(client).is_ok_and(|size| size > 0) {
+        return FirstRead::Spoke;
+    }
     let mut unused = UnusedRecord(Some(flow));
     let mut read = pin!(async { sniffer.read(client).await.is_ok_and(|size| size > 0) });
     let start = match timeout(HELLO_DEADLINE, &mut read).await {

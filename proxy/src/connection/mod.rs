@@ -1,10 +1,11 @@
-//! A TCP connection from a sandbox, from `accept` to its end.
+//! A TCP connection from a sandbox, from [`accept`] to its end.
 //!
 //! [`classify`] makes a [`Plan`] for the connection, and this module carries the plan out. Where the
 //! server may speak first, the plan is to relay at once, and the client's first bytes are classified
 //! in the same way when they come, before the origin gets them. A connection to a [`neighbour`], or to a
 //! [`published`] port, is not classified.
 
+mod accept;
 mod classify;
 mod idle;
 mod neighbour;
@@ -12,79 +13,46 @@ pub(crate) mod published;
 mod server_first;
 
 use std::io;
-use std::net::SocketAddr;
-use std::pin::pin;
 use std::rc::Rc;
-use std::time::Duration;
 
 use outgate_api::record::{Ending, Event};
 use outgate_policy::{Decision, Protocol};
-use socket2::SockRef;
-use tokio::net::{TcpListener, TcpStream};
-use tokio::task::spawn_local;
-use tokio::time::sleep;
-use tracing::warn;
+use tokio::net::TcpStream;
 
+pub(crate) use self::accept::listen;
 use self::classify::{Plan, classify};
 use crate::flow::Flow;
 use crate::flow::sockets::UpstreamSocket;
 use crate::relay::relay;
-use crate::thread::ThreadState;
 use crate::tls::{FirstBytes, ServerHelloObserver};
 use crate::upstream::{self, DialError};
 use crate::{agent_api, dns, http, socket, tls};
 
-pub(crate) async fn listen(thread: Rc<ThreadState>, listener: TcpListener) {
-    loop {
-        let (client, source) = match listener.accept().await {
-            Ok(accepted) => accepted,
-            Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
-            Err(error) => {
-                warn!(%error, "cannot accept a connection");
-                sleep(ACCEPT_BACKOFF).await;
-                continue;
-            }
-        };
-        // Whatever is not admitted is dropped, which resets it.
-        let (Some(sandbox), Ok(chosen)) = (thread.shared.sandbox(source.ip()), client.local_addr())
-        else {
-            continue;
-        };
-        let destination = SocketAddr::new(chosen.ip(), chosen.port());
-        let initiator = thread.initiator(source.ip(), SockRef::from(&client).mark().unwrap_or(0));
-        if let Some(flow) =
-            Flow::admit(&thread, sandbox, initiator, destination, Protocol::Tcp, false)
-        {
-            spawn_local(async move { flow.run(pin!(serve(&flow, client))).await });
-        }
-    }
-}
-
-async fn serve(flow: &Flow, mut client: TcpStream) {
-    if flow.sockets.client.prepare(&client).is_err() {
+async fn serve(flow: &Flow, client: &mut TcpStream) {
+    if flow.sockets.client.prepare(&*client).is_err() {
         return;
     }
-    flow.sockets.client.connected(&client);
+    flow.sockets.client.connected(client);
     if agent_api::ADDRESSES.contains(&flow.destination.ip()) && flow.destination.port() != dns::PORT
     {
-        return Box::pin(agent_api::serve(flow, &mut client)).await;
+        return Box::pin(agent_api::serve(flow, client)).await;
     }
     if let Some(found) = neighbour::find(flow) {
-        return Box::pin(neighbour::serve(flow, &client, found)).await;
+        return Box::pin(neighbour::serve(flow, client, found)).await;
     }
     // The set-up is boxed, so that an open connection does not carry its size.
     let set_up = Box::pin(async {
-        let plan = classify(flow, &client, None).await.ok()?;
-        carry_out(flow, &mut client, plan).await
+        let plan = classify(flow, client, None).await.ok()?;
+        carry_out(flow, client, plan).await
     });
     let Some((origin, first_bytes)) = set_up.await else { return };
 
     let observer = ServerHelloObserver::default();
-    let prelude = Box::pin(send_first_bytes(flow, &client, &origin, first_bytes, &observer));
+    let prelude = Box::pin(send_first_bytes(flow, client, &origin, first_bytes, &observer));
     let observe = |bytes: &[u8]| observer.observe(bytes);
-    if let Some(plan) = relay(flow, &client, &origin, prelude, observe).await {
+    if let Some(plan) = relay(flow, client, &origin, prelude, observe).await {
         drop(origin);
-        Box::pin(change_plan(flow, &mut client, *plan)).await;
+        Box::pin(change_plan(flow, client, *plan)).await;
     }
 }
 
@@ -161,6 +129,3 @@ async fn refuse(flow: &Flow, client: &TcpStream, decision: &Decision, protocol: 
     };
     socket::send_and_close(client, &reply).await;
 }
-
-/// When descriptors run out the listener stays readable, and the loop would spin without a pause.
-const ACCEPT_BACKOFF: Duration = Duration::from_millis(50);

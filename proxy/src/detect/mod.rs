@@ -59,11 +59,13 @@ impl Sniffer {
     }
 
     pub(crate) async fn read(&mut self, client: &TcpStream) -> io::Result<usize> {
-        let read = || {
-            self.bytes.reserve(READ_BYTES);
-            Ok(rustix::io::read(client, rustix::buffer::spare_capacity(&mut self.bytes))?)
-        };
-        client.async_io(Interest::READABLE, read).await
+        client.async_io(Interest::READABLE, || self.try_read(client)).await
+    }
+
+    /// Reads what has come, whether or not tokio has heard of it yet.
+    pub(crate) fn try_read(&mut self, client: &TcpStream) -> io::Result<usize> {
+        self.bytes.reserve(READ_BYTES);
+        Ok(rustix::io::read(client, rustix::buffer::spare_capacity(&mut self.bytes))?)
     }
 
     /// Reads on until the protocol is known, for a client that has begun a hello or a request.

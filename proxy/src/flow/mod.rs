@@ -15,6 +15,7 @@ use std::sync::atomic::Ordering;
 use outgate_api::journal::OpenFlow;
 use outgate_api::record::{Direction, Ending, Entry, Event};
 use outgate_policy::{Decision, Hostname, Judge, Permit, Protocol, Reason, Verdict};
+use tokio::net::TcpStream;
 use tokio::time::Instant;
 
 pub(crate) use self::requests::ActiveRequest;
@@ -23,6 +24,7 @@ use crate::initiator::Initiator;
 use crate::route::Destination;
 use crate::sandbox::{DataDirection, FlowHandle, InwardRoute, SandboxState, Termination};
 use crate::shared::SharedState;
+use crate::socket;
 use crate::thread::ThreadState;
 
 pub(crate) struct Flow {
@@ -74,8 +76,8 @@ struct UpstreamConnection {
 }
 
 impl Flow {
-    /// Runs `work` until it is done or the flow is terminated. `work` must own its sockets, so that
-    /// they are closed by the time the flow leaves the registry.
+    /// Runs `work` until it is done or the flow is terminated. Its sockets must be closed by the time
+    /// the flow is dropped, and so leaves the registry.
     ///
     /// The future is borrowed, because an `async fn` reserves room for an argument twice.
     pub(crate) async fn run(&self, work: Pin<&mut impl Future<Output = ()>>) {
@@ -83,6 +85,15 @@ impl Flow {
             biased;
             () = self.handle.ended() => {}
             () = work => {}
+        }
+    }
+
+    /// Waits, with its sockets open, while a change stops many other flows. If the kernel still has
+    /// bytes to send on either, it returns at once, since only closing stops those.
+    pub(crate) async fn await_turn_to_close(&self, client: &TcpStream, origin: &TcpStream) {
+        let flows = &self.sandbox.flows;
+        if flows.is_deferring() && [client, origin].into_iter().all(socket::has_sent_all) {
+            Box::pin(flows.defer_close(&self.handle)).await;
         }
     }
 

@@ -21,7 +21,7 @@ use self::buffer::RelayBuffer;
 use self::side::Side;
 use crate::flow::Flow;
 use crate::sandbox::DataDirection;
-use crate::socket::{await_room, close_gently, drain, note_emptied, send};
+use crate::socket::{await_room, close_gently, drain, is_blocked, note_emptied, send};
 
 /// Relays in both directions and records the end. Both sockets reset when they are dropped, unless
 /// each side was seen to finish.
@@ -217,10 +217,6 @@ fn end_of(read: io::Result<usize>) -> Option<io::Result<()>> {
 
 fn may_be_urgent_byte(spliced: &io::Result<usize>, is_tls: bool) -> bool {
     spliced.as_ref().map_or_else(|error| is_blocked(error) && !is_tls, |&size| size == 0)
-}
-
-fn is_blocked(error: &io::Error) -> bool {
-    error.kind() == io::ErrorKind::WouldBlock
 }
 
 /// Waits until the given time. The timer is boxed, so that other connections do not carry its size.

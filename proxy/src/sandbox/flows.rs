@@ -2,14 +2,18 @@
 //!
 //! A flow is registered before it is judged, and is judged under its handle's lock. A change stores
 //! the new policy and then takes each lock in turn, so no flow falls between the two.
+//!
+//! Closing a connection takes the kernel far longer than stopping it takes us. So when a change ends
+//! many flows, they all stop first, the change is acknowledged, and then their sockets are closed.
 
 use std::collections::HashMap;
 use std::pin::pin;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use outgate_common::rate::TokenBucket;
 use outgate_policy::{Decision, Limits, Reason};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, SetOnce};
 use tokio::time::Instant;
 
 use super::inspection::InspectionState;
@@ -21,6 +25,9 @@ use crate::route::Destination;
 pub(crate) struct FlowRegistry {
     flows: Mutex<OpenFlows>,
     removals: Notify,
+    /// Many flows are being stopped, and those that have nothing left to send are not to close yet.
+    is_deferring: AtomicBool,
+    all_stopped: Notify,
 }
 
 #[derive(Default)]
@@ -41,6 +48,8 @@ pub(crate) struct FlowHandle {
     inward: Mutex<Option<Box<InwardRoute>>>,
     termination: OnceLock<Termination>,
     wake: Notify,
+    /// Set once no further byte of the flow can reach either side.
+    stopped: SetOnce<()>,
 }
 
 /// The reason why the proxy ends a flow.
@@ -79,7 +88,8 @@ impl FlowRegistry {
     }
 
     pub(crate) fn remove(&self, id: u64) {
-        lock(&self.flows).handles.remove(&id);
+        let handle = lock(&self.flows).handles.remove(&id);
+        handle.iter().for_each(|handle| handle.note_stopped());
         self.removals.notify_waiters();
     }
 
@@ -87,27 +97,50 @@ impl FlowRegistry {
         lock(&self.flows).handles.len()
     }
 
+    /// Admits no new flow.
     pub(super) fn close(&self) {
         lock(&self.flows).closed = true;
     }
 
-    /// Ends the flows that `verdict` picks, and returns once their sockets are closed.
-    pub(super) async fn terminate(&self, verdict: impl Fn(&FlowHandle) -> Option<Termination>) {
-        let handles: Vec<_> = lock(&self.flows).handles.clone().into_iter().collect();
-        let mut ending = Vec::new();
-        for (id, handle) in handles {
-            if let Some(termination) = verdict(&handle) {
-                handle.end(termination);
-                ending.push(id);
-            }
-        }
-        while let Some(id) = ending.last() {
+    /// Ends every flow, and returns once their sockets are closed and their records stored.
+    pub(super) async fn abort_all(&self) {
+        self.terminate(|_| Some(Termination::Aborted)).await;
+        loop {
             let removal = pin!(self.removals.notified());
-            if lock(&self.flows).handles.contains_key(id) {
-                removal.await;
-            } else {
-                ending.pop();
+            if self.count() == 0 {
+                return;
             }
+            removal.await;
+        }
+    }
+
+    /// Ends the flows that `verdict` picks, and returns once none of them can pass another byte.
+    pub(super) async fn terminate(&self, verdict: impl Fn(&FlowHandle) -> Option<Termination>) {
+        let handles: Vec<_> = lock(&self.flows).handles.values().cloned().collect();
+        let ending = Vec::from_iter(handles.iter().filter_map(|it| Some((it, verdict(it)?))));
+        self.is_deferring.store(ending.len() > MAX_PROMPT_CLOSES, Ordering::SeqCst);
+        for (handle, termination) in &ending {
+            handle.end(termination.clone());
+        }
+        // The last to be told is likely the last to stop, so this thread is seldom woken.
+        for (handle, _) in ending.iter().rev() {
+            handle.stopped.wait().await;
+        }
+        self.is_deferring.store(false, Ordering::SeqCst);
+        self.all_stopped.notify_waiters();
+    }
+
+    /// Whether a terminated flow should call [`Self::defer_close`], if it can.
+    pub(crate) fn is_deferring(&self) -> bool {
+        self.is_deferring.load(Ordering::SeqCst)
+    }
+
+    /// Reports that a flow has stopped with its sockets open, and waits until it may close them.
+    pub(crate) async fn defer_close(&self, handle: &FlowHandle) {
+        let all_stopped = pin!(self.all_stopped.notified());
+        handle.note_stopped();
+        if self.is_deferring() {
+            all_stopped.await;
         }
     }
 }
@@ -139,7 +172,14 @@ impl FlowHandle {
     pub(crate) async fn ended(&self) {
         self.wake.notified().await;
     }
+
+    fn note_stopped(&self) {
+        // A flow whose close was deferred has said so already.
+        let _ = self.stopped.set(());
+    }
 }
 
+/// A change that ends no more flows than this waits for their sockets, which takes a few milliseconds.
+const MAX_PROMPT_CLOSES: usize = 256;
 /// A sandbox can always open this many connections, however many the others hold.
 const ASSURED_CONNECTIONS: usize = 16;

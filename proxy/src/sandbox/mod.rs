@@ -283,7 +283,7 @@ impl SandboxState {
         lock(&self.pins).names_for(address)
     }
 
-    /// Resets every flow that the current policy does not allow, and returns once they are closed.
+    /// Resets every flow that the current policy does not allow, and returns once they have stopped.
     pub(crate) async fn judge_again(&self, host_state: &HostState) {
         let verdict = |handle: &FlowHandle| {
             let (destination, inspection) = (handle.destination(), handle.inspection());
@@ -311,7 +311,7 @@ impl SandboxState {
     pub(crate) async fn close(&self) {
         self.flows.close();
         self.end_lookups().await;
-        self.flows.terminate(|_| Some(Termination::Aborted)).await;
+        self.flows.abort_all().await;
         self.budget.save();
         self.record_withheld_denials();
         self.denials.flush(self);

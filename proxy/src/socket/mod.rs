@@ -8,6 +8,7 @@ pub(crate) mod options;
 
 use std::io;
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
 use std::pin::Pin;
 use std::time::Duration;
 
@@ -73,6 +74,11 @@ pub(crate) async fn drain(stream: &TcpStream) {
     }
 }
 
+/// Whether the peer has acknowledged all that was written.
+pub(crate) fn has_sent_all(stream: &TcpStream) -> bool {
+    options::queued_bytes(stream).is_ok_and(|queued| queued.send == 0)
+}
+
 /// Tells tokio that a short read has emptied the socket, which saves the read that would show it.
 /// Nothing may be awaited between that read and this, and an urgent byte also cuts a read short.
 pub(crate) fn note_emptied(stream: &TcpStream) {
@@ -82,7 +88,11 @@ pub(crate) fn note_emptied(stream: &TcpStream) {
 pub(crate) async fn send(mut bytes: &[u8], to: &TcpStream) -> io::Result<()> {
     while !bytes.is_empty() {
         let write = || Ok(rustix::net::send(to, bytes, SendFlags::NOSIGNAL)?);
-        let sent = to.async_io(Interest::WRITABLE, write).await?;
+        // tokio takes a new socket for full until the next turn of its event loop.
+        let sent = match write() {
+            Err(error) if is_blocked(&error) => to.async_io(Interest::WRITABLE, write).await?,
+            sent => sent?,
+        };
         bytes = bytes.get(sent..).unwrap_or_default();
     }
     Ok(())
@@ -96,9 +106,17 @@ pub(crate) async fn await_room(stream: &TcpStream) {
 
 /// Fails with `WouldBlock` if the send buffer is nearly full.
 pub(crate) fn check_room(stream: &TcpStream) -> io::Result<()> {
-    let mut polls = [PollFd::new(stream, PollFlags::OUT)];
-    let ready = poll(&mut polls, Some(&Timespec::default()))?;
+    check_ready(stream, PollFlags::OUT)
+}
+
+/// Fails with `WouldBlock` unless one of these events has come, or the socket has failed.
+pub(crate) fn check_ready(socket: &impl AsFd, events: PollFlags) -> io::Result<()> {
+    let ready = poll(&mut [PollFd::new(socket, events)], Some(&Timespec::default()))?;
     if ready > 0 { Ok(()) } else { Err(io::ErrorKind::WouldBlock.into()) }
+}
+
+pub(crate) fn is_blocked(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::WouldBlock
 }
 
 /// Returns the local address to bind, for a socket that will connect to `peer`.

@@ -3,6 +3,7 @@
 mod chain;
 pub(crate) mod inward;
 mod open;
+pub(crate) mod spare;
 
 use std::cell::Cell;
 use std::io;

@@ -3,15 +3,14 @@
 use std::cell::Cell;
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
-use std::time::Duration;
 
 use outgate_policy::{Protocol, Reason};
-use socket2::{SockRef, TcpKeepalive};
-use tokio::net::{TcpSocket, TcpStream, UdpSocket};
+use rustix::io::Errno;
+use tokio::net::{TcpStream, UdpSocket};
 use tokio::time::Instant;
 use tracing::warn;
 
-use super::is_log_due;
+use super::{is_log_due, spare};
 use crate::flow::Flow;
 use crate::flow::sockets::UpstreamSocket;
 use crate::host::{PortChoice, PortLease, PortPool, TimeWait};
@@ -72,27 +71,31 @@ async fn connect(
     port: PortChoice,
     buffers: &SocketBuffers,
 ) -> io::Result<TcpStream> {
-    let socket = if peer.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    let settings = SockRef::from(&socket);
-    // A crash must reset the connection, or the origin would take a partial upload for a whole one.
-    settings.set_linger(Some(Duration::ZERO))?;
-    settings.set_tcp_nodelay(true)?;
+    let socket = spare::take(peer)?;
     if flow.protocol() == Protocol::Tcp {
-        settings.set_out_of_band_inline(true)?;
+        socket.set_out_of_band_inline(true)?;
     } else {
         // The client's first bytes are at hand, and can carry the handshake's last ACK.
-        settings.set_tcp_quickack(false)?;
+        socket.set_tcp_quickack(false)?;
     }
-    settings.set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE))?;
     buffers.prepare(&socket)?;
-    // A port in TIME_WAIT can be bound only if both the old socket and the new one have this.
-    settings.set_reuse_address(true)?;
     match port {
         PortChoice::Any => {}
         PortChoice::AtLeast(lowest) => options::set_lowest_port(&socket, lowest)?,
-        PortChoice::Reuse(port) => socket.bind((socket::any_local(peer).ip(), port).into())?,
+        PortChoice::Reuse(port) => {
+            socket.bind(&SocketAddr::new(socket::any_local(peer).ip(), port).into())?;
+        }
     }
-    let stream = socket.connect(peer).await?;
+    match rustix::net::connect(&socket, &peer) {
+        Ok(()) | Err(Errno::INPROGRESS) => {}
+        Err(error) => return Err(error.into()),
+    }
+    let stream = TcpStream::from_std(socket.into())?;
+    // With an origin on the same machine, the handshake is over before `connect` returns.
+    if stream.peer_addr().is_err() {
+        stream.writable().await?;
+        stream.take_error()?.map_or(Ok(()), Err)?;
+    }
     buffers.connected(&stream);
     Ok(stream)
 }
@@ -120,6 +123,3 @@ fn log_no_port(flow: &Flow, cause: &str) {
 
 /// Each port that turns out not to be reusable costs a few system calls, and is not tried again.
 const MAX_PORTS_TRIED: usize = 64;
-/// The client's own keepalives stop at the gateway, so ours must keep NATs from dropping a silent
-/// stream.
-const KEEPALIVE: Duration = Duration::from_secs(60);
