@@ -41,6 +41,7 @@ impl Target {
 
 /// Puts a new entry program first on the hook and returns its program id. Works in this thread's namespace.
 pub(crate) fn attach(
+    hooks: &Hooks,
     ifindex: u32,
     target: Target,
     id: SandboxId,
@@ -48,13 +49,17 @@ pub(crate) fn attach(
 ) -> Result<u32, Error> {
     let entry =
         sys::load_classifier(NAME, &code(target, id, entries)).step("load the entry program")?;
-    put_first(ifindex, target.hook(), entry.as_fd())?;
+    put_first(hooks, ifindex, target.hook(), entry.as_fd())?;
     Ok(sys::identify(entry.as_fd()).step("identify the entry program")?.0)
 }
 
 /// Puts `program` first on the hook and removes earlier entry programs, leaving no moment without one.
-pub(crate) fn put_first(ifindex: u32, hook: Hook, program: BorrowedFd) -> Result<(), Error> {
-    let hooks = Hooks::here()?;
+pub(crate) fn put_first(
+    hooks: &Hooks,
+    ifindex: u32,
+    hook: Hook,
+    program: BorrowedFd,
+) -> Result<(), Error> {
     hooks.put_first(ifindex, hook, program, &hooks.named(ifindex, hook, NAME)?)
 }
 

@@ -13,7 +13,7 @@ use crate::error::{Error, Step};
 use crate::event::EventHandler;
 use crate::flow_maps::FlowMapIds;
 use crate::guarded_namespace::{GuardedNamespace, remove_gateway_veth};
-use crate::hooks::has_tcx;
+use crate::hooks::{Hooks, has_tcx};
 use crate::interface::Interface;
 use crate::kernel_features;
 use crate::layout;
@@ -209,7 +209,9 @@ impl Gateway {
     pub fn refuse_lookups(&mut self, interfaces: &[Interface]) -> Result<(), Error> {
         let program = self.datapath.load_closing_program()?;
         let replace = |Interface { namespace, link, .. }: &Interface| {
-            namespace.enter(|| entry::put_first(link.index, Hook::Ingress, program.as_fd()))
+            namespace.enter(|| {
+                entry::put_first(&Hooks::here()?, link.index, Hook::Ingress, program.as_fd())
+            })
         };
         // One that has vanished does not keep the rest from it.
         interfaces.iter().map(replace).fold(Ok(()), Result::and)
@@ -266,8 +268,11 @@ impl Gateway {
         interface: &Interface,
         id: SandboxId,
     ) -> Result<[u32; 2], Error> {
-        let attach = |to| entry::attach(interface.link.index, to, id, self.datapath.entries());
-        interface.namespace.enter(|| Ok([attach(Target::FromSandbox)?, attach(Target::ToSandbox)?]))
+        interface.namespace.enter(|| {
+            let (hooks, entries) = (Hooks::here()?, self.datapath.entries());
+            let attach = |to| entry::attach(&hooks, interface.link.index, to, id, entries);
+            Ok([attach(Target::FromSandbox)?, attach(Target::ToSandbox)?])
+        })
     }
 
     /// Has a sandbox that may have direct flows keep their maps alive.

@@ -18,6 +18,8 @@ use crate::namespace::{self, Namespace};
 use crate::netlink::{Monitor, Netlink};
 use crate::routes::Routes;
 use crate::sandbox_id::SandboxId;
+use crate::sandbox_network::SandboxNetwork;
+use crate::tc::TrafficControl;
 
 pub(crate) struct GuardedNamespace {
     pub(crate) namespace: Arc<Namespace>,
@@ -47,7 +49,7 @@ impl GuardedNamespace {
         let gateway_veth = link.peer.unwrap_or_default();
         let path = interface.path.clone();
         let netns = Self { namespace, path, monitor, gateway_veth, gateway_end: link.index };
-        match netns.connect(routes, datapath) {
+        match netns.connect(routes, datapath, SandboxNetwork::has(interface)) {
             Ok(()) => Ok(netns),
             Err(error) => {
                 remove_gateway_veth(&routes.netlink, netns.gateway_end);
@@ -61,21 +63,31 @@ impl GuardedNamespace {
         let is_gone =
             |hook| hooks.named(self.gateway_veth, hook, entry::NAME).is_ok_and(|it| it.is_empty());
         if matches!(hooks, Hooks::Classic(_)) && HOOKS.into_iter().any(is_gone) {
-            let error = self.attach_programs(datapath).err().map(|error| error.to_string());
+            let error = self.attach_programs(hooks, datapath).err().map(|error| error.to_string());
             warn!(error, "the gateway veth had lost its filters, which are attached again");
         }
     }
 
-    fn attach_programs(&self, datapath: &Datapath) -> Result<(), Error> {
+    fn attach_programs(&self, hooks: &Hooks, datapath: &Datapath) -> Result<(), Error> {
         let attach =
-            |to| entry::attach(self.gateway_veth, to, SandboxId::NOBODY, datapath.entries());
+            |to| entry::attach(hooks, self.gateway_veth, to, SandboxId::NOBODY, datapath.entries());
         attach(Target::FromGateway)?;
         // Our redirects skip this hook. Nothing else may reach the gateway and pose as an alias.
         attach(Target::ToSandbox).map(drop)
     }
 
-    fn connect(&self, routes: &Routes, datapath: &Datapath) -> Result<(), Error> {
-        self.namespace.enter(|| self.attach_programs(datapath))?;
+    /// A namespace that `is_private` has no other agent, and goes with its sandbox.
+    fn connect(&self, routes: &Routes, datapath: &Datapath, is_private: bool) -> Result<(), Error> {
+        self.namespace.enter(|| {
+            // For each TCX hook that goes, the kernel holds up link changes in every namespace for
+            // some 10 ms, and with them the next sandbox's start. Classic filters go at once.
+            let classic =
+                || self.attach_programs(&Hooks::Classic(TrafficControl::here()?), datapath);
+            if is_private && classic().is_ok() {
+                return Ok(());
+            }
+            self.attach_programs(&Hooks::here()?, datapath)
+        })?;
         let here = Netlink::open(&self.namespace)?;
         let bring_up = || {
             if namespace::has_ipv6() {

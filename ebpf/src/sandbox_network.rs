@@ -8,7 +8,7 @@ use rtnetlink::packet_route::address::AddressHeaderFlags;
 use rtnetlink::{AddressMessageBuilder, RouteMessageBuilder};
 
 use crate::error::{Error, Step};
-use crate::interface::Link;
+use crate::interface::{Interface, Link};
 use crate::namespace::{self, Namespace};
 use crate::netlink::Netlink;
 use crate::routes::LOOPBACK;
@@ -85,6 +85,14 @@ impl SandboxNetwork {
             tap.map_err(std::io::Error::from).step("make a tap through /dev/net/tun")
         })?;
         Ok(Self { inside: outside.enter(Namespace::current)?, outside, eth0: None })
+    }
+
+    /// Whether `interface` is [`Self::INTERFACE`] of a namespace that is named as [`Self::outside`] does.
+    pub(crate) fn has(interface: &Interface) -> bool {
+        let is_descriptor = |path: &PathBuf| {
+            path.starts_with("/proc") && path.parent().is_some_and(|it| it.ends_with("fd"))
+        };
+        interface.link.name == Self::INTERFACE && interface.path.as_ref().is_some_and(is_descriptor)
     }
 
     /// The sandbox's namespace, valid while the network lives.
