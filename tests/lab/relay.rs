@@ -115,7 +115,9 @@ fn no_socket_outlives_its_connection_however_that_ends() -> Result<()> {
         drop(sandbox.connect((address, 443))?);
     }
 
-    wait_until("the worker's sockets close", || count(worker, "socket:") <= sockets)?;
+    // Each thread, of which there is one for each core, keeps a socket ready for its next dial.
+    let spare = std::thread::available_parallelism()?.get();
+    wait_until("the worker's sockets close", || count(worker, "socket:") <= sockets + spare)?;
     assert!(count(worker, "pipe:") < pipes + ROUNDS, "pipes are pooled, but these grow with use");
     Ok(())
 }
